@@ -1,0 +1,96 @@
+//! What a search found, and the questions that actions ask of it.
+
+use rustc_hash::FxHashSet;
+
+use super::Allocation;
+use crate::{
+    holder::{Holder, HolderKind},
+    problem::{Problem, Result},
+    text,
+};
+
+/// What is remembered of a root beside its `Holder`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Binding {
+    /// Changes when the name is bound to another object.
+    pub fingerprint: u64,
+    /// Whether `reset` drops it.
+    pub resettable: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Findings {
+    /// The roots, then the joint entries.
+    pub holders: Vec<Holder>,
+    /// One for each root.
+    pub bindings: Vec<Binding>,
+    /// In address order.
+    pub allocations: Vec<Allocation>,
+    /// Sets of roots, each in order.
+    pub(super) sets: Vec<Vec<usize>>,
+    pub incomplete: Option<String>,
+    pub seconds: f64,
+}
+
+/// Some of the roots, as indexes into `Findings::holders`.
+pub type Roots = FxHashSet<usize>;
+
+impl Findings {
+    pub fn roots(&self, wanted: impl Fn(&Holder, &Binding) -> bool) -> Roots {
+        let holding = |at: &usize| self.holders[*at].reachable_bytes > 0;
+        (0..self.bindings.len()).filter(holding).filter(|at| wanted(&self.holders[*at], &self.bindings[*at])).collect()
+    }
+
+    pub fn of_kind(&self, kind: HolderKind) -> Roots {
+        self.roots(|holder, _| holder.kind == kind)
+    }
+
+    /// The roots that `typed` names: an id, a name or a path. A joint entry names all of its members.
+    pub fn named(&self, typed: &str) -> Result<Roots> {
+        let typed = typed.trim();
+        let holding = || self.holders.iter().filter(|holder| holder.reachable_bytes > 0);
+        let found = (holding().find(|holder| holder.kind == HolderKind::Variable && holder.name == typed))
+            .or_else(|| holding().find(|holder| holder.id == typed))
+            .or_else(|| holding().find(|holder| holder.name == typed || holder.path == typed));
+        let Some(found) = found else {
+            let typed = text::clip(typed, 80);
+            return Err(Problem::not_found(format!(
+                "{typed:?} holds no memory on this device. `vramscope holders` lists those that do."
+            )));
+        };
+        Ok(self.roots(|holder, _| holder.id == found.id || found.shared_by.contains(&holder.id)))
+    }
+
+    /// The allocations that go when `roots` let go.
+    pub fn freed_by<'a>(&'a self, roots: &Roots) -> impl Iterator<Item = &'a Allocation> + use<'a> {
+        let gone: Vec<bool> = self.sets.iter().map(|set| set.iter().all(|root| roots.contains(root))).collect();
+        self.allocations.iter().filter(move |allocation| gone[allocation.set])
+    }
+
+    /// The allocations that `roots` reach, each with whether it can be offloaded. One cannot if an array outside
+    /// `roots` is on it, because the two would silently stop sharing their values.
+    pub fn reached_by(&self, roots: &Roots) -> Vec<(&Allocation, bool)> {
+        let touches = |set: usize| self.sets[set].iter().any(|root| roots.contains(root));
+        let is_garbage = |set: usize| self.sets[set].iter().all(|root| self.holders[*root].kind == HolderKind::Garbage);
+        let whole = |a: &Allocation| a.movable && a.array_sets.iter().all(|set| touches(*set) || is_garbage(*set));
+        self.allocations.iter().filter(|a| touches(a.set)).map(|a| (a, whole(a))).collect()
+    }
+
+    /// Whether one of `roots` reaches the allocation.
+    pub fn is_held_by(&self, allocation: &Allocation, roots: &Roots) -> bool {
+        self.sets[allocation.set].iter().any(|root| roots.contains(root))
+    }
+
+    pub fn in_use_bytes(&self) -> u64 {
+        self.holders.iter().map(|holder| holder.retained_bytes).sum()
+    }
+
+    /// The holders of anything, largest first.
+    pub fn ranked(&self) -> Vec<Holder> {
+        let mut holders: Vec<_> = self.holders.iter().filter(|holder| holder.reachable_bytes > 0).cloned().collect();
+        holders.sort_by(|a, b| {
+            (b.retained_bytes, b.reachable_bytes, &a.id).cmp(&(a.retained_bytes, a.reachable_bytes, &b.id))
+        });
+        holders
+    }
+}

@@ -1,0 +1,290 @@
+//! From a graph of objects to holders: who retains each allocation, and by which path.
+//!
+//! The graph comes from the probe. An allocation is retained by the root that dominates it. One that no root dominates
+//! goes to a joint entry of all the roots that reach it.
+
+mod advice;
+mod allocations;
+mod dominators;
+mod findings;
+pub mod graph;
+pub mod path;
+mod tree;
+
+use std::hash::BuildHasher;
+
+pub use allocations::{Allocation, LiveBlock};
+pub use findings::{Binding, Findings, Roots};
+use graph::{Graph, NONE, Node};
+use path::Hop;
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
+use tree::{Describer, Description};
+
+use crate::holder::{Holder, HolderKind, Part};
+
+/// Only the largest holders get paths and shapes. The rest are listed by name.
+const MAX_DESCRIBED: usize = 300;
+/// The members that a joint entry's path names.
+const MAX_MEMBERS_NAMED: usize = 3;
+
+#[derive(Default)]
+pub struct Root {
+    pub id: String,
+    pub kind: HolderKind,
+    pub name: String,
+    pub binding: Binding,
+    pub entries: Vec<(Hop, Node)>,
+    /// It counts only for what no other root reaches. So it is with a bare tensor that native code refers to, since
+    /// that code usually belongs to an object which a visible root holds.
+    pub weak: bool,
+}
+
+/// An object that has memory on the device.
+#[derive(Clone, Debug, Default)]
+pub struct Array {
+    pub node: Node,
+    pub library: String,
+    /// Of the whole storage.
+    pub address: u64,
+    pub size_bytes: u64,
+    /// What its shape and type amount to.
+    pub own_bytes: u64,
+    pub shape: Vec<u64>,
+    pub dtype: String,
+    pub movable: bool,
+}
+
+#[derive(Default)]
+pub struct Heap {
+    pub node_count: usize,
+    pub edges: Vec<(Node, Node)>,
+    pub roots: Vec<Root>,
+    pub arrays: Vec<Array>,
+    /// The nodes of autograd graphs.
+    pub in_graph: FxHashSet<Node>,
+}
+
+/// Looks at the objects, which only the probe can.
+pub trait Namer {
+    /// How `parent` refers to each of `children`.
+    fn hops(&self, parent: Node, children: &[Node]) -> Vec<Hop>;
+    /// Equal for objects of one type.
+    fn kind(&self, node: Node) -> usize;
+    fn out_of_time(&self) -> bool;
+}
+
+/// The heap's objects, then a node for each root, then one for each allocation, then one above all roots.
+pub struct Linked<'a> {
+    graph: Graph,
+    heap: &'a Heap,
+    roots: &'a [Root],
+    first_allocation: Node,
+    /// For the node of each array: its index, and its allocation's.
+    arrays: FxHashMap<Node, (usize, usize)>,
+    /// For each node, its highest dominator below the top.
+    region: Vec<Node>,
+}
+
+impl<'a> Linked<'a> {
+    fn new(heap: &'a Heap, allocation_count: usize, allocation_of: &[usize]) -> Self {
+        let first_allocation = (heap.node_count + heap.roots.len()) as Node;
+        let top = first_allocation + allocation_count as Node;
+        let roots = || heap.roots.iter().zip(heap.node_count as Node..);
+        let stored =
+            heap.arrays.iter().zip(allocation_of).map(|(array, at)| (array.node, first_allocation + *at as Node));
+        let entries = roots().flat_map(|(root, node)| root.entries.iter().map(move |(_, to)| (node, *to)));
+        let whole = Graph::new(top as usize + 1, stored.chain(heap.edges.iter().copied()).chain(entries));
+
+        // Weak roots, and after them garbage, keep only the edges to what nobody before them reached.
+        let rank = |root: &Root| 1 + u8::from(root.weak) + u8::from(root.kind == HolderKind::Garbage);
+        let mut tier = vec![0; whole.node_count()];
+        for level in 1..=3 {
+            whole.flood(roots().filter(|(root, _)| rank(root) == level).map(|(_, node)| node), |node| {
+                let fresh = tier[node as usize] == 0;
+                tier[node as usize] = if fresh { level } else { tier[node as usize] };
+                fresh
+            });
+        }
+        let level = whole.edges().filter(|(from, to)| tier[*from as usize] == tier[*to as usize]);
+        let graph = Graph::new(top as usize + 1, level.chain(roots().map(|(_, node)| (top, node))));
+
+        let mut region = vec![NONE; graph.node_count()];
+        for (node, idom) in dominators::dominators(&graph, top) {
+            region[node as usize] = if idom == top { node } else { region[idom as usize] };
+        }
+        let arrays = heap.arrays.iter().enumerate().map(|(at, array)| (array.node, (at, allocation_of[at]))).collect();
+        Self { graph, heap, roots: &heap.roots, first_allocation, arrays, region }
+    }
+
+    fn root_node(&self, root: usize) -> Node {
+        (self.heap.node_count + root) as Node
+    }
+
+    fn allocation(&self, node: Node) -> Option<usize> {
+        node.checked_sub(self.first_allocation).map(|at| at as usize)
+    }
+
+    fn array(&self, node: Node) -> Option<(&'a Array, usize)> {
+        self.arrays.get(&node).map(|(at, allocation)| (&self.heap.arrays[*at], *allocation))
+    }
+
+    fn in_graph(&self, node: Node) -> bool {
+        self.heap.in_graph.contains(&node)
+    }
+
+    /// The roots that reach each region which has an array or an allocation in it.
+    fn reachers(&self) -> FxHashMap<Node, Vec<usize>> {
+        let region = |node: Node| self.region[node as usize];
+        let between = self.graph.edges().map(|(from, to)| (region(from), region(to)));
+        let regions = Graph::new(self.region.len(), between.filter(|(from, to)| from != to && *from != NONE));
+        let wanted = self.arrays.iter().flat_map(|(node, (_, at))| [*node, self.first_allocation + *at as Node]);
+        let mut reachers: FxHashMap<_, _> = wanted.map(|node| (region(node), Vec::new())).collect();
+        let mut seen = vec![usize::MAX; self.region.len()];
+        for root in 0..self.roots.len() {
+            regions.flood([self.root_node(root)], |head| {
+                let fresh = std::mem::replace(&mut seen[head as usize], root) != root;
+                reachers.get_mut(&head).filter(|_| fresh).into_iter().for_each(|roots| roots.push(root));
+                fresh
+            });
+        }
+        // Native roots that lead to each other are one holder to the user.
+        for roots in reachers.values_mut() {
+            let mut native = false;
+            roots.retain(|root| self.roots[*root].kind != HolderKind::Native || !std::mem::replace(&mut native, true));
+        }
+        reachers
+    }
+}
+
+/// Attributes every allocation to a holder. `in_use_bytes` is the allocators' own total, which may be more than `live`
+/// lists. The holders add up to it.
+pub fn attribute(mut heap: Heap, live: &[LiveBlock], in_use_bytes: u64, namer: &dyn Namer) -> Findings {
+    let first_fixed = heap.roots.len();
+    let every_array = heap.arrays.iter().map(|array| (Hop::Hidden, array.node)).collect();
+    for (kind, id, name, entries) in [
+        (HolderKind::NoObject, "no-object", "no Python object", Vec::new()),
+        (HolderKind::Garbage, "garbage", "uncollected garbage", every_array),
+        (HolderKind::Workspace, "workspaces", "cuBLAS workspaces", Vec::new()),
+        (HolderKind::Orphan, "orphans", "orphaned PyCUDA buffers", Vec::new()),
+    ] {
+        heap.roots.push(Root { id: id.into(), kind, name: name.into(), entries, weak: true, ..Root::default() });
+    }
+    let (mut allocations, allocation_of) = allocations::merge(&heap.arrays, live);
+    let linked = Linked::new(&heap, allocations.len(), &allocation_of);
+    let reachers = linked.reachers();
+
+    let mut sets: Vec<Vec<usize>> = Vec::new();
+    let mut set_numbers = FxHashMap::default();
+    let mut intern = |roots: &[usize]| {
+        *set_numbers.entry(roots.to_vec()).or_insert_with(|| {
+            sets.push(roots.to_vec());
+            sets.len() - 1
+        })
+    };
+    let set_of_region: FxHashMap<_, _> = reachers.iter().map(|(region, roots)| (*region, intern(roots))).collect();
+    let set_of = |node: Node| set_of_region[&linked.region[node as usize]];
+    for (array, at) in heap.arrays.iter().zip(&allocation_of) {
+        allocations[*at].set = set_of(linked.first_allocation + *at as Node);
+        allocations[*at].array_sets.push(set_of(array.node));
+    }
+    for allocation in allocations.iter_mut().filter(|allocation| allocation.array_sets.is_empty()) {
+        let at = heap.roots[first_fixed..].iter().position(|root| root.kind == allocation.otherwise).unwrap_or(0);
+        (allocation.set, allocation.movable) = (intern(&[first_fixed + at]), false);
+    }
+
+    let bindings = heap.roots.iter().map(|root| root.binding).collect();
+    let mut findings = Findings { bindings, allocations, sets, ..Findings::default() };
+    let mut entry_sets = tally(&mut findings, &heap.roots);
+    let unlisted = in_use_bytes.saturating_sub(findings.in_use_bytes());
+    findings.holders[first_fixed].retained_bytes += unlisted;
+    findings.holders[first_fixed].reachable_bytes += unlisted;
+
+    entry_sets.sort_by_key(|(at, _)| std::cmp::Reverse(findings.holders[*at].reachable_bytes));
+    let mut describer = Describer::new(&linked, namer);
+    for (at, set) in entry_sets.into_iter().take(MAX_DESCRIBED) {
+        if namer.out_of_time() {
+            findings.incomplete = Some("It ran out of time, so the smaller holders have names but no paths.".into());
+            break;
+        }
+        describe(&mut findings, &mut describer, at, set);
+    }
+    findings
+}
+
+/// Makes the holders and adds up their bytes. Returns each holder's index with the set that it retains, if any.
+fn tally(findings: &mut Findings, roots: &[Root]) -> Vec<(usize, Option<usize>)> {
+    let Findings { holders, allocations, sets, .. } = findings;
+    let holder = |id: &str, kind: HolderKind, name: &str| Holder {
+        id: id.into(),
+        kind,
+        name: name.into(),
+        path: name.into(),
+        droppable: kind.droppable(),
+        ..Holder::default()
+    };
+    holders.extend(roots.iter().map(|root| holder(&root.id, root.kind, &root.name)));
+    let mut entry_sets: Vec<_> = (0..roots.len()).map(|at| (at, None)).collect();
+    let mut by_set: Vec<Vec<&Allocation>> = vec![Vec::new(); sets.len()];
+    allocations.iter().for_each(|allocation| by_set[allocation.set].push(allocation));
+
+    for (set, held) in by_set.iter().enumerate().filter(|(_, held)| !held.is_empty()) {
+        let members = &sets[set];
+        let mut counted = members.clone();
+        if members.len() > 1 {
+            let mut ids: Vec<_> = members.iter().map(|root| roots[*root].id.clone()).collect();
+            ids.sort();
+            let name = together(members.iter().map(|root| roots[*root].name.clone()), members.len());
+            let id = format!("joint:{:08x}", FxBuildHasher.hash_one(&ids) as u32);
+            let droppable = members.iter().all(|root| roots[*root].kind.droppable());
+            counted.push(holders.len());
+            entry_sets.push((holders.len(), None));
+            holders.push(Holder { shared_by: ids, droppable, ..holder(&id, HolderKind::Joint, &name) });
+        }
+        let bytes: u64 = held.iter().map(|allocation| allocation.size_bytes).sum();
+        let movable = held.iter().any(|allocation| allocation.movable);
+        for at in &counted {
+            holders[*at].reachable_bytes += bytes;
+            holders[*at].offloadable |= movable && holders[*at].kind != HolderKind::Garbage;
+        }
+        let entry = counted[counted.len() - 1];
+        holders[entry].retained_bytes = bytes;
+        holders[entry].blocks = held.iter().map(|allocation| allocation.address).collect();
+        entry_sets[entry].1 = Some(set);
+    }
+    entry_sets.retain(|(at, _)| holders[*at].reachable_bytes > 0 || holders[*at].kind == HolderKind::NoObject);
+    entry_sets
+}
+
+/// `a + b + c + 2 more`.
+fn together(names: impl Iterator<Item = String>, count: usize) -> String {
+    let more = (count > MAX_MEMBERS_NAMED).then(|| format!("{} more", count - MAX_MEMBERS_NAMED));
+    names.take(MAX_MEMBERS_NAMED).chain(more).collect::<Vec<_>>().join(" + ")
+}
+
+/// Gives a holder its path, parts and advice: for what it retains or, if that is nothing, for what it shares.
+fn describe(findings: &mut Findings, describer: &mut Describer, at: usize, set: Option<usize>) {
+    let Findings { holders, allocations, sets, .. } = findings;
+    let weight = |n: usize| if set.is_none_or(|set| allocations[n].set == set) { allocations[n].size_bytes } else { 0 };
+    let holder = &mut holders[at];
+    let found = match set {
+        Some(set) if holder.kind == HolderKind::Joint => {
+            let members = sets[set].iter().take(MAX_MEMBERS_NAMED);
+            let mut each: Vec<_> = members.map(|root| describer.describe(*root, false, weight)).collect();
+            let path = together(each.iter().map(|one| one.path.clone()), sets[set].len());
+            let size_bytes = holder.retained_bytes;
+            let part = |one: &mut Description| Part {
+                path: one.path.clone(),
+                size_bytes,
+                count: 1,
+                parts: std::mem::take(&mut one.parts),
+            };
+            let parts = each.iter_mut().map(part).collect();
+            Description { path, parts, ..each.swap_remove(0) }
+        }
+        _ => describer.describe(at, set.is_some(), weight),
+    };
+    let bytes = if set.is_some() { holder.retained_bytes } else { holder.reachable_bytes };
+    (holder.why, holder.prevention) = advice::advise(holder.kind, &holder.name, bytes, &found);
+    (holder.path, holder.parts) = (found.path, found.parts);
+    (holder.tensor_count, holder.shapes) = (found.tensor_count, found.shapes);
+}

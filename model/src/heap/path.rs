@@ -1,0 +1,126 @@
+//! Paths, written as their user would write them.
+
+/// Pieces kept at each end of a long path.
+const ENDS: usize = 4;
+
+/// One reference.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Hop {
+    /// Nobody writes it: a cell, a traceback's next link.
+    Hidden,
+    Attribute(String),
+    Index(i64),
+    /// A string key.
+    Name(String),
+    /// Any other key, as it is to be shown.
+    Key(String),
+    /// Into a dictionary whose keys read as attributes.
+    Attributes,
+    /// Into a `threading.local`'s table of such dictionaries.
+    Threads,
+    /// Into a function's tuple of cells.
+    Closure {
+        function: String,
+        names: Vec<String>,
+    },
+    Frame(String),
+    Local {
+        function: String,
+        name: String,
+    },
+    /// Through something that has no syntax, named by its type.
+    Via(String),
+    /// Into an autograd graph, where a path ends.
+    Graph,
+    /// Many like siblings.
+    Every,
+    /// The middle of a long chain.
+    Skip,
+}
+
+impl Hop {
+    /// What this hop means when it follows `before`.
+    pub fn after(self, before: Option<&Hop>) -> Hop {
+        match (before, self) {
+            (Some(Hop::Attributes), Hop::Name(name)) => match name.parse() {
+                Ok(index) => Hop::Index(index),
+                Err(_) => Hop::Attribute(name).after(None),
+            },
+            (Some(Hop::Threads), _) => Hop::Attributes,
+            (Some(Hop::Closure { function, names }), Hop::Index(at)) if (at as usize) < names.len() => {
+                Hop::Local { function: function.clone(), name: names[at as usize].clone() }
+            }
+            // torch.nn.Module serves these dictionaries' keys as its own attributes.
+            (_, Hop::Attribute(name)) if ["_modules", "_parameters", "_buffers"].contains(&&*name) => Hop::Attributes,
+            (_, hop) => hop,
+        }
+    }
+
+    fn text(&self, is_last: bool) -> Option<String> {
+        Some(match self {
+            Hop::Frame(function) | Hop::Closure { function, .. } if is_last => format!(" → {function}()"),
+            Hop::Hidden | Hop::Attributes | Hop::Threads | Hop::Frame(_) | Hop::Closure { .. } => return None,
+            Hop::Attribute(name) => format!(".{name}"),
+            Hop::Index(index) => format!("[{index}]"),
+            Hop::Name(name) => format!("['{}']", name.replace('\'', "\\'")),
+            Hop::Key(key) => format!("[{key}]"),
+            Hop::Local { function, name } => format!(" → {function}() → {name}"),
+            Hop::Via(what) => format!(" → {what}"),
+            Hop::Graph => " → autograd graph".into(),
+            Hop::Every => "[*]".into(),
+            Hop::Skip => " … ".into(),
+        })
+    }
+}
+
+pub fn render(root: &str, hops: &[Hop]) -> String {
+    let last = hops.iter().rposition(|hop| *hop != Hop::Hidden);
+    let mut pieces: Vec<String> = Vec::new();
+    let mut gap = None;
+    for (at, hop) in hops.iter().enumerate() {
+        match hop {
+            Hop::Skip => gap = Some(pieces.len()),
+            _ => pieces.extend(hop.text(Some(at) == last)),
+        }
+    }
+    let count = pieces.len();
+    if count > 2 * ENDS + 1 {
+        pieces.splice(ENDS..count - ENDS, Hop::Skip.text(false));
+    } else if let Some(gap) = gap.filter(|gap| 0 < *gap && *gap < count) {
+        pieces.splice(gap..gap, Hop::Skip.text(false));
+    }
+    format!("{root}{}", pieces.concat())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn path(hops: impl IntoIterator<Item = Hop>) -> String {
+        let mut read: Vec<Hop> = Vec::new();
+        for hop in hops {
+            read.push(hop.after(read.last()));
+        }
+        render("x", &read)
+    }
+
+    #[test]
+    fn modules_read_as_attributes() {
+        let name = |text: &str| Hop::Name(text.into());
+        let hops = [Hop::Attributes, name("_modules"), name("0"), Hop::Attribute("_parameters".into()), name("weight")];
+        assert_eq!(path(hops), "x[0].weight");
+        assert_eq!(path([name("it's")]), "x['it\\'s']");
+    }
+
+    #[test]
+    fn only_the_frame_that_holds_is_named() {
+        let local = Hop::Local { function: "fit".into(), name: "model".into() };
+        assert_eq!(path([Hop::Frame("outer".into()), Hop::Frame("fit".into()), local]), "x → fit() → model");
+        assert_eq!(path([Hop::Frame("outer".into()), Hop::Frame("fit".into()), Hop::Hidden]), "x → fit()");
+    }
+
+    #[test]
+    fn long_paths_fold_in_the_middle() {
+        assert_eq!(path((0..20).map(Hop::Index)), "x[0][1][2][3] … [16][17][18][19]");
+    }
+}

@@ -1,0 +1,25 @@
+//! Wire types and pure analysis, shared by the probe, the server and the page.
+//!
+//! Nothing here does I/O, so all of it also runs in wasm. Serialized names are public interface: add, never rename.
+
+pub mod action;
+pub mod event;
+pub mod heap;
+pub mod holder;
+pub mod host;
+pub mod ledger;
+pub mod map;
+pub mod plan;
+pub mod problem;
+pub mod record;
+pub mod repack;
+pub mod text;
+pub mod timeline;
+pub mod wire;
+pub mod world;
+
+/// One mebibyte.
+pub const MIB: u64 = 1 << 20;
+
+/// Seconds since the Unix epoch.
+pub type Time = f64;

@@ -1,0 +1,171 @@
+//! The fragmentation map: segments, their blocks, and the rule for what an allocator can give back.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::{Time, ledger::Row};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum BlockState {
+    InUse,
+    Free,
+    /// Freed by the program, but a stream may still use it. Emptying the cache waits for that stream.
+    Pending,
+    Unclaimed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Block {
+    pub address: u64,
+    pub size_bytes: u64,
+    pub state: BlockState,
+}
+
+impl Block {
+    pub fn end(&self) -> u64 {
+        self.address.saturating_add(self.size_bytes)
+    }
+
+    pub fn is_live(&self) -> bool {
+        matches!(self.state, BlockState::InUse | BlockState::Unclaimed)
+    }
+}
+
+/// One piece that an allocator took from the driver. Its blocks are in address order and cover it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Segment {
+    pub library: String,
+    /// Requests are served only from segments of the same library, pool and stream.
+    pub pool: String,
+    pub stream: u64,
+    /// Zero for an arena whose layout its library does not tell: the blocks then give only amounts.
+    pub address: u64,
+    pub size_bytes: u64,
+    /// Set where free pages can be returned one by one, as in expandable segments and driver pools.
+    pub page_bytes: Option<u64>,
+    /// Nothing of it can be returned: it belongs to an arena, or to a private pool that has a living owner.
+    pub pinned: bool,
+    pub blocks: Vec<Block>,
+}
+
+impl Segment {
+    /// The address ranges that emptying the cache would return, if the blocks for which `gone` holds were freed first.
+    pub fn returnable(&self, gone: impl Fn(&Block) -> bool) -> Vec<(u64, u64)> {
+        let page = self.page_bytes.unwrap_or(self.size_bytes);
+        if self.pinned || page == 0 {
+            return Vec::new();
+        }
+        let live = self.blocks.iter().filter(|block| block.is_live() && !gone(block));
+        let offsets = live.map(|block| (block.address.saturating_sub(self.address), block.size_bytes));
+        let mut ranges = Vec::new();
+        let mut free_from = 0_u64;
+        for (offset, size) in offsets.chain([(self.size_bytes, 0)]) {
+            let (first, last) = (free_from.div_ceil(page) * page, offset / page * page);
+            if first < last {
+                ranges.push((self.address + first, self.address + last));
+            }
+            free_from = offset + size;
+        }
+        ranges
+    }
+
+    pub fn returnable_bytes(&self, gone: impl Fn(&Block) -> bool) -> u64 {
+        self.returnable(gone).iter().map(|(start, end)| end - start).sum()
+    }
+
+    pub fn live_bytes(&self) -> u64 {
+        self.blocks.iter().filter(|block| block.is_live()).map(|block| block.size_bytes).sum()
+    }
+
+    pub fn stranded_bytes(&self) -> u64 {
+        self.size_bytes.saturating_sub(self.live_bytes() + self.returnable_bytes(|_| false))
+    }
+
+    /// The largest request that fits without asking the driver for more.
+    pub fn largest_free_bytes(&self) -> u64 {
+        self.blocks.iter().filter(|block| block.state == BlockState::Free).map(|b| b.size_bytes).max().unwrap_or(0)
+    }
+
+    /// The segment from end to end as (address, bytes, row). A free block is cut where only part of it is returnable.
+    pub fn spans(&self) -> Vec<(u64, u64, Row)> {
+        let returnable = self.returnable(|_| false);
+        let mut spans = Vec::with_capacity(self.blocks.len());
+        for block in &self.blocks {
+            match block.state {
+                BlockState::InUse => spans.push((block.address, block.size_bytes, Row::InUse)),
+                BlockState::Unclaimed => spans.push((block.address, block.size_bytes, Row::Unclaimed)),
+                BlockState::Free | BlockState::Pending => {
+                    let next = returnable.get(returnable.partition_point(|range| range.1 <= block.address));
+                    let cut = |at: u64| at.clamp(block.address, block.end());
+                    let (from, to) = next.map_or((block.end(), block.end()), |range| (cut(range.0), cut(range.1)));
+                    let parts = [
+                        (block.address, from, Row::Stranded),
+                        (from, to, Row::Cached),
+                        (to, block.end(), Row::Stranded),
+                    ];
+                    spans.extend(parts.into_iter().filter(|p| p.0 < p.1).map(|(from, to, row)| (from, to - from, row)));
+                }
+            }
+        }
+        spans
+    }
+
+    /// Fills in `blocks` from the live ones, given as (address, bytes) in address order. The gaps are free.
+    pub fn with_live(mut self, live: impl IntoIterator<Item = (u64, u64)>) -> Self {
+        let mut at = self.address;
+        for (address, size_bytes) in live.into_iter().chain([(self.address + self.size_bytes, 0)]) {
+            let gap = Block { address: at, size_bytes: address.saturating_sub(at), state: BlockState::Free };
+            let block = Block { address, size_bytes, state: BlockState::InUse };
+            self.blocks.extend([gap, block].into_iter().filter(|block| block.size_bytes > 0));
+            at = block.end();
+        }
+        self
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct DeviceMap {
+    pub device: u32,
+    pub uuid: String,
+    pub segments: Vec<Segment>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Map {
+    /// When the oldest part of it was read. A large map of a busy process is read less often.
+    pub time: Time,
+    pub devices: Vec<DeviceMap>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn segment(page_bytes: Option<u64>, live: &[(u64, u64)]) -> Segment {
+        Segment { address: 1010, size_bytes: 100, page_bytes, ..Segment::default() }.with_live(live.to_vec())
+    }
+
+    #[test]
+    fn one_live_block_strands_a_whole_segment() {
+        let split = segment(None, &[(1040, 5)]);
+        assert_eq!((split.returnable_bytes(|_| false), split.stranded_bytes()), (0, 95));
+        assert_eq!(split.returnable_bytes(|block| block.address == 1040), 100);
+        assert_eq!(split.largest_free_bytes(), 65);
+    }
+
+    #[test]
+    fn pages_count_from_the_segments_start() {
+        let paged = segment(Some(20), &[(1035, 20)]);
+        assert_eq!(paged.returnable(|_| false), [(1010, 1030), (1070, 1110)]);
+        let rows: Vec<_> = paged.spans().into_iter().map(|(_, bytes, row)| (bytes, row)).collect();
+        let expected =
+            [(20, Row::Cached), (5, Row::Stranded), (20, Row::InUse), (15, Row::Stranded), (40, Row::Cached)];
+        assert_eq!(rows, expected);
+    }
+
+    #[test]
+    fn a_pinned_segment_returns_nothing() {
+        assert_eq!(Segment { pinned: true, ..segment(None, &[]) }.stranded_bytes(), 100);
+    }
+}

@@ -1,0 +1,278 @@
+//! Turns a request into steps, each with the bytes that it will free. Nothing here touches the process.
+//!
+//! A prediction plays the step through on the map: its blocks are marked free, and the allocator's rule says what
+//! could then be returned.
+
+use rustc_hash::FxHashSet;
+
+use crate::{
+    action::{ActionKind, Loss, Step, StepKind},
+    heap::{Allocation, Findings, Roots},
+    holder::{Holder, HolderKind},
+    map::{Block, Segment},
+    problem::{Problem, Result},
+    repack::repack,
+    text,
+};
+
+/// What the libraries say about themselves, beside their memory.
+#[derive(Clone, Debug, Default)]
+pub struct Conditions {
+    /// A CUDA graph exists. It may point at any storage or workspace.
+    pub graphs: bool,
+    pub process_group: bool,
+    /// Some library has a cache whose size it does not tell.
+    pub hidden_caches: bool,
+    /// The sizes that cuBLAS workspaces have.
+    pub workspace_sizes: Vec<u64>,
+    /// The addresses of proven orphans, in order.
+    pub orphans: Vec<u64>,
+    /// Why `cached` may promise too much.
+    pub cache_doubts: Vec<String>,
+}
+
+/// The state of the devices that an action is for.
+#[derive(Default)]
+pub struct Situation {
+    /// One list for each device. The `cpu` device has none.
+    pub segments: Vec<Vec<Segment>>,
+    pub cached_bytes: u64,
+    pub findings: Findings,
+    pub conditions: Conditions,
+}
+
+/// A step, with what it applies to.
+pub struct Task {
+    pub step: Step,
+    /// The ids of the holders to let go of.
+    pub holders: Vec<String>,
+    /// The allocations to move or free.
+    pub addresses: Vec<u64>,
+}
+
+#[derive(Default)]
+pub struct Plan {
+    pub tasks: Vec<Task>,
+    pub losses: Vec<Loss>,
+    pub notes: Vec<String>,
+}
+
+impl Plan {
+    pub fn predicted_bytes(&self) -> u64 {
+        self.tasks.iter().filter(|task| task.step.skipped.is_none()).filter_map(|task| task.step.predicted_bytes).sum()
+    }
+}
+
+/// Plans `action`. `named` are the holders that the request names. Only holders that are `agreed` to are touched.
+pub fn plan(action: ActionKind, named: &Roots, agreed: &dyn Fn(usize) -> bool, now: &Situation) -> Result<Plan> {
+    let mut planner =
+        Planner { now, agreed, plan: Plan::default(), let_go: Roots::default(), gone: FxHashSet::default() };
+    let first = planner.add(StepKind::EmptyCache, Some(now.cached_bytes));
+    first.step.note = (!now.conditions.cache_doubts.is_empty()).then(|| now.conditions.cache_doubts.join(" "));
+    if action != ActionKind::EmptyCache {
+        planner.release(StepKind::Collect, now.findings.of_kind(HolderKind::Garbage));
+    }
+    match action {
+        ActionKind::EmptyCache => {}
+        ActionKind::Reclaim => planner.reclaim(),
+        ActionKind::Reset => {
+            planner.lose(StepKind::Reset, &now.findings.roots(|_, binding| binding.resettable));
+            planner.reclaim();
+        }
+        ActionKind::Drop => {
+            if let Some(holder) = named.iter().map(|at| &now.findings.holders[*at]).find(|holder| !holder.droppable) {
+                return Err(Problem::refused(format!("`{}` cannot be dropped. {}", holder.name, way_out(holder))));
+            }
+            planner.lose(StepKind::Drop, named);
+            planner.name_sharers(named);
+        }
+        ActionKind::Offload => planner.offload(named),
+        ActionKind::Compact => planner.compact()?,
+        ActionKind::Kill => return Err(Problem::invalid("A probe does not kill. Run `vramscope kill`.")),
+    }
+    if now.conditions.graphs && matches!(action, ActionKind::Drop | ActionKind::Offload | ActionKind::Reset) {
+        planner.plan.notes.push("A CUDA graph exists. Do not replay it if it uses one of these tensors.".into());
+    }
+    planner.plan.notes.extend(now.findings.incomplete.iter().map(|why| format!("The search stopped short. {why}")));
+    Ok(planner.plan)
+}
+
+/// The command that frees a holder's memory.
+pub fn way_out(holder: &Holder) -> String {
+    match holder.kind {
+        HolderKind::Garbage | HolderKind::Workspace | HolderKind::Orphan => "`reclaim` frees it.".into(),
+        HolderKind::NoObject => "`reclaim` frees it if it is in a library's cache.".into(),
+        _ if holder.droppable => format!("`drop {}` frees it.", holder.id),
+        _ if holder.offloadable => format!("`offload {}` moves its tensors to host RAM.", holder.id),
+        _ => holder.prevention.as_ref().map_or("Only its owner can free it.".into(), |line| format!("Run: {line}")),
+    }
+}
+
+struct Planner<'a> {
+    now: &'a Situation,
+    agreed: &'a dyn Fn(usize) -> bool,
+    plan: Plan,
+    /// The roots that have let go, and the allocations that are gone, after the steps so far.
+    let_go: Roots,
+    gone: FxHashSet<u64>,
+}
+
+impl<'a> Planner<'a> {
+    fn add(&mut self, kind: StepKind, predicted: Option<u64>) -> &mut Task {
+        self.plan.tasks.push(Task { step: Step::new(kind, predicted), holders: Vec::new(), addresses: Vec::new() });
+        self.plan.tasks.last_mut().expect("just pushed")
+    }
+
+    /// Marks allocations as gone, and returns how much more can then be given to the driver.
+    fn free(&mut self, allocations: impl Iterator<Item = &'a Allocation>) -> u64 {
+        let segments = || self.now.segments.iter().flatten();
+        let returnable = |gone: &FxHashSet<u64>| -> u64 {
+            segments().map(|segment| segment.returnable_bytes(|block| gone.contains(&block.address))).sum()
+        };
+        let mapped: FxHashSet<u64> = segments().flat_map(|s| &s.blocks).map(|block| block.address).collect();
+        let arenas: Vec<&str> =
+            segments().filter(|s| s.address == 0 && s.pinned).map(|segment| &*segment.library).collect();
+        let before = returnable(&self.gone);
+        let fresh = allocations.filter(|allocation| self.gone.insert(allocation.address));
+        let unmapped = fresh.filter(|a| !mapped.contains(&a.address) && !arenas.contains(&&*a.library));
+        let direct: u64 = unmapped.map(|allocation| allocation.size_bytes).sum();
+        direct + returnable(&self.gone) - before
+    }
+
+    fn release(&mut self, kind: StepKind, roots: Roots) -> &mut Task {
+        self.let_go.extend(roots);
+        let predicted = self.free(self.now.findings.freed_by(&self.let_go));
+        self.add(kind, Some(predicted))
+    }
+
+    /// Puts on the list of losses those of `roots` that were agreed to, and returns them.
+    fn list(&mut self, roots: &Roots, what: impl Fn(&Holder) -> String) -> Vec<usize> {
+        let holders = &self.now.findings.holders;
+        let mut roots: Vec<usize> = roots.iter().copied().collect();
+        roots.sort_by_key(|at| (std::cmp::Reverse(holders[*at].reachable_bytes), *at));
+        let (listed, spared): (Vec<usize>, _) = roots.iter().partition(|at| (self.agreed)(**at));
+        self.plan.losses.extend(listed.iter().map(|at| &holders[*at]).map(|holder| Loss {
+            id: holder.id.clone(),
+            what: what(holder),
+            size_bytes: Some(holder.reachable_bytes),
+        }));
+        if !spared.is_empty() {
+            let names = self.names(spared.into_iter());
+            self.plan.notes.push(format!("Left alone, as new or changed since the question: {names}. Ask again."));
+        }
+        listed
+    }
+
+    fn names(&self, roots: impl Iterator<Item = usize>) -> String {
+        let names: Vec<_> = roots.map(|at| &*self.now.findings.holders[at].name).collect();
+        text::clip(&names.join(", "), 200)
+    }
+
+    fn lose(&mut self, kind: StepKind, roots: &Roots) {
+        let listed = self.list(roots, |holder| match holder.kind {
+            HolderKind::Traceback => "%debug on the last error".into(),
+            _ => holder.name.clone(),
+        });
+        if !listed.is_empty() {
+            let ids = listed.iter().map(|at| self.now.findings.holders[*at].id.clone()).collect();
+            let unexplained = self.unexplained_bytes();
+            let task = self.release(kind, listed.into_iter().collect());
+            task.holders = ids;
+            task.step.note = (unexplained > 0).then(|| {
+                format!(
+                    "It cannot be sized in full: up to {} that has no Python object may go too.",
+                    text::size(unexplained)
+                )
+            });
+        }
+    }
+
+    fn unexplained_bytes(&self) -> u64 {
+        let findings = &self.now.findings;
+        findings.of_kind(HolderKind::NoObject).iter().map(|at| findings.holders[*at].retained_bytes).sum()
+    }
+
+    fn name_sharers(&mut self, named: &Roots) {
+        let findings = &self.now.findings;
+        let ids: Vec<&String> = named.iter().map(|at| &findings.holders[*at].id).collect();
+        let joint = findings.holders.iter().filter(|holder| holder.shared_by.iter().any(|id| ids.contains(&id)));
+        let others: FxHashSet<&String> =
+            joint.flat_map(|holder| &holder.shared_by).filter(|id| !ids.contains(id)).collect();
+        if !others.is_empty() {
+            let names = self.names(findings.roots(|holder, _| others.contains(&holder.id)).into_iter());
+            self.plan.notes.push(format!("Some of it stays, because it is shared with: {names}."));
+        }
+    }
+
+    fn clear_workspaces(&mut self) {
+        let workspaces = self.now.findings.of_kind(HolderKind::Workspace);
+        if self.now.conditions.graphs {
+            self.add(StepKind::ClearWorkspaces, Some(0)).step.skipped = Some("A CUDA graph may point at them.".into());
+        } else if !self.now.conditions.workspace_sizes.is_empty() {
+            self.release(StepKind::ClearWorkspaces, workspaces);
+        }
+    }
+
+    fn reclaim(&mut self) {
+        let Situation { findings, conditions, segments, .. } = self.now;
+        self.lose(StepKind::Forget, &findings.roots(|holder, _| holder.kind.is_history()));
+        if !segments.is_empty() {
+            self.clear_workspaces();
+            let unknown = conditions.hidden_caches || self.unexplained_bytes() > 0;
+            let step = &mut self.add(StepKind::ClearCaches, (!unknown).then_some(0)).step;
+            step.note = unknown.then(|| "The libraries do not tell the size of these caches.".into());
+        }
+        let listed = self.list(&findings.of_kind(HolderKind::Orphan), |holder| holder.name.clone());
+        if let Some(at) = listed.first() {
+            self.release(StepKind::FreeOrphans, Roots::from_iter([*at])).addresses =
+                findings.holders[*at].blocks.clone();
+        }
+    }
+
+    fn offload(&mut self, named: &Roots) {
+        let listed = self.list(named, |holder| format!("{}: its tensors move to the CPU", holder.name));
+        let (moving, staying): (Vec<_>, Vec<_>) =
+            self.now.findings.reached_by(&listed.into_iter().collect()).into_iter().partition(|(_, whole)| *whole);
+        let predicted = self.free(moving.iter().map(|(allocation, _)| *allocation));
+        let task = self.add(StepKind::Offload, Some(predicted));
+        task.addresses = moving.iter().map(|(allocation, _)| allocation.address).collect();
+        task.step.note = (!staying.is_empty()).then(|| {
+            let bytes = text::size(staying.iter().map(|(allocation, _)| allocation.size_bytes).sum());
+            format!(
+                "{bytes} stay: they are not PyTorch's alone, or another holder has a view of them. Name that one too."
+            )
+        });
+    }
+
+    fn compact(&mut self) -> Result<()> {
+        let Situation { findings, conditions, segments, .. } = self.now;
+        if conditions.graphs || conditions.process_group {
+            let (what, fix) = match conditions.graphs {
+                true => ("A CUDA graph", "Delete the graph first"),
+                false => ("A process group", "Call torch.distributed.destroy_process_group() first"),
+            };
+            return Err(Problem::refused(format!(
+                "{what} exists, and may point at the tensors that would move. {fix}, or start the program with \
+                 PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+            )));
+        }
+        self.clear_workspaces();
+        // Another thread may use its tensors at any moment.
+        let busy = findings.roots(|holder, _| holder.kind == HolderKind::Thread && holder.id != "thread:main");
+        let movable = findings.allocations.iter().filter(|a| a.movable && !findings.is_held_by(a, &busy));
+        let movable: FxHashSet<u64> = movable.map(|allocation| allocation.address).collect();
+        let is_gone = |block: &Block| self.gone.contains(&block.address);
+        let plans: Vec<_> = segments.iter().map(|s| repack(s, is_gone, |b| movable.contains(&b.address))).collect();
+
+        let moved: u64 = plans.iter().map(|plan| plan.moved_bytes).sum();
+        let task = self.add(StepKind::Compact, Some(plans.iter().map(|plan| plan.freed_bytes).sum()));
+        task.addresses = plans.into_iter().flat_map(|plan| plan.addresses).collect();
+        if moved > 0 {
+            let what = "Raw pointers, such as a saved data_ptr(), into the tensors that move".into();
+            self.plan.losses.push(Loss { id: "pointers".into(), what, size_bytes: Some(moved) });
+        } else {
+            task.step.skipped = Some("Moving what can be moved would free nothing.".into());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,44 @@
+//! The one error type that crosses a socket. Its detail names the cause, then the fix.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+/// An error, as RFC 9457 has it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema, thiserror::Error)]
+#[error("{detail}")]
+pub struct Problem {
+    /// The HTTP status.
+    pub status: u16,
+    pub title: String,
+    /// The cause and the fix.
+    pub detail: String,
+}
+
+pub type Result<T> = std::result::Result<T, Problem>;
+
+impl Problem {
+    pub fn new(status: u16, title: &str, detail: impl Into<String>) -> Self {
+        Self { status, title: title.into(), detail: detail.into() }
+    }
+
+    pub fn invalid(detail: impl Into<String>) -> Self {
+        Self::new(400, "Invalid request", detail)
+    }
+
+    pub fn forbidden(detail: impl Into<String>) -> Self {
+        Self::new(403, "No permission", detail)
+    }
+
+    pub fn not_found(detail: impl Into<String>) -> Self {
+        Self::new(404, "Not found", detail)
+    }
+
+    /// The request is sound, but the process is in no state to serve it.
+    pub fn refused(detail: impl Into<String>) -> Self {
+        Self::new(409, "Not possible now", detail)
+    }
+
+    pub fn busy(detail: impl Into<String>) -> Self {
+        Self::new(429, "Too many requests", detail)
+    }
+}

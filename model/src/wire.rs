@@ -1,0 +1,85 @@
+//! What a watcher and a probe say to each other: one JSON object a line, over a Unix socket.
+//!
+//! Probes outlive upgrades. So a new field needs a default, and an old probe answers a new request with an error.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Time,
+    action::{Action, ActionRequest, Waiting},
+    event::Happening,
+    holder::Holders,
+    host::DeviceRef,
+    ledger::Reading,
+    map::Map,
+    problem::Problem,
+};
+
+pub const PROTOCOL: u32 = 1;
+
+/// Room for thousands of holders' ids, and little enough to buffer inside someone else's job.
+pub const MAX_REQUEST_BYTES: usize = 256 << 10;
+
+/// NVML's figure for the process on the device with that UUID. The probe scans when the unexplained part of it moves.
+pub type Total = (String, Option<u64>);
+
+/// All that a probe can be asked. None of it is code.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "ask", rename_all = "snake_case")]
+pub enum Request {
+    /// Answered even while the interpreter or the driver is stuck, as are `act`, `action` and `cancel`.
+    Status {
+        events_since: u64,
+    },
+    Read {
+        totals: Vec<Total>,
+    },
+    Map,
+    Holders {
+        device: Option<DeviceRef>,
+    },
+    Act {
+        request: ActionRequest,
+    },
+    Action {
+        id: String,
+    },
+    Cancel {
+        id: String,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply {
+    Status(Status),
+    Readings(Vec<Reading>),
+    Map(Map),
+    Holders(Holders),
+    Action(Box<Action>),
+    Error(Problem),
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    pub protocol: u32,
+    pub version: String,
+    /// Why the probe turned itself off.
+    pub failure: Option<String>,
+    /// The notebook's name, where only the kernel knows it.
+    pub name: Option<String>,
+    pub cell_running: Option<bool>,
+    pub waiting: Vec<Waiting>,
+    pub adapters: Vec<AdapterStatus>,
+    pub events: Vec<(Time, Happening)>,
+    /// The next `events_since`.
+    pub event_count: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AdapterStatus {
+    pub library: String,
+    /// Why the adapter turned itself off.
+    pub failure: Option<String>,
+}
