@@ -1,0 +1,165 @@
+//! `vramscope._native`: the probe as a CPython extension.
+//!
+//! Every function that may wait for the engine lets go of the interpreter first, since the engine calls back into it.
+
+mod program;
+mod quiet;
+mod search;
+
+use std::sync::{Mutex, PoisonError};
+
+use program::PythonProgram;
+use pyo3::{create_exception, exceptions::PyRuntimeError, prelude::*};
+use vramscope_model::{
+    action::{Action, ActionRequest},
+    event::Happening,
+    problem::{Problem, Result},
+    text,
+    wire::AdapterStatus,
+};
+use vramscope_probe::guest::{Driver, Probe, SafePoints};
+
+create_exception!(vramscope, VramscopeError, PyRuntimeError, "What went wrong, and the fix.");
+
+/// Locked only while the interpreter is held, so never across a fork.
+static PROBE: Mutex<Option<&'static Probe>> = Mutex::new(None);
+
+fn running() -> Option<&'static Probe> {
+    PROBE.lock().unwrap_or_else(PoisonError::into_inner).filter(|probe| probe.is_ours())
+}
+
+fn raise(problem: Problem) -> PyErr {
+    VramscopeError::new_err(problem.detail)
+}
+
+/// Runs `work` without the interpreter, and returns its result as JSON.
+fn ask<T: serde::Serialize + Send>(py: Python, work: impl FnOnce(&Probe) -> Result<T> + Send) -> PyResult<String> {
+    let probe = running().ok_or_else(|| VramscopeError::new_err("The probe has stopped."))?;
+    let outcome = py.detach(|| work(probe));
+    program::resume_interrupt()?;
+    serde_json::to_string(&outcome.map_err(raise)?).map_err(|error| VramscopeError::new_err(error.to_string()))
+}
+
+#[pymodule]
+mod _native {
+    use super::*;
+
+    #[pymodule_init]
+    fn init(module: &Bound<PyModule>) -> PyResult<()> {
+        // A fault is reported through the probe's status, not on the program's standard error.
+        std::panic::set_hook(Box::new(|_| {}));
+        module.add("VramscopeError", module.py().get_type::<VramscopeError>())
+    }
+
+    /// Starts this process's probe, with `bridge` as its way into Python. False if it has one already.
+    #[pyfunction]
+    fn start(bridge: Bound<PyModule>) -> PyResult<bool> {
+        if running().is_some() {
+            return Ok(false);
+        }
+        let probe = Probe::start(Box::new(PythonProgram::new(bridge)?)).map_err(raise)?;
+        *PROBE.lock().unwrap_or_else(PoisonError::into_inner) = Some(probe);
+        Ok(true)
+    }
+
+    #[pyfunction]
+    fn stop(py: Python) {
+        if let Some(probe) = running() {
+            py.detach(|| probe.stop());
+        }
+    }
+
+    #[pyfunction]
+    fn after_fork(py: Python) -> PyResult<()> {
+        quiet::after_fork(py)
+    }
+
+    /// Runs the actions that wait. `by_script` says that more calls will come, so actions may wait for them.
+    #[pyfunction]
+    fn safe_point(py: Python, by_script: bool) -> PyResult<()> {
+        let Some(probe) = running() else { return Ok(()) };
+        if by_script && probe.board().safe_points == SafePoints::Never {
+            probe.board().safe_points = SafePoints::WhenCalled;
+        }
+        if probe.wants_safe_point() {
+            py.detach(|| probe.safe_point());
+        }
+        program::resume_interrupt()
+    }
+
+    #[pyfunction]
+    fn wants_safe_point() -> bool {
+        running().is_some_and(Probe::wants_safe_point)
+    }
+
+    #[pyfunction]
+    fn shell_state(cell_running: bool, name: Option<String>) {
+        if let Some(mut board) = running().map(Probe::board) {
+            (board.safe_points, board.cell_running, board.name) = (SafePoints::BetweenCells, cell_running, name);
+        }
+    }
+
+    #[pyfunction]
+    fn cell_started() {
+        running().into_iter().for_each(|probe| probe.board().cells_started += 1);
+    }
+
+    #[pyfunction]
+    fn cell_ended(count: Option<u64>, start: f64, error: Option<String>) {
+        if let Some(mut board) = running().map(Probe::board) {
+            board.note(Happening::Cell { count, start });
+            error.into_iter().for_each(|name| board.note(Happening::Error { name: text::clip(&name, 80) }));
+        }
+    }
+
+    #[pyfunction]
+    fn adapters_changed(adapters: Vec<(String, Option<String>)>) {
+        if let Some(probe) = running() {
+            let status = |(library, failure)| AdapterStatus { library, failure };
+            probe.board().adapters = adapters.into_iter().map(status).collect();
+        }
+    }
+
+    #[pyfunction]
+    fn ledgers(py: Python) -> PyResult<String> {
+        ask(py, Probe::ledgers)
+    }
+
+    #[pyfunction]
+    fn holders(py: Python, device: Option<&str>, on_main_thread: bool) -> PyResult<String> {
+        let device = device.map(str::parse).transpose().map_err(raise)?;
+        ask(py, |probe| probe.holders(device, on_main_thread))
+    }
+
+    #[pyfunction]
+    fn act(py: Python, request: &str, on_main_thread: bool) -> PyResult<String> {
+        let request: ActionRequest =
+            serde_json::from_str(request).map_err(|e| VramscopeError::new_err(e.to_string()))?;
+        ask(py, |probe| match probe.act(request, on_main_thread)? {
+            Action { error: Some(problem), .. } => Err(problem),
+            action => Ok(action),
+        })
+    }
+
+    #[pyfunction]
+    fn driver_in_use() -> bool {
+        Driver::get().is_some()
+    }
+
+    /// (ordinal, bytes, buffer id) of the driver allocation at `address`.
+    #[pyfunction]
+    fn allocation(address: u64) -> Option<(u32, u64, u64)> {
+        Driver::get()?.pointer(address).map(|found| (found.ordinal, found.size_bytes, found.buffer_id))
+    }
+
+    #[pyfunction]
+    fn free_orphan(py: Python, address: u64, buffer_id: u64) -> bool {
+        py.detach(|| Driver::get().is_some_and(|driver| driver.free_orphan(address, buffer_id)))
+    }
+
+    /// The host RAM that can be taken without swapping or meeting a cgroup's limit.
+    #[pyfunction]
+    fn host_room() -> Option<u64> {
+        vramscope_probe::room::host_bytes()
+    }
+}

@@ -1,0 +1,160 @@
+//! The probe's way into a Python program: each method calls its namesake in `vramscope._bridge`.
+
+use std::cell::RefCell;
+
+use pyo3::{exceptions::PyException, prelude::*};
+use vramscope_model::{
+    action::StepKind,
+    heap::Findings,
+    map::{Block, BlockState, Segment},
+    plan::Conditions,
+    problem::{Problem, Result},
+};
+use vramscope_probe::guest::{Gpu, Program, Quarry, Usage};
+
+use crate::{quiet, search};
+
+thread_local! {
+    /// A KeyboardInterrupt or SystemExit that arrived while the main thread worked for the probe.
+    static INTERRUPT: RefCell<Option<PyErr>> = const { RefCell::new(None) };
+}
+
+/// Raises it again, now that the probe is back in the program's own code.
+pub fn resume_interrupt() -> PyResult<()> {
+    INTERRUPT.take().map_or(Ok(()), Err)
+}
+
+/// The named tuples of `vramscope._adapters.base`.
+type PyUsage = (String, u64, u64, u64, u64, bool, Option<String>);
+type PySegment = (String, u64, u64, u64, Option<u64>, bool, Vec<(u64, usize)>);
+
+#[derive(FromPyObject)]
+struct PyConditions {
+    graphs: bool,
+    process_group: bool,
+    hidden_caches: bool,
+    workspace_sizes: Vec<u64>,
+    orphans: Vec<u64>,
+    cache_doubts: Vec<String>,
+}
+
+pub struct PythonProgram {
+    bridge: Py<PyModule>,
+}
+
+impl PythonProgram {
+    pub fn new(bridge: Bound<PyModule>) -> PyResult<Self> {
+        // The import happens now, on the program's own thread.
+        quiet::gc(bridge.py())?;
+        Ok(Self { bridge: bridge.unbind() })
+    }
+
+    fn call<T>(&self, work: impl FnOnce(&Bound<PyModule>) -> PyResult<T>) -> Result<T> {
+        let attached = Python::try_attach(|py| {
+            quiet::quietly(py, || {
+                Ok(work(self.bridge.bind(py)).map_err(|error| {
+                    let problem = match error.is_instance_of::<crate::VramscopeError>(py) {
+                        true => Problem::refused(error.value(py).to_string()),
+                        false => Problem::refused(format!("The step stopped at {error}")),
+                    };
+                    if !error.is_instance_of::<PyException>(py) {
+                        INTERRUPT.set(Some(error));
+                    }
+                    problem
+                }))
+            })
+            .ok()
+        });
+        attached.flatten().unwrap_or_else(|| Err(Problem::refused("The program is exiting.")))
+    }
+}
+
+/// The name that a variant has in JSON.
+pub fn wire_name(variant: impl serde::Serialize) -> String {
+    serde_json::json!(variant).as_str().unwrap_or_default().into()
+}
+
+fn segment(library: &str, (pool, stream, address, size_bytes, page_bytes, pinned, blocks): PySegment) -> Segment {
+    let states = [BlockState::Free, BlockState::InUse, BlockState::Pending];
+    let place = |at: &mut u64, (size_bytes, state): (u64, usize)| {
+        Some(Block { address: std::mem::replace(at, *at + size_bytes), size_bytes, state: *states.get(state)? })
+    };
+    let blocks = blocks.into_iter().scan(address, place).collect();
+    Segment { library: library.into(), pool, stream, address, size_bytes, page_bytes, pinned, blocks }
+}
+
+impl Program for PythonProgram {
+    /// One thread state for life. Making one for each call takes a lock that a fork would leave held in the child.
+    fn host_worker(&self, life: &mut (dyn FnMut() + Send)) {
+        Python::try_attach(|py| py.detach(life));
+    }
+
+    fn usage(&self, gpu: &Gpu) -> Vec<Usage> {
+        let read =
+            self.call(|bridge| bridge.call_method1("usage", (gpu.ordinal, gpu.has_context))?.extract::<Vec<PyUsage>>());
+        let usage = |(library, reserved_bytes, in_use_bytes, stranded_bytes, activity, pooled, arena)| Usage {
+            library,
+            reserved_bytes,
+            in_use_bytes,
+            stranded_bytes,
+            activity,
+            pooled,
+            arena,
+        };
+        read.unwrap_or_default().into_iter().map(usage).collect()
+    }
+
+    fn segments(&self, gpu: &Gpu, library: &str, insist: bool) -> Option<Vec<Segment>> {
+        let read = self.call(|bridge| bridge.call_method1("segments", (gpu.ordinal, library, insist))?.extract());
+        let read: Option<Vec<PySegment>> = read.ok()?;
+        Some(read?.into_iter().map(|one| segment(library, one)).collect())
+    }
+
+    fn conditions(&self, gpus: &[Gpu], thorough: bool) -> Result<Conditions> {
+        let ordinals: Vec<u32> = gpus.iter().map(|gpu| gpu.ordinal).collect();
+        let PyConditions { graphs, process_group, hidden_caches, workspace_sizes, orphans, cache_doubts } =
+            self.call(|bridge| bridge.call_method1("conditions", (ordinals, thorough))?.extract())?;
+        Ok(Conditions { graphs, process_group, hidden_caches, workspace_sizes, orphans, cache_doubts })
+    }
+
+    fn search(&self, quarry: &Quarry) -> Result<Findings> {
+        self.call(|bridge| search::findings(bridge, quarry))
+    }
+
+    fn perform_on(&self, gpu: &Gpu, step: StepKind) -> Result<()> {
+        self.call(|bridge| bridge.call_method1("perform_on", (gpu.ordinal, gpu.has_context, wire_name(step))).map(drop))
+    }
+
+    fn perform(
+        &self,
+        gpus: Option<&[Gpu]>,
+        step: StepKind,
+        holders: &[String],
+        addresses: &[u64],
+    ) -> Result<Option<String>> {
+        let ordinals: Option<Vec<u32>> = gpus.map(|gpus| gpus.iter().map(|gpu| gpu.ordinal).collect());
+        self.call(|bridge| {
+            let remark = match step {
+                StepKind::Drop | StepKind::Forget | StepKind::Reset => {
+                    let slots = search::slots(bridge, ordinals.as_deref(), holders)?;
+                    bridge.call_method1("release", (slots, step == StepKind::Drop))
+                }
+                StepKind::Offload | StepKind::Compact => {
+                    bridge.call_method1(wire_name(step), (search::tensors(bridge, ordinals.as_deref(), addresses)?,))
+                }
+                StepKind::FreeOrphans => bridge.call_method1("free_orphans", (addresses,)),
+                _ => Ok(bridge.py().None().into_bound(bridge.py())),
+            }?;
+            quiet::gc(bridge.py())?.call_method0("collect")?;
+            remark.extract()
+        })
+    }
+
+    fn notice_shell(&self) {
+        let _ = self.call(|bridge| bridge.call_method0("notice_shell").map(drop));
+    }
+
+    fn wake(&self) {
+        let _ = self.call(|bridge| bridge.call_method0("wake").map(drop));
+    }
+}

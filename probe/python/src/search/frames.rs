@@ -1,0 +1,90 @@
+//! Reads frames' variables. `f_locals` will not do: before 3.13 it leaves a copy that outlives the user's `del`.
+
+use std::sync::OnceLock;
+
+use pyo3::{ffi, prelude::*, types::PyDict};
+
+use super::raw::{self, Object};
+
+/// The flag of code whose variables are in the frame, as a function's are and a module's are not.
+const OPTIMIZED: u32 = 1;
+/// Byte offsets in the two versions that lack `PyFrame_GetVar`. Neither takes changes of layout any more.
+const V310_LOCALS: usize = 352;
+const V311_INTERPRETER_FRAME: usize = 24;
+const V311_LOCALS: usize = 72;
+
+type GetVar = unsafe extern "C" fn(*mut ffi::PyObject, *mut ffi::PyObject) -> *mut ffi::PyObject;
+
+pub struct Running<'py> {
+    pub thread: u64,
+    pub frame: Object<'py>,
+}
+
+/// Every frame of every thread.
+pub fn running(py: Python<'_>) -> PyResult<Vec<Running<'_>>> {
+    // SAFETY: it returns a borrowed reference, or null.
+    let lister = unsafe { Borrowed::from_ptr_or_opt(py, ffi::PySys_GetObject(c"_current_frames".as_ptr())) };
+    let mut frames = Vec::new();
+    for (thread, mut frame) in lister.map_or_else(|| Ok(PyDict::new(py).into_any()), |l| l.call0())?.cast::<PyDict>()? {
+        while !frame.is_none() {
+            let back = frame.getattr("f_back")?;
+            frames.push(Running { thread: thread.extract()?, frame: std::mem::replace(&mut frame, back) });
+        }
+    }
+    Ok(frames)
+}
+
+pub fn code_text(frame: &Object, attribute: &str) -> String {
+    let found = frame.getattr("f_code").and_then(|code| code.getattr(attribute));
+    found.ok().and_then(|found| raw::text(&found)).unwrap_or_default()
+}
+
+/// Whether it is the frame from which PyTorch's engine runs a backward pass.
+pub fn runs_backward(frame: &Object) -> bool {
+    matches!(&*code_text(frame, "co_name"), "_engine_run_backward" | "backward" | "grad")
+        && code_text(frame, "co_filename").contains("torch/autograd/")
+}
+
+/// The frame's bound variables. One that a closure shares may come as its cell.
+pub fn variables<'py>(frame: &Object<'py>) -> PyResult<Vec<(String, Object<'py>)>> {
+    let py = frame.py();
+    let code = frame.getattr("f_code")?;
+    if code.getattr("co_flags")?.extract::<u32>()? & OPTIMIZED == 0 {
+        return Ok(Vec::new());
+    }
+    let minor = py.version_info().minor;
+    let mut names: Vec<String> = code.getattr("co_varnames")?.extract()?;
+    let cells: Vec<String> = code.getattr("co_cellvars")?.extract()?;
+    // From 3.11 on, an argument that is a cell has one slot and not two.
+    let cells: Vec<String> = cells.into_iter().filter(|name| minor == 10 || !names.contains(name)).collect();
+    names.extend(cells.into_iter().chain(code.getattr("co_freevars")?.extract::<Vec<String>>()?));
+
+    let value = |slot: usize, name: &str| {
+        let base = frame.as_ptr().cast::<u8>();
+        // SAFETY: `frame` is a frame of this version, with a slot for each name that holds null or a living object.
+        unsafe {
+            let slots = match minor {
+                10 => base.add(V310_LOCALS),
+                11 => base.add(V311_INTERPRETER_FRAME).cast::<*mut u8>().read().add(V311_LOCALS),
+                _ => {
+                    let name = pyo3::types::PyString::new(py, name);
+                    return Bound::from_owned_ptr_or_err(py, get_var()?(frame.as_ptr(), name.as_ptr())).ok();
+                }
+            };
+            Bound::from_borrowed_ptr_or_opt(py, slots.cast::<*mut ffi::PyObject>().add(slot).read())
+        }
+    };
+    Ok(names.into_iter().enumerate().filter_map(|(slot, name)| value(slot, &name).map(|value| (name, value))).collect())
+}
+
+/// It is outside the stable ABI, so it is looked up when first needed.
+fn get_var() -> Option<GetVar> {
+    static FOUND: OnceLock<Option<GetVar>> = OnceLock::new();
+    // SAFETY: the symbol has this signature in every version that has it.
+    *FOUND.get_or_init(|| unsafe {
+        std::mem::transmute::<*mut libc::c_void, Option<GetVar>>(libc::dlsym(
+            libc::RTLD_DEFAULT,
+            c"PyFrame_GetVar".as_ptr(),
+        ))
+    })
+}

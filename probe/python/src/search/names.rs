@@ -1,0 +1,204 @@
+//! Says how one object refers to another, in the words of the code that made the reference.
+
+use std::time::Instant;
+
+use pyo3::{
+    exceptions::PyBaseException,
+    prelude::*,
+    types::{PyDict, PyFrozenSet, PyInt, PyList, PySet, PyTuple},
+};
+use rustc_hash::FxHashMap;
+use vramscope_model::{
+    heap::{Namer, graph::Node, path::Hop},
+    text::clip,
+};
+
+use super::{
+    frames,
+    raw::{self, Getter, Object},
+    walk::Walk,
+};
+
+const MAX_KEY: usize = 60;
+
+/// `function` must be a plain function.
+pub fn function_name(function: &Object) -> String {
+    function.getattr("__name__").ok().and_then(|name| raw::text(&name)).unwrap_or_default()
+}
+
+/// A function's name, a bound method's with its class, or any other object's type.
+pub fn title<'py>(walk: &Walk<'_, 'py>, object: &Object<'py>) -> String {
+    let types = &walk.scene.types;
+    let part = |name| object.get_type().is(&types.method).then(|| object.getattr(name).ok()).flatten();
+    match (part("__self__"), part("__func__")) {
+        (Some(owner), Some(function)) if function.get_type().is(&types.function) => {
+            format!("{}.{}", walk.classes.name_of(&owner), function_name(&function))
+        }
+        _ if object.get_type().is(&types.function) => function_name(object),
+        _ => walk.classes.name_of(object),
+    }
+}
+
+/// The hop from a root that has no syntax to its object.
+pub fn entry<'py>(walk: &Walk<'_, 'py>, object: &Object<'py>) -> Hop {
+    let (types, kind) = (&walk.scene.types, object.get_type());
+    let is_called = kind.is(&types.function) || kind.is(&types.method);
+    if is_called { Hop::Frame(title(walk, object)) } else { Hop::Via(title(walk, object)) }
+}
+
+/// The references of one object that are still to be named.
+struct Open {
+    hops: FxHashMap<usize, Option<Hop>>,
+    left: usize,
+}
+
+impl Open {
+    fn name(&mut self, object: &Object, hop: impl FnOnce() -> Hop) {
+        if let Some(unnamed @ None) = self.hops.get_mut(&raw::address(object)) {
+            *unnamed = Some(hop());
+            self.left -= 1;
+        }
+    }
+
+    fn number<'py>(&mut self, items: impl Iterator<Item = Object<'py>>) {
+        items.enumerate().for_each(|(at, item)| self.name(&item, || Hop::Index(at as i64)));
+    }
+}
+
+impl Namer for Walk<'_, '_> {
+    fn hops(&self, parent: Node, children: &[Node]) -> Vec<Hop> {
+        let object = |node: &Node| &self.objects[*node as usize];
+        let mut open = Open {
+            hops: children.iter().map(|child| (raw::address(object(child)), None)).collect(),
+            left: children.len(),
+        };
+        for child in children {
+            if let Some(hop) = self.hidden.get(&(parent, *child)) {
+                open.name(object(child), || hop.clone());
+            }
+        }
+        // An object that will not tell is named by its type below.
+        if open.left > 0 {
+            let _ = self.name_builtin(object(&parent), &mut open);
+        }
+        if open.left > 0 {
+            self.name_attributes(object(&parent), &mut open);
+        }
+        let is_bare =
+            |child: &Object| child.is_exact_instance_of::<PyTuple>() || child.is_exact_instance_of::<PyDict>();
+        let by_type = |child| if is_bare(child) { Hop::Hidden } else { entry(self, child) };
+        let named = |child| open.hops.remove(&raw::address(child)).flatten().unwrap_or_else(|| by_type(child));
+        children.iter().map(object).map(named).collect()
+    }
+
+    fn kind(&self, node: Node) -> usize {
+        self.objects[node as usize].get_type_ptr() as usize
+    }
+
+    fn out_of_time(&self) -> bool {
+        Instant::now() >= self.deadline
+    }
+}
+
+impl<'py> Walk<'_, 'py> {
+    fn name_builtin(&self, parent: &Object<'py>, open: &mut Open) -> PyResult<()> {
+        let (types, kind) = (&self.scene.types, parent.get_type());
+        let all =
+            |open: &mut Open, hop: Hop| raw::referents(parent).iter().for_each(|one| open.name(one, || hop.clone()));
+        let attribute = |name: &str| Hop::Attribute(name.into());
+        if let Ok(dict) = parent.cast::<PyDict>() {
+            for (key, value) in dict {
+                open.name(&value, || self.key(&key));
+                open.name(&key, || attribute("keys()"));
+            }
+        } else if parent.is_instance_of::<PyList>() || parent.is_instance_of::<PyTuple>() {
+            open.number(raw::items(parent));
+        } else if kind.is(&types.deque) {
+            open.number(parent.try_iter()?.flatten());
+        } else if parent.is_instance_of::<PySet>() || parent.is_instance_of::<PyFrozenSet>() || kind.is(&types.cache) {
+            all(open, Hop::Every);
+        } else if kind.is(&types.local) {
+            all(open, Hop::Threads);
+        } else if kind.is(&types.cell) || kind.is(&types.traceback) {
+            self.name_frames(parent, open);
+            all(open, Hop::Hidden);
+        } else if kind.is(&types.frame) {
+            self.name_variables(parent, parent, open)?;
+        } else if let Some((_, frame)) = types.generators.iter().find(|(generator, _)| kind.is(generator)) {
+            self.name_variables(parent, &parent.getattr(frame.as_str())?, open)?;
+        } else if kind.is(&types.method) {
+            open.name(&parent.getattr("__self__")?, || Hop::Local {
+                function: title(self, parent),
+                name: "self".into(),
+            });
+        } else if kind.is(&types.function) {
+            let names = parent.getattr("__code__")?.getattr("co_freevars")?.extract()?;
+            open.name(&parent.getattr("__closure__")?, || Hop::Closure { function: function_name(parent), names });
+            for name in ["__defaults__", "__kwdefaults__"] {
+                open.name(&parent.getattr(name)?, || attribute(name));
+            }
+        } else if parent.is_instance_of::<PyBaseException>() {
+            let class = parent.py().get_type::<PyBaseException>();
+            for name in ["__traceback__", "__context__", "__cause__", "args"] {
+                if let Some(value) = Getter::new(&class, name)?.get(parent) {
+                    open.name(&value, || if name == "args" { attribute(name) } else { Hop::Hidden });
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn key(&self, key: &Object<'py>) -> Hop {
+        let number = key.is_exact_instance_of::<PyInt>().then(|| key.extract().ok()).flatten();
+        let name = raw::text(key).map(|name| Hop::Name(clip(&name, MAX_KEY)));
+        number.map(Hop::Index).or(name).unwrap_or_else(|| Hop::Key(format!("<{}>", self.classes.name_of(key))))
+    }
+
+    fn name_frames(&self, parent: &Object<'py>, open: &mut Open) {
+        for frame in raw::referents(parent).iter().filter(|one| one.get_type().is(&self.scene.types.frame)) {
+            open.name(frame, || Hop::Frame(frames::code_text(frame, "co_name")));
+        }
+    }
+
+    /// `parent` is the frame, or the generator that owns it.
+    fn name_variables(&self, parent: &Object<'py>, frame: &Object<'py>, open: &mut Open) -> PyResult<()> {
+        if !frame.get_type().is(&self.scene.types.frame) {
+            return Ok(());
+        }
+        let function = frames::code_text(frame, "co_name");
+        let referents = raw::referents(parent);
+        let cells: Vec<_> = referents.iter().filter(|one| one.get_type().is(&self.scene.types.cell)).collect();
+        for (name, value) in frames::variables(frame)? {
+            let its_cells =
+                cells.iter().copied().filter(|cell| raw::referents(cell).iter().any(|inner| inner.is(&value)));
+            for object in its_cells.chain([&value]) {
+                open.name(object, || Hop::Local { function: function.clone(), name: name.clone() });
+            }
+        }
+        self.name_frames(parent, open);
+        // What is left of dictionaries is a debugger's copy of the variables, or the namespace of an `exec`.
+        referents
+            .iter()
+            .filter(|one| one.is_exact_instance_of::<PyDict>())
+            .for_each(|dict| open.name(dict, || Hop::Attributes));
+        Ok(())
+    }
+
+    fn name_attributes(&self, parent: &Object<'py>, open: &mut Open) {
+        if let Some(dict) = raw::attributes(parent) {
+            open.name(&dict, || Hop::Attributes);
+            for (key, value) in &dict {
+                open.name(&value, || Hop::Name(raw::text(&key).unwrap_or_default()).after(Some(&Hop::Attributes)));
+            }
+        }
+        open.name(parent.get_type().as_any(), || Hop::Attribute("__class__".into()));
+        let mro = self.classes.mro.get(parent.get_type().as_any()).filter(|_| open.left > 0);
+        let classes = mro.and_then(|mro| mro.cast_into::<PyTuple>().ok()).into_iter().flatten();
+        let entries = classes.filter_map(|class| self.classes.dict(&class)).flatten();
+        for (name, member) in entries.filter(|(_, value)| value.get_type().is(&self.scene.types.member)) {
+            if let Ok(value) = member.call_method1("__get__", (parent,)) {
+                open.name(&value, || Hop::Attribute(raw::text(&name).unwrap_or_default()));
+            }
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! NumPy's arrays, which the collector does not track, and whose bases and object elements it cannot see.
+
+use std::ffi::c_int;
+
+use pyo3::{
+    ffi,
+    prelude::*,
+    types::{PyByteArray, PyBytes},
+};
+use vramscope_model::heap::{Array, path::Hop};
+
+use super::{
+    raw::{self, Classes, Object},
+    walk::{Found, Insides},
+};
+
+const OWNS_DATA: c_int = 4;
+
+/// The head of `PyArrayObject`, which is part of NumPy's ABI in versions 1 and 2.
+#[repr(C)]
+struct Fields {
+    head: ffi::PyObject,
+    data: *mut *mut ffi::PyObject,
+    rank: c_int,
+    dimensions: *const isize,
+    strides: *const isize,
+    base: *mut ffi::PyObject,
+    descriptor: *mut ffi::PyObject,
+    flags: c_int,
+}
+
+struct View<'py> {
+    data: *mut *mut ffi::PyObject,
+    shape: Vec<u64>,
+    base: Option<Object<'py>>,
+    descriptor: Object<'py>,
+    owns_data: bool,
+}
+
+impl<'py> View<'py> {
+    /// `array` must be an ndarray.
+    fn of(array: &Object<'py>) -> Option<Self> {
+        // SAFETY: an ndarray starts with these fields, and has `rank` dimensions.
+        unsafe {
+            let fields = &*array.as_ptr().cast::<Fields>();
+            Some(Self {
+                data: fields.data,
+                shape: (0..fields.rank as usize).map(|axis| *fields.dimensions.add(axis) as u64).collect(),
+                base: Bound::from_borrowed_ptr_or_opt(array.py(), fields.base),
+                descriptor: Bound::from_borrowed_ptr_or_opt(array.py(), fields.descriptor)?,
+                owns_data: fields.flags & OWNS_DATA != 0,
+            })
+        }
+    }
+
+    fn length(&self) -> u64 {
+        self.shape.iter().fold(1, |length, size| length.saturating_mul(*size))
+    }
+
+    fn bytes(&self) -> Option<u64> {
+        let item: u64 = self.descriptor.getattr("itemsize").ok()?.extract().ok()?;
+        Some(self.length().saturating_mul(item))
+    }
+}
+
+/// `array` must be an instance of `ndarray`. Its memory is looked at only if `on_cpu`.
+pub fn array<'py>(
+    array: &Object<'py>,
+    ndarray: &Object<'py>,
+    on_cpu: bool,
+    classes: &Classes<'py>,
+) -> Option<Insides<'py>> {
+    let py = array.py();
+    let view = View::of(array)?;
+    let mut insides = Insides::default();
+    insides.links.extend(view.base.clone().map(|base| (Hop::Attribute("base".into()), base)));
+    let is_objects = raw::text(&view.descriptor.getattr("kind").ok()?)? == "O";
+    if is_objects && view.owns_data && !view.data.is_null() {
+        // SAFETY: an array that owns its data is dense, and each element is null or a living object.
+        let element = |at: u64| unsafe { Bound::from_borrowed_ptr_or_opt(py, *view.data.add(at as usize)) };
+        insides.links.extend((0..view.length()).filter_map(|at| Some((Hop::Index(at as i64), element(at)?))));
+    }
+    if on_cpu {
+        let mut owner = View::of(array)?;
+        while let Some(base) = owner.base.clone().filter(|base| raw::is_a(base, ndarray)) {
+            owner = View::of(&base)?;
+        }
+        // Any other memory is a mapped file's, or belongs to a base that the search looks at by itself.
+        let is_bytes = |base: &Object| base.is_instance_of::<PyBytes>() || base.is_instance_of::<PyByteArray>();
+        let size_bytes =
+            owner.bytes().filter(|bytes| *bytes > 0 && (owner.owns_data || owner.base.iter().any(is_bytes)));
+        insides.found = size_bytes.and_then(|size_bytes| {
+            let dtype = classes.name(&view.descriptor.getattr("type").ok()?);
+            let (library, address, own_bytes, shape) = ("numpy".into(), owner.data as u64, view.bytes()?, view.shape);
+            Some(Found {
+                ordinal: None,
+                array: Array { library, address, size_bytes, own_bytes, shape, dtype, ..Array::default() },
+            })
+        });
+    }
+    Some(insides)
+}

@@ -1,0 +1,156 @@
+//! Looks at objects through CPython's own slots and descriptors, so that none of the user's code can run.
+
+use std::ffi::{c_int, c_void};
+
+use pyo3::{
+    ffi,
+    prelude::*,
+    types::{PyDict, PyList, PyString, PyType},
+};
+
+pub type Object<'py> = Bound<'py, PyAny>;
+
+pub fn address(object: &Object) -> usize {
+    object.as_ptr() as usize
+}
+
+pub fn reference_count(object: &Object) -> usize {
+    // SAFETY: the object is alive.
+    unsafe { ffi::Py_REFCNT(object.as_ptr()) as usize }
+}
+
+/// By the real type. `isinstance` would ask the object for its `__class__`.
+pub fn is_a(object: &Object, class: &Object) -> bool {
+    is_subtype(object.get_type().as_any(), class)
+}
+
+pub fn is_subtype(kind: &Object, class: &Object) -> bool {
+    let both_types = kind.is_instance_of::<PyType>() && class.is_instance_of::<PyType>();
+    // SAFETY: both are types.
+    both_types && unsafe { ffi::PyType_IsSubtype(kind.as_ptr().cast(), class.as_ptr().cast()) != 0 }
+}
+
+pub fn is_heap_type(kind: &Bound<PyType>) -> bool {
+    // SAFETY: it is a type.
+    unsafe { ffi::PyType_GetFlags(kind.as_type_ptr()) & ffi::Py_TPFLAGS_HEAPTYPE != 0 }
+}
+
+pub fn text(object: &Object) -> Option<String> {
+    object.cast::<PyString>().ok().map(|text| text.to_string_lossy().into_owned())
+}
+
+/// How the collector finds the references of one type's objects.
+#[derive(Clone, Copy)]
+pub struct Traversal {
+    traverse: ffi::traverseproc,
+    is_collected: Option<ffi::inquiry>,
+}
+
+impl Traversal {
+    pub fn of(kind: &Bound<PyType>) -> Option<Self> {
+        let kind = kind.as_type_ptr();
+        // SAFETY: since 3.10 the slots of any type can be read, and each has this signature or is null.
+        unsafe {
+            (ffi::PyType_GetFlags(kind) & ffi::Py_TPFLAGS_HAVE_GC != 0).then_some(())?;
+            let slot = |slot| ffi::PyType_GetSlot(kind, slot);
+            Some(Self {
+                traverse: std::mem::transmute::<*mut c_void, Option<ffi::traverseproc>>(slot(ffi::Py_tp_traverse))?,
+                is_collected: std::mem::transmute::<*mut c_void, Option<ffi::inquiry>>(slot(ffi::Py_tp_is_gc)),
+            })
+        }
+    }
+
+    /// Calls `each` for every reference that `object`, which has this type, reports. `found` is scratch space.
+    pub fn visit<'py>(self, object: &Object<'py>, found: &mut Vec<usize>, mut each: impl FnMut(&Object<'py>)) {
+        unsafe extern "C" fn push(referent: *mut ffi::PyObject, found: *mut c_void) -> c_int {
+            // SAFETY: `found` is the vector that was passed below.
+            unsafe { (*found.cast::<Vec<usize>>()).push(referent as usize) };
+            0
+        }
+        found.clear();
+        // SAFETY: this is what `gc.get_referents` does. `object` keeps each referent alive, and no Python code runs.
+        unsafe {
+            if self.is_collected.is_none_or(|is_collected| is_collected(object.as_ptr()) != 0) {
+                (self.traverse)(object.as_ptr(), push, std::ptr::from_mut(found).cast());
+            }
+            found.iter().filter_map(|at| Borrowed::from_ptr_or_opt(object.py(), *at as *mut _)).for_each(|r| each(&r));
+        }
+    }
+}
+
+pub fn referents<'py>(object: &Object<'py>) -> Vec<Object<'py>> {
+    let mut all = Vec::new();
+    if let Some(traversal) = Traversal::of(&object.get_type()) {
+        traversal.visit(object, &mut Vec::new(), |referent| all.push(referent.clone()));
+    }
+    all
+}
+
+/// An attribute as `class` itself defines it, whatever a subclass or a metaclass would make of it.
+pub struct Getter<'py>(Object<'py>);
+
+impl<'py> Getter<'py> {
+    pub fn new(class: &Object<'py>, name: &str) -> PyResult<Self> {
+        Ok(Self(class.getattr("__dict__")?.get_item(name)?.getattr("__get__")?))
+    }
+
+    pub fn get(&self, object: &Object<'py>) -> Option<Object<'py>> {
+        self.0.call1((object,)).ok().filter(|value| !value.is_none())
+    }
+}
+
+/// The attributes of classes.
+pub struct Classes<'py> {
+    name: Getter<'py>,
+    dict: Getter<'py>,
+    pub mro: Getter<'py>,
+}
+
+impl<'py> Classes<'py> {
+    pub fn new(py: Python<'py>) -> PyResult<Self> {
+        let getter = |name| Getter::new(py.get_type::<PyType>().as_any(), name);
+        Ok(Self { name: getter("__name__")?, dict: getter("__dict__")?, mro: getter("__mro__")? })
+    }
+
+    pub fn name(&self, class: &Object<'py>) -> String {
+        self.name.get(class).and_then(|name| text(&name)).unwrap_or_default()
+    }
+
+    pub fn name_of(&self, object: &Object<'py>) -> String {
+        self.name(object.get_type().as_any())
+    }
+
+    /// The dictionary behind the class's read-only view.
+    pub fn dict(&self, class: &Object<'py>) -> Option<Bound<'py, PyDict>> {
+        referents(&self.dict.get(class)?).pop()?.cast_into().ok()
+    }
+}
+
+/// An instance's or a module's `__dict__`.
+pub fn attributes<'py>(object: &Object<'py>) -> Option<Bound<'py, PyDict>> {
+    // SAFETY: it returns a new reference, or raises for an object that has no dictionary.
+    let found = unsafe {
+        Bound::from_owned_ptr_or_err(object.py(), ffi::PyObject_GenericGetDict(object.as_ptr(), std::ptr::null_mut()))
+    };
+    found.ok()?.cast_into().ok()
+}
+
+/// The items of a list or a tuple, as far as it has been built.
+pub fn items<'py>(sequence: &Object<'py>) -> impl Iterator<Item = Object<'py>> {
+    let (size, item): (unsafe extern "C" fn(_) -> _, unsafe extern "C" fn(_, _) -> _) =
+        match sequence.is_instance_of::<PyList>() {
+            true => (ffi::PyList_Size, ffi::PyList_GetItem),
+            false => (ffi::PyTuple_Size, ffi::PyTuple_GetItem),
+        };
+    // SAFETY: it is of the type that these take. They return a borrowed reference, or null for an unfilled place.
+    unsafe {
+        (0..size(sequence.as_ptr()))
+            .map_while(move |at| Bound::from_borrowed_ptr_or_opt(sequence.py(), item(sequence.as_ptr(), at)))
+    }
+}
+
+/// PyO3 yields the interpreter when it first looks up each of these, which must not happen during a walk. For the
+/// same reason, the search does not use `intern!`.
+pub fn warm_up(py: Python) {
+    let _ = (py.version_info(), py.get_type::<pyo3::panic::PanicException>(), py.None().extract::<Vec<String>>(py));
+}

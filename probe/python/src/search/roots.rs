@@ -1,0 +1,185 @@
+//! Finds the roots of a walk, and cuts its graph down to what leads to an array.
+
+use std::hash::{Hash, Hasher};
+
+use pyo3::prelude::*;
+use rustc_hash::{FxHashMap, FxHashSet, FxHasher};
+use vramscope_model::{
+    heap::{
+        Heap, Root,
+        graph::{Graph, Node},
+        path::Hop,
+    },
+    holder::HolderKind,
+    text::clip,
+};
+
+use super::{
+    names,
+    raw::{self, Object},
+    scene::Identity,
+    walk::{Role, Walk},
+};
+
+const MAX_NAME: usize = 200;
+
+/// One reference that dropping a holder removes: the holder's kind, a dictionary, class or cache, and the key in it.
+pub type Slot<'py> = (HolderKind, Object<'py>, Option<Object<'py>>);
+
+pub struct Rooted<'py> {
+    pub heap: Heap,
+    /// For each root.
+    pub slots: Vec<Vec<Slot<'py>>>,
+    by_id: FxHashMap<String, usize>,
+}
+
+impl<'py> Rooted<'py> {
+    pub fn new(walk: &Walk<'_, 'py>) -> Self {
+        let count = walk.objects.len();
+        let backwards = Graph::new(count, walk.edges.iter().map(|(from, to)| (*to, *from)));
+        let is_cache = |node: Node| {
+            walk.objects[node as usize].get_type().is(&walk.scene.types.cache)
+                && backwards.successors(node).iter().any(|owner| walk.namespaces.contains_key(owner))
+        };
+        let (mut holds, mut ends) = (vec![false; count], FxHashSet::default());
+        backwards.flood(walk.arrays.iter().map(|array| array.node), |node| {
+            if holds[node as usize] {
+                false
+            } else if walk.namespaces.contains_key(&node) || is_cache(node) {
+                ends.insert(node);
+                false
+            } else {
+                holds[node as usize] = true;
+                true
+            }
+        });
+        let edges = walk.edges.iter().filter(|(from, to)| holds[*to as usize] && !walk.namespaces.contains_key(from));
+        let (arrays, in_graph) = (walk.arrays.clone(), walk.autograd_nodes.clone());
+        let heap = Heap { node_count: count, edges: edges.copied().collect(), roots: Vec::new(), arrays, in_graph };
+        let mut rooted = Self { heap, slots: Vec::new(), by_id: FxHashMap::default() };
+
+        let mut ends: Vec<Node> = ends.into_iter().collect();
+        ends.sort_unstable();
+        ends.into_iter().for_each(|node| rooted.add_named(walk, node, &holds));
+        for (thread, hop, node) in walk.locals.iter().filter(|(.., node)| holds[*node as usize]) {
+            let unnamed = || Identity {
+                id: format!("thread:{thread}"),
+                kind: HolderKind::Thread,
+                name: format!("thread {thread}"),
+            };
+            rooted.add(walk, walk.scene.threads.get(thread).cloned().unwrap_or_else(unnamed), hop.clone(), *node);
+        }
+        for (identity, handler) in &walk.scene.handlers {
+            if let Some(node) = walk.node(handler).filter(|node| holds[*node as usize]) {
+                rooted.add(walk, identity.clone(), names::entry(walk, handler), node);
+            }
+        }
+        rooted.spare_bystanders(walk, &backwards, &holds);
+        rooted.add_native(walk, &holds);
+        rooted.mark_movable(walk);
+        rooted
+    }
+
+    fn add(&mut self, walk: &Walk, Identity { id, kind, name }: Identity, hop: Hop, node: Node) -> usize {
+        let at = *self.by_id.entry(id).or_insert_with_key(|id| {
+            self.heap.roots.push(Root { id: id.clone(), kind, name: clip(&name, MAX_NAME), ..Root::default() });
+            self.slots.push(Vec::new());
+            self.slots.len() - 1
+        });
+        let root = &mut self.heap.roots[at];
+        root.entries.push((hop, node));
+        let mut hasher = FxHasher::default();
+        raw::address(&walk.objects[node as usize]).hash(&mut hasher);
+        root.binding.fingerprint = root.binding.fingerprint.wrapping_add(hasher.finish());
+        at
+    }
+
+    /// Adds the roots of a namespace, or the one that a function's cache is.
+    fn add_named(&mut self, walk: &Walk<'_, 'py>, node: Node, holds: &[bool]) {
+        let Some(namespace) = walk.namespaces.get(&node) else {
+            let cache = &walk.objects[node as usize];
+            let said =
+                |name| raw::attributes(cache).and_then(|own| raw::text(&own.get_item(name).ok()??)).unwrap_or_default();
+            let is_users = said("__module__") == "__main__";
+            let name = if is_users {
+                said("__qualname__")
+            } else {
+                format!("{}.{}", said("__module__"), said("__qualname__"))
+            };
+            let identity =
+                Identity { id: format!("cache:{name}"), kind: HolderKind::Cache, name: format!("{name}() cache") };
+            let at = self.add(walk, identity, Hop::Hidden, node);
+            self.heap.roots[at].binding.resettable = is_users;
+            return self.slots[at].push((HolderKind::Cache, cache.clone(), None));
+        };
+        for (key, value) in &namespace.dict {
+            let Some(target) = walk.node(&value).filter(|target| holds[*target as usize]) else { continue };
+            let name = raw::text(&key).unwrap_or_else(|| "?".into());
+            let claimed = walk.scene.claims.get(&(raw::address(&namespace.dict), raw::address(&key))).cloned();
+            let Identity { id, kind, name: prefix } = &namespace.prefix;
+            let identity = claimed.unwrap_or_else(|| Identity {
+                id: format!("{id}{name}"),
+                kind: *kind,
+                name: format!("{prefix}{name}"),
+            });
+            let kind = identity.kind;
+            let at = self.add(walk, identity, Hop::Hidden, target);
+            // A function under its own name is a definition, which `reset` keeps.
+            let is_definition = value.get_type().is(&walk.scene.types.function) && names::function_name(&value) == name;
+            self.heap.roots[at].binding.resettable |= kind == HolderKind::Variable && !is_definition;
+            self.slots[at].push((
+                kind,
+                namespace.class.clone().unwrap_or_else(|| namespace.dict.clone().into_any()),
+                Some(key),
+            ));
+        }
+    }
+
+    /// `reset` keeps a variable that reaches memory only through a library's own objects, as an import or a logger does.
+    fn spare_bystanders(&mut self, walk: &Walk, backwards: &Graph, holds: &[bool]) {
+        let mut passable = holds.to_vec();
+        let globals =
+            self.heap.roots.iter().filter(|root| root.kind == HolderKind::Global).flat_map(|root| &root.entries);
+        globals.for_each(|(_, node)| passable[*node as usize] = walk.role(*node) != Role::Plain);
+        let mut owns = vec![false; holds.len()];
+        let arrays = walk.arrays.iter().map(|array| array.node);
+        backwards.flood(arrays, |node| passable[node as usize] && !std::mem::replace(&mut owns[node as usize], true));
+        for root in self.heap.roots.iter_mut().filter(|root| root.kind == HolderKind::Variable) {
+            root.binding.resettable &= root.entries.iter().any(|(_, node)| owns[*node as usize]);
+        }
+    }
+
+    /// An object that no root reaches, and that has more references than the walk saw, is held from native code.
+    fn add_native(&mut self, walk: &Walk<'_, 'py>, holds: &[bool]) {
+        let mut unreached = holds.to_vec();
+        let graph = Graph::new(holds.len(), self.heap.edges.iter().copied());
+        let entries = self.heap.roots.iter().flat_map(|root| &root.entries).map(|(_, node)| *node);
+        // A cache is a root that is not in `holds`, so the flood starts behind each entry as well.
+        let starts: Vec<Node> = entries.flat_map(|node| graph.successors(node).iter().copied().chain([node])).collect();
+        graph.flood(starts, |node| std::mem::take(&mut unreached[node as usize]));
+        for node in (0..holds.len() as Node).filter(|node| unreached[*node as usize]) {
+            let object = &walk.objects[node as usize];
+            let ours = 1 + usize::from(walk.accounts.contains_key(&raw::address(object)));
+            // From 3.12 on, a running frame tells the value of a shared variable, and not its cell.
+            let is_frames_cell = object.get_type().is(&walk.scene.types.cell)
+                && graph.successors(node).iter().any(|value| walk.locals.iter().any(|(.., local)| local == value));
+            let is_explained = is_frames_cell || walk.hidden_references.contains_key(&node);
+            if !is_explained && raw::reference_count(object) > ours + walk.seen_references[node as usize] as usize {
+                let id = format!("native:{}", names::title(walk, object));
+                let identity = Identity { id, kind: HolderKind::Native, name: "held from native code".into() };
+                let at = self.add(walk, identity, names::entry(walk, object), node);
+                self.heap.roots[at].weak = !matches!(walk.role(node), Role::Plain | Role::Class);
+            }
+        }
+    }
+
+    fn mark_movable(&mut self, walk: &Walk<'_, 'py>) {
+        let Some(torch) = walk.torch.as_ref().filter(|torch| torch.reads_autograd && walk.on_gpu()) else { return };
+        let mut siblings: FxHashMap<u64, usize> = FxHashMap::default();
+        self.heap.arrays.iter().for_each(|array| *siblings.entry(array.address).or_default() += 1);
+        for array in self.heap.arrays.iter_mut().filter(|array| walk.role(array.node) == Role::Tensor) {
+            let links = walk.hidden_references.get(&array.node).copied().unwrap_or(0);
+            array.movable = torch.is_accounted_for(&walk.objects[array.node as usize], links, siblings[&array.address]);
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! What Python tells the search before it starts. See `vramscope._scene`.
+//!
+//! It is copied into Rust values, and the Python containers die first. They would pass for holders otherwise.
+
+use std::time::Duration;
+
+use pyo3::{prelude::*, types::PyDict};
+use rustc_hash::FxHashMap;
+use vramscope_model::{heap::Array, holder::HolderKind};
+
+use super::{
+    raw::{self, Object},
+    walk::Found,
+};
+
+/// A holder's id, kind and name.
+#[derive(Clone)]
+pub struct Identity {
+    pub id: String,
+    pub kind: HolderKind,
+    pub name: String,
+}
+
+impl<'py> FromPyObject<'_, 'py> for Identity {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        let (id, kind, name): (Object, String, Object) = object.extract()?;
+        let text = |object| raw::text(object).unwrap_or_default();
+        Ok(Self { id: text(&id), kind: serde_json::from_value(kind.into()).unwrap_or_default(), name: text(&name) })
+    }
+}
+
+#[derive(FromPyObject)]
+pub struct Scene<'py> {
+    pub modules: Bound<'py, PyDict>,
+    pub variables: Bound<'py, PyDict>,
+    /// Other dictionaries whose keys are roots: the dictionary, its owner, and the kind and prefix of their names.
+    pub namespaces: Vec<(Bound<'py, PyDict>, Object<'py>, Identity)>,
+    /// Keys that belong to another holder than their name says, by the addresses of the dictionary and the key.
+    pub claims: std::collections::HashMap<(usize, usize), Identity>,
+    pub handlers: Vec<(Identity, Object<'py>)>,
+    pub threads: std::collections::HashMap<u64, Identity>,
+    pub torch: Option<Object<'py>>,
+    pub ndarray: Option<Object<'py>>,
+    /// The types of arrays that an adapter describes.
+    pub array_types: Vec<Object<'py>>,
+    /// `types`, `functools` and the like, by the names in `vramscope._scene.TYPES`.
+    pub types: Types<'py>,
+    seconds: f64,
+}
+
+#[derive(FromPyObject)]
+pub struct Types<'py> {
+    pub function: Object<'py>,
+    pub method: Object<'py>,
+    pub cell: Object<'py>,
+    pub frame: Object<'py>,
+    pub traceback: Object<'py>,
+    pub member: Object<'py>,
+    pub cache: Object<'py>,
+    pub local: Object<'py>,
+    pub deque: Object<'py>,
+    /// Each kind of generator, with the name of its frame's attribute.
+    pub generators: Vec<(Object<'py>, String)>,
+}
+
+impl Scene<'_> {
+    pub fn budget(&self) -> Duration {
+        Duration::try_from_secs_f64(self.seconds).unwrap_or_default()
+    }
+}
+
+/// The named tuple `vramscope._adapters.base.Buffer`.
+type PyBuffer = (String, Option<u32>, u64, u64, u64, Vec<u64>, String);
+
+/// An adapter's account of one array.
+pub struct Account<'py> {
+    object: Object<'py>,
+    pub found: Option<Found>,
+    pub parts: Vec<Object<'py>>,
+}
+
+/// By the array's address.
+pub type Accounts<'py> = FxHashMap<usize, Account<'py>>;
+
+pub fn account<'py>(bridge: &Bound<'py, PyModule>, object: Object<'py>) -> PyResult<Account<'py>> {
+    let mut account = Account { object, found: None, parts: Vec::new() };
+    let buffer: Option<PyBuffer>;
+    (buffer, account.parts) = bridge.call_method1("describe", (&account.object,))?.extract()?;
+    account.found = buffer.map(|(library, ordinal, address, size_bytes, own_bytes, shape, dtype)| Found {
+        ordinal,
+        array: Array { library, address, size_bytes, own_bytes, shape, dtype, ..Array::default() },
+    });
+    Ok(account)
+}
+
+impl Drop for Account<'_> {
+    /// The program ran while the adapter did, and may have let go of the array. Its finalizer belongs on the main
+    /// thread then: PyCUDA leaks a buffer that dies anywhere else.
+    fn drop(&mut self) {
+        extern "C" fn release(object: *mut std::ffi::c_void) -> std::ffi::c_int {
+            // SAFETY: the interpreter is held, and this is the reference that was handed over below.
+            unsafe { pyo3::ffi::Py_DecRef(object.cast()) };
+            0
+        }
+        if raw::reference_count(&self.object) == 1 {
+            let handed = self.object.clone().into_ptr();
+            // SAFETY: `release` runs once, here or later.
+            if unsafe { pyo3::ffi::Py_AddPendingCall(Some(release), handed.cast()) } != 0 {
+                release(handed.cast());
+            }
+        }
+    }
+}

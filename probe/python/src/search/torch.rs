@@ -1,0 +1,167 @@
+//! PyTorch's references that CPython cannot report: storages, gradients, view bases and autograd graphs.
+//!
+//! This part of the adapter is in Rust because it must not yield the interpreter: a backward pass that started in the
+//! middle would free the graph while it is being read.
+
+use pyo3::{prelude::*, types::PyTuple};
+use rustc_hash::FxHashMap;
+use vramscope_model::heap::{Array, path::Hop};
+
+use super::{
+    raw::{self, Classes, Getter, Object},
+    walk::{Found, Insides},
+};
+
+pub const LIBRARY: &str = "pytorch";
+
+pub struct Torch<'py> {
+    pub tensor_type: Object<'py>,
+    pub storage_type: Object<'py>,
+    function_type: Object<'py>,
+    storage_users: Option<Object<'py>>,
+    /// While it is entered, no subclass's `__torch_function__` runs.
+    no_overrides: Object<'py>,
+    shape: Getter<'py>,
+    dtype: Getter<'py>,
+    base: Getter<'py>,
+    grad: Getter<'py>,
+    grad_fn: Getter<'py>,
+    retains_grad: Getter<'py>,
+    device: Getter<'py>,
+    /// For each type of autograd node, its attributes that give saved tensors without unpacking them.
+    saved_names: FxHashMap<usize, Vec<String>>,
+    /// False while a backward pass runs, which changes gradients and graphs without the interpreter.
+    pub reads_autograd: bool,
+}
+
+impl<'py> Torch<'py> {
+    pub fn new(torch: &Object<'py>, reads_autograd: bool) -> PyResult<Self> {
+        let native =
+            raw::attributes(&torch.getattr("_C")?).ok_or_else(|| crate::VramscopeError::new_err("No torch._C"))?;
+        let tensor_type = torch.getattr("Tensor")?.getattr("__base__")?;
+        let storage_type = native.as_any().get_item("StorageBase")?;
+        let getter = |name| Getter::new(&tensor_type, name);
+        let torch = Self {
+            function_type: native.as_any().get_item("_FunctionBase")?,
+            storage_users: native.get_item("_storage_Use_Count")?,
+            no_overrides: native.as_any().get_item("DisableTorchFunction")?.call0()?,
+            shape: getter("shape")?,
+            dtype: getter("dtype")?,
+            base: getter("_base")?,
+            grad: getter("grad")?,
+            grad_fn: getter("grad_fn")?,
+            retains_grad: getter("retains_grad")?,
+            device: Getter::new(&storage_type, "device")?,
+            saved_names: FxHashMap::default(),
+            reads_autograd,
+            tensor_type,
+            storage_type,
+        };
+        torch.no_overrides.call_method0("__enter__")?;
+        Ok(torch)
+    }
+
+    pub fn is_node_type(&self, kind: &Bound<'py, pyo3::types::PyType>, classes: &Classes<'py>) -> bool {
+        let has_edges = || classes.dict(kind).is_some_and(|dict| dict.contains("next_functions").unwrap_or(false));
+        raw::is_subtype(kind, &self.function_type) || (!raw::is_heap_type(kind) && has_edges())
+    }
+
+    pub fn storage_of(&self, tensor: &Object<'py>) -> PyResult<Object<'py>> {
+        self.tensor_type.call_method1("untyped_storage", (tensor,))
+    }
+
+    /// A storage's memory. Meta tensors and wrapper subclasses have none.
+    pub fn storage(&self, storage: &Object<'py>) -> Option<Found> {
+        let ask = |name| self.storage_type.call_method1(name, (storage,)).ok();
+        let device = self.device.get(storage)?;
+        let ordinal = match &*raw::text(&device.getattr("type").ok()?)? {
+            "cuda" => Some(device.getattr("index").ok()?.extract().ok()?),
+            "cpu" => None,
+            _ => return None,
+        };
+        let size_bytes: u64 = ask("nbytes")?.extract().ok().filter(|bytes| *bytes > 0)?;
+        let address = ask("data_ptr")?.extract().ok().filter(|address| *address != 0)?;
+        let (library, dtype, shape) = (LIBRARY.into(), "uint8".into(), vec![size_bytes]);
+        let array = Array { library, address, size_bytes, own_bytes: size_bytes, shape, dtype, ..Array::default() };
+        Some(Found { ordinal, array })
+    }
+
+    pub fn tensor(&self, tensor: &Object<'py>) -> Insides<'py> {
+        let mut insides = Insides::default();
+        match self.storage_of(tensor) {
+            Ok(storage) => insides.found = self.storage(&storage).and_then(|found| self.shaped(tensor, found)),
+            // A sparse tensor. Getting its parts is an operation, which yields the interpreter.
+            Err(_) => insides.needs_adapter = true,
+        }
+        insides.links.extend(self.base.get(tensor).map(|base| (Hop::Attribute("_base".into()), base)));
+        if self.reads_autograd {
+            let node = self.grad_fn.get(tensor);
+            // Asking any other tensor for its gradient gives a warning.
+            if node.is_none() || self.retains_grad.get(tensor).is_some_and(|flag| flag.is_truthy().unwrap_or(false)) {
+                insides.links.extend(self.grad.get(tensor).map(|grad| (Hop::Attribute("grad".into()), grad)));
+            }
+            insides.links.extend(node.map(|node| (Hop::Graph, node)));
+        }
+        insides
+    }
+
+    fn shaped(&self, tensor: &Object<'py>, mut found: Found) -> Option<Found> {
+        let Array { shape, dtype, own_bytes, .. } = &mut found.array;
+        // A nested tensor has no shape. It keeps its storage's.
+        if let Some(sizes) = self.shape.get(tensor).and_then(|sizes| sizes.cast_into::<PyTuple>().ok()) {
+            *shape = sizes.iter().map(|size| size.extract().ok()).collect::<Option<_>>()?;
+            *dtype = self.dtype.get(tensor)?.to_string().trim_start_matches("torch.").into();
+            let item = self.tensor_type.call_method1("element_size", (tensor,)).ok()?;
+            *own_bytes = shape.iter().fold(item.extract().ok()?, |bytes: u64, size| bytes.saturating_mul(*size));
+        }
+        Some(found)
+    }
+
+    /// An autograd node's inputs and saved tensors. `_saved_*` would run unpack hooks, and with them a checkpointed
+    /// forward pass, so only `_raw_saved_*` is read.
+    pub fn node(&mut self, node: &Object<'py>, classes: &Classes<'py>) -> Insides<'py> {
+        let kind = node.get_type().into_any();
+        if !self.reads_autograd {
+            return Insides::default();
+        }
+        let is_custom = raw::is_subtype(&kind, &self.function_type);
+        let names = self.saved_names.entry(raw::address(&kind)).or_insert_with(|| {
+            let keys = classes.dict(if is_custom { &self.function_type } else { &kind }).into_iter().flatten();
+            keys.filter_map(|(key, _)| raw::text(&key)).filter(|key| key.starts_with("_raw_saved_")).collect()
+        });
+        let items = |value: Object<'py>| {
+            value.cast::<PyTuple>().map_or_else(|_| vec![value.clone()], |all| all.iter().collect())
+        };
+        let get = |object: &Object<'py>, name: &str| object.getattr(name).ok().filter(|v| !v.is_none());
+        let mut links = Vec::new();
+        for saved in names.iter().filter_map(|name| get(node, name)).flat_map(items) {
+            links.extend(["data", "unpack_hook"].into_iter().filter_map(|name| get(&saved, name)));
+        }
+        links.extend(get(node, "variable").filter(|_| !is_custom));
+        let inputs = get(node, "next_functions").into_iter().flat_map(items);
+        links.extend(inputs.filter_map(|pair| pair.get_item(0).ok()).filter(|next| !next.is_none()));
+        Insides { links: links.into_iter().map(|link| (Hop::Graph, link)).collect(), ..Insides::default() }
+    }
+
+    /// Whether nothing refers to the tensor or its storage but what the search saw: `links` references from C++, and
+    /// `siblings` tensors in all. A DLPack consumer is such a stranger, and moving the memory would pull it from under it.
+    pub fn is_accounted_for(&self, tensor: &Object<'py>, links: usize, siblings: usize) -> bool {
+        let check = || -> PyResult<bool> {
+            let storage = self.storage_of(tensor)?;
+            let users: usize = self.tensor_type.call_method1("_use_count", (tensor,))?.extract()?;
+            let Some(count) = &self.storage_users else { return Ok(false) };
+            let storage_users: usize = count.call1((storage.getattr("_cdata")?,))?.extract()?;
+            let is_own = self.storage_type.call_method1("resizable", (&storage,))?.is_truthy()?;
+            // The Python objects of the tensor and of the storage count as one user each.
+            Ok(is_own && users <= links + 1 && storage_users <= siblings + 1)
+        };
+        check().unwrap_or(false)
+    }
+}
+
+impl Drop for Torch<'_> {
+    fn drop(&mut self) {
+        let none = self.no_overrides.py().None();
+        let _ = self.no_overrides.call_method1("__exit__", (&none, &none, &none));
+    }
+}

@@ -1,0 +1,328 @@
+//! Walks the whole heap into a graph, following what CPython reports and what the array libraries hide.
+//!
+//! From the first reference taken to the last let go, no bytecode runs, so the interpreter is never yielded. Hence the
+//! graph is one moment's, nobody sees a half-built tuple shared, and the walk is never an object's last owner.
+
+use std::time::Instant;
+
+use pyo3::{
+    prelude::*,
+    types::{PyDict, PyList, PyModule, PyType},
+};
+use rustc_hash::{FxHashMap, FxHashSet};
+use vramscope_model::{
+    heap::{Array, graph::Node, path::Hop},
+    holder::HolderKind,
+};
+
+use super::{
+    frames, numpy,
+    raw::{self, Classes, Object, Traversal},
+    scene::{Accounts, Identity, Scene},
+    torch::Torch,
+};
+
+/// The clock is read once for so many objects.
+const CLOCK_STRIDE: usize = 4096;
+
+/// An array, and CUDA's number for its device, or none for the CPU.
+#[derive(Clone)]
+pub struct Found {
+    pub ordinal: Option<u32>,
+    pub array: Array,
+}
+
+/// What a library's object has that CPython does not report.
+#[derive(Default)]
+pub struct Insides<'py> {
+    pub found: Option<Found>,
+    pub links: Vec<(Hop, Object<'py>)>,
+    pub needs_adapter: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Plain,
+    Class,
+    Tensor,
+    Storage,
+    AutogradNode,
+    Ndarray,
+    Foreign,
+}
+
+/// What is known of a type. `None` for one whose objects refer to nothing, such as numbers and strings.
+type Kind = Option<(Role, Option<Traversal>)>;
+
+/// A dictionary whose keys are roots. Paths stop here, or every function would hold everything.
+pub struct Namespace<'py> {
+    pub dict: Bound<'py, PyDict>,
+    /// The class, where it is one's.
+    pub class: Option<Object<'py>>,
+    /// What goes before a key, in an id and in a name.
+    pub prefix: Identity,
+}
+
+pub struct Walk<'a, 'py> {
+    pub scene: &'a Scene<'py>,
+    pub accounts: &'a Accounts<'py>,
+    /// The devices searched. `None` is the CPU.
+    ordinals: Option<&'a [u32]>,
+    pub classes: Classes<'py>,
+    pub torch: Option<Torch<'py>>,
+    pub objects: Vec<Object<'py>>,
+    index: FxHashMap<usize, Node>,
+    kinds: FxHashMap<usize, Kind>,
+    expanded: usize,
+    pub edges: Vec<(Node, Node)>,
+    /// How many references to each object were seen. The rest of its count is native code's.
+    pub seen_references: Vec<u32>,
+    /// The edges that CPython does not report, and how many of them lead to each object.
+    pub hidden: FxHashMap<(Node, Node), Hop>,
+    pub hidden_references: FxHashMap<Node, usize>,
+    pub namespaces: FxHashMap<Node, Namespace<'py>>,
+    /// Modules, their classes and running frames. They live on regardless, and what they hold is found as roots.
+    opaque: FxHashSet<Node>,
+    /// The running frames' variables, by thread.
+    pub locals: Vec<(u64, Hop, Node)>,
+    pub arrays: Vec<Array>,
+    pub autograd_nodes: FxHashSet<Node>,
+    /// Arrays that only an adapter can describe, and that none has.
+    pub undescribed: Vec<Node>,
+    pub deadline: Instant,
+    pub is_whole: bool,
+}
+
+impl<'a, 'py> Walk<'a, 'py> {
+    pub fn new(
+        scene: &'a Scene<'py>,
+        accounts: &'a Accounts<'py>,
+        ordinals: Option<&'a [u32]>,
+        deadline: Instant,
+    ) -> PyResult<Self> {
+        let py = scene.modules.py();
+        let everything = crate::quiet::gc(py)?.call_method0("get_objects")?.cast_into::<PyList>()?;
+        let running = frames::running(py)?;
+        let reads_autograd = !running.iter().any(|one| frames::runs_backward(&one.frame));
+        let mut walk = Self {
+            scene,
+            accounts,
+            ordinals,
+            classes: Classes::new(py)?,
+            torch: scene.torch.as_ref().map(|torch| Torch::new(torch, reads_autograd)).transpose()?,
+            objects: Vec::with_capacity(everything.len()),
+            index: FxHashMap::with_capacity_and_hasher(everything.len(), Default::default()),
+            kinds: FxHashMap::default(),
+            expanded: 0,
+            edges: Vec::new(),
+            seen_references: Vec::new(),
+            hidden: FxHashMap::default(),
+            hidden_references: FxHashMap::default(),
+            namespaces: FxHashMap::default(),
+            opaque: FxHashSet::default(),
+            locals: Vec::new(),
+            arrays: Vec::new(),
+            autograd_nodes: FxHashSet::default(),
+            undescribed: Vec::new(),
+            deadline,
+            is_whole: true,
+        };
+        walk.add_namespaces();
+        for frames::Running { thread, frame } in running {
+            walk.add_opaque(&frame);
+            let function = frames::code_text(&frame, "co_name");
+            for (name, value) in frames::variables(&frame)? {
+                let hop = Hop::Local { function: function.clone(), name };
+                let node = walk.add(&value);
+                walk.locals.extend(node.map(|node| (thread, hop, node)));
+            }
+        }
+        scene.handlers.iter().for_each(|(_, handler)| _ = walk.add(handler));
+        // What has a name goes first, in case time runs out. It includes frozen objects, which the collector hides.
+        walk.expand_all();
+        if walk.is_whole {
+            everything.iter().for_each(|object| _ = walk.add(&object));
+            walk.expand_all();
+        }
+        walk.add_storages();
+        Ok(walk)
+    }
+
+    pub fn node(&self, object: &Object) -> Option<Node> {
+        self.index.get(&raw::address(object)).copied()
+    }
+
+    pub fn on_gpu(&self) -> bool {
+        self.ordinals.is_some()
+    }
+
+    pub fn role(&self, node: Node) -> Role {
+        let kind = self.kinds.get(&(self.objects[node as usize].get_type_ptr() as usize));
+        kind.copied().flatten().map_or(Role::Plain, |(role, _)| role)
+    }
+
+    fn kind(&mut self, object: &Object<'py>) -> Kind {
+        let key = object.get_type_ptr() as usize;
+        if let Some(kind) = self.kinds.get(&key) {
+            return *kind;
+        }
+        let class = object.get_type();
+        let is = |other: &Object| raw::is_subtype(&class, other);
+        let role = match &self.torch {
+            _ if object.is_instance_of::<PyType>() => Role::Class,
+            Some(torch) if is(&torch.tensor_type) => Role::Tensor,
+            Some(torch) if is(&torch.storage_type) => Role::Storage,
+            Some(torch) if torch.is_node_type(&class, &self.classes) => Role::AutogradNode,
+            _ if self.scene.ndarray.iter().any(is) => Role::Ndarray,
+            _ if self.scene.array_types.iter().any(is) => Role::Foreign,
+            _ => Role::Plain,
+        };
+        let traversal = Traversal::of(&class);
+        let kind = (role != Role::Plain || traversal.is_some()).then_some((role, traversal));
+        self.kinds.insert(key, kind);
+        kind
+    }
+
+    fn add(&mut self, object: &Object<'py>) -> Option<Node> {
+        self.kind(object)?;
+        Some(*self.index.entry(raw::address(object)).or_insert_with(|| {
+            self.objects.push(object.clone());
+            self.seen_references.push(0);
+            (self.objects.len() - 1) as Node
+        }))
+    }
+
+    fn add_opaque(&mut self, object: &Object<'py>) {
+        let node = self.add(object);
+        self.opaque.extend(node);
+    }
+
+    fn add_namespace(&mut self, dict: &Bound<'py, PyDict>, class: Option<Object<'py>>, prefix: Identity) {
+        if let Some(node) = self.add(dict) {
+            self.namespaces.entry(node).or_insert(Namespace { dict: dict.clone(), class, prefix });
+        }
+    }
+
+    fn add_namespaces(&mut self) {
+        let scene = self.scene;
+        let variables = Identity { id: "var:".into(), kind: HolderKind::Variable, name: String::new() };
+        self.add_namespace(&scene.variables, None, variables);
+        for (dict, owner, prefix) in &scene.namespaces {
+            self.add_opaque(owner);
+            self.add_namespace(dict, None, prefix.clone());
+        }
+        for (name, module) in scene.modules.iter().filter(|(_, module)| module.is_instance_of::<PyModule>()) {
+            if let (Some(name), Some(dict)) = (raw::text(&name), raw::attributes(&module)) {
+                self.add_opaque(&module);
+                self.add_namespace(&dict, None, global(&name));
+            }
+        }
+    }
+
+    /// Makes a namespace of a class that its module has under its own name. Instances then do not hold its attributes.
+    fn add_class(&mut self, class: &Object<'py>) -> Option<()> {
+        let (dict, name) = (self.classes.dict(class)?, self.classes.name(class));
+        let module_name = raw::text(&dict.get_item("__module__").ok()??)?;
+        let module = self.scene.modules.get_item(&module_name).ok()??;
+        raw::attributes(&module)?.get_item(&name).ok()?.filter(|bound| bound.is(class))?;
+        let name = if module_name == "__main__" { name } else { format!("{module_name}.{name}") };
+        self.add_namespace(&dict, Some(class.clone()), global(&name));
+        Some(())
+    }
+
+    fn expand_all(&mut self) {
+        let mut scratch = Vec::new();
+        while self.expanded < self.objects.len() {
+            if self.expanded.is_multiple_of(CLOCK_STRIDE) && Instant::now() >= self.deadline {
+                self.is_whole = false;
+                return;
+            }
+            self.expanded += 1;
+            self.expand((self.expanded - 1) as Node, &mut scratch);
+        }
+    }
+
+    fn refer(&mut self, from: Node, object: &Object<'py>) {
+        if let Some(to) = self.add(object) {
+            self.edges.push((from, to));
+            self.seen_references[to as usize] += 1;
+        }
+    }
+
+    fn expand(&mut self, node: Node, scratch: &mut Vec<usize>) {
+        let object = self.objects[node as usize].clone();
+        let Some((role, traversal)) = self.kind(&object) else { return };
+        if self.opaque.contains(&node) || (role == Role::Class && self.add_class(&object).is_some()) {
+            return;
+        }
+        // An instance's dictionary may leave its values for the instance to report, and this one's is opaque.
+        if let Some(dict) = self.namespaces.get(&node).map(|namespace| namespace.dict.clone()) {
+            return dict.iter().for_each(|(_, value)| self.refer(node, &value));
+        }
+        if let Some(traversal) = traversal {
+            traversal.visit(&object, scratch, |referent| self.refer(node, referent));
+        }
+        let on_cpu = !self.on_gpu();
+        let insides = match (role, &mut self.torch, &self.scene.ndarray) {
+            (Role::Tensor, Some(torch), _) => torch.tensor(&object),
+            (Role::AutogradNode, Some(torch), _) => {
+                self.autograd_nodes.insert(node);
+                torch.node(&object, &self.classes)
+            }
+            (Role::Ndarray, _, Some(ndarray)) => {
+                numpy::array(&object, ndarray, on_cpu, &self.classes).unwrap_or_default()
+            }
+            (Role::Foreign, ..) => Insides { needs_adapter: true, ..Insides::default() },
+            _ => return,
+        };
+        self.enter(node, insides);
+    }
+
+    fn enter(&mut self, node: Node, mut insides: Insides<'py>) {
+        if insides.needs_adapter {
+            match self.accounts.get(&raw::address(&self.objects[node as usize])) {
+                Some(account) => {
+                    insides.found = account.found.clone();
+                    insides.links.extend(account.parts.iter().map(|part| (Hop::Hidden, part.clone())));
+                }
+                None => self.undescribed.push(node),
+            }
+        }
+        for (hop, object) in insides.links {
+            let Some(to) = self.add(&object) else { continue };
+            self.edges.push((node, to));
+            self.hidden.insert((node, to), hop);
+            *self.hidden_references.entry(to).or_default() += 1;
+        }
+        let is_wanted = |found: &Found| match (found.ordinal, self.ordinals) {
+            (Some(ordinal), Some(wanted)) => wanted.contains(&ordinal),
+            (ordinal, wanted) => ordinal.is_none() && wanted.is_none(),
+        };
+        self.arrays.extend(insides.found.filter(is_wanted).map(|found| Array { node, ..found.array }));
+    }
+
+    /// PyTorch keeps a storage's Python object for as long as the storage. It counts only where the program has it.
+    fn add_storages(&mut self) {
+        let in_frames: FxHashSet<Node> = self.locals.iter().map(|(.., node)| *node).collect();
+        for node in 0..self.objects.len() as Node {
+            let is_held = self.seen_references[node as usize] > 0 || in_frames.contains(&node);
+            if let Some(torch) = self.torch.as_ref().filter(|_| is_held && self.role(node) == Role::Storage) {
+                let found = torch.storage(&self.objects[node as usize]);
+                self.enter(node, Insides { found, ..Insides::default() });
+            }
+        }
+    }
+}
+
+impl Drop for Walk<'_, '_> {
+    /// The program's objects go first. Freeing a tensor's wrapper that the walk made yields the interpreter.
+    fn drop(&mut self) {
+        self.torch = None;
+        self.namespaces.clear();
+        self.objects.retain(|object| raw::reference_count(object) == 1);
+    }
+}
+
+fn global(name: &str) -> Identity {
+    Identity { id: format!("global:{name}."), kind: HolderKind::Global, name: format!("{name}.") }
+}

@@ -1,0 +1,113 @@
+"""See where this process's GPU memory is, name what holds it, and get it back.
+
+Results are the dictionaries that the HTTP API returns. A ``device`` is NVML's index, a UUID or ``"cpu"``. By default
+it is every GPU that the process uses. Calling an action answers its question with yes.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from . import _bridge, _native
+from ._native import VramscopeError
+
+__all__ = [
+    "VramscopeError",
+    "compact",
+    "drop",
+    "empty_cache",
+    "holders",
+    "ledger",
+    "offload",
+    "reclaim",
+    "reset",
+    "safe_point",
+    "start",
+]
+
+_Device = int | str | None
+
+
+def start() -> None:
+    """Start this process's probe, so that it can be watched. Further calls do nothing."""
+    _bridge.start()
+
+
+def safe_point() -> None:
+    """Run the actions that wait for the main thread. Call it in a script's loop, where no tensor is half used."""
+    if _bridge.on_main_thread():
+        _native.safe_point(True)
+
+
+def ledger() -> list[dict[str, Any]]:
+    """Return the ledger of each GPU that this process uses."""
+    start()
+    found: list[dict[str, Any]] = _parse(_native.ledgers())
+    return found
+
+
+def holders(device: _Device = None) -> list[dict[str, Any]]:
+    """Return what keeps memory alive, largest first. A search that stops short gives a warning."""
+    start()
+    answer = _parse(_native.holders(None if device is None else str(device), _bridge.on_main_thread()))
+    if answer["incomplete"]:
+        import warnings
+
+        warnings.warn(f"The search stopped short. {answer['incomplete']}", stacklevel=2)
+    found: list[dict[str, Any]] = answer["holders"]
+    return found
+
+
+def empty_cache(device: _Device = None, *, dry_run: bool = False) -> dict[str, Any]:
+    """Return the free blocks of every library's pool. Nothing is lost."""
+    return _act("empty_cache", device, dry_run)
+
+
+def reclaim(device: _Device = None, *, dry_run: bool = False) -> dict[str, Any]:
+    """Forget stored errors and outputs that hold memory, collect garbage and clear caches. Variables stay."""
+    return _act("reclaim", device, dry_run)
+
+
+def compact(device: _Device = None, *, dry_run: bool = False) -> dict[str, Any]:
+    """Move live PyTorch tensors together, so that stranded memory is returned. Saved raw pointers go stale."""
+    return _act("compact", device, dry_run)
+
+
+def reset(device: _Device = None, *, dry_run: bool = False) -> dict[str, Any]:
+    """Drop every variable that holds memory on the device, then reclaim."""
+    return _act("reset", device, dry_run)
+
+
+def drop(*holders: str, device: _Device = None, dry_run: bool = False) -> dict[str, Any]:
+    """Let go of holders, each given by its id or as a variable's name."""
+    return _act("drop", device, dry_run, holders)
+
+
+def offload(*holders: str, device: _Device = None, dry_run: bool = False) -> dict[str, Any]:
+    """Move the holders' PyTorch tensors to host RAM, in place."""
+    return _act("offload", device, dry_run, holders)
+
+
+def load_ipython_extension(shell: object) -> None:
+    """Serve ``%load_ext vramscope``."""
+    start()
+
+
+def _act(action: str, device: _Device, dry_run: bool, names: tuple[str, ...] = ()) -> dict[str, Any]:
+    import json
+
+    if not all(isinstance(name, str) for name in names):
+        raise VramscopeError(f'Name each holder in quotes, as in vramscope.{action}("model").')
+    start()
+    request = {"action": action, "dry_run": bool(dry_run), "holders": names}
+    if device is not None:
+        request["device"] = str(device)
+    report: dict[str, Any] = _parse(_native.act(json.dumps(request), _bridge.on_main_thread()))
+    return report
+
+
+def _parse(text: str) -> Any:
+    # Imported late: `vramscope run` loads this package into every Python process, and most never call it.
+    import json
+
+    return json.loads(text)

@@ -1,0 +1,124 @@
+"""What an adapter is. Each library has one, in its own file, and lists it in this package's `ADAPTERS`."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from types import ModuleType
+from typing import Any, NamedTuple
+
+FREE, IN_USE, PENDING = range(3)
+
+
+class Usage(NamedTuple):
+    """A library's counters for one device. See `Usage` in the probe's `program.rs`."""
+
+    library: str
+    reserved: int
+    in_use: int
+    stranded: int = 0
+    activity: int = 0
+    pooled: bool = False
+    arena: str | None = None
+
+
+class Segment(NamedTuple):
+    pool: str
+    stream: int
+    address: int
+    size: int
+    page: int | None
+    pinned: bool
+    # (size, state) from end to end.
+    blocks: list[tuple[int, int]]
+
+    @classmethod
+    def whole(cls, address: int, size: int, state: int) -> Segment:
+        """An allocation that is one block."""
+        return cls("", 0, address, size, None, False, [(size, state)])
+
+
+class Buffer(NamedTuple):
+    """An array's memory."""
+
+    library: str
+    ordinal: int | None
+    address: int
+    size: int
+    own_size: int
+    shape: tuple[int, ...]
+    dtype: str
+
+
+# An array's memory, and the arrays that it is made of.
+Account = tuple[Buffer | None, list[Any]]
+
+
+class Conditions:
+    """See `Conditions` in the model's `plan.rs`."""
+
+    def __init__(self) -> None:
+        self.graphs = False
+        self.process_group = False
+        self.hidden_caches = False
+        self.workspace_sizes: list[int] = []
+        self.orphans: list[int] = []
+        self.cache_doubts: list[str] = []
+
+
+def imported(name: str) -> Any:
+    """The module, if the program has finished importing it. A lazy module is left asleep."""
+    module = sys.modules.get(name)
+    if not issubclass(type(module), ModuleType) or type(module).__name__ == "_LazyModule":
+        return None
+    return None if getattr(vars(module).get("__spec__"), "_initializing", False) else module
+
+
+def is_dead(reference: weakref.ref[Any]) -> bool:
+    return reference() is None
+
+
+class Adapter:
+    """Methods that take an ordinal are called with that device current.
+
+    None may import the library, initialise CUDA or reset a statistic. One that raises turns the adapter off.
+    """
+
+    name: str
+    # The module whose import makes the adapter active. It is then `self.module`.
+    needs: str
+    # Whether the library would create the device's primary context if it were called without one.
+    needs_context = True
+
+    module: Any = None
+    failure: str | None = None
+
+    def prepare(self) -> None:
+        """Called once as the probe starts, whether or not the library is imported."""
+
+    def usage(self, ordinal: int) -> Usage | None:
+        raise NotImplementedError
+
+    def segments(self, ordinal: int, insist: bool) -> list[Segment] | None:
+        return None
+
+    def inspect(self, ordinal: int, thorough: bool, conditions: Conditions) -> None:
+        """Add what an action must know."""
+
+    def array_types(self) -> list[type]:
+        return []
+
+    def describe(self, array: Any) -> Account:
+        return None, []
+
+    def empty_cache(self, ordinal: int) -> None:
+        """Return free memory to the driver. This must be safe from any thread."""
+
+    def clear_workspaces(self, ordinal: int) -> None:
+        """Called on the main thread, when no CUDA graph exists."""
+
+    def clear_caches(self, ordinal: int) -> None:
+        """Called on the main thread."""
+
+    def free_orphans(self, addresses: list[int]) -> None:
+        """Called on the main thread."""

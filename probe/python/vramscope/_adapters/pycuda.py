@@ -1,0 +1,114 @@
+"""PyCUDA: it keeps no count, so its allocation calls are wrapped, once the program imports it.
+
+A buffer that dies on another thread than its context's is never freed. Such a buffer is a proven orphan: its owner
+was seen to be made and to die, and the driver still lists the same buffer id.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from .. import _native
+from .base import IN_USE, Account, Adapter, Buffer, Conditions, Segment, Usage, imported, is_dead
+
+_EXTENSION = "pycuda._driver"
+
+
+class _Made(NamedTuple):
+    ordinal: int
+    size: int
+    buffer_id: int
+    owner: weakref.ref[Any]
+
+
+class PyCuda(Adapter):
+    name = "pycuda"
+    needs = "pycuda.driver"
+    needs_context = False
+
+    def __init__(self) -> None:
+        self.made: dict[int, _Made] = {}
+        self.count = 0
+
+    def prepare(self) -> None:
+        if _EXTENSION in sys.modules:
+            for name in (_EXTENSION, self.needs):
+                self.wrap(sys.modules[name])
+        else:
+            sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        """As an import finder, it answers for PyCUDA's extension alone, to wrap it before any name is copied out."""
+        spec = PathFinder.find_spec(name, path) if name == _EXTENSION else None
+        if spec is None or type(spec.loader) is not ExtensionFileLoader:
+            return None
+        wrap = self.wrap
+
+        class Loader(ExtensionFileLoader):
+            def exec_module(self, module: ModuleType) -> None:
+                super().exec_module(module)
+                wrap(module)
+
+        spec.loader = Loader(name, spec.loader.path)
+        return spec
+
+    def wrap(self, module: ModuleType) -> None:
+        for name in ("mem_alloc", "mem_alloc_pitch"):
+            if hasattr(module, name):
+                setattr(module, name, self.watching(getattr(module, name)))
+
+    def watching(self, allocate: Callable[..., Any]) -> Callable[..., Any]:
+        def mem_alloc(*arguments: object, **keywords: object) -> Any:
+            result = allocate(*arguments, **keywords)
+            owner = result[0] if type(result) is tuple else result
+            if found := _native.allocation(int(owner)):
+                self.made[int(owner)] = _Made(*found, weakref.ref(owner))
+                self.count += 1
+                # With nobody watching, nothing else would drop the entries of freed buffers.
+                if self.count % max(1024, len(self.made)) == 0:
+                    self.standing(found[0])
+            return result
+
+        mem_alloc.__doc__ = allocate.__doc__
+        return mem_alloc
+
+    def standing(self, ordinal: int) -> dict[int, _Made]:
+        """The device's buffers that the driver still lists. The others are forgotten."""
+        for address, made in list(self.made.items()):
+            if _native.allocation(address) != made[:3] and self.made.get(address) is made:
+                self.made.pop(address, None)
+        return {address: made for address, made in list(self.made.items()) if made.ordinal == ordinal}
+
+    def usage(self, ordinal: int) -> Usage | None:
+        in_use = sum(made.size for made in self.standing(ordinal).values())
+        return Usage(self.name, in_use, in_use, activity=self.count) if in_use else None
+
+    def segments(self, ordinal: int, insist: bool) -> list[Segment] | None:
+        return [Segment.whole(address, made.size, IN_USE) for address, made in self.standing(ordinal).items()]
+
+    def inspect(self, ordinal: int, thorough: bool, conditions: Conditions) -> None:
+        conditions.orphans += [address for address, made in self.standing(ordinal).items() if is_dead(made.owner)]
+
+    def array_types(self) -> list[type]:
+        arrays = imported("pycuda.gpuarray")
+        return [self.module.DeviceAllocation, *([arrays.GPUArray] if arrays else [])]
+
+    def describe(self, array: Any) -> Account:
+        fields = {} if type(array) is self.module.DeviceAllocation else object.__getattribute__(array, "__dict__")
+        owner = fields.get("gpudata", array)
+        made = self.made.get(int(owner)) if type(owner) is self.module.DeviceAllocation else None
+        # After `free()` an owner still tells its old address, where another's buffer may be by now.
+        if made is None or made.owner() is not owner:
+            return None, []
+        own, shape, dtype = (fields["nbytes"], fields["shape"], fields["dtype"].name) if fields else (0, (), "")
+        return Buffer(self.name, made.ordinal, int(owner), made.size, own, shape, dtype), []
+
+    def free_orphans(self, addresses: list[int]) -> None:
+        for address in addresses:
+            if (made := self.made.get(address)) and is_dead(made.owner):
+                _native.free_orphan(address, made.buffer_id)

@@ -1,0 +1,161 @@
+"""PyTorch: its caching allocator, with expandable segments and private pools, or its asynchronous back end.
+
+Most of `torch.cuda` initialises CUDA when called, so this goes to `torch._C`, and only once the program has.
+"""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from typing import Any
+
+from .base import FREE, IN_USE, PENDING, Account, Adapter, Conditions, Segment, Usage, is_dead
+
+_MIB = 2**20
+# The pages in which an expandable segment is mapped, and so returned.
+_PAGES = {"small": 2 * _MIB, "large": 20 * _MIB}
+# cuBLAS's workspace from Hopper on and before it, and cuBLASLt's.
+_WORKSPACE_SIZES = [32 * _MIB, 8 * _MIB + 128 * 1024, _MIB]
+_STATES = {"inactive": FREE, "active_allocated": IN_USE}
+# CPython 3.12 freezes a few hundred of its own objects.
+_FROZEN_AT_START = 1000
+_SPARSE_PARTS = ("_indices", "_values", "crow_indices", "col_indices", "ccol_indices", "row_indices")
+
+PoolId = tuple[int, int]
+
+
+class PyTorch(Adapter):
+    name = "pytorch"
+    needs = "torch"
+
+    def __init__(self) -> None:
+        # The graphs and MemPools that own each private pool. None where that could not be told.
+        self.pool_owners: dict[PoolId, list[weakref.ref[Any]] | None] = {}
+
+    def uses(self, ordinal: int) -> bool:
+        return bool(self.module.cuda.is_initialized() and self.module._C._cuda_hasPrimaryContext(ordinal))
+
+    def is_async(self) -> bool:
+        return bool(self.module._C._cuda_getAllocatorBackend() == "cudaMallocAsync")
+
+    def usage(self, ordinal: int) -> Usage | None:
+        if not self.uses(ordinal):
+            return None
+        stats = self.module._C._cuda_memoryStats(ordinal)
+        reserved, in_use, split = (
+            stats[name]["all"]["current"] for name in ("reserved_bytes", "allocated_bytes", "inactive_split_bytes")
+        )
+        if self.is_async():
+            return Usage(self.name, in_use, in_use, pooled=True)
+        counts = stats["allocation"]["all"]
+        # Deleting a graph frees its pool without moving any of PyTorch's counters.
+        dead = sum(is_dead(owner) for owners in self.pool_owners.values() for owner in owners or ())
+        return Usage(self.name, reserved, in_use, split, counts["allocated"] + counts["freed"] + dead)
+
+    def segments(self, ordinal: int, insist: bool) -> list[Segment] | None:
+        snapshot = self.module.cuda.memory_snapshot
+        if "include_traces" in snapshot.__code__.co_varnames:
+            found = snapshot(include_traces=False)
+        elif insist or not getattr(self.module._C, "_cuda_isHistoryEnabled", bool)():
+            found = snapshot()
+        else:
+            # It would copy the user's whole trace, holding the interpreter for seconds.
+            return None
+        pools = {tuple(segment.get("segment_pool_id", (0, 0))) for segment in found} - {(0, 0)}
+        self.pool_owners = {pool: owners for pool, owners in self.pool_owners.items() if pool in pools}
+        self.find_owners([pool for pool in pools if self.needs_owners(pool)])
+        return [self.segment(segment) for segment in found if segment["device"] == ordinal]
+
+    def segment(self, segment: dict[str, Any]) -> Segment:
+        pool, kind = tuple(segment.get("segment_pool_id", (0, 0))), segment["segment_type"]
+        return Segment(
+            kind if pool == (0, 0) else f"private {max(pool)}, {kind}",
+            segment["stream"],
+            segment["address"],
+            segment["total_size"],
+            _PAGES[kind] if segment.get("is_expandable") else None,
+            self.pool_owners.get(pool, []) != [],
+            [(block["size"], _STATES.get(block["state"], PENDING)) for block in segment["blocks"]],
+        )
+
+    def needs_owners(self, pool: PoolId) -> bool:
+        """Whether the pool is new, or its known owners have gone. Others may have joined it since."""
+        owners = self.pool_owners.get(pool)
+        return owners is None or (bool(owners) and all(map(is_dead, owners)))
+
+    def find_owners(self, pools: list[PoolId]) -> None:
+        """A private pool is returned only once its owners have gone, and a snapshot does not say whether they have."""
+        if not pools:
+            return
+        owners = self.instances("CUDAGraph", "MemPool")
+        pool_ids = [_pool_of(owner) for owner in owners]
+        # A graph that is being captured has no pool to tell yet, and frozen objects cannot be found.
+        is_unsure = None in pool_ids or gc.get_freeze_count() > _FROZEN_AT_START
+        for pool in pools:
+            found = [weakref.ref(owner) for owner, its in zip(owners, pool_ids, strict=True) if its == pool]
+            self.pool_owners[pool] = found or (None if is_unsure else [])
+
+    def instances(self, *names: str) -> list[Any]:
+        classes = [getattr(self.module.cuda, name) for name in names if hasattr(self.module.cuda, name)]
+        for known in classes:
+            classes += type.__subclasses__(known)
+        return [found for found in gc.get_referrers(*classes) if issubclass(type(found), tuple(classes))]
+
+    def has_graphs(self) -> bool:
+        return any(owners != [] for owners in self.pool_owners.values()) or bool(self.instances("CUDAGraph"))
+
+    def inspect(self, ordinal: int, thorough: bool, conditions: Conditions) -> None:
+        if not self.uses(ordinal):
+            return
+        torch = self.module
+        conditions.graphs |= (thorough or self.is_async()) and self.has_graphs()
+        if conditions.graphs and self.is_async():
+            conditions.cache_doubts.append("Beside a CUDA graph, only what was freed before a synchronize is returned.")
+        conditions.process_group |= torch.distributed.is_available() and torch.distributed.is_initialized()
+        conditions.hidden_caches |= torch._cufft_get_plan_cache_size(ordinal) > 0 if thorough else False
+        conditions.workspace_sizes += _WORKSPACE_SIZES
+
+    def check_searchable(self) -> bool:
+        """Raise unless the search's Rust side will find what it reads."""
+        torch = self.module
+        needed = (torch.Tensor.__base__.untyped_storage, torch._C.StorageBase.device, torch._C.DisableTorchFunction)
+        return all(needed)
+
+    def describe(self, array: Any) -> Account:
+        """A sparse tensor is its indices and values."""
+        torch = self.module
+        if type(array) not in (torch.Tensor, torch.nn.Parameter):
+            return None, []
+        parts = []
+        with torch._C.DisableTorchFunction(), torch.no_grad():
+            for name in _SPARSE_PARTS if array.is_sparse else ("values", *_SPARSE_PARTS[2:]):
+                try:
+                    parts.append(getattr(array, name)().detach())
+                except RuntimeError:
+                    continue  # A part that only other layouts have.
+        return None, parts
+
+    def empty_cache(self, ordinal: int) -> None:
+        # The asynchronous back end synchronizes the device, which would abort the capture of a graph.
+        if self.uses(ordinal) and not (self.is_async() and self.has_graphs()):
+            self.module._C._cuda_emptyCache()
+
+    def clear_workspaces(self, ordinal: int) -> None:
+        if self.uses(ordinal):
+            self.module._C._cuda_clearCublasWorkspaces()
+
+    def clear_caches(self, ordinal: int) -> None:
+        if self.uses(ordinal):
+            # A graph may replay a plan or a cast weight.
+            if not self.has_graphs():
+                self.module._cufft_clear_plan_cache(ordinal)
+                self.module.clear_autocast_cache()
+            self.module._C._cuda_ipc_collect()
+
+
+def _pool_of(owner: Any) -> PoolId | None:
+    try:
+        first, second = owner.pool() if hasattr(owner, "replay") else owner.id
+    except RuntimeError:
+        return None
+    return first, second

@@ -1,0 +1,98 @@
+"""Moves PyTorch's tensors, for `offload` and `compact`. Each argument is a list of the tensors on one storage.
+
+A storage is copied to the host before anything is done to it, and that copy stays until the data is safe elsewhere.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from .._native import VramscopeError, host_room
+
+# Host RAM that a move leaves untouched, for the program to go on with.
+_HOST_MARGIN = 256 * 2**20
+
+
+def offload(groups: list[list[Any]]) -> None:
+    if not groups:
+        return
+    torch = sys.modules["torch"]
+    with torch._C.DisableTorchFunction(), torch.no_grad():
+        for tensors, copy in zip(groups, _copy_to_host(torch, groups), strict=True):
+            _rebase(torch, tensors, copy)
+
+
+def compact(groups: list[list[Any]]) -> None:
+    if not groups:
+        return
+    torch = sys.modules["torch"]
+    with torch._C.DisableTorchFunction(), torch.no_grad():
+        storages = [tensors[0].untyped_storage() for tensors in groups]
+        away = list(zip(groups, storages, _copy_to_host(torch, groups), strict=True))
+        try:
+            for storage in storages:
+                storage.resize_(0)
+            torch.cuda.empty_cache()
+        finally:
+            left_on_host = _bring_back(torch, away)
+    if left_on_host:
+        raise VramscopeError(
+            f"The GPU had no room for {left_on_host} of {len(groups)} storages on their way back, so their tensors "
+            "are now on the CPU, with their values intact. Move them with .to(device) once there is room."
+        )
+
+
+def _copy_to_host(torch: Any, groups: list[list[Any]]) -> list[Any]:
+    """A failure here has changed nothing."""
+    storages = [tensors[0].untyped_storage() for tensors in groups]
+    needed, room = sum(storage.nbytes() for storage in storages), host_room()
+    if room is not None and needed + _HOST_MARGIN > room:
+        raise VramscopeError(
+            f"This needs {needed >> 20} MiB of host RAM, and {room >> 20} MiB is free. Nothing was moved. "
+            "Free some, or move less at a time."
+        )
+    # Another stream may still be writing to them.
+    for device in {storage.device for storage in storages}:
+        torch.cuda.synchronize(device)
+    try:
+        return [storage.cpu() for storage in storages]
+    except (RuntimeError, MemoryError) as error:
+        raise VramscopeError(f"The copy to host RAM failed, so nothing was moved. Free some RAM. ({error})") from None
+
+
+def _rebase(torch: Any, tensors: list[Any], storage: Any) -> None:
+    """Point the tensors at `storage`, each as the same view that it was."""
+    for tensor in tensors:
+        with torch.inference_mode(tensor.is_inference()):
+            view = torch.empty(0, dtype=tensor.dtype, device="cpu")
+            view.set_(storage, tensor.storage_offset(), tensor.size(), tensor.stride())
+            view = view.conj() if tensor.is_conj() else view
+            torch.Tensor.data.__set__(tensor, view._neg_view() if tensor.is_neg() else view)
+
+
+def _bring_back(torch: Any, away: list[tuple[list[Any], Any, Any]]) -> int:
+    """Refill each storage from its copy, and return how many had to stay on the host.
+
+    An interrupt is put off until the end, since an empty storage under a live tensor would crash the next cell.
+    """
+    interrupt, left_on_host, done = None, 0, 0
+    devices = {storage.device for _, storage, _ in away}
+    while done < len(away):
+        try:
+            while done < len(away):
+                tensors, storage, copy = away[done]
+                try:
+                    with torch.cuda.stream(torch.cuda.default_stream(storage.device)):
+                        storage.resize_(copy.nbytes()).copy_(copy)
+                except RuntimeError:
+                    _rebase(torch, tensors, copy)
+                    left_on_host += 1
+                done += 1
+        except (KeyboardInterrupt, SystemExit) as error:
+            interrupt = error
+    for device in devices:
+        torch.cuda.synchronize(device)
+    if interrupt is not None:
+        raise interrupt
+    return left_on_host

@@ -1,0 +1,40 @@
+"""RMM, from the resource that the program has set for a device, and the statistics that it may have turned on."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .. import _native
+from .base import Account, Adapter, Buffer, Usage
+
+_ARENA = (
+    "RMM's pool never shrinks. Give it a maximum_pool_size, or use rmm.mr.CudaAsyncMemoryResource, which can be "
+    "trimmed. Without rmm.statistics.enable_statistics(), all of the pool counts as in use."
+)
+
+
+class Rmm(Adapter):
+    name = "rmm"
+    needs = "rmm"
+
+    def usage(self, ordinal: int) -> Usage | None:
+        resources = self.module.mr
+        resource, in_use = resources.get_per_device_resource(ordinal), None
+        while resource is not None:
+            if isinstance(resource, resources.StatisticsResourceAdaptor) and in_use is None:
+                in_use = resource.allocation_counts.current_bytes
+            if isinstance(resource, resources.PoolMemoryResource):
+                arena = resource.pool_size()
+                in_use = arena if in_use is None else min(in_use, arena)
+                return Usage(self.name, arena, in_use, arena - in_use, arena=_ARENA)
+            if isinstance(resource, resources.CudaAsyncMemoryResource):
+                return Usage(self.name, in_use, in_use, pooled=True) if in_use else None
+            resource = getattr(resource, "upstream_mr", None)
+        return Usage(self.name, in_use, in_use) if in_use else None
+
+    def array_types(self) -> list[type]:
+        return [self.module.DeviceBuffer]
+
+    def describe(self, array: Any) -> Account:
+        found = _native.allocation(array.ptr) if array.size else None
+        return found and Buffer(self.name, found[0], array.ptr, array.size, array.size, (array.size,), "uint8"), []

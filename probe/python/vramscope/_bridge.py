@@ -1,0 +1,78 @@
+"""What the native probe calls in Python, and the probe's life cycle.
+
+Most of this runs on the probe's worker thread. It imports nothing there, and calls none of the user's code.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import threading
+
+from . import _adapters, _native, _shell
+from ._adapters import conditions, describe, free_orphans, perform_on, segments, usage
+from ._adapters.pytorch_moves import compact, offload
+from ._release import release
+from ._scene import Scene
+from ._shell import notice_shell, wake
+
+__all__ = [
+    "Scene",
+    "compact",
+    "conditions",
+    "describe",
+    "free_orphans",
+    "notice_shell",
+    "offload",
+    "perform_on",
+    "release",
+    "segments",
+    "usage",
+    "wake",
+]
+
+_has_started = False
+
+
+def on_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
+def start() -> None:
+    global _has_started
+    if _native.start(sys.modules[__name__]):
+        # A forked child inherits these hooks.
+        if not _has_started:
+            _has_started = True
+            atexit.register(_native.stop)
+            os.register_at_fork(after_in_child=_after_fork)
+            _adapters.prepare()
+        _adapters.publish()
+    notice_shell()
+
+
+def _after_fork() -> None:
+    _native.after_fork()
+    _shell.forget()
+
+
+def follow_forks() -> None:
+    """Give forked children their own probes, as ``vramscope run`` promises."""
+    can_use_gpu = False
+
+    def before() -> None:
+        nonlocal can_use_gpu
+        caller = sys._getframe().f_back
+        is_about_to_exec = caller is not None and caller.f_code.co_name == "_execute_child"
+        # CUDA does not work in the child of a process that has used it.
+        can_use_gpu = not is_about_to_exec and not _native.driver_in_use()
+
+    def in_child() -> None:
+        try:
+            if can_use_gpu:
+                start()
+        except _native.VramscopeError:
+            return
+
+    os.register_at_fork(before=before, after_in_child=in_child)

@@ -1,0 +1,142 @@
+"""Tells the search where roots are, and which references belong to one holder. The Rust side is `search/scene.rs`."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import os
+import signal
+import sys
+import threading
+import types
+from typing import Any
+
+from . import _adapters, _shell
+from ._native import VramscopeError
+
+# For how long a search may hold the interpreter. It covers tens of millions of objects.
+_DEFAULT_SECONDS = 10.0
+
+# A holder's id, kind and name.
+Identity = tuple[str, str, str]
+_TRACEBACK = ("traceback", "traceback", "last traceback")
+LAST_ERROR = ("last_exc", "last_type", "last_value", "last_traceback")
+UNDERSCORES = ("_", "__", "___")
+
+TYPES = types.SimpleNamespace(
+    function=types.FunctionType,
+    method=types.MethodType,
+    cell=types.CellType,
+    frame=types.FrameType,
+    traceback=types.TracebackType,
+    member=types.MemberDescriptorType,
+    cache=type(functools.cache(id)),
+    local=threading.local,
+    deque=collections.deque,
+    generators=[
+        (types.GeneratorType, "gi_frame"),
+        (types.CoroutineType, "cr_frame"),
+        (types.AsyncGeneratorType, "ag_frame"),
+    ],
+)
+
+
+class Scene:
+    def __init__(self) -> None:
+        shell = _shell.current()
+        self.modules = sys.modules
+        self.variables: dict[str, Any] = shell.user_ns if shell else vars(sys.modules["__main__"])
+        self.namespaces: list[tuple[dict[Any, Any], object, Identity]] = []
+        self.claims: dict[tuple[int, int], Identity] = {}
+        self.handlers: list[tuple[Identity, object]] = []
+        self.threads: dict[int, Identity] = {}
+        self.torch = _adapters.searchable_torch()
+        self.ndarray = getattr(_adapters.base.imported("numpy"), "ndarray", None)
+        self.array_types = _adapters.array_types()
+        self.types = TYPES
+        self.seconds = _seconds()
+        self.claim(vars(sys), dict.fromkeys(LAST_ERROR, _TRACEBACK))
+        self.add_handlers()
+        self.add_threads()
+        if shell:
+            self.add_shell(shell)
+            self.add_outputs(shell)
+
+    def claim(self, namespace: dict[Any, Any], holders: dict[Any, Identity]) -> None:
+        self.claims.update({(id(namespace), id(key)): holders[key] for key in list(namespace) if key in holders})
+
+    def add_namespace(self, namespace: dict[Any, Any], owner: object, prefix: str, kind: str = "shell") -> None:
+        self.namespaces.append((namespace, owner, (f"{kind}:{prefix}", kind, prefix)))
+
+    def add_handlers(self) -> None:
+        names = {int(known): known.name for known in signal.Signals}
+        for number in range(1, signal.NSIG):
+            # `signal.getsignal` looks the handler up in an enum, which calls its `__hash__`, `__eq__` and `__repr__`.
+            handler = sys.modules["_signal"].getsignal(number)
+            if callable(handler):
+                name = names.get(number, str(number))
+                self.handlers.append(((f"signal:{name}", "signal_handler", f"{name} handler"), handler))
+
+    def add_threads(self) -> None:
+        active: dict[int, threading.Thread] = vars(threading)["_active"]
+        for ident, thread in list(active.items()):
+            name = object.__getattribute__(thread, "_name")
+            is_main = thread is threading.main_thread()
+            self.threads[ident] = (
+                ("thread:main", "thread", "main thread") if is_main else (f"thread:{name}", "thread", f"thread {name}")
+            )
+        self.add_namespace(active, None, "thread ", "thread")
+        self.claim(active, self.threads)
+
+    def add_shell(self, shell: Any) -> None:
+        self.add_namespace(vars(shell), shell, "get_ipython().")
+        self.add_namespace(shell.user_ns_hidden, None, "get_ipython().user_ns_hidden.")
+        for name in ("displayhook", "InteractiveTB", "last_execution_result"):
+            if (part := getattr(shell, name, None)) is not None:
+                self.add_namespace(vars(part), part, f"get_ipython().{name}.")
+        self.claim(vars(shell.InteractiveTB), dict.fromkeys(("tb", "pdb"), _TRACEBACK))
+        if (result := shell.last_execution_result) is not None:
+            self.claim(vars(result), dict.fromkeys(("error_in_exec", "error_before_exec"), _TRACEBACK))
+        # %run keeps each script's module, so its variables are bound twice. So are those of start-up files.
+        copies = [shell.user_ns_hidden]
+        for path, module in list(getattr(shell, "_main_mod_cache", {}).items()):
+            self.add_namespace(vars(module), module, f"%run {os.path.basename(path)}: ", "global")
+            copies.append(vars(module))
+        for copy in copies:
+            same = [name for name, value in list(copy.items()) if self.variables.get(name, copy) is value]
+            self.claim(copy, {name: (f"var:{name}", "variable", name) for name in same})
+
+    def add_outputs(self, shell: Any) -> None:
+        hook, hidden, outputs = vars(shell.displayhook), shell.user_ns_hidden, self.variables.get("_oh", {})
+        shown = {number: _output(number) for number in list(outputs)}
+        self.add_namespace(outputs, None, "Out.")
+        self.claim(outputs, shown)
+        # The display hook's values outlive `Out` when the cache is off or was flushed.
+        last = ("out:_", "output", "_ (an earlier output)")
+        by_value = {id(hook.get(name)): last for name in UNDERSCORES}
+        by_value |= {id(outputs.get(number)): identity for number, identity in shown.items()}
+        numbered = {name: _output(name[1:]) for name in list(hidden) if name[:1] == "_" and name[1:].isdigit()}
+        for namespace in (hook, hidden):
+            self.claim(
+                namespace, numbered | {name: by_value.get(id(namespace.get(name)), last) for name in UNDERSCORES}
+            )
+        # The user may have taken one of these names for a variable, as in `_, labels = batch`.
+        ours = {name: identity for name, identity in numbered.items() if self.variables.get(name) is hidden.get(name)}
+        ours |= {name: by_value[key] for name in UNDERSCORES if (key := id(self.variables.get(name))) in by_value}
+        self.claim(self.variables, ours)
+        if (result := shell.last_execution_result) is not None:
+            self.claim(vars(result), {"result": by_value.get(id(result.result), last)})
+
+
+def _output(number: object) -> Identity:
+    return (f"out:{number}", "output", f"Out[{number}]")
+
+
+def _seconds() -> float:
+    typed = os.environ.get("VRAMSCOPE_SEARCH_SECONDS") or _DEFAULT_SECONDS
+    try:
+        if 0 < float(typed) <= 3600:
+            return float(typed)
+    except ValueError:
+        pass
+    raise VramscopeError(f"VRAMSCOPE_SEARCH_SECONDS is {typed!r} in this process. Set it to a number up to 3600.")

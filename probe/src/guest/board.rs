@@ -1,0 +1,205 @@
+//! What the socket thread can answer from without touching the program: status, events and the table of actions.
+//!
+//! Its lock is held only to copy small things in and out.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::{Duration, Instant},
+};
+
+use vramscope_model::{
+    Time,
+    action::{Action, ActionKind, ActionRequest, ActionState, Waiting},
+    event::Happening,
+    host::ProcessId,
+    problem::{Problem, Result},
+    wire::{AdapterStatus, PROTOCOL, Status},
+};
+
+/// Recent cells and errors, kept for whoever connects next.
+const MAX_EVENTS: usize = 256;
+/// Finished actions and dry runs that can still be looked up or named as a plan.
+const MAX_ACTIONS: usize = 64;
+const MAX_UNFINISHED: usize = 16;
+/// An action that has not started after this long is shown as waiting.
+const PROMPT: Duration = Duration::from_secs(1);
+
+/// When the main thread lends itself to the probe.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum SafePoints {
+    #[default]
+    Never,
+    BetweenCells,
+    WhenCalled,
+}
+
+/// What a question listed. The action that follows touches nothing else.
+#[derive(Clone, Default)]
+pub struct Agreement {
+    /// Each listed holder's id, with the fingerprint of what it was bound to.
+    pub listed: BTreeMap<String, u64>,
+    pub cells_started: u64,
+}
+
+#[derive(Clone)]
+pub struct Entry {
+    pub action: Action,
+    pub request: ActionRequest,
+    pub agreement: Option<Agreement>,
+    /// It is checked, and waits only for a safe point.
+    pub queued: bool,
+    asked: Instant,
+}
+
+#[derive(Default)]
+pub struct Board {
+    pub process: ProcessId,
+    pub failure: Option<String>,
+    pub name: Option<String>,
+    pub adapters: Vec<AdapterStatus>,
+    pub safe_points: SafePoints,
+    pub cell_running: bool,
+    pub cells_started: u64,
+    events: VecDeque<(Time, Happening)>,
+    event_count: u64,
+    entries: VecDeque<Entry>,
+    action_count: u64,
+}
+
+impl Board {
+    pub fn note(&mut self, what: Happening) {
+        if self.events.len() == MAX_EVENTS {
+            self.events.pop_front();
+        }
+        self.events.push_back((crate::now(), what));
+        self.event_count += 1;
+    }
+
+    pub(super) fn status(&self, events_since: u64) -> Status {
+        let new = self.event_count.saturating_sub(events_since) as usize;
+        let mut events: Vec<_> = self.events.range(self.events.len().saturating_sub(new)..).cloned().collect();
+        if let Some((time, _)) = events.first().filter(|_| new > events.len()) {
+            events.insert(0, (*time, Happening::Dropped { count: (new - events.len()) as u64 }));
+        }
+        let waiting = |entry: &Entry| {
+            Some(Waiting {
+                waiting_for: self.waiting_for(entry)?,
+                id: entry.action.id.clone(),
+                action: entry.action.action,
+            })
+        };
+        Status {
+            protocol: PROTOCOL,
+            version: env!("CARGO_PKG_VERSION").into(),
+            failure: self.failure.clone(),
+            name: self.name.clone(),
+            cell_running: (self.safe_points == SafePoints::BetweenCells).then_some(self.cell_running),
+            waiting: self.entries.iter().filter(|entry| !entry.action.dry_run).filter_map(waiting).collect(),
+            adapters: self.adapters.clone(),
+            events,
+            event_count: self.event_count,
+        }
+    }
+
+    fn waiting_for(&self, entry: &Entry) -> Option<String> {
+        let what = match (entry.queued, self.safe_points) {
+            _ if entry.action.state != ActionState::Waiting => return None,
+            (true, SafePoints::BetweenCells) if self.cell_running => "the running cell to finish",
+            _ if entry.asked.elapsed() < PROMPT => return None,
+            (true, SafePoints::WhenCalled) => "the program's next call of vramscope.safe_point()",
+            (true, _) => "the program's main thread",
+            (false, _) => "the program to let go of the interpreter",
+        };
+        Some(what.into())
+    }
+
+    /// Enters a request in the table, filled in from the plan that it names.
+    pub(super) fn open(&mut self, mut request: ActionRequest) -> Result<String> {
+        request.check()?;
+        let mut agreement = None;
+        if let Some(plan) = request.plan.take() {
+            let stale =
+                || Problem::refused("That plan is unknown or has expired. Make another dry run, and name its id.");
+            let asked = self.entry(&plan).ok().filter(|entry| entry.action.dry_run).ok_or_else(stale)?;
+            let same_device = request.device.is_none() || request.device == asked.request.device;
+            let same_holders = request.holders.is_empty() || request.holders == asked.request.holders;
+            if asked.request.action != request.action || !same_device || !same_holders {
+                return Err(Problem::invalid(
+                    "That plan is for another action, device or holder. Make another dry run.",
+                ));
+            }
+            agreement = Some(asked.agreement.clone().ok_or_else(stale)?);
+            request = ActionRequest { dry_run: request.dry_run, ..asked.request.clone() };
+        }
+        if self.entries.iter().filter(|entry| !entry.action.state.is_over()).count() >= MAX_UNFINISHED {
+            return Err(Problem::busy(format!("{MAX_UNFINISHED} actions are waiting already. Cancel some, or wait.")));
+        }
+        if self.entries.len() >= MAX_ACTIONS {
+            let oldest = self.entries.iter().position(|entry| entry.action.state.is_over());
+            oldest.and_then(|at| self.entries.remove(at));
+        }
+        self.action_count += 1;
+        let id = self.action_count.to_string();
+        let ActionRequest { action, dry_run, .. } = request;
+        let action = Action { id: id.clone(), process: self.process, action, dry_run, ..Action::default() };
+        self.entries.push_back(Entry { action, request, agreement, queued: false, asked: Instant::now() });
+        Ok(id)
+    }
+
+    pub(super) fn entry(&mut self, id: &str) -> Result<&mut Entry> {
+        let found = self.entries.iter_mut().find(|entry| entry.action.id == id);
+        found.ok_or_else(|| {
+            Problem::not_found(format!("There is no such action. A probe keeps its last {MAX_ACTIONS}."))
+        })
+    }
+
+    pub(super) fn action(&mut self, id: &str) -> Result<Action> {
+        let entry = self.entry(id)?.clone();
+        Ok(Action { waiting_for: self.waiting_for(&entry), ..entry.action })
+    }
+
+    pub(super) fn cancel(&mut self, id: &str) -> Result<Action> {
+        let action = &mut self.entry(id)?.action;
+        match action.state {
+            ActionState::Waiting | ActionState::Cancelled => action.state = ActionState::Cancelled,
+            _ => return Err(Problem::refused("That action has started, so it is too late to cancel it.")),
+        }
+        Ok(action.clone())
+    }
+
+    /// Marks a waiting action as running. From here on it cannot be cancelled.
+    pub(super) fn start(&mut self, id: &str) -> Option<Entry> {
+        let entry = self.entry(id).ok().filter(|entry| entry.action.state == ActionState::Waiting)?;
+        entry.action.state = ActionState::Running;
+        Some(entry.clone())
+    }
+
+    pub(super) fn next_queued(&self) -> Option<String> {
+        let queued = self.entries.iter().find(|entry| entry.queued && entry.action.state == ActionState::Waiting);
+        queued.map(|entry| entry.action.id.clone())
+    }
+
+    pub(super) fn finish(&mut self, mut done: Entry, outcome: Result<()>) {
+        done.action.state = if outcome.is_ok() { ActionState::Done } else { ActionState::Failed };
+        done.action.error = outcome.err();
+        if !done.action.dry_run && done.action.steps.iter().any(|step| step.freed_bytes.is_some()) {
+            self.note(Happening::Action { action: done.action.action, freed_bytes: done.action.freed_bytes });
+        }
+        if let Ok(entry) = self.entry(&done.action.id) {
+            *entry = done;
+        }
+    }
+
+    /// Whether the request must wait for the main thread.
+    pub(super) fn must_queue(&self, request: &ActionRequest) -> bool {
+        !request.dry_run && request.action != ActionKind::EmptyCache && self.safe_points != SafePoints::Never
+    }
+
+    /// Turns the probe off, and fails what was waiting on it.
+    pub(super) fn fail(&mut self, why: String) {
+        for entry in self.entries.iter_mut().filter(|entry| !entry.action.state.is_over()) {
+            (entry.action.state, entry.action.error) = (ActionState::Failed, Some(Problem::refused(&why)));
+        }
+        self.failure = Some(why);
+    }
+}

@@ -1,0 +1,47 @@
+//! Keeps a costly reading to a share of the program's time.
+
+use std::time::{Duration, Instant};
+
+use rustix::time::{ClockId, clock_gettime};
+
+/// What is saved up while nothing is read, so that a reading now and then is always allowed.
+const SAVINGS: Duration = Duration::from_millis(25);
+/// A reading of memory that has come to rest may take this share, since it will not be repeated.
+const SHARE_AT_REST: f64 = 0.03;
+
+pub struct Budget {
+    share: f64,
+    /// Seconds that may be spent. A costly reading leaves a debt.
+    balance: f64,
+    settled: Instant,
+    last_cost: f64,
+}
+
+impl Budget {
+    pub fn new(share: f64) -> Self {
+        Self { share, balance: SAVINGS.as_secs_f64(), settled: Instant::now(), last_cost: 0.0 }
+    }
+
+    fn balance(&self) -> f64 {
+        (self.balance + self.settled.elapsed().as_secs_f64() * self.share).min(SAVINGS.as_secs_f64())
+    }
+
+    pub fn allows(&self, at_rest: bool) -> bool {
+        self.balance() >= 0.0 || (at_rest && self.settled.elapsed().as_secs_f64() * SHARE_AT_REST >= self.last_cost)
+    }
+
+    /// Runs `work` and charges its CPU time. Waiting for the interpreter costs the program nothing.
+    pub fn spend<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        let start = cpu_seconds();
+        let result = work();
+        self.last_cost = cpu_seconds() - start;
+        // The debt is that of one reading at most. Otherwise a burst of readings at rest would block those to come.
+        (self.balance, self.settled) = (self.balance().max(0.0) - self.last_cost, Instant::now());
+        result
+    }
+}
+
+fn cpu_seconds() -> f64 {
+    let time = clock_gettime(ClockId::ThreadCPUTime);
+    time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
+}

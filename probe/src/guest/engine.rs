@@ -1,0 +1,315 @@
+//! Searches, plans and carries out actions, measuring what each step frees.
+
+use std::collections::HashMap;
+
+use vramscope_model::{
+    MIB,
+    action::{Action, ActionKind, ActionRequest, Meter, StepKind},
+    heap::{LiveBlock, Roots},
+    holder::{HolderKind, Holders, Offer},
+    host::DeviceRef,
+    ledger::{Ledger, Reading, Share},
+    map::{BlockState, Segment},
+    plan::{self, Conditions, Plan, Situation, Task},
+    problem::{Problem, Result},
+    text::size,
+};
+
+use super::{
+    board::Agreement,
+    driver::Driver,
+    program::{Gpu, Program, Quarry},
+    reader::{Effort, Reader},
+};
+use crate::nvml::Sampler;
+
+/// How many of the remaining holders a report names, and the least that is worth naming.
+const MAX_REMAINING: usize = 5;
+const WORTH_NAMING: u64 = MIB;
+
+/// The circumstances in which an action runs.
+#[derive(Clone, Copy)]
+pub struct Setting {
+    /// The main thread will do it, so it may run finalizers and move memory.
+    pub on_main_thread: bool,
+    /// A cell allocates meanwhile, which NVML would count against the action.
+    pub beside_cell: bool,
+    pub is_idle_kernel: bool,
+    pub cells_started: u64,
+}
+
+/// The chosen GPUs. `None` is the `cpu` device.
+type Scope = Option<Vec<Gpu>>;
+
+#[derive(Default)]
+pub struct Engine {
+    pub reader: Reader,
+    /// Loaded by the first action, since it costs RAM that a probe which is only watched has no use for.
+    nvml: Option<Option<Sampler>>,
+    /// Each holder's bytes at the last search of a device.
+    retained: HashMap<Option<DeviceRef>, HashMap<String, u64>>,
+}
+
+impl Engine {
+    fn nvml(&mut self) -> Option<&Sampler> {
+        let sampler = self.nvml.get_or_insert_with(|| Sampler::open().ok()).as_mut()?;
+        sampler.read_memory();
+        Some(sampler)
+    }
+
+    /// This process's ledgers, with no watcher.
+    pub fn ledgers(&mut self, program: &dyn Program) -> Vec<Ledger> {
+        let Some(nvml) = Driver::get().and_then(|_| self.nvml()) else {
+            let readings = self.reader.read(program, Effort::Exact);
+            return readings.iter().map(|r| Ledger::join(r.ordinal, &r.uuid, None, Some(r))).collect();
+        };
+        let indexes: HashMap<_, _> = nvml.cards.iter().map(|c| (c.device.uuid.clone(), c.device.device)).collect();
+        self.reader.totals =
+            nvml.usage_of(std::process::id()).map(|(device, bytes)| (device.uuid.clone(), bytes)).collect();
+        let readings = self.reader.read(program, Effort::Exact);
+        let ledger = |reading: &Reading| {
+            let total = self.reader.totals.iter().find(|(uuid, _)| *uuid == reading.uuid).and_then(|total| total.1);
+            let index = indexes.get(&reading.uuid).unwrap_or(&reading.ordinal);
+            Ledger::join(*index, &reading.uuid, total, Some(reading))
+        };
+        readings.iter().map(ledger).collect()
+    }
+
+    /// Reads the chosen devices exactly.
+    fn read(&mut self, program: &dyn Program, device: Option<&DeviceRef>) -> Result<(Scope, Vec<Share>)> {
+        let uuid = match device {
+            Some(DeviceRef::Cpu) => return Ok((None, Vec::new())),
+            Some(DeviceRef::Uuid(uuid)) => uuid.clone(),
+            Some(DeviceRef::Index(index)) => {
+                let card = self.nvml().and_then(|nvml| nvml.cards.iter().find(|card| card.device.device == *index));
+                let missing =
+                    || Problem::not_found(format!("There is no GPU {index}. `vramscope ps` shows the devices."));
+                card.ok_or_else(missing)?.device.uuid.clone()
+            }
+            None => String::new(),
+        };
+        let readings = self.reader.read(program, Effort::Exact);
+        let shares =
+            readings.into_iter().filter(|reading| reading.uuid.starts_with(&uuid)).flat_map(|r| r.shares).collect();
+        Ok((Some(self.reader.gpus.iter().filter(|gpu| gpu.uuid.starts_with(&uuid)).cloned().collect()), shares))
+    }
+
+    fn situation(
+        &mut self,
+        program: &dyn Program,
+        device: Option<&DeviceRef>,
+        search: bool,
+    ) -> Result<(Scope, Situation)> {
+        let (scope, shares) = self.read(program, device)?;
+        let gpus = scope.as_deref().unwrap_or_default();
+        let mut now = Situation {
+            segments: gpus.iter().map(|gpu| self.reader.segments(gpu)).collect(),
+            cached_bytes: shares.iter().map(|share| share.cached_bytes).sum(),
+            conditions: program.conditions(gpus, search)?,
+            ..Situation::default()
+        };
+        if search {
+            now.findings = program.search(&Quarry {
+                ordinals: scope.as_ref().map(|gpus| gpus.iter().map(|gpu| gpu.ordinal).collect()),
+                live: now.segments.iter().flatten().flat_map(|segment| live_blocks(segment, &now.conditions)).collect(),
+                in_use_bytes: shares.iter().map(|share| share.in_use_bytes).sum(),
+            })?;
+        }
+        Ok((scope, now))
+    }
+
+    pub fn holders(&mut self, program: &dyn Program, device: Option<DeviceRef>, setting: Setting) -> Result<Holders> {
+        let (scope, now) = self.situation(program, device.as_ref(), true)?;
+        let offer = |action| {
+            let mut plan = plan::plan(action, &Roots::default(), &|_| true, &now).ok()?;
+            restrict(&mut plan, setting);
+            Some(Offer { action, predicted_bytes: plan.predicted_bytes() })
+        };
+        let on_gpu = scope.is_some().then_some([ActionKind::EmptyCache, ActionKind::Compact]).into_iter().flatten();
+        let offers = on_gpu.chain([ActionKind::Reclaim, ActionKind::Reset]).filter_map(offer).collect();
+
+        let mut holders = now.findings.ranked();
+        let retained = holders.iter().map(|holder| (holder.id.clone(), holder.retained_bytes)).collect();
+        if let Some(before) = self.retained.insert(device, retained) {
+            for holder in &mut holders {
+                holder.growth_bytes = Some(holder.retained_bytes as i64 - *before.get(&holder.id).unwrap_or(&0) as i64);
+            }
+        }
+        let (in_use_bytes, seconds) = (now.findings.in_use_bytes(), now.findings.seconds);
+        Ok(Holders { time: crate::now(), in_use_bytes, holders, offers, incomplete: now.findings.incomplete, seconds })
+    }
+
+    /// Plans the request into `report`, and returns what the plan lists.
+    pub fn plan(
+        &mut self,
+        program: &dyn Program,
+        request: &ActionRequest,
+        agreement: Option<&Agreement>,
+        setting: Setting,
+        report: &mut Action,
+    ) -> Result<(Planned, Agreement)> {
+        let (scope, now) =
+            self.situation(program, request.device.as_ref(), request.action != ActionKind::EmptyCache)?;
+        let findings = &now.findings;
+        let mut named = Roots::default();
+        for typed in &request.holders {
+            match findings.named(typed) {
+                Ok(roots) => named.extend(roots),
+                // It was there when the question was asked, and has gone by itself.
+                Err(_) if agreement.is_some() => {}
+                Err(problem) => return Err(problem),
+            }
+        }
+        // The cell that ran during the question may rebind a listed name, as a loop does. A later cell makes it a
+        // value that the user was not asked about.
+        let agreed = |root: usize| {
+            agreement.filter(|_| setting.on_main_thread).is_none_or(|agreement| {
+                agreement.listed.get(&findings.holders[root].id).is_some_and(|fingerprint| {
+                    agreement.cells_started == setting.cells_started
+                        || *fingerprint == findings.bindings[root].fingerprint
+                })
+            })
+        };
+        let mut plan = plan::plan(request.action, &named, &agreed, &now)?;
+        restrict(&mut plan, setting);
+        let fingerprints: HashMap<_, _> = findings.holders.iter().map(|h| &h.id).zip(&findings.bindings).collect();
+        let listed =
+            plan.losses.iter().filter_map(|loss| Some((loss.id.clone(), fingerprints.get(&loss.id)?.fingerprint)));
+        let agreement = Agreement { listed: listed.collect(), cells_started: setting.cells_started };
+
+        report.predicted_bytes = Some(plan.predicted_bytes());
+        report.steps = plan.tasks.iter().map(|task| task.step.clone()).collect();
+        (report.losses, report.notes) = (plan.losses, plan.notes);
+        if scope.as_ref().is_some_and(Vec::is_empty) {
+            report
+                .notes
+                .push("It holds nothing on that GPU. For CPU tensors and arrays, choose the device `cpu`.".into());
+        }
+        Ok((Planned { scope, tasks: plan.tasks, in_use_bytes: findings.in_use_bytes() }, agreement))
+    }
+
+    pub fn execute(
+        &mut self,
+        program: &dyn Program,
+        request: &ActionRequest,
+        planned: Planned,
+        setting: Setting,
+        report: &mut Action,
+    ) -> Result<()> {
+        let device = request.device.as_ref();
+        let by_nvml = if setting.beside_cell { None } else { self.nvml_bytes(&planned.scope) };
+        report.measured_by = Some(if by_nvml.is_some() { Meter::Nvml } else { Meter::Allocator });
+        let mut held = match (by_nvml, &planned.scope) {
+            (Some(bytes), _) => bytes,
+            (None, None) => planned.in_use_bytes,
+            (None, Some(_)) => self.allocator_bytes(program, device)?,
+        };
+        let start = held;
+        report.freed_bytes = Some(0);
+        for (task, step) in planned.tasks.iter().zip(&mut report.steps).filter(|(task, _)| task.step.skipped.is_none())
+        {
+            let outcome = self.perform(program, planned.scope.as_deref(), task);
+            let after = match by_nvml {
+                Some(_) => self.nvml_bytes(&planned.scope).unwrap_or(held),
+                None => self.allocator_bytes(program, device)?,
+            };
+            step.freed_bytes = Some(held.saturating_sub(after));
+            (held, report.freed_bytes) = (after, Some(start.saturating_sub(after)));
+            step.note = outcome?.or(step.note.take());
+        }
+        self.explain_rest(program, request, report)
+    }
+
+    fn perform(&mut self, program: &dyn Program, gpus: Option<&[Gpu]>, task: &Task) -> Result<Option<String>> {
+        let step = task.step.step;
+        let on_each = |step: StepKind| {
+            let Some(driver) = Driver::get() else { return Ok(()) };
+            gpus.into_iter().flatten().try_for_each(|gpu| {
+                driver.bound(gpu, |gpu| program.perform_on(gpu, step).map(|()| self.reader.trim(driver, gpu)))
+            })
+        };
+        let remark = match step {
+            StepKind::EmptyCache => Ok(None),
+            StepKind::ClearWorkspaces | StepKind::ClearCaches => on_each(step).map(|()| None),
+            _ => program.perform(gpus, step, &task.holders, &task.addresses),
+        };
+        on_each(StepKind::EmptyCache).and(remark)
+    }
+
+    fn nvml_bytes(&mut self, scope: &Scope) -> Option<u64> {
+        let gpus = scope.as_ref().filter(|gpus| !gpus.is_empty())?;
+        let nvml = self.nvml()?;
+        let bytes = |gpu: &Gpu| nvml.usage_of(std::process::id()).find(|(device, _)| device.uuid == gpu.uuid)?.1;
+        gpus.iter().map(bytes).sum()
+    }
+
+    fn allocator_bytes(&mut self, program: &dyn Program, device: Option<&DeviceRef>) -> Result<u64> {
+        match self.read(program, device)? {
+            (Some(_), shares) => Ok(shares.iter().map(Share::reserved_bytes).sum()),
+            (None, _) => Ok(self.situation(program, device, true)?.1.findings.in_use_bytes()),
+        }
+    }
+
+    /// Says what holds the memory that did not come back.
+    fn explain_rest(&mut self, program: &dyn Program, request: &ActionRequest, report: &mut Action) -> Result<()> {
+        let (_, shares) = self.read(program, request.device.as_ref())?;
+        let in_use: u64 = shares.iter().map(|share| share.in_use_bytes).sum();
+        if request.action != ActionKind::EmptyCache {
+            let (_, now) = self.situation(program, request.device.as_ref(), true)?;
+            let large = now.findings.ranked().into_iter().filter(|holder| holder.retained_bytes >= WORTH_NAMING);
+            report.remaining = large.take(MAX_REMAINING).collect();
+            report.remaining.iter_mut().for_each(|holder| (holder.blocks, holder.parts) = Default::default());
+        } else if in_use >= WORTH_NAMING {
+            report.notes.push(format!("{} is still in use. `holders` names what keeps it.", size(in_use)));
+        }
+        for share in shares {
+            let Share { library, stranded_bytes, cached_bytes, .. } = &share;
+            if *stranded_bytes >= 32 * WORTH_NAMING {
+                let fix = match (&share.note, library.as_str(), request.action) {
+                    (Some(note), ..) => note,
+                    (None, "pytorch", action) if action != ActionKind::Compact => "`compact` may return it.",
+                    _ => "It shares its segments with live blocks, or is in a private pool.",
+                };
+                report.notes.push(format!("{} is stranded in {library}. {fix}", size(*stranded_bytes)));
+            }
+            if library == super::scan::POOL_LIBRARY && *cached_bytes > 0 {
+                let bytes = size(*cached_bytes);
+                report
+                    .notes
+                    .push(format!("The driver keeps {bytes} in its pools until the program next synchronizes."));
+            }
+        }
+        Ok(())
+    }
+}
+
+pub struct Planned {
+    scope: Scope,
+    tasks: Vec<Task>,
+    in_use_bytes: u64,
+}
+
+/// Off the main thread, only returning cached blocks is safe.
+fn restrict(plan: &mut Plan, setting: Setting) {
+    if !setting.on_main_thread {
+        for task in plan.tasks.iter_mut().filter(|task| task.step.step != StepKind::EmptyCache) {
+            task.step.skipped =
+                Some("It must run on the main thread. Call vramscope.safe_point() in the program's loop.".into());
+        }
+        plan.losses.clear();
+    }
+}
+
+fn live_blocks<'a>(segment: &'a Segment, conditions: &'a Conditions) -> impl Iterator<Item = LiveBlock> + 'a {
+    let placed = segment.blocks.iter().filter(|block| block.state == BlockState::InUse && segment.address != 0);
+    placed.map(|block| {
+        let otherwise = if conditions.orphans.binary_search(&block.address).is_ok() {
+            HolderKind::Orphan
+        } else if conditions.workspace_sizes.contains(&block.size_bytes) {
+            HolderKind::Workspace
+        } else {
+            HolderKind::NoObject
+        };
+        LiveBlock { address: block.address, size_bytes: block.size_bytes, library: segment.library.clone(), otherwise }
+    })
+}

@@ -1,0 +1,69 @@
+//! What the probe needs from the program around it: its libraries, its objects and its main thread.
+
+use vramscope_model::{
+    action::StepKind,
+    heap::{Findings, LiveBlock},
+    map::Segment,
+    plan::Conditions,
+    problem::Result,
+};
+
+/// A device that the process uses.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Gpu {
+    pub ordinal: u32,
+    pub uuid: String,
+    /// Whether its primary context exists. If not, a call into a library that uses CUDA's runtime would create it.
+    pub has_context: bool,
+}
+
+/// One library's counters for one device. Reading them must be cheap: it happens ten times a second.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Usage {
+    pub library: String,
+    pub reserved_bytes: u64,
+    pub in_use_bytes: u64,
+    /// The library's own idea. Its segments correct that, where it has any.
+    pub stranded_bytes: u64,
+    /// Differs whenever the segments may have changed.
+    pub activity: u64,
+    /// Its memory comes from a driver pool, which counts it too.
+    pub pooled: bool,
+    /// Set for an arena that cannot shrink: the setting that prevents it.
+    pub arena: Option<String>,
+}
+
+/// What a search looks for.
+pub struct Quarry {
+    /// CUDA's numbers for the devices. `None` is the `cpu` device.
+    pub ordinals: Option<Vec<u32>>,
+    pub live: Vec<LiveBlock>,
+    pub in_use_bytes: u64,
+}
+
+/// Methods that take a `Gpu` are called with that device bound, if it has a context.
+pub trait Program: Send + Sync {
+    /// Runs the worker's whole life.
+    fn host_worker(&self, life: &mut (dyn FnMut() + Send));
+    fn usage(&self, gpu: &Gpu) -> Vec<Usage>;
+    /// `None` if the library does not tell or, unless `insist`, if asking would stall the program.
+    fn segments(&self, gpu: &Gpu, library: &str, insist: bool) -> Option<Vec<Segment>>;
+    /// Unless `thorough`, only what is known without a look at the heap.
+    fn conditions(&self, gpus: &[Gpu], thorough: bool) -> Result<Conditions>;
+    fn search(&self, quarry: &Quarry) -> Result<Findings>;
+    /// Does the part of a step that concerns one device.
+    fn perform_on(&self, gpu: &Gpu, step: StepKind) -> Result<()>;
+    /// Does a step that concerns objects, then collects garbage. It is called on the main thread, and may return a
+    /// remark. No `gpus` is the `cpu` device.
+    fn perform(
+        &self,
+        gpus: Option<&[Gpu]>,
+        step: StepKind,
+        holders: &[String],
+        addresses: &[u64],
+    ) -> Result<Option<String>>;
+    /// Looks for a notebook shell that has started since the last look.
+    fn notice_shell(&self);
+    /// Asks an idle main thread to call `Probe::safe_point`.
+    fn wake(&self);
+}

@@ -1,0 +1,294 @@
+//! Reads the libraries and the driver into ledger rows and maps.
+//!
+//! Counters are read every time. Segments and the driver's scan cost more, so they are read when something has moved
+//! and their budget allows. In between, the last exact figures correct the counters.
+
+use std::collections::BTreeMap;
+
+use vramscope_model::{
+    Time,
+    ledger::{Reading, Share},
+    map::{DeviceMap, Map, Segment},
+    wire::Total,
+};
+
+use super::{
+    budget::Budget,
+    driver::{Driver, Pointer, Pool},
+    program::{Gpu, Program, Usage},
+    scan::{self, POOL_LIBRARY},
+};
+
+/// Reading segments holds the interpreter, so it gets a thousandth of the time.
+const SEGMENT_SHARE: f64 = 0.001;
+/// The scan holds only a driver lock, and briefly.
+const SCAN_SHARE: f64 = 0.005;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Effort {
+    /// Within the budgets.
+    Routine,
+    /// Within the budgets for memory at rest, since the kernel runs no cell.
+    Idle,
+    /// Exact, whatever it costs: someone has asked.
+    Exact,
+}
+
+/// A library's segments, and its counters when they were read.
+#[derive(Default)]
+struct Layout {
+    usage: Usage,
+    time: Time,
+    segments: Vec<Segment>,
+    share: Share,
+}
+
+/// What must stay the same for a scan to stay true: NVML's figure less all that is explained, and the pools' use.
+type ScanKey = Vec<(Option<i64>, u64)>;
+
+#[derive(Default)]
+struct DeviceState {
+    usages: Vec<Usage>,
+    /// Each pool with its reserved and used bytes. The handles serve only to tell pools apart.
+    pools: Vec<(usize, u64, u64)>,
+    layouts: BTreeMap<String, Layout>,
+    unclaimed_bytes: Option<u64>,
+}
+
+impl DeviceState {
+    /// What the libraries took from the driver directly.
+    fn direct_bytes(&self) -> u64 {
+        self.usages.iter().filter(|usage| !usage.pooled).map(|usage| usage.reserved_bytes).sum()
+    }
+}
+
+pub struct Reader {
+    pub totals: Vec<Total>,
+    devices: BTreeMap<u32, DeviceState>,
+    pub gpus: Vec<Gpu>,
+    scanned: Vec<Pointer>,
+    /// One live address in each pool that the scan found.
+    pool_witnesses: BTreeMap<usize, (u32, u64)>,
+    scan_key: Option<ScanKey>,
+    last_key: ScanKey,
+    segment_budget: Budget,
+    scan_budget: Budget,
+}
+
+impl Default for Reader {
+    fn default() -> Self {
+        Self {
+            totals: Vec::new(),
+            devices: BTreeMap::new(),
+            gpus: Vec::new(),
+            scanned: Vec::new(),
+            pool_witnesses: BTreeMap::new(),
+            scan_key: None,
+            last_key: Vec::new(),
+            segment_budget: Budget::new(SEGMENT_SHARE),
+            scan_budget: Budget::new(SCAN_SHARE),
+        }
+    }
+}
+
+impl Reader {
+    pub fn read(&mut self, program: &dyn Program, effort: Effort) -> Vec<Reading> {
+        let Some(driver) = Driver::get() else { return Vec::new() };
+        let before = self.count(driver, program);
+        let key = self.key();
+        let at_rest = effort == Effort::Idle || key == self.last_key;
+        // Without NVML's figure nothing tells when to scan, so the budget alone does.
+        let moved = self.scan_key.as_ref() != Some(&key);
+        let blind = key.iter().any(|(unexplained, _)| unexplained.is_none());
+        if effort == Effort::Exact || ((moved || blind) && self.scan_budget.allows(moved && at_rest)) {
+            self.rescan(driver, program);
+        }
+        self.last_key = key;
+        let gpus = self.gpus.clone();
+        let reading = |gpu: &Gpu| {
+            let at_rest =
+                effort == Effort::Idle || before.get(&gpu.ordinal) == Some(&self.devices[&gpu.ordinal].usages);
+            driver.bound(gpu, |gpu| self.read_segments(program, gpu, effort == Effort::Exact, at_rest));
+            self.reading(gpu)
+        };
+        gpus.iter().map(reading).collect()
+    }
+
+    /// Reads the counters of every device in use, and returns those that they replace.
+    fn count(&mut self, driver: &Driver, program: &dyn Program) -> BTreeMap<u32, Vec<Usage>> {
+        let in_use = |gpu: &Gpu| {
+            gpu.has_context
+                || self.totals.iter().any(|(uuid, _)| *uuid == gpu.uuid)
+                || self.scanned.iter().any(|pointer| pointer.ordinal == gpu.ordinal)
+        };
+        self.gpus = driver.gpus().into_iter().filter(in_use).collect();
+        let mut before = BTreeMap::new();
+        for gpu in &self.gpus {
+            let (usages, pools) = driver.bound(gpu, |gpu| {
+                let figures = |pool: Pool| driver.pool_bytes(pool).map(|(reserved, used)| (pool.0, reserved, used));
+                (program.usage(gpu), self.pools(driver, gpu).into_iter().filter_map(figures).collect())
+            });
+            let state = self.devices.entry(gpu.ordinal).or_default();
+            state.pools = pools;
+            before.insert(gpu.ordinal, std::mem::replace(&mut state.usages, usages));
+        }
+        before
+    }
+
+    fn pools(&self, driver: &Driver, gpu: &Gpu) -> Vec<Pool> {
+        let witnesses = self.pool_witnesses.values().filter(|(ordinal, _)| *ordinal == gpu.ordinal);
+        let witnessed = witnesses.filter_map(|(_, address)| driver.pointer(*address)).map(|found| Pool(found.pool));
+        let mut pools: Vec<Pool> = driver.device_pools(gpu).chain(witnessed).filter(|pool| pool.0 != 0).collect();
+        pools.sort_by_key(|pool| pool.0);
+        pools.dedup();
+        pools
+    }
+
+    fn key(&self) -> ScanKey {
+        let key = |gpu: &Gpu| {
+            let state = &self.devices[&gpu.ordinal];
+            let total = self.totals.iter().find(|(uuid, _)| *uuid == gpu.uuid).and_then(|(_, total)| *total);
+            let explained = state.direct_bytes() + state.pools.iter().map(|pool| pool.1).sum::<u64>();
+            (total.map(|total| total as i64 - explained as i64), state.pools.iter().map(|pool| pool.2).sum())
+        };
+        self.gpus.iter().map(key).collect()
+    }
+
+    fn rescan(&mut self, driver: &Driver, program: &dyn Program) {
+        let direct: BTreeMap<u32, u64> = self.devices.iter().map(|(at, state)| (*at, state.direct_bytes())).collect();
+        self.scanned = self.scan_budget.spend(|| scan::scan(driver));
+        let pooled = self.scanned.iter().filter(|pointer| pointer.pool != 0);
+        self.pool_witnesses = pooled.map(|pointer| (pointer.pool, (pointer.ordinal, pointer.address))).collect();
+        self.count(driver, program);
+        self.scan_key = Some(self.key());
+        for (ordinal, state) in &mut self.devices {
+            // A segment that came or went during the scan would be taken for a stranger's.
+            if direct.get(ordinal).is_some_and(|bytes| *bytes != state.direct_bytes()) {
+                self.scan_key = None;
+                continue;
+            }
+            let found = self.scanned.iter().filter(|pointer| pointer.ordinal == *ordinal && pointer.pool == 0);
+            let found: u64 = found.map(|pointer| pointer.size_bytes).sum();
+            state.unclaimed_bytes = Some(found.saturating_sub(state.direct_bytes()));
+        }
+    }
+
+    fn read_segments(&mut self, program: &dyn Program, gpu: &Gpu, insist: bool, at_rest: bool) {
+        let Some(state) = self.devices.get_mut(&gpu.ordinal) else { return };
+        state.layouts.retain(|library, _| state.usages.iter().any(|usage| usage.library == *library));
+        let allowed = insist || self.segment_budget.allows(at_rest);
+        for usage in state.usages.iter().filter(|usage| allowed && !usage.pooled) {
+            if !insist && state.layouts.get(&usage.library).is_some_and(|layout| layout.usage == *usage) {
+                continue;
+            }
+            if let Some(segments) = self.segment_budget.spend(|| program.segments(gpu, &usage.library, insist)) {
+                let share = share_of(&usage.library, &segments);
+                state.layouts.insert(
+                    usage.library.clone(),
+                    Layout { usage: usage.clone(), time: crate::now(), segments, share },
+                );
+            }
+        }
+    }
+
+    fn pool_segments(&self, gpu: &Gpu) -> Vec<Segment> {
+        let segments = |(handle, reserved, _): &(usize, u64, u64)| {
+            scan::pool_segments(self.scanned.iter().filter(|pointer| pointer.pool == *handle), *reserved)
+        };
+        self.devices[&gpu.ordinal].pools.iter().flat_map(segments).collect()
+    }
+
+    fn reading(&self, gpu: &Gpu) -> Reading {
+        let state = &self.devices[&gpu.ordinal];
+        let (reserved, mut used) = state.pools.iter().fold((0, 0), |sum, pool| (sum.0 + pool.1, sum.1 + pool.2));
+        let free = u64::saturating_sub(reserved, used);
+        let cached_bytes = share_of(POOL_LIBRARY, &self.pool_segments(gpu)).cached_bytes.min(free);
+        let mut shares = Vec::new();
+        for usage in &state.usages {
+            shares.push(if usage.pooled {
+                let in_use_bytes = usage.in_use_bytes.min(used);
+                used -= in_use_bytes;
+                Share { library: usage.library.clone(), in_use_bytes, ..Share::default() }
+            } else {
+                estimate(usage, state.layouts.get(&usage.library))
+            });
+        }
+        let stranded_bytes = free - cached_bytes;
+        shares.push(Share {
+            library: POOL_LIBRARY.into(),
+            in_use_bytes: used,
+            cached_bytes,
+            stranded_bytes,
+            note: None,
+        });
+        shares.retain(|share| share.reserved_bytes() > 0);
+        Reading { uuid: gpu.uuid.clone(), ordinal: gpu.ordinal, shares, unclaimed_bytes: state.unclaimed_bytes }
+    }
+
+    /// The device's segments as of the last `read`.
+    pub fn segments(&self, gpu: &Gpu) -> Vec<Segment> {
+        let state = &self.devices[&gpu.ordinal];
+        let of_library =
+            |usage: &Usage| state.layouts.get(&usage.library).map_or_else(|| amounts(usage), |l| l.segments.clone());
+        let mut segments: Vec<_> = state.usages.iter().filter(|usage| !usage.pooled).flat_map(of_library).collect();
+        let direct = self.scanned.iter().filter(|pointer| pointer.ordinal == gpu.ordinal && pointer.pool == 0);
+        let unclaimed = scan::unclaimed_segments(direct, &segments, state.unclaimed_bytes.unwrap_or(0));
+        segments.extend(self.pool_segments(gpu).into_iter().chain(unclaimed));
+        segments
+    }
+
+    pub fn map(&self) -> Map {
+        let stale =
+            self.devices.values().flat_map(|s| s.layouts.values().filter(|layout| !s.usages.contains(&layout.usage)));
+        let device =
+            |gpu: &Gpu| DeviceMap { device: gpu.ordinal, uuid: gpu.uuid.clone(), segments: self.segments(gpu) };
+        Map {
+            time: stale.map(|layout| layout.time).fold(crate::now(), f64::min),
+            devices: self.gpus.iter().map(device).collect(),
+        }
+    }
+
+    /// Returns the free memory of the driver's pools. Call it with the device bound.
+    pub fn trim(&self, driver: &Driver, gpu: &Gpu) {
+        self.pools(driver, gpu).into_iter().for_each(|pool| driver.trim(pool));
+    }
+}
+
+fn share_of(library: &str, segments: &[Segment]) -> Share {
+    Share {
+        library: library.into(),
+        in_use_bytes: segments.iter().map(Segment::live_bytes).sum(),
+        cached_bytes: segments.iter().map(|segment| segment.returnable_bytes(|_| false)).sum(),
+        stranded_bytes: segments.iter().map(Segment::stranded_bytes).sum(),
+        note: None,
+    }
+}
+
+/// The share by the counters, corrected by how far off they were when the segments were last read.
+fn estimate(usage: &Usage, layout: Option<&Layout>) -> Share {
+    let error = layout.map_or(0, |layout| layout.share.stranded_bytes as i64 - layout.usage.stranded_bytes as i64);
+    let free = usage.reserved_bytes.saturating_sub(usage.in_use_bytes);
+    let stranded_bytes = usage.stranded_bytes.saturating_add_signed(error).min(free);
+    let (library, note) = (usage.library.clone(), usage.arena.clone());
+    Share {
+        library,
+        in_use_bytes: usage.reserved_bytes - free,
+        cached_bytes: free - stranded_bytes,
+        stranded_bytes,
+        note,
+    }
+}
+
+/// Stand-ins for the segments of a library that tells only amounts.
+fn amounts(usage: &Usage) -> Vec<Segment> {
+    let share = estimate(usage, None);
+    let blank = Segment { library: usage.library.clone(), ..Segment::default() };
+    let kept = Segment {
+        size_bytes: share.in_use_bytes + share.stranded_bytes,
+        pinned: usage.arena.is_some(),
+        ..blank.clone()
+    };
+    let segments =
+        [kept.with_live([(0, share.in_use_bytes)]), Segment { size_bytes: share.cached_bytes, ..blank }.with_live([])];
+    segments.into_iter().filter(|segment| segment.size_bytes > 0).collect()
+}

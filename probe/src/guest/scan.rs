@@ -1,0 +1,136 @@
+//! Lists every device allocation of this process with no hook, by asking the driver about its reserved addresses.
+//!
+//! It can miss a small allocation that lies behind a freed one in the same 2 MiB page.
+
+use std::fs;
+
+use vramscope_model::{
+    MIB,
+    map::{Block, BlockState, Segment},
+};
+
+use super::driver::{Driver, Pointer};
+
+/// The driver maps memory in pages of this size, and packs small allocations within them.
+const PAGE: u64 = 2 * MIB;
+const ALIGNMENT: u64 = 512;
+
+pub const POOL_LIBRARY: &str = "cuda pool";
+
+/// In address order.
+pub fn scan(driver: &Driver) -> Vec<Pointer> {
+    let maps = fs::read("/proc/self/maps").unwrap_or_default();
+    let mut found: Vec<Pointer> = Vec::new();
+    let mut at = 0;
+    for (start, end) in String::from_utf8_lossy(&maps).lines().filter_map(reservation) {
+        at = start.next_multiple_of(PAGE).max(at);
+        while at < end {
+            match driver.pointer(at).and_then(|pointer| backed(pointer, at)) {
+                Some(pointer) => {
+                    at = (pointer.address + pointer.size_bytes).next_multiple_of(ALIGNMENT);
+                    found.push(pointer);
+                }
+                None => at = (at + 1).next_multiple_of(PAGE),
+            }
+        }
+    }
+    found
+}
+
+/// The range of an anonymous `---p` line.
+fn reservation(line: &str) -> Option<(u64, u64)> {
+    let mut fields = line.split_ascii_whitespace();
+    let (start, end) = fields.next()?.split_once('-')?;
+    (fields.next()? == "---p" && fields.nth(3).is_none()).then_some(())?;
+    Some((u64::from_str_radix(start, 16).ok()?, u64::from_str_radix(end, 16).ok()?))
+}
+
+/// The memory that is really behind `at`. For an expandable segment the driver's range is the whole reservation.
+fn backed(mut pointer: Pointer, at: u64) -> Option<Pointer> {
+    if pointer.context == 0 && pointer.pool == 0 {
+        (pointer.address, pointer.size_bytes) = (pointer.mapping_address, pointer.mapping_bytes);
+    }
+    (pointer.address..pointer.address + pointer.size_bytes).contains(&at).then_some(pointer)
+}
+
+/// A pool's segments: the runs of chunks that its live allocations touch, then the rest, whose place is unknown.
+pub fn pool_segments<'a>(live: impl Iterator<Item = &'a Pointer>, reserved_bytes: u64) -> Vec<Segment> {
+    let blank = Segment { library: POOL_LIBRARY.into(), ..Segment::default() };
+    let mut runs: Vec<(Segment, Vec<(u64, u64)>)> = Vec::new();
+    for pointer in live {
+        let (base, chunk) = (pointer.mapping_address.min(pointer.address), pointer.mapping_bytes.max(PAGE));
+        let end = base + (pointer.address + pointer.size_bytes - base).next_multiple_of(chunk);
+        if runs.last().is_none_or(|(run, _)| run.address + run.size_bytes < base) {
+            runs.push((Segment { address: base, page_bytes: Some(chunk), ..blank.clone() }, Vec::new()));
+        }
+        if let Some((run, blocks)) = runs.last_mut() {
+            run.size_bytes = end - run.address;
+            blocks.push((pointer.address, pointer.size_bytes));
+        }
+    }
+    let mut segments: Vec<_> = runs.into_iter().map(|(run, blocks)| run.with_live(blocks)).collect();
+    let size_bytes = reserved_bytes.saturating_sub(segments.iter().map(|segment| segment.size_bytes).sum());
+    segments.extend((size_bytes > 0).then(|| Segment { size_bytes, ..blank }.with_live([])));
+    segments
+}
+
+/// Segments that add up to `unclaimed_bytes`: each large allocation outside `claimed`, then the rest as one.
+pub fn unclaimed_segments<'a>(
+    scanned: impl Iterator<Item = &'a Pointer>,
+    claimed: &[Segment],
+    unclaimed_bytes: u64,
+) -> Vec<Segment> {
+    let segment = |address, size_bytes| Segment {
+        library: "unclaimed".into(),
+        address,
+        size_bytes,
+        blocks: vec![Block { address, size_bytes, state: BlockState::Unclaimed }],
+        ..Segment::default()
+    };
+    let mut ranges: Vec<_> = claimed.iter().map(|known| (known.address, known.address + known.size_bytes)).collect();
+    ranges.sort_unstable();
+    let is_claimed =
+        |address| ranges[..ranges.partition_point(|r| r.0 <= address)].last().is_some_and(|r| address < r.1);
+    // A library that does not tell its addresses could own any of them.
+    let can_tell = claimed.iter().all(|known| known.address != 0);
+    let mut rest = unclaimed_bytes;
+    let mut segments = Vec::new();
+    for pointer in scanned.filter(|p| can_tell && p.size_bytes >= PAGE && !is_claimed(p.address)) {
+        if let Some(left) = rest.checked_sub(pointer.size_bytes) {
+            rest = left;
+            segments.push(segment(pointer.address, pointer.size_bytes));
+        }
+    }
+    segments.extend((rest > 0).then(|| segment(0, rest)));
+    segments
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_anonymous_reservations_are_scanned() {
+        assert_eq!(reservation("200000-600000 ---p 00000000 00:00 0 "), Some((0x200000, 0x600000)));
+        assert_eq!(reservation("200000-600000 rw-p 00000000 00:00 0"), None);
+        assert_eq!(reservation("200000-600000 ---p 00001000 fe:00 12   /usr/lib/libc.so"), None);
+    }
+
+    #[test]
+    fn a_pool_keeps_every_chunk_that_a_live_allocation_touches() {
+        let live = [(0x302000000, 10 * MIB, 0x302000000), (0x347600800, 3 * MIB, 0x346000000)];
+        let live = live.map(|(address, size_bytes, mapping_address)| Pointer {
+            address,
+            size_bytes,
+            mapping_address,
+            mapping_bytes: 32 * MIB,
+            ..Pointer::default()
+        });
+        let crossing = Pointer { address: 0x347f00000, ..live[1] };
+        let cached = |live: &[Pointer]| -> u64 {
+            pool_segments(live.iter(), 1120 * MIB).iter().map(|segment| segment.returnable_bytes(|_| false)).sum()
+        };
+        assert_eq!(cached(&live), (1120 - 64) * MIB);
+        assert_eq!(cached(&[live[0], crossing]), (1120 - 96) * MIB);
+    }
+}

@@ -1,0 +1,51 @@
+//! A process is idle for as long as it was seen to run no cell, do no GPU work and use next to no CPU.
+
+use std::time::{Duration, Instant};
+
+use vramscope_model::Time;
+
+/// CPU time is counted in ticks of 10 ms, so it takes a while to tell "next to none".
+const WINDOW: Duration = Duration::from_secs(2);
+/// An idle kernel's heartbeat and its probe stay well below this share of a core.
+const IDLE_CPU_SHARE: f64 = 0.03;
+
+#[derive(Default)]
+pub struct Idleness {
+    /// When the window opened, and the process's CPU seconds then.
+    window: Option<(Instant, Time, f64)>,
+    pub since: Option<Time>,
+}
+
+impl Idleness {
+    pub fn observe(&mut self, at: Instant, time: Time, cpu_seconds: f64, is_working: bool) {
+        if let Some((opened, opened_time, cpu_before)) = self.window.filter(|_| !is_working) {
+            let length = at.duration_since(opened);
+            if length < WINDOW {
+                return;
+            }
+            // A gap, as when the watcher was stopped, is time in which the process was not seen.
+            let quiet = length < 3 * WINDOW && cpu_seconds - cpu_before <= IDLE_CPU_SHARE * length.as_secs_f64();
+            self.since = quiet.then(|| self.since.unwrap_or(opened_time));
+        } else {
+            self.since = None;
+        }
+        self.window = Some((at, time, cpu_seconds));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn work_cpu_and_gaps_each_end_idleness() {
+        let (start, mut idleness) = (Instant::now(), Idleness::default());
+        let mut see = |second: u64, cpu, is_working| {
+            idleness.observe(start + Duration::from_secs(second), second as f64, cpu, is_working);
+            idleness.since
+        };
+        assert_eq!([see(0, 0.0, false), see(2, 0.01, false), see(4, 0.02, false)], [None, Some(0.0), Some(0.0)]);
+        assert_eq!([see(5, 0.02, true), see(7, 0.02, false), see(9, 1.0, false)], [None, Some(5.0), None]);
+        assert_eq!([see(11, 1.0, false), see(60, 1.0, false)], [Some(9.0), None]);
+    }
+}

@@ -1,0 +1,136 @@
+//! Requests to one process's probe. The command line and the routes both go through here.
+
+use std::{
+    io::ErrorKind,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
+
+use vramscope_model::{
+    action::{Action, ActionRequest},
+    holder::Holders,
+    host::{Device, DeviceRef, Process},
+    map::Map,
+    problem::{Problem, Result},
+    wire::{MAX_REQUEST_BYTES, Reply, Request, Status},
+};
+
+use super::link::Link;
+
+/// For what the socket thread answers.
+const QUICK: Duration = Duration::from_secs(3);
+/// For what needs the interpreter, which the program may hold for a while.
+const SLOW: Duration = Duration::from_secs(30);
+const POLL: Duration = Duration::from_millis(10);
+
+#[derive(Clone)]
+pub struct Target {
+    pub process: Process,
+    pub socket: Option<PathBuf>,
+    pub devices: Vec<Device>,
+}
+
+impl Target {
+    pub fn check_permission(&self) -> Result<()> {
+        let Process { pid, user, permitted, .. } = &self.process;
+        let refusal =
+            || Problem::forbidden(format!("PID {pid} belongs to {user}. Run vramscope as that user, or with sudo."));
+        permitted.then_some(()).ok_or_else(refusal)
+    }
+
+    fn ask(&self, request: &Request, patience: Duration) -> Result<Reply> {
+        self.check_permission()?;
+        let pid = self.process.pid;
+        let bare = || Problem::refused(format!("PID {pid} has no probe. {}", self.process.how_to_attach()));
+        let socket = self.socket.as_ref().ok_or_else(bare)?;
+        let reply =
+            Link::connect(socket).and_then(|mut link| match link.pid == pid && crate::is_alive(self.process.id) {
+                true => link.ask(request, Instant::now() + patience),
+                false => Err(ErrorKind::NotFound.into()),
+            });
+        match reply {
+            Ok(Reply::Error(problem)) => Err(problem),
+            Ok(reply) => Ok(reply),
+            Err(_) if !crate::is_alive(self.process.id) => Err(Problem::not_found(format!("PID {pid} has exited."))),
+            Err(error) if error.kind() == ErrorKind::ArgumentListTooLong => {
+                Err(Problem::invalid(format!("A request may have {MAX_REQUEST_BYTES} bytes. Name fewer holders.")))
+            }
+            Err(error) => Err(Problem::refused(format!(
+                "The probe of PID {pid} did not answer ({error}). The process may be stopped, or busy in native code. \
+                 Try again when it runs."
+            ))),
+        }
+    }
+
+    pub fn status(&self) -> Result<Status> {
+        match self.ask(&Request::Status { events_since: u64::MAX }, QUICK)? {
+            Reply::Status(status) => Ok(status),
+            _ => Err(garbled()),
+        }
+    }
+
+    pub fn map(&self) -> Result<Map> {
+        let Reply::Map(mut map) = self.ask(&Request::Map, SLOW)? else { return Err(garbled()) };
+        for part in &mut map.devices {
+            part.device = self.devices.iter().find(|device| device.uuid == part.uuid).map_or(part.device, |d| d.device);
+        }
+        Ok(map)
+    }
+
+    pub fn holders(&self, device: Option<DeviceRef>) -> Result<Holders> {
+        match self.ask(&Request::Holders { device: resolve(device, &self.devices)? }, SLOW)? {
+            Reply::Holders(holders) => Ok(holders),
+            _ => Err(garbled()),
+        }
+    }
+
+    /// Hands an action to the probe. `follow` sees it through.
+    pub fn start(&self, request: ActionRequest) -> Result<Action> {
+        let plan = request.plan.as_deref().map(|id| self.local(id));
+        let request = ActionRequest { device: resolve(request.device, &self.devices)?, plan, ..request };
+        self.ask_about_action(&Request::Act { request })
+    }
+
+    /// Watches an action until it is over, or until `go_on` says no. One that failed is an error.
+    pub fn follow(&self, mut action: Action, mut go_on: impl FnMut(&Action) -> bool) -> Result<Action> {
+        while !action.state.is_over() && go_on(&action) {
+            std::thread::sleep(if action.waiting_for.is_some() { 10 * POLL } else { POLL });
+            action = self.action(&action.id)?;
+        }
+        action.error.take().map_or(Ok(action), Err)
+    }
+
+    pub fn action(&self, id: &str) -> Result<Action> {
+        self.ask_about_action(&Request::Action { id: self.local(id) })
+    }
+
+    pub fn cancel(&self, id: &str) -> Result<Action> {
+        self.ask_about_action(&Request::Cancel { id: self.local(id) })
+    }
+
+    fn ask_about_action(&self, request: &Request) -> Result<Action> {
+        let Reply::Action(action) = self.ask(request, QUICK)? else { return Err(garbled()) };
+        Ok(Action { id: format!("{}-{}", self.process.id, action.id), process: self.process.id, ..*action })
+    }
+
+    /// The probe's own number for an action. Outside, the process's id goes before it, which the probe may not know:
+    /// in a container it has another PID.
+    fn local(&self, id: &str) -> String {
+        id.strip_prefix(&format!("{}-", self.process.id)).unwrap_or(id).into()
+    }
+}
+
+/// Names a GPU by its UUID, since a probe may be in a container where indexes differ.
+pub fn resolve(device: Option<DeviceRef>, devices: &[Device]) -> Result<Option<DeviceRef>> {
+    let Some(wanted) = device.as_ref().filter(|device| **device != DeviceRef::Cpu) else { return Ok(device) };
+    let missing = || {
+        let choices: String = devices.iter().map(|device| format!("{}, ", device.device)).collect();
+        Problem::not_found(format!("There is no GPU {wanted}. The devices here are: {choices}cpu."))
+    };
+    let found = devices.iter().find(|device| wanted.names(device.device, &device.uuid)).ok_or_else(missing)?;
+    Ok(Some(DeviceRef::Uuid(found.uuid.clone())))
+}
+
+fn garbled() -> Problem {
+    Problem::refused("The probe's answer made no sense. Restart the process to give it a new probe.")
+}

@@ -1,0 +1,34 @@
+//! All that touches a GPU or a watched process.
+//!
+//! `guest` runs inside the watched process, and `host` in whoever watches it. They meet in `rundir`.
+
+pub mod guest;
+pub mod host;
+pub mod nvml;
+pub mod room;
+pub mod rundir;
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use procfs::process::Stat;
+use vramscope_model::{Time, host::ProcessId};
+
+pub fn now() -> Time {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0.0, |since| since.as_millis() as f64 / 1000.0)
+}
+
+/// The kernel's record of a process, unless it has ended.
+pub(crate) fn stat(pid: u32) -> Option<Stat> {
+    let stat = procfs::process::Process::new(pid.try_into().ok()?).and_then(|process| process.stat()).ok()?;
+    // A zombie leader may have living threads, which still hold the GPU.
+    (!matches!(stat.state, 'Z' | 'X') || stat.num_threads > 1).then_some(stat)
+}
+
+/// The id of the living process that has this PID.
+pub fn identify(pid: u32) -> Option<ProcessId> {
+    stat(pid).map(|stat| ProcessId { pid, start: stat.starttime })
+}
+
+pub(crate) fn is_alive(id: ProcessId) -> bool {
+    identify(id.pid) == Some(id)
+}

@@ -1,0 +1,126 @@
+//! The NVML sampler: every device and every process on it, with or without a probe. It makes no CUDA context.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    time::{Duration, Instant},
+};
+
+use nvml_wrapper::{
+    Nvml, enum_wrappers::device::TemperatureSensor, enums::device::UsedGpuMemory, error::NvmlError,
+    struct_wrappers::device::ProcessInfo,
+};
+use vramscope_model::host::Device;
+
+/// Utilisation, temperature and power take a millisecond each, and nobody reads them faster.
+const GAUGE_PERIOD: Duration = Duration::from_secs(1);
+/// The graphics process list holds a driver lock for milliseconds.
+const GRAPHICS_PERIOD: Duration = Duration::from_secs(5);
+
+/// Each process's bytes on one device, where NVML has a figure.
+pub type Usage = BTreeMap<u32, Option<u64>>;
+
+pub struct Sampler {
+    nvml: Nvml,
+    pub cards: Vec<Card>,
+    gauged: Option<Instant>,
+    drawn: Option<Instant>,
+}
+
+#[derive(Default)]
+pub struct Card {
+    pub device: Device,
+    pub usage: Usage,
+    /// The PIDs that ran kernels lately. `None` where some did and NVML does not say which.
+    pub working: Option<HashSet<u32>>,
+    graphics: Usage,
+    last_work_stamp: u64,
+}
+
+impl Sampler {
+    /// The error says what is missing, and the fix.
+    pub fn open() -> Result<Self, String> {
+        let nvml = Nvml::init().map_err(explain)?;
+        let card = |index| {
+            let handle = nvml.device_by_index(index).ok()?;
+            let (uuid, name) = (handle.uuid().ok()?, handle.name().unwrap_or_else(|_| "NVIDIA GPU".into()));
+            Some(Card { device: Device { device: index, uuid, name, ..Device::default() }, ..Card::default() })
+        };
+        let cards: Vec<_> = (0..nvml.device_count().map_err(explain)?).filter_map(card).collect();
+        if cards.is_empty() {
+            return Err("The NVIDIA driver shows no GPU. In a container, start it with `--gpus all`.".into());
+        }
+        Ok(Self { nvml, cards, gauged: None, drawn: None })
+    }
+
+    pub fn driver_version(&self) -> Option<String> {
+        self.nvml.sys_driver_version().ok()
+    }
+
+    /// Reads memory: the device's, and each compute process's. A call that fails leaves its own figure unknown.
+    pub fn read_memory(&mut self) {
+        for card in &mut self.cards {
+            let handle = self.nvml.device_by_index(card.device.device).ok();
+            let memory = handle.as_ref().and_then(|handle| handle.memory_info().ok());
+            card.device.total_bytes = memory.as_ref().map(|memory| memory.total);
+            card.device.used_bytes = memory.as_ref().map(|memory| memory.used);
+            card.device.free_bytes = memory.as_ref().map(|memory| memory.free);
+            match handle.and_then(|handle| handle.running_compute_processes().ok()) {
+                Some(listed) => card.usage = card.graphics.clone().into_iter().chain(by_pid(listed)).collect(),
+                None => card.usage.values_mut().for_each(|bytes| *bytes = None),
+            }
+        }
+    }
+
+    /// Reads those of the slow figures that are due.
+    pub fn read_gauges(&mut self) {
+        let (gauges, graphics) = (is_due(&mut self.gauged, GAUGE_PERIOD), is_due(&mut self.drawn, GRAPHICS_PERIOD));
+        for card in self.cards.iter_mut().filter(|_| gauges || graphics) {
+            let Ok(handle) = self.nvml.device_by_index(card.device.device) else { continue };
+            if graphics {
+                card.graphics = by_pid(handle.running_graphics_processes().unwrap_or_default());
+            }
+            card.device.utilization_percent = handle.utilization_rates().ok().map(|rates| rates.gpu);
+            card.device.temperature_celsius = handle.temperature(TemperatureSensor::Gpu).ok();
+            card.device.power_watts = handle.power_usage().ok().map(|milliwatts| milliwatts / 1000);
+            card.working = (card.device.utilization_percent == Some(0)).then(HashSet::new).or_else(|| {
+                let samples = handle.process_utilization_stats(card.last_work_stamp).ok()?;
+                card.last_work_stamp = samples.iter().map(|sample| sample.timestamp).max()?;
+                Some(samples.iter().filter(|sample| sample.sm_util > 0).map(|sample| sample.pid).collect())
+            });
+        }
+    }
+
+    /// The devices on which `pid` is listed, with its bytes.
+    pub fn usage_of(&self, pid: u32) -> impl Iterator<Item = (&Device, Option<u64>)> {
+        self.cards.iter().filter_map(move |card| Some((&card.device, *card.usage.get(&pid)?)))
+    }
+}
+
+fn is_due(last: &mut Option<Instant>, period: Duration) -> bool {
+    let due = last.is_none_or(|last| last.elapsed() >= period);
+    if due {
+        *last = Some(Instant::now());
+    }
+    due
+}
+
+fn by_pid(listed: Vec<ProcessInfo>) -> Usage {
+    let bytes = |used| if let UsedGpuMemory::Used(bytes) = used { Some(bytes) } else { None };
+    listed.into_iter().map(|process| (process.pid, bytes(process.used_gpu_memory))).collect()
+}
+
+fn explain(error: NvmlError) -> String {
+    match error {
+        NvmlError::LibloadingError(_) | NvmlError::LibraryNotFound => {
+            "No GPU: the NVIDIA driver's libnvidia-ml.so.1 was not found. Install the driver or, in a container, \
+             start it with `--gpus all`."
+                .into()
+        }
+        NvmlError::DriverNotLoaded => "No GPU: the NVIDIA driver is not loaded. Run `sudo modprobe nvidia`.".into(),
+        NvmlError::LibRmVersionMismatch => {
+            "No GPU: the NVIDIA driver was upgraded, and the old one is still loaded. Reboot.".into()
+        }
+        NvmlError::NoPermission => "No GPU: this user may not open /dev/nvidiactl. Join the group that owns it.".into(),
+        other => format!("No GPU: NVML failed to start ({other}). See whether `nvidia-smi` works."),
+    }
+}
