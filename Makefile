@@ -1,0 +1,50 @@
+# Everything that these targets install goes under .tools, but for Chromium, which is the system's.
+
+PYTHON ?= python3
+BUILD_ENV := .tools/build
+TEST_ENV := .tools/venv
+INSTALLED := build/installed
+PIP = -m pip --disable-pip-version-check --quiet
+
+.PHONY: run wheel installed test lint gpu-test bench
+
+run: installed
+	$(INSTALLED)/bin/vramscope serve $(ARGS)
+
+wheel: $(BUILD_ENV)/ready
+	rm -rf dist
+	$(BUILD_ENV)/bin/python -m build --wheel --no-isolation
+
+# Outside every environment, so that tests can start kernels which have never heard of vramscope.
+installed: wheel
+	rm -rf $(INSTALLED)
+	$(BUILD_ENV)/bin/python $(PIP) install --no-index --root-user-action=ignore --target $(INSTALLED) dist/*.whl
+
+test: lint installed
+	cargo test --locked --workspace
+	cargo build --locked --package standin-driver
+	PATH="$(CURDIR)/$(INSTALLED)/bin:$$PATH" PYTHONPATH="$(CURDIR)/$(INSTALLED)" $(TEST_ENV)/bin/python -m pytest -n 2 $(ARGS)
+
+lint: $(TEST_ENV)/ready
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- --deny warnings
+	$(TEST_ENV)/bin/ruff format --check
+	$(TEST_ENV)/bin/ruff check
+	$(TEST_ENV)/bin/mypy
+	.tools/node/node_modules/.bin/eslint --config .tools/node/eslint.config.mjs web/static tools
+
+# These two test the vramscope that is installed for $(PYTHON), and need no Rust, browser or network.
+gpu-test:
+	$(PYTHON) -m pytest --real-driver tests/test_driver.py tests/gpu $(ARGS)
+
+bench:
+	PYTHONPATH="tests:$$PYTHONPATH" $(PYTHON) -m bench $(ARGS)
+
+$(BUILD_ENV)/ready: pyproject.toml
+	$(PYTHON) -m venv $(BUILD_ENV)
+	$(BUILD_ENV)/bin/python $(PIP) install --upgrade pip build $(shell sed -n 's/^requires = \[\(.*\)\]/\1/p' pyproject.toml | tr -d ,)
+	touch $@
+
+$(TEST_ENV)/ready: tools/test-requirements.txt tools/test-setup.sh tools/eslint.config.mjs
+	PYTHON="$(PYTHON)" sh tools/test-setup.sh $(TEST_ENV)
+	touch $@

@@ -1,0 +1,108 @@
+//! The actions: a dry run, the question, the deed, the report.
+
+use std::io::{IsTerminal, stdin};
+
+use anyhow::{Result, bail};
+use vramscope_model::{
+    action::{Action, ActionKind, ActionRequest, ActionState, Step},
+    plan::way_out,
+    text::{maybe_size, size},
+};
+use vramscope_probe::host::Killer;
+
+use crate::{
+    cli,
+    output::{self, columns, remark, say},
+};
+
+pub fn act(action: ActionKind, options: cli::Act, holders: Vec<String>, json: bool) -> Result<()> {
+    let target = super::find(options.pid)?;
+    let mut request = ActionRequest { action, dry_run: true, device: options.chosen.device, holders, plan: None };
+    let killer = Killer::default();
+    let start = |request: &ActionRequest| match action {
+        ActionKind::Kill => killer.kill(&target, request),
+        _ => target.start(request.clone()),
+    };
+    let mut told = None;
+    let mut tell_wait = |report: &Action| {
+        if report.waiting_for.is_some()
+            && told.replace(report.waiting_for.clone()).as_ref() != Some(&report.waiting_for)
+        {
+            remark(format!("{} Ctrl-C cancels.", report.headline()));
+        }
+        true
+    };
+
+    if options.dry_run || action.asks() {
+        let plan = target.follow(start(&request)?, &mut tell_wait)?;
+        if options.dry_run {
+            show(&plan, json);
+            return Ok(());
+        }
+        if !options.yes && !plan.losses.is_empty() {
+            ask(&plan)?;
+        }
+        request.plan = Some(plan.id);
+    }
+    request.dry_run = false;
+    let is_interrupted = super::catch_interrupts()?;
+    let mut report = target.follow(start(&request)?, |report| tell_wait(report) && !is_interrupted())?;
+    if !report.state.is_over() {
+        // One that has started is seen through, since it may be moving the user's data.
+        report = target.cancel(&report.id).or_else(|_| target.follow(report, |_| true))?;
+    }
+    if report.state == ActionState::Cancelled {
+        json.then(|| output::json(&report));
+        bail!(report.headline());
+    }
+    show(&report, json);
+    Ok(())
+}
+
+fn ask(plan: &Action) -> Result<()> {
+    remark(plan.headline());
+    losses(plan).into_iter().chain(plan.notes.clone()).for_each(remark);
+    if !stdin().is_terminal() {
+        bail!("`{}` asks first, and there is no terminal to ask at. Add --yes to agree.", plan.action.command());
+    }
+    eprint!("Go ahead? [y/N] ");
+    let mut answer = String::new();
+    stdin().read_line(&mut answer)?;
+    if !["y", "yes"].contains(&answer.trim().to_lowercase().as_str()) {
+        bail!("Nothing was touched.");
+    }
+    Ok(())
+}
+
+fn losses(report: &Action) -> Vec<String> {
+    let rows = report.losses.iter().map(|loss| vec![format!("  {}", maybe_size(loss.size_bytes)), loss.what.clone()]);
+    let head = if report.dry_run { "You would lose:" } else { "Lost:" };
+    report.losses.first().map(|_| head.to_owned()).into_iter().chain(columns(rows, &[0])).collect()
+}
+
+fn show(report: &Action, json: bool) {
+    if json {
+        return output::json(report);
+    }
+    say(report.headline());
+    let row = |step: &Step| {
+        let figure = if step.skipped.is_some() {
+            "skipped".into()
+        } else {
+            maybe_size(step.freed_bytes.or(step.predicted_bytes))
+        };
+        vec![
+            format!("  {figure}"),
+            step.step.label().into(),
+            step.skipped.clone().or(step.note.clone()).unwrap_or_default(),
+        ]
+    };
+    columns(report.steps.iter().map(row), &[0]).into_iter().chain(losses(report)).for_each(say);
+    if !report.remaining.is_empty() {
+        say("Still held:");
+        let rows =
+            report.remaining.iter().map(|h| vec![format!("  {}", size(h.retained_bytes)), h.path.clone(), way_out(h)]);
+        columns(rows, &[0]).into_iter().for_each(say);
+    }
+    report.notes.iter().for_each(say);
+}

@@ -1,0 +1,56 @@
+//! One file for each command. None needs a server.
+
+mod act;
+mod attach;
+mod doctor;
+mod holders;
+mod ps;
+mod record;
+mod run;
+mod serve;
+
+use std::{
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
+    time::Duration,
+};
+
+use anyhow::Result;
+use vramscope_model::problem::Problem;
+use vramscope_probe::host::{self, Monitor, Target};
+
+use crate::cli::Command;
+
+pub fn dispatch(command: Command, json: bool) -> Result<()> {
+    match command {
+        Command::Serve(options) => serve::serve(options),
+        Command::Open(options) => serve::open(options),
+        Command::Ps(chosen) => ps::ps(chosen.device, json),
+        Command::Holders(options) => holders::holders(options, json),
+        Command::Attach { pid } => attach::attach(pid, json),
+        Command::Run { command } => run::run(&command),
+        Command::Record(options) => record::record(options),
+        Command::Doctor => doctor::doctor(json),
+        Command::Act(action, options, holders) => act::act(action, options, holders, json),
+    }
+}
+
+/// The living process with this PID, whether or not it has a probe or GPU memory.
+fn find(pid: u32) -> Result<Target> {
+    let missing =
+        || Problem::not_found(format!("There is no process with PID {pid}. `vramscope ps` lists those on a GPU."));
+    let id = vramscope_probe::identify(pid).ok_or_else(missing)?;
+    let sample = Monitor::default().sample(Duration::ZERO);
+    let listed = sample.state.processes.iter().find(|process| process.id == id);
+    Ok(sample.target(&listed.cloned().unwrap_or_else(|| host::describe(id))))
+}
+
+/// From now on SIGINT, SIGTERM and SIGHUP only make the returned function true.
+fn catch_interrupts() -> Result<impl Fn() -> bool> {
+    static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+    ctrlc::set_handler(|| INTERRUPTED.store(true, SeqCst))?;
+    Ok(|| INTERRUPTED.load(SeqCst))
+}
+
+fn runtime() -> Result<tokio::runtime::Runtime> {
+    Ok(tokio::runtime::Builder::new_current_thread().enable_all().build()?)
+}

@@ -1,0 +1,70 @@
+//! `vramscope ps`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use vramscope_model::{
+    host::{DeviceRef, Process, Processes},
+    ledger::{Ledger, Row},
+    text::{clip, maybe_size},
+};
+use vramscope_probe::host::{Monitor, resolve};
+
+use crate::output::{self, columns, remark, say};
+
+/// How long to wait for a probe whose program holds the interpreter.
+pub const PATIENCE: Duration = Duration::from_secs(2);
+
+pub fn ps(device: Option<DeviceRef>, json: bool) -> Result<()> {
+    let mut monitor = Monitor::default();
+    let mut state = monitor.sample(PATIENCE).state;
+    monitor.hello().notice.into_iter().for_each(remark);
+    if let Some(chosen) = resolve(device, &state.devices)? {
+        state.devices.retain(|device| chosen.names(device.device, &device.uuid));
+        state.processes.iter_mut().for_each(|process| process.memory.retain(|l| chosen.names(l.device, &l.uuid)));
+        state.processes.retain(|process| !process.memory.is_empty() || (process.attached && chosen == DeviceRef::Cpu));
+    }
+    if json {
+        output::json(&Processes { processes: state.processes });
+        return Ok(());
+    }
+    for device in &state.devices {
+        let [used, total, rest] = [device.used_bytes, device.total_bytes, device.unattributed_bytes].map(maybe_size);
+        say(format!("GPU {}  {}  {used} of {total} used, {rest} unattributed", device.device, device.name));
+    }
+    if state.processes.is_empty() {
+        say("No process holds GPU memory or has a probe.");
+        return Ok(());
+    }
+    state
+        .processes
+        .sort_by_key(|process| std::cmp::Reverse(process.memory.iter().map(Ledger::known_bytes).sum::<u64>()));
+    let heads = ["PID", "Name", "User", "GPU", "Total"].into_iter().chain(Row::ALL.map(Row::label));
+    let rows = [heads.map(str::to_uppercase).collect()].into_iter().chain(state.processes.iter().flat_map(rows));
+    let lines = columns(rows, &[0, 3, 4, 5, 6, 7, 8, 9]);
+    state.devices.first().map(|_| String::new()).into_iter().chain(lines).for_each(say);
+    for process in &state.processes {
+        let pid = process.pid;
+        process.probe_trouble.iter().for_each(|trouble| say(format!("PID {pid}: {trouble}")));
+        process
+            .waiting
+            .iter()
+            .for_each(|w| say(format!("PID {pid}: {} waits for {}.", w.action.command(), w.waiting_for)));
+    }
+    if let Some(bare) = state.processes.iter().find(|process| !process.attached && process.permitted) {
+        say("");
+        say(format!("PID {} has no probe, so only its total is known. {}", bare.pid, bare.how_to_attach()));
+    }
+    Ok(())
+}
+
+fn rows(process: &Process) -> Vec<Vec<String>> {
+    let rank = process.rank.map_or(String::new(), |rank| format!(" (rank {rank})"));
+    let who = [process.pid.to_string(), clip(&process.name, 32) + &rank, process.user.clone()];
+    let row = |ledger: &Ledger| {
+        let figures = [ledger.total_bytes].into_iter().chain(Row::ALL.map(|row| ledger.row(row))).map(maybe_size);
+        who.iter().cloned().chain([ledger.device.to_string()]).chain(figures).collect()
+    };
+    let bare = process.memory.is_empty().then(|| who.iter().cloned().chain(["none".into()]).collect());
+    process.memory.iter().map(row).chain(bare).collect()
+}

@@ -1,0 +1,90 @@
+//! The routes that act.
+
+use std::time::{Duration, Instant};
+
+use axum::{Json, body::Bytes, extract::rejection::BytesRejection, http::StatusCode};
+use vramscope_model::{
+    action::{Action, ActionKind, ActionRequest},
+    host::ProcessId,
+    problem::{Problem, Result},
+};
+use vramscope_probe::host::Target;
+
+use super::{
+    App, State,
+    error::{Failure, Reply, malformed},
+    reading::Id,
+};
+
+/// An action that runs for longer than this answers 202 as well.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+impl App {
+    fn check_writable(&self) -> Result<()> {
+        match (&self.hub.replay, self.hub.live().world.hello.read_only) {
+            (Some(_), _) => {
+                Err(Problem::forbidden("This is a recording. Run `vramscope serve` to act on live processes."))
+            }
+            (None, true) => {
+                Err(Problem::forbidden("This server is read-only. Serve without --read-only, or use the command line."))
+            }
+            (None, false) => Ok(()),
+        }
+    }
+
+    /// An action's id starts with its process's, so it can be followed after the server has restarted.
+    fn target_of(&self, action: &str) -> Result<Target> {
+        let process = action.rsplit_once('-').and_then(|(process, _)| process.parse::<ProcessId>().ok());
+        let unknown = || Problem::not_found("There is no such action. Take the `id` from the answer that started it.");
+        self.hub.live().target(process.ok_or_else(unknown)?)
+    }
+}
+
+/// Do an action, or with `dry_run` say what it would free and what would be lost.
+#[utoipa::path(
+    post,
+    path = "/processes/{id}/actions",
+    params(("id" = String, Path)),
+    request_body = ActionRequest,
+    responses((status = OK, body = Action), (status = ACCEPTED, body = Action, description = "It must wait"), Failure)
+)]
+pub async fn start(
+    app: State,
+    id: Id,
+    body: std::result::Result<Bytes, BytesRejection>,
+) -> Reply<(StatusCode, Json<Action>)> {
+    app.check_writable()?;
+    let request: ActionRequest =
+        serde_json::from_slice(&body?).map_err(|error| malformed(format!("The body is no action: {error}")))?;
+    let target = app.hub.live().target(id?.parse()?)?;
+    let work = move |app: &App| {
+        if request.action == ActionKind::Kill {
+            return app.killer.kill(&target, &request);
+        }
+        let deadline = Instant::now() + PATIENCE;
+        target.follow(target.start(request)?, |action| action.waiting_for.is_none() && Instant::now() < deadline)
+    };
+    let action = app.0.blocking(work).await?;
+    tracing::info!(
+        id = action.id,
+        action = action.action.command(),
+        dry_run = action.dry_run,
+        freed_bytes = action.freed_bytes
+    );
+    Ok((if action.state.is_over() { StatusCode::OK } else { StatusCode::ACCEPTED }, Json(action)))
+}
+
+/// Show an action that had to wait.
+#[utoipa::path(get, path = "/actions/{id}", params(("id" = String, Path)), responses((status = OK, body = Action), Failure))]
+pub async fn follow(app: State, id: Id) -> Reply<Json<Action>> {
+    let id = id?.0;
+    app.0.blocking(move |app| app.killer.find(&id).map_or_else(|| app.target_of(&id)?.action(&id), Ok)).await.map(Json)
+}
+
+/// Cancel an action that is waiting.
+#[utoipa::path(delete, path = "/actions/{id}", params(("id" = String, Path)), responses((status = OK, body = Action), Failure))]
+pub async fn cancel(app: State, id: Id) -> Reply<Json<Action>> {
+    app.check_writable()?;
+    let id = id?.0;
+    app.0.blocking(move |app| app.target_of(&id)?.cancel(&id)).await.map(Json)
+}

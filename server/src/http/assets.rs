@@ -1,0 +1,27 @@
+//! The page's files, which are in the binary. They hold no data, so they need no token.
+
+use axum::{
+    http::{HeaderMap, Method, StatusCode, Uri, header},
+    response::{IntoResponse, Response},
+};
+use rust_embed::Embed;
+use vramscope_model::{problem::Problem, text::clip};
+
+use super::error::Reply;
+
+#[derive(Embed)]
+#[folder = "../web/dist"]
+#[allow_missing = true]
+struct Page;
+
+pub async fn serve(method: Method, uri: Uri, headers: HeaderMap) -> Reply<Response> {
+    let name = Some(uri.path().trim_start_matches('/')).filter(|name| !name.is_empty()).unwrap_or("index.html");
+    let missing =
+        || Problem::not_found(format!("There is no {method} {}. See /api/v1/openapi.json.", clip(uri.path(), 100)));
+    let file = Page::get(name).filter(|_| [Method::GET, Method::HEAD].contains(&method)).ok_or_else(missing)?;
+    let tag = format!("W/\"{}\"", hex::encode(&file.metadata.sha256_hash()[..12]));
+    if headers.get(header::IF_NONE_MATCH).is_some_and(|known| *known == tag) {
+        return Ok(StatusCode::NOT_MODIFIED.into_response());
+    }
+    Ok(([(header::CONTENT_TYPE, file.metadata.mimetype().to_owned()), (header::ETAG, tag)], file.data).into_response())
+}

@@ -1,0 +1,97 @@
+//! The HTTP server: the API, its stream, and the page.
+
+pub mod access;
+mod actions;
+mod assets;
+mod error;
+mod reading;
+mod stream;
+
+use std::sync::Arc;
+
+use access::Access;
+use axum::{Json, Router, extract::DefaultBodyLimit, middleware, routing::get};
+use error::{Failure, Reply};
+use tokio::sync::Semaphore;
+use tower_http::compression::{CompressionLayer, CompressionLevel};
+use utoipa::{
+    OpenApi,
+    openapi::security::{Http, HttpAuthScheme, SecurityScheme},
+};
+use utoipa_axum::{router::OpenApiRouter, routes};
+use vramscope_model::{
+    problem::{Problem, Result},
+    record::Record,
+    wire::MAX_REQUEST_BYTES,
+};
+use vramscope_probe::host::Killer;
+
+use crate::hub::Hub;
+
+/// Requests that may wait on probes at once. Each takes a thread.
+const MAX_PENDING: usize = 32;
+const MAX_VIEWERS: usize = 512;
+
+pub struct App {
+    hub: Arc<Hub>,
+    access: Access,
+    killer: Killer,
+    pending: Arc<Semaphore>,
+    viewers: Arc<Semaphore>,
+}
+
+type State = axum::extract::State<Arc<App>>;
+
+impl App {
+    /// Runs work that waits on a probe, off the threads that serve.
+    async fn blocking<T: Send + 'static>(
+        self: Arc<Self>,
+        work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Reply<T> {
+        let full =
+            |_| Problem::busy(format!("{MAX_PENDING} requests are waiting on probes already. Try again shortly."));
+        let permit = self.pending.clone().try_acquire_owned().map_err(full)?;
+        let done = tokio::task::spawn_blocking(move || (work(&self), permit).0).await;
+        Ok(done.map_err(|error| Problem::new(500, "Internal error", format!("{error}. Please report it.")))??)
+    }
+}
+
+#[derive(OpenApi)]
+#[openapi(
+    info(title = "vramscope", description = "Sizes are integer bytes. Times are seconds since the epoch. Null is unknown."),
+    security(("token" = [])),
+    components(schemas(Problem, Record))
+)]
+struct Document;
+
+pub fn router(hub: Arc<Hub>, access: Access) -> Router {
+    let (pending, viewers) = (Arc::new(Semaphore::new(MAX_PENDING)), Arc::new(Semaphore::new(MAX_VIEWERS)));
+    let app = Arc::new(App { hub, access, killer: Killer::default(), pending, viewers });
+    let api = OpenApiRouter::new()
+        .routes(routes!(reading::devices))
+        .routes(routes!(reading::processes))
+        .routes(routes!(reading::process))
+        .routes(routes!(reading::holders))
+        .routes(routes!(reading::map))
+        .routes(routes!(reading::history))
+        .routes(routes!(reading::events))
+        .routes(routes!(actions::start))
+        .routes(routes!(actions::follow, actions::cancel))
+        .routes(routes!(stream::stream));
+    let (api, mut document) = OpenApiRouter::with_openapi(Document::openapi()).nest("/api/v1", api).split_for_parts();
+    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    document.components.get_or_insert_default().add_security_scheme("token", bearer);
+
+    let wrong_method = || async {
+        Failure(Problem::new(405, "Method not allowed", "This route takes another method. See /api/v1/openapi.json."))
+    };
+    api.route("/api/v1/openapi.json", get(move || async { Json(document) }))
+        .route_layer(middleware::from_fn_with_state(app.clone(), access::require_token))
+        .route("/healthz", get(|| async { "ok\n" }))
+        .method_not_allowed_fallback(wrong_method)
+        .fallback(assets::serve)
+        .layer(DefaultBodyLimit::max(MAX_REQUEST_BYTES))
+        .layer(CompressionLayer::new().quality(CompressionLevel::Precise(4)))
+        .layer(middleware::from_fn_with_state(app.clone(), access::require_own_site))
+        .with_state(app)
+}

@@ -1,0 +1,116 @@
+//! The routes that only look.
+
+use axum::{
+    Json,
+    extract::{
+        Path, Query,
+        rejection::{PathRejection, QueryRejection},
+    },
+};
+use serde::Deserialize;
+use utoipa::IntoParams;
+use vramscope_model::{
+    Time,
+    event::Events,
+    holder::Holders,
+    host::{DeviceRef, Devices, Process, ProcessId, Processes},
+    map::Map,
+    problem::Problem,
+    timeline::{History, Series, Timeline},
+};
+
+use super::{
+    State,
+    error::{Failure, Reply},
+};
+
+pub type Id = Result<Path<String>, PathRejection>;
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Chosen {
+    /// NVML's index, a UUID or `cpu`. By default, every GPU that the process uses.
+    #[param(value_type = Option<String>)]
+    device: Option<DeviceRef>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Span {
+    /// A process's id.
+    #[param(value_type = Option<String>)]
+    process: Option<ProcessId>,
+    /// Seconds since the epoch.
+    since: Option<Time>,
+}
+
+fn unrecorded(what: &str) -> Problem {
+    Problem::not_found(format!(
+        "The recording has no {what} of that process. Record it with a probe, and with --holders."
+    ))
+}
+
+/// List the GPUs.
+#[utoipa::path(get, path = "/devices", responses((status = OK, body = Devices), Failure))]
+pub async fn devices(app: State) -> Json<Devices> {
+    let world = &app.hub.live().world;
+    Json(Devices { devices: world.devices.clone(), notice: world.hello.notice.clone() })
+}
+
+/// List the processes that hold GPU memory or have a probe.
+#[utoipa::path(get, path = "/processes", responses((status = OK, body = Processes), Failure))]
+pub async fn processes(app: State) -> Json<Processes> {
+    Json(Processes { processes: app.hub.live().world.state().processes })
+}
+
+/// Show one process.
+#[utoipa::path(get, path = "/processes/{id}", params(("id" = String, Path)), responses((status = OK, body = Process), Failure))]
+pub async fn process(app: State, id: Id) -> Reply<Json<Process>> {
+    Ok(Json(app.hub.live().target(id?.parse()?)?.process))
+}
+
+/// Search a process for what holds its memory.
+///
+/// The search holds the process's interpreter while it runs, so do not poll this.
+#[utoipa::path(get, path = "/processes/{id}/holders", params(("id" = String, Path), Chosen), responses((status = OK, body = Holders), Failure))]
+pub async fn holders(app: State, id: Id, chosen: Result<Query<Chosen>, QueryRejection>) -> Reply<Json<Holders>> {
+    let (id, device) = (id?.parse()?, chosen?.0.device);
+    if app.hub.replay.is_some() {
+        return Ok(Json(app.hub.live().world.holders.get(&id).cloned().ok_or_else(|| unrecorded("holders"))?));
+    }
+    let target = app.hub.live().target(id)?;
+    app.0.blocking(move |_| target.holders(device)).await.map(Json)
+}
+
+/// Show a process's segments and blocks.
+#[utoipa::path(get, path = "/processes/{id}/map", params(("id" = String, Path)), responses((status = OK, body = Map), Failure))]
+pub async fn map(app: State, id: Id) -> Reply<Json<Map>> {
+    let id = id?.parse()?;
+    if app.hub.replay.is_some() {
+        return Ok(Json(app.hub.live().world.maps.get(&id).cloned().ok_or_else(|| unrecorded("map"))?));
+    }
+    let target = app.hub.live().target(id)?;
+    app.0.blocking(move |_| target.map()).await.map(Json)
+}
+
+/// Show memory over time: a process's, or without one the devices'.
+///
+/// A point holds until the next. A process's series with no device is its host RAM.
+#[utoipa::path(get, path = "/history", params(Span), responses((status = OK, body = History), Failure))]
+pub async fn history(app: State, span: Result<Query<Span>, QueryRejection>) -> Reply<Json<History>> {
+    let Query(Span { process: wanted, since }) = span?;
+    let world = &app.hub.live().world;
+    let series = world.timelines.iter().filter(|(subject, _)| subject.process == wanted).map(|(subject, timeline)| {
+        Series { subject: *subject, points: Timeline(timeline.between(since.unwrap_or(0.0), Time::INFINITY).to_vec()) }
+    });
+    Ok(Json(History { series: series.collect() }))
+}
+
+/// List recent cells, errors, actions and exits.
+#[utoipa::path(get, path = "/events", params(Span), responses((status = OK, body = Events), Failure))]
+pub async fn events(app: State, span: Result<Query<Span>, QueryRejection>) -> Reply<Json<Events>> {
+    let Query(Span { process: wanted, since }) = span?;
+    let world = &app.hub.live().world;
+    let recent = world.events.iter().filter(|event| event.time >= since.unwrap_or(0.0));
+    Ok(Json(Events { events: recent.filter(|event| wanted.is_none_or(|id| id == event.process)).cloned().collect() }))
+}

@@ -1,0 +1,104 @@
+//! The server's live state, and the stream of records that it sends to viewers.
+
+use std::{
+    collections::BTreeMap,
+    path::PathBuf,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    thread,
+    time::{Duration, Instant},
+};
+
+use axum::extract::ws::Utf8Bytes;
+use tokio::sync::broadcast;
+use vramscope_model::{
+    host::ProcessId,
+    problem::{Problem, Result},
+    record::Record,
+    world::World,
+};
+use vramscope_probe::host::{Monitor, Sample, Target};
+
+/// Ten samples a second: a change reaches a viewer within two of them.
+pub const PERIOD: Duration = Duration::from_millis(100);
+/// How long a sample waits for probes. A busy interpreter yields within 5 ms.
+pub const PATIENCE: Duration = Duration::from_millis(40);
+/// While nothing changes, an empty change is sent this often, so that viewers know that time passes.
+const HEARTBEAT_SECONDS: f64 = 1.0;
+/// A viewer this many records behind is skipped ahead to a full state. The records are shared between viewers.
+const BACKLOG: usize = 512;
+
+#[derive(Default)]
+pub struct Live {
+    pub world: World,
+    sockets: BTreeMap<ProcessId, PathBuf>,
+}
+
+impl Live {
+    /// Takes a sample in, and returns the records that say what changed.
+    pub fn advance(&mut self, sample: Sample) -> Vec<Record> {
+        let change = self.world.diff(&sample.state);
+        let is_news = !change.is_empty() || (change.time - self.world.time).abs() >= HEARTBEAT_SECONDS;
+        let events = sample.events.into_iter().map(Record::Event);
+        let records: Vec<_> = is_news.then_some(Record::Change(change)).into_iter().chain(events).collect();
+        records.iter().cloned().for_each(|record| self.world.apply(record));
+        self.sockets = sample.sockets;
+        records
+    }
+
+    pub fn target(&self, id: ProcessId) -> Result<Target> {
+        let missing = || Problem::not_found(format!("There is no process {id}. It may have exited: list them again."));
+        let process = self.world.processes.get(&id).ok_or_else(missing)?.clone();
+        Ok(Target { process, socket: self.sockets.get(&id).cloned(), devices: self.world.devices.clone() })
+    }
+}
+
+pub struct Hub {
+    live: Mutex<Live>,
+    feed: broadcast::Sender<Utf8Bytes>,
+    /// Set when a recording is served, and nothing is live.
+    pub replay: Option<Vec<Utf8Bytes>>,
+}
+
+impl Hub {
+    /// Starts sampling this host, on a thread that lives as long as the process.
+    pub fn watch(read_only: bool) -> Arc<Self> {
+        let mut monitor = Monitor::default();
+        let mut live = Live::default();
+        live.world.hello = monitor.hello();
+        live.world.hello.read_only = read_only;
+        live.advance(monitor.sample(5 * PATIENCE));
+        let hub = Arc::new(Self { live: Mutex::new(live), feed: broadcast::Sender::new(BACKLOG), replay: None });
+        let fed = hub.clone();
+        thread::spawn(move || {
+            loop {
+                let next = Instant::now() + PERIOD;
+                let sample = monitor.sample(PATIENCE);
+                // Sent under the lock, so that no record falls between a new viewer's state and its feed.
+                let mut live = fed.live();
+                live.advance(sample).iter().for_each(|record| _ = fed.feed.send(record.to_json().into()));
+                drop(live);
+                thread::sleep(next.saturating_duration_since(Instant::now()));
+            }
+        });
+        hub
+    }
+
+    /// Serves a recording. The routes show its last moment.
+    pub fn replay(records: Vec<Record>) -> Arc<Self> {
+        let replay = Some(records.iter().chain([&Record::End]).map(|record| record.to_json().into()).collect());
+        let mut live = Live::default();
+        records.into_iter().for_each(|record| live.world.apply(record));
+        live.world.hello.read_only = true;
+        Arc::new(Self { live: Mutex::new(live), feed: broadcast::Sender::new(1), replay })
+    }
+
+    pub fn live(&self) -> MutexGuard<'_, Live> {
+        self.live.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The full state now, and every record after it.
+    pub fn subscribe(&self) -> (Record, broadcast::Receiver<Utf8Bytes>) {
+        let live = self.live();
+        (Record::State(live.world.state()), self.feed.subscribe())
+    }
+}

@@ -1,0 +1,22 @@
+//! The `vramscope` binary: the command line, and the server behind the page and the API.
+
+mod cli;
+mod commands;
+mod http;
+mod hub;
+mod output;
+mod package;
+mod recording;
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    let (command, json) = cli::parse();
+    match commands::dispatch(command, json) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            output::failure(&error, json);
+            ExitCode::FAILURE
+        }
+    }
+}

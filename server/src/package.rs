@@ -1,0 +1,19 @@
+//! Finds the Python package that was installed with this binary. Other processes load the probe from it by path.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+/// Where pip puts a package, seen from where it puts scripts: in an environment, for a user, on Debian, with --target.
+const LAYOUTS: [&str; 2] = ["lib*/python3*/*-packages/vramscope", "vramscope"];
+
+pub fn folder() -> Result<String> {
+    let binary = std::env::current_exe()?;
+    let prefix = binary.ancestors().nth(2).and_then(|prefix| prefix.to_str()).unwrap_or("/");
+    let patterns = LAYOUTS.map(|layout| format!("{}/{layout}/_native*.so", glob::Pattern::escape(prefix)));
+    let found = patterns.iter().flat_map(|pattern| glob::glob(pattern)).flatten().flatten();
+    // The binary is that of the latest installation, if there are several Pythons.
+    let latest: Option<PathBuf> = found.max_by_key(|path| path.metadata().and_then(|file| file.modified()).ok());
+    let folder = latest.and_then(|path| Some(path.parent()?.canonicalize().ok()?.to_str()?.to_owned()));
+    folder.with_context(|| format!("The probe's Python package is not under {prefix}. Install the wheel with pip, and run the `vramscope` that it installs."))
+}

@@ -1,0 +1,112 @@
+//! Recordings: the record stream as JSON lines, plain or gzipped.
+
+use std::{
+    fs::{File, OpenOptions},
+    io::{self, BufRead, BufReader, BufWriter, ErrorKind, Read, Write},
+    os::unix::fs::OpenOptionsExt,
+    path::Path,
+};
+
+use anyhow::{Context, Result, anyhow, bail};
+use flate2::{Compression, bufread::MultiGzDecoder, write::GzEncoder};
+use vramscope_model::{
+    record::{FORMAT_VERSION, Record},
+    text::size,
+};
+
+/// Unpacked. The page holds all of a recording, and a browser tab holds little more than this.
+pub const MAX_BYTES: u64 = 512 << 20;
+const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+
+pub struct Recording {
+    pub records: Vec<Record>,
+    /// It ends in the middle of a record, as when its recorder was killed.
+    pub is_cut_short: bool,
+}
+
+pub fn read_file(path: &Path) -> Result<Recording> {
+    let file =
+        File::open(path).with_context(|| format!("Cannot read {}. Check its name and permissions", path.display()))?;
+    read(BufReader::new(file)).map_err(|error| anyhow!("{} {error:#}", path.display()))
+}
+
+/// An error's text goes on from the file's name.
+pub fn read(mut source: impl BufRead) -> Result<Recording> {
+    let is_packed = source.fill_buf().context("cannot be read")?.starts_with(&GZIP_MAGIC);
+    let unpacked: Box<dyn Read + '_> = if is_packed { Box::new(MultiGzDecoder::new(source)) } else { Box::new(source) };
+    let mut limited = BufReader::new(unpacked.take(MAX_BYTES + 1));
+    let mut recording = Recording { records: Vec::new(), is_cut_short: false };
+    let mut stream = serde_json::Deserializer::from_reader(&mut limited).into_iter::<Record>();
+    match stream.next() {
+        Some(Ok(Record::Hello(hello))) if (1..=FORMAT_VERSION).contains(&hello.format_version) => {
+            recording.records.push(Record::Hello(hello));
+        }
+        Some(Ok(Record::Hello(hello))) => {
+            bail!(
+                "has format version {}, and this vramscope reads up to {FORMAT_VERSION}. Upgrade it.",
+                hello.format_version
+            )
+        }
+        None => bail!("is empty. Make a recording with `vramscope record FILE`."),
+        _ => bail!("is not a recording, plain or gzipped. Make one with `vramscope record FILE`."),
+    }
+    for record in stream {
+        match record {
+            Ok(record) => recording.records.push(record),
+            Err(error) if error.is_eof() || error.io_error_kind() == Some(ErrorKind::UnexpectedEof) => {
+                recording.is_cut_short = true;
+                break;
+            }
+            Err(error) => bail!(
+                "is damaged after record {}: {error}. Remove that line, and the rest opens.",
+                recording.records.len()
+            ),
+        }
+    }
+    if limited.get_ref().limit() == 0 {
+        bail!("is over the limit of {} unpacked. Open its first part, as `head -c` cuts it.", size(MAX_BYTES));
+    }
+    if !recording.records.iter().any(|record| matches!(record, Record::State(_))) {
+        bail!("ends before its first sample. Record again.");
+    }
+    Ok(recording)
+}
+
+pub struct Writer {
+    sink: Box<dyn Write>,
+    bytes: u64,
+}
+
+impl Writer {
+    pub fn create(path: &Path) -> Result<Self> {
+        // Command lines and variables' names are in it.
+        let file =
+            OpenOptions::new().write(true).create_new(true).mode(0o600).open(path).map_err(|error| {
+                match error.kind() {
+                    ErrorKind::AlreadyExists => {
+                        anyhow!("{} exists already. Remove it, or choose another name.", path.display())
+                    }
+                    _ => anyhow!("Cannot write {}: {error}. Choose another place.", path.display()),
+                }
+            })?;
+        let sink: Box<dyn Write> = match path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gz")) {
+            true => Box::new(GzEncoder::new(file, Compression::default())),
+            false => Box::new(BufWriter::new(file)),
+        };
+        Ok(Self { sink, bytes: 0 })
+    }
+
+    /// Fails with `FileTooLarge` before the recording outgrows what can be opened.
+    pub fn write(&mut self, record: &Record) -> io::Result<()> {
+        let line = record.to_json();
+        self.bytes += line.len() as u64 + 1;
+        if self.bytes > MAX_BYTES {
+            return Err(io::Error::new(ErrorKind::FileTooLarge, format!("a recording may have {}", size(MAX_BYTES))));
+        }
+        writeln!(self.sink, "{line}")
+    }
+
+    pub fn flush(&mut self) -> io::Result<()> {
+        self.sink.flush()
+    }
+}

@@ -1,0 +1,50 @@
+"""Builds the page into web/dist, from where the binary embeds it. It gets Rust's wasm target by itself."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+TARGET_DIR = ROOT / os.environ.get("CARGO_TARGET_DIR", "target")
+WASM = "wasm32-unknown-unknown"
+# The target's library must be of exactly the compiler's version, and conda-forge has both for this one.
+CONDA_RUST = "1.96.0"
+
+
+def has_wasm_target() -> bool:
+    folder = subprocess.check_output(["rustc", "--print", "target-libdir", "--target", WASM], text=True)
+    return any(Path(folder.strip()).glob("libstd-*"))
+
+
+def wasm_environment() -> dict[str, str]:
+    """An environment in which cargo can build for wasm."""
+    if not has_wasm_target() and shutil.which("rustup"):
+        subprocess.run(["rustup", "target", "add", WASM], check=False)
+    if has_wasm_target():
+        return dict(os.environ)
+    prefix = ROOT / ".tools/rust"
+    if not (prefix / "lib/rustlib" / WASM).exists():
+        conda = next(filter(shutil.which, ["micromamba", "mamba", "conda"]), None)
+        if conda is None:
+            sys.exit(f"Rust's {WASM} target is missing. Install rustup or micromamba, and this gets it by itself.")
+        packages = [f"rust={CONDA_RUST}", f"rust-std-{WASM}={CONDA_RUST}"]
+        subprocess.run([conda, "create", "-qy", "-p", prefix, "-c", "conda-forge", *packages], check=True)
+    return {**os.environ, "PATH": f"{prefix / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+
+
+def build_page() -> None:
+    # Panic messages name source files, which would put the builder's home in everyone's browser.
+    environment = wasm_environment() | {"RUSTFLAGS": f"--remap-path-prefix={Path.home()}=~"}
+    build = ["cargo", "build", "--locked", "--package", "vramscope-web", "--profile", "web", "--target", WASM]
+    subprocess.run(build, cwd=ROOT, env=environment, check=True)
+    dist = ROOT / "web/dist"
+    shutil.rmtree(dist, ignore_errors=True)
+    shutil.copytree(ROOT / "web/static", dist)
+    module = TARGET_DIR / WASM / "web/vramscope_web.wasm"
+    subprocess.run(["cargo", "run", "--locked", "--package", "xtask", "--", module, dist], cwd=ROOT, check=True)
+
+
+if __name__ == "__main__":
+    build_page()
