@@ -1,0 +1,23 @@
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from harness.lab import Lab
+
+from . import latency, overhead, search
+
+BENCHMARKS = {"search": search.run, "latency": latency.run, "overhead": overhead.run}
+
+for name in sys.argv[1:] or BENCHMARKS:
+    if name not in BENCHMARKS:
+        sys.exit(f"There is no benchmark {name!r}. Choose from: {', '.join(BENCHMARKS)}.")
+    if name != "search" and not shutil.which("nvidia-smi"):
+        print(f"{name}: skipped, as it needs a GPU")
+        continue
+    with tempfile.TemporaryDirectory() as folder:
+        lab = Lab(Path(folder))
+        try:
+            print(f"{name}: {BENCHMARKS[name](lab)}", flush=True)
+        finally:
+            lab.close()

@@ -1,0 +1,44 @@
+import pytest
+from harness.lab import Lab
+
+
+def pytest_addoption(parser):
+    parser.addoption("--real-driver", action="store_true", help="use this machine's GPU, and not the stand-in driver")
+
+
+@pytest.fixture
+def lab(tmp_path):
+    lab = Lab(tmp_path)
+    yield lab
+    lab.close()
+
+
+@pytest.fixture
+def gpu(lab, request):
+    """A lab that has a driver."""
+    if not request.config.getoption("--real-driver"):
+        lab.use_standin()
+    return lab
+
+
+@pytest.fixture
+def standin(lab):
+    lab.use_standin()
+    return lab
+
+
+@pytest.fixture
+def no_gpu(lab):
+    """A lab whose NVML cannot be loaded, even on a machine that has one."""
+    (lab.folder / "libnvidia-ml.so.1").touch()
+    lab.environment["LD_LIBRARY_PATH"] = str(lab.folder)
+    return lab
+
+
+@pytest.fixture(scope="session")
+def forker(tmp_path_factory):
+    """Runs code in a fresh fork of a program that has imported PyTorch, which takes seconds."""
+    lab = Lab(tmp_path_factory.mktemp("forker"))
+    script = lab.script("import heap_tools, torch._dynamo")
+    yield lambda code, expression: script.value(f"heap_tools.in_fork({code!r}, {expression!r})")
+    lab.close()

@@ -1,0 +1,23 @@
+//! A stand-in for `libcuda.so.1` and `libnvidia-ml.so.1`, with two devices. Tests put it on LD_LIBRARY_PATH.
+//!
+//! Allocations are inaccessible mappings, as the real driver's are. Each process writes its totals to a file named
+//! after its PID in STANDIN_DIR, where NVML reads them. The conformance tests hold it to a real driver's behaviour.
+#![allow(non_snake_case)]
+
+mod cuda;
+mod nvml;
+
+use std::path::PathBuf;
+
+const DEVICES: usize = 2;
+const MIB: u64 = 1 << 20;
+
+fn shared_folder() -> PathBuf {
+    std::env::var_os("STANDIN_DIR").unwrap_or_default().into()
+}
+
+/// Stores a call's result, and returns success.
+fn put<T>(place: &mut T, value: T) -> u32 {
+    *place = value;
+    0
+}

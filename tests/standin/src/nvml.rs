@@ -1,0 +1,112 @@
+//! NVML. A device's handle is its index plus one. A file `no-figures` takes the per-process bytes away, as WSL does.
+
+use std::{fs, path::Path};
+
+use crate::{DEVICES, MIB, put, shared_folder};
+
+const INSUFFICIENT_SIZE: u32 = 7;
+const TOTAL_BYTES: u64 = 16384 * MIB;
+/// What a device has in use that is no process's.
+const OVERHEAD_BYTES: u64 = 9 * MIB;
+
+#[repr(C)]
+pub struct Memory {
+    version: u32,
+    total: u64,
+    reserved: u64,
+    free: u64,
+    used: u64,
+}
+
+#[repr(C)]
+pub struct ProcessInfo {
+    pid: u32,
+    bytes: u64,
+    instances: [u32; 2],
+}
+
+fn usage(handle: usize) -> Vec<(u32, u64)> {
+    let read = |file: fs::DirEntry| {
+        let pid: u32 = file.file_name().to_str()?.parse().ok()?;
+        let bytes: u64 = fs::read_to_string(file.path()).ok()?.split(' ').nth(handle - 1)?.parse().ok()?;
+        let stat = fs::read_to_string(Path::new("/proc").join(pid.to_string()).join("stat")).ok()?;
+        (bytes > 0 && !stat.contains(") Z ")).then_some((pid, bytes))
+    };
+    fs::read_dir(shared_folder()).into_iter().flatten().flatten().filter_map(read).collect()
+}
+
+fn put_text(place: &mut [u8; 64], text: &str) -> u32 {
+    place[..text.len()].copy_from_slice(text.as_bytes());
+    put(&mut place[text.len()], 0)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlInit_v2() -> u32 {
+    0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlShutdown() -> u32 {
+    0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlSystemGetDriverVersion(text: &mut [u8; 64], _: u32) -> u32 {
+    put_text(text, "stand-in")
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetCount_v2(count: &mut u32) -> u32 {
+    put(count, DEVICES as u32)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetHandleByIndex_v2(index: u32, handle: &mut usize) -> u32 {
+    put(handle, index as usize + 1)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetName(_: usize, text: &mut [u8; 64], _: u32) -> u32 {
+    put_text(text, "Stand-in GPU")
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetUUID(handle: usize, text: &mut [u8; 64], _: u32) -> u32 {
+    let pairs = [4, 2, 2, 2, 6].map(|bytes| format!("a{}", handle - 1).repeat(bytes));
+    put_text(text, &format!("GPU-{}", pairs.join("-")))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetMemoryInfo_v2(handle: usize, memory: &mut Memory) -> u32 {
+    let used = OVERHEAD_BYTES + usage(handle).iter().map(|(_, bytes)| bytes).sum::<u64>();
+    put(
+        memory,
+        Memory {
+            version: memory.version,
+            total: TOTAL_BYTES,
+            reserved: 0,
+            free: TOTAL_BYTES.saturating_sub(used),
+            used,
+        },
+    )
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetUtilizationRates(_: usize, rates: &mut [u32; 2]) -> u32 {
+    put(rates, [0, 0])
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetComputeRunningProcesses_v3(handle: usize, count: &mut u32, list: *mut ProcessInfo) -> u32 {
+    let usage = usage(handle);
+    if std::mem::replace(count, usage.len() as u32) < usage.len() as u32 {
+        return INSUFFICIENT_SIZE;
+    }
+    let has_figures = !shared_folder().join("no-figures").exists();
+    for (at, (pid, bytes)) in usage.into_iter().enumerate() {
+        let info = ProcessInfo { pid, bytes: if has_figures { bytes } else { u64::MAX }, instances: [u32::MAX; 2] };
+        // SAFETY: the caller gave room for `count` entries.
+        unsafe { list.add(at).write(info) };
+    }
+    0
+}

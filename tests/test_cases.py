@@ -1,0 +1,28 @@
+"""The stuck notebooks that need no GPU, on the `cpu` device."""
+
+import psutil
+import pytest
+from harness import MIB
+from harness.cases import CURES, Case
+
+
+@pytest.mark.parametrize(("name", "cure"), [(name, cure) for name, cure, _ in CURES if not Case(name).needs_gpu])
+def test_case(lab, name, cure):
+    case, kernel = Case(name), lab.kernel()
+    case.play(kernel, "cpu")
+    holders = lab.holders(kernel.pid)
+    print(lab.cli("holders", kernel.pid, "--device", "cpu"))
+    assert case.holder in holders[0]["path"]
+    assert holders[0]["retained_bytes"] >= 500 * MIB
+
+    action, *named = case.command(cure, holders)
+    if action == "offload":
+        assert "offload" not in lab.fails("drop", kernel.pid, *named, "--device", "cpu", "--yes")
+        return
+    resident = psutil.Process(kernel.pid).memory_info().rss
+    report = lab.json(action, kernel.pid, *named, "--device", "cpu", "--yes")
+    assert report["freed_bytes"] == report["predicted_bytes"] >= holders[0]["retained_bytes"]
+    assert (report["remaining"], report["measured_by"]) == ([], "allocator")
+    # Blocks of 16 MiB may stay with malloc.
+    assert name == "summed-loss" or resident - psutil.Process(kernel.pid).memory_info().rss >= 450 * MIB
+    kernel.run("assert torch.ones(3).sum() == 3")

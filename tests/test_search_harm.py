@@ -1,0 +1,144 @@
+"""The search does no harm. Each test is a way in which a naive one does."""
+
+from harness import until
+
+BUSY = """
+import gc, sys, threading, torch, vramscope
+sys.setswitchinterval(1e-5)
+stop = threading.Event()
+def search():
+    global searches
+    while not stop.is_set():
+        vramscope.holders("cpu"); searches += 1
+searches = 0
+thread = threading.Thread(target=search); thread.start()
+"""
+
+
+def test_it_runs_no_finalizer_on_its_thread_and_leaves_the_collector_as_it_was(lab):
+    script = lab.script("""
+import gc, numpy, threading
+threads = []
+class Noisy:
+    def __del__(self): threads.append(threading.get_ident())
+gc.collect(); gc.set_threshold(50, 1, 1)
+for _ in range(5):
+    cycle = Noisy(); cycle.me, cycle.data = cycle, numpy.ones(2**17)
+del cycle
+""")
+    for _ in range(3):
+        assert lab.holders(script.pid)[0]["id"] == "garbage"
+    assert script.value("[gc.get_threshold()[0], gc.isenabled()]") == [50, True]
+    assert script.value("(gc.collect(), threads == [threading.get_ident()] * 5)[1]")
+
+
+def test_objects_that_die_during_searches_die_on_their_own_thread_at_once(forker):
+    code = """
+places = set()
+class Noisy:
+    def __init__(self): self.data = torch.ones(9)
+    def __del__(self): places.add(threading.get_ident())
+late = 0
+while searches < 15:
+    doomed = Noisy(); seen = weakref.ref(doomed); del doomed
+    late += seen() is not None
+stop.set(); thread.join()
+"""
+    assert forker(BUSY + code, "[late, places == {threading.get_ident()}]") == [0, True]
+
+
+def test_it_never_shares_a_half_built_tuple(forker):
+    code = "built = 0\nwhile searches < 15: built += len(tuple(torch.ones(1) for _ in range(50)))\nstop.set(); thread.join()"
+    assert forker(BUSY + code, "built % 50") == 0
+
+
+def test_it_is_safe_beside_backward_passes_and_changes_no_result(forker):
+    code = """
+def train():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*[torch.nn.Linear(64, 64) for _ in range(20)])
+    for _ in range(30):
+        model(torch.randn(64)).relu().sum().backward()
+    return model[0].weight.grad.sum().item()
+results = set()
+while searches < 15: results.add(train())
+stop.set(); thread.join(); results.add(train())
+"""
+    assert forker(BUSY + code, "len(results)") == 1
+
+
+def test_a_running_frames_variable_does_not_outlive_its_del(lab):
+    script = lab.script("import numpy, sys, weakref")
+    script.send("""
+def hold():
+    data = numpy.ones(2**20); seen = weakref.ref(data)
+    sys.stdin.readline()
+    del data
+    return seen() is None
+assert hold()
+""")
+    until(lambda: lab.holders(script.pid)[0]["path"] == "main thread → hold() → data")
+    script.run("the line that the function waits for")
+
+
+def test_it_runs_no_unpack_hook_and_so_no_checkpointed_forward_pass(forker):
+    code = """
+from torch.utils.checkpoint import checkpoint
+norm, unpacked = torch.nn.BatchNorm1d(512), []
+loss = checkpoint(norm, torch.randn(1024, 512, requires_grad=True), use_reentrant=False).sum()
+with torch.autograd.graph.saved_tensors_hooks(lambda t: [t.detach()], lambda packed: unpacked.append(1) or packed[0]):
+    other = torch.ones(1, requires_grad=True).expand(2**21).exp().sum()
+"""
+    paths, batches, unpacked = forker(code, "[list(found()), norm.num_batches_tracked.item(), unpacked]")
+    assert ("other → autograd graph" in paths, batches, unpacked) == (True, 1, [])
+
+
+def test_it_runs_none_of_the_users_code(forker):
+    code = """
+calls = []
+def spy(name, result=None):
+    return lambda *arguments: calls.append(name) or result
+class Meta(type):
+    def __getattribute__(cls, name): calls.append(name); return type.__getattribute__(cls, name)
+class Nosy(metaclass=Meta):
+    __getattribute__, __repr__, __eq__, __len__, __call__ = map(spy, ["getattr", "repr", "eq", "len", "call"])
+    __hash__, __class__ = spy("hash", 1), property(spy("class"))
+class Subclass(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        calls.append(function); return super().__torch_function__(function, types, args, kwargs or {})
+    shape = grad = property(spy("property"))
+class Array(numpy.ndarray):
+    base = nbytes = property(spy("property"))
+class Listy(list):
+    __iter__ = __getitem__ = __len__ = spy("list")
+class Lazy(types.ModuleType):
+    __getattr__ = spy("module")
+nosy = Nosy(); nosy.data = big().as_subclass(Subclass)
+table = {Nosy(): Listy([numpy.ones(2**20).view(Array)])}
+sys.modules["lazy"] = Lazy("lazy"); signal.signal(signal.SIGUSR1, Nosy())
+calls.clear()
+"""
+    paths, calls = forker(code, "[sorted(found()), list(map(str, calls))]")
+    assert (paths, calls) == (["nosy.data", "table[<Nosy>][0]"], [])
+
+
+def test_it_gives_no_warning_and_imports_nothing(lab):
+    script = lab.script("""
+import sys, torch, warnings
+warnings.simplefilter("error")
+inner = torch.ones(2**20, requires_grad=True) * 2
+before = set(sys.modules)
+""")
+    assert "inner" in lab.holders(script.pid)[0]["path"]
+    assert script.value("sorted(set(sys.modules) - before)") == []
+
+
+def test_it_keeps_nothing_alive(forker):
+    code = """
+gc.disable()
+leaf = big().requires_grad_(); loss = leaf.exp().sum(); seen = [weakref.ref(leaf), weakref.ref(leaf.untyped_storage())]
+assert found()
+del leaf, loss
+"""
+    assert forker(code, "[[one() is None for one in seen], found()]") == [[True, True], {}]
