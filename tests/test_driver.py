@@ -91,3 +91,9 @@ def test_kill_ends_the_process_and_its_workers_and_counts_what_came_back(gpu):
     assert report["predicted_bytes"] == report["freed_bytes"] == held
     assert script.process.wait() == -signal.SIGTERM
     until(lambda: "no process" in gpu.fails("holders", worker))
+
+
+def test_small_allocations_behind_freed_ones_still_pin_their_chunks(gpu):
+    script = gpu.script(START + "cuda.churn(cuda.pool(), 4, -61, 1, -63, 1, -62, 3, -100)")
+    cached = gpu.ledger(script.pid)["cached_bytes"]
+    assert gpu.json("empty-cache", script.pid)["freed_bytes"] == cached > 0

@@ -74,6 +74,15 @@ impl Timeline {
         }
     }
 
+    /// Takes `other`'s points for the time that it covers.
+    pub fn merge(&mut self, other: Timeline) {
+        if let (Some(first), Some(last)) = (other.0.first(), other.0.last()) {
+            let start = self.0.partition_point(|point| point.time < first.time);
+            let end = self.0.partition_point(|point| point.time <= last.time);
+            self.0.splice(start..end.max(start), other.0);
+        }
+    }
+
     /// The point that holds at `time`.
     pub fn at(&self, time: Time) -> Option<&Point> {
         self.0[..self.0.partition_point(|point| point.time <= time)].last()

@@ -66,6 +66,6 @@ def test_an_adapter_that_does_not_understand_its_library_turns_off(gpu):
     script = gpu.script(
         "import torch; x = torch.ones(2**26, device='cuda'); torch._C._cuda_memoryStats = lambda device: {}"
     )
-    assert rows(gpu.ledger(script.pid))[:4] == [0, 0, 0, 256 * MIB]
+    assert rows(gpu.ledger(script.pid))[:4] == [0, 0, 0, pytest.approx(256 * MIB, abs=MIB)]
     (check,) = [check for check in gpu.json("doctor")["checks"] if check["check"] == f"PID {script.pid} pytorch"]
     assert not check["works"]

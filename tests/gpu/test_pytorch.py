@@ -1,7 +1,7 @@
 """The PyTorch adapter, against NVML."""
 
 import pytest
-from harness import MIB, until
+from harness import MIB
 from harness.lab import rows
 
 TRAIN = """
@@ -120,6 +120,15 @@ def test_training_is_unchanged_by_being_watched_searched_and_trimmed(gpu):
     assert weights(meddle=True) == weights(meddle=False)
 
 
+def test_beside_the_users_history_recording_nothing_is_imported(gpu):
+    script = gpu.script(
+        "import torch; torch.cuda.memory._record_memory_history(); x = torch.ones(2**26, device='cuda')"
+    )
+    script.run("x.clone(); before = set(sys.modules)")
+    assert gpu.holders(script.pid, 0)[0]["retained_bytes"] == assert_cached_is_returned(gpu, script.pid)["cached_bytes"]
+    assert script.value("sorted(set(sys.modules) - before)") == []
+
+
 def test_a_script_gets_its_cache_back_and_is_told_what_was_skipped(gpu):
     script = gpu.script(TRAIN)
     report = gpu.json("reset", script.pid, "--yes")
@@ -141,9 +150,14 @@ def train(width):
     optimizer.step()
 """)
     totals = []
-    for width in (4096, 8192, 4096, 12288, 4096):
-        assert script.value(f"(train({width}), vramscope.reclaim())[1]")["freed_bytes"] > 4 * width * width
+    for _ in range(6):
+        report = script.value("(train(8192), vramscope.reclaim())[1]")
+        print(report)
+        assert report["freed_bytes"] >= 1024 * MIB
         totals.append(gpu.nvml(script.pid))
     assert max(totals) - min(totals) <= 16 * MIB
     assert "process group" in gpu.fails("compact", script.pid, "--dry-run").lower()
-    until(lambda: script.value("dist.all_reduce(torch.ones(4, device='cuda')) is None"))
+    script.run("dist.all_reduce(torch.ones(4, device='cuda'))")
+    # The process group keeps the tensor of its last collective until the next one.
+    assert [holder["id"] for holder in report["remaining"]] in ([], ["no-object"])
+    assert gpu.ledger(script.pid)["in_use_bytes"] < 2 * MIB

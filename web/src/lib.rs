@@ -1,3 +1,24 @@
+//! The one user interface. It keeps a `World` from the record stream, live or replayed, and draws it.
+
+mod api;
+mod charts;
+mod feed;
+mod replay;
+mod route;
+mod store;
+mod views;
+
+use leptos::prelude::*;
 use wasm_bindgen::prelude::*;
+
+/// Mounts the dashboard in `element`. The API is looked for beside the page, so any proxy's prefix will do.
 #[wasm_bindgen]
-pub fn mount() {}
+pub fn mount(element: web_sys::HtmlElement) {
+    let app = || {
+        let store = store::Store::new();
+        provide_context(store);
+        feed::follow(store);
+        view! { <views::Shell /> }
+    };
+    mount_to(element, app).forget();
+}

@@ -79,8 +79,8 @@ impl<'a> Describer<'a> {
             }
             if let Some((array, allocation)) = self.linked.array(node)
                 && weight(allocation) > 0
-                // A base behind its view is not a second tensor.
-                && self.linked.array(self.visits[parent].node).is_none_or(|(_, other)| other != allocation)
+                // A base behind its view, or behind its view's dictionary, is not a second tensor.
+                && [parent, self.visits[parent].parent as usize].iter().filter_map(|near| self.linked.array(self.visits.get(*near)?.node)).all(|(_, other)| other != allocation)
             {
                 description.tensor_count += 1;
                 description.shown_bytes = description.shown_bytes.saturating_add(array.own_bytes);

@@ -156,7 +156,8 @@ impl Reader {
 
     fn rescan(&mut self, driver: &Driver, program: &dyn Program) {
         let direct: BTreeMap<u32, u64> = self.devices.iter().map(|(at, state)| (*at, state.direct_bytes())).collect();
-        self.scanned = self.scan_budget.spend(|| scan::scan(driver));
+        let pools: Vec<_> = self.devices.values().flat_map(|state| &state.pools).copied().collect();
+        self.scanned = self.scan_budget.spend(|| scan::scan(driver, &pools));
         let pooled = self.scanned.iter().filter(|pointer| pointer.pool != 0);
         self.pool_witnesses = pooled.map(|pointer| (pointer.pool, (pointer.ordinal, pointer.address))).collect();
         self.count(driver, program);
@@ -181,13 +182,14 @@ impl Reader {
             if !insist && state.layouts.get(&usage.library).is_some_and(|layout| layout.usage == *usage) {
                 continue;
             }
-            if let Some(segments) = self.segment_budget.spend(|| program.segments(gpu, &usage.library, insist)) {
-                let share = share_of(&usage.library, &segments);
-                state.layouts.insert(
-                    usage.library.clone(),
-                    Layout { usage: usage.clone(), time: crate::now(), segments, share },
-                );
-            }
+            let Some(segments) = self.segment_budget.spend(|| program.segments(gpu, &usage.library, insist)) else {
+                state.layouts.remove(&usage.library);
+                continue;
+            };
+            let share = share_of(&usage.library, &segments);
+            state
+                .layouts
+                .insert(usage.library.clone(), Layout { usage: usage.clone(), time: crate::now(), segments, share });
         }
     }
 

@@ -1,8 +1,8 @@
 //! Lists every device allocation of this process with no hook, by asking the driver about its reserved addresses.
 //!
-//! It can miss a small allocation that lies behind a freed one in the same 2 MiB page.
+//! Outside pools it can miss a small allocation that lies behind a freed one in the same 2 MiB page.
 
-use std::fs;
+use std::{collections::BTreeMap, fs, ops::Range};
 
 use vramscope_model::{
     MIB,
@@ -14,27 +14,47 @@ use super::driver::{Driver, Pointer};
 /// The driver maps memory in pages of this size, and packs small allocations within them.
 const PAGE: u64 = 2 * MIB;
 const ALIGNMENT: u64 = 512;
+/// About 50 ms of questions to the driver.
+const MAX_CLOSER_LOOKS: u64 = 500_000;
 
 pub const POOL_LIBRARY: &str = "cuda pool";
 
-/// In address order.
-pub fn scan(driver: &Driver) -> Vec<Pointer> {
+/// Every allocation, in address order. `pools` are those known so far, each as its handle, reserved and used bytes.
+pub fn scan(driver: &Driver, pools: &[(usize, u64, u64)]) -> Vec<Pointer> {
     let maps = fs::read("/proc/self/maps").unwrap_or_default();
-    let mut found: Vec<Pointer> = Vec::new();
-    let mut at = 0;
+    let mut found = BTreeMap::new();
     for (start, end) in String::from_utf8_lossy(&maps).lines().filter_map(reservation) {
-        at = start.next_multiple_of(PAGE).max(at);
-        while at < end {
-            match driver.pointer(at).and_then(|pointer| backed(pointer, at)) {
-                Some(pointer) => {
-                    at = (pointer.address + pointer.size_bytes).next_multiple_of(ALIGNMENT);
-                    found.push(pointer);
-                }
-                None => at = (at + 1).next_multiple_of(PAGE),
+        sweep(driver, start..end, PAGE, &mut found);
+    }
+    // A pool tells how much is in use, so there the scan knows what it has missed, and can look closer.
+    for (handle, reserved, used) in pools {
+        let mut step = PAGE;
+        loop {
+            let own = || found.values().filter(|pointer| pointer.pool == *handle);
+            let (Some(first), Some(last)) = (own().next(), own().next_back()) else { break };
+            let around = first.address.saturating_sub(*reserved)..last.address + reserved;
+            step /= 4;
+            let is_whole = own().map(|pointer| pointer.size_bytes).sum::<u64>() >= *used;
+            if is_whole || step < ALIGNMENT || (around.end - around.start) / step > MAX_CLOSER_LOOKS {
+                break;
             }
+            sweep(driver, around, step, &mut found);
         }
     }
-    found
+    found.into_values().collect()
+}
+
+fn sweep(driver: &Driver, range: Range<u64>, step: u64, found: &mut BTreeMap<u64, Pointer>) {
+    let mut at = range.start.next_multiple_of(step);
+    while at < range.end {
+        match driver.pointer(at).and_then(|pointer| backed(pointer, at)) {
+            Some(pointer) => {
+                at = (pointer.address + pointer.size_bytes).next_multiple_of(ALIGNMENT);
+                found.insert(pointer.address, pointer);
+            }
+            None => at = (at + 1).next_multiple_of(step),
+        }
+    }
 }
 
 /// The range of an anonymous `---p` line.
@@ -58,7 +78,10 @@ pub fn pool_segments<'a>(live: impl Iterator<Item = &'a Pointer>, reserved_bytes
     let blank = Segment { library: POOL_LIBRARY.into(), ..Segment::default() };
     let mut runs: Vec<(Segment, Vec<(u64, u64)>)> = Vec::new();
     for pointer in live {
-        let (base, chunk) = (pointer.mapping_address.min(pointer.address), pointer.mapping_bytes.max(PAGE));
+        // The mapping is the chunk in which the scan met the allocation, which may not be its first.
+        let chunk = pointer.mapping_bytes.max(PAGE);
+        let base =
+            pointer.mapping_address - pointer.mapping_address.saturating_sub(pointer.address).next_multiple_of(chunk);
         let end = base + (pointer.address + pointer.size_bytes - base).next_multiple_of(chunk);
         if runs.last().is_none_or(|(run, _)| run.address + run.size_bytes < base) {
             runs.push((Segment { address: base, page_bytes: Some(chunk), ..blank.clone() }, Vec::new()));
@@ -132,5 +155,6 @@ mod tests {
         };
         assert_eq!(cached(&live), (1120 - 64) * MIB);
         assert_eq!(cached(&[live[0], crossing]), (1120 - 96) * MIB);
+        assert_eq!(cached(&[live[0], Pointer { mapping_address: 0x348000000, ..crossing }]), (1120 - 96) * MIB);
     }
 }

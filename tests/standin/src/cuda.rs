@@ -259,7 +259,8 @@ extern "C" fn cuPointerGetAttributes(count: u32, names: *const u32, places: *con
             17 => one.pool as u64,
             18 if one.pool == 0 => one.bytes.next_multiple_of(PAGE),
             18 => CHUNK,
-            19 => address / CHUNK * CHUNK,
+            19 if one.pool == 0 => *address,
+            19 => at / CHUNK * CHUNK,
             _ => 0,
         });
         // SAFETY: the memory type and the ordinal are ints, and the other attributes are 64 bits wide.

@@ -49,7 +49,7 @@ class CuPy(Adapter):
             )
             memory, dtype = memory.mem, dtype.name
         else:
-            memory, own, shape, dtype = array.mem, 0, (), ""
+            memory, own, shape, dtype = array.mem, array.mem.size, (array.mem.size,), "uint8"
         found = _native.allocation(memory.ptr) if memory.size else None
         return found and Buffer(self.name, found[0], memory.ptr, memory.size, own, shape, dtype), []
 

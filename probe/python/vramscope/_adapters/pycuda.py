@@ -100,12 +100,17 @@ class PyCuda(Adapter):
 
     def describe(self, array: Any) -> Account:
         fields = {} if type(array) is self.module.DeviceAllocation else object.__getattribute__(array, "__dict__")
-        owner = fields.get("gpudata", array)
+        owner, viewed = fields.get("gpudata", array), fields.get("base")
+        # A slice has only a number for a pointer.
+        while type(viewed) is type(array):
+            owner, viewed = viewed.gpudata, viewed.base
         made = self.made.get(int(owner)) if type(owner) is self.module.DeviceAllocation else None
         # After `free()` an owner still tells its old address, where another's buffer may be by now.
         if made is None or made.owner() is not owner:
             return None, []
-        own, shape, dtype = (fields["nbytes"], fields["shape"], fields["dtype"].name) if fields else (0, (), "")
+        own, shape, dtype = (
+            (fields["nbytes"], fields["shape"], fields["dtype"].name) if fields else (made.size, (made.size,), "uint8")
+        )
         return Buffer(self.name, made.ordinal, int(owner), made.size, own, shape, dtype), []
 
     def free_orphans(self, addresses: list[int]) -> None:

@@ -6,10 +6,11 @@ Most of `torch.cuda` initialises CUDA when called, so this goes to `torch._C`, a
 from __future__ import annotations
 
 import gc
+import sys
 import weakref
 from typing import Any
 
-from .base import FREE, IN_USE, PENDING, Account, Adapter, Conditions, Segment, Usage, is_dead
+from .base import FREE, IN_USE, PENDING, Account, Adapter, Conditions, Segment, Usage, imported, is_dead
 
 _MIB = 2**20
 # The pages in which an expandable segment is mapped, and so returned.
@@ -31,6 +32,7 @@ class PyTorch(Adapter):
     def __init__(self) -> None:
         # The graphs and MemPools that own each private pool. None where that could not be told.
         self.pool_owners: dict[PoolId, list[weakref.ref[Any]] | None] = {}
+        self.has_stacks = False
 
     def uses(self, ordinal: int) -> bool:
         return bool(self.module.cuda.is_initialized() and self.module._C._cuda_hasPrimaryContext(ordinal))
@@ -52,15 +54,22 @@ class PyTorch(Adapter):
         dead = sum(is_dead(owner) for owners in self.pool_owners.values() for owner in owners or ())
         return Usage(self.name, reserved, in_use, split, counts["allocated"] + counts["freed"] + dead)
 
+    def can_snapshot(self, insist: bool) -> bool:
+        """Once the user records history, a snapshot names every block's stack, which can take seconds.
+
+        It then also imports `torch._inductor`. From this thread, that breaks the program's own import of it.
+        """
+        self.has_stacks |= bool(getattr(self.module._C, "_cuda_isHistoryEnabled", bool)())
+        if not self.has_stacks:
+            return True
+        needed = ["torch._inductor", *filter(sys.modules.__contains__, ["torch._inductor.codecache"])]
+        return insist and all(map(imported, needed))
+
     def segments(self, ordinal: int, insist: bool) -> list[Segment] | None:
-        snapshot = self.module.cuda.memory_snapshot
-        if "include_traces" in snapshot.__code__.co_varnames:
-            found = snapshot(include_traces=False)
-        elif insist or not getattr(self.module._C, "_cuda_isHistoryEnabled", bool)():
-            found = snapshot()
-        else:
-            # It would copy the user's whole trace, holding the interpreter for seconds.
+        if not self.can_snapshot(insist):
             return None
+        snapshot = self.module.cuda.memory_snapshot
+        found = snapshot(include_traces=False) if "include_traces" in snapshot.__code__.co_varnames else snapshot()
         pools = {tuple(segment.get("segment_pool_id", (0, 0))) for segment in found} - {(0, 0)}
         self.pool_owners = {pool: owners for pool, owners in self.pool_owners.items() if pool in pools}
         self.find_owners([pool for pool in pools if self.needs_owners(pool)])
@@ -111,6 +120,8 @@ class PyTorch(Adapter):
         conditions.graphs |= (thorough or self.is_async()) and self.has_graphs()
         if conditions.graphs and self.is_async():
             conditions.cache_doubts.append("Beside a CUDA graph, only what was freed before a synchronize is returned.")
+        if not self.is_async() and not self.can_snapshot(insist=True):
+            conditions.cache_doubts.append("PyTorch is recording history, so these steps cannot be sized exactly.")
         conditions.process_group |= torch.distributed.is_available() and torch.distributed.is_initialized()
         conditions.hidden_caches |= torch._cufft_get_plan_cache_size(ordinal) > 0 if thorough else False
         conditions.workspace_sizes += _WORKSPACE_SIZES

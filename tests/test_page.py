@@ -1,0 +1,213 @@
+"""The page, in real Chromium: what it draws, and what its buttons do."""
+
+import io
+import os
+import re
+import shutil
+
+import pytest
+from harness import MIB, until
+from PIL import Image
+from playwright.sync_api import expect, sync_playwright
+
+IN_USE, CACHED, STRANDED, UNCLAIMED = (0x2B, 0x7F, 0xD0), (0x4C, 0xC9, 0xA6), (0xE6, 0x9F, 0x00), (0xCC, 0x79, 0xA7)
+CONTEXT = (0x98, 0xA2, 0xB3)
+POOLED = "import raw_cuda as cuda; cuda.start(); cuda.allocate(200); cuda.churn(cuda.pool(), 16, -1008)"
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which(os.environ.get("CHROMIUM", "chromium")))
+
+
+@pytest.fixture
+def page(browser):
+    """A page that must raise no error, and ask nothing of another host."""
+    context, faults = browser.new_context(viewport={"width": 1280, "height": 900}, device_scale_factor=2), []
+    page = context.new_page()
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("request", lambda request: request.url.startswith("http://127.0.0.1:") or faults.append(request.url))
+    yield page
+    context.close()
+    assert faults == []
+
+
+def shares(canvas, column=None):
+    """The share of each colour in a canvas, or in its column at that share of the width."""
+    image = Image.open(io.BytesIO(canvas.screenshot())).convert("RGB")
+    if column is not None:
+        image = image.crop((x := int(column * image.width), 0, x + 1, image.height))
+    return {colour: count / (image.width * image.height) for count, colour in image.getcolors(2**24)}
+
+
+def open_process(page, server, name):
+    page.goto(server.link)
+    page.get_by_role("row").get_by_role("link", name=name).click()
+
+
+def demo(page, lab, seconds=31):
+    """The built-in recording's first notebook, paused where it is stuck."""
+    page.goto(lab.serve().link)
+    page.get_by_role("button", name="Pause").click()
+    page.get_by_label("Moment").fill(str(seconds))
+    page.get_by_role("row").get_by_role("link", name="finetune.ipynb").click()
+
+
+def test_the_ledger_is_drawn_to_scale_and_a_button_frees_what_it_says(standin, page):
+    script, server = standin.script(POOLED), standin.serve()
+    open_process(page, server, "puppet.py")
+    assert "token" not in page.url
+    expect(page.locator(".sentence")).to_have_text("Holds 1.7 GiB. 992 MiB can be freed without losing a variable.")
+    timeline = page.locator(".timeline canvas")
+    drawn = until(lambda: (seen := shares(timeline, 0.995)).get(CACHED) and seen)
+    assert drawn[CACHED] / drawn[CONTEXT] == pytest.approx(992 / 518, rel=0.05)
+    assert drawn[UNCLAIMED] / drawn[CONTEXT] == pytest.approx(200 / 518, rel=0.05)
+    assert timeline.evaluate("canvas => canvas.width / canvas.clientWidth") == 2
+    pool = page.locator(".pool", has_text="cuda pool")
+    expect(pool).to_contain_text("largest request that fits")
+    drawn = shares(pool.locator("canvas"))
+    assert drawn[CACHED] > 0.8
+    assert drawn[IN_USE] == pytest.approx(drawn[STRANDED], rel=0.05)
+
+    page.get_by_role("button", name="Empty cache 992 MiB").click()
+    expect(page.locator(".outcome")).to_contain_text("Freed 992 MiB by NVML's count")
+    assert standin.nvml(script.pid) == 750 * MIB
+    expect(page.locator(".mark.action")).to_have_text("Empty cache")
+    until(lambda: CACHED not in shares(timeline, 0.995) and CACHED not in shares(pool.locator("canvas")))
+
+
+def test_reset_asks_first_waits_visibly_and_can_be_cancelled(lab, page):
+    kernel = lab.kernel(JPY_SESSION_NAME="fit.ipynb")
+    kernel.run("import torch; model = torch.nn.Linear(2048, 2048, bias=False); rate = 3")
+    open_process(page, lab.serve(), "fit.ipynb")
+    reset, dialog = page.get_by_role("button", name="Reset 16 MiB"), page.get_by_role("dialog")
+    reset.click()
+    expect(dialog.locator(".losses")).to_have_text("16 MiBmodel")
+    page.keyboard.press("Escape")
+    with kernel.busy():
+        reset.click()
+        dialog.get_by_role("button", name="Reset").click()
+        page.locator(".waiting", has_text="waits for the running cell").get_by_role("button", name="Cancel").click()
+        expect(page.locator(".outcome")).to_contain_text("Cancelled")
+    with kernel.busy(before="model.weight.sum();"):
+        reset.click()
+        dialog.get_by_role("button", name="Reset").click()
+        expect(page.locator(".waiting")).to_be_visible()
+    expect(page.locator(".outcome")).to_contain_text("Freed 16 MiB")
+    assert kernel.value("['model' in globals(), rate]") == [False, 3]
+
+
+def test_holders_follow_the_cells_can_be_dropped_and_their_names_stay_text(lab, page):
+    name = "<img src=x onerror=throw(1)>"
+    kernel = lab.kernel(JPY_SESSION_NAME=name)
+    open_process(page, lab.serve(), name)
+    kernel.run(f"import numpy; table = {{{name!r}: numpy.ones(2**21), 'b': numpy.ones(2**20)}}")
+    kernel.run("(lambda batch: 1 / 0)(numpy.ones(2**20))", may_fail=True)
+    expect(page.locator(".sentence")).to_contain_text("8 MiB can be freed")
+    expect(page.locator(".mark.error")).to_have_text("ZeroDivisionError")
+    page.locator(".pick", has_text=f"table['{name}']").press("Enter")
+    expect(page.locator(".part")).to_have_text([f"16 MiB['{name}']", "8 MiB['b']"])
+    page.get_by_role("button", name="Drop table").click()
+    page.get_by_role("dialog").get_by_role("button", name="Drop").click()
+    expect(page.locator(".outcome")).to_contain_text("last traceback → <lambda>() → batch")
+    expect(page.locator(".pick", has_text="table")).to_have_count(0)
+    assert page.locator("img").count() == 0
+
+
+def test_a_process_with_no_probe_says_how_to_get_one_and_can_be_killed(standin, page):
+    script = standin.script(POOLED, probe=False)
+    open_process(page, standin.serve(), "puppet.py")
+    expect(page.locator(".notice")).to_contain_text("vramscope run")
+    expect(page.locator(".legend dd")).to_have_text(["unknown"] * 5)
+    page.get_by_role("button", name="Kill 1.7 GiB").click()
+    page.get_by_role("dialog").get_by_role("button", name="Kill").click()
+    expect(page.locator(".outcome")).to_contain_text("Freed 1.7 GiB")
+    expect(page.locator(".sentence")).to_contain_text("has exited")
+    assert script.process.wait() < 0
+
+
+def test_the_table_sorts_and_groups_ranks(standin, page):
+    standin.script(POOLED)
+    for rank in "01":
+        standin.script("import raw_cuda; raw_cuda.start()", RANK=rank, CUDA_VISIBLE_DEVICES=rank)
+    page.goto(standin.serve("--read-only").link)
+    expect(page.locator(".device")).to_have_count(2)
+    about = page.locator("td.name small")
+    expect(about).to_have_text([re.compile(pattern) for pattern in (r"\d$", "2 workers", "rank 0", "rank 1")])
+    page.get_by_role("button", name="Memory").click()
+    expect(about.first).to_contain_text("2 workers")
+    page.locator(".slices a").first.click()
+    expect(page.get_by_role("button", name="Kill")).to_be_disabled()
+
+
+def test_it_reconnects_by_itself_and_asks_for_a_token_that_it_lacks(standin, page):
+    script, first = standin.script(POOLED), standin.serve(VRAMSCOPE_TOKEN="a&b#c")
+    page.goto(first.url)
+    page.get_by_label("Token").fill(first.link)
+    page.keyboard.press("Enter")
+    page.get_by_role("row").get_by_role("link").click()
+    first.process.kill()
+    expect(page.locator(".status")).to_have_text("Reconnecting")
+    script.run("cuda.allocate(1024)")
+    standin.serve(port=first.port, VRAMSCOPE_TOKEN="a&b#c")
+    expect(page.locator(".sentence")).to_contain_text("Holds 2.7 GiB")
+
+
+def test_with_no_gpu_it_says_so_and_replays_a_labelled_recording(no_gpu, page):
+    page.goto(no_gpu.serve().link)
+    expect(page.get_by_label("Recording")).to_contain_text(re.compile("NVIDIA H.00.*This machine has no GPU"))
+    expect(page.get_by_role("row")).to_have_count(4)
+    page.get_by_role("link", name="Show this machine").click()
+    expect(page.locator(".notice")).to_contain_text("Install the driver")
+    expect(page.locator(".empty")).to_contain_text("Nothing holds GPU memory")
+
+
+def test_a_holder_lights_its_blocks_and_a_block_names_its_holder(no_gpu, page):
+    demo(page, no_gpu)
+    canvas = page.locator(".pool canvas").first
+    whole = until(lambda: shares(canvas).get(IN_USE))
+    page.locator(".pick", has_text="Out[4]").click()
+    lit = until(lambda: (seen := shares(canvas).get(IN_USE, 0)) < whole / 4 and seen)
+    assert lit > 0.03
+    image = Image.open(io.BytesIO(canvas.screenshot())).convert("RGB")
+    rows = [y for y in range(image.height) if image.getpixel((40, y)) == IN_USE]
+    canvas.hover(position={"x": 20, "y": rows[len(rows) // 2] / 2})
+    expect(page.locator(".tooltip")).to_contain_text("In use3.0 GiBOut[4]")
+    page.mouse.wheel(0, -120)
+    canvas.press("ArrowDown")
+    before = canvas.screenshot()
+    canvas.press("0")
+    until(lambda: canvas.screenshot() != before)
+
+
+def test_a_link_keeps_the_view_and_the_timeline_zooms_and_pans(no_gpu, page):
+    demo(page, no_gpu)
+    timeline = page.locator(".timeline canvas")
+    timeline.hover(position={"x": 400, "y": 100})
+    expect(page.locator(".tooltip")).to_contain_text("Stranded")
+    page.mouse.wheel(0, -120)
+    page.wait_for_url(re.compile("span="))
+    zoomed = page.url
+    timeline.press("ArrowRight")
+    page.wait_for_url(lambda url: url != zoomed)
+    ticks, sentence = page.locator(".times").inner_text(), page.locator(".sentence").inner_text()
+    page.reload()
+    expect(page.locator(".sentence")).to_have_text(sentence, use_inner_text=True)
+    expect(page.locator(".times")).to_have_text(ticks, use_inner_text=True)
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_both_views_fit_in_250_pixels_in_either_theme(no_gpu, page, scheme):
+    page.emulate_media(color_scheme=scheme)
+    page.set_viewport_size({"width": 250, "height": 800})
+    demo(page, no_gpu)
+    page.locator(".pick").first.click()
+    for _ in ("process", "host"):
+        assert page.evaluate("document.documentElement.scrollWidth") == 250
+        background = Image.open(io.BytesIO(page.screenshot())).convert("L").getpixel((2, 400))
+        assert (background < 128) == (scheme == "dark")
+        page.locator(".brand").click()
+        expect(page.locator(".device")).to_be_visible()

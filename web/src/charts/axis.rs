@@ -1,0 +1,44 @@
+//! Round numbers for the axes.
+
+use vramscope_model::Time;
+
+/// The height of a size axis that holds `peak`, and the step between its lines.
+pub fn size_axis(peak: u64) -> (u64, u64) {
+    let peak = (peak + peak / 25).max(4 << 20);
+    let step = peak.div_ceil(5).next_power_of_two();
+    (peak.next_multiple_of(step / 2), step)
+}
+
+/// Round times from `start` to `end`, at most about `most` of them. `offset` is the time zone's, in seconds.
+pub fn time_ticks(start: Time, end: Time, most: f64, offset: f64) -> (f64, Vec<Time>) {
+    const STEPS: [f64; 15] = [1., 2., 5., 10., 15., 30., 60., 120., 300., 600., 1800., 3600., 10800., 21600., 86400.];
+    let least = (end - start) / most;
+    let step = STEPS.into_iter().find(|step| *step >= least).unwrap_or((least / 86400.0).ceil() * 86400.0);
+    let first = ((start + offset) / step).ceil() * step - offset;
+    (step, (0..).map(|count| first + f64::from(count) * step).take_while(|time| *time <= end).collect())
+}
+
+pub fn zone_offset() -> f64 {
+    -60.0 * js_sys::Date::new_0().get_timezone_offset()
+}
+
+/// The local time, as exactly as `step` seconds call for.
+pub fn clock(time: Time, step: f64) -> String {
+    let date = js_sys::Date::new(&(time * 1000.0).into());
+    match step {
+        ..60.0 => format!("{:02}:{:02}:{:02}", date.get_hours(), date.get_minutes(), date.get_seconds()),
+        ..86400.0 => format!("{:02}:{:02}", date.get_hours(), date.get_minutes()),
+        _ => format!("{:02}-{:02}", date.get_month() + 1, date.get_date()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn axes_are_round() {
+        assert_eq!(size_axis(37 << 30), (40 << 30, 8 << 30));
+        assert_eq!(time_ticks(95.0, 215.0, 5.0, 0.0), (30.0, vec![120.0, 150.0, 180.0, 210.0]));
+    }
+}

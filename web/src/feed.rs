@@ -1,0 +1,152 @@
+//! Keeps the WebSocket open, reconnecting by itself, and puts its records into the store.
+
+use futures::{
+    StreamExt,
+    future::{AbortHandle, Abortable},
+};
+use gloo_net::websocket::{Message, futures::WebSocket};
+use gloo_timers::future::sleep;
+use leptos::{prelude::*, task::spawn_local};
+use vramscope_model::{
+    event::Events,
+    host::Devices,
+    record::Record,
+    timeline::{History, Point},
+    world::World,
+};
+
+use crate::{
+    api,
+    route::Source,
+    store::{Link, Store, TICK, change},
+};
+
+const RETRY: std::time::Duration = std::time::Duration::from_secs(1);
+/// The server sends something every second. After this many in silence, a tunnel has probably died without closing.
+const SILENCE_SECONDS: f64 = 10.0;
+
+fn browser_seconds() -> f64 {
+    js_sys::Date::now() / 1000.0
+}
+
+pub fn follow(store: Store) {
+    let is_demo = Memo::new(move |_| store.route.read().source == Some(Source::Demo));
+    let (heard, restart) = (StoredValue::new(browser_seconds()), Trigger::new());
+    Effect::new(move |last: Option<(AbortHandle, bool)>| {
+        restart.track();
+        store.token.track();
+        let (is_demo, (handle, registration)) = (is_demo.get(), AbortHandle::new_pair());
+        last.iter().for_each(|(handle, _)| handle.abort());
+        if last.is_some_and(|(_, was_demo)| was_demo != is_demo) {
+            store.link.set(Link::Loading);
+            store.world.set(World::default());
+        }
+        spawn_local(async move { _ = Abortable::new(stay_connected(store, is_demo, heard), registration).await });
+        (handle, is_demo)
+    });
+
+    let tick = move || match (store.link.get_untracked(), browser_seconds() - heard.get_value()) {
+        (Link::Live, silence) if silence > SILENCE_SECONDS => {
+            lose(store, Link::Disconnected);
+            restart.notify();
+        }
+        (Link::Live, silence) => store.now.set(store.world.read_untracked().time + silence),
+        (Link::Replay, _) => store.player.advance(store, TICK.as_secs_f64()),
+        _ => {}
+    };
+    set_interval(tick, TICK);
+
+    let process = Memo::new(move |_| store.route.read().process);
+    Effect::new(move || {
+        let query = process.get().map_or(String::new(), |id| format!("?process={id}"));
+        if store.link.get() == Link::Live {
+            spawn_local(catch_up(store, query));
+        }
+    });
+}
+
+async fn stay_connected(store: Store, is_demo: bool, heard: StoredValue<f64>) {
+    loop {
+        if listen(store, is_demo, heard).await.is_some() {
+            return;
+        }
+        // A WebSocket does not tell why it was refused.
+        let is_locked = api::get::<Devices>(store, "devices").await.is_err_and(|problem| problem.status == 401);
+        lose(store, if is_locked { Link::Locked } else { Link::Disconnected });
+        sleep(RETRY).await;
+    }
+}
+
+/// What was not seen is a gap in the timelines, and not a flat line.
+fn lose(store: Store, link: Link) {
+    if store.link.get_untracked() == Link::Live {
+        let unknown = Point::total(store.now.get_untracked(), None);
+        store.world.write().timelines.values_mut().for_each(|timeline| timeline.push(unknown));
+    }
+    change(store.link, link);
+}
+
+/// Returns `None` when the connection is lost, and `Some` when a recording has come whole.
+async fn listen(store: Store, is_demo: bool, heard: StoredValue<f64>) -> Option<()> {
+    let token = js_sys::encode_uri_component(&store.token.read_untracked());
+    let path = format!("api/v1/stream?demo={is_demo}&token={token}");
+    let url = web_sys::Url::new_with_base(&path, &window().location().href().ok()?).ok()?.href();
+    let mut socket = WebSocket::open(&url.replacen("http", "ws", 1)).ok()?;
+    let mut next = async || match socket.next().await? {
+        Ok(Message::Text(text)) => Some(serde_json::from_str(&text).unwrap_or(Record::Other)),
+        _ => None,
+    };
+    let Record::Hello(hello) = next().await? else { return None };
+    if hello.recording.is_some() {
+        let mut records = vec![Record::Hello(hello)];
+        while let Some(record) = Some(next().await?).filter(|record| !matches!(record, Record::End)) {
+            records.push(record);
+        }
+        store.player.load(store, records, is_demo);
+        return Some(());
+    }
+    let mut hello = Some(hello);
+    loop {
+        let record = next().await?;
+        heard.set_value(browser_seconds());
+        store.world.update(|world| {
+            // Starting from nothing gives every timeline a fresh point.
+            if let Some(hello) = hello.take() {
+                (world.hello, world.devices, world.processes) = (hello, Vec::new(), Default::default());
+            }
+            world.apply(record);
+            store.now.set(world.time);
+        });
+        if store.link.get_untracked() != Link::Live {
+            begin(store);
+        }
+    }
+}
+
+/// A machine with no GPU and no probe has nothing to show, so it gets the recording.
+fn begin(store: Store) {
+    let is_bare = store.world.with_untracked(|world| {
+        let notice = &world.hello.notice;
+        store.player.notice.set(notice.clone());
+        notice.is_some() && world.processes.is_empty()
+    });
+    match is_bare && store.route.read_untracked().source.is_none() {
+        true => store.route.write().source = Some(Source::Demo),
+        false => store.link.set(Link::Live),
+    }
+}
+
+/// Fetches what happened before this page was listening.
+async fn catch_up(store: Store, query: String) {
+    let history = api::get::<History>(store, &format!("history{query}")).await;
+    let events = api::get::<Events>(store, &format!("events{query}")).await;
+    if let (Ok(history), Ok(events), Link::Live) = (history, events, store.link.get_untracked()) {
+        store.world.update(|world| {
+            history
+                .series
+                .into_iter()
+                .for_each(|series| world.timelines.entry(series.subject).or_default().merge(series.points));
+            events.events.into_iter().for_each(|event| world.apply(Record::Event(event)));
+        });
+    }
+}

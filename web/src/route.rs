@@ -1,0 +1,74 @@
+//! The view, kept in the address's fragment so that a link brings it back.
+
+use vramscope_model::{
+    Time,
+    host::{DeviceRef, ProcessId},
+};
+use web_sys::UrlSearchParams;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Source {
+    Live,
+    /// The recording that is built in.
+    Demo,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Route {
+    /// Unset, it is live unless the machine has nothing to show.
+    pub source: Option<Source>,
+    pub process: Option<ProcessId>,
+    pub device: Option<DeviceRef>,
+    pub holder: Option<String>,
+    /// The seconds that timelines show, and where they end. Unset, they fit the data and follow the present.
+    pub span: Option<f64>,
+    pub end: Option<Time>,
+    /// A column's key, after a minus for the reverse order.
+    pub sort: Option<String>,
+    /// The moment at which a replay is paused.
+    pub at: Option<Time>,
+}
+
+pub fn fragment() -> Option<UrlSearchParams> {
+    UrlSearchParams::new_with_str(leptos::prelude::window().location().hash().ok()?.trim_start_matches('#')).ok()
+}
+
+impl Route {
+    pub fn current() -> Self {
+        let fields = fragment();
+        let field = |name| fields.as_ref()?.get(name);
+        let number = |name| field(name)?.parse().ok().filter(|number: &f64| number.is_finite() && *number > 0.0);
+        Self {
+            source: field("source").map(|name| if name == "demo" { Source::Demo } else { Source::Live }),
+            process: field("process").and_then(|id| id.parse().ok()),
+            device: field("device").and_then(|device| device.parse().ok()),
+            holder: field("holder"),
+            span: number("span"),
+            end: number("end"),
+            sort: field("sort"),
+            at: number("at"),
+        }
+    }
+
+    pub fn href(&self) -> String {
+        let seconds = |value: Option<f64>| value.map(|value| format!("{value:.1}"));
+        let fields = [
+            ("source", self.source.map(|source| if source == Source::Demo { "demo" } else { "live" }.into())),
+            ("process", self.process.map(|id| id.to_string())),
+            ("device", self.device.as_ref().map(ToString::to_string)),
+            ("holder", self.holder.clone()),
+            ("span", seconds(self.span)),
+            ("end", seconds(self.end)),
+            ("sort", self.sort.clone()),
+            ("at", seconds(self.at)),
+        ];
+        let pair =
+            |(name, value): (&str, Option<String>)| Some(format!("{name}={}", js_sys::encode_uri_component(&value?)));
+        format!("#{}", fields.into_iter().filter_map(pair).collect::<Vec<_>>().join("&"))
+    }
+
+    /// The same source and moment, showing `process`, or the host.
+    pub fn to(&self, process: Option<ProcessId>) -> Self {
+        Self { source: self.source, at: self.at, sort: self.sort.clone(), process, ..Self::default() }
+    }
+}

@@ -1,0 +1,110 @@
+//! The state that every view shares.
+
+use std::time::Duration;
+
+use leptos::{ev, prelude::*};
+use vramscope_model::{Time, world::World};
+use wasm_bindgen::JsValue;
+
+use crate::{
+    replay::Player,
+    route::{self, Route},
+};
+
+/// How often the charts move on while no record comes.
+pub const TICK: Duration = Duration::from_millis(200);
+const TOKEN_KEY: &str = "vramscope-token";
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Link {
+    Loading,
+    Live,
+    Replay,
+    Disconnected,
+    /// The token is missing or wrong.
+    Locked,
+}
+
+#[derive(Clone, Copy)]
+pub struct Store {
+    pub world: RwSignal<World>,
+    /// On the server's clock, or the recording's.
+    pub now: RwSignal<Time>,
+    pub link: RwSignal<Link>,
+    pub route: RwSignal<Route>,
+    pub token: RwSignal<String>,
+    pub player: Player,
+    /// The page's width and the screen's density. Canvases are drawn again when it changes.
+    pub screen: RwSignal<(f64, f64)>,
+}
+
+pub fn store() -> Store {
+    expect_context()
+}
+
+pub fn remembered(key: &str) -> Option<String> {
+    window().local_storage().ok()??.get_item(key).ok()?
+}
+
+pub fn remember(key: &str, value: &str) {
+    let _ = window().local_storage().ok().flatten().map(|storage| storage.set_item(key, value));
+}
+
+/// Sets a signal only to a new value, so that nothing is drawn again for the same one.
+pub fn change<T: PartialEq + Send + Sync + 'static>(signal: RwSignal<T>, value: T) {
+    signal.maybe_update(|old| (*old != value).then(|| *old = value).is_some());
+}
+
+impl Store {
+    pub fn new() -> Self {
+        let store = Self {
+            world: RwSignal::default(),
+            now: RwSignal::default(),
+            link: RwSignal::new(Link::Loading),
+            route: RwSignal::default(),
+            token: RwSignal::new(remembered(TOKEN_KEY).unwrap_or_default()),
+            player: Player::default(),
+            screen: RwSignal::default(),
+        };
+        store.read_address();
+        window_event_listener(ev::hashchange, move |_| store.read_address());
+        // A browser limits how often the address may change, and a drag changes the route at every frame.
+        set_interval(move || store.write_address(), 2 * TICK);
+        let measure = move || {
+            let width = document().body().map_or(0, |body| body.client_width());
+            change(store.screen, (width.into(), window().device_pixel_ratio()));
+        };
+        measure();
+        set_interval(measure, TICK);
+        store
+    }
+
+    fn read_address(self) {
+        if let Some(token) = route::fragment().and_then(|fields| fields.get("token")) {
+            self.sign_in(&token);
+        }
+        change(self.route, Route::current());
+        // This also takes the token out, so that a copied link does not carry it.
+        self.write_address();
+    }
+
+    fn write_address(self) {
+        let (href, shown) = (self.route.read_untracked().href(), window().location().hash().unwrap_or_default());
+        if href.trim_start_matches('#') != shown.trim_start_matches('#') {
+            let _ =
+                window().history().and_then(|history| history.replace_state_with_url(&JsValue::NULL, "", Some(&href)));
+        }
+    }
+
+    /// Takes a token, or the whole link that `vramscope serve` printed.
+    pub fn sign_in(self, typed: &str) {
+        let from_link = typed.split_once("#token=").and_then(|(_, token)| js_sys::decode_uri_component(token).ok());
+        let token = from_link.map_or(typed.into(), String::from).trim().to_owned();
+        remember(TOKEN_KEY, &token);
+        self.token.set(token);
+    }
+
+    pub fn href(self, process: Option<vramscope_model::host::ProcessId>) -> String {
+        self.route.read().to(process).href()
+    }
+}

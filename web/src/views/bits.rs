@@ -1,0 +1,60 @@
+//! Small pieces that several views use.
+
+use leptos::prelude::*;
+use vramscope_model::{
+    Time,
+    host::Process,
+    ledger::Row,
+    text::{duration, size},
+};
+
+use crate::charts::{WHOLE, colour, css};
+
+/// Text in which `backticks` mark code. All of it stays text.
+pub fn prose(text: &str) -> impl IntoView + use<> {
+    let piece = |(at, piece): (usize, &str)| match at % 2 {
+        0 => piece.to_owned().into_any(),
+        _ => view! { <code>{piece.to_owned()}</code> }.into_any(),
+    };
+    text.split('`').enumerate().map(piece).collect_view()
+}
+
+/// What a view says when it has nothing to show, and what to do about it.
+#[component]
+pub fn Empty(
+    #[prop(into)] title: String,
+    #[prop(into)] text: String,
+    #[prop(optional)] children: Option<Children>,
+) -> impl IntoView {
+    view! {
+        <div class="empty">
+            <h3>{title}</h3>
+            <p>{prose(&text)}</p>
+            {children.map(|children| children())}
+        </div>
+    }
+}
+
+/// A process's ledger rows side by side, or its total where they are unknown.
+pub fn ledger_bar(process: &Process) -> impl IntoView + use<> {
+    let known =
+        Row::ALL.into_iter().filter_map(|row| Some((row.label(), colour(row), process.sum(|ledger| ledger.row(row))?)));
+    let mut pieces: Vec<_> = known.filter(|piece| piece.2 > 0).collect();
+    if pieces.is_empty() {
+        pieces.extend(
+            process.sum(|ledger| ledger.total_bytes).filter(|bytes| *bytes > 0).map(|bytes| ("Total", WHOLE, bytes)),
+        );
+    }
+    let piece = |(label, colour, bytes)| {
+        view! { <i title=format!("{label}: {}", size(bytes)) style=format!("flex-grow:{bytes};background:{}", css(colour)) /> }
+    };
+    view! { <span class="bar">{pieces.into_iter().map(piece).collect_view()}</span> }
+}
+
+pub fn activity(process: &Process, now: Time) -> String {
+    match (process.cell_running, process.idle_since) {
+        (Some(true), _) => "Running a cell".into(),
+        (_, Some(since)) => format!("Idle {}", duration(now - since)),
+        _ => "Active".into(),
+    }
+}

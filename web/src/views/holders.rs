@@ -1,0 +1,147 @@
+//! The holders as a tree. Selecting one opens it, and lights up its blocks on the map.
+
+use leptos::prelude::*;
+use vramscope_model::{
+    action::ActionKind,
+    holder::{Holder, Part},
+    text::{change, count, duration, size},
+};
+
+use super::{
+    actions::Actions,
+    bits::{Empty, prose},
+};
+use crate::store::{Link, store};
+
+/// Holders that are listed at first, and added by each "Show more".
+const PAGE: usize = 8;
+
+#[component]
+pub fn HolderTree(actions: Actions) -> impl IntoView {
+    let (store, subject) = (store(), actions.subject);
+    let limit = RwSignal::new(PAGE);
+    let selected = Memo::new(move |_| store.route.read().holder.clone());
+    let shown = Memo::new(move |_| {
+        let found = subject.holders.get().unwrap_or_default();
+        let wanted =
+            |(at, holder): &(usize, &Holder)| *at < limit.get() || selected.read().as_ref() == Some(&holder.id);
+        found.holders.iter().enumerate().filter(wanted).map(|(_, holder)| holder.id.clone()).collect::<Vec<_>>()
+    });
+    let hidden = move || {
+        subject.holders.read().as_ref().map_or(0, |found| found.holders.len().saturating_sub(shown.read().len()))
+    };
+    let is_live = move || store.link.get() == Link::Live;
+    let age = move || match (subject.is_searching.get(), subject.holders.get()) {
+        (true, _) => "Searching…".into(),
+        (_, Some(found)) if store.now.get() - found.time >= 5.0 => {
+            format!("As of {} ago", duration(store.now.get() - found.time))
+        }
+        _ => String::new(),
+    };
+    let trouble = move || {
+        let incomplete = || Some(format!("The search stopped short. {}", subject.holders.get()?.incomplete.as_ref()?));
+        let text = subject.search_error.get().map(|problem| problem.detail).or_else(incomplete)?;
+        Some(view! { <p class="notice warning">{prose(&text)}</p> })
+    };
+    let nothing = move || match subject.holders.get() {
+        Some(found) if found.holders.is_empty() => {
+            Some(view! { <Empty title="Nothing is in use" text="No tensor or array is alive on this device." /> })
+        }
+        None if !is_live() => Some(
+            view! { <Empty title="No holders at this moment" text="`vramscope record --holders` records them after each cell." /> },
+        ),
+        _ => None,
+    };
+    view! {
+        <section class="card holders">
+            <header>
+                <h2>"Holders"</h2>
+                <small>{age}</small>
+                <Show when=is_live><button on:click=move |_| subject.search.notify()>"Search again"</button></Show>
+            </header>
+            {trouble}
+            {nothing}
+            <ul><For each=move || shown.get() key=Clone::clone children=move |id| view! { <HolderRow actions id selected /> } /></ul>
+            <Show when=move || hidden() != 0>
+                <button class="link" on:click=move |_| *limit.write() += 4 * PAGE>{move || format!("Show more ({})", hidden())}</button>
+            </Show>
+        </section>
+    }
+}
+
+#[component]
+fn HolderRow(actions: Actions, id: String, selected: Memo<Option<String>>) -> impl IntoView {
+    let (store, subject, id) = (store(), actions.subject, StoredValue::new(id));
+    let holder = Memo::new(move |_| {
+        let found = subject.holders.get().unwrap_or_default();
+        found.holders.iter().find(|holder| holder.id == *id.read_value()).cloned().unwrap_or_default()
+    });
+    let is_open = move || selected.read().as_ref() == Some(&id.read_value());
+    let toggle = move |_| store.route.write().holder = (!is_open()).then(|| id.get_value());
+    let share = move || {
+        let in_use = subject.holders.read().as_ref().map_or(0, |found| found.in_use_bytes).max(1);
+        format!("{:.1}%", 100.0 * holder.read().retained_bytes as f64 / in_use as f64)
+    };
+    let asides = move || {
+        let Holder { retained_bytes, reachable_bytes, growth_bytes, .. } = *holder.read();
+        let shared = (reachable_bytes > retained_bytes && retained_bytes == 0)
+            .then(|| format!("shares {}", size(reachable_bytes)));
+        let growth = growth_bytes.filter(|bytes| *bytes != 0 && bytes.unsigned_abs() != retained_bytes).map(change);
+        shared.into_iter().chain(growth).map(|text| view! { <span class="tag">{text}</span> }).collect_view()
+    };
+    let button = move |action: ActionKind, applies: fn(&Holder) -> bool| {
+        let label = move || format!("{} {}", action.label(), holder.read().name);
+        let press = move |_| actions.press(action, vec![id.get_value()]);
+        view! { <button class:absent=move || !applies(&holder.read()) aria-label=label title=action.summary() disabled=move || actions.is_blocked() on:click=press>{action.label()}</button> }
+    };
+    view! {
+        <li class:open=is_open>
+            <div class="line">
+                <button class="pick" aria-expanded=move || is_open().to_string() on:click=toggle>
+                    <b>{move || size(holder.read().retained_bytes)}</b>
+                    <span class="what"><span><code>{move || holder.read().path.clone()}</code>{asides}</span><i style:width=share /></span>
+                </button>
+                <div class="ways">
+                    {subject.device.map(|_| button(ActionKind::Offload, |holder| holder.offloadable))}
+                    {button(ActionKind::Drop, |holder| holder.droppable)}
+                </div>
+            </div>
+            {move || is_open().then(|| details(holder.get()))}
+        </li>
+    }
+}
+
+fn details(holder: Holder) -> impl IntoView {
+    let shapes: Vec<_> = holder.shapes.iter().map(ToString::to_string).collect();
+    let tensors =
+        (holder.tensor_count > 0).then(|| format!("{}: {}", count(holder.tensor_count, "tensor"), shapes.join(", ")));
+    view! {
+        <div class="details">
+            {holder.why.map(|why| view! { <p>{prose(&why)}</p> })}
+            {parts(holder.parts, &holder.name, true)}
+            {tensors.map(|text| view! { <p class="aside">{text}</p> })}
+            {holder.prevention.map(|line| view! { <p class="aside">"To prevent it: "<code>{line}</code></p> })}
+        </div>
+    }
+}
+
+/// Each part is shown from where its parent's path ends.
+fn parts(all: Vec<Part>, above: &str, is_top: bool) -> AnyView {
+    let part = |Part { path, size_bytes, count, parts: below }: Part| {
+        let own = path
+            .strip_prefix(above)
+            .filter(|rest| rest.starts_with([' ', '.', '[']))
+            .unwrap_or(&path)
+            .trim()
+            .to_owned();
+        let line = view! { <b>{size(size_bytes)}</b><code>{own}</code>{(count > 1).then(|| view! { <small>{format!("× {count}")}</small> })} };
+        match below.is_empty() {
+            true => view! { <div class="part">{line}</div> }.into_any(),
+            false => {
+                let is_open = is_top && below.len() <= 3;
+                view! { <details open=is_open><summary class="part">{line}</summary>{parts(below, &path, false)}</details> }.into_any()
+            }
+        }
+    };
+    view! { <div class="parts">{all.into_iter().map(part).collect_view()}</div> }.into_any()
+}

@@ -1,0 +1,109 @@
+//! The host: a card for each GPU, then the processes.
+
+use leptos::prelude::*;
+use vramscope_model::{
+    host::Device,
+    text::{maybe_size, size},
+    timeline::Subject,
+};
+
+use super::{
+    bits::{Empty, prose},
+    table::ProcessTable,
+};
+use crate::{
+    charts::{TimeControls, TimelineChart},
+    route::{Route, Source},
+    store::store,
+};
+
+/// Processes get shades of one hue in turn, so that none is taken for a ledger row.
+const SHADES: usize = 4;
+
+#[component]
+pub fn HostView() -> impl IntoView {
+    let store = store();
+    document().set_title("vramscope");
+    let indexes = Memo::new(move |_| store.world.read().devices.iter().map(|device| device.device).collect::<Vec<_>>());
+    let notice = Memo::new(move |_| store.world.read().hello.notice.clone());
+    let is_empty = Memo::new(move |_| store.world.read().processes.is_empty());
+    let demo = || Route { source: Some(Source::Demo), ..Route::default() }.href();
+    let nothing = || {
+        let text = "A process appears here when it takes GPU memory, or has a probe: `%load_ext vramscope` in a notebook, \
+                    or `vramscope run -- python train.py`.";
+        view! { <Empty title="Nothing holds GPU memory" text /> }
+    };
+    view! {
+        {move || notice.get().map(|notice| view! { <p class="notice">{prose(&notice)}" "<a href=demo()>"Watch a recording from a real GPU"</a></p> })}
+        <Show when=move || !indexes.read().is_empty()>
+            <div class="heading"><h2>"GPUs"</h2><TimeControls /></div>
+        </Show>
+        <div class="devices">
+            <For each=move || indexes.get() key=|index| *index children=|index| view! { <DeviceCard index /> } />
+        </div>
+        <div class="heading"><h2>"Processes"</h2></div>
+        <section class="card flush">
+            <Show when=move || !is_empty.get() fallback=nothing><ProcessTable /></Show>
+        </section>
+    }
+}
+
+#[component]
+fn DeviceCard(index: u32) -> impl IntoView {
+    let store = store();
+    let device = Memo::new(move |_| {
+        store.world.read().devices.iter().find(|one| one.device == index).cloned().unwrap_or_default()
+    });
+    let users = Memo::new(move |_| {
+        let world = store.world.read();
+        let on_it = world.processes.values().filter_map(|process| {
+            Some((
+                process.id,
+                process.name.clone(),
+                process.memory.iter().find(|ledger| ledger.device == index)?.known_bytes(),
+            ))
+        });
+        on_it.collect::<Vec<_>>()
+    });
+    let slices = move || {
+        let slice = |(at, (id, name, bytes)): (usize, (_, String, u64))| {
+            let title = format!("{name}: {}", size(bytes));
+            view! { <a class=format!("shade{}", at % SHADES) href=store.href(Some(id)) title=title style:flex-grow=bytes.to_string()><span>{name}</span></a> }
+        };
+        users.get().into_iter().enumerate().map(slice).collect_view()
+    };
+    let rest = move |class, label: &'static str, figure: fn(&Device) -> Option<u64>| {
+        let bytes = move || figure(&device.read());
+        view! { <i class=class title=move || format!("{label}: {}", maybe_size(bytes())) style:flex-grow=move || bytes().unwrap_or(0).to_string() /> }
+    };
+    let gauges = move || {
+        let Device { utilization_percent, temperature_celsius, power_watts, free_bytes, unattributed_bytes, .. } =
+            device.get();
+        let gauges = [
+            free_bytes.map(|bytes| format!("{} free", size(bytes))),
+            unattributed_bytes.map(|bytes| format!("{} unattributed", size(bytes))),
+            utilization_percent.map(|percent| format!("{percent}% busy")),
+            temperature_celsius.map(|degrees| format!("{degrees} °C")),
+            power_watts.map(|watts| format!("{watts} W")),
+        ];
+        gauges.into_iter().flatten().map(|text| view! { <span>{text}</span> }).collect_view()
+    };
+    view! {
+        <section class="card device">
+            <header>
+                <h3><span class="tag">{format!("GPU {index}")}</span>{move || device.read().name.clone()}</h3>
+                <p class="amount">
+                    <b>{move || maybe_size(device.read().used_bytes)}</b>
+                    {move || format!(" of {}", maybe_size(device.read().total_bytes))}
+                </p>
+            </header>
+            <div class="slices">
+                {slices}
+                {rest("unattributed", "Unattributed", |device| device.unattributed_bytes)}
+                {rest("free", "Free", |device| device.free_bytes)}
+            </div>
+            <p class="gauges">{gauges}</p>
+            <TimelineChart subject=Subject { process: None, device: Some(index) } label="The GPU's memory over time" />
+        </section>
+    }
+}

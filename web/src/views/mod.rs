@@ -1,0 +1,118 @@
+//! The page's frame, and one file for each view in it.
+
+mod actions;
+mod bits;
+mod holders;
+mod host;
+mod process;
+mod subject;
+mod table;
+
+use bits::Empty;
+use leptos::{html, prelude::*};
+use vramscope_model::text::duration;
+
+use crate::{
+    route::{Route, Source},
+    store::{Link, remember, remembered, store},
+};
+
+const THEME_KEY: &str = "vramscope-theme";
+
+#[component]
+pub fn Shell() -> impl IntoView {
+    let store = store();
+    let is_dark_system =
+        window().match_media("(prefers-color-scheme: dark)").ok().flatten().is_some_and(|query| query.matches());
+    let theme = RwSignal::new(remembered(THEME_KEY));
+    let switch_theme = move |_| {
+        let next = if theme.get().map_or(is_dark_system, |theme| theme == "dark") { "light" } else { "dark" };
+        remember(THEME_KEY, next);
+        theme.set(Some(next.into()));
+    };
+    let status = move || match store.link.get() {
+        Link::Live if store.world.read().hello.read_only => ("live", "Live, read-only"),
+        Link::Live => ("live", "Live"),
+        Link::Replay => ("replay", "Recording"),
+        Link::Loading => ("", "Connecting"),
+        Link::Disconnected => ("lost", "Reconnecting"),
+        Link::Locked => ("lost", "Locked"),
+    };
+    // The process, or none for the host. It is a memo so that a lost connection leaves the view as it was.
+    let page = Memo::new(move |_| match (store.link.get(), store.world.read().time > 0.0) {
+        (link @ (Link::Locked | Link::Loading), _) | (link, false) => Err(link),
+        _ => Ok(store.route.read().process),
+    });
+    let content = move || {
+        match page.get() {
+        Ok(Some(id)) => view! { <process::ProcessView id /> }.into_any(),
+        Ok(None) => view! { <host::HostView /> }.into_any(),
+        Err(Link::Locked) => view! { <SignIn /> }.into_any(),
+        Err(Link::Disconnected) => view! { <Empty title="The server does not answer" text="Start it with `vramscope serve`. This page will connect by itself." /> }.into_any(),
+        Err(_) => view! { <div class="loading" role="status" aria-label="Loading"><i /><i /></div> }.into_any(),
+    }
+    };
+    let host = Memo::new(move |_| store.world.read().hello.host.clone());
+    view! {
+        <div class="vramscope" style:color-scheme=move || theme.get().unwrap_or("light dark".into())>
+            <header class="top">
+                <a class="brand" href=move || store.href(None)><i />"vramscope"</a>
+                <span class="host">{host}</span>
+                <span class=move || format!("status {}", status().0) role="status">{move || status().1}</span>
+                <button class="theme" aria-label="Switch between light and dark" title="Light or dark" on:click=switch_theme />
+            </header>
+            <main class:stale=move || store.link.get() == Link::Disconnected>
+                <Show when=move || store.link.get() == Link::Replay><ReplayBar /></Show>
+                <Show when=move || store.link.get() == Link::Disconnected && page.get().is_ok()>
+                    <p class="notice warning">"The connection is lost, so these figures are old. The page reconnects by itself."</p>
+                </Show>
+                {content}
+            </main>
+        </div>
+    }
+}
+
+#[component]
+fn SignIn() -> impl IntoView {
+    let (store, input) = (store(), NodeRef::<html::Input>::new());
+    let submit = move |event: leptos::ev::SubmitEvent| {
+        event.prevent_default();
+        input.get().into_iter().for_each(|input| store.sign_in(&input.value()));
+    };
+    view! {
+        <Empty title="This page needs a token" text="Paste the link that `vramscope serve` printed, or its token.">
+            <form on:submit=submit>
+                <input node_ref=input type="password" aria-label="Token" placeholder="Link or token" autocomplete="off" />
+                <button class="primary">"Open"</button>
+            </form>
+            <p>{move || (!store.token.read().is_empty()).then_some("The last token was refused. The server may have restarted.")}</p>
+        </Empty>
+    }
+}
+
+#[component]
+fn ReplayBar() -> impl IntoView {
+    let store = store();
+    let player = store.player;
+    let toggle =
+        move |_| if player.is_playing.get() { player.pause_at(store, store.now.get()) } else { player.play(store) };
+    let elapsed = move || store.now.get() - player.range.get().0;
+    let length = move || player.range.with(|(start, end)| end - start);
+    let seek =
+        move |event| player.pause_at(store, player.range.get().0 + event_target_value(&event).parse().unwrap_or(0.0));
+    let live = Route { source: Some(Source::Live), ..Route::default() }.href();
+    let why = move || {
+        let lead =
+            if player.notice.read().is_some() { "This machine has no GPU, so this is a recording. " } else { "" };
+        (store.route.read().source == Some(Source::Demo))
+            .then(|| view! { <small>{lead}<a href=live.clone()>"Show this machine"</a></small> })
+    };
+    view! {
+        <section class="replay" aria-label="Recording">
+            <p><b>{move || store.world.read().hello.recording.clone()}</b>{why}</p>
+            <button on:click=toggle>{move || if player.is_playing.get() { "Pause" } else { "Play" }}</button>
+            <input type="range" aria-label="Moment" step="any" max=length prop:value=elapsed on:input=seek />
+            <span>{move || format!("{} of {}", duration(elapsed()), duration(length()))}</span>
+        </section>
+    }
+}

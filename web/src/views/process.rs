@@ -1,0 +1,192 @@
+//! One process: the sentence, the buttons, the timeline, the holders and the map.
+
+use leptos::prelude::*;
+use vramscope_model::{
+    action::ActionKind,
+    host::{DeviceRef, Process, ProcessId},
+    ledger::Row,
+    text::{maybe_size, size},
+    timeline,
+};
+
+use super::{
+    actions::{Actions, Buttons, Outcome, Question},
+    bits::{Empty, activity, prose},
+    holders::HolderTree,
+    subject::Subject,
+};
+use crate::{
+    charts::{FragmentationMap, TimeControls, TimelineChart, colour, css},
+    store::store,
+};
+
+#[component]
+pub fn ProcessView(id: ProcessId) -> impl IntoView {
+    let store = store();
+    let found = Memo::new(move |last: Option<&Option<Process>>| {
+        let world = store.world.read();
+        let known = world.processes.get(&id).or_else(|| world.exited.iter().find(|process| process.id == id));
+        known.cloned().or_else(|| last.cloned().flatten())
+    });
+    let process = Memo::new(move |_| found.get().unwrap_or_default());
+    // `None` for an unknown process, and `Some(None)` for the `cpu` device.
+    let device = Memo::new(move |_| {
+        let (found, route) = (found.read(), store.route.read());
+        let memory = &found.as_ref()?.memory;
+        let chosen =
+            memory.iter().find(|l| route.device.as_ref().is_some_and(|device| device.names(l.device, &l.uuid)));
+        Some(chosen.or(memory.first()).filter(|_| route.device != Some(DeviceRef::Cpu)).map(|ledger| ledger.device))
+    });
+    Effect::new(move || document().set_title(&format!("{} · vramscope", process.read().name)));
+    move || {
+        match device.get() {
+        Some(device) => view! { <OnDevice process device /> }.into_any(),
+        None => view! {
+            <Empty title=format!("PID {} is not here", id.pid) text="It has exited, or holds no GPU memory and has no probe.">
+                <a href=move || store.href(None)>"Show all processes"</a>
+            </Empty>
+        }
+        .into_any(),
+    }
+    }
+}
+
+#[component]
+fn OnDevice(process: Memo<Process>, device: Option<u32>) -> impl IntoView {
+    let store = store();
+    let id = process.read_untracked().id;
+    let subject = Subject::new(store, process, device);
+    let actions = Actions::new(store, subject);
+    let is_gone = Memo::new(move |_| !store.world.read().processes.contains_key(&id));
+    let is_probed = Memo::new(move |_| process.read().attached && !is_gone.get());
+    let facts = move || {
+        let process = process.read();
+        let state = if is_gone.get() { "Exited".into() } else { activity(&process, store.now.get()) };
+        let rank = process.rank.map(|rank| format!("rank {rank}"));
+        let facts =
+            [Some(format!("PID {}", id.pid)), Some(process.user.clone()), rank, process.container.clone(), Some(state)];
+        facts.into_iter().flatten().collect::<Vec<_>>().join(" · ")
+    };
+    let obstacle = Memo::new(move |_| {
+        let process = process.read();
+        match (process.permitted, process.attached) {
+            _ if is_gone.get() => None,
+            (false, _) => Some(format!(
+                "It belongs to {}, so only its total can be seen. Serve as that user or as root to do more.",
+                process.user
+            )),
+            (_, false) => Some(format!("It has no probe, so only its total is known. {}", process.how_to_attach())),
+            _ => process.probe_trouble.clone(),
+        }
+    });
+    let has_map = Memo::new(move |_| !subject.segments.read().is_empty());
+    let no_map =
+        || view! { <Empty title="No segments" text="Blocks appear here once a library allocates on this GPU." /> };
+    view! {
+        <nav class="heading">
+            <a href=move || store.href(None)>"All processes"</a>
+            <h1 title=move || process.read().command.clone()>{move || process.read().name.clone()}</h1>
+            <span class="facts">{facts}</span>
+            <DeviceTabs subject />
+        </nav>
+        <section class="card hero">
+            <p class="sentence">{move || sentence(subject, is_gone.get())}</p>
+            <Show when=move || process.read().permitted && !is_gone.get()><Buttons actions /></Show>
+        </section>
+        {move || obstacle.get().map(|text| view! { <p class="notice">{prose(&text)}</p> })}
+        <Outcome actions />
+        <Question actions />
+        <section class="card">
+            <header><Legend subject /><TimeControls /></header>
+            <TimelineChart subject=timeline::Subject { process: Some(id), device } label="The process's memory over time" />
+        </section>
+        <Show when=move || is_probed.get()>
+            <div class="columns">
+                <HolderTree actions />
+                <Show when=move || device.is_some()>
+                    <section class="card map">
+                        <header><h2>"Fragmentation"</h2><small>"One row for each segment. Scroll to zoom."</small></header>
+                        <Show when=move || has_map.get() fallback=no_map>
+                            <FragmentationMap segments=subject.segments holders=subject.holders />
+                        </Show>
+                    </section>
+                </Show>
+            </div>
+        </Show>
+    }
+}
+
+fn sentence(subject: Subject, is_gone: bool) -> AnyView {
+    let figure = |bytes| view! { <b>{size(bytes)}</b> };
+    let in_use = subject.holders.read().as_ref().map(|found| found.in_use_bytes);
+    let holds = match (subject.ledger.get(), in_use) {
+        _ if is_gone => return "It has exited, and holds nothing now.".into_any(),
+        (Some(ledger), _) if ledger.total_bytes.is_some() => {
+            view! { "Holds "{figure(ledger.known_bytes())}". " }.into_any()
+        }
+        (Some(ledger), _) if ledger.known_bytes() > 0 => {
+            view! { "Holds at least "{figure(ledger.known_bytes())}". " }.into_any()
+        }
+        (Some(_), _) => "Holds an amount that the driver does not tell. ".into_any(),
+        (None, Some(bytes)) => view! { "Holds "{figure(bytes)}" in CPU tensors and arrays. " }.into_any(),
+        (None, None) if subject.process.read().memory.is_empty() => "Holds no GPU memory. ".into_any(),
+        (None, None) => "CPU tensors and arrays. ".into_any(),
+    };
+    let cached = || subject.predicted(ActionKind::EmptyCache).filter(|bytes| *bytes > 0);
+    let frees = subject.predicted(ActionKind::Reclaim).or_else(cached).map(|bytes| match bytes {
+        0 => "None of it can be freed without touching a variable.".into_any(),
+        _ => view! { <b class="gain">{size(bytes)}</b>" can be freed without losing a variable." }.into_any(),
+    });
+    view! { {holds}<span>{frees}</span> }.into_any()
+}
+
+#[component]
+fn DeviceTabs(subject: Subject) -> impl IntoView {
+    let store = store();
+    let devices = Memo::new(move |_| {
+        let process = subject.process.read();
+        process
+            .memory
+            .iter()
+            .map(|ledger| Some(ledger.device))
+            .chain(process.attached.then_some(None))
+            .collect::<Vec<_>>()
+    });
+    let tab = move |device: Option<u32>| {
+        let choose = move |_| store.route.write().device = Some(device.map_or(DeviceRef::Cpu, DeviceRef::Index));
+        let name = device.map_or("CPU".into(), |index| format!("GPU {index}"));
+        view! { <button aria-pressed=(device == subject.device).to_string() on:click=choose>{name}</button> }
+    };
+    view! { <div class="choices" role="group" aria-label="Device">{move || devices.get().into_iter().map(tab).collect_view()}</div> }
+}
+
+#[component]
+fn Legend(subject: Subject) -> impl IntoView {
+    let entry = move |row: Row| {
+        let meaning = move || {
+            let libraries = subject.ledger.get().map(|ledger| ledger.libraries).unwrap_or_default();
+            let shares = libraries.iter().filter_map(|share| {
+                let bytes = *[share.in_use_bytes, share.cached_bytes, share.stranded_bytes].get(row as usize)?;
+                (bytes > 0).then(|| format!("\n{}: {}", share.library, size(bytes)))
+            });
+            format!("{}{}", row.meaning(), shares.collect::<String>())
+        };
+        view! {
+            <div title=meaning>
+                <dt><i class="swatch" style:background=css(colour(row)) />{row.label()}</dt>
+                <dd>{move || maybe_size(subject.ledger.read().as_ref().and_then(|ledger| ledger.row(row)))}</dd>
+            </div>
+        }
+    };
+    let notes = move || {
+        let libraries = subject.ledger.get().map(|ledger| ledger.libraries).unwrap_or_default();
+        libraries.into_iter().filter_map(|share| share.note).map(|note| view! { <p>{note}</p> }).collect_view()
+    };
+    let host = move || view! { <div><dt>"Host RAM"</dt><dd>{move || maybe_size(subject.process.read().host_bytes)}</dd></div> };
+    view! {
+        <div class="legend">
+            <dl>{if subject.device.is_some() { Row::ALL.map(entry).into_any() } else { host().into_any() }}</dl>
+            {notes}
+        </div>
+    }
+}

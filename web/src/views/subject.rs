@@ -1,0 +1,142 @@
+//! One process on one device, with the map and the holders that are fetched for it.
+
+use std::{sync::Arc, time::Duration};
+
+use gloo_timers::future::sleep;
+use leptos::{prelude::*, task::spawn_local_scoped_with_cancellation as spawn};
+use vramscope_model::{
+    action::ActionKind,
+    holder::Holders,
+    host::{DeviceRef, Process},
+    ledger::Ledger,
+    map::{Map, Segment},
+    problem::{Problem, Result},
+};
+
+use crate::{
+    api,
+    store::{Link, Store},
+};
+
+/// How often the map is fetched while memory moves.
+const MAP_PERIOD: Duration = Duration::from_millis(700);
+/// A search follows the end of a cell by this much, so that "Run All" causes one and not many.
+const SETTLE: Duration = Duration::from_millis(300);
+
+#[derive(Clone, Copy)]
+pub struct Subject {
+    pub process: Memo<Process>,
+    /// NVML's index. `None` is the `cpu` device.
+    pub device: Option<u32>,
+    pub ledger: Memo<Option<Ledger>>,
+    pub segments: Memo<Arc<Vec<Segment>>>,
+    pub holders: Memo<Option<Arc<Holders>>>,
+    pub search_error: RwSignal<Option<Problem>>,
+    pub is_searching: RwSignal<bool>,
+    /// Notify it to search again.
+    pub search: Trigger,
+}
+
+impl Subject {
+    pub fn new(store: Store, process: Memo<Process>, device: Option<u32>) -> Self {
+        let id = process.read_untracked().id;
+        let (map, holders) = (RwSignal::new(None::<Map>), RwSignal::new(None::<Arc<Holders>>));
+        let segments_of = move |map: Option<&Map>| {
+            let part = map.into_iter().flat_map(|map| &map.devices).find(|part| Some(part.device) == device);
+            Arc::new(part.map(|part| part.segments.clone()).unwrap_or_default())
+        };
+        let recorded = Memo::new(move |_| {
+            let world = store.world.read();
+            (world.maps.get(&id).map(|map| map.time), world.holders.get(&id).map(|holders| holders.time))
+        });
+        let subject = Self {
+            process,
+            device,
+            ledger: Memo::new(move |_| {
+                process.read().memory.iter().find(|ledger| Some(ledger.device) == device).cloned()
+            }),
+            segments: Memo::new(move |_| match recorded.get().0 {
+                Some(_) => segments_of(store.world.read_untracked().maps.get(&id)),
+                None => segments_of(map.read().as_ref()),
+            }),
+            holders: Memo::new(move |_| match recorded.get().1 {
+                // A recording has those of the process's default device.
+                Some(_) if device.is_none() != process.read_untracked().memory.is_empty() => None,
+                Some(_) => store.world.read_untracked().holders.get(&id).cloned().map(Arc::new),
+                None => holders.get(),
+            }),
+            search_error: RwSignal::new(None),
+            is_searching: RwSignal::new(false),
+            search: Trigger::new(),
+        };
+        let is_reachable = Memo::new(move |_| {
+            store.link.get() == Link::Live && process.read().attached && store.world.read().processes.contains_key(&id)
+        });
+        if device.is_some() {
+            spawn(subject.keep_map(store, is_reachable, map));
+        }
+        subject.keep_holders(store, is_reachable, holders);
+        subject
+    }
+
+    pub fn device_ref(self) -> DeviceRef {
+        self.device.map_or(DeviceRef::Cpu, DeviceRef::Index)
+    }
+
+    async fn keep_map(self, store: Store, is_reachable: Memo<bool>, map: RwSignal<Option<Map>>) {
+        let (path, mut mapped) = (format!("processes/{}/map", self.process.read_untracked().id), None);
+        loop {
+            let ledger =
+                Some((self.ledger.get_untracked(), self.holders.read_untracked().as_ref().map(|found| found.time)));
+            if is_reachable.get_untracked() && ledger != mapped {
+                let asked = store.now.get_untracked();
+                if let Ok(fetched) = api::get::<Map>(store, &path).await {
+                    // A busy probe answers with an older map. It is asked again until it has caught up.
+                    mapped = ledger.filter(|_| fetched.time >= asked - MAP_PERIOD.as_secs_f64());
+                    map.set(Some(fetched));
+                }
+            }
+            sleep(MAP_PERIOD).await;
+        }
+    }
+
+    /// Searches when the view opens, when asked, and when a cell or an action has ended. Never on a timer.
+    fn keep_holders(self, store: Store, is_reachable: Memo<bool>, holders: RwSignal<Option<Arc<Holders>>>) {
+        let id = self.process.read_untracked().id;
+        let last_rest = Memo::new(move |before: Option<&Option<f64>>| match self.process.read().cell_running {
+            Some(true) => before.copied().flatten(),
+            _ => store.world.read().events.iter().rev().find(|event| event.process == id).map(|event| event.time),
+        });
+        Effect::new(move || {
+            self.search.track();
+            last_rest.track();
+            self.is_searching.set(is_reachable.get());
+            if is_reachable.get() {
+                spawn(async move {
+                    sleep(SETTLE).await;
+                    let found: Result<Holders> =
+                        api::get(store, &format!("processes/{id}/holders?device={}", self.device_ref())).await;
+                    self.search_error.set(found.map(|found| holders.set(Some(Arc::new(found)))).err());
+                    self.is_searching.set(false);
+                });
+            }
+        });
+    }
+
+    /// What `action` would free now: the cache as it is, and beyond it what the last search found.
+    pub fn predicted(self, action: ActionKind) -> Option<u64> {
+        let cached = if self.device.is_some() {
+            self.ledger.read().as_ref().and_then(|ledger| ledger.cached_bytes)
+        } else {
+            Some(0)
+        };
+        match action {
+            ActionKind::EmptyCache => cached,
+            ActionKind::Kill => self.process.read().sum(|ledger| ledger.total_bytes).filter(|_| self.device.is_some()),
+            _ => {
+                let found = self.holders.get()?;
+                Some(cached? + found.offer(action)?.saturating_sub(found.offer(ActionKind::EmptyCache).unwrap_or(0)))
+            }
+        }
+    }
+}

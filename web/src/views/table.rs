@@ -1,0 +1,197 @@
+//! The table of processes. Ranks and workers stay under their parent in any order.
+
+use std::{cmp::Ordering, collections::BTreeMap};
+
+use leptos::prelude::*;
+use vramscope_model::{
+    host::{Parent, Process, ProcessId},
+    ledger::{Ledger, Row},
+    text::{count, maybe_size, size},
+};
+
+use super::bits::{activity, ledger_bar};
+use crate::{
+    charts::{colour, css},
+    store::store,
+};
+
+const DEFAULT_SORT: &str = "memory";
+/// Each column's key and title.
+const COLUMNS: [(&str, &str); 6] = [
+    ("name", "Process"),
+    ("user", "User"),
+    ("gpu", "GPU"),
+    ("idle", "Activity"),
+    ("memory", "Memory"),
+    ("freeable", "Can be freed"),
+];
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Line {
+    /// A process, and whether it is indented.
+    Process(ProcessId, bool),
+    /// A parent that is not listed itself: its name and PID, and how many it started.
+    Launcher(String, u32, usize),
+}
+
+fn held(process: &Process) -> u64 {
+    process.memory.iter().map(Ledger::known_bytes).sum()
+}
+
+/// Each column's natural order: names upwards, and figures downwards.
+fn compare(key: &str, a: &Process, b: &Process) -> Ordering {
+    let freeable = |process: &Process| process.sum(|ledger| ledger.cached_bytes);
+    let device = |process: &Process| process.memory.first().map_or(u32::MAX, |ledger| ledger.device);
+    match key {
+        "name" => (a.name.to_lowercase(), a.rank).cmp(&(b.name.to_lowercase(), b.rank)),
+        "user" => a.user.cmp(&b.user),
+        "gpu" => device(a).cmp(&device(b)),
+        "idle" => a.idle_since.unwrap_or(f64::MAX).total_cmp(&b.idle_since.unwrap_or(f64::MAX)),
+        "freeable" => freeable(b).cmp(&freeable(a)),
+        _ => held(b).cmp(&held(a)),
+    }
+}
+
+fn lines(processes: &BTreeMap<ProcessId, Process>, sort: &str) -> Vec<Line> {
+    let mut sorted: Vec<&Process> = processes.values().collect();
+    sorted.sort_by(|a, b| sort.strip_prefix('-').map_or_else(|| compare(sort, a, b), |key| compare(key, b, a)));
+    let by_pid: BTreeMap<u32, &Process> = sorted.iter().map(|process| (process.pid, *process)).collect();
+    // A family goes by its eldest, and stands where its first member would.
+    let mut families: Vec<(Parent, Vec<&Process>)> = Vec::new();
+    for process in sorted {
+        let elders = std::iter::successors(process.parent.clone(), |parent| by_pid.get(&parent.pid)?.parent.clone());
+        let eldest =
+            elders.take(by_pid.len()).last().unwrap_or_else(|| Parent { pid: process.pid, name: process.name.clone() });
+        match families.iter_mut().find(|(head, _)| head.pid == eldest.pid) {
+            Some((_, members)) => members.push(process),
+            None => families.push((eldest, vec![process])),
+        }
+    }
+    let family = |(Parent { pid, name }, members): (Parent, Vec<&Process>)| {
+        let head =
+            by_pid.get(&pid).map_or(Line::Launcher(name, pid, members.len()), |head| Line::Process(head.id, false));
+        let workers: Vec<_> =
+            members.iter().filter(|member| member.pid != pid).map(|member| Line::Process(member.id, true)).collect();
+        [head].into_iter().chain(workers)
+    };
+    families.into_iter().flat_map(family).collect()
+}
+
+#[component]
+pub fn ProcessTable() -> impl IntoView {
+    let store = store();
+    let sort = Memo::new(move |_| store.route.read().sort.clone().unwrap_or(DEFAULT_SORT.into()));
+    let shown = Memo::new(move |_| lines(&store.world.read().processes, &sort.read()));
+    let largest = Memo::new(move |_| store.world.read().processes.values().map(held).max().unwrap_or(0).max(1));
+    let head = move |(key, title): (&'static str, &'static str)| {
+        let order = move || {
+            let is_reversed = sort.read().starts_with('-');
+            let rises = ["name", "user", "gpu"].contains(&key) != is_reversed;
+            (sort.read().trim_start_matches('-') == key).then_some(if rises { "ascending" } else { "descending" })
+        };
+        let choose =
+            move |_| store.route.write().sort = Some(if sort.get() == key { format!("-{key}") } else { key.into() });
+        view! { <th class=key aria-sort=order><button on:click=choose>{title}</button></th> }
+    };
+    let line = move |line| match line {
+        Line::Process(id, is_worker) => view! { <ProcessRow id is_worker largest /> }.into_any(),
+        Line::Launcher(name, pid, workers) => {
+            let about = format!("PID {pid} · {}", count(workers, "worker"));
+            view! { <tr><td class="name" colspan="6"><b>{name}</b><small>{about}</small></td></tr> }.into_any()
+        }
+    };
+    let key = |row: Row| view! { <span title=row.meaning()><i class="swatch" style:background=css(colour(row)) />{row.label()}</span> };
+    view! {
+        <table>
+            <thead><tr>{COLUMNS.map(head)}</tr></thead>
+            <tbody><For each=move || shown.get() key=Clone::clone children=line /></tbody>
+        </table>
+        <p class="key">{Row::ALL.map(key)}</p>
+    }
+}
+
+#[component]
+fn ProcessRow(id: ProcessId, is_worker: bool, largest: Memo<u64>) -> impl IntoView {
+    let store = store();
+    let process = Memo::new(move |_| store.world.read().processes.get(&id).cloned().unwrap_or_default());
+    let about = move || {
+        let process = process.read();
+        let facts = [
+            Some(format!("PID {}", id.pid)),
+            process.rank.map(|rank| format!("rank {rank}")),
+            process.container.clone(),
+        ];
+        facts.into_iter().flatten().collect::<Vec<_>>().join(" · ")
+    };
+    let devices =
+        move || process.read().memory.iter().map(|ledger| ledger.device.to_string()).collect::<Vec<_>>().join(", ");
+    let total = move || {
+        process
+            .with(|p| if p.memory.is_empty() { "none".into() } else { maybe_size(p.sum(|ledger| ledger.total_bytes)) })
+    };
+    let freeable = move || {
+        let process = process.read();
+        match process.sum(|ledger| ledger.cached_bytes) {
+            Some(bytes) => view! { <span class:gain={bytes > 0}>{size(bytes)}</span> }.into_any(),
+            None => {
+                let why = if !process.permitted {
+                    "no permission"
+                } else if process.attached {
+                    "unknown"
+                } else {
+                    "no probe"
+                };
+                view! { <span class="tag">{why}</span> }.into_any()
+            }
+        }
+    };
+    view! {
+        <tr class="process" class:worker=is_worker>
+            <td class="name">
+                <a href=move || store.href(Some(id)) title=move || process.read().command.clone()>{move || process.read().name.clone()}</a>
+                <small>{about}</small>
+            </td>
+            <td class="user">{move || process.read().user.clone()}</td>
+            <td class="gpu">{devices}</td>
+            <td class="idle">{move || activity(&process.read(), store.now.get())}</td>
+            <td class="memory">
+                <div>
+                    <b>{total}</b>
+                    <span class="track">
+                        <span style:width=move || format!("{:.1}%", 100.0 * held(&process.read()) as f64 / largest.get() as f64)>
+                            {move || ledger_bar(&process.read())}
+                        </span>
+                    </span>
+                </div>
+            </td>
+            <td class="freeable">{freeable}</td>
+        </tr>
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn workers_follow_their_parent_wherever_it_sorts() {
+        let id = |pid| ProcessId { pid, start: 0 };
+        let process = |(pid, name, parent): (u32, &str, Option<u32>)| {
+            let parent = parent.map(|pid| Parent { pid, name: "torchrun".into() });
+            (id(pid), Process { id: id(pid), pid, name: name.into(), parent, ..Process::default() })
+        };
+        let processes = [(1, "m", None), (2, "z", Some(1)), (3, "n", None), (4, "a", Some(9)), (5, "y", Some(4))]
+            .map(process)
+            .into();
+        let row = |pid, is_worker| Line::Process(id(pid), is_worker);
+        let expected = [
+            Line::Launcher("torchrun".into(), 9, 2),
+            row(4, true),
+            row(5, true),
+            row(1, false),
+            row(2, true),
+            row(3, false),
+        ];
+        assert!(lines(&processes, "name") == expected);
+    }
+}

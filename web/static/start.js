@@ -1,0 +1,4 @@
+import load, { mount } from "./vramscope.js";
+
+await load();
+mount(document.body);
