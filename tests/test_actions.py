@@ -112,15 +112,15 @@ def test_the_question_lists_the_losses_and_only_a_yes_goes_ahead(lab, kernel, an
 
 def test_a_plan_touches_nothing_that_was_not_on_its_list(lab, kernel):
     server = lab.serve()
-    kernel.run("listed, rebound = big(), big()")
+    kernel.run("listed, rebound, grown = big(), big(), [big()]")
     plan = server.act(kernel.pid, "reset", device="cpu", dry_run=True).json()
-    kernel.run("new, rebound = big(), big()")
+    kernel.run("new, rebound = big(), big(); grown.append(big())")
     assert server.act(kernel.pid, "reclaim", plan=plan["id"]).status_code == 400
     assert server.act(kernel.pid, "reset", plan="nonsense").status_code == 409
     report = server.act(kernel.pid, "reset", plan=plan["id"]).json()
-    assert has(kernel, "listed", "rebound", "new") == ["rebound", "new"]
+    assert has(kernel, "listed", "rebound", "grown", "new") == ["rebound", "grown", "new"]
     assert "Left alone" in report["notes"][0]
-    assert {holder["path"] for holder in report["remaining"]} == {"rebound", "new"}
+    assert {holder["name"] for holder in report["remaining"]} == {"rebound", "grown", "new"}
 
 
 @pytest.mark.parametrize("during", ["time.sleep(0.01)", "await asyncio.sleep(0.01)", "get_ipython().run_cell('pass')"])
@@ -207,3 +207,30 @@ def test_kill_takes_sigkill_to_a_process_that_ignores_sigterm(lab):
     report = server.act(script.pid, "kill").json()
     assert (script.process.wait(), "SIGKILL" in report["steps"][0]["note"]) == (-signal.SIGKILL, True)
     assert server.get(f"actions/{report['id']}") == report
+
+
+def test_reset_takes_closures_and_objects_that_are_registered_elsewhere(forker):
+    code = """
+def make(table):
+    def step(): return table
+    return step
+class Trainer:
+    def __init__(self): self.data, Trainer.current = big(), self
+step, trainer, scripted = make(big()), Trainer(), torch.jit.script(torch.nn.Embedding(2**11, 2**10))
+report = vramscope.reset("cpu")
+"""
+    report, left = forker(code, "[report, list(found())]")
+    assert sorted(loss["what"] for loss in report["losses"]) == ["scripted", "step", "trainer"]
+    assert (report["freed_bytes"] // MIB, left) == (16, ["Trainer.current.data"])
+
+
+def test_a_step_says_when_weak_keys_keep_it_from_being_sized(forker):
+    code = "class Key: pass\nkey = Key(); key.own = big(); table = weakref.WeakKeyDictionary({key: big()})"
+    assert "cannot be sized" in forker(code, "vramscope.drop('key', device='cpu', dry_run=True)")["steps"][-1]["note"]
+
+
+def test_a_widgets_failing_callback_is_no_running_cell(lab, kernel):
+    kernel.run("import comm; data = big(); channel = comm.create_comm(comm_id='c'); channel.on_msg(lambda _: 1 / 0)")
+    kernel.client.shell_channel.send(kernel.client.session.msg("comm_msg", {"comm_id": "c", "data": {}}))
+    kernel.run("")
+    assert lab.json("reset", kernel.pid, *CPU, "--yes")["freed_bytes"] == 8 * MIB

@@ -29,6 +29,9 @@ WAYS = {
     "x = big().numpy()": "x.base",
     "x = torch.from_numpy(numpy.ones(2**20))": "x",
     "x = big().untyped_storage()": "x",
+    "x = torch.jit.script(torch.nn.Embedding(2**11, 2**10)); x = x._c": "x",
+    "def make(t): return functools.cache(lambda: t)\nx = make(big())": "x.__wrapped__ → <lambda>() → t",
+    "x = numpy.zeros(3, [('n', 'u1'), ('t', object)]); x['t'][2] = [big()]": "x[2][0]",
     "x = {big()}": "x",
     "x = torch.sparse_coo_tensor(torch.zeros(1, 1), torch.ones(1, 2**21), check_invariants=False)": "x",
     "x = torch.ones(1, requires_grad=True).expand(2**21).exp().sum()": "x → autograd graph",
@@ -69,6 +72,18 @@ def test_memory_is_counted_once_and_shared_memory_is_a_joint_entry(forker):
 def test_a_native_reference_beside_a_variable_makes_a_joint_entry(forker):
     (holder,) = forker("x = [big()]; atexit.register(functools.partial(id, x))", "found()").values()
     assert (holder["shared_by"], holder["droppable"]) == (["native:partial", "var:x"], False)
+
+
+def test_an_error_in_a_log_handler_is_not_held_by_every_logger_in_turn(forker):
+    code = """
+import logging.handlers
+logging.root.addHandler(logging.handlers.BufferingHandler(9))
+try: (lambda batch: 1 / 0)(big())
+except Exception: logging.exception("failed")
+"""
+    joint, *members = forker(code, "vramscope.holders('cpu')")
+    assert "buffer[0].exc_info" in joint["path"]
+    assert (joint["droppable"], "libraries" in joint["shared_by"], len(members) < 20) == (False, True, True)
 
 
 def test_a_holder_explains_itself(forker):

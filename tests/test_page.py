@@ -48,7 +48,7 @@ def open_process(page, server, name):
     page.get_by_role("row").get_by_role("link", name=name).click()
 
 
-def demo(page, lab, seconds=31):
+def demo(page, lab, seconds=26):
     """The built-in recording's first notebook, paused where it is stuck."""
     page.goto(lab.serve().link)
     page.get_by_role("button", name="Pause").click()

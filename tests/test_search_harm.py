@@ -52,16 +52,18 @@ def test_it_never_shares_a_half_built_tuple(forker):
     assert forker(BUSY + code, "built % 50") == 0
 
 
-def test_it_is_safe_beside_backward_passes_and_changes_no_result(forker):
+def test_it_is_safe_beside_backward_and_zero_grad_and_changes_no_result(forker):
     code = """
 def train():
     torch.manual_seed(0)
     model = torch.nn.Sequential(*[torch.nn.Linear(64, 64) for _ in range(20)])
     for _ in range(30):
+        model.zero_grad()
         model(torch.randn(64)).relu().sum().backward()
+        [parameter.grad for parameter in model.parameters()]
     return model[0].weight.grad.sum().item()
 results = set()
-while searches < 15: results.add(train())
+while searches < 40: results.add(train())
 stop.set(); thread.join(); results.add(train())
 """
     assert forker(BUSY + code, "len(results)") == 1
@@ -142,3 +144,18 @@ assert found()
 del leaf, loss
 """
     assert forker(code, "[[one() is None for one in seen], found()]") == [[True, True], {}]
+
+
+def test_a_signal_handler_runs_after_the_walk_and_its_error_is_the_programs_own(forker):
+    code = """
+heap, seen = [torch.ones(1) for _ in range(20000)], []
+def ring(*_): raise TimeoutError
+signal.signal(signal.SIGALRM, ring)
+for delay in (0.0002, 0.002, 0.02, 0.05, 0.1):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, delay)
+        for _ in range(20): vramscope.reclaim("cpu")
+    except TimeoutError:
+        seen.append(len(found()))
+"""
+    assert forker(code, "[seen, len(vramscope.holders('cpu')) > 0]") == [[0] * 5, True]

@@ -16,6 +16,8 @@ pub enum HolderKind {
     Traceback,
     /// An attribute of a module or a class.
     Global,
+    /// Many globals that reach memory only through another, as every module's logger does through the root.
+    Libraries,
     /// A function's `functools` cache.
     Cache,
     /// The running frames of a thread.

@@ -15,6 +15,9 @@ use crate::{
     text,
 };
 
+/// The id of what `compact` loses.
+pub const POINTERS: &str = "pointers";
+
 /// What the libraries say about themselves, beside their memory.
 #[derive(Clone, Debug, Default)]
 pub struct Conditions {
@@ -92,6 +95,12 @@ pub fn plan(action: ActionKind, named: &Roots, agreed: &dyn Fn(usize) -> bool, n
     }
     if now.conditions.graphs && matches!(action, ActionKind::Drop | ActionKind::Offload | ActionKind::Reset) {
         planner.plan.notes.push("A CUDA graph exists. Do not replay it if it uses one of these tensors.".into());
+    }
+    if let Some(thread) = now.findings.other_thread.as_ref().filter(|_| action == ActionKind::Offload) {
+        planner
+            .plan
+            .notes
+            .push(format!("Your {thread} is running. What it writes to these tensors during the move is lost."));
     }
     planner.plan.notes.extend(now.findings.incomplete.iter().map(|why| format!("The search stopped short. {why}")));
     Ok(planner.plan)
@@ -176,14 +185,21 @@ impl<'a> Planner<'a> {
         if !listed.is_empty() {
             let ids = listed.iter().map(|at| self.now.findings.holders[*at].id.clone()).collect();
             let unexplained = self.unexplained_bytes();
+            let weakly = self
+                .now
+                .findings
+                .has_weak_keys
+                .then(|| "It cannot be sized in full: a dictionary with weak keys may let go of more.".into());
             let task = self.release(kind, listed.into_iter().collect());
             task.holders = ids;
-            task.step.note = (unexplained > 0).then(|| {
-                format!(
-                    "It cannot be sized in full: up to {} that has no Python object may go too.",
-                    text::size(unexplained)
-                )
-            });
+            task.step.note = (unexplained > 0)
+                .then(|| {
+                    format!(
+                        "It cannot be sized in full: up to {} that has no Python object may go too.",
+                        text::size(unexplained)
+                    )
+                })
+                .or(weakly);
         }
     }
 
@@ -256,6 +272,11 @@ impl<'a> Planner<'a> {
                  PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
             )));
         }
+        if let Some(thread) = &findings.other_thread {
+            return Err(Problem::refused(format!(
+                "Your {thread} is running, and may use a tensor while it moves. Let it finish first."
+            )));
+        }
         self.clear_workspaces();
         // Another thread may use its tensors at any moment.
         let busy = findings.roots(|holder, _| holder.kind == HolderKind::Thread && holder.id != "thread:main");
@@ -269,7 +290,7 @@ impl<'a> Planner<'a> {
         task.addresses = plans.into_iter().flat_map(|plan| plan.addresses).collect();
         if moved > 0 {
             let what = "Raw pointers, such as a saved data_ptr(), into the tensors that move".into();
-            self.plan.losses.push(Loss { id: "pointers".into(), what, size_bytes: Some(moved) });
+            self.plan.losses.push(Loss { id: POINTERS.into(), what, size_bytes: Some(moved) });
         } else {
             task.step.skipped = Some("Moving what can be moved would free nothing.".into());
         }

@@ -67,7 +67,7 @@ fn refill(blocks: &[Block], holes: Vec<u64>) -> u64 {
             hole.0
         } else {
             let fresh = match size {
-                ..=SMALL_REQUEST => SMALL_SEGMENT,
+                _ if size <= SMALL_REQUEST => SMALL_SEGMENT,
                 ..MEDIUM_REQUEST => MEDIUM_SEGMENT,
                 _ => size.next_multiple_of(SMALL_SEGMENT),
             };

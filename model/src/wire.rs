@@ -33,6 +33,9 @@ pub enum Request {
     },
     Read {
         totals: Vec<Total>,
+        /// Set by a watcher that has no reading yet. It gets one that is up to date, whatever that costs.
+        #[serde(default)]
+        is_first: bool,
     },
     Map,
     Holders {

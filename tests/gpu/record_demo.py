@@ -41,7 +41,7 @@ def record(lab, file):
     (lab.folder / "embed_service.py").write_text(SERVICE)
     lab.start([sys.executable, "embed_service.py"])
     tune, explore = (lab.kernel(JPY_SESSION_NAME=name) for name in ("finetune.ipynb", "explore.ipynb"))
-    tune.run(MODEL + "torch.zeros(1, device='cuda');")
+    tune.run(MODEL + "torch.optim.AdamW([torch.zeros(1, device='cuda')]);")
     explore.run("""
 import torch
 torch.empty(2**33, dtype=torch.uint8, device="cuda")

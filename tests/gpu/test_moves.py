@@ -59,16 +59,18 @@ resource.setrlimit(resource.RLIMIT_DATA, (used + 100 * 2**20, resource.RLIM_INFI
     assert script.value("[is_intact(), all(tensor.is_cuda for tensor in kept)]") == [True, True]
 
 
-def test_an_interrupt_in_the_middle_of_compact_loses_nothing(gpu):
+def test_a_signal_handler_waits_until_compact_has_put_everything_back(gpu):
     script = gpu.script(FRAGMENT)
     script.run("""
-import signal
+import os, signal
 real = torch.cuda.empty_cache
-torch.cuda.empty_cache = lambda: (real(), signal.raise_signal(signal.SIGINT))
+torch.cuda.empty_cache = lambda: (real(), os.kill(os.getpid(), signal.SIGINT))
+def save_and_quit(*_): raise TimeoutError(is_intact())
+signal.signal(signal.SIGINT, save_and_quit)
 try:
     vramscope.compact()
-except KeyboardInterrupt:
-    interrupted = True
+except TimeoutError as error:
+    (interrupted,) = error.args
 """)
     assert script.value("[interrupted, is_intact(), all(tensor.is_cuda for tensor in kept)]") == [True, True, True]
 
@@ -100,3 +102,20 @@ def test_offload_takes_a_kept_graph_too(gpu):
     )
     assert script.value("vramscope.offload('loss')")["steps"][-1]["freed_bytes"] >= 512 * MIB
     assert script.value("[torch.cuda.memory_allocated(), loss.item() > 0]") == [0, True]
+
+
+def test_compact_refuses_beside_the_users_own_thread(gpu):
+    script = gpu.script(
+        FRAGMENT + "import threading; threading.Thread(target=lambda: threading.Event().wait()).start()"
+    )
+    with pytest.raises(AssertionError, match="Let it finish first"):
+        script.run("vramscope.compact()")
+
+
+def test_compact_moves_nothing_if_its_question_listed_nothing(gpu):
+    kernel, server = gpu.kernel(), gpu.serve()
+    kernel.run("import torch; torch.ones(1, device='cuda');")
+    plan = server.act(kernel.pid, "compact", dry_run=True).json()
+    kernel.run(FRAGMENT)
+    report = server.act(kernel.pid, "compact", plan=plan["id"]).json()
+    assert (plan["losses"], report["losses"], "Ask again" in report["steps"][-1]["skipped"]) == ([], [], True)

@@ -64,6 +64,7 @@ pub fn advise(kind: HolderKind, name: &str, bytes: u64, found: &Description) -> 
             "A library keeps it in native code: the autocast cache, DDP's buckets, a CUDA graph.".into(),
             String::new(),
         ),
+        HolderKind::Libraries => ("They reach it through an object that they all share.".into(), String::new()),
         HolderKind::Joint => ("It is freed only when all of them let go.".into(), String::new()),
     };
     let said = |text: String| (!text.is_empty()).then_some(text);

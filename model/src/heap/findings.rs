@@ -12,7 +12,7 @@ use crate::{
 /// What is remembered of a root beside its `Holder`.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Binding {
-    /// Changes when the name is bound to another object.
+    /// Changes when the name is bound to another object, or holds another amount.
     pub fingerprint: u64,
     /// Whether `reset` drops it.
     pub resettable: bool,
@@ -28,6 +28,10 @@ pub struct Findings {
     pub allocations: Vec<Allocation>,
     /// Sets of roots, each in order.
     pub(super) sets: Vec<Vec<usize>>,
+    /// Some memory is in a dictionary with weak keys, which lets go of it when a key dies.
+    pub has_weak_keys: bool,
+    /// A thread, other than the main one, that is running the user's own code.
+    pub other_thread: Option<String>,
     pub incomplete: Option<String>,
     pub seconds: f64,
 }

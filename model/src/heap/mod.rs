@@ -195,6 +195,9 @@ pub fn attribute(mut heap: Heap, live: &[LiveBlock], in_use_bytes: u64, namer: &
     let bindings = heap.roots.iter().map(|root| root.binding).collect();
     let mut findings = Findings { bindings, allocations, sets, ..Findings::default() };
     let mut entry_sets = tally(&mut findings, &heap.roots);
+    for (binding, holder) in findings.bindings.iter_mut().zip(&findings.holders) {
+        binding.fingerprint ^= holder.reachable_bytes;
+    }
     let unlisted = in_use_bytes.saturating_sub(findings.in_use_bytes());
     findings.holders[first_fixed].retained_bytes += unlisted;
     findings.holders[first_fixed].reachable_bytes += unlisted;

@@ -32,6 +32,8 @@ pub enum Hop {
     Via(String),
     /// Into an autograd graph, where a path ends.
     Graph,
+    /// Into a dictionary's keys.
+    Keys,
     /// Many like siblings.
     Every,
     /// The middle of a long chain.
@@ -67,6 +69,7 @@ impl Hop {
             Hop::Local { function, name } => format!(" → {function}() → {name}"),
             Hop::Via(what) => format!(" → {what}"),
             Hop::Graph => " → autograd graph".into(),
+            Hop::Keys => ".keys()".into(),
             Hop::Every => "[*]".into(),
             Hop::Skip => " … ".into(),
         })

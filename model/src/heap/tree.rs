@@ -208,7 +208,7 @@ impl<'a> Describer<'a> {
     fn headline(&self, mut branch: Branch) -> String {
         let half = self.bytes(&branch).div_ceil(2);
         while let Some(next) = self.split(&mut branch).into_iter().next() {
-            if self.bytes(&next) < half || next.hops.last() == Some(&Hop::Every) {
+            if self.bytes(&next) < half || matches!(next.hops.last(), Some(Hop::Every | Hop::Keys)) {
                 break;
             }
             branch = next;

@@ -1,8 +1,8 @@
 //! The probe's way into a Python program: each method calls its namesake in `vramscope._bridge`.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 
-use pyo3::{exceptions::PyException, prelude::*};
+use pyo3::prelude::*;
 use vramscope_model::{
     action::StepKind,
     heap::Findings,
@@ -15,8 +15,9 @@ use vramscope_probe::guest::{Gpu, Program, Quarry, Usage};
 use crate::{quiet, search};
 
 thread_local! {
-    /// A KeyboardInterrupt or SystemExit that arrived while the main thread worked for the probe.
+    /// What a signal handler raised while the main thread worked for the probe.
     static INTERRUPT: RefCell<Option<PyErr>> = const { RefCell::new(None) };
+    static IS_WORKER: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Raises it again, now that the probe is back in the program's own code.
@@ -57,7 +58,8 @@ impl PythonProgram {
                         true => Problem::refused(error.value(py).to_string()),
                         false => Problem::refused(format!("The step stopped at {error}")),
                     };
-                    if !error.is_instance_of::<PyException>(py) {
+                    let verdict = self.bridge.call_method1(py, "is_interrupt", (error.value(py), error.traceback(py)));
+                    if verdict.and_then(|verdict| verdict.is_truthy(py)).unwrap_or(true) {
                         INTERRUPT.set(Some(error));
                     }
                     problem
@@ -66,6 +68,19 @@ impl PythonProgram {
             .ok()
         });
         attached.flatten().unwrap_or_else(|| Err(Problem::refused("The program is exiting.")))
+    }
+
+    /// Like `call`, but never on the main thread, which waits meanwhile without the interpreter. Signal handlers run
+    /// only there, and one must not run in the middle of a walk, or while tensors are on their way.
+    fn call_undisturbed<T: Send>(&self, work: impl FnOnce(&Bound<PyModule>) -> PyResult<T> + Send) -> Result<T> {
+        if IS_WORKER.get() {
+            return self.call(work);
+        }
+        std::thread::scope(|scope| {
+            let started = std::thread::Builder::new().spawn_scoped(scope, || self.call(work));
+            let helper = started.map_err(|error| Problem::refused(format!("No thread could be started: {error}.")))?;
+            helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
     }
 }
 
@@ -86,6 +101,7 @@ fn segment(library: &str, (pool, stream, address, size_bytes, page_bytes, pinned
 impl Program for PythonProgram {
     /// One thread state for life. Making one for each call takes a lock that a fork would leave held in the child.
     fn host_worker(&self, life: &mut (dyn FnMut() + Send)) {
+        IS_WORKER.set(true);
         Python::try_attach(|py| py.detach(life));
     }
 
@@ -118,36 +134,28 @@ impl Program for PythonProgram {
     }
 
     fn search(&self, quarry: &Quarry) -> Result<Findings> {
-        self.call(|bridge| search::findings(bridge, quarry))
+        self.call_undisturbed(|bridge| search::findings(bridge, quarry))
     }
 
     fn perform_on(&self, gpu: &Gpu, step: StepKind) -> Result<()> {
         self.call(|bridge| bridge.call_method1("perform_on", (gpu.ordinal, gpu.has_context, wire_name(step))).map(drop))
     }
 
-    fn perform(
-        &self,
-        gpus: Option<&[Gpu]>,
-        step: StepKind,
-        holders: &[String],
-        addresses: &[u64],
-    ) -> Result<Option<String>> {
+    fn perform(&self, gpus: Option<&[Gpu]>, step: StepKind, holders: &[String], addresses: &[u64]) -> Result<()> {
         let ordinals: Option<Vec<u32>> = gpus.map(|gpus| gpus.iter().map(|gpu| gpu.ordinal).collect());
-        self.call(|bridge| {
-            let remark = match step {
-                StepKind::Drop | StepKind::Forget | StepKind::Reset => {
-                    let slots = search::slots(bridge, ordinals.as_deref(), holders)?;
-                    bridge.call_method1("release", (slots, step == StepKind::Drop))
-                }
-                StepKind::Offload | StepKind::Compact => {
-                    bridge.call_method1(wire_name(step), (search::tensors(bridge, ordinals.as_deref(), addresses)?,))
-                }
-                StepKind::FreeOrphans => bridge.call_method1("free_orphans", (addresses,)),
-                _ => Ok(bridge.py().None().into_bound(bridge.py())),
-            }?;
-            quiet::gc(bridge.py())?.call_method0("collect")?;
-            remark.extract()
-        })
+        let ordinals = ordinals.as_deref();
+        match step {
+            StepKind::Drop | StepKind::Forget | StepKind::Reset => {
+                let slots = self.call_undisturbed(|bridge| search::slots(bridge, ordinals, holders))?;
+                self.call(|bridge| bridge.call_method1("release", (slots, step == StepKind::Drop)).map(drop))?;
+            }
+            StepKind::Offload | StepKind::Compact => self.call_undisturbed(|bridge| {
+                bridge.call_method1(wire_name(step), (search::tensors(bridge, ordinals, addresses)?,)).map(drop)
+            })?,
+            StepKind::FreeOrphans => self.call(|bridge| bridge.call_method1("free_orphans", (addresses,)).map(drop))?,
+            _ => {}
+        }
+        self.call(|bridge| quiet::gc(bridge.py())?.call_method0("collect").map(drop))
     }
 
     fn notice_shell(&self) {

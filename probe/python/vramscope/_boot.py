@@ -11,7 +11,7 @@ def boot(folder: str, follow_forks: bool = False) -> str:
 
     It never raises: an error in a kernel would replace the user's last traceback.
     """
-    if sys.version_info < (3, 10) or "t" in sys.abiflags or sys.implementation.name != "cpython":  # noqa: UP036
+    if sys.version_info < (3, 10) or "t" in sys.abiflags or sys.implementation.name != "cpython":
         return (
             "The probe needs CPython 3.10 or newer, with the GIL. This is "
             + sys.version.split()[0]

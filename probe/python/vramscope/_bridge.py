@@ -16,6 +16,7 @@ from ._adapters.pytorch_moves import compact, offload
 from ._release import release
 from ._scene import Scene
 from ._shell import notice_shell, wake
+from ._signals import is_interrupt
 
 __all__ = [
     "Scene",
@@ -23,6 +24,7 @@ __all__ = [
     "conditions",
     "describe",
     "free_orphans",
+    "is_interrupt",
     "notice_shell",
     "offload",
     "perform_on",

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import collections
 import functools
+import opcode
 import os
-import signal
 import sys
 import threading
 import types
 from typing import Any
 
-from . import _adapters, _shell
+from . import _adapters, _shell, _signals
 from ._native import VramscopeError
 
 # For how long a search may hold the interpreter. It covers tens of millions of objects.
@@ -48,15 +48,19 @@ class Scene:
         self.variables: dict[str, Any] = shell.user_ns if shell else vars(sys.modules["__main__"])
         self.namespaces: list[tuple[dict[Any, Any], object, Identity]] = []
         self.claims: dict[tuple[int, int], Identity] = {}
-        self.handlers: list[tuple[Identity, object]] = []
+        self.handlers = [
+            ((f"signal:{name}", "signal_handler", f"{name} handler"), handler)
+            for name, handler in _signals.handlers().items()
+        ]
         self.threads: dict[int, Identity] = {}
         self.torch = _adapters.searchable_torch()
         self.ndarray = getattr(_adapters.base.imported("numpy"), "ndarray", None)
         self.array_types = _adapters.array_types()
         self.types = TYPES
+        # Before 3.11, a frame may point at the prefix of the instruction that it runs.
+        self.stores = [opcode.opmap[name] for name in ("STORE_ATTR", "DELETE_ATTR", "EXTENDED_ARG")]
         self.seconds = _seconds()
         self.claim(vars(sys), dict.fromkeys(LAST_ERROR, _TRACEBACK))
-        self.add_handlers()
         self.add_threads()
         if shell:
             self.add_shell(shell)
@@ -67,15 +71,6 @@ class Scene:
 
     def add_namespace(self, namespace: dict[Any, Any], owner: object, prefix: str, kind: str = "shell") -> None:
         self.namespaces.append((namespace, owner, (f"{kind}:{prefix}", kind, prefix)))
-
-    def add_handlers(self) -> None:
-        names = {int(known): known.name for known in signal.Signals}
-        for number in range(1, signal.NSIG):
-            # `signal.getsignal` looks the handler up in an enum, which calls its `__hash__`, `__eq__` and `__repr__`.
-            handler = sys.modules["_signal"].getsignal(number)
-            if callable(handler):
-                name = names.get(number, str(number))
-                self.handlers.append(((f"signal:{name}", "signal_handler", f"{name} handler"), handler))
 
     def add_threads(self) -> None:
         active: dict[int, threading.Thread] = vars(threading)["_active"]

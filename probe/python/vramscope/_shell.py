@@ -12,48 +12,57 @@ from . import _native
 
 
 class _Follower:
+    """Counts cells by `pre_run_cell`. `pre_execute` also fires for widgets' messages, and then may have no sequel."""
+
     def __init__(self, shell: Any) -> None:
         self.shell = shell
-        # Cells nest, as under %%capture. The probe may arrive in the middle of one.
-        self.depth = int(self.has_cell())
-        self.starts: list[float] = []
-        for event in ("pre_execute", "post_execute", "pre_run_cell", "post_run_cell"):
+        # Each thread's running cells, with their start. They nest, as under %%capture.
+        self.cells: dict[int, list[tuple[object, float]]] = {}
+        # The probe may arrive in the middle of a cell.
+        self.is_joined_late = self.has_cell()
+        for event in ("post_execute", "pre_run_cell", "post_run_cell"):
             shell.events.register(event, getattr(self, event))
         self.publish()
 
     def has_cell(self) -> bool:
         return self.shell.displayhook.exec_result is not None
 
+    def is_running(self) -> bool:
+        return self.is_joined_late or bool(self.cells)
+
     def publish(self) -> None:
         path = self.shell.user_ns.get("__vsc_ipynb_file__")
         name = os.path.basename(path).encode(errors="replace").decode() if type(path) is str else None
-        _native.shell_state(self.depth > 0, name)
+        _native.shell_state(self.is_running(), name)
+        if not self.is_running() and _native.wants_safe_point():
+            self.wake()
 
-    def pre_execute(self) -> None:
-        # Under "Run All" the event loop may never get a turn between two cells.
-        if self.depth == 0:
-            self.run_waiting()
-        self.depth += 1
+    def pre_run_cell(self, info: object) -> None:
+        if not self.is_running():
+            # Under "Run All" the event loop may never get a turn between two cells.
+            self.between_cells()
+            _native.cell_started()
+        self.cells.setdefault(threading.get_ident(), []).append((info, time.time()))
         self.publish()
 
     def post_execute(self) -> None:
-        # An empty cell ends without having begun.
-        self.depth = max(self.depth - 1, int(self.has_cell()))
+        self.is_joined_late &= bool(self.cells) or self.has_cell()
         self.publish()
-        if self.depth == 0 and _native.wants_safe_point():
-            self.wake()
 
-    def pre_run_cell(self, info: object = None) -> None:
-        if self.depth <= 1:
-            self.starts = [time.time()]
-            _native.cell_started()
-
-    def post_run_cell(self, result: Any = None) -> None:
-        if self.depth == 0 and self.starts and result is not None:
-            error = result.error_in_exec if result.error_before_exec is None else result.error_before_exec
-            _native.cell_ended(
-                result.execution_count, self.starts.pop(), None if error is None else type(error).__name__
-            )
+    def post_run_cell(self, result: Any) -> None:
+        stack = self.cells.get(threading.get_ident(), [])
+        # An empty cell ends without having begun. One that IPython itself failed to run ends under another `info`.
+        if not stack or (result is not None and not result.info.raw_cell.strip()):
+            return
+        depth = next((at for at, (info, _) in enumerate(stack) if result and info is result.info), len(stack) - 1)
+        start = stack[depth][1]
+        del stack[depth:]
+        if not stack:
+            del self.cells[threading.get_ident()]
+            if result is not None:
+                error = result.error_in_exec if result.error_before_exec is None else result.error_before_exec
+                _native.cell_ended(result.execution_count, start, None if error is None else type(error).__name__)
+        self.publish()
 
     def wake(self) -> None:
         """Have the main thread's event loop call back. A pending call would not wake an idle kernel."""
@@ -66,11 +75,8 @@ class _Follower:
 
     def between_cells(self) -> None:
         # The loop also runs in the middle of a cell, during a top-level await. That cell's end wakes it again.
-        if self.depth == 0 and not self.has_cell():
-            self.run_waiting()
-
-    def run_waiting(self) -> None:
-        if threading.get_ident() == threading.main_thread().ident:
+        is_main = threading.get_ident() == threading.main_thread().ident
+        if is_main and not self.is_running() and not self.has_cell():
             _native.safe_point(False)
 
 

@@ -172,9 +172,17 @@ impl Engine {
         };
         let mut plan = plan::plan(request.action, &named, &agreed, &now)?;
         restrict(&mut plan, setting);
+        if setting.on_main_thread && agreement.is_some_and(|agreement| !agreement.listed.contains_key(plan::POINTERS)) {
+            let moves =
+                plan.tasks.iter_mut().filter(|task| task.step.step == StepKind::Compact && task.step.skipped.is_none());
+            moves.for_each(|task| {
+                task.step.skipped = Some("Nothing was to move when the question was asked. Ask again.".into())
+            });
+            plan.losses.retain(|loss| loss.id != plan::POINTERS);
+        }
         let fingerprints: HashMap<_, _> = findings.holders.iter().map(|h| &h.id).zip(&findings.bindings).collect();
         let listed =
-            plan.losses.iter().filter_map(|loss| Some((loss.id.clone(), fingerprints.get(&loss.id)?.fingerprint)));
+            plan.losses.iter().map(|loss| (loss.id.clone(), fingerprints.get(&loss.id).map_or(0, |b| b.fingerprint)));
         let agreement = Agreement { listed: listed.collect(), cells_started: setting.cells_started };
 
         report.predicted_bytes = Some(plan.predicted_bytes());
@@ -215,12 +223,12 @@ impl Engine {
             };
             step.freed_bytes = Some(held.saturating_sub(after));
             (held, report.freed_bytes) = (after, Some(start.saturating_sub(after)));
-            step.note = outcome?.or(step.note.take());
+            outcome?;
         }
         self.explain_rest(program, request, report)
     }
 
-    fn perform(&mut self, program: &dyn Program, gpus: Option<&[Gpu]>, task: &Task) -> Result<Option<String>> {
+    fn perform(&mut self, program: &dyn Program, gpus: Option<&[Gpu]>, task: &Task) -> Result<()> {
         let step = task.step.step;
         let on_each = |step: StepKind| {
             let Some(driver) = Driver::get() else { return Ok(()) };
@@ -228,12 +236,12 @@ impl Engine {
                 driver.bound(gpu, |gpu| program.perform_on(gpu, step).map(|()| self.reader.trim(driver, gpu)))
             })
         };
-        let remark = match step {
-            StepKind::EmptyCache => Ok(None),
-            StepKind::ClearWorkspaces | StepKind::ClearCaches => on_each(step).map(|()| None),
+        let outcome = match step {
+            StepKind::EmptyCache => Ok(()),
+            StepKind::ClearWorkspaces | StepKind::ClearCaches => on_each(step),
             _ => program.perform(gpus, step, &task.holders, &task.addresses),
         };
-        on_each(StepKind::EmptyCache).and(remark)
+        on_each(StepKind::EmptyCache).and(outcome)
     }
 
     fn nvml_bytes(&mut self, scope: &Scope) -> Option<u64> {

@@ -206,9 +206,9 @@ impl Probe {
         let idle = self.setting(true).is_idle_kernel;
         let effort = if idle { Effort::Idle } else { Effort::Routine };
         match request {
-            Request::Read { totals } => self.with_engine(|engine, program| {
+            Request::Read { totals, is_first } => self.with_engine(|engine, program| {
                 engine.reader.totals = totals;
-                Ok(Reply::Readings(engine.reader.read(program, effort)))
+                Ok(Reply::Readings(engine.reader.read(program, if is_first { Effort::Fresh } else { effort })))
             }),
             Request::Map => self.with_engine(|engine, program| {
                 engine.reader.read(program, effort);

@@ -53,15 +53,9 @@ pub trait Program: Send + Sync {
     fn search(&self, quarry: &Quarry) -> Result<Findings>;
     /// Does the part of a step that concerns one device.
     fn perform_on(&self, gpu: &Gpu, step: StepKind) -> Result<()>;
-    /// Does a step that concerns objects, then collects garbage. It is called on the main thread, and may return a
-    /// remark. No `gpus` is the `cpu` device.
-    fn perform(
-        &self,
-        gpus: Option<&[Gpu]>,
-        step: StepKind,
-        holders: &[String],
-        addresses: &[u64],
-    ) -> Result<Option<String>>;
+    /// Does a step that concerns objects, then collects garbage. It is called on the main thread.
+    /// No `gpus` is the `cpu` device.
+    fn perform(&self, gpus: Option<&[Gpu]>, step: StepKind, holders: &[String], addresses: &[u64]) -> Result<()>;
     /// Looks for a notebook shell that has started since the last look.
     fn notice_shell(&self);
     /// Asks an idle main thread to call `Probe::safe_point`.

@@ -30,6 +30,8 @@ pub enum Effort {
     Routine,
     /// Within the budgets for memory at rest, since the kernel runs no cell.
     Idle,
+    /// Whatever has moved is read, past the budgets.
+    Fresh,
     /// Exact, whatever it costs: someone has asked.
     Exact,
 }
@@ -100,7 +102,8 @@ impl Reader {
         // Without NVML's figure nothing tells when to scan, so the budget alone does.
         let moved = self.scan_key.as_ref() != Some(&key);
         let blind = key.iter().any(|(unexplained, _)| unexplained.is_none());
-        if effort == Effort::Exact || ((moved || blind) && self.scan_budget.allows(moved && at_rest)) {
+        let is_allowed = effort == Effort::Fresh || self.scan_budget.allows(moved && at_rest);
+        if effort == Effort::Exact || ((moved || blind) && is_allowed) {
             self.rescan(driver, program);
         }
         self.last_key = key;
@@ -108,7 +111,7 @@ impl Reader {
         let reading = |gpu: &Gpu| {
             let at_rest =
                 effort == Effort::Idle || before.get(&gpu.ordinal) == Some(&self.devices[&gpu.ordinal].usages);
-            driver.bound(gpu, |gpu| self.read_segments(program, gpu, effort == Effort::Exact, at_rest));
+            driver.bound(gpu, |gpu| self.read_segments(program, gpu, effort, at_rest));
             self.reading(gpu)
         };
         gpus.iter().map(reading).collect()
@@ -174,10 +177,11 @@ impl Reader {
         }
     }
 
-    fn read_segments(&mut self, program: &dyn Program, gpu: &Gpu, insist: bool, at_rest: bool) {
+    fn read_segments(&mut self, program: &dyn Program, gpu: &Gpu, effort: Effort, at_rest: bool) {
         let Some(state) = self.devices.get_mut(&gpu.ordinal) else { return };
         state.layouts.retain(|library, _| state.usages.iter().any(|usage| usage.library == *library));
-        let allowed = insist || self.segment_budget.allows(at_rest);
+        let insist = effort == Effort::Exact;
+        let allowed = insist || effort == Effort::Fresh || self.segment_budget.allows(at_rest);
         for usage in state.usages.iter().filter(|usage| allowed && !usage.pooled) {
             if !insist && state.layouts.get(&usage.library).is_some_and(|layout| layout.usage == *usage) {
                 continue;

@@ -100,6 +100,7 @@ impl Monitor {
     }
 
     /// Takes one sample, waiting up to `patience` for the probes. A late answer goes into a later sample.
+    /// With no patience at all, probes are found and not asked.
     pub fn sample(&mut self, patience: Duration) -> Sample {
         let started = Instant::now();
         if let Ok(nvml) = &mut self.nvml {
@@ -108,7 +109,7 @@ impl Monitor {
         }
         self.take_stock();
         self.connect();
-        let any_answered = self.consult(started, started + patience);
+        let any_answered = !patience.is_zero() && self.consult(started, started + patience);
         if let Some(nvml) = self.nvml.as_mut().ok().filter(|_| any_answered) {
             nvml.read_memory();
         }
@@ -221,7 +222,7 @@ impl Attachment {
         let now = Instant::now();
         self.is_fresh = false;
         if self.read_asked.is_none() {
-            self.link.send(&Request::Read { totals: totals.clone() }, now)?;
+            self.link.send(&Request::Read { totals: totals.clone(), is_first: self.readings.is_none() }, now)?;
             (self.read_asked, self.asked_totals) = (Some(now), totals);
         }
         if self.status_asked.is_none() {

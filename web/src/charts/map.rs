@@ -1,9 +1,7 @@
 //! The fragmentation map: one row for each segment, grouped by pool and stream.
-//!
-//! Every row has the full width and a height by its size, so that within a group area is memory.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{HashMap, HashSet},
     sync::Arc,
 };
 
@@ -14,124 +12,20 @@ use vramscope_model::{
     map::Segment,
     text::{count, size},
 };
-use web_sys::CanvasRenderingContext2d;
 
-use super::{Gesture, Spot, Surface, beside, colour, css, prepare};
+use super::{
+    Gesture, Spot, Surface, beside, colour, css,
+    pools::{Group, Key, Lens, Window, groups},
+    prepare,
+};
 use crate::store::store;
 
 /// In CSS pixels: the height that the groups share, the least that one gets, and the most that a row does.
-const SHARED_HEIGHT: f64 = 330.0;
-const MIN_GROUP_HEIGHT: f64 = 14.0;
+const SHARED_HEIGHT: f64 = 270.0;
+const MIN_GROUP_HEIGHT: f64 = 18.0;
 const MAX_ROW_HEIGHT: f64 = 30.0;
 /// Groups that are shown before "Show all".
 const FIRST_GROUPS: usize = 8;
-const MAX_ZOOM: f64 = 1e6;
-
-/// Library, pool and stream.
-type Key = (String, String, u64);
-
-#[derive(Default, PartialEq)]
-struct Group {
-    /// Fullest first.
-    rows: Vec<MapRow>,
-    size_bytes: u64,
-    largest_free_bytes: u64,
-}
-
-#[derive(PartialEq)]
-struct MapRow {
-    address: u64,
-    size_bytes: u64,
-    /// The bytes of the rows above.
-    above: u64,
-    spans: Vec<(u64, u64, Row)>,
-}
-
-fn groups(segments: &[Segment]) -> BTreeMap<Key, Arc<Group>> {
-    let mut sorted: Vec<_> = segments.iter().filter(|segment| segment.size_bytes > 0).collect();
-    sorted.sort_by_cached_key(|s| {
-        (std::cmp::Reverse(u128::from(s.live_bytes()) * 1000 / u128::from(s.size_bytes)), s.address)
-    });
-    let mut groups: BTreeMap<Key, Group> = BTreeMap::new();
-    for segment in sorted {
-        let Segment { address, size_bytes, stream, .. } = *segment;
-        let group = groups.entry((segment.library.clone(), segment.pool.clone(), stream)).or_default();
-        group.rows.push(MapRow { address, size_bytes, above: group.size_bytes, spans: segment.spans() });
-        group.size_bytes += size_bytes;
-        group.largest_free_bytes = group.largest_free_bytes.max(segment.largest_free_bytes());
-    }
-    groups.into_iter().map(|(key, group)| (key, Arc::new(group))).collect()
-}
-
-/// The visible part of one axis, as shares of the whole.
-#[derive(Clone, Copy, PartialEq)]
-struct Window {
-    from: f64,
-    zoom: f64,
-}
-
-impl Window {
-    const WHOLE: Self = Self { from: 0.0, zoom: 1.0 };
-
-    fn to_whole(self, shown: f64) -> f64 {
-        self.from + shown / self.zoom
-    }
-
-    fn to_shown(self, whole: f64) -> f64 {
-        (whole - self.from) * self.zoom
-    }
-
-    fn moved(self, by: f64) -> Self {
-        Self { from: (self.from - by / self.zoom).clamp(0.0, 1.0 - 1.0 / self.zoom), ..self }
-    }
-
-    fn zoomed(self, factor: f64, around: f64) -> Self {
-        let zoom = (self.zoom * factor).clamp(1.0, MAX_ZOOM);
-        Self { from: self.to_whole(around) - around / zoom, zoom }.moved(0.0)
-    }
-}
-
-impl Group {
-    fn row_at(&self, share: f64) -> Option<&MapRow> {
-        self.rows[..self.rows.partition_point(|row| row.above as f64 <= share * self.size_bytes as f64)].last()
-    }
-
-    fn draw(
-        &self,
-        context: &CanvasRenderingContext2d,
-        (width, height): Spot,
-        (x, y): (Window, Window),
-        lit: Option<&HashSet<u64>>,
-    ) {
-        let styles = Row::ALL.map(|row| css(colour(row)));
-        let mut brush = None;
-        for row in &self.rows {
-            let edge = |bytes: u64| y.to_shown(bytes as f64 / self.size_bytes as f64) * height;
-            // Whole pixels keep edges sharp. Of rows thinner than one, the first that crosses it is drawn.
-            let (top, bottom) = (edge(row.above).round(), edge(row.above + row.size_bytes).round());
-            if top == bottom || bottom < 0.0 || top > height {
-                continue;
-            }
-            let thickness = bottom - top - f64::from(bottom - top >= 4.0);
-            for (address, bytes, kind) in &row.spans {
-                let edge = |at: u64| (x.to_shown((at - row.address) as f64 / row.size_bytes as f64) * width).round();
-                let (left, right) = (edge(*address).max(-2.0), edge(address + bytes).min(width + 2.0));
-                let is_lit = lit.is_none_or(|lit| lit.contains(address));
-                // A small block that pins a large segment is the very thing to see, so it gets a pixel.
-                let length = (right - left - f64::from(right - left >= 6.0)).max(f64::from(*kind == Row::InUse));
-                if right < 0.0 || left > width || length <= 0.0 {
-                    continue;
-                }
-                if brush.replace((*kind, is_lit)) != Some((*kind, is_lit)) {
-                    context.set_fill_style_str(&styles[*kind as usize]);
-                    context.set_global_alpha(if is_lit { 1.0 } else { 0.18 });
-                }
-                let left = if right == left { left.min(width - 1.0) } else { left };
-                context.fill_rect(left, top, length, thickness);
-            }
-        }
-    }
-}
 
 #[component]
 pub fn FragmentationMap(segments: Memo<Arc<Vec<Segment>>>, holders: Memo<Option<Arc<Holders>>>) -> impl IntoView {
@@ -195,46 +89,34 @@ fn GroupMap(
     /// The id and the path of the holder of the block at an address.
     holder_of: impl Fn(u64) -> Option<(String, String)> + Copy + Send + Sync + 'static,
 ) -> impl IntoView {
-    let (store, canvas, pointer) = (store(), NodeRef::new(), RwSignal::new(None));
+    let (store, canvas, pointer) = (store(), NodeRef::<leptos::html::Canvas>::new(), RwSignal::new(None));
     let windows = RwSignal::new((Window::WHOLE, Window::WHOLE));
     let height = Memo::new(move |_| {
         let (group, total) = (group.read(), total.get().max(1));
         let fair = SHARED_HEIGHT * (group.size_bytes as f64 / total as f64).sqrt();
         fair.min(MAX_ROW_HEIGHT * group.rows.len() as f64).max(MIN_GROUP_HEIGHT).round()
     });
+    let lens = move || {
+        let ((across, down), width) = (windows.get(), canvas.get().map_or(0, |canvas| canvas.client_width()));
+        Lens { across, down, columns: group.read().columns((width.into(), height.get()), down.zoom) }
+    };
     Effect::new(move || {
         // Set here, so that the canvas has its new height before it is measured.
-        canvas.get().map(|canvas: web_sys::HtmlCanvasElement| {
-            canvas.set_attribute("style", &format!("height:{}px", height.get()))
-        });
+        canvas.get().map(|canvas| canvas.set_attribute("style", &format!("height:{}px", height.get())));
         if let Some((canvas, context)) = prepare(store, canvas) {
-            group.read().draw(
-                &context,
-                (canvas.width().into(), canvas.height().into()),
-                windows.get(),
-                lit.read().as_ref(),
-            );
+            group.read().draw(&context, (canvas.width().into(), canvas.height().into()), lens(), lit.read().as_ref());
         }
     });
-    // The span under a spot, and the size of its segment.
-    let span_at = move |(across, down): Spot| {
-        let ((x, y), group) = (windows.get(), group.get());
-        let row = group.row_at(y.to_whole(down))?;
-        let address = row.address + (x.to_whole(across) * row.size_bytes as f64) as u64;
-        Some((*row.spans[..row.spans.partition_point(|span| span.0 <= address)].last()?, row.size_bytes))
-    };
+    let span_at = move |spot: Spot| group.read().span_at(lens(), spot);
     let on_gesture = move |gesture| {
-        let (x, y) = windows.get_untracked();
+        let Lens { across: x, down: y, columns } = untrack(lens);
         windows.set(match gesture {
-            // Rows are spread until they can be read, and only then stretched.
-            Gesture::Zoom(factor, (across, down)) => {
-                let share = untrack(|| span_at((across, down)))
-                    .map_or(1.0, |(_, bytes)| bytes as f64 / group.read_untracked().size_bytes as f64);
-                let is_thin =
-                    share * y.zoom * height.get_untracked() < MAX_ROW_HEIGHT.min(height.get_untracked()) / 2.0;
-                let is_vertical = if factor > 1.0 { is_thin } else { x.zoom == 1.0 };
-                if is_vertical { (x, y.zoomed(factor, down)) } else { (x.zoomed(factor, across), y) }
+            // Rows are spread until they fill one column, and only then stretched.
+            Gesture::Zoom(factor, (across, down)) if x.zoom == 1.0 && (columns > 1.0 || factor < 1.0) => {
+                (x, y.zoomed(factor, ((across * columns).floor() + down) / columns))
             }
+            Gesture::Zoom(factor, (across, _)) => (x.zoomed(factor, across), y),
+            Gesture::Pan((across, down)) if columns > 1.0 => (x, y.moved(across + down / columns)),
             Gesture::Pan((across, down)) => (x.moved(across), y.moved(down)),
             Gesture::Reset => (Window::WHOLE, Window::WHOLE),
             Gesture::Click(spot) => {

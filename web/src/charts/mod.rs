@@ -2,6 +2,7 @@
 
 mod axis;
 mod map;
+mod pools;
 mod timeline;
 
 use leptos::{ev, html, prelude::*};

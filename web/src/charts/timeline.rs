@@ -12,7 +12,7 @@ use vramscope_model::{
 };
 
 use super::{Gesture, Spot, Surface, WHOLE, axis, beside, colour, css, percent, prepare};
-use crate::store::{Link, store};
+use crate::store::{Link, change, store};
 
 /// With no zoom chosen, a live chart shows what there is, within these many seconds.
 const DEFAULT_SPAN: (f64, f64) = (30.0, 600.0);
@@ -71,6 +71,7 @@ fn draw(backend: CanvasBackend, frame: &Frame) -> Option<()> {
 #[component]
 pub fn TimelineChart(subject: Subject, label: &'static str) -> impl IntoView {
     let (store, canvas, pointer) = (store(), NodeRef::new(), RwSignal::new(None::<Spot>));
+    let width = RwSignal::new(1000.0);
     let frame = Memo::new(move |_| {
         let (world, route, now) = (store.world.read(), store.route.read(), store.now.get());
         let timeline = world.timelines.get(&subject);
@@ -84,12 +85,13 @@ pub fn TimelineChart(subject: Subject, label: &'static str) -> impl IntoView {
         };
         let (end, span) =
             (route.end.unwrap_or(last), route.span.map_or(fitted, |span| span.clamp(ZOOM_LIMITS.0, ZOOM_LIMITS.1)));
-        let points = timeline.map_or(Vec::new(), |t| thin(t.between(end - span, end), span / store.screen.get().0));
+        let points = timeline.map_or(Vec::new(), |t| thin(t.between(end - span, end), span / width.get()));
         let (top, step) = axis::size_axis(points.iter().map(Point::height).max().unwrap_or(0));
         Frame { start: end - span, end, now, points, top, step }
     });
     Effect::new(move || {
         let backend = prepare(store, canvas).and_then(|(canvas, _)| CanvasBackend::with_canvas_object(canvas));
+        canvas.get().into_iter().for_each(|canvas| change(width, canvas.client_width().max(1).into()));
         backend.and_then(|backend| draw(backend, &frame.read()));
     });
 
@@ -126,7 +128,7 @@ pub fn TimelineChart(subject: Subject, label: &'static str) -> impl IntoView {
     };
     let time_labels = move || {
         let frame = frame.read();
-        let room = canvas.get().map_or(4.0, |canvas| f64::from(canvas.client_width()) / 100.0).max(1.5);
+        let room = (width.get() / 100.0).max(1.5);
         let (step, ticks) = axis::time_ticks(frame.start, frame.end, room, axis::zone_offset());
         let inner = ticks.into_iter().filter(|time| frame.share(*time) < 1.0 - 0.15 / room);
         inner

@@ -112,14 +112,15 @@ fn HolderRow(actions: Actions, id: String, selected: Memo<Option<String>>) -> im
 }
 
 fn details(holder: Holder) -> impl IntoView {
-    let shapes: Vec<_> = holder.shapes.iter().map(ToString::to_string).collect();
-    let tensors =
-        (holder.tensor_count > 0).then(|| format!("{}: {}", count(holder.tensor_count, "tensor"), shapes.join(", ")));
+    let shapes =
+        holder.shapes.iter().map(|shape| view! { <span class="tag">{shape.to_string()}</span> }).collect_view();
+    let tensors = (holder.tensor_count > 0)
+        .then(|| view! { <p class="aside shapes">{count(holder.tensor_count, "tensor")}{shapes}</p> });
     view! {
         <div class="details">
             {holder.why.map(|why| view! { <p>{prose(&why)}</p> })}
             {parts(holder.parts, &holder.name, true)}
-            {tensors.map(|text| view! { <p class="aside">{text}</p> })}
+            {tensors}
             {holder.prevention.map(|line| view! { <p class="aside">"To prevent it: "<code>{line}</code></p> })}
         </div>
     }

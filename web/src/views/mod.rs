@@ -33,7 +33,7 @@ pub fn Shell() -> impl IntoView {
     let status = move || match store.link.get() {
         Link::Live if store.world.read().hello.read_only => ("live", "Live, read-only"),
         Link::Live => ("live", "Live"),
-        Link::Replay => ("replay", "Recording"),
+        Link::Replay => ("recorded", "Recording"),
         Link::Loading => ("", "Connecting"),
         Link::Disconnected => ("lost", "Reconnecting"),
         Link::Locked => ("lost", "Locked"),

@@ -39,10 +39,22 @@ pub fn code_text(frame: &Object, attribute: &str) -> String {
     found.ok().and_then(|found| raw::text(&found)).unwrap_or_default()
 }
 
-/// Whether it is the frame from which PyTorch's engine runs a backward pass.
-pub fn runs_backward(frame: &Object) -> bool {
-    matches!(&*code_text(frame, "co_name"), "_engine_run_backward" | "backward" | "grad")
-        && code_text(frame, "co_filename").contains("torch/autograd/")
+/// Whether PyTorch may be changing gradients or graphs under this frame, without the interpreter.
+///
+/// A backward pass does. So does `tensor.grad = None`: it yields the interpreter while `grad` still points at the
+/// tensor that it is destroying, and reading that is a segmentation fault. `stores` are the opcodes that set attributes.
+pub fn disturbs_autograd(frame: &Object, stores: &[u8]) -> bool {
+    let is_backward = matches!(&*code_text(frame, "co_name"), "_engine_run_backward" | "backward" | "grad")
+        && code_text(frame, "co_filename").contains("torch/autograd/");
+    let is_storing = || -> PyResult<bool> {
+        let (code, at) = (frame.getattr("f_code")?, frame.getattr("f_lasti")?.extract::<isize>()?);
+        let opcode: u8 = code.getattr("co_code")?.get_item(at.max(0))?.extract()?;
+        let says = |table, word| {
+            code.getattr(table).map(|all| raw::items(&all).any(|one| raw::text(&one).as_deref() == Some(word)))
+        };
+        Ok(stores.contains(&opcode) || (says("co_names", "setattr")? && says("co_consts", "grad")?))
+    };
+    is_backward || is_storing().unwrap_or(true)
 }
 
 /// The frame's bound variables. One that a closure shares may come as its cell.

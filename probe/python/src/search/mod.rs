@@ -43,7 +43,7 @@ fn walk<'py, T>(
     loop {
         let waited = Instant::now();
         while waited.elapsed() < BACKWARD_PATIENCE
-            && frames::running(py)?.iter().any(|one| frames::runs_backward(&one.frame))
+            && frames::running(py)?.iter().any(|one| frames::disturbs_autograd(&one.frame, &scene.stores))
         {
             py.detach(|| std::thread::sleep(BACKWARD_POLL));
         }
@@ -68,14 +68,17 @@ fn walk<'py, T>(
 pub fn findings(bridge: &Bound<PyModule>, quarry: &Quarry) -> PyResult<Findings> {
     let started = Instant::now();
     let mut findings = walk(bridge, quarry.ordinals.as_deref(), |walk| {
-        let mut findings = heap::attribute(Rooted::new(walk).heap, &quarry.live, quarry.in_use_bytes, walk);
+        let Rooted { heap, has_weak_keys, .. } = Rooted::new(walk);
+        let mut findings = heap::attribute(heap, &quarry.live, quarry.in_use_bytes, walk);
+        (findings.has_weak_keys, findings.other_thread) = (has_weak_keys, walk.other_thread.clone());
         if !walk.is_whole {
             let seconds = walk.scene.budget().as_secs_f64();
             let fix = "Raise VRAMSCOPE_SEARCH_SECONDS in the process";
             findings.incomplete = Some(format!("It used up its {seconds} s, so some holders are missing. {fix}."));
         } else if walk.torch.as_ref().is_some_and(|torch| !torch.reads_autograd) {
-            findings.incomplete =
-                Some("A backward pass was running, so gradients and graphs were not read. Try again.".into());
+            findings.incomplete = Some(
+                "Gradients were being changed all along, so they and their graphs were not read. Try again.".into(),
+            );
         }
         findings
     })?;
@@ -83,18 +86,19 @@ pub fn findings(bridge: &Bound<PyModule>, quarry: &Quarry) -> PyResult<Findings>
     Ok(findings)
 }
 
-/// The references that make up the holders with these ids, as (kind, container, key).
-pub fn slots<'py>(
-    bridge: &Bound<'py, PyModule>,
-    ordinals: Option<&[u32]>,
-    ids: &[String],
-) -> PyResult<Vec<(String, Object<'py>, Option<Object<'py>>)>> {
+/// A holder's kind, a container and a key, as `vramscope._release` takes them.
+type Slot = (String, Py<PyAny>, Option<Py<PyAny>>);
+
+/// The references that make up the holders with these ids.
+pub fn slots<'py>(bridge: &Bound<'py, PyModule>, ordinals: Option<&[u32]>, ids: &[String]) -> PyResult<Vec<Slot>> {
     let ids: FxHashSet<&String> = ids.iter().collect();
     walk(bridge, ordinals, |walk| {
         let Rooted { heap, slots, .. } = Rooted::new(walk);
         let chosen =
             heap.roots.iter().zip(slots).filter(|(root, _)| ids.contains(&root.id)).flat_map(|(_, slots)| slots);
-        chosen.map(|(kind, container, key)| (crate::program::wire_name(kind), container, key)).collect()
+        chosen
+            .map(|(kind, container, key)| (crate::program::wire_name(kind), container.unbind(), key.map(Bound::unbind)))
+            .collect()
     })
 }
 

@@ -22,7 +22,7 @@ use super::{
 const MAX_KEY: usize = 60;
 
 /// `function` must be a plain function.
-pub fn function_name(function: &Object) -> String {
+fn function_name(function: &Object) -> String {
     function.getattr("__name__").ok().and_then(|name| raw::text(&name)).unwrap_or_default()
 }
 
@@ -109,7 +109,7 @@ impl<'py> Walk<'_, 'py> {
         if let Ok(dict) = parent.cast::<PyDict>() {
             for (key, value) in dict {
                 open.name(&value, || self.key(&key));
-                open.name(&key, || attribute("keys()"));
+                open.name(&key, || Hop::Keys);
             }
         } else if parent.is_instance_of::<PyList>() || parent.is_instance_of::<PyTuple>() {
             open.number(raw::items(parent));

@@ -74,11 +74,18 @@ pub fn array<'py>(
     let view = View::of(array)?;
     let mut insides = Insides::default();
     insides.links.extend(view.base.clone().map(|base| (Hop::Attribute("base".into()), base)));
-    let is_objects = raw::text(&view.descriptor.getattr("kind").ok()?)? == "O";
-    if is_objects && view.owns_data && !view.data.is_null() {
-        // SAFETY: an array that owns its data is dense, and each element is null or a living object.
-        let element = |at: u64| unsafe { Bound::from_borrowed_ptr_or_opt(py, *view.data.add(at as usize)) };
-        insides.links.extend((0..view.length()).filter_map(|at| Some((Hop::Index(at as i64), element(at)?))));
+    if view.owns_data && !view.data.is_null() && view.descriptor.getattr("hasobject").ok()?.is_truthy().ok()? {
+        let item_bytes: usize = view.descriptor.getattr("itemsize").ok()?.extract().ok()?;
+        for offset in object_offsets(&view.descriptor).ok()? {
+            // SAFETY: an array that owns its data is dense, and an object field is null or a living object.
+            let element = |at: u64| unsafe {
+                Bound::from_borrowed_ptr_or_opt(
+                    py,
+                    view.data.byte_add(at as usize * item_bytes + offset).read_unaligned(),
+                )
+            };
+            insides.links.extend((0..view.length()).filter_map(|at| Some((Hop::Index(at as i64), element(at)?))));
+        }
     }
     if on_cpu {
         let mut owner = View::of(array)?;
@@ -99,4 +106,18 @@ pub fn array<'py>(
         });
     }
     Some(insides)
+}
+
+/// Where an element of this type has objects: at its start, or in the fields of a record.
+fn object_offsets(descriptor: &Object) -> PyResult<Vec<usize>> {
+    let (names, mut offsets) = (descriptor.getattr("names")?, Vec::new());
+    if names.is_none() {
+        return Ok(Vec::from_iter((raw::text(&descriptor.getattr("kind")?).as_deref() == Some("O")).then_some(0)));
+    }
+    for name in raw::items(&names) {
+        let field = descriptor.getattr("fields")?.get_item(name)?;
+        let start: usize = field.get_item(1)?.extract()?;
+        offsets.extend(object_offsets(&field.get_item(0)?)?.into_iter().map(|offset| start + offset));
+    }
+    Ok(offsets)
 }

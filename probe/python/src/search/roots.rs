@@ -22,6 +22,8 @@ use super::{
 };
 
 const MAX_NAME: usize = 200;
+/// From this many on, such globals are one holder, which cannot be dropped.
+const CROWD: usize = 8;
 
 /// One reference that dropping a holder removes: the holder's kind, a dictionary, class or cache, and the key in it.
 pub type Slot<'py> = (HolderKind, Object<'py>, Option<Object<'py>>);
@@ -30,6 +32,7 @@ pub struct Rooted<'py> {
     pub heap: Heap,
     /// For each root.
     pub slots: Vec<Vec<Slot<'py>>>,
+    pub has_weak_keys: bool,
     by_id: FxHashMap<String, usize>,
 }
 
@@ -38,7 +41,7 @@ impl<'py> Rooted<'py> {
         let count = walk.objects.len();
         let backwards = Graph::new(count, walk.edges.iter().map(|(from, to)| (*to, *from)));
         let is_cache = |node: Node| {
-            walk.objects[node as usize].get_type().is(&walk.scene.types.cache)
+            is_definitions_cache(walk, &walk.objects[node as usize])
                 && backwards.successors(node).iter().any(|owner| walk.namespaces.contains_key(owner))
         };
         let (mut holds, mut ends) = (vec![false; count], FxHashSet::default());
@@ -56,7 +59,13 @@ impl<'py> Rooted<'py> {
         let edges = walk.edges.iter().filter(|(from, to)| holds[*to as usize] && !walk.namespaces.contains_key(from));
         let (arrays, in_graph) = (walk.arrays.clone(), walk.autograd_nodes.clone());
         let heap = Heap { node_count: count, edges: edges.copied().collect(), roots: Vec::new(), arrays, in_graph };
-        let mut rooted = Self { heap, slots: Vec::new(), by_id: FxHashMap::default() };
+        let holding = walk.objects.iter().zip(&holds).filter(|(_, holds)| **holds).map(|(object, _)| object);
+        let kinds: FxHashMap<_, _> = holding.map(|object| (object.get_type_ptr(), object)).collect();
+        let has_weak_keys = kinds
+            .values()
+            .map(|one| walk.classes.name_of(one))
+            .any(|name| name.starts_with("Weak") && name.ends_with("KeyDictionary"));
+        let mut rooted = Self { heap, slots: Vec::new(), has_weak_keys, by_id: FxHashMap::default() };
 
         let mut ends: Vec<Node> = ends.into_iter().collect();
         ends.sort_unstable();
@@ -125,7 +134,7 @@ impl<'py> Rooted<'py> {
             let kind = identity.kind;
             let at = self.add(walk, identity, Hop::Hidden, target);
             // A function under its own name is a definition, which `reset` keeps.
-            let is_definition = value.get_type().is(&walk.scene.types.function) && names::function_name(&value) == name;
+            let is_definition = qualified_name(walk, &value).is_some_and(|own| own == name);
             self.heap.roots[at].binding.resettable |= kind == HolderKind::Variable && !is_definition;
             self.slots[at].push((
                 kind,
@@ -135,17 +144,32 @@ impl<'py> Rooted<'py> {
         }
     }
 
-    /// `reset` keeps a variable that reaches memory only through a library's own objects, as an import or a logger does.
+    /// `reset` keeps an import, and a variable that reaches memory only through a library's globals, as a logger may.
+    /// Where many other globals do the same, they are folded into one.
     fn spare_bystanders(&mut self, walk: &Walk, backwards: &Graph, holds: &[bool]) {
-        let mut passable = holds.to_vec();
-        let globals =
-            self.heap.roots.iter().filter(|root| root.kind == HolderKind::Global).flat_map(|root| &root.entries);
-        globals.for_each(|(_, node)| passable[*node as usize] = walk.role(*node) != Role::Plain);
+        let mut globals: FxHashMap<Node, Vec<String>> = FxHashMap::default();
+        for root in self.heap.roots.iter().filter(|root| root.kind == HolderKind::Global) {
+            let names = root.name.rsplit_once('.').map(|(_, name)| name.to_owned());
+            let objects = root.entries.iter().filter(|(_, node)| walk.role(*node) == Role::Plain);
+            objects.for_each(|(_, node)| globals.entry(*node).or_default().extend(names.clone()));
+        }
         let mut owns = vec![false; holds.len()];
-        let arrays = walk.arrays.iter().map(|array| array.node);
-        backwards.flood(arrays, |node| passable[node as usize] && !std::mem::replace(&mut owns[node as usize], true));
+        backwards.flood(walk.arrays.iter().map(|array| array.node), |node| {
+            holds[node as usize] && !std::mem::replace(&mut owns[node as usize], true) && !globals.contains_key(&node)
+        });
         for root in self.heap.roots.iter_mut().filter(|root| root.kind == HolderKind::Variable) {
-            root.binding.resettable &= root.entries.iter().any(|(_, node)| owns[*node as usize]);
+            let is_import = |node: &Node| globals.get(node).is_some_and(|names| names.contains(&root.name));
+            root.binding.resettable &= root.entries.iter().any(|(_, node)| owns[*node as usize] && !is_import(node));
+        }
+        let is_remote = |root: &&mut Root| {
+            root.kind == HolderKind::Global && root.entries.iter().all(|(_, node)| !owns[*node as usize])
+        };
+        let remote: Vec<_> = self.heap.roots.iter_mut().filter(is_remote).collect();
+        if remote.len() >= CROWD {
+            let name = format!("{} globals of other modules", remote.len());
+            let identity = Identity { id: "libraries".into(), kind: HolderKind::Libraries, name };
+            let entries: Vec<_> = remote.into_iter().flat_map(|root| std::mem::take(&mut root.entries)).collect();
+            entries.into_iter().for_each(|(hop, node)| _ = self.add(walk, identity.clone(), hop, node));
         }
     }
 
@@ -182,4 +206,17 @@ impl<'py> Rooted<'py> {
             array.movable = torch.is_accounted_for(&walk.objects[array.node as usize], links, siblings[&array.address]);
         }
     }
+}
+
+/// The qualified name of a plain function.
+fn qualified_name<'py>(walk: &Walk<'_, 'py>, object: &Object<'py>) -> Option<String> {
+    raw::text(&object.get_type().is(&walk.scene.types.function).then(|| object.getattr("__qualname__").ok())??)
+}
+
+/// Whether it is a cache on a function that a module or a class defines. One around a closure or a bound method is a
+/// value like any other, and may hold more than its results.
+fn is_definitions_cache<'py>(walk: &Walk<'_, 'py>, object: &Object<'py>) -> bool {
+    let wrapped = || raw::attributes(object)?.get_item("__wrapped__").ok()?;
+    object.get_type().is(&walk.scene.types.cache)
+        && wrapped().and_then(|function| qualified_name(walk, &function)).is_some_and(|name| !name.contains('<'))
 }

@@ -47,6 +47,8 @@ pub struct Scene<'py> {
     pub array_types: Vec<Object<'py>>,
     /// `types`, `functools` and the like, by the names in `vramscope._scene.TYPES`.
     pub types: Types<'py>,
+    /// The opcodes that set or delete an attribute.
+    pub stores: Vec<u8>,
     seconds: f64,
 }
 

@@ -153,7 +153,11 @@ impl<'py> Torch<'py> {
             let storage_users: usize = count.call1((storage.getattr("_cdata")?,))?.extract()?;
             let is_own = self.storage_type.call_method1("resizable", (&storage,))?.is_truthy()?;
             // The Python objects of the tensor and of the storage count as one user each.
-            Ok(is_own && users <= links + 1 && storage_users <= siblings + 1)
+            // A quantized tensor's scales would not follow it to the host.
+            let is_plain = !Getter::new(&self.tensor_type, "is_quantized")?
+                .get(tensor)
+                .is_some_and(|flag| flag.is_truthy().unwrap_or(true));
+            Ok(is_own && is_plain && users <= links + 1 && storage_users <= siblings + 1)
         };
         check().unwrap_or(false)
     }

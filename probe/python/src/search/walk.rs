@@ -85,6 +85,8 @@ pub struct Walk<'a, 'py> {
     opaque: FxHashSet<Node>,
     /// The running frames' variables, by thread.
     pub locals: Vec<(u64, Hop, Node)>,
+    /// A thread, other than the main one, that is running the user's own code.
+    pub other_thread: Option<String>,
     pub arrays: Vec<Array>,
     pub autograd_nodes: FxHashSet<Node>,
     /// Arrays that only an adapter can describe, and that none has.
@@ -103,7 +105,7 @@ impl<'a, 'py> Walk<'a, 'py> {
         let py = scene.modules.py();
         let everything = crate::quiet::gc(py)?.call_method0("get_objects")?.cast_into::<PyList>()?;
         let running = frames::running(py)?;
-        let reads_autograd = !running.iter().any(|one| frames::runs_backward(&one.frame));
+        let reads_autograd = !running.iter().any(|one| frames::disturbs_autograd(&one.frame, &scene.stores));
         let mut walk = Self {
             scene,
             accounts,
@@ -121,6 +123,7 @@ impl<'a, 'py> Walk<'a, 'py> {
             namespaces: FxHashMap::default(),
             opaque: FxHashSet::default(),
             locals: Vec::new(),
+            other_thread: None,
             arrays: Vec::new(),
             autograd_nodes: FxHashSet::default(),
             undescribed: Vec::new(),
@@ -130,6 +133,12 @@ impl<'a, 'py> Walk<'a, 'py> {
         walk.add_namespaces();
         for frames::Running { thread, frame } in running {
             walk.add_opaque(&frame);
+            let other = scene.threads.get(&thread).filter(|identity| identity.id != "thread:main");
+            if let Some(identity) =
+                other.filter(|_| frame.getattr("f_globals").is_ok_and(|own| own.is(&scene.variables)))
+            {
+                walk.other_thread = Some(identity.name.clone());
+            }
             let function = frames::code_text(&frame, "co_name");
             for (name, value) in frames::variables(&frame)? {
                 let hop = Hop::Local { function: function.clone(), name };

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from .. import _native
+from .._signals import is_interrupt
 from . import base
 from .base import Account, Adapter, Conditions, Segment, Usage
 from .cupy import CuPy
@@ -46,6 +47,8 @@ def _ask(adapter: Adapter, method: Callable[..., _T], *arguments: object) -> _T 
     try:
         return method(*arguments)
     except Exception as error:
+        if is_interrupt(error, error.__traceback__):
+            raise
         version = getattr(base.imported(adapter.needs.partition(".")[0]), "__version__", "unknown")
         adapter.failure = f"It does not understand version {version} ({error!a})"[:300]
         publish()

@@ -99,19 +99,21 @@ class PyCuda(Adapter):
         return [self.module.DeviceAllocation, *([arrays.GPUArray] if arrays else [])]
 
     def describe(self, array: Any) -> Account:
-        fields = {} if type(array) is self.module.DeviceAllocation else object.__getattribute__(array, "__dict__")
-        owner, viewed = fields.get("gpudata", array), fields.get("base")
+        fields: Any = {} if type(array) is self.module.DeviceAllocation else object.__getattribute__(array, "__dict__")
+        owner: Any = fields.get("gpudata", array)
+        viewed: Any = fields.get("base")
         # A slice has only a number for a pointer.
         while type(viewed) is type(array):
             owner, viewed = viewed.gpudata, viewed.base
-        made = self.made.get(int(owner)) if type(owner) is self.module.DeviceAllocation else None
+        address = int(owner) if type(owner) is self.module.DeviceAllocation else 0
+        made = self.made.get(address)
         # After `free()` an owner still tells its old address, where another's buffer may be by now.
         if made is None or made.owner() is not owner:
             return None, []
         own, shape, dtype = (
             (fields["nbytes"], fields["shape"], fields["dtype"].name) if fields else (made.size, (made.size,), "uint8")
         )
-        return Buffer(self.name, made.ordinal, int(owner), made.size, own, shape, dtype), []
+        return Buffer(self.name, made.ordinal, address, made.size, own, shape, dtype), []
 
     def free_orphans(self, addresses: list[int]) -> None:
         for address in addresses:

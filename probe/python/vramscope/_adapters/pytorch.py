@@ -132,9 +132,15 @@ class PyTorch(Adapter):
         needed = (torch.Tensor.__base__.untyped_storage, torch._C.StorageBase.device, torch._C.DisableTorchFunction)
         return all(needed)
 
+    def array_types(self) -> list[type]:
+        return [self.module._C.ScriptModule]
+
     def describe(self, array: Any) -> Account:
-        """A sparse tensor is its indices and values."""
+        """A TorchScript module is its parameters and buffers, and a sparse tensor its indices and values."""
         torch = self.module
+        if type(array) is torch._C.ScriptModule:
+            tables = (torch._C.ParameterDict(array), torch._C.BufferDict(array))
+            return None, [value for table in tables for _, value in table.items() if value is not None]
         if type(array) not in (torch.Tensor, torch.nn.Parameter):
             return None, []
         parts = []

@@ -1,6 +1,7 @@
 """Moves PyTorch's tensors, for `offload` and `compact`. Each argument is a list of the tensors on one storage.
 
 A storage is copied to the host before anything is done to it, and that copy stays until the data is safe elsewhere.
+This runs beside a main thread that waits, so no interrupt or signal handler comes in between.
 """
 
 from __future__ import annotations
@@ -52,6 +53,8 @@ def _copy_to_host(torch: Any, groups: list[list[Any]]) -> list[Any]:
             f"This needs {needed >> 20} MiB of host RAM, and {room >> 20} MiB is free. Nothing was moved. "
             "Free some, or move less at a time."
         )
+    # This thread is new, so its device is 0, where `empty_cache` would create a context.
+    torch.cuda.set_device(storages[0].device)
     # Another stream may still be writing to them.
     for device in {storage.device for storage in storages}:
         torch.cuda.synchronize(device)
@@ -72,27 +75,15 @@ def _rebase(torch: Any, tensors: list[Any], storage: Any) -> None:
 
 
 def _bring_back(torch: Any, away: list[tuple[list[Any], Any, Any]]) -> int:
-    """Refill each storage from its copy, and return how many had to stay on the host.
-
-    An interrupt is put off until the end, since an empty storage under a live tensor would crash the next cell.
-    """
-    interrupt, left_on_host, done = None, 0, 0
-    devices = {storage.device for _, storage, _ in away}
-    while done < len(away):
+    """Refill each storage from its copy, and return how many had to stay on the host."""
+    homeless = []
+    for tensors, storage, copy in away:
         try:
-            while done < len(away):
-                tensors, storage, copy = away[done]
-                try:
-                    with torch.cuda.stream(torch.cuda.default_stream(storage.device)):
-                        storage.resize_(copy.nbytes()).copy_(copy)
-                except RuntimeError:
-                    _rebase(torch, tensors, copy)
-                    left_on_host += 1
-                done += 1
-        except (KeyboardInterrupt, SystemExit) as error:
-            interrupt = error
-    for device in devices:
+            storage.resize_(copy.nbytes()).copy_(copy)
+        except Exception:
+            homeless.append((tensors, copy))
+    for tensors, copy in homeless:
+        _rebase(torch, tensors, copy)
+    for device in {storage.device for _, storage, _ in away}:
         torch.cuda.synchronize(device)
-    if interrupt is not None:
-        raise interrupt
-    return left_on_host
+    return len(homeless)
