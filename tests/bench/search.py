@@ -6,8 +6,11 @@ from statistics import median
 HEAPS = {
     "dicts": "[{'id': n, 'name': str(n)} for n in range(10**6)]",
     "lists": "[[n] for n in range(10**6)]",
+    "objects": "[Record(n) for n in range(10**6)]",
 }
 WALK = """
+class Record:
+    def __init__(self, n): self.id = n
 def walk():
     start, seen, queue = time.perf_counter(), {id(sys.modules)}, collections.deque([sys.modules])
     while queue:

@@ -3,6 +3,7 @@
 //! `walk` makes the graph, `roots` finds where it starts, the model divides the memory, and `names` labels the paths.
 
 mod frames;
+mod kinds;
 mod names;
 mod numpy;
 mod raw;
@@ -16,6 +17,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use kinds::Role;
 use pyo3::prelude::*;
 use raw::Object;
 use roots::Rooted;
@@ -23,7 +25,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use scene::{Accounts, Scene};
 use vramscope_model::heap::{self, Findings};
 use vramscope_probe::guest::Quarry;
-use walk::{Role, Walk};
+use walk::Walk;
 
 /// How long a search waits for a gap between backward passes, and how often it looks.
 const BACKWARD_PATIENCE: Duration = Duration::from_secs(2);

@@ -116,6 +116,7 @@ impl<'py> Walk<'_, 'py> {
         } else if kind.is(&types.deque) {
             open.number(parent.try_iter()?.flatten());
         } else if parent.is_instance_of::<PySet>() || parent.is_instance_of::<PyFrozenSet>() || kind.is(&types.cache) {
+            self.name_attributes(parent, open);
             all(open, Hop::Every);
         } else if kind.is(&types.local) {
             all(open, Hop::Threads);

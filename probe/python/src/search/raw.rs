@@ -60,6 +60,15 @@ impl Traversal {
         }
     }
 
+    /// Runs the type's own traversal on `object`, which must be alive and of this type.
+    pub unsafe fn run(self, object: *mut ffi::PyObject, visit: ffi::visitproc, state: *mut c_void) -> c_int {
+        // SAFETY: this is what `gc.get_referents` does.
+        unsafe {
+            let is_collected = self.is_collected.is_none_or(|is_collected| is_collected(object) != 0);
+            if is_collected { (self.traverse)(object, visit, state) } else { 0 }
+        }
+    }
+
     /// Calls `each` for every reference that `object`, which has this type, reports. `found` is scratch space.
     pub fn visit<'py>(self, object: &Object<'py>, found: &mut Vec<usize>, mut each: impl FnMut(&Object<'py>)) {
         unsafe extern "C" fn push(referent: *mut ffi::PyObject, found: *mut c_void) -> c_int {
@@ -68,11 +77,9 @@ impl Traversal {
             0
         }
         found.clear();
-        // SAFETY: this is what `gc.get_referents` does. `object` keeps each referent alive, and no Python code runs.
+        // SAFETY: `object` keeps each referent alive, and no Python code runs.
         unsafe {
-            if self.is_collected.is_none_or(|is_collected| is_collected(object.as_ptr()) != 0) {
-                (self.traverse)(object.as_ptr(), push, std::ptr::from_mut(found).cast());
-            }
+            self.run(object.as_ptr(), push, std::ptr::from_mut(found).cast());
             found.iter().filter_map(|at| Borrowed::from_ptr_or_opt(object.py(), *at as *mut _)).for_each(|r| each(&r));
         }
     }

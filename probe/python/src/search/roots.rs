@@ -15,10 +15,11 @@ use vramscope_model::{
 };
 
 use super::{
+    kinds::Role,
     names,
     raw::{self, Object},
     scene::Identity,
-    walk::{Role, Walk},
+    walk::Walk,
 };
 
 const MAX_NAME: usize = 200;

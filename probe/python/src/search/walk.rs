@@ -16,7 +16,9 @@ use vramscope_model::{
 };
 
 use super::{
-    frames, numpy,
+    frames,
+    kinds::{Kind, Kinds, Role},
+    numpy,
     raw::{self, Classes, Object, Traversal},
     scene::{Accounts, Identity, Scene},
     torch::Torch,
@@ -24,6 +26,8 @@ use super::{
 
 /// The clock is read once for so many objects.
 const CLOCK_STRIDE: usize = 4096;
+/// About what importing PyTorch leaves on the heap.
+const USUAL_OBJECTS: usize = 200_000;
 
 /// An array, and CUDA's number for its device, or none for the CPU.
 #[derive(Clone)]
@@ -39,20 +43,6 @@ pub struct Insides<'py> {
     pub links: Vec<(Hop, Object<'py>)>,
     pub needs_adapter: bool,
 }
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Role {
-    Plain,
-    Class,
-    Tensor,
-    Storage,
-    AutogradNode,
-    Ndarray,
-    Foreign,
-}
-
-/// What is known of a type. `None` for one whose objects refer to nothing, such as numbers and strings.
-type Kind = Option<(Role, Option<Traversal>)>;
 
 /// A dictionary whose keys are roots. Paths stop here, or every function would hold everything.
 pub struct Namespace<'py> {
@@ -72,7 +62,7 @@ pub struct Walk<'a, 'py> {
     pub torch: Option<Torch<'py>>,
     pub objects: Vec<Object<'py>>,
     index: FxHashMap<usize, Node>,
-    kinds: FxHashMap<usize, Kind>,
+    kinds: Kinds,
     expanded: usize,
     pub edges: Vec<(Node, Node)>,
     /// How many references to each object were seen. The rest of its count is native code's.
@@ -112,9 +102,9 @@ impl<'a, 'py> Walk<'a, 'py> {
             ordinals,
             classes: Classes::new(py)?,
             torch: scene.torch.as_ref().map(|torch| Torch::new(torch, reads_autograd)).transpose()?,
-            objects: Vec::with_capacity(everything.len()),
-            index: FxHashMap::with_capacity_and_hasher(everything.len(), Default::default()),
-            kinds: FxHashMap::default(),
+            objects: Vec::new(),
+            index: FxHashMap::with_capacity_and_hasher(everything.len().min(USUAL_OBJECTS), Default::default()),
+            kinds: Kinds::default(),
             expanded: 0,
             edges: Vec::new(),
             seen_references: Vec::new(),
@@ -150,7 +140,7 @@ impl<'a, 'py> Walk<'a, 'py> {
         // What has a name goes first, in case time runs out. It includes frozen objects, which the collector hides.
         walk.expand_all();
         if walk.is_whole {
-            everything.iter().for_each(|object| _ = walk.add(&object));
+            everything.iter().for_each(|object| _ = walk.add_unless_barren(&object));
             walk.expand_all();
         }
         walk.add_storages();
@@ -166,13 +156,13 @@ impl<'a, 'py> Walk<'a, 'py> {
     }
 
     pub fn role(&self, node: Node) -> Role {
-        let kind = self.kinds.get(&(self.objects[node as usize].get_type_ptr() as usize));
+        let kind = self.kinds.known.get(&(self.objects[node as usize].get_type_ptr() as usize));
         kind.copied().flatten().map_or(Role::Plain, |(role, _)| role)
     }
 
     fn kind(&mut self, object: &Object<'py>) -> Kind {
         let key = object.get_type_ptr() as usize;
-        if let Some(kind) = self.kinds.get(&key) {
+        if let Some(kind) = self.kinds.known.get(&key) {
             return *kind;
         }
         let class = object.get_type();
@@ -188,7 +178,7 @@ impl<'a, 'py> Walk<'a, 'py> {
         };
         let traversal = Traversal::of(&class);
         let kind = (role != Role::Plain || traversal.is_some()).then_some((role, traversal));
-        self.kinds.insert(key, kind);
+        self.kinds.known.insert(key, kind);
         kind
     }
 
@@ -199,6 +189,10 @@ impl<'a, 'py> Walk<'a, 'py> {
             self.seen_references.push(0);
             (self.objects.len() - 1) as Node
         }))
+    }
+
+    fn add_unless_barren(&mut self, object: &Object<'py>) -> Option<Node> {
+        if self.kinds.is_barren(object) { None } else { self.add(object) }
     }
 
     fn add_opaque(&mut self, object: &Object<'py>) {
@@ -235,6 +229,7 @@ impl<'a, 'py> Walk<'a, 'py> {
         let module = self.scene.modules.get_item(&module_name).ok()??;
         raw::attributes(&module)?.get_item(&name).ok()?.filter(|bound| bound.is(class))?;
         let name = if module_name == "__main__" { name } else { format!("{module_name}.{name}") };
+        self.kinds.dead_ends.insert(raw::address(class));
         self.add_namespace(&dict, Some(class.clone()), global(&name));
         Some(())
     }
@@ -252,7 +247,7 @@ impl<'a, 'py> Walk<'a, 'py> {
     }
 
     fn refer(&mut self, from: Node, object: &Object<'py>) {
-        if let Some(to) = self.add(object) {
+        if let Some(to) = self.add_unless_barren(object) {
             self.edges.push((from, to));
             self.seen_references[to as usize] += 1;
         }
