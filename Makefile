@@ -23,7 +23,7 @@ installed: wheel
 test: lint installed
 	cargo test --locked --workspace
 	cargo build --locked --package standin-driver
-	PATH="$(CURDIR)/$(INSTALLED)/bin:$$PATH" PYTHONPATH="$(CURDIR)/$(INSTALLED)" $(TEST_ENV)/bin/python -m pytest -n 2 $(ARGS)
+	PYTHONPATH="$(CURDIR)/$(INSTALLED)" $(TEST_ENV)/bin/python -m pytest -n 2 $(ARGS)
 
 lint: $(TEST_ENV)/ready
 	cargo fmt --all --check

@@ -43,7 +43,7 @@ def test_a_process_with_no_probe_is_told_how_to_get_one(lab):
 def test_another_users_process_is_refused(lab):
     script = lab.script()
     lab.sockets.chmod(0o755)
-    binary = shutil.copy(shutil.which("vramscope"), lab.sockets)
+    binary = shutil.copy(shutil.which("vramscope", path=lab.environment["PATH"]), lab.sockets)
     for command in (["holders"], ["attach"], ["kill", "--yes"]):
         done = subprocess.run([binary, *command, str(script.pid)], user=NOBODY, cwd="/", capture_output=True, text=True)
         assert (done.returncode, "belongs to root" in done.stderr) == (1, True)

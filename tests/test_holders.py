@@ -64,6 +64,7 @@ def test_memory_is_counted_once_and_shared_memory_is_a_joint_entry(forker):
     holders = forker(code, "vramscope.holders('cpu')")
     listed = [(holder["shared_by"] or holder["id"], holder["retained_bytes"] // MIB) for holder in holders[:3]]
     assert listed == [(["var:a", "var:b"], 8), (["var:alias", "var:c"], 4), ("var:a", 2)]
+    assert holders[0]["prevention"] == "del a, b"
     reports = forker(code, "[vramscope.drop(*names, device='cpu', dry_run=True) for names in ('a', 'b', 'ab')]")
     assert [report["predicted_bytes"] // MIB for report in reports] == [2, 0, 10]
     assert "shared with: b" in reports[0]["notes"][0]

@@ -76,6 +76,8 @@ def test_the_ledger_is_drawn_to_scale_and_a_button_frees_what_it_says(standin, p
     expect(page.locator(".outcome")).to_contain_text("Freed 992 MiB by NVML's count")
     assert standin.nvml(script.pid) == 750 * MIB
     expect(page.locator(".mark.action")).to_have_text("Empty cache")
+    label, plot = page.locator(".mark.action span").bounding_box(), timeline.bounding_box()
+    assert label["x"] + label["width"] <= plot["x"] + plot["width"] + 3
     until(lambda: CACHED not in shares(timeline, 0.995) and CACHED not in shares(pool.locator("canvas")))
 
 

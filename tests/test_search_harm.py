@@ -1,5 +1,6 @@
 """The search does no harm. Each test is a way in which a naive one does."""
 
+import pytest
 from harness import until
 
 BUSY = """
@@ -67,6 +68,12 @@ while searches < 40: results.add(train())
 stop.set(); thread.join(); results.add(train())
 """
     assert forker(BUSY + code, "len(results)") == 1
+
+
+@pytest.mark.parametrize("work", ["gradients", "storages", "views", "containers"])
+def test_it_survives_whatever_the_program_is_doing_to_its_tensors(forker, work):
+    code = f"while searches < 12 and thread.is_alive(): workloads.{work}()\nstop.set(); thread.join()"
+    assert forker("import workloads" + BUSY + code, "searches") >= 12
 
 
 def test_a_running_frames_variable_does_not_outlive_its_del(lab):

@@ -236,7 +236,10 @@ impl<'a> Planner<'a> {
             self.clear_workspaces();
             let unknown = conditions.hidden_caches || self.unexplained_bytes() > 0;
             let step = &mut self.add(StepKind::ClearCaches, (!unknown).then_some(0)).step;
-            step.note = unknown.then(|| "The libraries do not tell the size of these caches.".into());
+            step.note = match conditions.graphs {
+                true => Some("PyTorch's FFT plans and autocast cache stay, as a CUDA graph may use them.".into()),
+                false => unknown.then(|| "The libraries do not tell the size of these caches.".into()),
+            };
         }
         let listed = self.list(&findings.of_kind(HolderKind::Orphan), |holder| holder.name.clone());
         if let Some(at) = listed.first() {

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import subprocess
+import sysconfig
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -35,6 +36,7 @@ class Lab:
             "VRAMSCOPE_RUN_DIR": str(folder / "run"),
             "IPYTHONDIR": str(folder / "ipython"),
             "PYTHONPATH": ":".join(paths),
+            "PATH": ":".join([f"{SITE}/bin", sysconfig.get_path("scripts"), os.environ["PATH"]]),
             "OMP_NUM_THREADS": "1",
         }
 

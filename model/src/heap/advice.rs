@@ -1,7 +1,10 @@
 //! Why a holder keeps more than it seems to, and the line that would prevent it.
 
 use super::tree::Description;
-use crate::{holder::HolderKind, text::size};
+use crate::{
+    holder::{Holder, HolderKind},
+    text::size,
+};
 
 /// Returns (why, prevention) for the holder `name`, whose `bytes` are described.
 pub fn advise(kind: HolderKind, name: &str, bytes: u64, found: &Description) -> (Option<String>, Option<String>) {
@@ -69,6 +72,13 @@ pub fn advise(kind: HolderKind, name: &str, bytes: u64, found: &Description) -> 
     };
     let said = |text: String| (!text.is_empty()).then_some(text);
     (said(why), said(prevention))
+}
+
+/// `del a, b`, where every member of a joint entry is a name.
+pub fn joint_prevention<'a>(members: impl Iterator<Item = &'a Holder>) -> Option<String> {
+    let name =
+        |member: &'a Holder| matches!(member.kind, HolderKind::Variable | HolderKind::Global).then_some(&*member.name);
+    Some(format!("del {}", members.map(name).collect::<Option<Vec<_>>>()?.join(", ")))
 }
 
 /// `model` of `model.layers[0]`.

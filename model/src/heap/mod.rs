@@ -268,6 +268,9 @@ fn together(names: impl Iterator<Item = String>, count: usize) -> String {
 fn describe(findings: &mut Findings, describer: &mut Describer, at: usize, set: Option<usize>) {
     let Findings { holders, allocations, sets, .. } = findings;
     let weight = |n: usize| if set.is_none_or(|set| allocations[n].set == set) { allocations[n].size_bytes } else { 0 };
+    let members =
+        set.filter(|_| holders[at].kind == HolderKind::Joint).map(|set| sets[set].iter().map(|root| &holders[*root]));
+    let joint_cure = members.and_then(advice::joint_prevention);
     let holder = &mut holders[at];
     let found = match set {
         Some(set) if holder.kind == HolderKind::Joint => {
@@ -288,6 +291,7 @@ fn describe(findings: &mut Findings, describer: &mut Describer, at: usize, set: 
     };
     let bytes = if set.is_some() { holder.retained_bytes } else { holder.reachable_bytes };
     (holder.why, holder.prevention) = advice::advise(holder.kind, &holder.name, bytes, &found);
+    holder.prevention = holder.prevention.take().or(joint_cure);
     (holder.path, holder.parts) = (found.path, found.parts);
     (holder.tensor_count, holder.shapes) = (found.tensor_count, found.shapes);
 }

@@ -176,6 +176,7 @@ fn began(event: &Event) -> Time {
 
 fn mark(event: &Event, frame: &Frame) -> impl IntoView + use<> {
     let (left, right) = (frame.share(began(event)), frame.share(event.time));
+    let side = if left > 0.88 { "late" } else { "early" };
     let (class, text) = match &event.what {
         Happening::Cell { count, .. } => ("cell", count.map_or(String::new(), |count| format!("In [{count}]"))),
         Happening::Error { name } => ("error", name.clone()),
@@ -183,7 +184,7 @@ fn mark(event: &Event, frame: &Frame) -> impl IntoView + use<> {
         _ => ("other", event.label()),
     };
     view! {
-        <div class=format!("mark {class}") class:late={left > 0.88} style:left=percent(left) style:width=percent(right - left)>
+        <div class=format!("mark {class} {side}") style:left=percent(left) style:width=percent(right - left)>
             <span>{text}</span>
         </div>
     }
