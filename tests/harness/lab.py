@@ -30,7 +30,9 @@ class Lab:
         self.cleanups = ExitStack()
         self.sockets = Path(self.cleanups.enter_context(tempfile.TemporaryDirectory(prefix="vs")))
         self.nvml_path = "libnvidia-ml.so.1"
-        paths = [path for path in os.environ.get("PYTHONPATH", "").split(":") if path and path != SITE]
+        # Children do without vramscope, unless it was installed into one folder with what they need.
+        hidden = ("", SITE) if all(name.startswith(("vramscope", "bin")) for name in os.listdir(SITE)) else ("",)
+        paths = [path for path in os.environ.get("PYTHONPATH", "").split(":") if path not in hidden]
         self.environment = {
             **{name: value for name, value in os.environ.items() if not name.startswith(("VRAMSCOPE", "SSH_"))},
             "VRAMSCOPE_RUN_DIR": str(folder / "run"),
