@@ -213,3 +213,9 @@ def test_both_views_fit_in_250_pixels_in_either_theme(no_gpu, page, scheme):
         assert (background < 128) == (scheme == "dark")
         page.locator(".brand").click()
         expect(page.locator(".device")).to_be_visible()
+
+
+def test_a_click_is_not_lost_when_the_browser_is_slow_to_announce_it(no_gpu, page):
+    page.add_init_script("addEventListener('hashchange', event => event.stopImmediatePropagation())")
+    demo(page, no_gpu)
+    expect(page.locator(".sentence")).to_contain_text("can be freed")

@@ -66,10 +66,12 @@ impl Store {
             player: Player::default(),
             screen: RwSignal::default(),
         };
-        store.read_address();
-        window_event_listener(ev::hashchange, move |_| store.read_address());
+        let last_seen = StoredValue::new(None);
+        let reconcile = move || store.reconcile_address(last_seen);
+        reconcile();
+        window_event_listener(ev::hashchange, move |_| reconcile());
         // A browser limits how often the address may change, and a drag changes the route at every frame.
-        set_interval(move || store.write_address(), 2 * TICK);
+        set_interval(reconcile, 2 * TICK);
         let measure = move || {
             let width = document().body().map_or(0, |body| body.client_width());
             change(store.screen, (width.into(), window().device_pixel_ratio()));
@@ -79,21 +81,23 @@ impl Store {
         store
     }
 
-    fn read_address(self) {
-        if let Some(token) = route::fragment().and_then(|fields| fields.get("token")) {
-            self.sign_in(&token);
+    /// An address that has changed sets the route, and otherwise the route sets the address. A click changes it some
+    /// time before `hashchange` says so, and writing in between would undo the click.
+    fn reconcile_address(self, last_seen: StoredValue<Option<String>>) {
+        let shown = || window().location().hash().unwrap_or_default();
+        if last_seen.get_value() != Some(shown()) {
+            if let Some(token) = route::fragment().and_then(|fields| fields.get("token")) {
+                self.sign_in(&token);
+            }
+            change(self.route, Route::current());
         }
-        change(self.route, Route::current());
         // This also takes the token out, so that a copied link does not carry it.
-        self.write_address();
-    }
-
-    fn write_address(self) {
-        let (href, shown) = (self.route.read_untracked().href(), window().location().hash().unwrap_or_default());
-        if href.trim_start_matches('#') != shown.trim_start_matches('#') {
+        let href = self.route.read_untracked().href();
+        if href.trim_start_matches('#') != shown().trim_start_matches('#') {
             let _ =
                 window().history().and_then(|history| history.replace_state_with_url(&JsValue::NULL, "", Some(&href)));
         }
+        last_seen.set_value(Some(shown()));
     }
 
     /// Takes a token, or the whole link that `vramscope serve` printed.
