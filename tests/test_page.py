@@ -219,3 +219,8 @@ def test_a_click_is_not_lost_when_the_browser_is_slow_to_announce_it(no_gpu, pag
     page.add_init_script("addEventListener('hashchange', event => event.stopImmediatePropagation())")
     demo(page, no_gpu)
     expect(page.locator(".sentence")).to_contain_text("can be freed")
+
+
+def test_an_empty_gpu_looks_empty(standin, page):
+    page.goto(standin.serve().link)
+    expect(page.locator(".sizes").first).to_contain_text("2 GiB")

@@ -86,7 +86,11 @@ pub fn TimelineChart(subject: Subject, label: &'static str) -> impl IntoView {
         let (end, span) =
             (route.end.unwrap_or(last), route.span.map_or(fitted, |span| span.clamp(ZOOM_LIMITS.0, ZOOM_LIMITS.1)));
         let points = timeline.map_or(Vec::new(), |t| thin(t.between(end - span, end), span / width.get()));
-        let (top, step) = axis::size_axis(points.iter().map(Point::height).max().unwrap_or(0));
+        // Otherwise the few mebibytes of an empty GPU would fill its chart.
+        let whole =
+            world.devices.iter().find(|device| subject == Subject { process: None, device: Some(device.device) });
+        let least = whole.and_then(|device| device.total_bytes).unwrap_or(0) / 8;
+        let (top, step) = axis::size_axis(points.iter().map(Point::height).fold(least, u64::max));
         Frame { start: end - span, end, now, points, top, step }
     });
     Effect::new(move || {
