@@ -177,6 +177,21 @@ impl Step {
     pub fn new(step: StepKind, predicted_bytes: Option<u64>) -> Self {
         Self { step, predicted_bytes, freed_bytes: None, skipped: None, note: None }
     }
+
+    /// What it freed or, until it is done, what it would.
+    pub fn bytes(&self) -> Option<u64> {
+        self.freed_bytes.or(self.predicted_bytes)
+    }
+
+    /// Those bytes as a report shows them.
+    pub fn figure(&self) -> String {
+        if self.skipped.is_some() { "skipped".into() } else { text::maybe_size(self.bytes()) }
+    }
+
+    /// Why it was skipped, or else its note.
+    pub fn remark(&self) -> Option<String> {
+        self.skipped.as_ref().or(self.note.as_ref()).cloned()
+    }
 }
 
 /// One thing that the user loses.

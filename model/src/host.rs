@@ -207,6 +207,11 @@ impl Process {
         self.memory.iter().map(figure).sum()
     }
 
+    /// All that it is known to hold, on every device.
+    pub fn known_bytes(&self) -> u64 {
+        self.memory.iter().map(Ledger::known_bytes).sum()
+    }
+
     /// The device to search when none is chosen: its GPUs, or `cpu` if it uses none.
     pub fn default_device(&self) -> Option<DeviceRef> {
         self.memory.is_empty().then_some(DeviceRef::Cpu)

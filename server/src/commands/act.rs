@@ -85,18 +85,8 @@ fn show(report: &Action, json: bool) {
         return output::json(report);
     }
     say(report.headline());
-    let row = |step: &Step| {
-        let figure = if step.skipped.is_some() {
-            "skipped".into()
-        } else {
-            maybe_size(step.freed_bytes.or(step.predicted_bytes))
-        };
-        vec![
-            format!("  {figure}"),
-            step.step.label().into(),
-            step.skipped.clone().or(step.note.clone()).unwrap_or_default(),
-        ]
-    };
+    let row =
+        |step: &Step| vec![format!("  {}", step.figure()), step.step.label().into(), step.remark().unwrap_or_default()];
     columns(report.steps.iter().map(row), &[0]).into_iter().chain(losses(report)).for_each(say);
     if !report.remaining.is_empty() {
         say("Still held:");

@@ -36,9 +36,7 @@ pub fn ps(device: Option<DeviceRef>, json: bool) -> Result<()> {
         say("No process holds GPU memory or has a probe.");
         return Ok(());
     }
-    state
-        .processes
-        .sort_by_key(|process| std::cmp::Reverse(process.memory.iter().map(Ledger::known_bytes).sum::<u64>()));
+    state.processes.sort_by_key(|process| std::cmp::Reverse(process.known_bytes()));
     let heads = ["PID", "Name", "User", "GPU", "Total"].into_iter().chain(Row::ALL.map(Row::label));
     let rows = [heads.map(str::to_uppercase).collect()].into_iter().chain(state.processes.iter().flat_map(rows));
     let lines = columns(rows, &[0, 3, 4, 5, 6, 7, 8, 9]);

@@ -143,19 +143,11 @@ fn figures(rows: impl Iterator<Item = (String, AnyView)>) -> AnyView {
 
 /// The steps that did, or would do, something, or that have a reason to give.
 fn steps(report: &Action) -> AnyView {
-    let bytes = |step: &Step| step.freed_bytes.or(step.predicted_bytes);
     let row = |step: &Step| {
-        let figure = if step.skipped.is_some() { "skipped".into() } else { maybe_size(bytes(step)) };
-        let remark = step.skipped.clone().or(step.note.clone()).map(|text| view! { <small>{text}</small> });
-        (figure, view! { {step.step.label()}{remark} }.into_any())
+        let remark = step.remark().map(|text| view! { <small>{text}</small> });
+        (step.figure(), view! { {step.step.label()}{remark} }.into_any())
     };
-    figures(
-        report
-            .steps
-            .iter()
-            .filter(|step| bytes(step) != Some(0) || step.skipped.is_some() || step.note.is_some())
-            .map(row),
-    )
+    figures(report.steps.iter().filter(|step| step.bytes() != Some(0) || step.remark().is_some()).map(row))
 }
 
 fn notes(report: &Action) -> impl IntoView + use<> {

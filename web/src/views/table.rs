@@ -5,7 +5,7 @@ use std::{cmp::Ordering, collections::BTreeMap};
 use leptos::prelude::*;
 use vramscope_model::{
     host::{Parent, Process, ProcessId},
-    ledger::{Ledger, Row},
+    ledger::Row,
     text::{count, maybe_size, size},
 };
 
@@ -34,10 +34,6 @@ enum Line {
     Launcher(String, u32, usize),
 }
 
-fn held(process: &Process) -> u64 {
-    process.memory.iter().map(Ledger::known_bytes).sum()
-}
-
 /// Each column's natural order: names upwards, and figures downwards.
 fn compare(key: &str, a: &Process, b: &Process) -> Ordering {
     let freeable = |process: &Process| process.sum(|ledger| ledger.cached_bytes);
@@ -48,7 +44,7 @@ fn compare(key: &str, a: &Process, b: &Process) -> Ordering {
         "gpu" => device(a).cmp(&device(b)),
         "idle" => a.idle_since.unwrap_or(f64::MAX).total_cmp(&b.idle_since.unwrap_or(f64::MAX)),
         "freeable" => freeable(b).cmp(&freeable(a)),
-        _ => held(b).cmp(&held(a)),
+        _ => b.known_bytes().cmp(&a.known_bytes()),
     }
 }
 
@@ -82,7 +78,8 @@ pub fn ProcessTable() -> impl IntoView {
     let store = store();
     let sort = Memo::new(move |_| store.route.read().sort.clone().unwrap_or(DEFAULT_SORT.into()));
     let shown = Memo::new(move |_| lines(&store.world.read().processes, &sort.read()));
-    let largest = Memo::new(move |_| store.world.read().processes.values().map(held).max().unwrap_or(0).max(1));
+    let largest =
+        Memo::new(move |_| store.world.read().processes.values().map(Process::known_bytes).max().unwrap_or(0).max(1));
     let head = move |(key, title): (&'static str, &'static str)| {
         let order = move || {
             let is_reversed = sort.read().starts_with('-');
@@ -158,7 +155,7 @@ fn ProcessRow(id: ProcessId, is_worker: bool, largest: Memo<u64>) -> impl IntoVi
                 <div>
                     <b>{total}</b>
                     <span class="track">
-                        <span style:width=move || format!("{:.1}%", 100.0 * held(&process.read()) as f64 / largest.get() as f64)>
+                        <span style:width=move || format!("{:.1}%", 100.0 * process.read().known_bytes() as f64 / largest.get() as f64)>
                             {move || ledger_bar(&process.read())}
                         </span>
                     </span>
