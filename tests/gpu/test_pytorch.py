@@ -1,8 +1,11 @@
 """The PyTorch adapter, against NVML."""
 
+import itertools
+
 import pytest
-from harness import MIB
+from harness import MIB, until
 from harness.lab import rows
+from harness.wire import ask, connect
 
 TRAIN = """
 import torch
@@ -141,3 +144,22 @@ def train(width):
     # The process group keeps the tensor of its last collective until the next one.
     assert [holder["id"] for holder in report["remaining"]] in ([], ["no-object"])
     assert gpu.ledger(script.pid)["in_use_bytes"] < 2 * MIB
+
+
+@pytest.mark.parametrize("setting", SETTINGS[:2])
+def test_changes_within_the_cache_are_read_without_the_interpreter(gpu, setting):
+    script = gpu.script("import torch; torch.empty(2**28, device='cuda')", PYTORCH_CUDA_ALLOC_CONF=setting)
+    link, totals = connect(gpu, script.pid), [[gpu.ledger(script.pid)["uuid"], gpu.nvml(script.pid)]]
+    sizes = itertools.cycle(range(2**20, 2**26, 1234567))
+
+    def is_read_freely():
+        script.run(f"x = torch.empty({next(sizes)}, device='cuda')")
+        before = ask(link, "status", events_since=0)["status"]["interpreter_seconds"]
+        (share,) = ask(link, "read", totals=totals)["readings"][0]["shares"]
+        assert share["in_use_bytes"] == script.value("torch.cuda.memory_allocated()")
+        assert share["in_use_bytes"] + share["cached_bytes"] + share["stranded_bytes"] == script.value(
+            "torch.cuda.memory_reserved()"
+        )
+        return ask(link, "status", events_since=0)["status"]["interpreter_seconds"] == before
+
+    until(lambda: all(is_read_freely() for _ in range(10)))

@@ -23,7 +23,7 @@ use vramscope_model::{
     text,
     wire::AdapterStatus,
 };
-use vramscope_probe::guest::{Driver, Probe, SafePoints};
+use vramscope_probe::guest::{Counters, Driver, Probe, SafePoints};
 
 create_exception!(vramscope, VramscopeError, PyRuntimeError, "What went wrong, and the fix.");
 
@@ -246,6 +246,12 @@ mod _native {
             namespace.del_item(name)?;
         }
         result
+    }
+
+    /// It keeps the interpreter, so that the program is less likely to change the counters meanwhile.
+    #[pyfunction]
+    fn find_counters(ordinal: u32, values: Counters) -> Option<u64> {
+        vramscope_probe::guest::find_counters(ordinal, &values)
     }
 
     #[pyfunction]

@@ -29,8 +29,23 @@ pub fn resume_interrupt() -> PyResult<()> {
     INTERRUPT.take().map_or(Ok(()), Err)
 }
 
-/// The named tuples of `vramscope._adapters.base`.
-type PyUsage = (String, u64, u64, u64, u64, bool, Option<String>, Option<u64>, Option<u64>, Option<u64>, Option<usize>);
+/// These follow their namesakes in `vramscope._adapters.base`.
+#[derive(FromPyObject)]
+struct PyUsage {
+    library: String,
+    reserved: u64,
+    in_use: u64,
+    stranded: u64,
+    activity: u64,
+    pooled: bool,
+    arena: Option<String>,
+    peak: Option<u64>,
+    taken: Option<u64>,
+    limit: Option<u64>,
+    stacks: Option<usize>,
+    counters_address: Option<u64>,
+}
+
 type PyBlock<'py> = (u64, usize, Option<Bound<'py, PyList>>);
 type PySegment<'py> = (String, u64, u64, u64, Option<u64>, bool, Vec<PyBlock<'py>>);
 
@@ -106,20 +121,20 @@ pub fn line_of(frames: &Bound<PyList>, cells: &Bound<PyDict>) -> Option<String> 
     own_line(frames.iter().filter_map(frame))
 }
 
-fn usage(parts: PyUsage) -> Usage {
-    let (library, reserved, in_use, stranded, activity, pooled, arena, peak, taken, limit, stacks) = parts;
+fn usage(read: PyUsage) -> Usage {
     Usage {
-        library,
-        reserved_bytes: reserved,
-        in_use_bytes: in_use,
-        stranded_bytes: stranded,
-        activity,
-        pooled,
-        arena,
-        peak_bytes: peak,
-        taken_bytes: taken,
-        limit_bytes: limit,
-        stacks: stacks.and_then(|at| [Stacks::Off, Stacks::On, Stacks::Program].get(at).copied()),
+        library: read.library,
+        reserved_bytes: read.reserved,
+        in_use_bytes: read.in_use,
+        stranded_bytes: read.stranded,
+        activity: read.activity,
+        pooled: read.pooled,
+        arena: read.arena,
+        peak_bytes: read.peak,
+        taken_bytes: read.taken,
+        limit_bytes: read.limit,
+        stacks: read.stacks.and_then(|at| [Stacks::Off, Stacks::On, Stacks::Program].get(at).copied()),
+        counters_address: read.counters_address,
     }
 }
 

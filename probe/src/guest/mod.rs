@@ -6,6 +6,7 @@
 mod board;
 mod budget;
 mod cells;
+mod counters;
 mod course;
 mod driver;
 mod engine;
@@ -37,6 +38,7 @@ use std::{
 
 pub use board::{Board, SafePoints};
 pub use budget::holding_interpreter;
+pub use counters::{Counters, find_counters};
 pub use driver::Driver;
 use engine::Engine;
 pub use failure::Explanation;

@@ -39,6 +39,8 @@ pub struct Usage {
     pub limit_bytes: Option<u64>,
     /// Set by a library that can record stacks.
     pub stacks: Option<Stacks>,
+    /// Where `counters` can read these figures again, without the library's help.
+    pub counters_address: Option<u64>,
 }
 
 /// What a search looks for.

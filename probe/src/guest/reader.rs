@@ -1,9 +1,12 @@
 //! Reads the libraries and the driver into ledger rows and maps.
 //!
-//! Counters are read every time. Segments and the driver's scan cost more, so they are read when something has moved
+//! Counters are read every time, and where possible at a glance, which the program does not notice. Segments and the driver's scan cost more, so they are read when something has moved
 //! and their budget allows. In between, the last exact figures correct the counters.
 
-use std::{collections::BTreeMap, time::Instant};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
 use vramscope_model::{
     Time,
@@ -16,6 +19,7 @@ use vramscope_model::{
 
 use super::{
     budget::Budget,
+    counters,
     course::PERIOD_SECONDS,
     driver::{Driver, Pointer, Pool},
     program::{Gpu, Program, Usage},
@@ -26,6 +30,8 @@ use super::{
 const SEGMENT_SHARE: f64 = 0.0005;
 /// The scan holds only a driver lock, and briefly.
 const SCAN_SHARE: f64 = 0.005;
+/// Glances miss a library's first allocation if it does not move NVML's figure, so they go on no longer than this.
+const COUNT_PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Effort {
@@ -64,6 +70,11 @@ struct DeviceState {
 }
 
 impl DeviceState {
+    fn update(&mut self, usages: Vec<Usage>) {
+        self.moved = if usages == self.usages { self.moved } else { Some(Instant::now()) };
+        self.usages = usages;
+    }
+
     /// What the libraries took from the driver directly.
     fn direct_bytes(&self) -> u64 {
         self.usages.iter().filter(|usage| !usage.pooled).map(|usage| usage.reserved_bytes).sum()
@@ -72,6 +83,8 @@ impl DeviceState {
 
 pub struct Reader {
     pub totals: Vec<Total>,
+    /// When the libraries and the driver were last asked, and NVML's figures then.
+    counted: Option<(Instant, Vec<Total>)>,
     devices: BTreeMap<u32, DeviceState>,
     pub gpus: Vec<Gpu>,
     scanned: Vec<Pointer>,
@@ -87,6 +100,7 @@ impl Default for Reader {
     fn default() -> Self {
         Self {
             totals: Vec::new(),
+            counted: None,
             devices: BTreeMap::new(),
             gpus: Vec::new(),
             scanned: Vec::new(),
@@ -102,7 +116,9 @@ impl Default for Reader {
 impl Reader {
     pub fn read(&mut self, program: &dyn Program, effort: Effort) -> Vec<Reading> {
         let Some(driver) = Driver::get() else { return Vec::new() };
-        self.count(driver, program);
+        if effort != Effort::Routine || self.glance().is_none() {
+            self.count(driver, program);
+        }
         let key = self.key();
         let at_rest = effort == Effort::Idle || key == self.last_key;
         // Without NVML's figure nothing tells when to scan, so the budget alone does.
@@ -115,14 +131,26 @@ impl Reader {
         self.last_key = key;
         let gpus = self.gpus.clone();
         let reading = |gpu: &Gpu| {
-            driver.bound(gpu, |gpu| self.read_segments(program, gpu, effort));
+            self.read_segments(driver, program, gpu, effort);
             self.reading(gpu)
         };
         gpus.iter().map(reading).collect()
     }
 
+    /// Reads the counters with no call to a library or the driver, if all that have memory can be read so.
+    fn glance(&mut self) -> Option<()> {
+        self.counted.as_ref().filter(|(then, totals)| then.elapsed() < COUNT_PERIOD && *totals == self.totals)?;
+        let now = |last: &Usage| counters::refreshed(last).or_else(|| (last.reserved_bytes == 0).then(|| last.clone()));
+        self.gpus.iter().try_for_each(|gpu| {
+            let state =
+                self.devices.get_mut(&gpu.ordinal).filter(|state| state.pools.iter().all(|pool| pool.1 == 0))?;
+            state.usages.iter().map(now).collect::<Option<_>>().map(|usages| state.update(usages))
+        })
+    }
+
     /// Reads the counters of every device in use.
     fn count(&mut self, driver: &Driver, program: &dyn Program) {
+        self.counted = Some((Instant::now(), self.totals.clone()));
         let in_use = |gpu: &Gpu| {
             gpu.has_context
                 || self.totals.iter().any(|(uuid, _)| *uuid == gpu.uuid)
@@ -135,8 +163,8 @@ impl Reader {
                 (program.usage(gpu), self.pools(driver, gpu).into_iter().filter_map(figures).collect())
             });
             let state = self.devices.entry(gpu.ordinal).or_default();
-            state.moved = if usages == state.usages { state.moved } else { Some(Instant::now()) };
-            (state.usages, state.pools) = (usages, pools);
+            state.update(usages);
+            state.pools = pools;
         }
     }
 
@@ -227,7 +255,7 @@ impl Reader {
         }
     }
 
-    fn read_segments(&mut self, program: &dyn Program, gpu: &Gpu, effort: Effort) {
+    fn read_segments(&mut self, driver: &Driver, program: &dyn Program, gpu: &Gpu, effort: Effort) {
         let Some(state) = self.devices.get_mut(&gpu.ordinal) else { return };
         state.layouts.retain(|library, _| state.usages.iter().any(|usage| usage.library == *library));
         let insist = effort == Effort::Exact;
@@ -241,7 +269,8 @@ impl Reader {
             if !insist && state.layouts.get(&usage.library).is_some_and(|layout| layout.usage == *usage) {
                 continue;
             }
-            let Some(segments) = self.segment_budget.spend(|| program.segments(gpu, &usage.library, insist)) else {
+            let read = || driver.bound(gpu, |gpu| program.segments(gpu, &usage.library, insist));
+            let Some(segments) = self.segment_budget.spend(read) else {
                 state.layouts.remove(&usage.library);
                 continue;
             };

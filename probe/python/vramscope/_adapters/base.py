@@ -26,6 +26,7 @@ class Usage(NamedTuple):
     taken: int | None = None
     limit: int | None = None
     stacks: int | None = None
+    counters_address: int | None = None
 
 
 class Segment(NamedTuple):

@@ -14,6 +14,7 @@ from typing import Any
 from .. import _failures, _native
 from .._imports import after_import
 from .base import FREE, IN_USE, PENDING, PROGRAM, Account, Adapter, Conditions, Segment, Usage, is_dead
+from .pytorch_counters import Counters
 from .pytorch_stacks import Stacks
 
 _MIB = 2**20
@@ -36,6 +37,7 @@ class PyTorch(Adapter):
     def __init__(self) -> None:
         # The graphs and MemPools that own each private pool. None where that could not be told.
         self.pool_owners: dict[PoolId, list[weakref.ref[Any]] | None] = {}
+        self.counters = Counters()
         self.stacks = Stacks()
         self.has_programs_stacks = False
 
@@ -75,7 +77,8 @@ class PyTorch(Adapter):
         dead = sum(is_dead(owner) for owners in self.pool_owners.values() for owner in owners or ())
         activity, sizes = counts["allocated"] + counts["freed"] + dead, stats["allocated_bytes"]["all"]
         more = {"peak": sizes["peak"], "taken": sizes["allocated"], "stacks": self.stacks.recorder()}
-        return Usage(self.name, reserved, in_use, split, activity, **more)
+        address = None if dead else self.counters.address(ordinal, stats)
+        return Usage(self.name, reserved, in_use, split, activity, counters_address=address, **more)
 
     def snapshot(self, with_traces: bool = False) -> Any:
         """With stacks, a snapshot would import `torch._inductor`. From this thread, that breaks the program's own."""

@@ -1,0 +1,39 @@
+"""Finds where PyTorch keeps its counters, so that the probe's `counters.rs` can read them without the interpreter."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .. import _native
+
+# In the order of PyTorch's `DeviceStats`.
+_STATISTICS = (
+    *("allocation", "segment", "active", "inactive_split"),
+    *("allocated_bytes", "reserved_bytes", "active_bytes", "inactive_split_bytes"),
+)
+_POOLS = ("all", "small_pool", "large_pool")
+_PARTS = ("current", "peak", "allocated", "freed")
+# A search fails if a backward pass allocates meanwhile, and always in a version that keeps them in another way.
+_MAX_SEARCHES = 100
+
+
+class Counters:
+    def __init__(self) -> None:
+        # By ordinal: the address, and how many searches were made.
+        self.known: dict[int, tuple[int | None, int]] = {}
+
+    def address(self, ordinal: int, stats: dict[str, Any]) -> int | None:
+        """`stats` is what PyTorch has reported just now."""
+        address, searches = self.known.get(ordinal, (None, 0))
+        if address is None and searches < _MAX_SEARCHES and stats["reserved_bytes"]["all"]["current"]:
+            address = _search(ordinal, stats)
+            self.known[ordinal] = address, searches + 1
+        return address
+
+
+def _search(ordinal: int, stats: dict[str, Any]) -> int | None:
+    try:
+        values = [[[stats[name][pool][part] for part in _PARTS] for pool in _POOLS] for name in _STATISTICS]
+        return _native.find_counters(ordinal, values)
+    except (KeyError, OverflowError):
+        return None  # The adapter can still be asked.
