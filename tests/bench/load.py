@@ -1,6 +1,7 @@
 """8 devices, with 50 and with 500 processes that all have probes, and 20 and 200 viewers, a tenth of them stalled.
 
 A fifth of the processes change in every sample. The delay is from a change in NVML to its bytes at each viewer that reads.
+The viewers all connect at once, and the first change comes with the full state, so that one is timed apart.
 """
 
 import contextlib
@@ -36,6 +37,21 @@ def publish(lab, totals):
         (lab.folder / "table").rename(lab.folder / f"driver/table-{device}")
 
 
+def change(lab, totals, reading):
+    """Changes some totals, and returns each viewer's delay in milliseconds."""
+    (marked, *others), delays = totals, []
+    totals |= {pid: random.randrange(518, 700) * MIB for pid in random.sample(others, len(totals) // 5)}
+    totals[marked] += 1
+    publish(lab, totals)
+    changed, waiting, mark = time.monotonic(), set(reading.get_map()), str(totals[marked]).encode()
+    while waiting and time.monotonic() < changed + 5:
+        for key, _ in reading.select(1):
+            if mark in key.fileobj.recv(2**20) and key.fd in waiting:
+                waiting.remove(key.fd)
+                delays.append(1000 * (time.monotonic() - changed))
+    return delays + [5000] * len(waiting)
+
+
 def measure(lab, processes, viewers):
     lab.use_standin()
     lab.environment["STANDIN_DEVICES"] = "8"
@@ -50,19 +66,10 @@ def measure(lab, processes, viewers):
         viewer.sendall(UPGRADE.format(server.token).encode())
         if number % 10:
             reading.register(viewer, selectors.EVENT_READ)
-    (marked, *others), delays, sizes = totals, [], []
+    joined, delays, sizes = max(change(lab, totals, reading)), [], []
     started, before = time.monotonic(), cpu_seconds(server.process.pid)
     while time.monotonic() < started + SECONDS:
-        totals |= {pid: random.randrange(518, 700) * MIB for pid in random.sample(others, processes // 5)}
-        totals[marked] += 1
-        publish(lab, totals)
-        changed, waiting, mark = time.monotonic(), set(reading.get_map()), str(totals[marked]).encode()
-        while waiting and time.monotonic() < changed + 5:
-            for key, _ in reading.select(1):
-                if mark in key.fileobj.recv(2**20) and key.fd in waiting:
-                    waiting.remove(key.fd)
-                    delays.append(1000 * (time.monotonic() - changed))
-        delays += [5000] * len(waiting)
+        delays += change(lab, totals, reading)
         sizes.append(resident(server.process.pid))
         time.sleep(random.uniform(0, 0.05))
     share = 100 * (cpu_seconds(server.process.pid) - before) / SECONDS
@@ -70,7 +77,7 @@ def measure(lab, processes, viewers):
     delay = (
         f"{median(delays):.0f} ms (median), {quantiles(delays, n=100)[-1]:.0f} ms (99%), {max(delays):.0f} ms (worst)"
     )
-    return f"delay {delay}; {share:.1f}% of a core; {memory} MiB by quarter"
+    return f"all joined in {joined:.0f} ms; delay {delay}; {share:.1f}% of a core; {memory} MiB by quarter"
 
 
 def run(lab):

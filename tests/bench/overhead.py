@@ -1,9 +1,11 @@
 """Training that a server with a viewer watches at 10 Hz, beside the same training unwatched.
 
-The training never pauses. The server is stopped and continued in short spells, in pairs of random order. A machine's
-speed drifts by more than the effect, so each step is also set against the median of the five around it. A reading
-that holds one step up shows in that excess, and drift does not. It understates where a step takes over 40 ms, since most
-steps then have a reading in them.
+The training never pauses. The server is stopped and continued in short spells, in pairs of random order. The probe's
+budgets also fill while the server is stopped, so the costly readings come twice as often as they would in real use.
+
+A machine's speed drifts by more than the effect, so each step is also set against the median of the five around it. A
+reading that holds one step up shows in that excess, and drift does not. It understates where a step takes over 40 ms,
+since most steps then have a reading in them.
 """
 
 import bisect
@@ -19,9 +21,9 @@ from statistics import mean, median, stdev
 import httpx
 from harness.wire import ask, connect
 
-PAIRS = 80
-# A server that is continued reads at once, so this has three readings in it.
-SPELL_SECONDS = 0.295
+PAIRS = {"launch-bound": 1500, "GPT-2": 600, "100,000 blocks": 900}
+# A server that is continued reads at once, so this has one reading in it. Shorter spells leave less room for drift.
+SPELL_SECONDS = 0.098
 # The page's pace, given that the server runs for half of the time.
 MAP_SECONDS = 1.2
 SMALL = """
@@ -76,35 +78,38 @@ def interval(shares):
     return f"{100 * mean(shares):.2f}% ± {196 * stdev(shares) / len(shares) ** 0.5:.2f}"
 
 
-def measure(lab, workload):
-    script, server = lab.script("import gc, time, torch" + workload + LOOP), lab.serve()
+def measure(lab, name):
+    script, count = lab.script("import gc, time, torch" + WORKLOADS[name] + LOOP), PAIRS[name]
+    server, link, pairs, map_times = lab.serve(), connect(lab, script.pid), [], set()
     process = server.process_of(script.pid, lambda one: one["memory"] and one["memory"][0]["in_use_bytes"])["id"]
-    link, pairs, map_times = connect(lab, script.pid), [], set()
     held = lambda: ask(link, "status", events_since=0)["status"]["interpreter_seconds"]  # noqa: E731
-    script.send(f"train(time.monotonic() + {2 * PAIRS * SPELL_SECONDS + 3})")
+    first, seconds = held(), 2 * count * SPELL_SECONDS
+    script.send(f"train(time.monotonic() + {seconds + 3})")
     threading.Thread(target=view, args=[server, process, map_times], daemon=True).start()
     time.sleep(1)
-    before = held()
-    for _ in range(PAIRS):
+    before, started = held(), time.monotonic()
+    while time.monotonic() < started + seconds:
         pairs.append({})
         for order in random.sample([signal.SIGSTOP, signal.SIGCONT], 2):
             start = time.monotonic()
             server.process.send_signal(order)
             time.sleep(SPELL_SECONDS)
             pairs[-1][order] = (start, time.monotonic())
-    share = (held() - before) / (PAIRS * SPELL_SECONDS)
+    share = (held() - before) / (seconds / 2)
     script.receive()
     ends = script.value("ends")
     for child in (script.process, server.process):
         child.kill()
     judged = [[judge(ends, *pair[order]) for order in (signal.SIGCONT, signal.SIGSTOP)] for pair in pairs]
+    longest = max(later - earlier for earlier, later in itertools.pairwise(ends) if earlier > started)
     return (
         f"{interval([math.log(watched[0] / alone[0]) for watched, alone in judged])} slower; "
         f"{interval([watched[1] - alone[1] for watched, alone in judged])} more excess "
-        f"(95%, {PAIRS} pairs, {1 / mean(alone[0] for _, alone in judged):.0f} steps/s); "
-        f"interpreter held {100 * share:.2f}%; {len(map_times)} maps in {2 * PAIRS * SPELL_SECONDS:.0f} s"
+        f"(95%, {len(pairs)} pairs, {1 / mean(alone[0] for _, alone in judged):.0f} steps/s, "
+        f"the longest {1000 * longest:.0f} ms); interpreter held {100 * share:.2f}%, and {1000 * first:.0f} ms at first; "
+        f"{len(map_times)} maps in {seconds:.0f} s"
     )
 
 
 def run(lab):
-    return "".join(f"\n  {name}: {measure(lab, workload)}" for name, workload in WORKLOADS.items())
+    return "".join(f"\n  {name}: {measure(lab, name)}" for name in WORKLOADS)
