@@ -1,6 +1,7 @@
 """The PyTorch adapter, against NVML."""
 
 import itertools
+import time
 
 import pytest
 from harness import MIB, until
@@ -163,3 +164,19 @@ def test_changes_within_the_cache_are_read_without_the_interpreter(gpu, setting)
         return ask(link, "status", events_since=0)["status"]["interpreter_seconds"] == before
 
     until(lambda: all(is_read_freely() for _ in range(10)))
+
+
+def test_a_large_heap_is_not_mapped_again_and_again_while_an_idle_kernels_thread_works(gpu):
+    kernel = gpu.kernel()
+    kernel.run("""
+import threading, torch
+blocks = [torch.empty(128, device="cuda") for _ in range(30_000)]
+def work():
+    while True: blocks[0] + 1
+threading.Thread(target=work, daemon=True).start()
+""")
+    link, times = connect(gpu, kernel.pid), set()
+    for _ in range(100):
+        time.sleep(0.1)
+        times.add(ask(link, "map")["map"]["time"])
+    assert len(times) <= 2

@@ -1,7 +1,7 @@
 //! Reads the libraries and the driver into ledger rows and maps.
 //!
-//! Counters are read every time, and where possible at a glance, which the program does not notice. Segments and the driver's scan cost more, so they are read when something has moved
-//! and their budget allows. In between, the last exact figures correct the counters.
+//! Counters are read every time, and where possible at a glance, which the program does not notice. Segments and the
+//! driver's scan cost more, so they are read when something has moved and their budget allows.
 
 use std::{
     collections::BTreeMap,
@@ -63,6 +63,8 @@ struct DeviceState {
     usages: Vec<Usage>,
     /// When those last changed.
     moved: Option<Instant>,
+    /// Whether they were the same in the last two looks.
+    is_still: bool,
     /// Each pool with its reserved and used bytes. The handles serve only to tell pools apart.
     pools: Vec<(usize, u64, u64)>,
     layouts: BTreeMap<String, Layout>,
@@ -71,7 +73,8 @@ struct DeviceState {
 
 impl DeviceState {
     fn update(&mut self, usages: Vec<Usage>) {
-        self.moved = if usages == self.usages { self.moved } else { Some(Instant::now()) };
+        self.is_still = usages == self.usages;
+        self.moved = if self.is_still { self.moved } else { Some(Instant::now()) };
         self.usages = usages;
     }
 
@@ -116,7 +119,7 @@ impl Default for Reader {
 impl Reader {
     pub fn read(&mut self, program: &dyn Program, effort: Effort) -> Vec<Reading> {
         let Some(driver) = Driver::get() else { return Vec::new() };
-        if effort != Effort::Routine || self.glance().is_none() {
+        if matches!(effort, Effort::Fresh | Effort::Exact) || self.glance().is_none() {
             self.count(driver, program);
         }
         let key = self.key();
@@ -263,7 +266,9 @@ impl Reader {
         // Stacks were asked for, and only segments tell which line grows.
         let wants_lines = state.usages.iter().any(|usage| usage.stacks == Some(Stacks::On))
             && state.layouts.values().all(|layout| (crate::now() - layout.time).abs() >= PERIOD_SECONDS / 2.0);
-        let is_generous = effort == Effort::Idle || at_rest || wants_lines || !program.waits_for_segments();
+        // A kernel that runs no cell may still train on a thread.
+        let is_idle = effort == Effort::Idle && state.is_still;
+        let is_generous = is_idle || at_rest || wants_lines || !program.waits_for_segments();
         let allowed = insist || effort == Effort::Fresh || self.segment_budget.allows(is_generous);
         for usage in state.usages.iter().filter(|usage| allowed && !usage.pooled) {
             if !insist && state.layouts.get(&usage.library).is_some_and(|layout| layout.usage == *usage) {
