@@ -102,7 +102,7 @@ pub struct Status {
     /// An older probe does not. It also does not wake its kernel.
     pub knows_idleness: bool,
     pub idle_since: Option<Time>,
-    /// The CPU time that the probe has spent holding the interpreter.
+    /// For how long the probe has held the interpreter, by the clock.
     pub interpreter_seconds: f64,
     pub events: Vec<(Time, Happening)>,
     /// The next `events_since`.

@@ -9,6 +9,7 @@ mod history;
 mod http;
 mod hub;
 mod huge_pages;
+mod listen;
 mod output;
 mod package;
 mod recording;

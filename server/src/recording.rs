@@ -15,7 +15,7 @@ use vramscope_model::{
 };
 
 /// Unpacked. The page holds all of a recording, and a browser tab holds little more than this.
-pub const MAX_BYTES: u64 = 512 << 20;
+const MAX_BYTES: u64 = 512 << 20;
 const HOW: &str = "Make one with `vramscope record FILE`, or with torch.cuda.memory._dump_snapshot(FILE).";
 
 pub struct Recording {

@@ -44,10 +44,10 @@ pub fn line_rows(lines: &[Line], all: bool) -> Vec<String> {
     columns(lines.iter().take(if all { usize::MAX } else { LISTED }).map(row), &[0])
 }
 
-pub fn line_markup(lines: &[Line]) -> Markup {
+pub fn line_markup(lines: &[Line], most: usize) -> Markup {
     let what =
         |line: &Line| html! { (code(line.label())) " " span style=(FAINT) { (count(line.block_count, "block")) } };
-    figures(lines.iter().take(LISTED).map(|line| (size(line.size_bytes), what(line))))
+    figures(lines.iter().take(most).map(|line| (size(line.size_bytes), what(line))))
 }
 
 pub fn markup(holders: &[Holder]) -> Markup {

@@ -91,7 +91,7 @@ impl Overview {
             }
             @if !listed.is_empty() { (section("Holders")) (holders::markup(listed)) }
             @if !rest.is_empty() { div style=(FAINT) { (rest.len()) (prose(" more, which `%vram --all` lists")) } }
-            @if !self.holders.lines.is_empty() { (section("By the line that allocated it")) (holders::line_markup(&self.holders.lines)) }
+            @if !self.holders.lines.is_empty() { (section("By the line that allocated it")) (holders::line_markup(&self.holders.lines, holders::LISTED)) }
             @if let Some(why) = &self.holders.incomplete { div style=(FAINT) { "The search stopped short. " (why) } }
             @for ledger in &self.ledgers {
                 @let (cells, segments) = (self.cells(ledger), self.segments(ledger));

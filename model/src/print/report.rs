@@ -4,6 +4,7 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::{
     columns, finding,
+    holders::line_markup,
     html::{FAINT, code, figures, fill, frame, legend, prose, section},
     sketch,
 };
@@ -128,12 +129,6 @@ fn chart(device: &DeviceReport) -> Markup {
 
 pub fn page(report: &Report) -> String {
     let (findings, remark) = report.shown(SHOWN.1);
-    let line = |line: &Line| {
-        (
-            size(line.size_bytes),
-            html! { (code(line.label())) " " span style=(FAINT) { (count(line.block_count, "block")) } },
-        )
-    };
     let changed = |one| {
         (
             change_row(one).remove(0),
@@ -149,7 +144,7 @@ pub fn page(report: &Report) -> String {
             h2 style="margin:24px 0 4px;font-size:15px" { (device.headline()) }
             (legend(device.rows().into_iter().map(|(row, bytes)| (row, maybe_size(bytes)))))
             @if device.seconds > 0.0 { (chart(device)) }
-            @for (title, listed) in device.lists() { (section(title)) (figures(listed.iter().take(SHOWN.1).map(line))) }
+            @for (title, listed) in device.lists() { (section(title)) (line_markup(listed, SHOWN.1)) }
             @if !device.segments.is_empty() { (section("The segments that strand most")) (sketch::markup(&device.segments)) }
         }
     };

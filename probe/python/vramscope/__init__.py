@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from . import _bridge, _magic, _native
+from . import _bridge, _magic, _native, _where
 from ._native import VramscopeError
 
 __all__ = [
@@ -35,7 +35,7 @@ def start() -> None:
 
 def safe_point() -> None:
     """Run the actions that wait for the main thread. Call it in a script's loop, where no tensor is half used."""
-    if _bridge.on_main_thread():
+    if _where.on_main_thread():
         _native.safe_point(True)
 
 
@@ -49,7 +49,7 @@ def ledger() -> list[dict[str, Any]]:
 def holders(device: _Device = None) -> list[dict[str, Any]]:
     """Return what keeps memory alive, largest first. A search that stops short gives a warning."""
     start()
-    answer = _parse(_native.holders(None if device is None else str(device), _bridge.on_main_thread()))
+    answer = _parse(_native.holders(None if device is None else str(device), _where.on_main_thread()))
     if answer["incomplete"]:
         import warnings
 
@@ -103,7 +103,7 @@ def _act(action: str, device: _Device, dry_run: bool, names: tuple[str, ...] = (
     request = {"action": action, "dry_run": bool(dry_run), "holders": names}
     if device is not None:
         request["device"] = str(device)
-    report: dict[str, Any] = _parse(_native.act(json.dumps(request), _bridge.on_main_thread()))
+    report: dict[str, Any] = _parse(_native.act(json.dumps(request), _where.on_main_thread()))
     return report
 
 

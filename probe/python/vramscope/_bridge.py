@@ -8,7 +8,6 @@ from __future__ import annotations
 import atexit
 import os
 import sys
-import threading
 
 from . import _adapters, _native, _shell
 from ._adapters import conditions, describe, free_orphans, perform_on, pickled_snapshot, record_stacks, segments, usage
@@ -39,10 +38,6 @@ __all__ = [
 ]
 
 _has_started = False
-
-
-def on_main_thread() -> bool:
-    return threading.get_ident() == threading.main_thread().ident
 
 
 def start() -> None:

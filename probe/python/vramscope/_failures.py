@@ -8,6 +8,7 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from . import _native
+from ._where import ipython
 
 # Of a message. JAX's go on for pages.
 _MAX_CHARACTERS = 20_000
@@ -16,10 +17,7 @@ _MAX_CHAIN = 8
 
 def cell_files() -> dict[str, int]:
     """The files under which IPython compiled cells, each with its cell's number."""
-    shell = getattr(
-        getattr(sys.modules.get("IPython.core.interactiveshell"), "InteractiveShell", None), "_instance", None
-    )
-    return getattr(getattr(shell, "compile", None), "_filename_map", None) or {}
+    return getattr(getattr(ipython(), "compile", None), "_filename_map", None) or {}
 
 
 def _as_pytorch_has_them(frames: Iterable[tuple[FrameType, int]]) -> list[dict[str, Any]]:

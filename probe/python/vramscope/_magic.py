@@ -5,10 +5,10 @@ What it needs is imported when it is called, since a kernel's start waits for th
 
 from __future__ import annotations
 
-import threading
 from typing import TYPE_CHECKING, Any
 
 from . import _native
+from ._where import on_main_thread
 
 if TYPE_CHECKING:
     import argparse
@@ -77,7 +77,7 @@ def _run(shell: Any, line: str) -> None:
         return
 
     def act(**fields: object) -> str:
-        return _native.act(json.dumps(request | fields), threading.current_thread() is threading.main_thread())
+        return _native.act(json.dumps(request | fields), on_main_thread())
 
     is_on_cpu = options.device is None and options.action not in ("compact", "offload") and _native.ledgers() == "[]"
     request = {

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import sys
 import threading
 import time
 from typing import Any
 
 from . import _failures, _magic, _native, _waking
+from ._where import ipython, on_main_thread
 
 
 def _text(value: object) -> str | None:
@@ -94,8 +94,7 @@ class _Follower:
 
     def between_cells(self) -> None:
         # The loop also runs in the middle of a cell, during a top-level await. That cell's end wakes it again.
-        is_main = threading.get_ident() == threading.main_thread().ident
-        if is_main and not self.is_running() and not self.has_cell():
+        if on_main_thread() and not self.is_running() and not self.has_cell():
             _native.safe_point(False)
 
 
@@ -111,10 +110,8 @@ def current() -> Any:
 
 def notice_shell() -> None:
     global _follower
-    module = sys.modules.get("IPython.core.interactiveshell")
-    if module is None or _is_forked:
+    if (shell := ipython()) is None or _is_forked:
         return
-    shell = getattr(getattr(module, "InteractiveShell", None), "_instance", None)
     # A script that only imports IPython's shell runs no cells, so actions must not wait for one.
     is_interactive = hasattr(shell, "kernel") or hasattr(shell, "pt_app")
     with _noticing:

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import os
 import sys
-import threading
 import time
 from typing import Any
 
 from . import _native
+from ._where import on_main_thread
 
 
 def announce() -> None:
@@ -33,8 +33,7 @@ def _wait_for_child() -> None:
     pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(_command(), start_new_session=True, text=True, errors="replace", **pipes) as child:
         # In a cell that has a top-level await, the kernel's handler would only cancel a task that has not begun.
-        is_main = threading.current_thread() is threading.main_thread()
-        before = signal.signal(signal.SIGINT, signal.default_int_handler) if is_main else None
+        before = signal.signal(signal.SIGINT, signal.default_int_handler) if on_main_thread() else None
         try:
             for line in child.stdout or ():
                 print("vramscope:", line.removeprefix("vramscope: "), end="", file=sys.stderr, flush=True)

@@ -8,6 +8,7 @@ mod explain;
 mod holders;
 mod install;
 mod log;
+mod open;
 mod ps;
 mod record;
 mod report;
@@ -29,7 +30,7 @@ use crate::cli::Command;
 pub fn dispatch(command: Command, json: bool) -> Result<()> {
     match command {
         Command::Serve(options) => serve::serve(options),
-        Command::Open(options) => serve::open(options),
+        Command::Open(options) => open::open(options),
         Command::Ps(chosen) => ps::ps(chosen.device, json),
         Command::Holders(options) => holders::holders(options, json),
         Command::Attach { pid } => attach::attach(pid, json),
@@ -84,6 +85,6 @@ fn catch_interrupts() -> Result<impl Fn() -> bool> {
     Ok(|| INTERRUPTED.load(SeqCst))
 }
 
-fn runtime() -> Result<tokio::runtime::Runtime> {
+pub fn runtime() -> Result<tokio::runtime::Runtime> {
     Ok(tokio::runtime::Builder::new_current_thread().enable_all().build()?)
 }

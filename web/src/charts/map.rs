@@ -16,7 +16,7 @@ use wasm_bindgen::Clamped;
 use web_sys::ImageData;
 
 use super::{
-    Gesture, Spot, Surface, beside, colour, css,
+    Gesture, Spot, Surface, beside, named_swatch,
     pools::{Group, Key, Lens, Window, groups},
     prepare,
 };
@@ -139,7 +139,7 @@ fn GroupMap(
             holder_of(address).filter(|_| row == Row::InUse).map(|(_, path)| view! { <p><code>{path}</code></p> });
         Some(view! {
             <div class="tooltip" style=beside(spot)>
-                <p class="title"><i class="swatch" style:background=css(colour(row)) />{row.label()}<b>{size(bytes)}</b></p>
+                <p class="title">{named_swatch(row)}<b>{size(bytes)}</b></p>
                 {holder}
                 {line.map(|line| view! { <p><code>{line}</code></p> })}
                 <p class="aside">{format!("In a segment of {}", size(segment_bytes))}</p>

@@ -30,6 +30,10 @@ pub fn css(RGBColor(red, green, blue): RGBColor) -> String {
     format!("#{red:02x}{green:02x}{blue:02x}")
 }
 
+pub fn named_swatch(row: Row) -> impl IntoView {
+    view! { <i class="swatch" style:background=css(colour(row)) />{row.label()} }
+}
+
 /// Gives the canvas one pixel for each of the screen's, which also clears it.
 fn prepare(store: Store, canvas: NodeRef<html::Canvas>) -> Option<(HtmlCanvasElement, CanvasRenderingContext2d)> {
     let (canvas, (_, density)) = (canvas.get()?, store.screen.get());

@@ -10,7 +10,7 @@ use vramscope_model::{
     timeline::Point,
 };
 
-use super::{Gesture, Spot, Surface, WHOLE, axis, beside, colour, css, percent, prepare};
+use super::{Gesture, Spot, Surface, WHOLE, axis, beside, colour, named_swatch, percent, prepare};
 use crate::store::{change, store};
 
 /// From the bottom up. What never moves goes lowest, so that the top edge is the cache's.
@@ -123,9 +123,7 @@ pub fn Plot(
         let (title, happened) = describe(&frame, time);
         let row = |row: Row| {
             let bytes = point.rows()[row as usize]?;
-            Some(
-                view! { <p><i class="swatch" style:background=css(colour(row)) />{row.label()}<b>{size(bytes)}</b></p> },
-            )
+            Some(view! { <p>{named_swatch(row)}<b>{size(bytes)}</b></p> })
         };
         Some(view! {
             <div class="cursor" style:left=percent(spot.0) />

@@ -11,7 +11,10 @@ use vramscope_model::{
     text::{maybe_size, size},
 };
 
-use super::{bits::prose, subject::Subject};
+use super::{
+    bits::{prose, warning},
+    subject::Subject,
+};
 use crate::{
     api,
     store::{Link, Store},
@@ -170,7 +173,7 @@ pub fn Question(actions: Actions) -> impl IntoView {
     let body = move || {
         match plan.get() {
         None => view! { <p class="aside" role="status">"Working out what would be freed, and what lost…"</p> }.into_any(),
-        Some(Err(problem)) => view! { <p class="notice warning">{prose(&problem.detail)}</p> }.into_any(),
+        Some(Err(problem)) => warning(&problem.detail).into_any(),
         Some(Ok(plan)) => view! {
             <p class="verdict">{plan.headline()}</p>
             {steps(&plan)}

@@ -59,3 +59,20 @@ pub fn activity(process: &Process, now: Time) -> String {
         _ => "Active".into(),
     }
 }
+
+pub fn warning(text: &str) -> impl IntoView + use<> {
+    view! { <p class="notice warning">{prose(text)}</p> }
+}
+
+pub fn loading() -> AnyView {
+    view! { <div class="loading" role="status" aria-label="Loading"><i /><i /></div> }.into_any()
+}
+
+/// Raises a list's `limit` by `step`, while some of its rows are `hidden`.
+pub fn show_more(limit: RwSignal<usize>, step: usize, hidden: Signal<usize>) -> impl IntoView {
+    view! {
+        <Show when=move || hidden.get() != 0>
+            <button class="link" on:click=move |_| *limit.write() += step>{move || format!("Show more ({})", hidden.get())}</button>
+        </Show>
+    }
+}

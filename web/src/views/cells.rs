@@ -6,7 +6,7 @@ use vramscope_model::{
     event::Happening,
 };
 
-use super::subject::Subject;
+use super::{bits::show_more, subject::Subject};
 use crate::{sidebar::Sidebar, store::store};
 
 /// Cells that are listed at first, and added by each "Show more".
@@ -57,9 +57,7 @@ pub fn Cells(subject: Subject) -> impl IntoView {
                 <Show when=move || cells.read().1.iter().any(|(_, memory)| memory.peak_is_sampled)>
                     <p class="aside">"≥ marks a peak that was only sampled."</p>
                 </Show>
-                <Show when=move || cells.read().0 != 0>
-                    <button class="link" on:click=move |_| *limit.write() += 4 * PAGE>{move || format!("Show more ({})", cells.read().0)}</button>
-                </Show>
+                {show_more(limit, 4 * PAGE, Signal::derive(move || cells.read().0))}
             </section>
         </Show>
     }

@@ -7,7 +7,7 @@ use vramscope_model::{host::ProcessId, problem::Result, report::OpenSnapshot};
 use wasm_bindgen::prelude::*;
 use web_sys::{Blob, File, FileList, HtmlAnchorElement, ProgressEvent, Url, XmlHttpRequest};
 
-use super::bits::prose;
+use super::bits::{prose, warning};
 use crate::{
     api::{self, lost},
     route::Route,
@@ -138,6 +138,6 @@ pub fn Save(id: ProcessId) -> impl IntoView {
     };
     view! {
         <button class="link" disabled=is_busy title="PyTorch's own tools read it too" on:click=save>"Save as a snapshot"</button>
-        {move || trouble.get().map(|problem| view! { <p class="notice warning">{prose(&problem.detail)}</p> })}
+        {move || trouble.get().map(|problem| warning(&problem.detail))}
     }
 }

@@ -12,7 +12,10 @@ use vramscope_model::{
     text::{change, duration},
 };
 
-use super::{bits::prose, subject::Subject};
+use super::{
+    bits::{prose, warning},
+    subject::Subject,
+};
 use crate::store::{Link, store};
 
 /// Between the two searches that tell which holder grows.
@@ -114,7 +117,7 @@ pub fn Explain() -> impl IntoView {
     let verdict = move || match message::explain(&pasted.read()) {
         _ if pasted.read().trim().is_empty() => ().into_any(),
         Ok(finding) => view! { <FindingCard finding /> }.into_any(),
-        Err(problem) => view! { <p class="notice warning">{prose(&problem.detail)}</p> }.into_any(),
+        Err(problem) => warning(&problem.detail).into_any(),
     };
     view! {
         <div class="heading"><h2><label for="pasted">"Explain an out-of-memory message"</label></h2></div>

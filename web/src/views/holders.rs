@@ -9,7 +9,7 @@ use vramscope_model::{
 
 use super::{
     actions::Actions,
-    bits::{Empty, prose},
+    bits::{Empty, prose, show_more, warning},
 };
 use crate::store::{Link, store};
 
@@ -43,7 +43,7 @@ pub fn HolderTree(actions: Actions) -> impl IntoView {
     let trouble = move || {
         let incomplete = || Some(format!("The search stopped short. {}", subject.holders.get()?.incomplete.as_ref()?));
         let text = subject.search_error.get().map(|problem| problem.detail).or_else(incomplete)?;
-        Some(view! { <p class="notice warning">{prose(&text)}</p> })
+        Some(warning(&text))
     };
     let nothing = move || match subject.holders.get() {
         Some(found) if found.holders.is_empty() => {
@@ -64,9 +64,7 @@ pub fn HolderTree(actions: Actions) -> impl IntoView {
             {trouble}
             {nothing}
             <ul><For each=move || shown.get() key=Clone::clone children=move |id| view! { <HolderRow actions id selected /> } /></ul>
-            <Show when=move || hidden() != 0>
-                <button class="link" on:click=move |_| *limit.write() += 4 * PAGE>{move || format!("Show more ({})", hidden())}</button>
-            </Show>
+            {show_more(limit, 4 * PAGE, Signal::derive(hidden))}
         </section>
     }
 }

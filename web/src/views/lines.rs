@@ -8,7 +8,10 @@ use vramscope_model::{
     text::{count, size},
 };
 
-use super::{actions::Actions, bits::prose};
+use super::{
+    actions::Actions,
+    bits::{show_more, warning},
+};
 use crate::{
     api,
     store::{Link, store},
@@ -43,9 +46,7 @@ pub fn LineList(#[prop(into)] lines: Signal<Vec<Line>>) -> impl IntoView {
     let hidden = move || lines.read().len().saturating_sub(limit.get());
     view! {
         <ul class="by-line">{rows}</ul>
-        <Show when=move || hidden() != 0>
-            <button class="link" on:click=move |_| *limit.write() += 4 * PAGE>{move || format!("Show more ({})", hidden())}</button>
-        </Show>
+        {show_more(limit, 4 * PAGE, Signal::derive(hidden))}
     }
 }
 
@@ -80,7 +81,7 @@ pub fn Lines(actions: Actions) -> impl IntoView {
                         </button>
                     </Show>
                 </header>
-                {move || trouble.get().map(|problem| view! { <p class="notice warning">{prose(&problem.detail)}</p> })}
+                {move || trouble.get().map(|problem| warning(&problem.detail))}
                 <LineList lines />
                 <p class="aside">{remark}</p>
             </section>

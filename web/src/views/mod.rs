@@ -15,7 +15,7 @@ mod snapshot;
 mod subject;
 mod table;
 
-use bits::Empty;
+use bits::{Empty, loading};
 use leptos::{html, prelude::*};
 pub use panel::Panel;
 use vramscope_model::text::duration;
@@ -62,7 +62,7 @@ pub fn Shell() -> impl IntoView {
         Ok(None) => view! { <host::HostView /> }.into_any(),
         Err(Link::Locked) => view! { <SignIn /> }.into_any(),
         Err(Link::Disconnected) => view! { <Empty title="The server does not answer" text="Start it with `vramscope serve`. This page will connect by itself." /> }.into_any(),
-        Err(_) => view! { <div class="loading" role="status" aria-label="Loading"><i /><i /></div> }.into_any(),
+        Err(_) => loading(),
     }
     };
     let host = Memo::new(move |_| store.world.read().hello.host.clone());

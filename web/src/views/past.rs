@@ -11,7 +11,7 @@ use vramscope_model::{
     text::{duration, size},
 };
 
-use super::bits::prose;
+use super::bits::{prose, show_more};
 use crate::{
     api,
     charts::axis::moment,
@@ -93,9 +93,7 @@ fn Latest<T: Clone + Send + Sync + 'static>(
             <section class="card past">
                 <header><h2>{title}</h2></header>
                 <ul>{move || items.read().iter().take(limit.get()).cloned().map(row).collect_view()}</ul>
-                <Show when=move || items.read().len().gt(&limit.get())>
-                    <button class="link" on:click=move |_| *limit.write() += 5 * PAGE>"Show more"</button>
-                </Show>
+                {show_more(limit, 5 * PAGE, Signal::derive(move || items.read().len().saturating_sub(limit.get())))}
             </section>
         </Show>
     }

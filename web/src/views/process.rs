@@ -21,7 +21,7 @@ use super::{
     subject::Subject,
 };
 use crate::{
-    charts::{FragmentationMap, TimeControls, TimelineChart, WHOLE, colour, css},
+    charts::{FragmentationMap, TimeControls, TimelineChart, WHOLE, css, named_swatch},
     sidebar::Sidebar,
     store::{Link, store},
 };
@@ -206,7 +206,7 @@ fn Legend(subject: Subject) -> impl IntoView {
         };
         view! {
             <div title=meaning>
-                <dt><i class="swatch" style:background=css(colour(row)) />{row.label()}</dt>
+                <dt>{named_swatch(row)}</dt>
                 <dd>{move || maybe_size(subject.ledger.read().as_ref().and_then(|ledger| ledger.row(row)))}</dd>
             </div>
         }

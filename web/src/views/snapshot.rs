@@ -14,14 +14,14 @@ use vramscope_model::{
 };
 
 use super::{
-    bits::{Empty, prose},
+    bits::{Empty, loading, prose},
     files::Choose,
     findings::FindingCard,
     lines::LineList,
 };
 use crate::{
     api,
-    charts::{FragmentationMap, TraceChart, axis, colour, css},
+    charts::{FragmentationMap, TraceChart, axis, named_swatch},
     store::{self, store},
 };
 
@@ -51,7 +51,7 @@ pub fn SnapshotView(id: u32) -> impl IntoView {
     move || match (report.get(), trouble.get()) {
         (Some(report), _) => view! { <Opened id report earlier /> }.into_any(),
         (None, Some(text)) => view! { <Empty title="That snapshot is not open" text /> }.into_any(),
-        (None, None) => view! { <div class="loading" role="status" aria-label="Loading"><i /><i /></div> }.into_any(),
+        (None, None) => loading(),
     }
 }
 
@@ -148,7 +148,7 @@ fn OnDevice(id: u32, device: DeviceReport, findings: Vec<Finding>) -> impl IntoV
     };
     let entry = move |row: Row| {
         let bytes = move || maybe_size(moment.read().as_ref().and_then(|moment| moment.figures.rows()[row as usize]));
-        view! { <div title=row.meaning()><dt><i class="swatch" style:background=css(colour(row)) />{row.label()}</dt><dd>{bytes}</dd></div> }
+        view! { <div title=row.meaning()><dt>{named_swatch(row)}</dt><dd>{bytes}</dd></div> }
     };
     let jump = move |(name, to): (&'static str, u32)| view! { <button aria-pressed=move || (event.get() == to).to_string() on:click=move |_| go(to)>{name}</button> };
     let what = move || {

@@ -10,10 +10,7 @@ use vramscope_model::{
 };
 
 use super::bits::{activity, ledger_bar};
-use crate::{
-    charts::{colour, css},
-    store::store,
-};
+use crate::{charts::named_swatch, store::store};
 
 const DEFAULT_SORT: &str = "memory";
 /// Each column's key and title.
@@ -97,7 +94,7 @@ pub fn ProcessTable() -> impl IntoView {
             view! { <tr><td class="name" colspan="6"><b>{name}</b><small>{about}</small></td></tr> }.into_any()
         }
     };
-    let key = |row: Row| view! { <span title=row.meaning()><i class="swatch" style:background=css(colour(row)) />{row.label()}</span> };
+    let key = |row: Row| view! { <span title=row.meaning()>{named_swatch(row)}</span> };
     view! {
         <table>
             <thead><tr>{COLUMNS.map(head)}</tr></thead>

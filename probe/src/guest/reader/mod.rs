@@ -1,19 +1,22 @@
-//! Reads the libraries and the driver into ledger rows and maps.
+//! Reads the libraries and the driver. `figures` makes ledger rows and maps of what was read.
 //!
 //! Counters are read every time, and where possible at a glance, which the program does not notice. Segments and the
 //! driver's scan cost more, so they are read when something has moved and their budget allows.
+
+mod figures;
 
 use std::{
     collections::BTreeMap,
     time::{Duration, Instant},
 };
 
+use figures::share_of;
 use vramscope_model::{
     Time,
-    cell::{Gauge, Gauges},
-    ledger::{Ledger, Reading, Share},
+    cell::Gauges,
+    ledger::{Reading, Share},
     lines::{Line, Stacks, by_line},
-    map::{DeviceMap, Map, Segment},
+    map::Segment,
     wire::Total,
 };
 
@@ -23,7 +26,7 @@ use super::{
     course::PERIOD_SECONDS,
     driver::{Driver, Pointer, Pool},
     program::{Gpu, Program, Usage},
-    scan::{self, POOL_LIBRARY},
+    scan,
 };
 
 /// Reading segments holds the interpreter, so it gets a second in every 2,000.
@@ -177,48 +180,6 @@ impl Reader {
         self.gauges()
     }
 
-    /// The reading, joined with the figure that NVML gave before it. `index` is NVML's.
-    pub fn ledger(&self, index: u32, reading: &Reading) -> Ledger {
-        let total = self.totals.iter().find(|(uuid, _)| *uuid == reading.uuid).and_then(|total| total.1);
-        Ledger::join(index, &reading.uuid, total, Some(reading))
-    }
-
-    pub fn lines(&self, ordinal: u32) -> Vec<Line> {
-        self.devices[&ordinal].layouts.values().flat_map(|layout| &layout.lines).cloned().collect()
-    }
-
-    /// Figures that move when the program allocates or frees.
-    pub fn activity(&self) -> Vec<u64> {
-        let libraries =
-            self.devices.values().flat_map(|state| &state.usages).flat_map(|u| [u.activity, u.in_use_bytes]);
-        libraries.chain(self.devices.values().flat_map(|state| &state.pools).map(|pool| pool.2)).collect()
-    }
-
-    pub fn stacks(&self) -> Option<Stacks> {
-        self.devices.values().flat_map(|state| &state.usages).find_map(|usage| usage.stacks)
-    }
-
-    pub fn limit(&self, uuid: &str, library: &str) -> Option<u64> {
-        let state = &self.devices[&self.gpus.iter().find(|gpu| gpu.uuid == uuid)?.ordinal];
-        state.usages.iter().find(|usage| usage.library == library)?.limit_bytes
-    }
-
-    /// What is in use, as of the last reading.
-    pub fn gauges(&self) -> Gauges {
-        let on_device = |gpu: &Gpu| {
-            let state = &self.devices[&gpu.ordinal];
-            let gauge = |&Usage { ref library, in_use_bytes, peak_bytes, taken_bytes, .. }| {
-                (library.clone(), Gauge { in_use_bytes, peak_bytes, taken_bytes })
-            };
-            let claimed = state.usages.iter().filter(|usage| usage.pooled).map(|usage| usage.in_use_bytes).sum();
-            let in_use_bytes = state.pools.iter().map(|pool| pool.2).sum::<u64>().saturating_sub(claimed);
-            let has_pool = state.pools.iter().any(|pool| pool.1 > 0);
-            let pools = has_pool.then(|| (POOL_LIBRARY.into(), Gauge { in_use_bytes, ..Gauge::default() }));
-            (gpu.uuid.clone(), state.usages.iter().map(gauge).chain(pools).collect())
-        };
-        self.gpus.iter().map(on_device).collect()
-    }
-
     fn pools(&self, driver: &Driver, gpu: &Gpu) -> Vec<Pool> {
         let witnesses = self.pool_witnesses.values().filter(|(ordinal, _)| *ordinal == gpu.ordinal);
         let witnessed = witnesses.filter_map(|(_, address)| driver.pointer(*address)).map(|found| Pool(found.pool));
@@ -287,110 +248,8 @@ impl Reader {
         }
     }
 
-    fn pool_segments(&self, gpu: &Gpu) -> Vec<Segment> {
-        let segments = |(handle, reserved, _): &(usize, u64, u64)| {
-            scan::pool_segments(self.scanned.iter().filter(|pointer| pointer.pool == *handle), *reserved)
-        };
-        self.devices[&gpu.ordinal].pools.iter().flat_map(segments).collect()
-    }
-
-    fn reading(&self, gpu: &Gpu) -> Reading {
-        let state = &self.devices[&gpu.ordinal];
-        let (reserved, mut used) = state.pools.iter().fold((0, 0), |sum, pool| (sum.0 + pool.1, sum.1 + pool.2));
-        let free = u64::saturating_sub(reserved, used);
-        let cached_bytes = share_of(POOL_LIBRARY, &self.pool_segments(gpu)).cached_bytes.min(free);
-        let mut shares = Vec::new();
-        for usage in &state.usages {
-            shares.push(if usage.pooled {
-                let in_use_bytes = usage.in_use_bytes.min(used);
-                used -= in_use_bytes;
-                Share { library: usage.library.clone(), in_use_bytes, ..Share::default() }
-            } else {
-                estimate(usage, state.layouts.get(&usage.library))
-            });
-        }
-        let stranded_bytes = free - cached_bytes;
-        shares.push(Share {
-            library: POOL_LIBRARY.into(),
-            in_use_bytes: used,
-            cached_bytes,
-            stranded_bytes,
-            note: None,
-        });
-        shares.retain(|share| share.reserved_bytes() > 0);
-        Reading {
-            uuid: gpu.uuid.clone(),
-            ordinal: gpu.ordinal,
-            shares,
-            unclaimed_bytes: state.unclaimed_bytes,
-            growing_line: None,
-        }
-    }
-
-    /// The device's segments as of the last `read`.
-    pub fn segments(&self, gpu: &Gpu) -> Vec<Segment> {
-        let state = &self.devices[&gpu.ordinal];
-        let of_library =
-            |usage: &Usage| state.layouts.get(&usage.library).map_or_else(|| amounts(usage), |l| l.segments.clone());
-        let mut segments: Vec<_> = state.usages.iter().filter(|usage| !usage.pooled).flat_map(of_library).collect();
-        let direct = self.scanned.iter().filter(|pointer| pointer.ordinal == gpu.ordinal && pointer.pool == 0);
-        let unclaimed = scan::unclaimed_segments(direct, &segments, state.unclaimed_bytes.unwrap_or(0));
-        segments.extend(self.pool_segments(gpu).into_iter().chain(unclaimed));
-        segments
-    }
-
-    pub fn map(&self) -> Map {
-        let stale =
-            self.devices.values().flat_map(|s| s.layouts.values().filter(|layout| !s.usages.contains(&layout.usage)));
-        let device =
-            |gpu: &Gpu| DeviceMap { device: gpu.ordinal, uuid: gpu.uuid.clone(), segments: self.segments(gpu) };
-        Map {
-            time: stale.map(|layout| layout.time).fold(crate::now(), f64::min),
-            devices: self.gpus.iter().map(device).collect(),
-        }
-    }
-
     /// Returns the free memory of the driver's pools. Call it with the device bound.
     pub fn trim(&self, driver: &Driver, gpu: &Gpu) {
         self.pools(driver, gpu).into_iter().for_each(|pool| driver.trim(pool));
     }
-}
-
-fn share_of(library: &str, segments: &[Segment]) -> Share {
-    Share {
-        library: library.into(),
-        in_use_bytes: segments.iter().map(Segment::live_bytes).sum(),
-        cached_bytes: segments.iter().map(|segment| segment.returnable_bytes(|_| false)).sum(),
-        stranded_bytes: segments.iter().map(Segment::stranded_bytes).sum(),
-        note: None,
-    }
-}
-
-/// The share by the counters, corrected by how far off they were when the segments were last read.
-fn estimate(usage: &Usage, layout: Option<&Layout>) -> Share {
-    let error = layout.map_or(0, |layout| layout.share.stranded_bytes as i64 - layout.usage.stranded_bytes as i64);
-    let free = usage.reserved_bytes.saturating_sub(usage.in_use_bytes);
-    let stranded_bytes = usage.stranded_bytes.saturating_add_signed(error).min(free);
-    let (library, note) = (usage.library.clone(), usage.arena.clone());
-    Share {
-        library,
-        in_use_bytes: usage.reserved_bytes - free,
-        cached_bytes: free - stranded_bytes,
-        stranded_bytes,
-        note,
-    }
-}
-
-/// Stand-ins for the segments of a library that tells only amounts.
-fn amounts(usage: &Usage) -> Vec<Segment> {
-    let share = estimate(usage, None);
-    let blank = Segment { library: usage.library.clone(), ..Segment::default() };
-    let kept = Segment {
-        size_bytes: share.in_use_bytes + share.stranded_bytes,
-        pinned: usage.arena.is_some(),
-        ..blank.clone()
-    };
-    let segments =
-        [kept.with_live([(0, share.in_use_bytes)]), Segment { size_bytes: share.cached_bytes, ..blank }.with_live([])];
-    segments.into_iter().filter(|segment| segment.size_bytes > 0).collect()
 }

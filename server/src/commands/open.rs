@@ -1,0 +1,55 @@
+//! `vramscope open`: the server, on a recording or on snapshots.
+
+use std::{
+    env,
+    process::{Command, Stdio},
+    sync::Arc,
+};
+
+use anyhow::{Context, Result, bail};
+use vramscope_model::record::{FORMAT_VERSION, Hello, Record, State};
+
+use crate::{
+    cli,
+    files::{self, Contents},
+    history::History,
+    http::snapshots::Shelf,
+    hub::Hub,
+    listen::{bind, run, token},
+    output::remark,
+};
+
+pub fn open(options: cli::Open) -> Result<()> {
+    let none = "No out-of-memory error has left evidence here. Name the file to open.";
+    let file = options.file.or_else(|| vramscope_probe::datadir::evidence().pop()).context(none)?;
+    let shelf = Shelf::default();
+    let hub = match (files::read_file(&file)?, options.against.as_deref().map(files::read_file).transpose()?) {
+        (Contents::Recording(mut recording), None) => {
+            recording.notes().into_iter().for_each(remark);
+            if let Some(Record::Hello(hello)) = recording.records.first_mut() {
+                hello.recording.get_or_insert_with(|| format!("Recorded on {}", hello.host));
+            }
+            Hub::replay(recording.records)
+        }
+        (Contents::Snapshot(later), None) => hub_for(vec![shelf.add(later).id]),
+        (Contents::Snapshot(later), Some(Contents::Snapshot(earlier))) => {
+            hub_for(vec![shelf.add(later).id, shelf.add(earlier).id])
+        }
+        _ => bail!("The page compares only snapshots. For recordings, use `vramscope report --against`."),
+    };
+    let has_screen = ["DISPLAY", "WAYLAND_DISPLAY"].iter().any(|name| env::var_os(name).is_some());
+    let browse = |url: &str| {
+        if has_screen && !options.no_browser {
+            // The address is printed too, so a missing xdg-open is no loss.
+            let _ = Command::new("xdg-open").arg(url).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+        }
+    };
+    run((hub, History::new(None), shelf), bind(&options.listen)?, &options.listen, token(None)?, browse)
+}
+
+/// A recording of nothing, which sends the page on to these snapshots.
+fn hub_for(snapshots: Vec<u32>) -> Arc<Hub> {
+    let hello =
+        Hello { format_version: FORMAT_VERSION, recording: Some("A snapshot".into()), snapshots, ..Hello::default() };
+    Hub::replay(vec![Record::Hello(hello), Record::State(State { time: vramscope_probe::now(), ..State::default() })])
+}
