@@ -59,6 +59,19 @@ def test_the_ledger_is_drawn_to_scale_and_a_button_frees_what_it_says(standin, p
     until(lambda: CACHED not in shares(timeline, 0.995) and CACHED not in shares(pool.locator("canvas")))
 
 
+def test_a_map_that_is_behind_says_so_until_it_has_caught_up(standin, page):
+    def age(route):
+        answer = route.fetch().json()
+        route.fulfill(json=answer | {"time": answer["time"] - 200})
+
+    standin.script(POOLED)
+    page.route("**/map", age)
+    open_process(page, standin.serve(), "puppet.py")
+    expect(page.locator(".map header")).to_contain_text("As of 3 min ago")
+    page.unroute_all(behavior="wait")
+    expect(page.locator(".map header")).to_contain_text("One row for each segment")
+
+
 def test_reset_asks_first_waits_visibly_and_can_be_cancelled(lab, page):
     kernel = lab.kernel(JPY_SESSION_NAME="fit.ipynb")
     kernel.run("import torch; model = torch.nn.Linear(2048, 2048, bias=False); rate = 3")

@@ -10,6 +10,8 @@ use vramscope_model::{
 
 use crate::charts::{WHOLE, colour, css};
 
+const FRESH_SECONDS: f64 = 5.0;
+
 /// Text in which `backticks` mark code. All of it stays text.
 pub fn prose(text: &str) -> impl IntoView + use<> {
     let piece = |(at, piece): (usize, &str)| match at % 2 {
@@ -58,6 +60,11 @@ pub fn activity(process: &Process, now: Time) -> String {
         (_, Some(since)) => format!("Idle {}", duration(now - since)),
         _ => "Active".into(),
     }
+}
+
+/// The age of a figure, once that is worth saying.
+pub fn as_of(time: Time, now: Time) -> Option<String> {
+    (now - time >= FRESH_SECONDS).then(|| format!("As of {} ago", duration(now - time)))
 }
 
 pub fn warning(text: &str) -> impl IntoView + use<> {

@@ -4,12 +4,12 @@ use leptos::prelude::*;
 use vramscope_model::{
     action::ActionKind,
     holder::{Holder, Part},
-    text::{change, count, duration, size},
+    text::{change, count, size},
 };
 
 use super::{
     actions::Actions,
-    bits::{Empty, prose, show_more, warning},
+    bits::{Empty, as_of, prose, show_more, warning},
 };
 use crate::store::{Link, store};
 
@@ -35,10 +35,7 @@ pub fn HolderTree(actions: Actions) -> impl IntoView {
     let is_live = move || store.link.get() == Link::Live;
     let age = move || match (subject.is_searching.get(), subject.holders.get()) {
         (true, _) => "Searching…".into(),
-        (_, Some(found)) if store.now.get() - found.time >= 5.0 => {
-            format!("As of {} ago", duration(store.now.get() - found.time))
-        }
-        _ => String::new(),
+        (_, found) => found.and_then(|found| as_of(found.time, store.now.get())).unwrap_or_default(),
     };
     let trouble = move || {
         let incomplete = || Some(format!("The search stopped short. {}", subject.holders.get()?.incomplete.as_ref()?));

@@ -11,7 +11,7 @@ use vramscope_model::{
 
 use super::{
     actions::{Actions, Buttons, Outcome, Question},
-    bits::{Empty, activity, prose},
+    bits::{Empty, activity, as_of, prose},
     cells::Cells,
     files::Save,
     findings::Findings,
@@ -97,6 +97,10 @@ fn OnDevice(process: Memo<Process>, device: Option<u32>) -> impl IntoView {
         }
     });
     let has_map = Memo::new(move |_| !subject.segments.read().is_empty());
+    let map_remark = move || match subject.stale_map.get().and_then(|time| as_of(time, store.now.get())) {
+        Some(age) => format!("{age}. A busy process's map is read less often."),
+        None => "One row for each segment. Scroll to zoom.".into(),
+    };
     let can_save =
         move || store.link.get() == Link::Live && subject.segments.read().iter().any(|one| one.library == "pytorch");
     let no_map =
@@ -128,7 +132,7 @@ fn OnDevice(process: Memo<Process>, device: Option<u32>) -> impl IntoView {
                 <div class="stack"><HolderTree actions /><Lines actions /><Cells subject /></div>
                 <Show when=move || device.is_some()>
                     <section class="card map">
-                        <header><h2>"Fragmentation"</h2><small>"One row for each segment. Scroll to zoom."</small></header>
+                        <header><h2>"Fragmentation"</h2><small>{map_remark}</small></header>
                         <Show when=move || has_map.get() fallback=no_map>
                             <FragmentationMap segments=subject.segments holders=subject.holders />
                         </Show>

@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use gloo_timers::future::sleep;
 use leptos::{prelude::*, task::spawn_local_scoped_with_cancellation as spawn};
 use vramscope_model::{
+    Time,
     action::ActionKind,
     event::{Event, Happening},
     holder::Holders,
@@ -21,6 +22,9 @@ use crate::{
 
 /// How often the map is fetched while memory moves.
 const MAP_PERIOD: Duration = Duration::from_millis(700);
+/// An older map is mostly sent again as it was, which for a large one costs the process's host a good part of a core.
+const PAUSE_PER_BLOCK: Duration = Duration::from_micros(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 /// A search follows the end of a cell by this much, so that "Run All" causes one and not many.
 const SETTLE: Duration = Duration::from_millis(300);
 
@@ -31,6 +35,8 @@ pub struct Subject {
     pub device: Option<u32>,
     pub ledger: Memo<Option<Ledger>>,
     pub segments: Memo<Arc<Vec<Segment>>>,
+    /// When the segments were read, if they have moved since.
+    pub stale_map: RwSignal<Option<Time>>,
     pub holders: Memo<Option<Arc<Holders>>>,
     pub search_error: RwSignal<Option<Problem>>,
     pub is_searching: RwSignal<bool>,
@@ -66,6 +72,7 @@ impl Subject {
                 Some(_) => store.world.read_untracked().holders.get(&id).cloned().map(Arc::new),
                 None => holders.get(),
             }),
+            stale_map: RwSignal::new(None),
             search_error: RwSignal::new(None),
             is_searching: RwSignal::new(false),
             search: Trigger::new(),
@@ -95,15 +102,22 @@ impl Subject {
         loop {
             let ledger =
                 Some((self.ledger.get_untracked(), self.holders.read_untracked().as_ref().map(|found| found.time)));
+            let mut pause = MAP_PERIOD;
             if is_reachable.get_untracked() && ledger != mapped {
                 let asked = store.now.get_untracked();
                 if let Ok(fetched) = api::get::<Map>(store, &path).await {
                     // A busy probe answers with an older map. It is asked again until it has caught up.
                     mapped = ledger.filter(|_| fetched.time >= asked - MAP_PERIOD.as_secs_f64());
+                    if mapped.is_none() {
+                        let segments = fetched.devices.iter().flat_map(|part| &part.segments);
+                        let blocks: usize = segments.map(|segment| segment.blocks.len()).sum();
+                        pause = (PAUSE_PER_BLOCK * blocks as u32).clamp(MAP_PERIOD, LONGEST_PAUSE);
+                    }
+                    self.stale_map.set(mapped.is_none().then_some(fetched.time));
                     map.set(Some(fetched));
                 }
             }
-            sleep(MAP_PERIOD).await;
+            sleep(pause).await;
         }
     }
 
