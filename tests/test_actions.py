@@ -161,6 +161,8 @@ def test_a_script_without_safe_points_is_told_what_was_skipped(lab):
     output = lab.cli("reset", script.pid, *CPU, "--yes")
     assert "skipped  Drop variables" in output
     assert "vramscope.safe_point()" in output
+    assert output.splitlines()[0].endswith("The other steps need the program's main thread.")
+    assert "frees it" not in output
     assert has(script, "data") == ["data"]
 
 

@@ -258,8 +258,14 @@ pub struct Action {
 }
 
 impl Action {
-    /// The outcome in one sentence.
+    /// Whether only cached blocks could be returned. Nothing else keeps garbage from being collected.
+    pub fn lacks_main_thread(&self) -> bool {
+        self.steps.iter().any(|step| step.step == StepKind::Collect && step.skipped.is_some())
+    }
+
+    /// The outcome in brief.
     pub fn headline(&self) -> String {
+        let rest = if self.lacks_main_thread() { " The other steps need the program's main thread." } else { "" };
         let open = self.steps.iter().any(|step| step.predicted_bytes.is_none() && step.skipped.is_none());
         let predicted = match self.predicted_bytes {
             Some(bytes) if open => format!("at least {}", text::size(bytes)),
@@ -276,9 +282,9 @@ impl Action {
                 let verb = if self.dry_run { "There is room for" } else { "It is awake, with" };
                 self.restored_bytes.map_or("It is awake.".into(), |bytes| format!("{verb} its {}.", text::size(bytes)))
             }
-            (ActionState::Done, _) if self.dry_run => format!("Would free {predicted}."),
+            (ActionState::Done, _) if self.dry_run => format!("Would free {predicted}.{rest}"),
             (ActionState::Done, Some(freed)) => {
-                format!("Freed {} by {meter} count (predicted: {predicted}).", text::size(freed))
+                format!("Freed {} by {meter} count (predicted: {predicted}).{rest}", text::size(freed))
             }
             (ActionState::Done, None) => "Done. The driver gives no figure for what was freed.".into(),
         }

@@ -84,7 +84,7 @@ pub fn plan(action: ActionKind, named: &Roots, agreed: &dyn Fn(usize) -> bool, n
         }
         ActionKind::Drop => {
             if let Some(holder) = named.iter().map(|at| &now.findings.holders[*at]).find(|holder| !holder.droppable) {
-                return Err(Problem::refused(format!("`{}` cannot be dropped. {}", holder.name, way_out(holder))));
+                return Err(Problem::refused(format!("`{}` cannot be dropped. {}", holder.name, way_out(holder, ""))));
             }
             planner.lose(StepKind::Drop, named);
             planner.name_sharers(named);
@@ -108,13 +108,13 @@ pub fn plan(action: ActionKind, named: &Roots, agreed: &dyn Fn(usize) -> bool, n
     Ok(planner.plan)
 }
 
-/// The command that frees a holder's memory.
-pub fn way_out(holder: &Holder) -> String {
+/// The command that frees a holder's memory. `how` goes before an action's name, as `%vram `.
+pub fn way_out(holder: &Holder, how: &str) -> String {
     match holder.kind {
-        HolderKind::Garbage | HolderKind::Workspace | HolderKind::Orphan => "`reclaim` frees it.".into(),
-        HolderKind::NoObject => "`reclaim` frees it if it is in a library's cache.".into(),
-        _ if holder.droppable => format!("`drop {}` frees it.", holder.id),
-        _ if holder.offloadable => format!("`offload {}` moves its tensors to host RAM.", holder.id),
+        HolderKind::Garbage | HolderKind::Workspace | HolderKind::Orphan => format!("`{how}reclaim` frees it."),
+        HolderKind::NoObject => format!("`{how}reclaim` frees it if it is in a library's cache."),
+        _ if holder.droppable => format!("`{how}drop {}` frees it.", holder.id),
+        _ if holder.offloadable => format!("`{how}offload {}` moves its tensors to host RAM.", holder.id),
         _ => holder.prevention.as_ref().map_or("Only its owner can free it.".into(), |line| format!("Run: {line}")),
     }
 }

@@ -149,8 +149,9 @@ pub struct Cleanup {
     /// Leave alone what has this text, glob or regular expression in its name, command, user or container. May be repeated
     #[arg(long, value_name = "PATTERN")]
     pub exclude: Vec<String>,
-    #[command(flatten)]
-    pub chosen: Chosen,
+    /// NVML's index or a UUID [default: every GPU]
+    #[arg(long)]
+    pub device: Option<DeviceRef>,
     #[command(flatten)]
     pub kept: Kept,
     /// Print the plan, and touch nothing
@@ -203,8 +204,11 @@ pub struct Open {
     pub no_browser: bool,
 }
 
+// The file is optional only to clap, which takes it for --html's value in `report --html FILE`.
 #[derive(Args)]
+#[command(override_usage = "vramscope report [OPTIONS] <FILE>")]
 pub struct Report {
+    /// A snapshot or a recording
     #[arg(required_unless_present = "html")]
     pub file: Option<PathBuf>,
     /// An earlier snapshot, to compare with by line

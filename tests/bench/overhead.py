@@ -21,11 +21,12 @@ from statistics import mean, median, stdev
 import httpx
 from harness.wire import ask, connect
 
-PAIRS = {"launch-bound": 1500, "GPT-2": 600, "100,000 blocks": 900}
+PAIRS = {"launch-bound": 1500, "GPT-2": 600, "100,000 blocks": 1500}
 # A server that is continued reads at once, so this has one reading in it. Shorter spells leave less room for drift.
 SPELL_SECONDS = 0.098
-# The page's pace, given that the server runs for half of the time.
+# The page's pace for a small map, and for each block of a large one, given that the server runs for half of the time.
 MAP_SECONDS = 1.2
+BLOCK_SECONDS = 100e-6
 SMALL = """
 model = torch.nn.Sequential(*[torch.nn.Linear(64, 64, device="cuda") for _ in range(8)])
 batch = torch.randn(16, 64, device="cuda")
@@ -61,8 +62,9 @@ def view(server, process, map_times):
     threading.Thread(target=follow, daemon=True).start()
     with contextlib.suppress(httpx.HTTPError, RuntimeError):
         while True:
-            map_times.add(server.http.get(f"processes/{process}/map").text[:40].partition(",")[0])
-            time.sleep(MAP_SECONDS)
+            text = server.http.get(f"processes/{process}/map").text
+            map_times.add(text[:40].partition(",")[0])
+            time.sleep(max(MAP_SECONDS, BLOCK_SECONDS * text.count('"state"')))
 
 
 def judge(ends, start, stop):

@@ -33,7 +33,7 @@ pub fn cleanup(options: cli::Cleanup, json: bool) -> Result<()> {
         users: options.user,
         notebooks: options.notebooks,
         exclude: options.exclude,
-        device: options.chosen.device,
+        device: options.device,
         dry_run: options.dry_run,
     };
     let deeds = Deeds::new(History::new(options.kept.data_dir.as_deref()));

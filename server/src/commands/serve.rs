@@ -30,8 +30,9 @@ pub fn serve(options: cli::Serve) -> Result<()> {
         });
     }
     let notice = hub.live().world.hello.notice.clone();
-    let replays =
-        |notice| format!("{notice} The page replays a recording from a real GPU, and shows this machine's probes.");
+    let replays = |notice| {
+        format!("{notice} The page lists this machine's probes or, with none, replays a recording from a real GPU.")
+    };
     let looking = look_only_token(&token);
     let greet = |_: &str| {
         notice.map(replays).into_iter().for_each(say);
