@@ -11,7 +11,6 @@ since most steps then have a reading in them.
 import bisect
 import contextlib
 import itertools
-import math
 import random
 import signal
 import threading
@@ -68,16 +67,29 @@ def view(server, process, map_times):
 
 
 def judge(ends, start, stop):
-    """Of the steps that end in a spell: their mean time, and the share of it that is excess."""
+    """Of the steps that end in a spell: their number, their seconds, and the seconds of excess."""
     first = bisect.bisect(ends, start)
     last = max(bisect.bisect(ends, stop), first + 1)
     around = [later - earlier for earlier, later in itertools.pairwise(ends[first - 3 : last + 2])]
     steps = around[2:-2]
-    return mean(steps), 1 - sum(median(around[at : at + 5]) for at in range(len(steps))) / sum(steps)
+    return len(steps), sum(steps), sum(steps) - sum(median(around[at : at + 5]) for at in range(len(steps)))
 
 
-def interval(shares):
+def interval(seconds):
+    shares = [one / SPELL_SECONDS for one in seconds]
     return f"{100 * mean(shares):.2f}% ± {196 * stdev(shares) / len(shares) ** 0.5:.2f}"
+
+
+def compare(ends, pairs):
+    """Each pair is a watched spell and one alone. Seconds are added up, since a ratio would overweigh a long step."""
+    judged = [[judge(ends, *spell) for spell in pair] for pair in pairs]
+    usual = sum(alone[1] for _, alone in judged) / sum(alone[0] for _, alone in judged)
+    lost = [watched[1] - alone[1] - usual * (watched[0] - alone[0]) for watched, alone in judged]
+    longest = max(later - earlier for earlier, later in itertools.pairwise(ends) if earlier > min(pairs[0])[0])
+    return (
+        f"{interval(lost)} slower; {interval([watched[2] - alone[2] for watched, alone in judged])} more excess "
+        f"(95%, {len(pairs)} pairs, {1 / usual:.0f} steps/s, the longest {1000 * longest:.0f} ms)"
+    )
 
 
 def measure(lab, name):
@@ -102,14 +114,9 @@ def measure(lab, name):
     ends = script.value("ends")
     for child in (script.process, server.process):
         child.kill()
-    judged = [[judge(ends, *pair[order]) for order in (signal.SIGCONT, signal.SIGSTOP)] for pair in pairs]
-    longest = max(later - earlier for earlier, later in itertools.pairwise(ends) if earlier > started)
     return (
-        f"{interval([math.log(watched[0] / alone[0]) for watched, alone in judged])} slower; "
-        f"{interval([watched[1] - alone[1] for watched, alone in judged])} more excess "
-        f"(95%, {len(pairs)} pairs, {1 / mean(alone[0] for _, alone in judged):.0f} steps/s, "
-        f"the longest {1000 * longest:.0f} ms); interpreter held {100 * share:.2f}%, and {1000 * first:.0f} ms at first; "
-        f"{len(map_times)} maps in {seconds:.0f} s"
+        f"{compare(ends, [(pair[signal.SIGCONT], pair[signal.SIGSTOP]) for pair in pairs])}; "
+        f"interpreter held {100 * share:.2f}%, and {1000 * first:.0f} ms at first; {len(map_times)} maps in {seconds:.0f} s"
     )
 
 
