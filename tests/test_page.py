@@ -5,6 +5,7 @@ import re
 
 import pytest
 from harness import MIB, until
+from harness.browser import age_maps
 from PIL import Image
 from playwright.sync_api import expect
 
@@ -60,12 +61,8 @@ def test_the_ledger_is_drawn_to_scale_and_a_button_frees_what_it_says(standin, p
 
 
 def test_a_map_that_is_behind_says_so_until_it_has_caught_up(standin, page):
-    def age(route):
-        answer = route.fetch().json()
-        route.fulfill(json=answer | {"time": answer["time"] - 200})
-
     standin.script(POOLED)
-    page.route("**/map", age)
+    age_maps(page, 200)
     open_process(page, standin.serve(), "puppet.py")
     expect(page.locator(".map header")).to_contain_text("As of 3 min ago")
     page.unroute_all(behavior="wait")

@@ -8,6 +8,7 @@ import venv
 import psutil
 import pytest
 from harness import until
+from harness.browser import age_maps
 from harness.cases import Case
 from harness.jupyter import Jupyter, Window
 from PIL import Image
@@ -159,3 +160,15 @@ def test_it_survives_restarts_deaths_and_reloads_follows_the_theme_and_keeps_nam
     until(lambda: brightness() < 60)
     window.command("kernelmenu:shutdown")
     expect(window.sidebar).to_contain_text("No kernel is running")
+
+
+def test_it_says_when_the_map_is_behind(standin, page):
+    jupyter = Jupyter(standin)
+    jupyter.write("big.ipynb", [POOL, "cuda.churn(pool, 1024)"])
+    age_maps(page, 200)
+    window = Window(page, jupyter)
+    window.open("big.ipynb")
+    window.run(0, 1)
+    page.get_by_title("GPU Memory").click()
+    expect(window.sidebar.locator(".map").get_by_text("As of 3 min ago")).to_be_visible()
+    page.unroute_all(behavior="wait")

@@ -97,7 +97,8 @@ fn OnDevice(process: Memo<Process>, device: Option<u32>) -> impl IntoView {
         }
     });
     let has_map = Memo::new(move |_| !subject.segments.read().is_empty());
-    let map_remark = move || match subject.stale_map.get().and_then(|time| as_of(time, store.now.get())) {
+    let map_age = move || as_of(subject.stale_map.get()?, store.now.get());
+    let map_remark = move || match map_age() {
         Some(age) => format!("{age}. A busy process's map is read less often."),
         None => "One row for each segment. Scroll to zoom.".into(),
     };
@@ -132,7 +133,7 @@ fn OnDevice(process: Memo<Process>, device: Option<u32>) -> impl IntoView {
                 <div class="stack"><HolderTree actions /><Lines actions /><Cells subject /></div>
                 <Show when=move || device.is_some()>
                     <section class="card map">
-                        <header><h2>"Fragmentation"</h2><small>{map_remark}</small></header>
+                        <header><h2>"Fragmentation"</h2><small class:behind=move || map_age().is_some()>{map_remark}</small></header>
                         <Show when=move || has_map.get() fallback=no_map>
                             <FragmentationMap segments=subject.segments holders=subject.holders />
                         </Show>
