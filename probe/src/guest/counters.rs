@@ -10,7 +10,7 @@ use super::program::Usage;
 const WORD: u64 = size_of::<u64>() as u64;
 const PAGE_WORDS: usize = 512;
 const PAGE: u64 = PAGE_WORDS as u64 * WORD;
-/// How far the search goes into the allocator, which takes about 23 kB, and into one device's, which starts with them.
+/// How far the search goes into the allocator, and into one device's, which starts with them.
 const ALLOCATOR_PAGES: u64 = 16;
 const DEVICE_PAGES: u64 = 2;
 const MAX_DEVICES: u64 = 128;
