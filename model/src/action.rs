@@ -255,12 +255,29 @@ pub struct Action {
     /// What else could be tried, and what was left alone.
     pub notes: Vec<String>,
     pub error: Option<Problem>,
+    /// Set when it ended as `done` though nothing that was asked for was done: the reason.
+    pub skipped: Option<String>,
 }
 
 impl Action {
     /// Whether only cached blocks could be returned. Nothing else keeps garbage from being collected.
     pub fn lacks_main_thread(&self) -> bool {
         self.steps.iter().any(|step| step.step == StepKind::Collect && step.skipped.is_some())
+    }
+
+    /// The value for `skipped`. An action that found nothing to do has done what was asked.
+    pub fn why_nothing_was_done(&self) -> Option<String> {
+        use StepKind::*;
+        let freed = if self.dry_run { self.predicted_bytes } else { self.freed_bytes };
+        let is_futile = self.losses.is_empty() && freed.unwrap_or(0) == 0;
+        let is_missed = |step: &&Step| match (self.action, step.step) {
+            (ActionKind::Drop, Drop) | (ActionKind::Offload, Offload) => true,
+            (ActionKind::Compact, Compact) => step.predicted_bytes != Some(0) || self.lacks_main_thread(),
+            (ActionKind::Reclaim | ActionKind::Reset, Collect | Forget | Reset | FreeOrphans) => is_futile,
+            _ => false,
+        };
+        let steps = self.steps.iter().filter(|_| self.state == ActionState::Done);
+        steps.filter(is_missed).find_map(|step| step.skipped.clone())
     }
 
     /// The outcome in brief.
@@ -275,7 +292,10 @@ impl Action {
         let meter = if self.measured_by == Some(Meter::Nvml) { "NVML's" } else { "the allocator's" };
         match (self.state, self.freed_bytes) {
             (ActionState::Waiting, _) => format!("Waits for {}.", self.waiting_for.as_deref().unwrap_or("its turn")),
-            (ActionState::Running, _) => "Running.".into(),
+            (ActionState::Running, _) => self
+                .waiting_for
+                .as_ref()
+                .map_or("Running.".into(), |what| format!("It has begun, and waits for {what}.")),
             (ActionState::Cancelled, _) => "Cancelled. Nothing was touched.".into(),
             (ActionState::Failed, _) => self.error.as_ref().map_or("Failed.".into(), ToString::to_string),
             (ActionState::Done, _) if self.action == ActionKind::Wake => {
@@ -283,10 +303,15 @@ impl Action {
                 self.restored_bytes.map_or("It is awake.".into(), |bytes| format!("{verb} its {}.", text::size(bytes)))
             }
             (ActionState::Done, _) if self.dry_run => format!("Would free {predicted}.{rest}"),
+            (ActionState::Done, freed) if self.skipped.is_some() => {
+                let cached = freed.filter(|bytes| *bytes > 0).map(text::size);
+                let cached = cached.map(|size| format!(" Only {size} of cache and garbage was returned."));
+                format!("Nothing that was asked for was done.{}{rest}", cached.unwrap_or_default())
+            }
             (ActionState::Done, Some(freed)) => {
                 format!("Freed {} by {meter} count (predicted: {predicted}).{rest}", text::size(freed))
             }
-            (ActionState::Done, None) => "Done. The driver gives no figure for what was freed.".into(),
+            (ActionState::Done, None) => "Done. What it freed could not be measured.".into(),
         }
     }
 }

@@ -5,15 +5,12 @@ use utoipa::ToSchema;
 
 use crate::{
     Time,
-    action::{ActionKind, Asked},
+    action::{Action, ActionKind, ActionState, Asked},
     cell::CellMemory,
     finding::Finding,
     host::ProcessId,
     text,
 };
-
-/// How the announcement of a harmless action ends.
-pub const NOTHING_LOST: &str = "Nothing was lost.";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
@@ -39,6 +36,12 @@ pub enum Happening {
         /// Missing where the process did it to itself.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         asked: Option<Asked>,
+        /// Why nothing that was asked for was done.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        skipped: Option<String>,
+        /// A step failed. The error is only in the report, as it may name variables.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        failed: bool,
     },
     /// A request for memory failed, or a leak was first seen.
     Finding {
@@ -54,6 +57,22 @@ pub enum Happening {
 }
 
 impl Happening {
+    /// An action that did what was asked.
+    pub fn done(action: ActionKind, freed_bytes: Option<u64>, asked: Option<Asked>) -> Self {
+        Self::Action { action, freed_bytes, asked, skipped: None, failed: false }
+    }
+
+    pub fn of_action(report: &Action, asked: Option<Asked>) -> Self {
+        let (skipped, failed) = (report.skipped.clone(), report.state == ActionState::Failed);
+        Self::Action { action: report.action, freed_bytes: report.freed_bytes, asked, skipped, failed }
+    }
+
+    /// Whether it is an action by which the owner lost nothing.
+    pub fn is_harmless(&self) -> bool {
+        use ActionKind::{EmptyCache, Park, Wake};
+        matches!(self, Self::Action { action: EmptyCache | Park | Wake, .. } | Self::Action { skipped: Some(_), .. })
+    }
+
     /// If it is a cell, what it did on the device with that UUID.
     pub fn cell_memory(&self, uuid: &str) -> Option<&CellMemory> {
         let Self::Cell { memory, .. } = self else { return None };
@@ -62,9 +81,10 @@ impl Happening {
 
     /// What the owner is told of it, if someone else did it.
     pub fn announcement(&self) -> Option<String> {
-        let Self::Action { action, freed_bytes, asked: Some(asked) } = self else { return None };
+        let Self::Action { action, freed_bytes, asked: Some(asked), failed, .. } = self else { return None };
         let kept = match action {
-            ActionKind::EmptyCache | ActionKind::Park | ActionKind::Wake => NOTHING_LOST,
+            _ if self.is_harmless() => "Nothing was lost.",
+            _ if *failed => "It failed part of the way. `vramscope log` says what it had done by then.",
             ActionKind::Reclaim => "Your variables are kept. Stored errors and outputs that held GPU memory are gone.",
             ActionKind::Compact => "Your variables are kept.",
             ActionKind::Offload => "Some tensors are now on the CPU.",
@@ -83,6 +103,8 @@ impl Happening {
             Self::Cell { count: None, .. } => "A cell".into(),
             Self::Error { name } => name.clone(),
             Self::Action { action: ActionKind::Wake, .. } => "Woken".into(),
+            Self::Action { action, failed: true, .. } => format!("{} failed", action.label()),
+            Self::Action { action, skipped: Some(_), .. } => format!("{} was skipped", action.label()),
             Self::Action { action, freed_bytes: Some(bytes), .. } => {
                 format!("{} freed {}", action.label(), text::size(*bytes))
             }

@@ -145,7 +145,7 @@ impl Finding {
 }
 
 fn is_bare(ledger: &Ledger) -> bool {
-    match ledger.in_use_bytes {
+    match ledger.cached_bytes {
         Some(_) => ledger.libraries.is_empty() && ledger.unclaimed_bytes.unwrap_or(0) < 16 * MIB,
         None => ledger.total_bytes.is_some_and(|total| total < LARGEST_CONTEXT),
     }

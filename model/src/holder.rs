@@ -4,7 +4,12 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{Time, action::ActionKind, lines::Line, text};
+use crate::{
+    Time,
+    action::{ActionKind, Loss},
+    lines::Line,
+    text,
+};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
@@ -41,6 +46,7 @@ pub enum HolderKind {
 }
 
 impl HolderKind {
+    /// Whether a holder of this kind can be dropped at all. One global can be, and another not.
     pub fn droppable(self) -> bool {
         matches!(self, Self::Variable | Self::Output | Self::Traceback | Self::Global | Self::Cache)
     }
@@ -94,6 +100,8 @@ pub struct Holder {
     /// The change in `retained_bytes` since the last search. Null in the first one.
     pub growth_bytes: Option<i64>,
     pub droppable: bool,
+    /// All that `drop` of this holder takes, which may be more than its path shows.
+    pub drop_losses: Vec<Loss>,
     pub offloadable: bool,
     /// The members of a joint entry.
     pub shared_by: Vec<String>,

@@ -259,6 +259,12 @@ impl Process {
         self.memory.is_empty().then_some(DeviceRef::Cpu)
     }
 
+    /// Why its figures are late or missing, although it has a probe.
+    pub fn limitation(&self) -> Option<String> {
+        let unknown = self.memory.iter().find_map(|ledger| ledger.unknown_reason.as_ref());
+        self.probe_trouble.clone().or(unknown.map(|why| format!("Some rows are unknown. {why}")))
+    }
+
     /// What to tell someone who needs this process's probe and finds none.
     pub fn how_to_attach(&self) -> String {
         match self.kind {

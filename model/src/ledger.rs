@@ -61,6 +61,13 @@ impl Share {
     }
 }
 
+/// Rows that a probe cannot read, and why.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Unknown {
+    pub rows: Vec<Row>,
+    pub reason: String,
+}
+
 /// What a probe sees on one device. It becomes a ledger when it is joined with NVML's figure.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Reading {
@@ -72,6 +79,8 @@ pub struct Reading {
     /// Where stacks are recorded, the line whose memory has grown most of late.
     #[serde(default)]
     pub growing_line: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unknown: Option<Unknown>,
 }
 
 impl Reading {
@@ -93,8 +102,12 @@ pub struct Ledger {
     pub stranded_bytes: Option<u64>,
     pub unclaimed_bytes: Option<u64>,
     pub context_bytes: Option<u64>,
+    /// It is empty while rows are unknown.
     #[serde(default)]
     pub libraries: Vec<Share>,
+    /// Why rows are null although the process has a probe.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unknown_reason: Option<String>,
 }
 
 impl Ledger {
@@ -109,13 +122,16 @@ impl Ledger {
         let rest = total_bytes.map(|total| total - reading.reserved_bytes());
         // The scan also sees memory that is mapped from other processes, which NVML counts under its owner.
         let unclaimed_bytes = reading.unclaimed_bytes.map(|bytes| bytes.min(rest.unwrap_or(u64::MAX)));
+        let unknown = reading.unknown.as_ref();
+        let known = |row: Row, bytes: Option<u64>| bytes.filter(|_| unknown.is_none_or(|it| !it.rows.contains(&row)));
         Self {
-            in_use_bytes: sum(|share| share.in_use_bytes),
-            cached_bytes: sum(|share| share.cached_bytes),
-            stranded_bytes: sum(|share| share.stranded_bytes),
-            unclaimed_bytes,
-            context_bytes: rest.map(|rest| rest - unclaimed_bytes.unwrap_or(0)),
-            libraries: reading.shares.clone(),
+            in_use_bytes: known(Row::InUse, sum(|share| share.in_use_bytes)),
+            cached_bytes: known(Row::Cached, sum(|share| share.cached_bytes)),
+            stranded_bytes: known(Row::Stranded, sum(|share| share.stranded_bytes)),
+            unclaimed_bytes: known(Row::Unclaimed, unclaimed_bytes),
+            context_bytes: known(Row::Context, rest.map(|rest| rest - unclaimed_bytes.unwrap_or(0))),
+            libraries: if unknown.is_some() { Vec::new() } else { reading.shares.clone() },
+            unknown_reason: unknown.map(|unknown| unknown.reason.clone()),
             ..bare
         }
     }
@@ -151,6 +167,16 @@ mod tests {
     #[test]
     fn a_reading_from_another_moment_is_not_shown() {
         assert_eq!(rows(Some(100), 0), [None; 5]);
+    }
+
+    #[test]
+    fn rows_that_a_probe_cannot_read_are_unknown_with_its_reason() {
+        let unknown = Unknown { rows: vec![Row::Cached, Row::Stranded], reason: "why".into() };
+        let share = Share { in_use_bytes: 10, cached_bytes: 20, ..Share::default() };
+        let reading = Reading { shares: vec![share], unknown: Some(unknown), ..Reading::default() };
+        let ledger = Ledger::join(0, "GPU-0", Some(100), Some(&reading));
+        assert_eq!(Row::ALL.map(|row| ledger.row(row)), [Some(10), None, None, None, Some(70)]);
+        assert_eq!(ledger.unknown_reason.as_deref(), Some("why"));
     }
 
     #[test]

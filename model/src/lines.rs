@@ -53,6 +53,11 @@ pub const STACKS_COST: &str = "Recording stacks adds about 2 µs to each of PyTo
                                stack. Reading them takes up to 3% of the program's time. Only what is allocated from \
                                then on gets a line.";
 
+/// Whether the file is Python code that the user has installed, and not written.
+pub fn is_installed(file: &str) -> bool {
+    INSTALLED.iter().chain(&["/torch/"]).any(|place| file.contains(place))
+}
+
 #[derive(Hash)]
 pub struct Frame<S> {
     pub file: S,
@@ -70,9 +75,8 @@ impl<S: AsRef<str>> Frame<S> {
         places.iter().any(|place| self.file.as_ref().contains(place))
     }
 
-    /// Whether it is Python code that the user has installed, and not written.
     pub fn is_installed(&self) -> bool {
-        self.is_in(&INSTALLED) || self.is_in(&["/torch/"])
+        is_installed(self.file.as_ref())
     }
 
     fn is_native_library(&self) -> bool {

@@ -36,20 +36,26 @@ pub struct Logged {
     pub action: ActionKind,
     /// Who asked.
     pub by: String,
-    /// It stays `running` if whoever asked was killed meanwhile.
     pub state: ActionState,
     pub freed_bytes: Option<u64>,
     pub error: Option<String>,
+    /// Why nothing that was asked for was done, though its state is `done`.
+    #[serde(default)]
+    pub skipped: Option<String>,
 }
 
 impl Logged {
     pub fn outcome(&self) -> String {
+        if let Some(why) = &self.skipped {
+            return format!("skipped: {why}");
+        }
         match (self.state, self.freed_bytes.filter(|_| self.action != ActionKind::Wake)) {
             (ActionState::Done, Some(bytes)) => format!("freed {}", size(bytes)),
             (ActionState::Done, None) => "done".into(),
             (ActionState::Cancelled, _) => "cancelled".into(),
             (ActionState::Failed, _) => self.error.as_ref().map_or("failed".into(), |why| format!("failed: {why}")),
-            (ActionState::Waiting | ActionState::Running, _) => "not seen to finish".into(),
+            (ActionState::Waiting, _) => "waiting".into(),
+            (ActionState::Running, _) => "running".into(),
         }
     }
 }

@@ -7,8 +7,9 @@ use rustc_hash::FxHashSet;
 
 use crate::{
     action::{ActionKind, Loss, Step, StepKind},
-    heap::{Allocation, Findings, Roots},
+    heap::{AUTOGRAD_CYCLES, Allocation, Findings, Removal, Roots},
     holder::{Holder, HolderKind},
+    ledger::Unknown,
     map::{Block, Segment},
     problem::{Problem, Result},
     repack::repack,
@@ -17,6 +18,14 @@ use crate::{
 
 /// The id of what `compact` loses.
 pub const POINTERS: &str = "pointers";
+
+/// Why a step is skipped. None names a variable, since events quote them to those who may only look.
+pub const CHANGED: &str = "It is new or has changed since the question. Ask again.";
+pub const GONE: &str = "It no longer holds memory.";
+pub const NOT_FOUND: &str = "The search stopped short before it found it.";
+const SHARED: &str = "Other holders have the same container or memory. Drop them together.";
+/// A row names so many of the things that its drop takes.
+const MAX_LOSSES_NAMED: usize = 12;
 
 /// What the libraries say about themselves, beside their memory.
 #[derive(Clone, Debug, Default)]
@@ -32,6 +41,8 @@ pub struct Conditions {
     pub orphans: Vec<u64>,
     /// Why `cached` may promise too much.
     pub cache_doubts: Vec<String>,
+    /// Why no call may be made that waits for PyTorch's allocator while it holds the GIL.
+    pub lock_hazard: Option<String>,
 }
 
 /// The state of the devices that an action is for.
@@ -40,6 +51,8 @@ pub struct Situation {
     /// One list for each device. The `cpu` device has none.
     pub segments: Vec<Vec<Segment>>,
     pub cached_bytes: u64,
+    /// Rows that could not be read. There are no segments then.
+    pub unknown: Option<Unknown>,
     pub findings: Findings,
     pub conditions: Conditions,
 }
@@ -49,7 +62,7 @@ pub struct Task {
     pub step: Step,
     /// The ids of the holders to let go of.
     pub holders: Vec<String>,
-    /// The allocations to move or free.
+    /// The allocations to move or free. Of a container that stays, only the entries that lead to these go.
     pub addresses: Vec<u64>,
 }
 
@@ -64,16 +77,46 @@ impl Plan {
     pub fn predicted_bytes(&self) -> u64 {
         self.tasks.iter().filter(|task| task.step.skipped.is_none()).filter_map(|task| task.step.predicted_bytes).sum()
     }
+
+    /// Gives each step the prediction that was agreed to, and keeps in sight a step that has nothing left to take.
+    pub fn keep_predictions(&mut self, agreed: &[Step], findings: &Findings) {
+        for task in &mut self.tasks {
+            let same = agreed.iter().find(|step| step.step == task.step.step);
+            task.step.predicted_bytes = same.map_or(Some(0), |step| step.predicted_bytes);
+        }
+        for (at, step) in agreed.iter().enumerate() {
+            if self.tasks.iter().all(|task| task.step.step != step.step) {
+                let step = Step { skipped: Some(why_missing(findings).into()), ..step.clone() };
+                self.tasks.insert(at.min(self.tasks.len()), Task { step, holders: Vec::new(), addresses: Vec::new() });
+            }
+        }
+    }
+}
+
+fn why_missing(findings: &Findings) -> &'static str {
+    if findings.incomplete.is_some() { NOT_FOUND } else { GONE }
+}
+
+/// The holders of which `action` may take something.
+pub fn concerned(action: ActionKind, named: Roots, findings: &Findings) -> Roots {
+    match action {
+        ActionKind::Reclaim => findings.roots(|holder, _| holder.kind.is_history()),
+        ActionKind::Reset => findings.roots(|holder, binding| holder.kind.is_history() || binding.resettable),
+        _ => named,
+    }
 }
 
 /// Plans `action`. `named` are the holders that the request names. Only holders that are `agreed` to are touched.
 pub fn plan(action: ActionKind, named: &Roots, agreed: &dyn Fn(usize) -> bool, now: &Situation) -> Result<Plan> {
-    let mut planner =
-        Planner { now, agreed, plan: Plan::default(), let_go: Roots::default(), gone: FxHashSet::default() };
-    let first = planner.add(StepKind::EmptyCache, Some(now.cached_bytes));
-    first.step.note = (!now.conditions.cache_doubts.is_empty()).then(|| now.conditions.cache_doubts.join(" "));
+    let (plan, let_go, gone) = Default::default();
+    let mut planner = Planner { now, agreed, plan, forgets_history: action == ActionKind::Reset, let_go, gone };
+    let first = planner.add(StepKind::EmptyCache, now.unknown.is_none().then_some(now.cached_bytes));
+    let doubts = now.unknown.iter().map(|unknown| &unknown.reason).chain(&now.conditions.cache_doubts);
+    first.step.note = doubts.cloned().reduce(|before, doubt| format!("{before} {doubt}"));
     if action != ActionKind::EmptyCache {
-        planner.release(StepKind::Collect, now.findings.of_kind(HolderKind::Garbage));
+        let garbage = now.findings.of_kind(HolderKind::Garbage);
+        let cycles = garbage.iter().map(|at| now.findings.holders[*at].id.clone()).filter(|id| id == AUTOGRAD_CYCLES);
+        planner.release(StepKind::Collect, garbage.clone()).holders = cycles.collect();
     }
     match action {
         ActionKind::EmptyCache => {}
@@ -89,11 +132,16 @@ pub fn plan(action: ActionKind, named: &Roots, agreed: &dyn Fn(usize) -> bool, n
             planner.lose(StepKind::Drop, named);
             planner.name_sharers(named);
         }
-        ActionKind::Offload => planner.offload(named),
+        ActionKind::Offload => planner.offload(named)?,
         ActionKind::Compact => planner.compact()?,
         ActionKind::Park | ActionKind::Wake | ActionKind::Kill => {
             return Err(Problem::invalid(format!("That is done from outside. Run `vramscope {}`.", action.command())));
         }
+    }
+    for task in planner.plan.tasks.iter_mut().filter(|task| matches!(task.step.step, StepKind::Drop | StepKind::Reset))
+    {
+        task.addresses = planner.gone.iter().copied().collect();
+        task.addresses.sort_unstable();
     }
     if now.conditions.graphs && matches!(action, ActionKind::Drop | ActionKind::Offload | ActionKind::Reset) {
         planner.plan.notes.push("A CUDA graph exists. Do not replay it if it uses one of these tensors.".into());
@@ -102,7 +150,7 @@ pub fn plan(action: ActionKind, named: &Roots, agreed: &dyn Fn(usize) -> bool, n
         planner
             .plan
             .notes
-            .push(format!("Your {thread} is running. What it writes to these tensors during the move is lost."));
+            .push(format!("The {thread} is running. What it writes to these tensors during the move is lost."));
     }
     planner.plan.notes.extend(now.findings.incomplete.iter().map(|why| format!("The search stopped short. {why}")));
     Ok(planner.plan)
@@ -113,16 +161,31 @@ pub fn way_out(holder: &Holder, how: &str) -> String {
     match holder.kind {
         HolderKind::Garbage | HolderKind::Workspace | HolderKind::Orphan => format!("`{how}reclaim` frees it."),
         HolderKind::NoObject => format!("`{how}reclaim` frees it if it is in a library's cache."),
-        _ if holder.droppable => format!("`{how}drop {}` frees it.", holder.id),
+        _ if holder.droppable => {
+            format!("`{how}drop {}` frees it.{}", holder.id, drop_warning(holder).unwrap_or_default())
+        }
         _ if holder.offloadable => format!("`{how}offload {}` moves its tensors to host RAM.", holder.id),
         _ => holder.prevention.as_ref().map_or("Only its owner can free it.".into(), |line| format!("Run: {line}")),
     }
+}
+
+/// What a holder's drop takes, where that is not just what its row shows. It starts with a space.
+pub fn drop_warning(holder: &Holder) -> Option<String> {
+    let losses = &holder.drop_losses;
+    let is_plain = |loss: &Loss| holder.kind.is_history() || (loss.what == holder.path && holder.shared_by.is_empty());
+    let describe = |loss: &Loss| format!("{} ({})", loss.what, text::maybe_size(loss.size_bytes));
+    let more = losses.len().checked_sub(MAX_LOSSES_NAMED).filter(|more| *more > 0);
+    let more = more.map(|more| format!("and {more} more, which a dry run lists"));
+    let named: Vec<_> = losses.iter().take(MAX_LOSSES_NAMED).map(describe).chain(more).collect();
+    (!losses.iter().all(is_plain)).then(|| format!(" You would lose {}.", named.join(", ")))
 }
 
 struct Planner<'a> {
     now: &'a Situation,
     agreed: &'a dyn Fn(usize) -> bool,
     plan: Plan,
+    /// Whether stored errors and outputs will let go too, in a later step.
+    forgets_history: bool,
     /// The roots that have let go, and the allocations that are gone, after the steps so far.
     let_go: Roots,
     gone: FxHashSet<u64>,
@@ -153,7 +216,8 @@ impl<'a> Planner<'a> {
     fn release(&mut self, kind: StepKind, roots: Roots) -> &mut Task {
         self.let_go.extend(roots);
         let predicted = self.free(self.now.findings.freed_by(&self.let_go));
-        self.add(kind, Some(predicted))
+        // Without segments, nothing tells whether a freed block can be returned.
+        self.add(kind, (self.now.unknown.is_none() || predicted == 0).then_some(predicted))
     }
 
     /// Puts on the list of losses those of `roots` that were agreed to, and returns them.
@@ -179,12 +243,35 @@ impl<'a> Planner<'a> {
         text::clip(&names.join(", "), 200)
     }
 
+    /// Those of `roots` whose container would be emptied under a holder that stays, and so for no gain.
+    fn shared(&self, roots: &Roots) -> Roots {
+        let findings = &self.now.findings;
+        let history = findings.roots(|holder, _| holder.kind.is_history() && self.forgets_history);
+        let going: Roots = roots.iter().copied().filter(|at| (self.agreed)(*at)).chain(history).collect();
+        let going: Roots = going.union(&self.let_go).copied().collect();
+        let is_shared = |at: &usize| {
+            let own = Roots::from_iter([*at]);
+            matches!(findings.bindings[*at].removal, Removal::InPlace(_))
+                && !findings.freed_by(&going).any(|freed| findings.is_held_by(freed, &own))
+        };
+        roots.iter().copied().filter(|at| (self.agreed)(*at)).filter(is_shared).collect()
+    }
+
     fn lose(&mut self, kind: StepKind, roots: &Roots) {
-        let listed = self.list(roots, |holder| match holder.kind {
-            HolderKind::Traceback => "%debug on the last error".into(),
-            _ => holder.name.clone(),
-        });
-        if !listed.is_empty() {
+        let shared = self.shared(roots);
+        let free: Roots = roots.difference(&shared).copied().collect();
+        let listed = self.list(&free, |holder| holder.drop_losses.first().map_or("", |loss| &loss.what).into());
+        if !shared.is_empty() {
+            self.plan.notes.push(format!("Left alone: {}. {SHARED}", self.names(shared.iter().copied())));
+        }
+        if listed.is_empty() && (kind == StepKind::Drop || !roots.is_empty()) {
+            let why = match (roots.is_empty(), free.is_empty()) {
+                (true, _) => why_missing(&self.now.findings),
+                (false, true) => SHARED,
+                (false, false) => CHANGED,
+            };
+            self.add(kind, Some(0)).step.skipped = Some(why.into());
+        } else if !listed.is_empty() {
             let ids = listed.iter().map(|at| self.now.findings.holders[*at].id.clone()).collect();
             let unexplained = self.unexplained_bytes();
             let weakly = self
@@ -226,6 +313,8 @@ impl<'a> Planner<'a> {
         let workspaces = self.now.findings.of_kind(HolderKind::Workspace);
         if self.now.conditions.graphs {
             self.add(StepKind::ClearWorkspaces, Some(0)).step.skipped = Some("A CUDA graph may point at them.".into());
+        } else if let Some(hazard) = &self.now.conditions.lock_hazard {
+            self.add(StepKind::ClearWorkspaces, Some(0)).step.skipped = Some(hazard.clone());
         } else if !self.now.conditions.workspace_sizes.is_empty() {
             self.release(StepKind::ClearWorkspaces, workspaces);
         }
@@ -240,33 +329,54 @@ impl<'a> Planner<'a> {
             let step = &mut self.add(StepKind::ClearCaches, (!unknown).then_some(0)).step;
             step.note = match conditions.graphs {
                 true => Some("PyTorch's FFT plans and autocast cache stay, as a CUDA graph may use them.".into()),
+                false if conditions.lock_hazard.is_some() => Some("PyTorch's caches stay, for the same reason.".into()),
                 false => unknown.then(|| "The libraries do not tell the size of these caches.".into()),
             };
         }
         let listed = self.list(&findings.of_kind(HolderKind::Orphan), |holder| holder.name.clone());
         if let Some(at) = listed.first() {
-            self.release(StepKind::FreeOrphans, Roots::from_iter([*at])).addresses =
-                findings.holders[*at].blocks.clone();
+            let (task, orphans) =
+                (self.release(StepKind::FreeOrphans, Roots::from_iter([*at])), &findings.holders[*at]);
+            (task.holders, task.addresses) = (vec![orphans.id.clone()], orphans.blocks.clone());
         }
     }
 
-    fn offload(&mut self, named: &Roots) {
+    fn offload(&mut self, named: &Roots) -> Result<()> {
+        let Situation { findings, conditions, unknown, .. } = self.now;
+        if let Some((hazard, thread)) = conditions.lock_hazard.as_ref().zip(findings.other_thread.as_ref()) {
+            return Err(Problem::refused(format!("{hazard} The {thread} could be allocating. Let it finish first.")));
+        }
         let listed = self.list(named, |holder| format!("{}: its tensors move to the CPU", holder.name));
         let (moving, staying): (Vec<_>, Vec<_>) =
-            self.now.findings.reached_by(&listed.into_iter().collect()).into_iter().partition(|(_, whole)| *whole);
+            findings.reached_by(&listed.iter().copied().collect()).into_iter().partition(|(_, whole)| *whole);
         let predicted = self.free(moving.iter().map(|(allocation, _)| *allocation));
-        let task = self.add(StepKind::Offload, Some(predicted));
+        let skipped = match (named.is_empty(), listed.is_empty()) {
+            _ if !moving.is_empty() => None,
+            (true, _) => Some(why_missing(findings)),
+            (_, true) => Some(CHANGED),
+            _ => Some("None of its memory can move: it is not PyTorch's alone, or another holder has a view of it."),
+        };
+        if skipped.is_some() {
+            self.plan.losses.clear();
+        }
+        let task = self.add(StepKind::Offload, unknown.is_none().then_some(predicted));
+        task.holders = listed.iter().map(|at| findings.holders[*at].id.clone()).collect();
         task.addresses = moving.iter().map(|(allocation, _)| allocation.address).collect();
+        task.step.skipped = skipped.map(Into::into);
         task.step.note = (!staying.is_empty()).then(|| {
             let bytes = text::size(staying.iter().map(|(allocation, _)| allocation.size_bytes).sum());
             format!(
                 "{bytes} stay: they are not PyTorch's alone, or another holder has a view of them. Name that one too."
             )
         });
+        Ok(())
     }
 
     fn compact(&mut self) -> Result<()> {
         let Situation { findings, conditions, segments, .. } = self.now;
+        if let Some(hazard) = &conditions.lock_hazard {
+            return Err(Problem::refused(format!("{hazard} Use `drop` or `offload`.")));
+        }
         if conditions.graphs || conditions.process_group {
             let (what, fix) = match conditions.graphs {
                 true => ("A CUDA graph", "Delete the graph first"),
@@ -279,7 +389,7 @@ impl<'a> Planner<'a> {
         }
         if let Some(thread) = &findings.other_thread {
             return Err(Problem::refused(format!(
-                "Your {thread} is running, and may use a tensor while it moves. Let it finish first."
+                "The {thread} is running, and may use a tensor while it moves. Let it finish first."
             )));
         }
         self.clear_workspaces();
@@ -292,6 +402,7 @@ impl<'a> Planner<'a> {
 
         let moved: u64 = plans.iter().map(|plan| plan.moved_bytes).sum();
         let task = self.add(StepKind::Compact, Some(plans.iter().map(|plan| plan.freed_bytes).sum()));
+        task.holders = vec![POINTERS.into()];
         task.addresses = plans.into_iter().flat_map(|plan| plan.addresses).collect();
         if moved > 0 {
             let what = "Raw pointers, such as a saved data_ptr(), into the tensors that move".into();

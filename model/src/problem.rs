@@ -14,6 +14,8 @@ pub struct Problem {
     pub detail: String,
 }
 
+const NO_ANSWER: &str = "No answer";
+
 pub type Result<T> = std::result::Result<T, Problem>;
 
 impl Problem {
@@ -36,6 +38,19 @@ impl Problem {
     /// The request is sound, but the process is in no state to serve it.
     pub fn refused(detail: impl Into<String>) -> Self {
         Self::new(409, "Not possible now", detail)
+    }
+
+    /// The probe is there, and did not answer in time. What it has accepted before still stands.
+    pub fn no_answer(detail: impl Into<String>) -> Self {
+        Self::new(409, NO_ANSWER, detail)
+    }
+
+    pub fn is_no_answer(&self) -> bool {
+        self.title == NO_ANSWER
+    }
+
+    pub fn is_not_found(&self) -> bool {
+        self.status == 404
     }
 
     pub fn busy(detail: impl Into<String>) -> Self {

@@ -9,17 +9,21 @@ use crate::{
     Time,
     event::Happening,
     finding::{Finding, FindingKind},
+    host::ProcessId,
     ledger::{Ledger, Row},
     lines::{self, Line, by_line},
     map::Segment,
     record::Record,
     snapshot::Trace,
     timeline::{Point, Timeline, thin},
+    trend,
     world::World,
 };
 
 /// The width of a report's chart.
 const COLUMNS: u32 = 380;
+/// A probe's rows are unknown for a moment now and then. Only past this is its total taken for what is in use.
+const BLANK_SECONDS: f64 = 2.0;
 
 /// At the end, but for the peak. In a recording it is the sum over the processes, and null where none had a probe.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -29,8 +33,11 @@ pub struct DeviceReport {
     pub in_use_bytes: Option<u64>,
     pub cached_bytes: Option<u64>,
     pub stranded_bytes: Option<u64>,
-    /// The most that was in use. A process with no probe counts with its total.
+    /// The most that was in use or unclaimed. A process whose rows are unknown counts with its total.
     pub peak_bytes: u64,
+    /// False where it is too short for a leak to have shown.
+    #[serde(default)]
+    pub can_tell_leaks: bool,
     /// Null in a snapshot from a version that kept no times. Each event then counts as a second.
     pub start_time: Option<Time>,
     pub seconds: f64,
@@ -41,6 +48,9 @@ pub struct DeviceReport {
     pub allocation_count: usize,
     pub peak_lines: Vec<Line>,
     pub lines: Vec<Line>,
+    /// False where no memory was seen over time.
+    #[serde(skip)]
+    pub can_tell_peak: bool,
     /// For the HTML form.
     #[serde(skip)]
     pub timeline: Vec<Point>,
@@ -101,7 +111,39 @@ fn sum<'a>(time: Time, ledgers: impl Iterator<Item = &'a Ledger> + Clone) -> (Po
         Row::ALL.map(|row| add(&|l| l.row(row)));
     let total_bytes = add(&|ledger| Some(ledger.known_bytes())).or(Some(0));
     let point = Point { time, total_bytes, in_use_bytes, cached_bytes, stranded_bytes, unclaimed_bytes, context_bytes };
-    (point, add(&|ledger| ledger.in_use_bytes.or(ledger.total_bytes)).unwrap_or(0))
+    let live =
+        |l: &Ledger| l.in_use_bytes.map(|bytes| bytes.saturating_add(l.unclaimed_bytes.unwrap_or(0))).or(l.total_bytes);
+    (point, add(&live).unwrap_or(0))
+}
+
+/// One device, as a recording goes on.
+#[derive(Default)]
+struct Course {
+    timeline: Timeline,
+    peak_bytes: u64,
+    /// When every probe last told its rows.
+    last_whole: Option<Time>,
+    /// When each process was first seen to have a figure there, and the longest that one has been seen for.
+    first_seen: BTreeMap<ProcessId, Time>,
+    longest_seconds: Option<f64>,
+}
+
+impl Course {
+    fn advance(&mut self, world: &World, device: u32) {
+        let ledgers = world.processes.values().flat_map(|process| process.memory.iter().map(move |l| (process, l)));
+        let ledgers = ledgers.filter(|(_, ledger)| ledger.device == device);
+        let (point, live_bytes) = sum(world.time, ledgers.clone().map(|(_, ledger)| ledger));
+        self.timeline.push(point);
+        let is_whole = ledgers.clone().all(|(process, ledger)| !process.attached || ledger.in_use_bytes.is_some());
+        self.last_whole = if is_whole { Some(world.time) } else { self.last_whole };
+        if is_whole || self.last_whole.is_none_or(|then| world.time - then >= BLANK_SECONDS) {
+            self.peak_bytes = self.peak_bytes.max(live_bytes);
+        }
+        for (process, _) in ledgers.filter(|(_, ledger)| ledger.in_use_bytes.or(ledger.total_bytes).is_some()) {
+            let seconds = world.time - *self.first_seen.entry(process.id).or_insert(world.time);
+            self.longest_seconds = Some(self.longest_seconds.map_or(seconds, |longest| longest.max(seconds)));
+        }
+    }
 }
 
 impl Report {
@@ -111,6 +153,8 @@ impl Report {
             let (end, peak) = (trace.figures(last), trace.figures(peak_event));
             DeviceReport {
                 peak_bytes: peak.in_use_bytes.unwrap_or(0),
+                can_tell_leaks: trace.can_tell_leaks(),
+                can_tell_peak: last > 0,
                 start_time: trace.start_time,
                 seconds: end.time,
                 peak_event,
@@ -138,7 +182,7 @@ impl Report {
 
     pub fn of_recording(name: String, records: Vec<Record>, mut notes: Vec<String>) -> Self {
         let (mut world, mut findings) = (World::default(), Vec::new());
-        let mut courses = BTreeMap::<u32, (Timeline, u64)>::new();
+        let mut courses = BTreeMap::<u32, Course>::new();
         // Those that stand in a process are restated as they go on. The last statement counts.
         let mut standing = BTreeMap::new();
         for record in records {
@@ -151,16 +195,7 @@ impl Report {
             let moves = record.time().is_some();
             world.apply(record);
             for device in world.devices.iter().map(|device| device.device).filter(|_| moves) {
-                let on_it = |probed: bool| {
-                    let processes = world.processes.values().filter(move |process| process.attached || !probed);
-                    processes.flat_map(|process| &process.memory).filter(move |ledger| ledger.device == device)
-                };
-                let ((point, in_use), (timeline, peak)) =
-                    (sum(world.time, on_it(false)), courses.entry(device).or_default());
-                timeline.push(point);
-                // A probe's rows are unknown for a moment now and then, and its total would be taken for a peak.
-                let is_whole = on_it(true).all(|ledger| ledger.in_use_bytes.is_some());
-                *peak = if is_whole { in_use.max(*peak) } else { *peak };
+                courses.entry(device).or_default().advance(&world, device);
             }
             for process in world.processes.values() {
                 let key = |finding: &Finding| (process.id, finding.kind as u8, finding.device);
@@ -173,7 +208,8 @@ impl Report {
             let who = process.map_or(String::new(), |process| format!("{} (PID {}): ", process.name, process.pid));
             Finding { summary: who + &finding.summary, ..finding }
         };
-        let device = |(device, (Timeline(points), peak_bytes)): (u32, (Timeline, u64))| {
+        let device = |(device, course): (u32, Course)| {
+            let Course { timeline: Timeline(points), peak_bytes, longest_seconds, .. } = course;
             let living =
                 world.maps.iter().filter(|(id, _)| world.processes.contains_key(id)).flat_map(|(_, map)| &map.devices);
             let segments: Vec<_> =
@@ -182,6 +218,8 @@ impl Report {
             let (seconds, relative) = (world.time - start, |point: Point| Point { time: point.time - start, ..point });
             DeviceReport {
                 peak_bytes,
+                can_tell_leaks: longest_seconds >= Some(trend::LEAST_SECONDS),
+                can_tell_peak: longest_seconds.is_some(),
                 start_time: Some(start),
                 seconds,
                 lines: by_line(segments.iter()),

@@ -15,6 +15,8 @@ use crate::{
 /// The spans, in seconds. The shortest finds a leak in about 22 s, and the longest one of 4 MiB an hour.
 const SPANS: [f64; 6] = [2.0, 8.0, 30.0, 120.0, 600.0, 3600.0];
 pub const WINDOW: usize = 10;
+/// For how long a process must be watched before a leak could have been seen.
+pub const LEAST_SECONDS: f64 = SPANS[0] * (WINDOW + 1) as f64;
 /// Earlier floors, in which a rise like the present one may have been given back.
 const KEPT: usize = 60;
 /// Spans with no sample that are bridged. After more, as when the watcher was stopped, it starts again.

@@ -114,4 +114,7 @@ pub struct AdapterStatus {
     pub library: String,
     /// Why the adapter turned itself off.
     pub failure: Option<String>,
+    /// What an adapter that is on has given up, and why.
+    #[serde(default)]
+    pub limitation: Option<String>,
 }

@@ -58,7 +58,7 @@ pub(crate) fn addressed<T>(socket: &Path, with: impl FnOnce(&Path) -> io::Result
     match (socket.parent(), socket.file_name()) {
         (Some(directory), Some(name)) if socket.as_os_str().len() > MAX_SOCKET_PATH => {
             let open = File::open(directory)?;
-            with(&Path::new("/proc/self/fd").join(open.as_raw_fd().to_string()).join(name))
+            with(&Path::new("/proc/thread-self/fd").join(open.as_raw_fd().to_string()).join(name))
         }
         _ => with(socket),
     }

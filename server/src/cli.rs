@@ -125,7 +125,8 @@ pub struct Kept {
 
 #[derive(Args)]
 pub struct Cleanup {
-    /// Stop as soon as one GPU has this much free, and fail if none does [default: free all that is allowed]
+    /// Stop as soon as one GPU that CUDA_VISIBLE_DEVICES allows has this much free, and fail if none does [default:
+    /// free all that is allowed]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub need: Option<u64>,
     /// Beyond emptying caches, touch only what has been idle for this long

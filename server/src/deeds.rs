@@ -22,7 +22,7 @@ use vramscope_probe::{
     park,
 };
 
-use crate::history::History;
+use crate::history::{History, OpenEntry, Outcome};
 
 /// Several times what the largest GPU takes to be parked, after a wait for its lock.
 const CHECKPOINT_PATIENCE: Duration = Duration::from_secs(480);
@@ -115,13 +115,8 @@ impl Deeds {
         unfinished: Unfinished,
     ) -> Result<Action> {
         request.check()?;
-        let see_through = |request, asked| match target.follow(self.start(target, request, asked)?, go_on)? {
-            action if action.state.is_over() || unfinished == Unfinished::Stays => Ok(action),
-            // One that has started is seen through, since it may be moving the user's data.
-            action => target.cancel(&action.id).or_else(|_| target.follow(action, |_| true)),
-        };
         if request.dry_run {
-            return see_through(request, None);
+            return see_through(target, self.start(target, request, None)?, go_on, unfinished);
         }
         let (process, action) = (&target.process, request.action);
         let is_its_own = getppid().is_some_and(|parent| parent.as_raw_pid() as u32 == process.pid);
@@ -131,7 +126,7 @@ impl Deeds {
             entry: uuid::Uuid::new_v4().simple().to_string(),
             is_announced: !is_its_own && (asker.is_unattended || is_anothers || !action.is_done_by_probe()),
         };
-        let mut logged = Logged {
+        let logged = Logged {
             time: vramscope_probe::now(),
             process: process.id,
             name: process.name.clone(),
@@ -141,19 +136,48 @@ impl Deeds {
             state: ActionState::Running,
             ..Logged::default()
         };
-        let begun = self.history.log(&asked.entry, &logged);
-        let mut outcome = see_through(request, Some(asked.clone()));
-        match &outcome {
-            Ok(report) => (logged.state, logged.freed_bytes) = (report.state, report.freed_bytes),
-            Err(problem) => (logged.state, logged.error) = (ActionState::Failed, Some(problem.detail.clone())),
+        let mut written = self.history.log(&asked.entry, &logged);
+        let started = self.start(target, request, Some(asked.clone()));
+        if let Ok(action) = &started {
+            written = written.and_then(|()| self.history.log_accepted(&asked.entry, &action.id));
         }
-        let id = outcome.as_ref().ok().map(|report| report.id.as_str());
-        if let (Err(error), Ok(report)) =
-            (begun.and_then(|()| self.history.log_outcome(&asked.entry, id, &logged)), &mut outcome)
-        {
+        let is_accepted = started.is_ok();
+        let mut outcome = started.and_then(|action| see_through(target, action, go_on, unfinished));
+        // Its process does not answer, and may still do it.
+        if !(is_accepted && outcome.as_ref().is_err_and(Problem::is_no_answer)) {
+            written = written.and_then(|()| log_outcome(&self.history, &asked.entry, &logged, &outcome));
+        }
+        if let (Err(error), Ok(report)) = (written, &mut outcome) {
             report.notes.push(format!("This could not be logged in {}: {error:#}.", self.history.path().display()));
         }
+        if let Some(action) = outcome.as_ref().ok().filter(|action| !action.state.is_over()).cloned() {
+            let (history, target) = (self.history.clone(), target.clone());
+            thread::spawn(move || log_outcome(&history, &asked.entry, &logged, &target.follow(action, |_| true)));
+        }
         outcome
+    }
+
+    /// Finds out how the actions ended whose askers did not stay to see it.
+    pub fn settle_log(&self, find: impl Fn(ProcessId) -> Option<Target>) {
+        for OpenEntry { entry, action, logged } in self.history.open_entries().unwrap_or_default() {
+            let unseen = |why: &str| Outcome::from(&Problem::refused(format!("{why} before its outcome was seen.")));
+            let outcome = match action.filter(|_| logged.action.is_done_by_probe()) {
+                _ if !vramscope_probe::is_alive(logged.process) => match logged.action {
+                    ActionKind::Kill => Outcome { state: ActionState::Done, ..Outcome::default() },
+                    _ => unseen("The process ended"),
+                },
+                Some(id) => match find(logged.process).map(|target| target.action(&id)) {
+                    Some(Ok(report)) => Outcome::from(&report),
+                    Some(Err(problem)) if problem.is_not_found() => unseen("Its probe forgot the action"),
+                    _ => continue,
+                },
+                None if vramscope_probe::now() - logged.time > 2.0 * CHECKPOINT_PATIENCE.as_secs_f64() => {
+                    unseen("The command that asked for it ended")
+                }
+                None => continue,
+            };
+            let _ = self.history.log_outcome(&entry, &logged, &outcome, false);
+        }
     }
 
     fn start(&self, target: &Target, request: ActionRequest, asked: Option<Asked>) -> Result<Action> {
@@ -171,4 +195,31 @@ impl Deeds {
         };
         Ok(self.reports.keep(report?))
     }
+}
+
+fn see_through(
+    target: &Target,
+    action: Action,
+    go_on: impl FnMut(&Action) -> bool,
+    unfinished: Unfinished,
+) -> Result<Action> {
+    let action = target.follow(action, go_on)?;
+    if action.state.is_over() || unfinished == Unfinished::Stays {
+        return Ok(action);
+    }
+    match target.cancel(&action.id) {
+        Err(problem) if problem.is_no_answer() => Err(Problem::no_answer(format!(
+            "PID {} does not answer, so the action could not be cancelled, and may run when the process continues. \
+             `vramscope log` will say.",
+            target.process.pid
+        ))),
+        // One that has started is seen through, since it may be moving the user's data.
+        Err(_) => target.follow(action, |_| true),
+        cancelled => cancelled,
+    }
+}
+
+fn log_outcome(history: &History, entry: &str, logged: &Logged, outcome: &Result<Action>) -> anyhow::Result<()> {
+    let has_gone = outcome.is_err() && !vramscope_probe::is_alive(logged.process);
+    history.log_outcome(entry, logged, &outcome.as_ref().map_or_else(Outcome::from, Outcome::from), !has_gone)
 }

@@ -1,13 +1,26 @@
 //! Why a holder keeps more than it seems to, and the line that would prevent it.
 
-use super::tree::Description;
+use super::{AUTOGRAD_CYCLES, Binding, Removal, tree::Description};
 use crate::{
     holder::{Holder, HolderKind},
     text::size,
 };
 
-/// Returns (why, prevention) for the holder `name`, whose `bytes` are described.
-pub fn advise(kind: HolderKind, name: &str, bytes: u64, found: &Description) -> (Option<String>, Option<String>) {
+/// Whether `del` of its name is advice that the user can follow, and that breaks nothing.
+fn may_delete(holder: &Holder, binding: &Binding) -> bool {
+    matches!(holder.kind, HolderKind::Variable | HolderKind::Global)
+        && binding.is_users
+        && binding.removal == Removal::Whole
+}
+
+/// Returns (why, prevention) for the holder, whose `bytes` are described. A joint entry has no `binding`.
+pub fn advise(
+    holder: &Holder,
+    binding: Option<&Binding>,
+    bytes: u64,
+    found: &Description,
+) -> (Option<String>, Option<String>) {
+    let (kind, name, removal) = (holder.kind, &*holder.name, binding.map(|binding| &binding.removal));
     let path = found.path.trim_end_matches(" → autograd graph");
     let expression = path.rsplit(" → ").next().unwrap_or(path);
     // Several tensors under one path: the cure goes where each is stored.
@@ -15,7 +28,7 @@ pub fn advise(kind: HolderKind, name: &str, bytes: u64, found: &Description) -> 
         true => format!("{expression} = {expression}.{method}()"),
         false => format!("tensor.{method}()  # before it is stored in {expression}"),
     };
-    let written_by_user = matches!(kind, HolderKind::Variable | HolderKind::Global | HolderKind::Thread);
+    let written_by_user = binding.is_some_and(|binding| binding.is_users);
     let (why, prevention) = match kind {
         _ if written_by_user && found.graph_bytes * 2 > bytes => (
             "It keeps an autograd graph, with every tensor that was saved for the backward pass.".into(),
@@ -25,11 +38,23 @@ pub fn advise(kind: HolderKind, name: &str, bytes: u64, found: &Description) -> 
             format!("It keeps views, which show {} of the {} behind them.", size(found.shown_bytes), size(bytes)),
             cure("clone", found.tensor_count == 1),
         ),
-        HolderKind::Global if found.path.contains("() → ") => (
+        HolderKind::Global if found.path.contains("() → ") && written_by_user => (
             "It keeps a function's variables alive, through a closure or a stored error.".into(),
             format!("{name} = None  # of an error, store str(error)"),
         ),
-        HolderKind::Variable | HolderKind::Global => (String::new(), format!("del {name}")),
+        _ if binding.is_some_and(|binding| may_delete(holder, binding)) => (String::new(), format!("del {name}")),
+        HolderKind::Variable | HolderKind::Global => {
+            let why = match removal {
+                Some(Removal::Unsafe) => {
+                    "Code uses this name, and no way is known to free it that keeps that code working."
+                }
+                Some(Removal::InPlace(_)) => {
+                    "Code uses this name, so `drop` leaves it and takes out what holds memory."
+                }
+                _ => "",
+            };
+            (why.into(), String::new())
+        }
         HolderKind::Output => (
             "IPython keeps every value that a cell displays, even after `del`.".into(),
             "print(value)  # or end the cell with a semicolon".into(),
@@ -43,7 +68,8 @@ pub fn advise(kind: HolderKind, name: &str, bytes: u64, found: &Description) -> 
             format!("{}.cache_clear()", name.trim_end_matches("() cache")),
         ),
         HolderKind::Thread => {
-            ("A function that is still running keeps it.".into(), format!("del {}", stem(expression)))
+            let cure = if written_by_user { format!("del {}", stem(expression)) } else { String::new() };
+            ("A function that is still running keeps it.".into(), cure)
         }
         HolderKind::SignalHandler => (
             "The interpreter keeps a signal handler, with all that it refers to.".into(),
@@ -53,6 +79,10 @@ pub fn advise(kind: HolderKind, name: &str, bytes: u64, found: &Description) -> 
         HolderKind::Native => (
             "Only native code refers to it, as to a hook, a callback or an exit handler.".into(),
             "handle.remove()  # undo the registration, or register a weakref.WeakMethod".into(),
+        ),
+        HolderKind::Garbage if holder.id == AUTOGRAD_CYCLES => (
+            "A tensor and its own autograd graph keep each other alive, which `gc.collect()` cannot undo.".into(),
+            "tensor.detach()  # in a pack hook, or wherever the graph stores its own output".into(),
         ),
         HolderKind::Garbage => ("It is part of a cycle that nothing refers to.".into(), "gc.collect()".into()),
         HolderKind::Workspace => (
@@ -74,10 +104,9 @@ pub fn advise(kind: HolderKind, name: &str, bytes: u64, found: &Description) -> 
     (said(why), said(prevention))
 }
 
-/// `del a, b`, where every member of a joint entry is a name.
-pub fn joint_prevention<'a>(members: impl Iterator<Item = &'a Holder>) -> Option<String> {
-    let name =
-        |member: &'a Holder| matches!(member.kind, HolderKind::Variable | HolderKind::Global).then_some(&*member.name);
+/// `del a, b`, where every member of a joint entry is a name of the user's.
+pub fn joint_prevention<'a>(members: impl Iterator<Item = (&'a Holder, &'a Binding)>) -> Option<String> {
+    let name = |(member, binding): (&'a Holder, _)| may_delete(member, binding).then_some(&*member.name);
     Some(format!("del {}", members.map(name).collect::<Option<Vec<_>>>()?.join(", ")))
 }
 

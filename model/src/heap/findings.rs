@@ -10,12 +10,27 @@ use crate::{
 };
 
 /// What is remembered of a root beside its `Holder`.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Binding {
-    /// Changes when the name is bound to another object, or holds another amount.
-    pub fingerprint: u64,
+    /// It has an object that the question did not show.
+    pub is_changed: bool,
     /// Whether `reset` drops it.
     pub resettable: bool,
+    /// Whether it is in code that the user wrote, and so can change.
+    pub is_users: bool,
+    pub removal: Removal,
+}
+
+/// How a root lets go.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Removal {
+    /// Its name is deleted, or it is forgotten or cleared, as its kind says.
+    #[default]
+    Whole,
+    /// Code uses its name. So the name stays, and what holds memory is taken out of its value. The text says what.
+    InPlace(String),
+    /// No way is known that leaves the code which uses it working.
+    Unsafe,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -30,7 +45,7 @@ pub struct Findings {
     pub(super) sets: Vec<Vec<usize>>,
     /// Some memory is in a dictionary with weak keys, which lets go of it when a key dies.
     pub has_weak_keys: bool,
-    /// A thread, other than the main one, that is running the user's own code.
+    /// A thread, other than the main one, that is in code which may use a tensor.
     pub other_thread: Option<String>,
     pub incomplete: Option<String>,
     pub seconds: f64,
@@ -70,7 +85,12 @@ impl Findings {
                         "{typed:?} is a part of `{name}`. Name `{id}` for all of it, or delete that part in your code."
                     )
                 }
-                None => format!("{typed:?} holds no memory on this device. `vramscope holders` lists those that do."),
+                None => match &self.incomplete {
+                    Some(why) => format!("The search stopped short before it found {typed:?}. {why}"),
+                    None => {
+                        format!("{typed:?} holds no memory on this device. `vramscope holders` lists those that do.")
+                    }
+                },
             }));
         };
         Ok(self.roots(|holder, _| holder.id == found.id || found.shared_by.contains(&holder.id)))
@@ -89,6 +109,11 @@ impl Findings {
         let is_garbage = |set: usize| self.sets[set].iter().all(|root| self.holders[*root].kind == HolderKind::Garbage);
         let whole = |a: &Allocation| a.movable && a.array_sets.iter().all(|set| touches(*set) || is_garbage(*set));
         self.allocations.iter().filter(|a| touches(a.set)).map(|a| (a, whole(a))).collect()
+    }
+
+    pub fn allocation_at(&self, address: u64) -> Option<&Allocation> {
+        let found = self.allocations.get(self.allocations.partition_point(|a| a.address + a.size_bytes <= address));
+        found.filter(|allocation| allocation.address <= address)
     }
 
     /// Whether one of `roots` reaches the allocation.

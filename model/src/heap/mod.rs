@@ -15,14 +15,20 @@ mod tree;
 use std::hash::BuildHasher;
 
 pub use allocations::{Allocation, LiveBlock};
-pub use findings::{Binding, Findings, Roots};
+pub use findings::{Binding, Findings, Removal, Roots};
 use graph::Node;
 use linked::Linked;
 use path::Hop;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use tree::{Describer, Description};
 
-use crate::holder::{Holder, HolderKind, Part};
+use crate::{
+    action::Loss,
+    holder::{Holder, HolderKind, Part},
+};
+
+/// The id of garbage that the collector cannot free, since its cycle runs through an autograd graph.
+pub const AUTOGRAD_CYCLES: &str = "autograd-cycles";
 
 /// Only the largest holders get paths and shapes. The rest are listed by name.
 const MAX_DESCRIBED: usize = 300;
@@ -39,6 +45,20 @@ pub struct Root {
     /// It counts only for what no other root reaches. So it is with a bare tensor that native code refers to, since
     /// that code usually belongs to an object which a visible root holds.
     pub weak: bool,
+}
+
+impl Root {
+    /// What dropping it takes, if it can be dropped.
+    fn loss(&self, size_bytes: u64) -> Option<Loss> {
+        let what = match &self.binding.removal {
+            _ if !self.kind.droppable() => return None,
+            Removal::Unsafe => return None,
+            Removal::InPlace(what) => what.clone(),
+            Removal::Whole if self.kind == HolderKind::Traceback => "%debug on the last error".into(),
+            Removal::Whole => self.name.clone(),
+        };
+        Some(Loss { id: self.id.clone(), what, size_bytes: Some(size_bytes) })
+    }
 }
 
 /// An object that has memory on the device.
@@ -111,12 +131,9 @@ pub fn attribute(mut heap: Heap, live: &[LiveBlock], in_use_bytes: u64, namer: &
         (allocation.set, allocation.movable) = (intern(&[first_fixed + at]), false);
     }
 
-    let bindings = heap.roots.iter().map(|root| root.binding).collect();
+    let bindings = heap.roots.iter().map(|root| root.binding.clone()).collect();
     let mut findings = Findings { bindings, allocations, sets, ..Findings::default() };
     let mut entry_sets = tally(&mut findings, &heap.roots);
-    for (binding, holder) in findings.bindings.iter_mut().zip(&findings.holders) {
-        binding.fingerprint ^= holder.reachable_bytes;
-    }
     let unlisted = in_use_bytes.saturating_sub(findings.in_use_bytes());
     findings.holders[first_fixed].retained_bytes += unlisted;
     findings.holders[first_fixed].reachable_bytes += unlisted;
@@ -141,7 +158,6 @@ fn tally(findings: &mut Findings, roots: &[Root]) -> Vec<(usize, Option<usize>)>
         kind,
         name: name.into(),
         path: name.into(),
-        droppable: kind.droppable(),
         ..Holder::default()
     };
     holders.extend(roots.iter().map(|root| holder(&root.id, root.kind, &root.name)));
@@ -157,10 +173,9 @@ fn tally(findings: &mut Findings, roots: &[Root]) -> Vec<(usize, Option<usize>)>
             ids.sort();
             let name = together(members.iter().map(|root| roots[*root].name.clone()), members.len());
             let id = format!("joint:{:08x}", FxBuildHasher.hash_one(&ids) as u32);
-            let droppable = members.iter().all(|root| roots[*root].kind.droppable());
             counted.push(holders.len());
             entry_sets.push((holders.len(), None));
-            holders.push(Holder { shared_by: ids, droppable, ..holder(&id, HolderKind::Joint, &name) });
+            holders.push(Holder { shared_by: ids, ..holder(&id, HolderKind::Joint, &name) });
         }
         let bytes: u64 = held.iter().map(|allocation| allocation.size_bytes).sum();
         let movable = held.iter().any(|allocation| allocation.movable);
@@ -172,6 +187,13 @@ fn tally(findings: &mut Findings, roots: &[Root]) -> Vec<(usize, Option<usize>)>
         holders[entry].retained_bytes = bytes;
         holders[entry].blocks = held.iter().map(|allocation| allocation.address).collect();
         entry_sets[entry].1 = Some(set);
+    }
+    for (at, set) in &entry_sets {
+        let members = set.map_or(std::slice::from_ref(at), |set| &sets[set]);
+        let losses = members.iter().map(|root| roots[*root].loss(holders[*root].reachable_bytes));
+        let mut losses: Vec<_> = losses.collect::<Option<_>>().unwrap_or_default();
+        losses.sort_by_key(|loss| std::cmp::Reverse(loss.size_bytes));
+        (holders[*at].droppable, holders[*at].drop_losses) = (!losses.is_empty(), losses);
     }
     entry_sets.retain(|(at, _)| holders[*at].reachable_bytes > 0 || holders[*at].kind == HolderKind::NoObject);
     entry_sets
@@ -185,11 +207,11 @@ fn together(names: impl Iterator<Item = String>, count: usize) -> String {
 
 /// Gives a holder its path, parts and advice: for what it retains or, if that is nothing, for what it shares.
 fn describe(findings: &mut Findings, describer: &mut Describer, at: usize, set: Option<usize>) {
-    let Findings { holders, allocations, sets, .. } = findings;
+    let Findings { holders, bindings, allocations, sets, .. } = findings;
     let weight = |n: usize| if set.is_none_or(|set| allocations[n].set == set) { allocations[n].size_bytes } else { 0 };
-    let members =
-        set.filter(|_| holders[at].kind == HolderKind::Joint).map(|set| sets[set].iter().map(|root| &holders[*root]));
-    let joint_cure = members.and_then(advice::joint_prevention);
+    let members = set.filter(|_| holders[at].kind == HolderKind::Joint).map(|set| &sets[set]);
+    let joint_cure = members
+        .and_then(|roots| advice::joint_prevention(roots.iter().map(|root| (&holders[*root], &bindings[*root]))));
     let holder = &mut holders[at];
     let found = match set {
         Some(set) if holder.kind == HolderKind::Joint => {
@@ -209,7 +231,7 @@ fn describe(findings: &mut Findings, describer: &mut Describer, at: usize, set: 
         _ => describer.describe(at, set.is_some(), weight),
     };
     let bytes = if set.is_some() { holder.retained_bytes } else { holder.reachable_bytes };
-    (holder.why, holder.prevention) = advice::advise(holder.kind, &holder.name, bytes, &found);
+    (holder.why, holder.prevention) = advice::advise(holder, bindings.get(at), bytes, &found);
     holder.prevention = holder.prevention.take().or(joint_cure);
     (holder.path, holder.parts) = (found.path, found.parts);
     (holder.tensor_count, holder.shapes) = (found.tensor_count, found.shapes);

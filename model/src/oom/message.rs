@@ -1,9 +1,6 @@
 //! Reads the figures out of an out-of-memory message, as people paste it.
 
-use super::{
-    CONTEXT_ALLOWANCE, Figures, GIB,
-    paste::{Squeezed, squeeze},
-};
+use super::{CONTEXT_ALLOWANCE, Figures, GIB, RMM_POOL, fatal, paste::squeeze};
 use crate::{
     finding::Finding,
     problem::{Problem, Result},
@@ -45,14 +42,21 @@ fn bytes(number: &str, power: u32) -> Option<f64> {
     Some(number.trim_matches(['.', ',']).replace(',', "").parse::<f64>().ok()? * 1024_f64.powi(power as i32))
 }
 
-/// The size with which `text` starts. A bare number is bytes.
+/// The count of bytes with which `text` starts. At the very end it may have been cut short, and so it is none.
+fn leading_count(text: &str) -> Option<f64> {
+    let (number, rest) = text.split_at(text.find(|c| !is_numeric(c))?);
+    let is_cut_unit = UNITS.iter().any(|(name, _)| name.starts_with(rest));
+    bytes(number, 0).filter(|_| !is_cut_unit && !number.trim_end_matches('.').contains('.'))
+}
+
+/// The size with which `text` starts. Without its unit, as in a paste that was cut there, it is none.
 fn leading(text: &str) -> Option<f64> {
-    let (number, rest) = text.split_at(text.find(|c| !is_numeric(c)).unwrap_or(text.len()));
+    let (number, rest) = text.split_at(text.find(|c| !is_numeric(c))?);
     // In `InUse: 123 MaxInUse`, the M is no unit.
     let is_unit = |(name, _): &&(&str, u32)| {
         rest.strip_prefix(name).is_some_and(|after| name.len() > 1 || !after.starts_with(char::is_alphabetic))
     };
-    let (unit, power) = UNITS.iter().find(is_unit).unwrap_or(&("", 0));
+    let (unit, power) = UNITS.iter().find(is_unit)?;
     // `2.99GiB (3206250496B)` has the exact figure too.
     let exact = rest[unit.len()..]
         .strip_prefix('(')
@@ -81,6 +85,18 @@ impl Text<'_> {
     /// The size that follows the first of these phrases to have one.
     fn after(self, phrases: &[&str]) -> Option<u64> {
         let after = |phrase: &&str| self.0.split(phrase).skip(1).find_map(leading);
+        phrases.iter().find_map(after).map(|bytes| bytes as u64)
+    }
+
+    /// An `InUse` that ends the text is whole if it has as many digits as the `limit`.
+    fn whole_last_line(self, limit: Option<u64>) -> Option<u64> {
+        let bytes: u64 = self.0.split_once("inuse:")?.1.parse().ok()?;
+        (bytes.checked_ilog10() == limit?.checked_ilog10()).then_some(bytes)
+    }
+
+    /// Like `after`, for a library that may leave the unit out.
+    fn count_after(self, phrases: &[&str]) -> Option<u64> {
+        let after = |phrase: &&str| self.0.split(phrase).skip(1).find_map(|rest| leading(rest).or(leading_count(rest)));
         phrases.iter().find_map(after).map(|bytes| bytes as u64)
     }
 
@@ -183,6 +199,23 @@ fn julia(text: Text) -> Figures {
     }
 }
 
+fn rmm(text: Text) -> Figures {
+    let requested = text.after(&["failedtoallocate", "toallocate"]);
+    let is_pool = text.has(&["maximumpoolsizeexceeded"]);
+    Figures { library: Some(if is_pool { RMM_POOL } else { "rmm" }.into()), requested, ..Figures::default() }
+}
+
+/// Its "has been allocated" is the whole device's figure, and so says nothing of the process.
+fn paddle(text: Text) -> Figures {
+    Figures {
+        library: Some("paddle".into()),
+        device: text.0.split(|c: char| !c.is_ascii_digit()).find(|part| !part.is_empty()).and_then(|n| n.parse().ok()),
+        requested: text.after(&["cannotallocate"]),
+        free: sane(text.after(&["availablememoryisonly"])),
+        ..Figures::default()
+    }
+}
+
 /// `shape[32,512] and type half`. Older messages name no type, and most tensors are floats.
 fn tensor_bytes(text: Text) -> Option<u64> {
     let (shape, rest) =
@@ -195,6 +228,7 @@ fn tensor_bytes(text: Text) -> Option<u64> {
     shape.split_terminator(',').try_fold(width, |bytes: u64, length| Some(bytes.saturating_mul(length.parse().ok()?)))
 }
 
+const PADDLE: [&str; 1] = ["outofmemoryerrorongpu"];
 const XLA_ERRORS: [&str; 4] =
     ["resource_exhausted", "resourceexhausted", "oomwhenallocating", "outofmemorywhiletrying"];
 const XLA_WARNINGS: [&str; 2] = ["ranoutofmemory", "failedtoallocate"];
@@ -215,22 +249,21 @@ fn xla(text: Text) -> Figures {
     let is_stats =
         |rest: &&str| rest.trim_start_matches(is_numeric).get(..10).is_some_and(|next| next.contains("inuse:"));
     let stats = Text(text.0.split("limit:").skip(1).filter(is_stats).last().unwrap_or_default());
-    let limit = sane(leading(stats.0).map(|bytes| bytes as u64));
-    let request = |text: Text| tensor_bytes(text).or(text.after(&asked));
+    let limit = sane(leading(stats.0).or(leading_count(stats.0)).map(|bytes| bytes as u64));
+    let request = |text: Text| tensor_bytes(text).or(text.count_after(&asked));
     let fatal = [&XLA_ERRORS[..], &XLA_WARNINGS].into_iter().filter_map(|phrases| text.since_last(phrases));
     Figures {
         library: Some(if is_jax { "jax" } else { "tensorflow" }.into()),
         requested: fatal.chain([text]).find_map(request),
         limit,
-        in_use: sane(stats.after(&["inuse:"])),
+        in_use: sane(stats.count_after(&["inuse:"]).or(stats.whole_last_line(limit))),
         reserved: limit,
         ..Figures::default()
     }
 }
 
 /// Messages that have no figures, each with its library.
-const BARE: [(&str, Option<&str>); 18] = [
-    ("bad_alloc:out_of_memory", None),
+const BARE: [(&str, Option<&str>); 17] = [
     ("dsttensorisnotinitialized", Some("tensorflow")),
     ("cudadrivererror:outofmemory", Some("pytorch")),
     ("[cuda]:outofmemory", None),
@@ -250,8 +283,7 @@ const BARE: [(&str, Option<&str>); 18] = [
     ("cufft_alloc_failed", None),
 ];
 
-/// The figures of the fullest message in `pasted`. Among equals it is the last, since those before it were caught. Among
-/// ranks it is the first, which brought the others down.
+/// The figures of the error that ended the program.
 pub fn figures(pasted: &str) -> Result<Figures> {
     if pasted.len() > MAX_BYTES {
         return Err(Problem::invalid(format!(
@@ -259,16 +291,41 @@ pub fn figures(pasted: &str) -> Result<Figures> {
             size(MAX_BYTES as u64)
         )));
     }
-    let Squeezed { text: squeezed, has_ranks } = squeeze(pasted);
-    let text = Text(&squeezed);
+    let ranks = squeeze(pasted);
+    fatal::choose(&ranks, fullest).ok_or_else(|| {
+        let whole = ranks.concat();
+        Problem::invalid(match () {
+            _ if whole.is_empty() => "The text is empty. Give the error's message, as in `vramscope explain < log`.",
+            _ if is_about_host(Text(&whole)) => {
+                "That error is about the host's RAM, and not a GPU's. See `free -h`, and the job's memory limit."
+            }
+            _ => "There is no GPU's out-of-memory message in that text. Give the error's last lines, whole.",
+        })
+    })
+}
+
+fn is_xla_on_host(text: Text) -> bool {
+    let last = text.since_last(&XLA_ERRORS).or(text.since_last(&XLA_WARNINGS[..1]));
+    last.is_some_and(|last| last.has(&XLA_HOST) || text.has(&XLA_HOST) && !text.has(&["gpu_0_bfc", "device:gpu"]))
+}
+
+/// GPU libraries raise `MemoryError` too, so only Python's own, which has no message, counts.
+fn is_about_host(text: Text) -> bool {
+    let is_pythons = text.0.rsplit_once("memoryerror").is_some_and(|(before, after)| {
+        !before.ends_with("outof") && !before.ends_with('.') && !after.starts_with(':') && !after.starts_with("on")
+    });
+    let signs = ["defaultcpuallocator", "memory:youtriedtoallocate", "foranarraywithshape", "arraymemoryerror"];
+    let of_kernel = ["oom-kill", "oom_kill", "outofmemory:kill", "[errno12]"];
+    is_pythons || is_xla_on_host(text) || text.has(&signs) || text.has(&of_kernel)
+}
+
+/// The figures of the fullest message. Among equals it is the last, since those before it were caught.
+fn fullest(squeezed: &str) -> Option<Figures> {
+    let text = Text(squeezed);
     let on_host =
         |before: &str| before.get(before.len().saturating_sub(40)..).is_some_and(|end| end.contains("memory:you"));
     let pieces = |phrase| {
-        let mut found: Vec<_> = squeezed.match_indices(phrase).filter(|(at, _)| !on_host(&squeezed[..*at])).collect();
-        if !has_ranks {
-            found.reverse();
-        }
-        let found = found.into_iter().take(MAX_MESSAGES);
+        let found = squeezed.rmatch_indices(phrase).filter(|(at, _)| !on_host(&squeezed[..*at])).take(MAX_MESSAGES);
         found.map(move |(at, phrase): (usize, &str)| {
             let rest = &text.0[at + phrase.len()..];
             let rest = &rest[..rest.len().min(LONGEST_MESSAGE)];
@@ -285,31 +342,16 @@ pub fn figures(pasted: &str) -> Result<Figures> {
     );
     found.extend(text.since_last(&["outofgpumemory"]).map(julia));
     let last_of_xla = text.since_last(&XLA_ERRORS).or(text.since_last(&XLA_WARNINGS[..1]));
-    let is_on_host = last_of_xla
-        .is_some_and(|last| last.has(&XLA_HOST) || text.has(&XLA_HOST) && !text.has(&["gpu_0_bfc", "device:gpu"]));
     let is_xla = last_of_xla.is_some() && text.has(&["memory", "oomwhen", "allocat"])
         || text.has(&["fromdevice:cuda_error_out_of_memory"]);
-    found.extend((is_xla && !is_on_host).then(|| xla(text)));
+    found.extend((is_xla && !is_xla_on_host(text) && !text.has(&PADDLE)).then(|| xla(text)));
+    found.extend(text.since_last(&PADDLE).map(paddle));
+    let of_rmm = text.since_last(&["bad_alloc:out_of_memory", "rmmfailureat"]);
+    found.extend(of_rmm.filter(|last| last.has(&["out_of_memory", "exceeded"]) || text.has(&["bad_alloc"])).map(rmm));
     let bare = BARE.iter().find(|(phrase, _)| text.has(&[phrase]));
     found.extend(bare.map(|(_, library)| Figures { library: library.map(Into::into), ..Figures::default() }));
     let fullness = |f: &Figures| [f.requested, f.capacity.or(f.limit), f.in_use].iter().flatten().count();
-    found.into_iter().min_by_key(|found| std::cmp::Reverse(fullness(found))).ok_or_else(|| {
-        Problem::invalid(match () {
-            _ if squeezed.is_empty() => "The text is empty. Give the error's message, as in `vramscope explain < log`.",
-            _ if is_on_host
-                || text.has(&[
-                    "defaultcpuallocator",
-                    "memory:youtriedtoallocate",
-                    "unabletoallocate",
-                    "memoryerror",
-                    "oom-kill",
-                ]) =>
-            {
-                "That error is about the host's RAM, and not a GPU's. See `free -h`, and the job's memory limit."
-            }
-            _ => "There is no GPU's out-of-memory message in that text. Give the error's last lines, whole.",
-        })
-    })
+    found.into_iter().min_by_key(|found| std::cmp::Reverse(fullness(found)))
 }
 
 pub fn explain(pasted: &str) -> Result<Finding> {

@@ -1,6 +1,7 @@
 //! The verdict on an out-of-memory error. A pasted message, a probe and a snapshot each give figures, and all three
 //! are judged here.
 
+mod fatal;
 pub mod message;
 mod paste;
 
@@ -19,6 +20,9 @@ const BELOW_ANY_GPU: u64 = 3 * GIB / 2;
 const CONTEXT_ALLOWANCE: u64 = 3 * GIB / 2;
 /// An allocator rounds a request up to a segment, and the driver keeps its last few pages.
 const ROUNDING: u64 = 64 * MIB;
+
+/// In place of a library: RMM, where it was its pool that could not grow.
+const RMM_POOL: &str = "rmm pool";
 
 /// What is known of the moment at which a request failed.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -198,6 +202,10 @@ impl Figures {
 
     fn unsettled(&self) -> Verdict {
         let missing = match (self.in_use, self.free) {
+            _ if self.is(RMM_POOL) => "RMM's pool could not grow: it is at its maximum, or the GPU is full.".into(),
+            (None, Some(free)) if self.requested.is_some() => {
+                format!("Only {} was free, and the message does not say who held the rest.", size(free))
+            }
             (Some(bytes), None) => {
                 format!("The library held {}, but nothing says what else was on the GPU.", size(bytes))
             }
@@ -208,6 +216,10 @@ impl Figures {
             Some("jax" | "tensorflow") => {
                 " So may the allocator's `Limit` and `InUse` lines, from higher up in the log."
             }
+            Some(RMM_POOL) => {
+                " If the GPU has room, raise the pool's `maximum_pool_size`. If not, hold less at a time."
+            }
+            Some("paddle") => " If no other process holds it, use a smaller batch.",
             _ => "",
         };
         let advice = format!(

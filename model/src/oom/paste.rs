@@ -27,12 +27,6 @@ static COLOUR: LazyLock<Regex> =
 const LONGEST_PREFIX: usize = 160;
 const OWN_WORDS: [&str; 9] = ["memory", "alloc", "exhaust", "oom ", "limit", "inuse", "mib", "gib", "bytes"];
 
-pub struct Squeezed {
-    /// In lower case and without spaces, each rank's lines together.
-    pub text: String,
-    pub has_ranks: bool,
-}
-
 /// The length of the prefix that `line` shares with its neighbour, whatever their numbers. It ends in a separator.
 fn shared_prefix(line: &str, neighbour: &str) -> usize {
     let is_variable = |byte: &u8| byte.is_ascii_digit() || *byte == b' ';
@@ -44,7 +38,8 @@ fn shared_prefix(line: &str, neighbour: &str) -> usize {
     shared[..own].rfind([':', ']', '|']).max(shared[..own].rfind(" -").map(|at| at + 1)).map_or(0, |at| at + 1)
 }
 
-pub fn squeeze(pasted: &str) -> Squeezed {
+/// Each rank's lines together, in lower case and without spaces, in the order in which the ranks first spoke.
+pub fn squeeze(pasted: &str) -> Vec<String> {
     // A message inside JSON or a repr has its line ends spelt out, perhaps twice over.
     let spelt = [("\\\\", "\\"), ("\\n", "\n"), ("\\r", "\n"), ("\r", "\n"), ("\\t", " "), ("\t", " ")];
     let text =
@@ -65,5 +60,6 @@ pub fn squeeze(pasted: &str) -> Squeezed {
     let has_ranks = ranks.keys().filter(|speaker| !speaker.is_empty()).count() > 1;
     let mut ranks: Vec<_> = ranks.into_values().collect();
     ranks.sort();
-    Squeezed { text: ranks.into_iter().map(|(_, text)| text).collect(), has_ranks }
+    let texts = ranks.into_iter().map(|(_, text)| text);
+    if has_ranks { texts.collect() } else { vec![texts.collect()] }
 }

@@ -59,6 +59,7 @@ impl Overview {
 
     pub fn lines(&self) -> Vec<String> {
         let mut lines = vec![self.headline()];
+        lines.extend(self.ledgers.iter().find_map(|ledger| ledger.unknown_reason.clone()));
         lines.extend(self.leaks.iter().flat_map(|leak| finding::lines(leak, &[])));
         let heads = ["GPU", "Total"].into_iter().chain(Row::ALL.map(Row::label)).map(Into::into).collect();
         let row = |ledger: &Ledger| {
@@ -88,6 +89,7 @@ impl Overview {
                 (section(&format!("GPU {}: {}", ledger.device, maybe_size(ledger.total_bytes))))
                 (bar(Row::ALL.into_iter().filter_map(|row| Some((row, ledger.row(row)?))), "height:14px;border-radius:4px"))
                 (legend(Row::ALL.into_iter().map(|row| (row, maybe_size(ledger.row(row))))))
+                @if let Some(why) = &ledger.unknown_reason { div style=(FAINT) { (prose(why)) } }
             }
             @if !listed.is_empty() { (section("Holders")) (holders::markup(listed)) }
             @if !rest.is_empty() { div style=(FAINT) { (rest.len()) (prose(" more, which `%vram --all` lists")) } }

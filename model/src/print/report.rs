@@ -19,6 +19,7 @@ use crate::{
 
 /// In the terminal, and on the page. `--json` has all.
 const SHOWN: (usize, usize) = (8, 30);
+const TITLE_END: &str = " · vramscope";
 const CHART: (f64, f64) = (760.0, 180.0);
 
 impl DeviceReport {
@@ -62,7 +63,11 @@ impl Report {
         let (failures, others): (Vec<_>, Vec<_>) = self.findings.iter().partition(|one| one.kind == FindingKind::Oom);
         let remark = match failures.len().saturating_sub(most) {
             0 if self.devices.iter().all(|device| device.seconds == 0.0 && device.event_count == 0) => None,
-            0 => self.findings.is_empty().then(|| "No leak and no out-of-memory error was found.".into()),
+            0 if !self.findings.is_empty() => None,
+            0 if self.devices.iter().any(|device| device.can_tell_leaks) => {
+                Some("No leak and no out-of-memory error was found.".into())
+            }
+            0 => Some("It has no out-of-memory error, and too little in it to tell whether memory leaks.".into()),
             rest => Some(format!("`--json` has {}.", count(rest, "more out-of-memory error"))),
         };
         let placed = |one: &Finding| match one.device.filter(|_| self.devices.len() > 1) {
@@ -127,6 +132,11 @@ fn chart(device: &DeviceReport) -> Markup {
     }
 }
 
+/// Whether a file that starts so was written by `page`.
+pub fn is_page(start: &str) -> bool {
+    start.starts_with(DOCTYPE.0) && start.contains(&format!("{TITLE_END}</title>"))
+}
+
 pub fn page(report: &Report) -> String {
     let (findings, remark) = report.shown(SHOWN.1);
     let changed = |one| {
@@ -153,7 +163,7 @@ pub fn page(report: &Report) -> String {
         meta charset="utf-8";
         meta name="viewport" content="width=device-width";
         meta name="color-scheme" content="light dark";
-        title { (report.name) " · vramscope" }
+        title { (report.name) (TITLE_END) }
         body style="max-width:760px;margin:24px auto;padding:0 16px" { (PreEscaped(frame(body))) }
     };
     page.into_string()

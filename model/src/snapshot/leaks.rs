@@ -24,6 +24,8 @@ const LEAST_ROUNDS: usize = 3;
 const LEAST_SPREAD: (f64, f64) = (0.1, 0.3);
 /// Over this long, a floor that rises steadily is a leak whatever the lines say, as it is in a live process.
 const LONG_SECONDS: f64 = 20.0;
+/// A floor of fewer events says nothing.
+const LEAST_EVENTS: u32 = 10 * WINDOW as u32;
 /// Judging a line takes a pass over the trace, so only those that have left most are judged.
 const MAX_LINES: usize = 64;
 
@@ -159,11 +161,30 @@ impl Trace {
         };
         let largest = by_line.values().flatten().max_by_key(|(block, ..)| block.size_bytes);
         let replaced = largest.filter(|(block, ..)| block.size_bytes >= grown / 2).filter(is_replaced);
-        let is_long = self.start_time.is_some() && self.figures(end).time >= LONG_SECONDS;
         let fullest = || by_line.iter().max_by_key(|(_, blocks)| bytes_of(*blocks)).map(|(line, _)| *line);
         let line = replaced.and_then(|(block, ..)| block.line).or_else(fullest);
-        let tells = end >= 10 * WINDOW as u32 && (by_line.is_empty() || is_long || replaced.is_some());
+        let tells = end >= LEAST_EVENTS && (by_line.is_empty() || self.is_long(end) || replaced.is_some());
         tells.then(|| self.leak(line, grown, (0, end), "steadily".into()))
+    }
+
+    fn is_long(&self, end: u32) -> bool {
+        self.start_time.is_some() && self.figures(end).time >= LONG_SECONDS
+    }
+
+    /// Whether a leak could have shown in it: some work recurs, or there is enough for the floor to tell.
+    pub fn can_tell_leaks(&self) -> bool {
+        let (end, mut round) = (self.event_count(), 0);
+        let mut rounds = FxHashMap::<_, (usize, Option<u32>)>::default();
+        for (block, step) in self.born_by(end) {
+            round += u32::from(!step.is_nested);
+            let Some(line) = block.line else { continue };
+            let (count, last) = rounds.entry((line, step.site)).or_default();
+            *count += usize::from(last.replace(round) != Some(round));
+            if *count >= LEAST_ROUNDS {
+                return true;
+            }
+        }
+        end >= LEAST_EVENTS && (rounds.is_empty() || self.is_long(end))
     }
 
     /// As they stood at that event, largest first.

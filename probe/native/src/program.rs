@@ -11,11 +11,11 @@ use vramscope_model::{
     heap::{self, Findings, Heap, Namer, graph::Node, path::Hop},
     lines::Stacks,
     map::Segment,
-    plan::Conditions,
+    plan::{Conditions, Task},
     problem::{Problem, Result},
     snapshot::{self, Snapshot},
 };
-use vramscope_probe::guest::{Gpu, Program, Quarry, Usage};
+use vramscope_probe::guest::{Gpu, Program, Quarry, Shown, Spared, Usage};
 
 use crate::libtorch::{self, Libtorch};
 
@@ -158,15 +158,15 @@ impl Program for Native {
         Ok(Conditions::default())
     }
 
-    fn search(&self, quarry: &Quarry) -> Result<Findings> {
-        Ok(heap::attribute(Heap::default(), &quarry.live, quarry.in_use_bytes, &NoObjects))
+    fn search(&self, quarry: &Quarry) -> Result<(Findings, Option<Shown>)> {
+        Ok((heap::attribute(Heap::default(), &quarry.live, quarry.in_use_bytes, &NoObjects), None))
     }
 
     fn perform_on(&self, _: &Gpu, _: StepKind) -> Result<()> {
         Ok(())
     }
 
-    fn perform(&self, _: Option<&[Gpu]>, _: StepKind, _: &[String], _: &[u64]) -> Result<()> {
+    fn perform(&self, _: &Task, _: &Quarry) -> Result<Vec<Spared>> {
         Err(Problem::refused("That takes a Python program. Only `empty-cache` works on this one."))
     }
 

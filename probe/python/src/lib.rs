@@ -1,6 +1,7 @@
 //! `vramscope._native`: the probe as a CPython extension.
 //!
-//! Every function that may wait for the engine lets go of the interpreter first, since the engine calls back into it.
+//! Every function that may wait for the engine, the driver or the dynamic loader releases the GIL first, since whoever
+//! has their lock may be waiting for it.
 
 mod program;
 mod quiet;
@@ -84,7 +85,12 @@ mod _native {
         if running().is_some() {
             return Ok(false);
         }
-        let probe = Probe::start(Box::new(PythonProgram::new(bridge)?)).map_err(raise)?;
+        let (py, program) = (bridge.py(), PythonProgram::new(bridge)?);
+        let probe = match py.detach(|| Probe::start(Box::new(program))) {
+            // Another thread has started one meanwhile.
+            Err(_) if running().is_some() => return Ok(false),
+            started => started.map_err(raise)?,
+        };
         *PROBE.lock().unwrap_or_else(PoisonError::into_inner) = Some(probe);
         Ok(true)
     }
@@ -150,13 +156,16 @@ mod _native {
     #[pyfunction]
     fn announcements() -> Vec<(f64, String)> {
         let told = running().map(|probe| std::mem::take(&mut probe.board().announcements));
-        told.into_iter().flatten().map(|(time, what)| (time, text::printable(&what))).collect()
+        told.into_iter()
+            .flatten()
+            .filter_map(|(time, what)| Some((time, text::printable(&what.announcement()?))))
+            .collect()
     }
 
     #[pyfunction]
-    fn adapters_changed(adapters: Vec<(String, Option<String>)>) {
+    fn adapters_changed(adapters: Vec<(String, Option<String>, Option<String>)>) {
         if let Some(probe) = running() {
-            let status = |(library, failure)| AdapterStatus { library, failure };
+            let status = |(library, failure, limitation)| AdapterStatus { library, failure, limitation };
             probe.board().adapters = adapters.into_iter().map(status).collect();
         }
     }
@@ -248,21 +257,40 @@ mod _native {
         result
     }
 
-    /// It keeps the interpreter, so that the program is less likely to change the counters meanwhile.
+    /// Calls a native function, unless `obstacles` has an item. No other thread can add one between the look and the call.
     #[pyfunction]
-    fn find_counters(ordinal: u32, values: Counters) -> Option<u64> {
-        vramscope_probe::guest::find_counters(ordinal, &values)
+    #[pyo3(signature = (obstacles, function, *arguments))]
+    fn call_unless<'py>(
+        obstacles: Bound<PyList>,
+        function: Bound<'py, PyAny>,
+        arguments: Bound<'py, PyTuple>,
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
+        obstacles.is_empty().then(|| function.call1(arguments)).transpose()
     }
 
     #[pyfunction]
-    fn driver_in_use() -> bool {
-        Driver::get().is_some()
+    fn find_counters(py: Python, ordinal: u32, values: Option<Counters>) -> Option<u64> {
+        py.detach(|| vramscope_probe::guest::find_counters(ordinal, values.as_ref()))
     }
 
-    /// (ordinal, bytes, buffer id) of the driver allocation at `address`.
     #[pyfunction]
-    fn allocation(address: u64) -> Option<(u32, u64, u64)> {
-        Driver::get()?.pointer(address).map(|found| (found.ordinal, found.size_bytes, found.buffer_id))
+    fn read_counters(address: u64) -> Option<Counters> {
+        vramscope_probe::guest::read_counters(address)
+    }
+
+    #[pyfunction]
+    fn driver_in_use(py: Python) -> bool {
+        py.detach(|| Driver::get().is_some())
+    }
+
+    /// (ordinal, bytes, buffer id) of the driver allocation at each address.
+    #[pyfunction]
+    fn allocations(py: Python, addresses: Vec<u64>) -> Vec<Option<(u32, u64, u64)>> {
+        py.detach(|| {
+            let driver = Driver::get();
+            let found = |address| driver?.pointer(address).map(|at| (at.ordinal, at.size_bytes, at.buffer_id));
+            addresses.into_iter().map(found).collect()
+        })
     }
 
     #[pyfunction]
@@ -272,7 +300,7 @@ mod _native {
 
     /// The host RAM that can be taken without swapping or meeting a cgroup's limit.
     #[pyfunction]
-    fn host_room() -> Option<u64> {
-        vramscope_probe::room::host_bytes(std::process::id(), 0.0)
+    fn host_room(py: Python) -> Option<u64> {
+        py.detach(|| vramscope_probe::room::host_bytes(std::process::id(), 0.0))
     }
 }

@@ -1,6 +1,6 @@
 //! The probe's way into a Python program: each method calls its namesake in `vramscope._bridge`.
 
-use std::cell::{Cell, RefCell};
+use std::{cell::Cell, mem::ManuallyDrop};
 
 use pyo3::{
     prelude::*,
@@ -9,24 +9,42 @@ use pyo3::{
 use vramscope_model::{
     action::StepKind,
     heap::Findings,
+    ledger::{Row, Unknown},
     lines::{Frame, Stacks, own_line},
     map::{BlockState, Segment},
-    plan::Conditions,
+    plan::{CHANGED, Conditions, Task},
     problem::{Problem, Result},
 };
-use vramscope_probe::guest::{Gpu, Program, Quarry, Usage, holding_interpreter};
+use vramscope_probe::guest::{Gpu, Program, Quarry, Shown, Spared, Usage, holding_interpreter, with_signals_blocked};
 
 use crate::{quiet, search};
 
+/// A signal handler may raise again and again, as a fast timer's does.
+const MAX_TRIES: usize = 5;
+
 thread_local! {
-    /// What a signal handler raised while the main thread worked for the probe.
-    static INTERRUPT: RefCell<Option<PyErr>> = const { RefCell::new(None) };
+    /// What a signal handler raised while the main thread worked for the probe. It has no destructor, since registering
+    /// one takes the dynamic loader's lock.
+    static INTERRUPT: Cell<Option<ManuallyDrop<PyErr>>> = const { Cell::new(None) };
     static IS_WORKER: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Raises it again, now that the probe is back in the program's own code.
 pub fn resume_interrupt() -> PyResult<()> {
-    INTERRUPT.take().map_or(Ok(()), Err)
+    INTERRUPT.take().map_or(Ok(()), |error| Err(ManuallyDrop::into_inner(error)))
+}
+
+/// Keeps the error for `resume_interrupt` if it is the program's own, and returns it otherwise.
+fn defer_interrupt(bridge: &Bound<PyModule>, error: PyErr) -> Option<PyErr> {
+    let py = bridge.py();
+    let verdict = bridge.call_method1("is_interrupt", (error.value(py), error.traceback(py)));
+    if !verdict.and_then(|verdict| verdict.is_truthy()).unwrap_or(true) {
+        return Some(error);
+    }
+    // Its frames are the probe's, and would keep alive what the step is letting go of.
+    error.set_traceback(py, None);
+    INTERRUPT.set(Some(ManuallyDrop::new(resume_interrupt().err().unwrap_or(error))));
+    None
 }
 
 /// These follow their namesakes in `vramscope._adapters.base`.
@@ -44,6 +62,7 @@ struct PyUsage {
     limit: Option<u64>,
     stacks: Option<usize>,
     counters_address: Option<u64>,
+    unknown: Option<String>,
 }
 
 type PyBlock<'py> = (u64, usize, Option<Bound<'py, PyList>>);
@@ -57,6 +76,7 @@ struct PyConditions {
     workspace_sizes: Vec<u64>,
     orphans: Vec<u64>,
     cache_doubts: Vec<String>,
+    lock_hazard: Option<String>,
 }
 
 pub struct PythonProgram {
@@ -67,23 +87,27 @@ impl PythonProgram {
     pub fn new(bridge: Bound<PyModule>) -> PyResult<Self> {
         // The import happens now, on the program's own thread.
         quiet::gc(bridge.py())?;
+        bridge.py().detach(search::prepare);
         Ok(Self { bridge: bridge.unbind() })
     }
 
-    fn call<T>(&self, work: impl FnOnce(&Bound<PyModule>) -> PyResult<T>) -> Result<T> {
+    /// `work` is done again if a signal handler raises inside it, so that a step is never left half done.
+    fn call<T>(&self, work: impl Fn(&Bound<PyModule>) -> PyResult<T>) -> Result<T> {
         let attached = Python::try_attach(|py| {
+            let bridge = self.bridge.bind(py);
+            let attempt =
+                |_| work(bridge).map_or_else(|error| defer_interrupt(bridge, error).map(Err), |done| Some(Ok(done)));
             let guarded = || {
-                Ok(work(self.bridge.bind(py)).map_err(|error| {
-                    let problem = match error.is_instance_of::<crate::VramscopeError>(py) {
-                        true => Problem::refused(error.value(py).to_string()),
-                        false => Problem::refused(format!("The step stopped at {error}")),
-                    };
-                    let verdict = self.bridge.call_method1(py, "is_interrupt", (error.value(py), error.traceback(py)));
-                    if verdict.and_then(|verdict| verdict.is_truthy(py)).unwrap_or(true) {
-                        INTERRUPT.set(Some(error));
+                Ok(match (0..MAX_TRIES).find_map(attempt) {
+                    Some(Ok(done)) => Ok(done),
+                    Some(Err(error)) if error.is_instance_of::<crate::VramscopeError>(py) => {
+                        Err(Problem::refused(error.value(py).to_string()))
                     }
-                    problem
-                }))
+                    Some(Err(error)) => Err(Problem::refused(format!("The step stopped at {error}"))),
+                    None => {
+                        Err(Problem::refused("The program's signal handlers kept interrupting the step. Try again."))
+                    }
+                })
             };
             holding_interpreter(|| quiet::quietly(py, guarded)).ok()
         });
@@ -92,15 +116,29 @@ impl PythonProgram {
 
     /// Like `call`, but never on the main thread, which waits meanwhile without the interpreter. Signal handlers run
     /// only there, and one must not run in the middle of a walk, or while tensors are on their way.
-    fn call_undisturbed<T: Send>(&self, work: impl FnOnce(&Bound<PyModule>) -> PyResult<T> + Send) -> Result<T> {
+    fn call_undisturbed<T: Send>(&self, work: impl Fn(&Bound<PyModule>) -> PyResult<T> + Send) -> Result<T> {
         if IS_WORKER.get() {
             return self.call(work);
         }
         std::thread::scope(|scope| {
-            let started = std::thread::Builder::new().spawn_scoped(scope, || self.call(work));
+            let started = with_signals_blocked(|| std::thread::Builder::new().spawn_scoped(scope, || self.call(work)));
             let helper = started.map_err(|error| Problem::refused(format!("No thread could be started: {error}.")))?;
             helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })
+    }
+
+    fn release(&self, task: &Task, quarry: &Quarry) -> Result<Vec<Spared>> {
+        let (releases, mut spared) = self.call_undisturbed(|bridge| {
+            let (releases, spared) = search::releases(bridge, task, quarry)?;
+            Ok((PyList::new(bridge.py(), releases)?.unbind(), spared))
+        })?;
+        let keeps_errors = task.step.step == StepKind::Drop;
+        let rebound = self.call(|bridge| bridge.call_method1("release", (&releases, keeps_errors))?.extract());
+        // The last references go here, on the main thread, also after a failure.
+        self.call(|bridge| releases.bind(bridge.py()).call_method0("clear").map(drop))?;
+        let holders: Vec<String> = rebound?;
+        spared.extend((!holders.is_empty()).then_some(Spared { holders, reason: CHANGED }));
+        Ok(spared)
     }
 }
 
@@ -122,7 +160,10 @@ pub fn line_of(frames: &Bound<PyList>, cells: &Bound<PyDict>) -> Option<String> 
 }
 
 fn usage(read: PyUsage) -> Usage {
+    // The counters alone cannot tell which free blocks could be returned.
+    let rows = read.counters_address.map_or(Row::ALL.into(), |_| vec![Row::Cached, Row::Stranded]);
     Usage {
+        unknown: read.unknown.map(|reason| Unknown { rows, reason }),
         library: read.library,
         reserved_bytes: read.reserved,
         in_use_bytes: read.in_use,
@@ -179,7 +220,7 @@ impl Program for PythonProgram {
     fn segments(&self, gpu: &Gpu, library: &str, insist: bool) -> Option<Vec<Segment>> {
         let read = self.call(|bridge| {
             let read: Option<Vec<PySegment>> =
-                bridge.call_method1("segments", (gpu.ordinal, library, insist))?.extract()?;
+                bridge.call_method1("segments", (gpu.ordinal, gpu.has_context, library, insist))?.extract()?;
             let cells = bridge.call_method0("cell_files")?.cast_into()?;
             Ok(read.map(|read| read.into_iter().map(|one| segment(library, &cells, one)).collect()))
         });
@@ -187,13 +228,13 @@ impl Program for PythonProgram {
     }
 
     fn conditions(&self, gpus: &[Gpu], thorough: bool) -> Result<Conditions> {
-        let ordinals: Vec<u32> = gpus.iter().map(|gpu| gpu.ordinal).collect();
-        let PyConditions { graphs, process_group, hidden_caches, workspace_sizes, orphans, cache_doubts } =
-            self.call(|bridge| bridge.call_method1("conditions", (ordinals, thorough))?.extract())?;
-        Ok(Conditions { graphs, process_group, hidden_caches, workspace_sizes, orphans, cache_doubts })
+        let devices: Vec<_> = gpus.iter().map(|gpu| (gpu.ordinal, gpu.has_context)).collect();
+        let PyConditions { graphs, process_group, hidden_caches, workspace_sizes, orphans, cache_doubts, lock_hazard } =
+            self.call(|bridge| bridge.call_method1("conditions", (&devices, thorough))?.extract())?;
+        Ok(Conditions { graphs, process_group, hidden_caches, workspace_sizes, orphans, cache_doubts, lock_hazard })
     }
 
-    fn search(&self, quarry: &Quarry) -> Result<Findings> {
+    fn search(&self, quarry: &Quarry) -> Result<(Findings, Option<Shown>)> {
         self.call_undisturbed(|bridge| search::findings(bridge, quarry))
     }
 
@@ -201,21 +242,20 @@ impl Program for PythonProgram {
         self.call(|bridge| bridge.call_method1("perform_on", (gpu.ordinal, gpu.has_context, wire_name(step))).map(drop))
     }
 
-    fn perform(&self, gpus: Option<&[Gpu]>, step: StepKind, holders: &[String], addresses: &[u64]) -> Result<()> {
-        let ordinals: Option<Vec<u32>> = gpus.map(|gpus| gpus.iter().map(|gpu| gpu.ordinal).collect());
-        let ordinals = ordinals.as_deref();
-        match step {
-            StepKind::Drop | StepKind::Forget | StepKind::Reset => {
-                let slots = self.call_undisturbed(|bridge| search::slots(bridge, ordinals, holders))?;
-                self.call(|bridge| bridge.call_method1("release", (slots, step == StepKind::Drop)).map(drop))?;
-            }
-            StepKind::Offload | StepKind::Compact => self.call_undisturbed(|bridge| {
-                bridge.call_method1(wire_name(step), (search::tensors(bridge, ordinals, addresses)?,)).map(drop)
+    fn perform(&self, task: &Task, quarry: &Quarry) -> Result<Vec<Spared>> {
+        let spared = match task.step.step {
+            step @ (StepKind::Offload | StepKind::Compact) => self.call_undisturbed(|bridge| {
+                let (groups, spared) = search::tensors(bridge, task, quarry)?;
+                bridge.call_method1(wire_name(step), (groups,)).map(|_| spared)
             })?,
-            StepKind::FreeOrphans => self.call(|bridge| bridge.call_method1("free_orphans", (addresses,)).map(drop))?,
-            _ => {}
-        }
-        self.call(|bridge| quiet::gc(bridge.py())?.call_method0("collect").map(drop))
+            StepKind::FreeOrphans => {
+                self.call(|bridge| bridge.call_method1("free_orphans", (&task.addresses,)).map(|_| Vec::new()))?
+            }
+            _ if task.holders.is_empty() => Vec::new(),
+            _ => self.release(task, quarry)?,
+        };
+        self.call(|bridge| quiet::gc(bridge.py())?.call_method0("collect").map(drop))?;
+        Ok(spared)
     }
 
     fn snapshot(&self) -> Result<Option<Vec<u8>>> {

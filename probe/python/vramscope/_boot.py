@@ -30,7 +30,9 @@ def boot(folder: str, follow_forks: bool = False) -> str:
 
 
 def _load(folder: str) -> None:
-    from importlib.util import module_from_spec, spec_from_file_location
+    # These are `importlib.util`'s. That module imports `threading` in some versions, which must exist only once.
+    module_from_spec = sys.modules["_frozen_importlib"].module_from_spec
+    spec_from_file_location = sys.modules["_frozen_importlib_external"].spec_from_file_location
 
     spec = spec_from_file_location("vramscope", folder + "/__init__.py", submodule_search_locations=[folder])
     if spec is None or spec.loader is None:

@@ -50,7 +50,7 @@ def _grammar() -> argparse.ArgumentParser:
     parser.add_argument("holders", nargs="*", metavar="HOLDER", help="a variable's name, or a holder's id")
     parser.add_argument("--device", help="NVML's index, a UUID or cpu (default: every GPU in use, or else cpu)")
     parser.add_argument("--dry-run", action="store_true", help="say what would be freed and lost, and touch nothing")
-    parser.add_argument("-y", "--yes", action="store_true", help="answer reset's question with yes")
+    parser.add_argument("-y", "--yes", action="store_true", help="answer the question with yes")
     parser.add_argument("--all", action="store_true", help="list every holder")
     parser.add_argument("-h", "--help", action="store_true", help="show this text")
     return parser
@@ -85,21 +85,27 @@ def _run(shell: Any, line: str) -> None:
         "holders": [name for word in options.holders for name in word.split(",") if name],
         "device": "cpu" if is_on_cpu else options.device,
     }
-    # Typing an action agrees to it. Only reset loses variables that were not named, so it asks.
-    if options.action == "reset" and not (options.yes or options.dry_run):
+    # Typing an action agrees to it. Only one that takes something which was not typed asks.
+    if options.action in ("reset", "drop", "offload") and not (options.yes or options.dry_run):
         plan = json.loads(question := act(dry_run=True))
-        if plan["losses"]:
+        if not all(_was_typed(loss["id"], request["holders"]) for loss in plan["losses"]):
             display(shell, _native.show_action(question))
-            _confirm()
+            _confirm(options.action)
         request["plan"] = plan["id"]
     display(shell, _native.show_action(act(dry_run=options.dry_run)))
 
 
-def _confirm() -> None:
+def _was_typed(holder_id: str, typed: list[str]) -> bool:
+    kind, _, name = holder_id.partition(":")
+    shown = {"out": f"Out[{name}]", "cache": f"{name}() cache", "traceback": "last traceback"}.get(kind, name)
+    return holder_id in typed or shown in typed
+
+
+def _confirm(action: str) -> None:
     try:
         answer = input("Go ahead? [y/N] ")
     except (EOFError, NotImplementedError):
-        raise _native.VramscopeError("`reset` asks first, and nobody can be asked. Add --yes to agree.") from None
+        raise _native.VramscopeError(f"`{action}` asks first, and nobody can be asked. Add --yes to agree.") from None
     if answer.strip().lower() not in ("y", "yes"):
         raise _native.VramscopeError("Nothing was touched.")
 

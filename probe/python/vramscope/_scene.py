@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import _thread
+import builtins
 import collections
 import functools
 import opcode
 import os
 import sys
-import threading
 import types
 from typing import Any
 
 from . import _adapters, _shell, _signals
 from ._native import VramscopeError
+from ._where import main_thread_id
 
 # For how long a search may hold the interpreter. It covers tens of millions of objects.
 _DEFAULT_SECONDS = 10.0
@@ -20,6 +22,7 @@ _DEFAULT_SECONDS = 10.0
 # A holder's id, kind and name.
 Identity = tuple[str, str, str]
 _TRACEBACK = ("traceback", "traceback", "last traceback")
+_EARLIER_OUTPUT = ("out:_", "output", "_ (an earlier output)")
 LAST_ERROR = ("last_exc", "last_type", "last_value", "last_traceback")
 UNDERSCORES = ("_", "__", "___")
 
@@ -31,14 +34,47 @@ TYPES = types.SimpleNamespace(
     traceback=types.TracebackType,
     member=types.MemberDescriptorType,
     cache=type(functools.cache(id)),
-    local=threading.local,
+    local=_thread._local,
     deque=collections.deque,
+    mappings=[dict, collections.OrderedDict, collections.defaultdict],
+    weak_mapping=None,
+    wrappers=[types.CellType, staticmethod, classmethod, property],
     generators=[
         (types.GeneratorType, "gi_frame"),
         (types.CoroutineType, "cr_frame"),
         (types.AsyncGeneratorType, "ag_frame"),
     ],
 )
+# From these versions on, the low bit of the argument is a flag.
+_FLAG_SINCE = {"LOAD_GLOBAL": (3, 11), "LOAD_ATTR": (3, 12)}
+_OPCODES = types.SimpleNamespace(
+    loads=[
+        (opcode.opmap[name], int(sys.version_info >= _FLAG_SINCE.get(name, (4,))), is_attribute)
+        for name, is_attribute in [
+            ("LOAD_NAME", False),
+            ("LOAD_GLOBAL", False),
+            ("LOAD_ATTR", True),
+            ("LOAD_METHOD", True),
+        ]
+        if opcode.opmap.get(name, 256) < 256
+    ],
+    store_item=opcode.opmap["STORE_SUBSCR"],
+    extended_argument=opcode.EXTENDED_ARG,
+)
+
+# Besides the standard library: modules that keep a thread in most programs, and use no tensor that is on a GPU.
+_BYSTANDERS = [
+    *("IPython", "ipykernel", "jupyter_client", "tornado", "traitlets", "zmq", "anyio", "prompt_toolkit"),
+    *("debugpy", "pydevd", "_pydevd_bundle", "_pydev_bundle", "tqdm", "rich", "vramscope"),
+    *("wandb", "sentry_sdk", "tensorboard", "tensorboardX"),
+    *("torch.utils.data._utils.pin_memory", "torch._inductor.compile_worker"),
+]
+
+FIGURES = "global:matplotlib._pylab_helpers.Gcf.figs"
+_LIBRARY_LOSSES = {
+    FIGURES: "the open figures that hold memory, as by plt.close()",
+    "global:weakref.finalize._registry": "the weakref.finalize callbacks that hold memory, which then never run",
+}
 
 
 class Scene:
@@ -56,11 +92,19 @@ class Scene:
         self.torch = _adapters.searchable_torch()
         self.ndarray = getattr(_adapters.base.imported("numpy"), "ndarray", None)
         self.array_types = _adapters.array_types()
-        self.types = TYPES
+        weak_mapping = getattr(sys.modules.get("weakref"), "WeakKeyDictionary", None)
+        self.types = types.SimpleNamespace(**vars(TYPES) | {"weak_mapping": weak_mapping})
+        self.opcodes = _OPCODES
+        self.standard_modules = set(sys.stdlib_module_names)
+        self.bystanders = _BYSTANDERS
+        self.library_losses = _LIBRARY_LOSSES
         # Before 3.11, a frame may point at the prefix of the instruction that it runs.
         self.stores = [opcode.opmap[name] for name in ("STORE_ATTR", "DELETE_ATTR", "EXTENDED_ARG")]
         self.seconds = _seconds()
         self.claim(vars(sys), dict.fromkeys(LAST_ERROR, _TRACEBACK))
+        # The plain interpreter keeps its last result there.
+        if "ps1" in vars(sys):
+            self.claim(vars(builtins), {"_": _EARLIER_OUTPUT})
         self.add_threads()
         if shell:
             self.add_shell(shell)
@@ -73,13 +117,11 @@ class Scene:
         self.namespaces.append((namespace, owner, (f"{kind}:{prefix}", kind, prefix)))
 
     def add_threads(self) -> None:
-        active: dict[int, threading.Thread] = vars(threading)["_active"]
+        active: dict[int, object] = getattr(sys.modules.get("threading"), "_active", {})
         for ident, thread in list(active.items()):
             name = object.__getattribute__(thread, "_name")
-            is_main = thread is threading.main_thread()
-            self.threads[ident] = (
-                ("thread:main", "thread", "main thread") if is_main else (f"thread:{name}", "thread", f"thread {name}")
-            )
+            self.threads[ident] = (f"thread:{name}", "thread", f"thread {name}")
+        self.threads[main_thread_id()] = ("thread:main", "thread", "main thread")
         self.add_namespace(active, None, "thread ", "thread")
         self.claim(active, self.threads)
 
@@ -107,7 +149,7 @@ class Scene:
         self.add_namespace(outputs, None, "Out.")
         self.claim(outputs, shown)
         # The display hook's values outlive `Out` when the cache is off or was flushed.
-        last = ("out:_", "output", "_ (an earlier output)")
+        last = _EARLIER_OUTPUT
         by_value = {id(hook.get(name)): last for name in UNDERSCORES}
         by_value |= {id(outputs.get(number)): identity for number, identity in shown.items()}
         numbered = {name: _output(name[1:]) for name in list(hidden) if name[:1] == "_" and name[1:].isdigit()}

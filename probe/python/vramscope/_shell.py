@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-import threading
 import time
+from _thread import allocate_lock, get_ident
 from typing import Any
 
 from . import _failures, _magic, _native, _waking
@@ -49,7 +49,7 @@ class _Follower:
             # Under "Run All" the event loop may never get a turn between two cells.
             self.between_cells()
             _native.cell_started()
-        self.cells.setdefault(threading.get_ident(), []).append((info, time.time()))
+        self.cells.setdefault(get_ident(), []).append((info, time.time()))
         self.publish()
         # Whoever parks writes the note, and then asks whether a cell runs. So one of the two sees the other.
         self.waker.wake()
@@ -61,7 +61,7 @@ class _Follower:
         self.publish()
 
     def post_run_cell(self, result: Any) -> None:
-        stack = self.cells.get(threading.get_ident(), [])
+        stack = self.cells.get(get_ident(), [])
         # An empty cell ends without having begun. One that IPython itself failed to run ends under another `info`.
         if not stack or (result is not None and not result.info.raw_cell.strip()):
             return
@@ -69,7 +69,7 @@ class _Follower:
         start = stack[depth][1]
         del stack[depth:]
         if not stack:
-            del self.cells[threading.get_ident()]
+            del self.cells[get_ident()]
             if result is not None:
                 self.end(result, start)
         self.publish()
@@ -100,7 +100,7 @@ class _Follower:
 
 _follower: _Follower | None = None
 _is_forked = False
-_noticing = threading.Lock()
+_noticing = allocate_lock()
 
 
 def current() -> Any:
@@ -128,4 +128,4 @@ def wake() -> None:
 def forget() -> None:
     """A forked child has a copy of the shell, which runs no cells there."""
     global _follower, _is_forked, _noticing
-    _is_forked, _follower, _noticing = _is_forked or _follower is not None, None, threading.Lock()
+    _is_forked, _follower, _noticing = _is_forked or _follower is not None, None, allocate_lock()

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import signal
-import sys
+import _signal  # type: ignore[import-not-found]
 from types import FunctionType, MethodType, TracebackType
 
 
 def handlers() -> dict[str, object]:
     """The handlers that are callable, by their signal's name."""
-    names = {int(known): known.name for known in signal.Signals}
+    names = {number: name for name, number in reversed(vars(_signal).items()) if name[:3] == "SIG" and name[3] != "_"}
+    names |= {_signal.SIGABRT: "SIGABRT", _signal.SIGCHLD: "SIGCHLD"}
     # `signal.getsignal` looks the handler up in an enum, which calls its `__hash__`, `__eq__` and `__repr__`.
-    found = {number: sys.modules["_signal"].getsignal(number) for number in range(1, signal.NSIG)}
+    found = {number: _signal.getsignal(number) for number in range(1, _signal.NSIG)}
     return {names.get(number, str(number)): handler for number, handler in found.items() if callable(handler)}
 
 

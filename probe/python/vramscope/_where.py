@@ -1,14 +1,22 @@
-"""Where the probe's code finds itself. Neither question imports anything."""
+"""Where the probe's code finds itself. No question imports anything."""
 
 from __future__ import annotations
 
 import sys
-import threading
+from _thread import get_ident
 from typing import Any
+
+# For a program that has not imported `threading`, and so most likely has one thread.
+_first_thread_id = get_ident()
+
+
+def main_thread_id() -> int:
+    main = getattr(sys.modules.get("threading"), "_main_thread", None)
+    return _first_thread_id if main is None else int(main.ident)
 
 
 def on_main_thread() -> bool:
-    return threading.get_ident() == threading.main_thread().ident
+    return get_ident() == main_thread_id()
 
 
 def ipython() -> Any:

@@ -3,15 +3,15 @@
 //! Its lock is held only to copy small things in and out.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeSet, VecDeque},
     time::{Duration, Instant},
 };
 
 use vramscope_model::{
     Time,
-    action::{Action, ActionKind, ActionRequest, ActionState, Asked, Waiting},
+    action::{Action, ActionKind, ActionRequest, ActionState, Asked, Step, Waiting},
     cell::Meter,
-    event::{Happening, NOTHING_LOST},
+    event::Happening,
     finding::Finding,
     host::ProcessId,
     lines::Stacks,
@@ -19,7 +19,7 @@ use vramscope_model::{
     wire::{AdapterStatus, PROTOCOL, Status},
 };
 
-use super::{failure::Failures, rest::Rest};
+use super::{failure::Failures, program::Shown, rest::Rest};
 
 /// A leak that no watcher has confirmed for this long is taken to be over.
 const LEAK_LIFE: Duration = Duration::from_secs(5);
@@ -32,6 +32,10 @@ const MAX_UNFINISHED: usize = 16;
 const MAX_ANNOUNCEMENTS: usize = 8;
 /// An action that has not started after this long is shown as waiting.
 const PROMPT: Duration = Duration::from_secs(1);
+/// A dry run remembers its arrays by weak references, and NumPy refuses to resize an array that has one.
+const PLAN_LIFETIME: Duration = Duration::from_secs(3600);
+/// A watcher that follows an action asks about it far more often than this.
+const FOLLOWER_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// When the main thread lends itself to the probe.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -43,11 +47,14 @@ pub enum SafePoints {
 }
 
 /// What a question listed. The action that follows touches nothing else.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Agreement {
-    /// Each listed holder's id, with the fingerprint of what it was bound to.
-    pub listed: BTreeMap<String, u64>,
-    pub cells_started: u64,
+    /// The ids of its losses.
+    pub listed: BTreeSet<String>,
+    /// The objects that those holders had.
+    pub shown: Option<Shown>,
+    pub steps: Vec<Step>,
+    pub predicted_bytes: u64,
 }
 
 #[derive(Clone)]
@@ -59,6 +66,15 @@ pub struct Entry {
     pub queued: bool,
     opened: Instant,
     asked: Option<Asked>,
+    /// When a watcher was last told that it is not over.
+    followed: Option<Instant>,
+}
+
+impl Entry {
+    fn end_untouched(&mut self, state: ActionState, error: Option<Problem>) {
+        (self.action.state, self.action.error, self.agreement) = (state, error, None);
+        self.action.losses.clear();
+    }
 }
 
 #[derive(Default)]
@@ -77,7 +93,7 @@ pub struct Board {
     pub(super) leaks: Option<(Instant, Vec<Finding>)>,
     pub(super) rest: Rest,
     /// For the owner, oldest first.
-    pub announcements: VecDeque<(Time, String)>,
+    pub announcements: VecDeque<(Time, Happening)>,
     events: VecDeque<(Time, Happening)>,
     event_count: u64,
     entries: VecDeque<Entry>,
@@ -86,10 +102,10 @@ pub struct Board {
 
 impl Board {
     pub(super) fn announce(&mut self, what: &Happening) {
-        self.announcements.extend(what.announcement().map(|text| (crate::now(), text)));
+        self.announcements.extend(what.announcement().map(|_| (crate::now(), what.clone())));
         if self.announcements.len() > MAX_ANNOUNCEMENTS {
             // A nightly `empty-cache` must not push out the news that variables are gone.
-            let harmless = self.announcements.iter().position(|(_, text)| text.ends_with(NOTHING_LOST));
+            let harmless = self.announcements.iter().position(|(_, what)| what.is_harmless());
             self.announcements.remove(harmless.unwrap_or(0));
         }
     }
@@ -179,7 +195,8 @@ impl Board {
         let id = self.action_count.to_string();
         let ActionRequest { action, dry_run, .. } = request;
         let action = Action { id: id.clone(), process: self.process, action, dry_run, ..Action::default() };
-        self.entries.push_back(Entry { action, request, agreement, queued: false, opened: Instant::now(), asked });
+        let opened = Instant::now();
+        self.entries.push_back(Entry { action, request, agreement, queued: false, opened, asked, followed: None });
         Ok(id)
     }
 
@@ -195,13 +212,46 @@ impl Board {
         Ok(Action { waiting_for: self.waiting_for(&entry), ..entry.action })
     }
 
+    /// The report for a watcher.
+    pub(super) fn follow(&mut self, id: &str) -> Result<Action> {
+        let entry = self.entry(id)?;
+        entry.followed = (!entry.action.state.is_over()).then(Instant::now);
+        self.action(id)
+    }
+
+    /// Whether a watcher is following an action, and has not heard how it ended.
+    pub(super) fn owes_report(&self) -> bool {
+        let followed = self.entries.iter().filter(|entry| !entry.action.dry_run).filter_map(|entry| entry.followed);
+        followed.max().is_some_and(|last| last.elapsed() < FOLLOWER_TIMEOUT)
+    }
+
     pub(super) fn cancel(&mut self, id: &str) -> Result<Action> {
-        let action = &mut self.entry(id)?.action;
-        match action.state {
-            ActionState::Waiting | ActionState::Cancelled => action.state = ActionState::Cancelled,
+        let entry = self.entry(id)?;
+        match entry.action.state {
+            ActionState::Waiting | ActionState::Cancelled => entry.end_untouched(ActionState::Cancelled, None),
             _ => return Err(Problem::refused("That action has started, so it is too late to cancel it.")),
         }
-        Ok(action.clone())
+        self.follow(id)
+    }
+
+    /// Fails an action, unless it has started or been cancelled meanwhile.
+    pub(super) fn refuse(&mut self, id: &str, problem: Problem) {
+        if let Some(entry) = self.entry(id).ok().filter(|entry| entry.action.state == ActionState::Waiting) {
+            entry.end_untouched(ActionState::Failed, Some(problem));
+        }
+    }
+
+    pub(super) fn refuse_waiting(&mut self, problem: &Problem) {
+        for entry in self.entries.iter_mut().filter(|entry| entry.action.state == ActionState::Waiting) {
+            entry.end_untouched(ActionState::Failed, Some(problem.clone()));
+        }
+    }
+
+    /// True if any has expired.
+    pub(super) fn expire_plans(&mut self) -> bool {
+        let old = self.entries.iter_mut().filter(|entry| entry.action.state.is_over());
+        let old = old.filter(|entry| entry.opened.elapsed() >= PLAN_LIFETIME);
+        old.filter_map(|entry| entry.agreement.take_if(|agreement| agreement.shown.is_some())).count() > 0
     }
 
     /// Marks a waiting action as running. From here on it cannot be cancelled.
@@ -219,12 +269,12 @@ impl Board {
     pub(super) fn finish(&mut self, mut done: Entry, outcome: Result<()>) {
         done.action.state = if outcome.is_ok() { ActionState::Done } else { ActionState::Failed };
         done.action.error = outcome.err();
-        if !done.action.dry_run && done.action.steps.iter().any(|step| step.freed_bytes.is_some()) {
-            let Action { action, freed_bytes, .. } = done.action;
-            self.note(Happening::Action { action, freed_bytes, asked: done.asked.clone() });
+        done.action.skipped = done.action.why_nothing_was_done();
+        if !done.action.dry_run && done.action.measured_by.is_some() {
+            self.note(Happening::of_action(&done.action, done.asked.clone()));
         }
         if let Ok(entry) = self.entry(&done.action.id) {
-            *entry = done;
+            *entry = Entry { followed: entry.followed, ..done };
         }
     }
 
@@ -235,9 +285,7 @@ impl Board {
 
     /// Turns the probe off, and fails what was waiting on it.
     pub(super) fn fail(&mut self, why: String) {
-        for entry in self.entries.iter_mut().filter(|entry| !entry.action.state.is_over()) {
-            (entry.action.state, entry.action.error) = (ActionState::Failed, Some(Problem::refused(&why)));
-        }
+        self.refuse_waiting(&Problem::refused(&why));
         self.failure = Some(why);
     }
 }

@@ -8,23 +8,22 @@ mod budget;
 mod cells;
 mod counters;
 mod course;
+mod descriptors;
 mod driver;
 mod engine;
 mod evidence;
 mod failure;
-mod fork;
 mod program;
 mod reader;
 mod rest;
 mod scan;
+mod signals;
 mod socket;
 mod worker;
 
 use std::{
     cell::Cell,
     fs::File,
-    mem::MaybeUninit,
-    os::fd::OwnedFd,
     panic::{AssertUnwindSafe, catch_unwind},
     path::PathBuf,
     sync::{
@@ -38,12 +37,12 @@ use std::{
 
 pub use board::{Board, SafePoints};
 pub use budget::holding_interpreter;
-pub use counters::{Counters, find_counters};
+pub use counters::{Counters, find_counters, read_counters};
 pub use driver::Driver;
 use engine::Engine;
 pub use failure::Explanation;
-pub use program::{Gpu, Program, Quarry, Usage};
-use rustix::event::{EventfdFlags, eventfd};
+pub use program::{Gpu, Program, Quarry, Shown, Spared, Usage};
+pub use signals::with_signals_blocked;
 use vramscope_model::{
     action::{Action, ActionRequest},
     holder::Holders,
@@ -53,12 +52,14 @@ use vramscope_model::{
     problem::{Problem, Result},
     wire::Status,
 };
-use worker::Job;
+use worker::{Caller, Job};
 
 /// One for each watcher, and then some for actions.
-const MAX_JOBS: usize = fork::MAX_SOCKETS + 16;
+const MAX_JOBS: usize = descriptors::MAX_SOCKETS + 16;
 /// How long exit waits for the worker. Past that it is stuck in the driver, where it can do no harm.
 const EXIT_PATIENCE: Duration = Duration::from_secs(2);
+/// How long exit waits for a watcher to fetch the report of an action that it is following.
+const REPORT_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Probe {
     program: Box<dyn Program>,
@@ -69,12 +70,11 @@ pub struct Probe {
     board: Mutex<Board>,
     engine: Mutex<Engine>,
     jobs: SyncSender<Job>,
-    /// Wakes the socket thread.
-    bell: OwnedFd,
+    /// Held while the socket's file is made again or removed.
+    listening: Mutex<()>,
     has_queued: AtomicBool,
     stopping: AtomicBool,
-    abandoned: AtomicBool,
-    threads: Mutex<Vec<JoinHandle<()>>>,
+    worker: Mutex<Option<JoinHandle<()>>>,
 }
 
 thread_local! {
@@ -89,8 +89,6 @@ impl Probe {
         let pid = std::process::id();
         let process = crate::identify(pid).ok_or_else(|| Problem::refused("The probe needs /proc. Mount it."))?;
         let path = crate::rundir::path().join(format!("{process}.sock"));
-        let listener = socket::listen(&path)?;
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(|error| failed(error.into()))?;
         let ((jobs, inbox), (outbox, answers)) = (mpsc::sync_channel(MAX_JOBS), mpsc::channel());
         let probe: &'static Self = Box::leak(Box::new(Self {
             program,
@@ -100,35 +98,20 @@ impl Probe {
             board: Mutex::default(),
             engine: Mutex::default(),
             jobs,
-            bell,
+            listening: Mutex::default(),
             has_queued: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
-            abandoned: AtomicBool::new(false),
-            threads: Mutex::default(),
+            worker: Mutex::default(),
         }));
         probe.board().process = process;
         let mut channels = Some((inbox, outbox));
         let mut life = move || channels.take().into_iter().for_each(|(inbox, outbox)| probe.work(&inbox, &outbox));
-        (probe.spawn("vramscope-sock", move || socket::serve(probe, listener, &answers)))
-            .and_then(|()| probe.spawn("vramscope-work", move || probe.program.host_worker(&mut life)))
-            .map_err(failed)
-            .inspect_err(|_| probe.stop())?;
+        let (started, listens) = mpsc::channel();
+        spawn("vramscope-sock", move || socket::serve(probe, &started, &answers)).map_err(failed)?;
+        listens.recv().map_err(|error| failed(std::io::Error::other(error)))??;
+        let worker = spawn("vramscope-work", move || probe.program.host_worker(&mut life));
+        *lock(&probe.worker) = Some(worker.map_err(failed).inspect_err(|_| probe.stop())?);
         Ok(probe)
-    }
-
-    /// Starts a thread with every signal blocked, so that each still interrupts the thread that it did before.
-    fn spawn(&self, name: &str, body: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
-        let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-        // SAFETY: the first call fills `all`, the second fills `before`, and the last restores this thread's mask.
-        let spawned = unsafe {
-            libc::sigfillset(all.as_mut_ptr());
-            libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-            let spawned = thread::Builder::new().name(name.into()).spawn(body);
-            libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());
-            spawned
-        };
-        lock(&self.threads).push(spawned?);
-        Ok(())
     }
 
     /// False in a forked child, which has this memory but none of the threads.
@@ -154,40 +137,35 @@ impl Probe {
         }
     }
 
+    fn expire_plans(&self) {
+        if self.board().expire_plans() {
+            let _ = self.submit(Job::Tidy);
+        }
+    }
+
     pub fn board(&self) -> MutexGuard<'_, Board> {
         lock(&self.board)
     }
 
-    /// Stops the threads and waits for them. A thread that entered Python during its shutdown would abort the program.
+    /// Stops the worker and waits for it, since it would abort the program if it entered Python during its shutdown.
+    /// The socket thread enters nothing, and ends with the process.
     pub fn stop(&self) {
+        self.board().refuse_waiting(&Problem::refused("The program ended before this could run. Nothing was touched."));
+        wait_for(REPORT_TIMEOUT, || !self.board().owes_report());
+        let listening = lock(&self.listening);
         self.stopping.store(true, SeqCst);
-        let _ = self.jobs.try_send(Job::Stop);
-        self.ring();
-        let deadline = Instant::now() + EXIT_PATIENCE;
-        for handle in std::mem::take(&mut *lock(&self.threads)) {
-            while !handle.is_finished() && Instant::now() < deadline {
-                thread::sleep(Duration::from_micros(200));
-            }
-            if handle.is_finished() {
-                let _ = handle.join();
-            }
-        }
         let _ = std::fs::remove_file(&self.path);
+        drop(listening);
+        let _ = self.jobs.try_send(Job::Stop);
+        if let Some(worker) = lock(&self.worker).take()
+            && wait_for(EXIT_PATIENCE, || worker.is_finished())
+        {
+            let _ = worker.join();
+        }
     }
 
     fn is_stopping(&self) -> bool {
         self.stopping.load(SeqCst)
-    }
-
-    fn abandon(&self) {
-        self.abandoned.store(true, SeqCst);
-        let _ = std::fs::remove_file(&self.path);
-    }
-
-    fn ring(&self) {
-        if !self.abandoned.load(SeqCst) {
-            let _ = rustix::io::write(&self.bell, &1_u64.to_ne_bytes());
-        }
     }
 
     fn submit(&self, job: Job) -> Result<()> {
@@ -247,7 +225,7 @@ impl Probe {
         if !IN_ENGINE.get() && self.has_queued.swap(false, SeqCst) {
             let next = || self.board().next_queued();
             while let Some(id) = next() {
-                self.run(&id, true);
+                self.run(&id, Caller::Watcher, true);
             }
         }
     }
@@ -255,12 +233,13 @@ impl Probe {
     /// Does an action that the program asks of itself.
     pub fn act(&self, request: ActionRequest, on_main_thread: bool) -> Result<Action> {
         let id = self.board().open(request, None)?;
-        self.run(&id, on_main_thread);
+        self.run(&id, Caller::Program, on_main_thread);
         self.board().action(&id)
     }
 
+    /// Searches for the program itself.
     pub fn holders(&self, device: Option<DeviceRef>, on_main_thread: bool) -> Result<Holders> {
-        let setting = self.setting(on_main_thread || self.has_safe_points());
+        let setting = self.setting(Caller::Program, on_main_thread || self.has_safe_points());
         self.with_engine(|engine, program| engine.holders(program, device, setting))
     }
 
@@ -280,6 +259,19 @@ impl Probe {
     pub fn ledgers(&self) -> Result<Vec<Ledger>> {
         self.with_engine(|engine, program| Ok(engine.ledgers(program)))
     }
+}
+
+fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> std::io::Result<JoinHandle<()>> {
+    with_signals_blocked(|| thread::Builder::new().name(name.into()).spawn(body))
+}
+
+/// False if the time ran out.
+fn wait_for(timeout: Duration, is_met: impl Fn() -> bool) -> bool {
+    let deadline = Instant::now() + timeout;
+    while !is_met() && Instant::now() < deadline {
+        thread::sleep(Duration::from_micros(200));
+    }
+    is_met()
 }
 
 /// A poisoned lock is no reason to take the program down.

@@ -1,11 +1,14 @@
 //! What the probe needs from the program around it: its libraries, its objects and its main thread.
 
+use std::{any::Any, sync::Arc};
+
 use vramscope_model::{
     action::StepKind,
-    heap::{Findings, LiveBlock},
+    heap::{Findings, LiveBlock, Roots},
+    ledger::Unknown,
     lines::Stacks,
     map::Segment,
-    plan::Conditions,
+    plan::{Conditions, Task},
     problem::Result,
 };
 
@@ -41,14 +44,33 @@ pub struct Usage {
     pub stacks: Option<Stacks>,
     /// Where `counters` can read these figures again, without the library's help.
     pub counters_address: Option<u64>,
+    /// The rows that the library cannot tell now.
+    pub unknown: Option<Unknown>,
 }
 
+/// The program's own record of the objects that a question showed. It keeps none of them alive.
+pub type Shown = Arc<dyn Any + Send + Sync>;
+
 /// What a search looks for.
-pub struct Quarry {
+#[derive(Default)]
+pub struct Quarry<'a> {
     /// CUDA's numbers for the devices. `None` is the `cpu` device.
     pub ordinals: Option<Vec<u32>>,
     pub live: Vec<LiveBlock>,
     pub in_use_bytes: u64,
+    /// The main thread is in the middle of code that did not ask for this, and goes on with it afterwards.
+    pub interrupts_main_thread: bool,
+    /// What an earlier question showed. Holders that have anything else are marked as changed.
+    pub shown: Option<Shown>,
+    /// Chooses the holders whose objects are to be remembered.
+    pub remember: Option<&'a (dyn Fn(&Findings) -> Roots + Sync)>,
+}
+
+/// What a step left alone, since the program changed between the plan and the step.
+pub struct Spared {
+    /// The ids of the holders of which nothing was taken. It is empty where only a part was spared.
+    pub holders: Vec<String>,
+    pub reason: &'static str,
 }
 
 /// Methods that take a `Gpu` are called with that device bound, if it has a context.
@@ -64,12 +86,11 @@ pub trait Program: Send + Sync {
     }
     /// Unless `thorough`, only what is known without a look at the heap.
     fn conditions(&self, gpus: &[Gpu], thorough: bool) -> Result<Conditions>;
-    fn search(&self, quarry: &Quarry) -> Result<Findings>;
+    fn search(&self, quarry: &Quarry) -> Result<(Findings, Option<Shown>)>;
     /// Does the part of a step that concerns one device.
     fn perform_on(&self, gpu: &Gpu, step: StepKind) -> Result<()>;
     /// Does a step that concerns objects, then collects garbage. It is called on the main thread.
-    /// No `gpus` is the `cpu` device.
-    fn perform(&self, gpus: Option<&[Gpu]>, step: StepKind, holders: &[String], addresses: &[u64]) -> Result<()>;
+    fn perform(&self, task: &Task, quarry: &Quarry) -> Result<Vec<Spared>>;
     /// PyTorch's own snapshot, pickled. `None` where PyTorch has nothing on a GPU, or keeps no snapshots.
     fn snapshot(&self) -> Result<Option<Vec<u8>>>;
     fn record_stacks(&self, enabled: bool) -> Result<()>;

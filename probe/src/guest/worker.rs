@@ -29,7 +29,16 @@ pub enum Job {
     Answer(u64, Request),
     Act(String),
     Count,
+    /// Only enters the program, which lets go of what expired plans remembered of it.
+    Tidy,
     Stop,
+}
+
+/// Who asks for a search or an action.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Caller {
+    Program,
+    Watcher,
 }
 
 impl Probe {
@@ -57,6 +66,7 @@ impl Probe {
             }
             match job {
                 Job::Stop => return,
+                Job::Tidy => self.program.notice_shell(),
                 Job::Act(id) => self.dispatch(&id),
                 Job::Count => {
                     let _ = self.with_engine(|engine, program| {
@@ -64,10 +74,7 @@ impl Probe {
                         Ok(())
                     });
                 }
-                Job::Answer(watcher, request) => {
-                    let _ = outbox.send((watcher, socket::encode(self.answer(request))));
-                    self.ring();
-                }
+                Job::Answer(watcher, request) => _ = outbox.send((watcher, socket::encode(self.answer(request)))),
             }
         }
     }
@@ -78,7 +85,7 @@ impl Probe {
     }
 
     fn answer(&self, request: Request) -> Result<Reply> {
-        let idle = self.setting(true).is_idle_kernel;
+        let idle = self.setting(Caller::Watcher, true).is_idle_kernel;
         let effort = if idle { Effort::Idle } else { Effort::Routine };
         match request {
             Request::Read { totals, is_first, leaks } => self.with_engine(|engine, program| {
@@ -109,7 +116,10 @@ impl Probe {
                     Err(Problem::refused("It has no GPU memory in PyTorch's own allocator. Use `vramscope record`."))
                 }
             }),
-            Request::Holders { device } => self.holders(device, false).map(Reply::Holders),
+            Request::Holders { device } => {
+                let setting = self.setting(Caller::Watcher, self.has_safe_points());
+                self.with_engine(|engine, program| engine.holders(program, device, setting)).map(Reply::Holders)
+            }
             Request::Stacks { enabled } => self.with_engine(|engine, program| {
                 program.record_stacks(enabled)?;
                 engine.reader.recount(program);
@@ -122,13 +132,13 @@ impl Probe {
     }
 
     /// The circumstances now. `on_main_thread` says whether the main thread is, or will be, the one that acts.
-    pub(super) fn setting(&self, on_main_thread: bool) -> Setting {
+    pub(super) fn setting(&self, caller: Caller, on_main_thread: bool) -> Setting {
         let board = self.board();
         Setting {
             on_main_thread,
             beside_cell: board.cell_running && !on_main_thread,
             is_idle_kernel: board.safe_points == SafePoints::BetweenCells && !board.cell_running,
-            cells_started: board.cells_started,
+            interrupts_main_thread: caller == Caller::Watcher && board.safe_points != SafePoints::BetweenCells,
         }
     }
 
@@ -140,32 +150,31 @@ impl Probe {
     fn dispatch(&self, id: &str) {
         let Ok(mut entry) = self.board().entry(id).cloned() else { return };
         if !self.board().must_queue(&entry.request) {
-            return self.run(id, entry.request.dry_run && self.has_safe_points());
+            return self.run(id, Caller::Watcher, entry.request.dry_run && self.has_safe_points());
         }
         // One that may wait long is checked and sized now, which also fixes the list of what it may touch.
-        let setting = self.setting(true);
+        let setting = self.setting(Caller::Watcher, true);
         if !setting.is_idle_kernel && entry.action.state == ActionState::Waiting {
             let planned = self.with_engine(|engine, program| {
                 engine.plan(program, &entry.request, entry.agreement.as_ref(), setting, &mut entry.action)
             });
             match planned {
                 Ok((_, agreement)) => entry.agreement = Some(agreement),
-                Err(problem) => return self.board().finish(entry, Err(problem)),
+                Err(problem) => return self.board().refuse(id, problem),
             }
         }
         if let Ok(waiting) = self.board().entry(id)
             && waiting.action.state == ActionState::Waiting
         {
-            entry.queued = true;
-            *waiting = entry;
+            (waiting.action, waiting.agreement, waiting.queued) = (entry.action, entry.agreement, true);
         }
         self.has_queued.store(true, SeqCst);
         self.program.wake();
     }
 
-    pub(super) fn run(&self, id: &str, on_main_thread: bool) {
+    pub(super) fn run(&self, id: &str, caller: Caller, on_main_thread: bool) {
         let Some(mut entry) = self.board().start(id) else { return };
-        let (setting, is_deed) = (self.setting(on_main_thread), !entry.request.dry_run);
+        let (setting, is_deed) = (self.setting(caller, on_main_thread), !entry.request.dry_run);
         let outcome = self.with_engine(|engine, program| {
             if is_deed {
                 self.count(engine, program);
@@ -173,7 +182,7 @@ impl Probe {
             }
             let (planned, agreement) =
                 engine.plan(program, &entry.request, entry.agreement.as_ref(), setting, &mut entry.action)?;
-            entry.agreement = Some(agreement);
+            entry.agreement = entry.request.dry_run.then_some(agreement);
             match entry.request.dry_run {
                 true => Ok(()),
                 false => engine.execute(program, &entry.request, planned, setting, &mut entry.action),

@@ -43,6 +43,8 @@ pub fn kill(target: &Target, request: &ActionRequest, plan: Option<Action>) -> R
         victims = listed.into_iter().filter(|victim| is_alive(*victim)).collect();
     }
 
+    victims.iter().try_for_each(|victim| super::refuse_service(victim.pid))?;
+
     let device = resolve(request.device.clone(), &target.devices)?;
     let mut nvml = Sampler::open().ok();
     let mut held = |victims: &[ProcessId]| held_bytes(nvml.as_mut()?, victims, device.as_ref());

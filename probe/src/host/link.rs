@@ -2,6 +2,7 @@
 
 use std::{
     io::{self, ErrorKind, Read},
+    net::Shutdown,
     os::{fd::AsFd, unix::net::UnixStream},
     path::Path,
     time::Instant,
@@ -84,7 +85,11 @@ impl Link {
             match self.try_receive(MAX_REPLY_BYTES)? {
                 Some(reply) => return Ok(reply),
                 None if wait([&*self], PollFlags::IN, deadline) => {}
-                None => return Err(ErrorKind::TimedOut.into()),
+                // From here on the probe cannot deliver its reply, and so does not start what was asked.
+                None => {
+                    self.stream.shutdown(Shutdown::Read)?;
+                    return self.try_receive(MAX_REPLY_BYTES).ok().flatten().ok_or(ErrorKind::TimedOut.into());
+                }
             }
         }
     }

@@ -8,6 +8,7 @@ mod link;
 mod monitor;
 mod names;
 mod reports;
+mod services;
 mod target;
 mod watched;
 
@@ -16,5 +17,7 @@ pub use monitor::{Monitor, Sample};
 pub(crate) use names::may_use_gpu;
 pub use names::{arguments, describe, is_kernel, uses_cuda};
 pub use reports::Reports;
+pub(crate) use services::refuse_service;
+pub use services::service_role;
 pub use target::{Target, resolve};
 pub use watched::cpu_seconds;

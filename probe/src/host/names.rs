@@ -88,7 +88,7 @@ fn kernel_id(arguments: &[String]) -> Option<String> {
     arguments.iter().find_map(id).map(|id| clip(&id, MAX_NAME))
 }
 
-fn base_name(path: &str) -> &str {
+pub(super) fn base_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 

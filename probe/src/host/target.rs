@@ -25,6 +25,7 @@ const QUICK: Duration = Duration::from_secs(3);
 /// For what needs the interpreter, which the program may hold for a while.
 const SLOW: Duration = Duration::from_secs(30);
 const POLL: Duration = Duration::from_millis(10);
+const STOPPED: &str = "the process, which is stopped or does not answer";
 
 #[derive(Clone)]
 pub struct Target {
@@ -58,10 +59,14 @@ impl Target {
             Err(error) if error.kind() == ErrorKind::ArgumentListTooLong => {
                 Err(Problem::invalid(format!("A request may have {MAX_REQUEST_BYTES} bytes. Name fewer holders.")))
             }
-            Err(error) => Err(Problem::refused(format!(
-                "The probe of PID {pid} did not answer ({error}). The process may be stopped, or busy in native code. \
-                 Try again when it runs."
-            ))),
+            Err(error) => {
+                let detail = format!(
+                    "The probe of PID {pid} did not answer ({error}). The process may be stopped, or busy in native \
+                     code. Try again when it runs."
+                );
+                let is_late = matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::WouldBlock);
+                Err(if is_late { Problem::no_answer(detail) } else { Problem::refused(detail) })
+            }
         }
     }
 
@@ -109,6 +114,7 @@ impl Target {
         }
         let plan = request.plan.as_deref().map(|id| self.local(id));
         let request = ActionRequest { device: resolve(request.device, &self.devices)?, plan, ..request };
+        self.check_running()?;
         self.ask_about_action(&Request::Act { request, asked })
     }
 
@@ -116,7 +122,11 @@ impl Target {
     pub fn follow(&self, mut action: Action, mut go_on: impl FnMut(&Action) -> bool) -> Result<Action> {
         while !action.state.is_over() && go_on(&action) {
             std::thread::sleep(if action.waiting_for.is_some() { 10 * POLL } else { POLL });
-            action = self.action(&action.id)?;
+            action = match self.action(&action.id) {
+                // The probe has accepted it, and will go on with it when the process does.
+                Err(problem) if problem.is_no_answer() => Action { waiting_for: Some(STOPPED.into()), ..action },
+                latest => latest?,
+            };
         }
         action.error.take().map_or(Ok(action), Err)
     }
@@ -126,12 +136,20 @@ impl Target {
     }
 
     pub fn cancel(&self, id: &str) -> Result<Action> {
+        self.check_running()?;
         self.ask_about_action(&Request::Cancel { id: self.local(id) })
+    }
+
+    /// A request to a stopped process stays in its socket, and an older probe serves it whenever the process continues.
+    fn check_running(&self) -> Result<()> {
+        self.status().map(drop)
     }
 
     fn ask_about_action(&self, request: &Request) -> Result<Action> {
         let Reply::Action(action) = self.ask(request, QUICK)? else { return Err(garbled()) };
-        Ok(Action { id: format!("{}-{}", self.process.id, action.id), process: self.process.id, ..*action })
+        // An older probe leaves `skipped` out.
+        let (id, skipped) = (format!("{}-{}", self.process.id, action.id), action.why_nothing_was_done());
+        Ok(Action { id, process: self.process.id, skipped, ..*action })
     }
 
     /// The probe's own number for an action. Outside, the process's id goes before it, which the probe may not know:

@@ -68,7 +68,7 @@ impl Watched {
             Some(parked) => (parked.since, ActionKind::Park, Some(parked.size_bytes), Some(parked.asked.clone())),
             None => (crate::now(), ActionKind::Wake, None, None),
         };
-        events.push(Event { time, process: self.process.id, what: Happening::Action { action, freed_bytes, asked } });
+        events.push(Event { time, process: self.process.id, what: Happening::done(action, freed_bytes, asked) });
     }
 
     /// Brings the process's entry up to date.

@@ -43,6 +43,7 @@ fn notes(target: &Target) -> Result<(u32, Vec<PathBuf>)> {
 /// What it holds on each device, if nothing speaks against parking it.
 fn check(target: &Target, nvml: &mut Sampler) -> Result<Vec<Ledger>> {
     let refuse = |why: String| Err(Problem::refused(format!("PID {} {why}", target.process.pid)));
+    crate::host::refuse_service(target.process.pid)?;
     nvml.read_memory();
     let held: Vec<_> = nvml.usage_of(target.process.pid).collect();
     let memory: Vec<_> = held.iter().map(|(on, bytes)| Ledger::join(on.device, &on.uuid, *bytes, None)).collect();
@@ -152,6 +153,6 @@ fn move_out(target: &Target, driver: &Checkpointer, nvml: &mut Sampler, mut park
         return Err(Problem::refused(format!("{problem} {outlook}")));
     }
     let (freed_bytes, asked) = (Some(parked.size_bytes), Some(parked.asked));
-    target.announce(Happening::Action { action: ActionKind::Park, freed_bytes, asked });
+    target.announce(Happening::done(ActionKind::Park, freed_bytes, asked));
     Ok(parked.size_bytes)
 }

@@ -150,7 +150,7 @@ pub fn wake(target: &Target, device: Option<&DeviceRef>, asked: Option<Asked>) -
     }
     paths.iter().for_each(|path| _ = fs::remove_file(path));
     if state != State::Running {
-        target.announce(Happening::Action { action: ActionKind::Wake, freed_bytes: None, asked });
+        target.announce(Happening::done(ActionKind::Wake, None, asked));
     }
     Ok(Action { freed_bytes: Some(0), ..report })
 }

@@ -48,7 +48,8 @@ pub fn protection(request: &CleanupRequest, process: &Process) -> Option<String>
         line.iter().any(|one| pattern.trim() == one.pid.to_string()) || texts.iter().any(|text| matches(pattern, text))
     };
     let foreign = || (!process.permitted).then(|| format!("It belongs to {}. Run this as root.", process.user));
-    request.exclude.iter().find(protects).map(|pattern| format!("It is excluded by {pattern:?}.")).or_else(foreign)
+    let excluded = request.exclude.iter().find(protects).map(|pattern| format!("It is excluded by {pattern:?}."));
+    host::service_role(process.pid).map(|role| format!("It is {role}.")).or(excluded).or_else(foreign)
 }
 
 /// The first of these that uses the CPU. A parent that waits for its workers looks idle itself.

@@ -2,6 +2,7 @@
 
 mod candidates;
 mod steps;
+mod visible;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -10,6 +11,7 @@ use std::{
 };
 
 use candidates::{Clock, Witness, is_chosen, protection};
+pub use visible::VisibleDevices;
 use vramscope_model::{
     action::ActionKind,
     cleanup::{Cleanup, CleanupRequest, CleanupStep, Spared, choose},
@@ -40,6 +42,7 @@ pub struct Cleaner<'a> {
     asker: Asker,
     witness: Witness<'a>,
     monitor: Monitor,
+    visible: Option<VisibleDevices>,
     /// The dry run of each step that was offered, by GPU. The step touches nothing that was not on its list.
     plans: HashMap<(Step, Option<String>), String>,
     /// No step is tried twice, or a cache that is refilled at once would keep it on the first rung for ever.
@@ -58,7 +61,13 @@ fn bytes_on(process: &Process, device: Option<&Device>, figure: fn(&Ledger) -> O
 impl<'a> Cleaner<'a> {
     pub fn new(request: CleanupRequest, deeds: &'a Deeds, asker: Asker, witness: Witness<'a>) -> Self {
         let (monitor, plans, tried) = Default::default();
-        Self { request, deeds, asker: asker.unattended(), witness, monitor, plans, tried }
+        Self { request, deeds, asker: asker.unattended(), witness, monitor, visible: None, plans, tried }
+    }
+
+    /// A need then counts as met only on one of these, unless the request names a device.
+    pub fn among(self, visible: Option<VisibleDevices>) -> Self {
+        let applies = self.request.need_bytes.is_some() && self.request.device.is_none();
+        Self { visible: visible.filter(|_| applies), ..self }
     }
 
     /// `approve` sees each plan before it is carried out.
@@ -111,6 +120,9 @@ impl<'a> Cleaner<'a> {
     /// The chosen GPUs, as they are now.
     fn devices(&mut self) -> Result<Vec<Device>> {
         let mut devices = self.monitor.sample(Duration::ZERO).state.devices;
+        if let Some(visible) = &self.visible {
+            devices = visible.select(&devices)?;
+        }
         let chosen = resolve(self.request.device.clone(), &devices)?;
         devices.retain(|one| chosen.as_ref().is_none_or(|chosen| chosen.names(one.device, &one.uuid)));
         devices.retain(|one| one.free_bytes.is_some() || self.request.need_bytes.is_none());
@@ -128,8 +140,16 @@ impl<'a> Cleaner<'a> {
     fn report(&mut self, plan: Cleanup, steps: Vec<CleanupStep>) -> Result<Cleanup> {
         let need = self.request.need_bytes;
         let rank = |one: &Device| (one.free_bytes >= need, Some(&one.uuid) == plan.uuid.as_ref(), one.free_bytes);
-        let best = self.devices()?.into_iter().max_by_key(rank).filter(|_| plan.uuid.is_some());
+        let devices = self.devices()?;
+        let crowded_first = devices.first().filter(|first| first.free_bytes < need).map(|first| first.device);
+        let best = devices.into_iter().max_by_key(rank).filter(|_| plan.uuid.is_some());
         let met = need.is_none() || best.as_ref().and_then(|best| best.free_bytes) >= need;
+        let elsewhere = crowded_first.zip(best.as_ref()).map(|(first, best)| {
+            format!(
+                "GPU {first}, which a program takes by default, lacks the room. Start it with CUDA_VISIBLE_DEVICES={}.",
+                best.uuid
+            )
+        });
         Ok(Cleanup {
             dry_run: false,
             met,
@@ -138,7 +158,7 @@ impl<'a> Cleaner<'a> {
             uuid: best.map(|best| best.uuid),
             predicted_bytes: steps.iter().map(|step| step.predicted_bytes).sum(),
             freed_bytes: Some(steps.iter().filter_map(|step| step.freed_bytes).sum()),
-            notes: if met && need.is_some() { Vec::new() } else { plan.notes },
+            notes: if met && need.is_some() { elsewhere.into_iter().collect() } else { plan.notes },
             steps,
             ..plan
         })

@@ -40,7 +40,7 @@ impl Cleaner<'_> {
         let deadline = Instant::now() + PATIENCE;
         // It must not wait behind a cell that has started, and then be done to a process that is in use.
         let go_on = |action: &Action| {
-            action.state == ActionState::Running
+            action.state == ActionState::Running && action.waiting_for.is_none()
                 || Instant::now() < deadline && !action.waiting_for.as_ref().is_some_and(|what| what.contains("cell"))
         };
         match self.deeds.perform(&sample.target(process), request, &self.asker, go_on, Unfinished::IsCancelled) {
@@ -125,7 +125,7 @@ impl Cleaner<'_> {
             self.perform(&sample, &find(&sample)?, request)
         };
         match attempt() {
-            Ok(action) => CleanupStep { freed_bytes: action.freed_bytes, ..step },
+            Ok(action) => CleanupStep { freed_bytes: action.freed_bytes, skipped: action.skipped, ..step },
             Err(reason) => CleanupStep { skipped: Some(reason), ..step },
         }
     }

@@ -70,7 +70,10 @@ pub fn act(action: ActionKind, options: cli::Act, holders: Vec<String>, json: bo
         bail!(report.headline());
     }
     show(&report, json);
-    Ok(())
+    match report.skipped {
+        Some(why) => bail!("`{}` was skipped. {why}", action.command()),
+        None => Ok(()),
+    }
 }
 
 /// `wake` is told whether to make only a dry run.

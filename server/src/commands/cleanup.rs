@@ -13,7 +13,7 @@ use vramscope_model::{
 };
 
 use crate::{
-    cleanup::Cleaner,
+    cleanup::{Cleaner, VisibleDevices},
     cli,
     deeds::{Asker, Deeds},
     history::History,
@@ -57,7 +57,8 @@ pub fn cleanup(options: cli::Cleanup, json: bool) -> Result<()> {
         let is_harmless = plan.steps.iter().all(|step| step.action == ActionKind::EmptyCache);
         if options.yes || is_harmless { Ok(()) } else { super::confirm("cleanup") }
     };
-    let report = Cleaner::new(request, &deeds, Asker::new("vramscope cleanup"), &witness).run(approve)?;
+    let cleaner = Cleaner::new(request, &deeds, Asker::new("vramscope cleanup"), &witness);
+    let report = cleaner.among(VisibleDevices::from_environment()).run(approve)?;
     if json {
         output::json(&report)
     } else {

@@ -80,9 +80,10 @@ fn probe_checks(sample: &Sample, process: &Process) -> Vec<Check> {
     let off = |why| {
         Err(format!("The adapter is off, so its bytes show as unclaimed. {why}. Upgrade vramscope, or report it."))
     };
-    let adapters = status
-        .adapters
-        .into_iter()
-        .map(|one| check(format!("{name} {}", one.library), one.failure.map_or(Ok("The adapter is on".into()), off)));
+    let adapters = status.adapters.into_iter().map(|one| {
+        let limited = |why| Err(format!("The adapter reads only counters. {why}"));
+        let outcome = one.failure.map(off).or(one.limitation.map(limited)).unwrap_or(Ok("The adapter is on".into()));
+        check(format!("{name} {}", one.library), outcome)
+    });
     [probe].into_iter().chain(adapters).collect()
 }

@@ -44,7 +44,7 @@ pub fn ps(device: Option<DeviceRef>, json: bool) -> Result<()> {
     state.devices.first().map(|_| String::new()).into_iter().chain(lines).for_each(say);
     for process in &state.processes {
         let pid = process.pid;
-        process.probe_trouble.iter().for_each(|trouble| say(format!("PID {pid}: {trouble}")));
+        process.limitation().into_iter().for_each(|trouble| say(format!("PID {pid}: {trouble}")));
         if let Some(Parked { size_bytes, since, asked, .. }) = &process.parked {
             let (bytes, age) = (size(*size_bytes), duration(state.time - since));
             say(format!(

@@ -1,13 +1,18 @@
 //! `vramscope report`.
 
-use std::{fs, os::unix::fs::MetadataExt, path::Path};
+use std::{
+    fs::{self, File},
+    io::Read,
+    path::Path,
+};
 
 use anyhow::{Context, Result, bail, ensure};
 use vramscope_model::{
     finding::FindingKind,
     print,
-    report::{DeviceReport, Report},
+    report::Report,
     text::{printable, size},
+    trend,
 };
 
 use crate::{
@@ -15,6 +20,9 @@ use crate::{
     files::{self, Contents},
     output::{self, remark},
 };
+
+/// Enough of a page to have its title, whatever the name in it.
+const PAGE_HEAD_BYTES: u64 = 4096;
 
 /// With `may_differ`, a file of one GPU is taken whatever that one's number.
 fn report_of(path: &Path, device: Option<u32>, may_differ: bool) -> Result<Report> {
@@ -49,10 +57,7 @@ pub fn report(mut options: cli::Report, json: bool) -> Result<()> {
     }
     if let Some(chosen) = options.html.clone() {
         let page = chosen.unwrap_or_else(|| format!("{}.html", report.name).into());
-        let identity = |path: &Path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
-        if [&file].into_iter().chain(&options.against).any(|read| identity(read) == identity(&page)) {
-            bail!("--html would overwrite {}, which is being read. Choose another name.", page.display());
-        }
+        check_replaceable(&page)?;
         let written = fs::write(&page, print::report::page(&report));
         written.with_context(|| format!("Cannot write {}. Choose another place", page.display()))?;
         remark(format!("Wrote {}.", page.display()));
@@ -61,6 +66,20 @@ pub fn report(mut options: cli::Report, json: bool) -> Result<()> {
         || print::report::lines(&report).iter().map(|line| printable(line).to_string()).collect::<Vec<_>>().join("\n");
     output::whole(&if json { serde_json::to_string(&report)? } else { as_text() })?;
     check(&report, &options)
+}
+
+/// `report --html *.pickle` makes the first snapshot the page's name.
+fn check_replaceable(page: &Path) -> Result<()> {
+    if fs::metadata(page).is_ok_and(|about| about.is_file() && about.len() > 0) {
+        let mut start = Vec::new();
+        let is_read = File::open(page).and_then(|file| file.take(PAGE_HEAD_BYTES).read_to_end(&mut start)).is_ok();
+        ensure!(
+            is_read && print::report::is_page(&String::from_utf8_lossy(&start)),
+            "--html would overwrite {}, which is not one of vramscope's reports. Choose another name.",
+            page.display()
+        );
+    }
+    Ok(())
 }
 
 /// The checks that fail a CI job.
@@ -75,14 +94,29 @@ fn check(report: &Report, options: &cli::Report) -> Result<()> {
         faults.push(format!("The peak on GPU {} is {peak}, over the --max-peak of {limit}.", device.device));
     }
     // A check that could not have failed must not pass.
-    let is_checked = options.fail_on_leak || options.max_peak.is_some();
-    if faults.is_empty() && is_checked && highest.is_some() && !report.devices.iter().any(DeviceReport::has_course) {
-        faults.push(format!(
-            "{} has no trace, so its peak and leaks cannot be checked. Call \
-             torch.cuda.memory._record_memory_history() before the work.",
-            report.name
-        ));
+    let lacks_peak = options.max_peak.is_some() && !report.devices.iter().any(|device| device.can_tell_peak);
+    let lacks_leaks = options.fail_on_leak && !report.devices.iter().any(|device| device.can_tell_leaks);
+    if faults.is_empty() && (lacks_peak || lacks_leaks) {
+        faults.push(format!("{} {}", report.name, missing_evidence(report)));
     }
     ensure!(faults.is_empty(), faults.join(" "));
     Ok(())
+}
+
+fn missing_evidence(report: &Report) -> String {
+    let seen = report.devices.iter().find(|device| device.can_tell_peak);
+    match seen {
+        Some(device) if device.event_count > 0 => {
+            "has too short a trace to be checked for leaks. Record at least three rounds of the program's loop.".into()
+        }
+        Some(_) => {
+            format!("is too short to be checked for leaks. Record a process for over {} s.", trend::LEAST_SECONDS)
+        }
+        None if report.devices.iter().any(|device| !device.has_course()) => {
+            "has no trace, so its peak and leaks cannot be checked. Call torch.cuda.memory._record_memory_history() \
+             before the work."
+                .into()
+        }
+        None => "shows no GPU memory, so there is nothing to check. Make it while the program runs on a GPU.".into(),
+    }
 }

@@ -2,33 +2,64 @@
 
 use anyhow::Result;
 use rusqlite::{Connection, params};
-use serde_json::json;
+use serde::Serialize;
 use vramscope_model::{
-    action::{ActionKind, ActionState},
+    action::{Action, ActionKind, ActionState, Asked},
     event::{Event, Happening},
     host::Process,
     past::Logged,
+    problem::Problem,
 };
 
 use super::{History, milliseconds, write::insert_event};
 
 const IS_OPEN: &str = "body ->> 'state' IN ('waiting', 'running')";
 
+/// The fields of `Logged` that say how an action ended.
+#[derive(Clone, Default, Serialize)]
+pub struct Outcome {
+    pub state: ActionState,
+    pub freed_bytes: Option<u64>,
+    pub error: Option<String>,
+    pub skipped: Option<String>,
+}
+
+impl From<&Action> for Outcome {
+    fn from(report: &Action) -> Self {
+        let error = report.error.as_ref().map(ToString::to_string);
+        Self { state: report.state, freed_bytes: report.freed_bytes, error, skipped: report.skipped.clone() }
+    }
+}
+
+impl From<&Problem> for Outcome {
+    fn from(problem: &Problem) -> Self {
+        Self { state: ActionState::Failed, error: Some(problem.detail.clone()), ..Self::default() }
+    }
+}
+
+/// A row whose action was not seen to end.
+pub struct OpenEntry {
+    pub entry: String,
+    /// The action's id, once its probe has accepted it.
+    pub action: Option<String>,
+    pub logged: Logged,
+}
+
 fn insert(connection: &Connection, entry: &str, logged: &Logged) -> Result<()> {
     let row = params![entry, milliseconds(logged.time), serde_json::to_string(logged)?];
     Ok(connection.execute("INSERT OR IGNORE INTO log VALUES (?, ?, NULL, ?)", row).map(drop)?)
 }
 
-/// An outcome that is known already stands.
-fn close(connection: &Connection, entry: &str, action: Option<&str>, logged: &Logged) -> Result<()> {
-    let outcome = json!({ "state": logged.state, "freed_bytes": logged.freed_bytes, "error": logged.error });
-    let update = format!("UPDATE log SET body = json_patch(body, ?), action = ? WHERE entry = ? AND {IS_OPEN}");
-    Ok(connection.execute(&update, params![outcome.to_string(), action, entry]).map(drop)?)
+/// Unless it `is_certain`, an outcome that is known already stands.
+fn close(connection: &Connection, entry: &str, outcome: &Outcome, is_certain: bool) -> Result<()> {
+    let update = format!("UPDATE log SET body = json_patch(body, ?) WHERE entry = ? AND (? OR {IS_OPEN})");
+    Ok(connection.execute(&update, params![serde_json::to_string(outcome)?, entry, is_certain]).map(drop)?)
 }
 
 /// Logs what a server saw done: by the process itself, by another user, or after a wait.
 pub(super) fn note_event(connection: &Connection, event: &Event, process: Option<&Process>) -> Result<()> {
-    let Event { time, what: Happening::Action { action, freed_bytes, asked }, .. } = event.clone() else {
+    let Event { time, what: Happening::Action { action, freed_bytes, asked, skipped, failed }, .. } = event.clone()
+    else {
         return Ok(());
     };
     let (entry, by) = match asked {
@@ -37,11 +68,13 @@ pub(super) fn note_event(connection: &Connection, event: &Event, process: Option
         None => return Ok(()),
     };
     let (name, user) = process.map(|process| (process.name.clone(), process.user.clone())).unwrap_or_default();
-    let (process, state) = (event.process, ActionState::Done);
-    let logged = Logged { time, process, name, user, action, by, state, freed_bytes, error: None };
+    let state = if failed { ActionState::Failed } else { ActionState::Done };
+    let outcome = Outcome { state, freed_bytes, error: None, skipped: skipped.clone() };
+    let logged =
+        Logged { time, process: event.process, name, user, action, by, state, freed_bytes, error: None, skipped };
     insert(connection, &entry, &logged)?;
     // A park is seen as soon as it begins.
-    if action.is_done_by_probe() { close(connection, &entry, None, &logged) } else { Ok(()) }
+    if action.is_done_by_probe() { close(connection, &entry, &outcome, false) } else { Ok(()) }
 }
 
 impl History {
@@ -49,24 +82,36 @@ impl History {
         insert(&self.connect()?, entry, logged)
     }
 
-    pub fn log_outcome(&self, entry: &str, action: Option<&str>, logged: &Logged) -> Result<()> {
+    /// With its id, anyone can ask the probe how the action ended.
+    pub fn log_accepted(&self, entry: &str, action: &str) -> Result<()> {
+        Ok(self.connect()?.execute("UPDATE log SET action = ? WHERE entry = ?", [action, entry]).map(drop)?)
+    }
+
+    /// `is_certain` is false for a guess, as when the process has gone. What a server saw happen then stands.
+    pub fn log_outcome(&self, entry: &str, logged: &Logged, outcome: &Outcome, is_certain: bool) -> Result<()> {
         let connection = self.connect()?;
-        if (logged.action, logged.state) == (ActionKind::Kill, ActionState::Done) {
+        if (logged.action, outcome.state, is_certain) == (ActionKind::Kill, ActionState::Done, true) {
             // No probe is left to tell of it.
-            let asked = Some(vramscope_model::action::Asked {
-                by: logged.by.clone(),
-                entry: entry.into(),
-                is_announced: false,
-            });
-            let what = Happening::Action { action: logged.action, freed_bytes: logged.freed_bytes, asked };
+            let asked = Asked { by: logged.by.clone(), entry: entry.into(), is_announced: false };
+            let what = Happening::done(logged.action, outcome.freed_bytes, Some(asked));
             insert_event(&connection, &Event { time: logged.time, process: logged.process, what })?;
         }
-        close(&connection, entry, action, logged)
+        close(&connection, entry, outcome, is_certain && outcome.state.is_over())
     }
 
     pub fn log_cancelled(&self, action: &str) -> Result<()> {
         let update =
             format!("UPDATE log SET body = json_set(body, '$.state', 'cancelled') WHERE action = ? AND {IS_OPEN}");
         Ok(self.connect()?.execute(&update, [action]).map(drop)?)
+    }
+
+    pub fn open_entries(&self) -> Result<Vec<OpenEntry>> {
+        let Some(connection) = self.existing()? else { return Ok(Vec::new()) };
+        let mut select = connection.prepare(&format!("SELECT entry, action, body FROM log WHERE {IS_OPEN}"))?;
+        let rows = select.query_map([], |row| row.try_into())?.collect::<Result<Vec<(_, _, String)>, _>>()?;
+        let open = |(entry, action, body): (_, _, String)| {
+            Some(OpenEntry { entry, action, logged: serde_json::from_str(&body).ok()? })
+        };
+        Ok(rows.into_iter().filter_map(open).collect())
     }
 }

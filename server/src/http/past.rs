@@ -116,8 +116,13 @@ pub async fn processes(app: State, span: Asked) -> Reply<Json<PastProcesses>> {
 pub async fn log(app: State, right: Extension<Right>, span: Asked) -> Reply<Json<Log>> {
     let span = span?.0;
     let (since, until) = span.limits();
-    let mut actions =
-        app.0.blocking(move |app| app.stored(|history| history.logged(span.process, since, until))).await?;
+    let read = move |app: &App| {
+        app.stored(|history| {
+            app.deeds.settle_log(|process| app.hub.live().target(process).ok());
+            history.logged(span.process, since, until)
+        })
+    };
+    let mut actions = app.0.blocking(read).await?;
     // An error may name a variable.
     actions.iter_mut().filter(|_| *right == Right::Look).for_each(|logged| logged.error = None);
     Ok(Json(Log { actions }))

@@ -84,7 +84,7 @@ impl Actions {
             match api::get(self.store, &format!("actions/{}", action.id)).await {
                 Ok(latest) => action = latest,
                 // The action lives in the probe, so it outlasts the server.
-                Err(problem) if problem.status >= 500 => {}
+                Err(problem) if problem.status >= 500 || problem.is_no_answer() => {}
                 Err(problem) => return Err(problem),
             }
         }
@@ -236,7 +236,7 @@ pub fn Outcome(actions: Actions) -> impl IntoView {
                     <div class="columns"><div><h3>{action.label()}</h3>{steps(&report)}</div>{remaining}</div>
                     {notes(&report)}
                 };
-                ("done", body.into_any())
+                (if report.skipped.is_some() { "failed" } else { "done" }, body.into_any())
             }
         };
         Some(view! {

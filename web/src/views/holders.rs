@@ -4,6 +4,7 @@ use leptos::prelude::*;
 use vramscope_model::{
     action::ActionKind,
     holder::{Holder, Part},
+    plan::drop_warning,
     text::{change, count, size},
 };
 
@@ -113,11 +114,13 @@ fn details(holder: Holder) -> impl IntoView {
         holder.shapes.iter().map(|shape| view! { <span class="tag">{shape.to_string()}</span> }).collect_view();
     let tensors = (holder.tensor_count > 0)
         .then(|| view! { <p class="aside shapes">{count(holder.tensor_count, "tensor")}{shapes}</p> });
+    let losses = drop_warning(&holder).map(|text| view! { <p class="aside">"If you drop it:"{text}</p> });
     view! {
         <div class="details">
             {holder.why.map(|why| view! { <p>{prose(&why)}</p> })}
             {parts(holder.parts, &holder.name, true)}
             {tensors}
+            {losses}
             {holder.prevention.map(|line| view! { <p class="aside">"To prevent it: "<code>{line}</code></p> })}
         </div>
     }

@@ -93,7 +93,7 @@ fn OnDevice(process: Memo<Process>, device: Option<u32>) -> impl IntoView {
                 process.user
             )),
             (_, false) => Some(format!("It has no probe, so only its total is known. {}", process.how_to_attach())),
-            _ => process.probe_trouble.clone(),
+            _ => process.limitation(),
         }
     });
     let has_map = Memo::new(move |_| !subject.segments.read().is_empty());
@@ -104,8 +104,12 @@ fn OnDevice(process: Memo<Process>, device: Option<u32>) -> impl IntoView {
     };
     let can_save =
         move || store.link.get() == Link::Live && subject.segments.read().iter().any(|one| one.library == "pytorch");
-    let no_map =
-        || view! { <Empty title="No segments" text="Blocks appear here once a library allocates on this GPU." /> };
+    let no_map = move || match process.read().memory.iter().any(|ledger| ledger.unknown_reason.is_some()) {
+        true => view! { <Empty title="No map" text="Reading the segments is not safe in this process." /> },
+        false => {
+            view! { <Empty title="No segments" text="Blocks appear here once a library allocates on this GPU." /> }
+        }
+    };
     view! {
         <nav class="heading">
             <Show when=move || !store.is_sidebar>

@@ -127,7 +127,7 @@ fn Changes(changes: Vec<LineChange>, against: String) -> impl IntoView {
 #[component]
 fn OnDevice(id: u32, device: DeviceReport, findings: Vec<Finding>) -> impl IntoView {
     let (store, fetched) = (store(), RwSignal::new(None::<Moment>));
-    let DeviceReport { device: index, event_count: last, peak_event, .. } = device;
+    let DeviceReport { device: index, event_count: last, peak_event, can_tell_leaks, .. } = device;
     // It opens at the first error or, with none, at the peak.
     let first = findings.iter().find(|one| one.cause.is_some()).and_then(|one| one.event).unwrap_or(peak_event);
     let event = Memo::new(move |_| store.route.read().event.unwrap_or(first).min(last));
@@ -166,7 +166,7 @@ fn OnDevice(id: u32, device: DeviceReport, findings: Vec<Finding>) -> impl IntoV
             <p class="sentence">
                 {(last > 0).then(|| view! { "Peaked at "<b>{size(device.peak_bytes)}</b>" in use. " })}
                 "Ends with "{figure(device.in_use_bytes)}" in use, of "{figure(device.reserved_bytes)}" reserved."
-                {(total == 0 && last > 0).then_some(" No leak and no error was found.")}
+                {(total == 0 && can_tell_leaks).then_some(" No leak and no error was found.")}
             </p>
         </section>
         {move || listed.iter().take(limit.get()).map(card).collect_view()}

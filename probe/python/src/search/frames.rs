@@ -89,8 +89,8 @@ pub fn variables<'py>(frame: &Object<'py>) -> PyResult<Vec<(String, Object<'py>)
     Ok(names.into_iter().enumerate().filter_map(|(slot, name)| value(slot, &name).map(|value| (name, value))).collect())
 }
 
-/// It is outside the stable ABI, so it is looked up when first needed.
-fn get_var() -> Option<GetVar> {
+/// It is outside the stable ABI, so it is looked up. The first call takes the dynamic loader's lock.
+pub fn get_var() -> Option<GetVar> {
     static FOUND: OnceLock<Option<GetVar>> = OnceLock::new();
     // SAFETY: the symbol has this signature in every version that has it.
     *FOUND.get_or_init(|| unsafe {

@@ -1,30 +1,40 @@
 //! The holder search. It runs none of the user's code, starts no collection, and keeps nothing alive afterwards.
 //!
 //! `walk` makes the graph, `roots` finds where it starts, the model divides the memory, and `names` labels the paths.
+//! For an action, `removal` says how each holder can let go, `shown` remembers the question, and `targets` finds the objects.
 
+mod cycles;
 mod frames;
 mod kinds;
 mod names;
 mod numpy;
 mod raw;
+mod removal;
 mod roots;
 mod scene;
+mod shown;
+mod targets;
 mod torch;
+mod usage;
 mod walk;
 
 use std::{
     collections::hash_map::Entry,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use kinds::Role;
 use pyo3::prelude::*;
 use raw::Object;
 use roots::Rooted;
-use rustc_hash::{FxHashMap, FxHashSet};
 use scene::{Accounts, Scene};
-use vramscope_model::heap::{self, Findings};
-use vramscope_probe::guest::Quarry;
+use shown::Shown;
+use targets::Release;
+use vramscope_model::{
+    heap::{self, Findings},
+    plan::Task,
+};
+use vramscope_probe::guest::{self, Quarry, Spared};
 use walk::Walk;
 
 /// How long a search waits for a gap between backward passes, and how often it looks.
@@ -32,11 +42,7 @@ const BACKWARD_PATIENCE: Duration = Duration::from_secs(2);
 const BACKWARD_POLL: Duration = Duration::from_millis(1);
 
 /// Walks the heap and hands the walk to `with`.
-fn walk<'py, T>(
-    bridge: &Bound<'py, PyModule>,
-    ordinals: Option<&[u32]>,
-    with: impl FnOnce(&Walk<'_, 'py>) -> T,
-) -> PyResult<T> {
+fn walk<'py, T>(bridge: &Bound<'py, PyModule>, quarry: &Quarry, with: impl FnOnce(&Walk<'_, 'py>) -> T) -> PyResult<T> {
     let py = bridge.py();
     let scene: Scene = bridge.call_method0("Scene")?.extract()?;
     raw::warm_up(py);
@@ -49,7 +55,7 @@ fn walk<'py, T>(
         {
             py.detach(|| std::thread::sleep(BACKWARD_POLL));
         }
-        let walk = Walk::new(&scene, &accounts, ordinals, Instant::now() + scene.budget())?;
+        let walk = Walk::new(&scene, &accounts, quarry, Instant::now() + scene.budget())?;
         if walk.undescribed.is_empty() || is_last_try {
             return Ok(with(&walk));
         }
@@ -63,14 +69,28 @@ fn walk<'py, T>(
                 arrays.extend(parts.filter(|part| scene.array_types.iter().any(|kind| raw::is_a(part, kind))).cloned());
             }
         }
+        scene::place(py, &mut accounts);
         is_last_try = true;
     }
 }
 
-pub fn findings(bridge: &Bound<PyModule>, quarry: &Quarry) -> PyResult<Findings> {
+/// Does what takes the dynamic loader's lock. Call it without the GIL.
+pub fn prepare() {
+    frames::get_var();
+}
+
+fn shown<'a>(quarry: &'a Quarry) -> Option<&'a Shown> {
+    quarry.shown.as_ref()?.downcast_ref()
+}
+
+pub fn findings(bridge: &Bound<PyModule>, quarry: &Quarry) -> PyResult<(Findings, Option<guest::Shown>)> {
     let started = Instant::now();
-    let mut findings = walk(bridge, quarry.ordinals.as_deref(), |walk| {
-        let Rooted { heap, has_weak_keys, .. } = Rooted::new(walk);
+    let (mut findings, remembered) = walk(bridge, quarry, |walk| {
+        let mut rooted = Rooted::new(walk);
+        shown(quarry).map(|shown| shown.mark_changes(walk, &mut rooted));
+        let Rooted { heap, has_weak_keys, .. } = rooted;
+        let values: Vec<Vec<_>> =
+            heap.roots.iter().map(|root| root.entries.iter().map(|entry| entry.1).collect()).collect();
         let mut findings = heap::attribute(heap, &quarry.live, quarry.in_use_bytes, walk);
         (findings.has_weak_keys, findings.other_thread) = (has_weak_keys, walk.other_thread.clone());
         if !walk.is_whole {
@@ -82,39 +102,21 @@ pub fn findings(bridge: &Bound<PyModule>, quarry: &Quarry) -> PyResult<Findings>
                 "Gradients were being changed all along, so they and their graphs were not read. Try again.".into(),
             );
         }
-        findings
+        let remembered = quarry.remember.map(|choose| Shown::new(walk, &findings, &values, &choose(&findings)));
+        (findings, remembered)
     })?;
     findings.seconds = started.elapsed().as_secs_f64();
-    Ok(findings)
+    Ok((findings, remembered.map(|shown| Arc::new(shown) as _)))
 }
 
-/// A holder's kind, a container and a key, as `vramscope._release` takes them.
-type Slot = (String, Py<PyAny>, Option<Py<PyAny>>);
-
-/// The references that make up the holders with these ids.
-pub fn slots<'py>(bridge: &Bound<'py, PyModule>, ordinals: Option<&[u32]>, ids: &[String]) -> PyResult<Vec<Slot>> {
-    let ids: FxHashSet<&String> = ids.iter().collect();
-    walk(bridge, ordinals, |walk| {
-        let Rooted { heap, slots, .. } = Rooted::new(walk);
-        let chosen =
-            heap.roots.iter().zip(slots).filter(|(root, _)| ids.contains(&root.id)).flat_map(|(_, slots)| slots);
-        chosen
-            .map(|(kind, container, key)| (crate::program::wire_name(kind), container.unbind(), key.map(Bound::unbind)))
-            .collect()
-    })
+pub fn releases(bridge: &Bound<PyModule>, task: &Task, quarry: &Quarry) -> PyResult<(Vec<Release>, Vec<Spared>)> {
+    walk(bridge, quarry, |walk| targets::releases(walk, task, shown(quarry)))
 }
 
-/// For each of `addresses`, the tensors on the storage there.
 pub fn tensors<'py>(
     bridge: &Bound<'py, PyModule>,
-    ordinals: Option<&[u32]>,
-    addresses: &[u64],
-) -> PyResult<Vec<Vec<Object<'py>>>> {
-    walk(bridge, ordinals, |walk| {
-        let mut found: FxHashMap<u64, Vec<Object>> = FxHashMap::default();
-        for array in walk.arrays.iter().filter(|array| walk.role(array.node) == Role::Tensor) {
-            found.entry(array.address).or_default().push(walk.objects[array.node as usize].clone());
-        }
-        addresses.iter().filter_map(|address| found.remove(address)).collect()
-    })
+    task: &Task,
+    quarry: &Quarry,
+) -> PyResult<(Vec<Vec<Object<'py>>>, Vec<Spared>)> {
+    walk(bridge, quarry, |walk| targets::tensors(walk, task, shown(quarry)))
 }

@@ -1,12 +1,10 @@
 //! Finds the roots of a walk, and cuts its graph down to what leads to an array.
 
-use std::hash::{Hash, Hasher};
-
 use pyo3::prelude::*;
-use rustc_hash::{FxHashMap, FxHashSet, FxHasher};
+use rustc_hash::{FxHashMap, FxHashSet};
 use vramscope_model::{
     heap::{
-        Heap, Root,
+        AUTOGRAD_CYCLES, Heap, Root,
         graph::{Graph, Node},
         path::Hop,
     },
@@ -15,9 +13,11 @@ use vramscope_model::{
 };
 
 use super::{
+    cycles,
     kinds::Role,
     names,
     raw::{self, Object},
+    removal::{Cut, Slot},
     scene::Identity,
     walk::Walk,
 };
@@ -26,14 +26,16 @@ const MAX_NAME: usize = 200;
 /// From this many on, such globals are one holder, which cannot be dropped.
 const CROWD: usize = 8;
 
-/// One reference that dropping a holder removes: the holder's kind, a dictionary, class or cache, and the key in it.
-pub type Slot<'py> = (HolderKind, Object<'py>, Option<Object<'py>>);
-
 pub struct Rooted<'py> {
     pub heap: Heap,
     /// For each root.
     pub slots: Vec<Vec<Slot<'py>>>,
+    /// For each root that lets go in place.
+    pub cuts: FxHashMap<usize, Vec<Cut<'py>>>,
     pub has_weak_keys: bool,
+    /// Whether each object leads to an array.
+    pub(super) holds: Vec<bool>,
+    backwards: Graph,
     by_id: FxHashMap<String, usize>,
 }
 
@@ -66,7 +68,8 @@ impl<'py> Rooted<'py> {
             .values()
             .map(|one| walk.classes.name_of(one))
             .any(|name| name.starts_with("Weak") && name.ends_with("KeyDictionary"));
-        let mut rooted = Self { heap, slots: Vec::new(), has_weak_keys, by_id: FxHashMap::default() };
+        let (slots, cuts, by_id) = Default::default();
+        let mut rooted = Self { heap, slots, cuts, has_weak_keys, holds: holds.clone(), backwards, by_id };
 
         let mut ends: Vec<Node> = ends.into_iter().collect();
         ends.sort_unstable();
@@ -77,30 +80,46 @@ impl<'py> Rooted<'py> {
                 kind: HolderKind::Thread,
                 name: format!("thread {thread}"),
             };
-            rooted.add(walk, walk.scene.threads.get(thread).cloned().unwrap_or_else(unnamed), hop.clone(), *node);
+            let at = rooted.add(walk.scene.threads.get(thread).cloned().unwrap_or_else(unnamed), hop.clone(), *node);
+            rooted.heap.roots[at].binding.is_users = !walk.held_by_libraries.contains(node);
         }
         for (identity, handler) in &walk.scene.handlers {
             if let Some(node) = walk.node(handler).filter(|node| holds[*node as usize]) {
-                rooted.add(walk, identity.clone(), names::entry(walk, handler), node);
+                rooted.add(identity.clone(), names::entry(walk, handler), node);
             }
         }
-        rooted.spare_bystanders(walk, &backwards, &holds);
+        rooted.spare_bystanders(walk, &holds);
+        rooted.choose_removals(walk);
         rooted.add_native(walk, &holds);
         rooted.mark_movable(walk);
         rooted
     }
 
-    fn add(&mut self, walk: &Walk, Identity { id, kind, name }: Identity, hop: Hop, node: Node) -> usize {
+    pub fn find(&self, id: &str) -> Option<(usize, &Root)> {
+        self.by_id.get(id).map(|at| (*at, &self.heap.roots[*at]))
+    }
+
+    /// Whether each object leads to one of these arrays. A function's cache does if one of its results does.
+    pub fn leading_to(&self, arrays: Vec<Node>) -> Vec<bool> {
+        let mut leads = vec![false; self.holds.len()];
+        self.backwards
+            .flood(arrays, |node| !std::mem::replace(&mut leads[node as usize], true) && self.holds[node as usize]);
+        leads
+    }
+
+    /// Whether a loop is running over the container, which would fail or skip an item if one were removed.
+    pub fn is_iterated(&self, walk: &Walk, container: Node) -> bool {
+        let is_iterator = |owner: &Node| walk.classes.name_of(&walk.objects[*owner as usize]).ends_with("iterator");
+        self.backwards.successors(container).iter().any(is_iterator)
+    }
+
+    fn add(&mut self, Identity { id, kind, name }: Identity, hop: Hop, node: Node) -> usize {
         let at = *self.by_id.entry(id).or_insert_with_key(|id| {
             self.heap.roots.push(Root { id: id.clone(), kind, name: clip(&name, MAX_NAME), ..Root::default() });
             self.slots.push(Vec::new());
             self.slots.len() - 1
         });
-        let root = &mut self.heap.roots[at];
-        root.entries.push((hop, node));
-        let mut hasher = FxHasher::default();
-        raw::address(&walk.objects[node as usize]).hash(&mut hasher);
-        root.binding.fingerprint = root.binding.fingerprint.wrapping_add(hasher.finish());
+        self.heap.roots[at].entries.push((hop, node));
         at
     }
 
@@ -118,9 +137,9 @@ impl<'py> Rooted<'py> {
             };
             let identity =
                 Identity { id: format!("cache:{name}"), kind: HolderKind::Cache, name: format!("{name}() cache") };
-            let at = self.add(walk, identity, Hop::Hidden, node);
+            let at = self.add(identity, Hop::Hidden, node);
             self.heap.roots[at].binding.resettable = is_users;
-            return self.slots[at].push((HolderKind::Cache, cache.clone(), None));
+            return self.slots[at].push(Slot { container: cache.clone(), key: None, value: node, module: None });
         };
         for (key, value) in &namespace.dict {
             let Some(target) = walk.node(&value).filter(|target| holds[*target as usize]) else { continue };
@@ -133,21 +152,19 @@ impl<'py> Rooted<'py> {
                 name: format!("{prefix}{name}"),
             });
             let kind = identity.kind;
-            let at = self.add(walk, identity, Hop::Hidden, target);
+            let at = self.add(identity, Hop::Hidden, target);
             // A function under its own name is a definition, which `reset` keeps.
             let is_definition = qualified_name(walk, &value).is_some_and(|own| own == name);
             self.heap.roots[at].binding.resettable |= kind == HolderKind::Variable && !is_definition;
-            self.slots[at].push((
-                kind,
-                namespace.class.clone().unwrap_or_else(|| namespace.dict.clone().into_any()),
-                Some(key),
-            ));
+            let container = namespace.class.clone().unwrap_or_else(|| namespace.dict.clone().into_any());
+            let module = namespace.module.clone().filter(|_| kind == HolderKind::Global);
+            self.slots[at].push(Slot { container, key: Some(key), value: target, module });
         }
     }
 
     /// `reset` keeps an import, and a variable that reaches memory only through a library's globals, as a logger may.
     /// Where many other globals do the same, they are folded into one.
-    fn spare_bystanders(&mut self, walk: &Walk, backwards: &Graph, holds: &[bool]) {
+    fn spare_bystanders(&mut self, walk: &Walk, holds: &[bool]) {
         let mut globals: FxHashMap<Node, Vec<String>> = FxHashMap::default();
         for root in self.heap.roots.iter().filter(|root| root.kind == HolderKind::Global) {
             let names = root.name.rsplit_once('.').map(|(_, name)| name.to_owned());
@@ -155,7 +172,7 @@ impl<'py> Rooted<'py> {
             objects.for_each(|(_, node)| globals.entry(*node).or_default().extend(names.clone()));
         }
         let mut owns = vec![false; holds.len()];
-        backwards.flood(walk.arrays.iter().map(|array| array.node), |node| {
+        self.backwards.flood(walk.arrays.iter().map(|array| array.node), |node| {
             holds[node as usize] && !std::mem::replace(&mut owns[node as usize], true) && !globals.contains_key(&node)
         });
         for root in self.heap.roots.iter_mut().filter(|root| root.kind == HolderKind::Variable) {
@@ -170,7 +187,9 @@ impl<'py> Rooted<'py> {
             let name = format!("{} globals of other modules", remote.len());
             let identity = Identity { id: "libraries".into(), kind: HolderKind::Libraries, name };
             let entries: Vec<_> = remote.into_iter().flat_map(|root| std::mem::take(&mut root.entries)).collect();
-            entries.into_iter().for_each(|(hop, node)| _ = self.add(walk, identity.clone(), hop, node));
+            let folded = self.slots.iter_mut().zip(&self.heap.roots).filter(|(_, root)| root.entries.is_empty());
+            folded.for_each(|(slots, _)| slots.clear());
+            entries.into_iter().for_each(|(hop, node)| _ = self.add(identity.clone(), hop, node));
         }
     }
 
@@ -182,6 +201,7 @@ impl<'py> Rooted<'py> {
         // A cache is a root that is not in `holds`, so the flood starts behind each entry as well.
         let starts: Vec<Node> = entries.flat_map(|node| graph.successors(node).iter().copied().chain([node])).collect();
         graph.flood(starts, |node| std::mem::take(&mut unreached[node as usize]));
+        let mut native = Vec::new();
         for node in (0..holds.len() as Node).filter(|node| unreached[*node as usize]) {
             let object = &walk.objects[node as usize];
             let ours = 1 + usize::from(walk.accounts.contains_key(&raw::address(object)));
@@ -190,12 +210,27 @@ impl<'py> Rooted<'py> {
                 && graph.successors(node).iter().any(|value| walk.locals.iter().any(|(.., local)| local == value));
             let is_explained = is_frames_cell || walk.hidden_references.contains_key(&node);
             if !is_explained && raw::reference_count(object) > ours + walk.seen_references[node as usize] as usize {
-                let id = format!("native:{}", names::title(walk, object));
-                let identity = Identity { id, kind: HolderKind::Native, name: "held from native code".into() };
-                let at = self.add(walk, identity, names::entry(walk, object), node);
-                self.heap.roots[at].weak = !matches!(walk.role(node), Role::Plain | Role::Class);
+                self.add_native_root(walk, node);
+                native.push(node);
             }
         }
+        graph.flood(native, |node| std::mem::take(&mut unreached[node as usize]));
+        let (loose, held): (Vec<_>, _) =
+            cycles::tensors(walk, &self.heap.edges, &unreached).into_iter().partition(|(_, is_loose)| *is_loose);
+        held.iter().for_each(|(node, _)| self.add_native_root(walk, *node));
+        graph.flood(held.iter().map(|(node, _)| *node), |node| std::mem::take(&mut unreached[node as usize]));
+        for (node, _) in loose.into_iter().filter(|(node, _)| unreached[*node as usize]) {
+            let name = "cycles through autograd graphs".into();
+            self.add(Identity { id: AUTOGRAD_CYCLES.into(), kind: HolderKind::Garbage, name }, Hop::Hidden, node);
+        }
+    }
+
+    fn add_native_root(&mut self, walk: &Walk<'_, 'py>, node: Node) {
+        let object = &walk.objects[node as usize];
+        let id = format!("native:{}", names::title(walk, object));
+        let identity = Identity { id, kind: HolderKind::Native, name: "held from native code".into() };
+        let at = self.add(identity, names::entry(walk, object), node);
+        self.heap.roots[at].weak = !matches!(walk.role(node), Role::Plain | Role::Class);
     }
 
     fn mark_movable(&mut self, walk: &Walk<'_, 'py>) {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use pyo3::{prelude::*, types::PyDict};
 use rustc_hash::FxHashMap;
 use vramscope_model::{heap::Array, holder::HolderKind};
+use vramscope_probe::guest::Driver;
 
 use super::{
     raw::{self, Object},
@@ -49,7 +50,21 @@ pub struct Scene<'py> {
     pub types: Types<'py>,
     /// The opcodes that set or delete an attribute.
     pub stores: Vec<u8>,
+    pub opcodes: Opcodes,
+    pub standard_modules: std::collections::HashSet<String>,
+    /// Other modules and packages whose threads leave the program's GPU tensors alone.
+    bystanders: Vec<String>,
+    /// By holder id, what is lost where a library's table is more than a cache.
+    pub library_losses: std::collections::HashMap<String, String>,
     seconds: f64,
+}
+
+#[derive(FromPyObject)]
+pub struct Opcodes {
+    /// Those that load a name: each with the flag bits below the name's index, and whether it loads an attribute.
+    pub loads: Vec<(u8, u8, bool)>,
+    pub store_item: u8,
+    pub extended_argument: u8,
 }
 
 #[derive(FromPyObject)]
@@ -63,23 +78,37 @@ pub struct Types<'py> {
     pub cache: Object<'py>,
     pub local: Object<'py>,
     pub deque: Object<'py>,
+    pub mappings: Vec<Object<'py>>,
+    pub weak_mapping: Option<Object<'py>>,
+    /// Types that only wrap a function or a value.
+    pub wrappers: Vec<Object<'py>>,
     /// Each kind of generator, with the name of its frame's attribute.
     pub generators: Vec<(Object<'py>, String)>,
 }
 
 impl Scene<'_> {
+    /// Whether the code of the installed module with these globals may.
+    pub fn may_use_tensors(&self, globals: &Bound<PyDict>) -> bool {
+        let name = globals.get_item("__name__").ok().flatten().and_then(|name| raw::text(&name)).unwrap_or_default();
+        let is_in =
+            |package: &String| name.strip_prefix(package).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'));
+        !self.standard_modules.iter().chain(&self.bystanders).any(is_in)
+    }
+
     pub fn budget(&self) -> Duration {
         Duration::try_from_secs_f64(self.seconds).unwrap_or_default()
     }
 }
 
 /// The named tuple `vramscope._adapters.base.Buffer`.
-type PyBuffer = (String, Option<u32>, u64, u64, u64, Vec<u64>, String);
+type PyBuffer = (String, Option<i64>, u64, u64, u64, Vec<u64>, String);
 
 /// An adapter's account of one array.
 pub struct Account<'py> {
     object: Object<'py>,
     pub found: Option<Found>,
+    /// The driver has yet to say which device has its memory, if any.
+    is_unplaced: bool,
     pub parts: Vec<Object<'py>>,
 }
 
@@ -87,14 +116,28 @@ pub struct Account<'py> {
 pub type Accounts<'py> = FxHashMap<usize, Account<'py>>;
 
 pub fn account<'py>(bridge: &Bound<'py, PyModule>, object: Object<'py>) -> PyResult<Account<'py>> {
-    let mut account = Account { object, found: None, parts: Vec::new() };
+    let mut account = Account { object, found: None, is_unplaced: false, parts: Vec::new() };
     let buffer: Option<PyBuffer>;
     (buffer, account.parts) = bridge.call_method1("describe", (&account.object,))?.extract()?;
+    account.is_unplaced = buffer.as_ref().is_some_and(|buffer| buffer.1.is_some_and(i64::is_negative));
     account.found = buffer.map(|(library, ordinal, address, size_bytes, own_bytes, shape, dtype)| Found {
-        ordinal,
+        ordinal: ordinal.and_then(|ordinal| ordinal.try_into().ok()),
         array: Array { library, address, size_bytes, own_bytes, shape, dtype, ..Array::default() },
     });
     Ok(account)
+}
+
+/// Asks the driver, which takes a lock, about all arrays in one go. Giving the GIL up for each would take minutes.
+pub fn place(py: Python, accounts: &mut Accounts) {
+    let unplaced: Vec<_> = accounts.values_mut().filter(|one| one.is_unplaced).map(|one| &mut one.found).collect();
+    py.detach(|| {
+        let driver = Driver::get();
+        for found in unplaced {
+            *found = found.take().and_then(|Found { array, .. }| {
+                Some(Found { ordinal: Some(driver?.pointer(array.address)?.ordinal), array })
+            });
+        }
+    });
 }
 
 impl Drop for Account<'_> {

@@ -182,12 +182,17 @@ impl<'py> Torch<'py> {
         Insides { links: links.into_iter().map(|link| (Hop::Graph, link)).collect(), ..Insides::default() }
     }
 
+    /// How many references C++ has to the tensor. Its Python object has one of them.
+    pub fn users(&self, tensor: &Object<'py>) -> PyResult<usize> {
+        self.tensor_type.call_method1("_use_count", (tensor,))?.extract()
+    }
+
     /// Whether nothing refers to the tensor or its storage but what the search saw: `links` references from C++, and
     /// `siblings` tensors in all. A DLPack consumer is such a stranger, and moving the memory would pull it from under it.
     pub fn is_accounted_for(&self, tensor: &Object<'py>, links: usize, siblings: usize) -> bool {
         let check = || -> PyResult<bool> {
             let storage = self.storage_of(tensor)?;
-            let users: usize = self.tensor_type.call_method1("_use_count", (tensor,))?.extract()?;
+            let users = self.users(tensor)?;
             let Some(count) = &self.storage_users else { return Ok(false) };
             let storage_users: usize = count.call1((storage.getattr("_cdata")?,))?.extract()?;
             let is_own = self.storage_type.call_method1("resizable", (&storage,))?.is_truthy()?;

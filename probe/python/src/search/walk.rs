@@ -14,6 +14,7 @@ use vramscope_model::{
     heap::{Array, graph::Node, path::Hop},
     holder::HolderKind,
 };
+use vramscope_probe::guest::Quarry;
 
 use super::{
     frames,
@@ -22,6 +23,7 @@ use super::{
     raw::{self, Classes, Object, Traversal},
     scene::{Accounts, Identity, Scene},
     torch::Torch,
+    usage,
 };
 
 /// The clock is read once for so many objects.
@@ -49,6 +51,8 @@ pub struct Namespace<'py> {
     pub dict: Bound<'py, PyDict>,
     /// The class, where it is one's.
     pub class: Option<Object<'py>>,
+    /// The globals of its module, where it is a module's or a class's.
+    pub module: Option<Bound<'py, PyDict>>,
     /// What goes before a key, in an id and in a name.
     pub prefix: Identity,
 }
@@ -75,7 +79,11 @@ pub struct Walk<'a, 'py> {
     opaque: FxHashSet<Node>,
     /// The running frames' variables, by thread.
     pub locals: Vec<(u64, Hop, Node)>,
-    /// A thread, other than the main one, that is running the user's own code.
+    /// Those of them that are in a library's function.
+    pub held_by_libraries: FxHashSet<Node>,
+    /// Running frames whose code goes on after an action, and did not ask for it.
+    pub unfinished_frames: Vec<Object<'py>>,
+    /// A thread, other than the main one, that is in code which may use a tensor.
     pub other_thread: Option<String>,
     pub arrays: Vec<Array>,
     pub autograd_nodes: FxHashSet<Node>,
@@ -89,7 +97,7 @@ impl<'a, 'py> Walk<'a, 'py> {
     pub fn new(
         scene: &'a Scene<'py>,
         accounts: &'a Accounts<'py>,
-        ordinals: Option<&'a [u32]>,
+        quarry: &'a Quarry,
         deadline: Instant,
     ) -> PyResult<Self> {
         let py = scene.modules.py();
@@ -106,7 +114,7 @@ impl<'a, 'py> Walk<'a, 'py> {
         let mut walk = Self {
             scene,
             accounts,
-            ordinals,
+            ordinals: quarry.ordinals.as_deref(),
             classes: Classes::new(py)?,
             torch: scene.torch.as_ref().map(|torch| Torch::new(torch, reads_autograd)).transpose()?,
             objects: Vec::new(),
@@ -120,6 +128,8 @@ impl<'a, 'py> Walk<'a, 'py> {
             namespaces: FxHashMap::default(),
             opaque: FxHashSet::default(),
             locals: Vec::new(),
+            held_by_libraries: FxHashSet::default(),
+            unfinished_frames: Vec::new(),
             other_thread: None,
             arrays: Vec::new(),
             autograd_nodes: FxHashSet::default(),
@@ -129,19 +139,7 @@ impl<'a, 'py> Walk<'a, 'py> {
         };
         walk.add_namespaces();
         for frames::Running { thread, frame } in running {
-            walk.add_opaque(&frame);
-            let other = scene.threads.get(&thread).filter(|identity| identity.id != "thread:main");
-            if let Some(identity) =
-                other.filter(|_| frame.getattr("f_globals").is_ok_and(|own| own.is(&scene.variables)))
-            {
-                walk.other_thread = Some(identity.name.clone());
-            }
-            let function = frames::code_text(&frame, "co_name");
-            for (name, value) in frames::variables(&frame)? {
-                let hop = Hop::Local { function: function.clone(), name };
-                let node = walk.add(&value);
-                walk.locals.extend(node.map(|node| (thread, hop, node)));
-            }
+            walk.add_frame(thread, frame, quarry.interrupts_main_thread)?;
         }
         scene.handlers.iter().for_each(|(_, handler)| _ = walk.add(handler));
         // What has a name goes first, in case time runs out. It includes frozen objects, which the collector hides.
@@ -207,24 +205,49 @@ impl<'a, 'py> Walk<'a, 'py> {
         self.opaque.extend(node);
     }
 
-    fn add_namespace(&mut self, dict: &Bound<'py, PyDict>, class: Option<Object<'py>>, prefix: Identity) {
+    fn add_frame(&mut self, thread: u64, frame: Object<'py>, interrupts_main_thread: bool) -> PyResult<()> {
+        let (scene, identity) = (self.scene, self.scene.threads.get(&thread));
+        let is_main = identity.is_some_and(|identity| identity.id == "thread:main");
+        let globals = frame.getattr("f_globals")?.cast_into::<PyDict>()?;
+        let is_users = usage::is_users_module(scene, &globals);
+        if !is_main && (is_users || scene.may_use_tensors(&globals)) {
+            self.other_thread = Some(identity.map_or_else(|| format!("thread {thread}"), |known| known.name.clone()));
+        }
+        self.add_opaque(&frame);
+        let function = frames::code_text(&frame, "co_name");
+        for (name, value) in frames::variables(&frame)? {
+            let node = self.add(&value);
+            self.locals.extend(node.map(|node| (thread, Hop::Local { function: function.clone(), name }, node)));
+            self.held_by_libraries.extend(node.filter(|_| !is_users));
+        }
+        self.unfinished_frames.extend((!is_main || interrupts_main_thread).then_some(frame));
+        Ok(())
+    }
+
+    fn add_namespace(
+        &mut self,
+        dict: &Bound<'py, PyDict>,
+        class: Option<Object<'py>>,
+        module: Option<Bound<'py, PyDict>>,
+        prefix: Identity,
+    ) {
         if let Some(node) = self.add(dict) {
-            self.namespaces.entry(node).or_insert(Namespace { dict: dict.clone(), class, prefix });
+            self.namespaces.entry(node).or_insert(Namespace { dict: dict.clone(), class, module, prefix });
         }
     }
 
     fn add_namespaces(&mut self) {
         let scene = self.scene;
         let variables = Identity { id: "var:".into(), kind: HolderKind::Variable, name: String::new() };
-        self.add_namespace(&scene.variables, None, variables);
+        self.add_namespace(&scene.variables, None, None, variables);
         for (dict, owner, prefix) in &scene.namespaces {
             self.add_opaque(owner);
-            self.add_namespace(dict, None, prefix.clone());
+            self.add_namespace(dict, None, None, prefix.clone());
         }
         for (name, module) in scene.modules.iter().filter(|(_, module)| module.is_instance_of::<PyModule>()) {
             if let (Some(name), Some(dict)) = (raw::text(&name), raw::attributes(&module)) {
                 self.add_opaque(&module);
-                self.add_namespace(&dict, None, global(&name));
+                self.add_namespace(&dict, None, Some(dict.clone()), global(&name));
             }
         }
     }
@@ -234,10 +257,11 @@ impl<'a, 'py> Walk<'a, 'py> {
         let (dict, name) = (self.classes.dict(class)?, self.classes.name(class));
         let module_name = raw::text(&dict.get_item("__module__").ok()??)?;
         let module = self.scene.modules.get_item(&module_name).ok()??;
-        raw::attributes(&module)?.get_item(&name).ok()?.filter(|bound| bound.is(class))?;
+        let globals = raw::attributes(&module)?;
+        globals.get_item(&name).ok()?.filter(|bound| bound.is(class))?;
         let name = if module_name == "__main__" { name } else { format!("{module_name}.{name}") };
         self.kinds.dead_ends.insert(raw::address(class));
-        self.add_namespace(&dict, Some(class.clone()), global(&name));
+        self.add_namespace(&dict, Some(class.clone()), Some(globals), global(&name));
         Some(())
     }
 
@@ -330,6 +354,7 @@ impl Drop for Walk<'_, '_> {
     fn drop(&mut self) {
         self.torch = None;
         self.namespaces.clear();
+        self.unfinished_frames.clear();
         self.objects.retain(|object| raw::reference_count(object) == 1);
     }
 }

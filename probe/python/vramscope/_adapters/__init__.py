@@ -31,7 +31,8 @@ def prepare() -> None:
 
 
 def publish() -> None:
-    _native.adapters_changed([(adapter.name, adapter.failure) for adapter in ADAPTERS if adapter.module is not None])
+    found = [adapter for adapter in ADAPTERS if adapter.module is not None]
+    _native.adapters_changed([(adapter.name, adapter.failure, adapter.limitation) for adapter in found])
 
 
 def _active(has_context: bool = True) -> list[Adapter]:
@@ -48,6 +49,7 @@ def _active(has_context: bool = True) -> list[Adapter]:
 
 def _ask(adapter: Adapter, method: Callable[..., _T], *arguments: object) -> _T | None:
     """An adapter that meets something it does not understand turns itself off. Its bytes become unclaimed."""
+    limitation = adapter.limitation
     try:
         return method(*arguments)
     except Exception as error:
@@ -55,23 +57,25 @@ def _ask(adapter: Adapter, method: Callable[..., _T], *arguments: object) -> _T 
             raise
         version = getattr(base.imported(adapter.needs.partition(".")[0]), "__version__", "unknown")
         adapter.failure = f"It does not understand version {version} ({error!a})"[:300]
-        publish()
         return None
+    finally:
+        if adapter.failure or adapter.limitation != limitation:
+            publish()
 
 
 def usage(ordinal: int, has_context: bool) -> list[Usage]:
     return [found for adapter in _active(has_context) if (found := _ask(adapter, adapter.usage, ordinal))]
 
 
-def segments(ordinal: int, library: str, insist: bool) -> list[Segment] | None:
-    adapter = next((adapter for adapter in _active() if adapter.name == library), None)
+def segments(ordinal: int, has_context: bool, library: str, insist: bool) -> list[Segment] | None:
+    adapter = next((adapter for adapter in _active(has_context) if adapter.name == library), None)
     return _ask(adapter, adapter.segments, ordinal, insist) if adapter else None
 
 
-def conditions(ordinals: list[int], thorough: bool) -> Conditions:
+def conditions(devices: list[tuple[int, bool]], thorough: bool) -> Conditions:
     found = Conditions()
-    for adapter in _active():
-        for ordinal in ordinals:
+    for ordinal, has_context in devices:
+        for adapter in _active(has_context):
             _ask(adapter, adapter.inspect, ordinal, thorough, found)
     found.orphans.sort()
     return found

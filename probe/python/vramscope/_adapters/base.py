@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 FREE, IN_USE, PENDING = range(3)
 # Who records stacks.
 NOBODY, VRAMSCOPE, PROGRAM = range(3)
+# In place of a buffer's ordinal: the driver is to be asked which device has its address.
+ASK_DRIVER = -1
 
 
 class Usage(NamedTuple):
@@ -27,6 +29,8 @@ class Usage(NamedTuple):
     limit: int | None = None
     stacks: int | None = None
     counters_address: int | None = None
+    # Why the segments cannot be read or, without that address, any figure.
+    unknown: str | None = None
 
 
 class Segment(NamedTuple):
@@ -49,6 +53,7 @@ class Buffer(NamedTuple):
     """An array's memory."""
 
     library: str
+    # None is the CPU.
     ordinal: int | None
     address: int
     size: int
@@ -71,6 +76,7 @@ class Conditions:
         self.workspace_sizes: list[int] = []
         self.orphans: list[int] = []
         self.cache_doubts: list[str] = []
+        self.lock_hazard: str | None = None
 
 
 def imported(name: str) -> Any:
@@ -99,6 +105,8 @@ class Adapter:
 
     module: Any = None
     failure: str | None = None
+    # What it has given up, and why.
+    limitation: str | None = None
 
     def prepare(self) -> None:
         """Called once as the probe starts, whether or not the library is imported."""

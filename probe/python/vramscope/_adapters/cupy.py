@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .. import _native
-from .base import Account, Adapter, Buffer, Conditions, Usage, imported
+from .base import ASK_DRIVER, Account, Adapter, Buffer, Conditions, Usage, imported
 
 
 class CuPy(Adapter):
@@ -50,8 +49,7 @@ class CuPy(Adapter):
             memory, dtype = memory.mem, dtype.name
         else:
             memory, own, shape, dtype = array.mem, array.mem.size, (array.mem.size,), "uint8"
-        found = _native.allocation(memory.ptr) if memory.size else None
-        return found and Buffer(self.name, found[0], memory.ptr, memory.size, own, shape, dtype), []
+        return Buffer(self.name, ASK_DRIVER, memory.ptr, memory.size, own, shape, dtype) if memory.size else None, []
 
     def empty_cache(self, ordinal: int) -> None:
         pools = self.pools()

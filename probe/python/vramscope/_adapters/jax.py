@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .. import _native
-from .base import Account, Adapter, Buffer, Usage, imported
+from .base import ASK_DRIVER, Account, Adapter, Buffer, Usage, imported
 
 _ARENA = (
     "JAX keeps its arena until the process ends. Set XLA_PYTHON_CLIENT_PREALLOCATE=false before it starts to take "
@@ -42,5 +41,4 @@ class Jax(Adapter):
         if len(array.sharding.device_set) > 1:
             return None, list(array._arrays)
         address, size = array.unsafe_buffer_pointer(), array.on_device_size_in_bytes()
-        found = _native.allocation(address) if size else None
-        return found and Buffer(self.name, found[0], address, size, size, array.shape, array.dtype.name), []
+        return Buffer(self.name, ASK_DRIVER, address, size, size, array.shape, array.dtype.name) if size else None, []

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .. import _native
-from .base import FREE, IN_USE, Account, Adapter, Buffer, Segment, Usage, imported
+from .base import ASK_DRIVER, FREE, IN_USE, Account, Adapter, Buffer, Segment, Usage, imported
 
 
 def _address(handle: Any) -> int:
@@ -60,11 +59,10 @@ class Numba(Adapter):
         # A slice points into its owner's allocation.
         memory = getattr(pointer, "_mem", pointer)
         address = _address(getattr(memory, "device_pointer", 0))
-        found = _native.allocation(address) if address else None
-        if found is None or not memory.size:
+        if not address or not memory.size:
             return None, []
         own = int(fields["size"]) * fields["dtype"].itemsize
-        return Buffer(self.name, found[0], address, memory.size, own, fields["shape"], fields["dtype"].name), []
+        return Buffer(self.name, ASK_DRIVER, address, memory.size, own, fields["shape"], fields["dtype"].name), []
 
     def empty_cache(self, ordinal: int) -> None:
         if (manager := self.manager(ordinal)) is not None:

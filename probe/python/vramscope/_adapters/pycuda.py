@@ -50,7 +50,7 @@ class PyCuda(Adapter):
         def mem_alloc(*arguments: object, **keywords: object) -> Any:
             result = allocate(*arguments, **keywords)
             owner = result[0] if type(result) is tuple else result
-            if found := _native.allocation(int(owner)):
+            if found := _native.allocations([int(owner)])[0]:
                 self.made[int(owner)] = _Made(*found, weakref.ref(owner))
                 self.count += 1
                 # With nobody watching, nothing else would drop the entries of freed buffers.
@@ -63,8 +63,9 @@ class PyCuda(Adapter):
 
     def standing(self, ordinal: int) -> dict[int, _Made]:
         """The device's buffers that the driver still lists. The others are forgotten."""
-        for address, made in list(self.made.items()):
-            if _native.allocation(address) != made[:3] and self.made.get(address) is made:
+        known = self.made.copy()
+        for (address, made), listed in zip(known.items(), _native.allocations(list(known)), strict=True):
+            if listed != made[:3] and self.made.get(address) is made:
                 self.made.pop(address, None)
         return {address: made for address, made in list(self.made.items()) if made.ordinal == ordinal}
 

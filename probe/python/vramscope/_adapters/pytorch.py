@@ -5,16 +5,18 @@ Most of `torch.cuda` initialises CUDA when called, so this goes to `torch._C`, a
 
 from __future__ import annotations
 
-import gc
 import sys
 import weakref
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from .. import _failures, _native
 from .._imports import after_import
+from .._where import on_main_thread
 from .base import FREE, IN_USE, PENDING, PROGRAM, Account, Adapter, Conditions, Segment, Usage, is_dead
 from .pytorch_counters import Counters
+from .pytorch_lock import LockGuard, has_frozen_objects, instances
 from .pytorch_stacks import Stacks
 
 _MIB = 2**20
@@ -23,8 +25,6 @@ _PAGES = {"small": 2 * _MIB, "large": 20 * _MIB}
 # cuBLAS's workspace from Hopper on and before it, and cuBLASLt's.
 _WORKSPACE_SIZES = [32 * _MIB, 8 * _MIB + 128 * 1024, _MIB]
 _STATES = {"inactive": FREE, "active_allocated": IN_USE}
-# CPython 3.12 freezes a few hundred of its own objects.
-_FROZEN_AT_START = 1000
 _SPARSE_PARTS = ("_indices", "_values", "crow_indices", "col_indices", "ccol_indices", "row_indices")
 
 PoolId = tuple[int, int]
@@ -38,14 +38,17 @@ class PyTorch(Adapter):
         # The graphs and MemPools that own each private pool. None where that could not be told.
         self.pool_owners: dict[PoolId, list[weakref.ref[Any]] | None] = {}
         self.counters = Counters()
-        self.stacks = Stacks()
+        self.guard = LockGuard()
+        self.stacks = Stacks(self.guard)
         self.has_programs_stacks = False
 
     def prepare(self) -> None:
-        after_import("torch.cuda", self.cuda_imported)
+        after_import("torch.cuda", partial(self.cuda_imported, is_late="torch.cuda" in sys.modules))
 
-    def cuda_imported(self, cuda: Any) -> None:
+    def cuda_imported(self, cuda: Any, is_late: bool) -> None:
         # An error here, or in the call, would be the program's: its import or its first use of CUDA would fail.
+        with suppress(Exception):
+            self.guard.watch(cuda.memory, is_late)
         with suppress(Exception):
             cuda._lazy_call(self.cuda_started)
 
@@ -54,19 +57,26 @@ class PyTorch(Adapter):
         with suppress(Exception):
             self.stacks.cuda_started(torch)
         # The asynchronous back end has no observers. Its errors are seen when they end a cell or the program.
+        # Before 2.1, an observer is called with the allocator's lock held, and could not read anything.
         with suppress(Exception):
-            torch._C._cuda_attach_out_of_memory_observer(_failures.observe)
+            if torch.__version__ >= (2, 1):
+                self.guard.call(torch._C._cuda_attach_out_of_memory_observer, _failures.observe)
 
-    def uses(self, ordinal: int) -> bool:
-        return bool(self.module.cuda.is_initialized() and self.module._C._cuda_hasPrimaryContext(ordinal))
+    def is_started(self) -> bool:
+        return bool(self.module.cuda.is_initialized())
 
     def is_async(self) -> bool:
         return bool(self.module._C._cuda_getAllocatorBackend() == "cudaMallocAsync")
 
     def usage(self, ordinal: int) -> Usage | None:
-        if not self.uses(ordinal):
+        if not self.is_started():
             return None
-        stats = self.module._C._cuda_memoryStats(ordinal)
+        stats, address = self.guard.call(self.module._C._cuda_memoryStats, ordinal), None
+        self.limitation = hazard = self.guard.hazard() if stats is None else None
+        if stats is None:
+            address, stats = self.counters.read(ordinal) or (None, None)
+        if stats is None:
+            return Usage(self.name, 0, 0, unknown=hazard)
         reserved, in_use, split = (
             stats[name]["all"]["current"] for name in ("reserved_bytes", "allocated_bytes", "inactive_split_bytes")
         )
@@ -77,27 +87,30 @@ class PyTorch(Adapter):
         dead = sum(is_dead(owner) for owners in self.pool_owners.values() for owner in owners or ())
         activity, sizes = counts["allocated"] + counts["freed"] + dead, stats["allocated_bytes"]["all"]
         more = {"peak": sizes["peak"], "taken": sizes["allocated"], "stacks": self.stacks.recorder()}
-        address = None if dead else self.counters.address(ordinal, stats)
-        return Usage(self.name, reserved, in_use, split, activity, counters_address=address, **more)
+        address = address or (None if dead else self.counters.address(ordinal, stats))
+        return Usage(self.name, reserved, in_use, split, activity, counters_address=address, unknown=hazard, **more)
 
     def snapshot(self, with_traces: bool = False) -> Any:
         """With stacks, a snapshot would import `torch._inductor`. From this thread, that breaks the program's own."""
         torch = self.module
         takes = torch.cuda.memory_snapshot.__code__.co_varnames
         arguments = ((0, 0, with_traces),) if "include_traces" in takes else (None,) if "mempool_id" in takes else ()
-        return _native.call_masking(vars(torch), "_inductor", torch._C._cuda_memorySnapshot, arguments)
+        take = partial(_native.call_masking, vars(torch), "_inductor", torch._C._cuda_memorySnapshot, arguments)
+        return self.guard.call(take)
 
     def pickled_snapshot(self) -> bytes | None:
         if not self.module.cuda.is_initialized() or self.is_async():
             return None
-        return bytes(sys.modules["pickle"].dumps(self.snapshot(with_traces=True), 4))
+        if (snapshot := self.snapshot(with_traces=True)) is None:
+            raise _native.VramscopeError(self.guard.hazard())
+        return bytes(sys.modules["pickle"].dumps(snapshot, 4))
 
     def segments(self, ordinal: int, insist: bool) -> list[Segment] | None:
         # With the program's own history, naming every stack can take seconds. Its stacks outlast its recording.
         self.has_programs_stacks |= self.stacks.recorder() == PROGRAM
-        if self.has_programs_stacks and not insist:
+        if (self.has_programs_stacks and not insist) or (snapshot := self.snapshot()) is None:
             return None
-        found = self.snapshot()["segments"]
+        found = snapshot["segments"]
         pools = {tuple(segment.get("segment_pool_id", (0, 0))) for segment in found} - {(0, 0)}
         self.pool_owners = {pool: owners for pool, owners in self.pool_owners.items() if pool in pools}
         self.find_owners([pool for pool in pools if self.needs_owners(pool)])
@@ -127,27 +140,24 @@ class PyTorch(Adapter):
         """A private pool is returned only once its owners have gone, and a snapshot does not say whether they have."""
         if not pools:
             return
-        owners = self.instances("CUDAGraph", "MemPool")
+        owners = instances(self.module.cuda, "CUDAGraph", "MemPool")
         pool_ids = [_pool_of(owner) for owner in owners]
         # A graph that is being captured has no pool to tell yet, and frozen objects cannot be found.
-        is_unsure = None in pool_ids or gc.get_freeze_count() > _FROZEN_AT_START
+        is_unsure = None in pool_ids or has_frozen_objects()
         for pool in pools:
             found = [weakref.ref(owner) for owner, its in zip(owners, pool_ids, strict=True) if its == pool]
             self.pool_owners[pool] = found or (None if is_unsure else [])
 
-    def instances(self, *names: str) -> list[Any]:
-        classes = [getattr(self.module.cuda, name) for name in names if hasattr(self.module.cuda, name)]
-        for known in classes:
-            classes += type.__subclasses__(known)
-        return [found for found in gc.get_referrers(*classes) if issubclass(type(found), tuple(classes))]
-
     def has_graphs(self) -> bool:
-        return any(owners != [] for owners in self.pool_owners.values()) or bool(self.instances("CUDAGraph"))
+        return any(owners != [] for owners in self.pool_owners.values()) or bool(
+            instances(self.module.cuda, "CUDAGraph")
+        )
 
     def inspect(self, ordinal: int, thorough: bool, conditions: Conditions) -> None:
-        if not self.uses(ordinal):
+        if not self.is_started():
             return
         torch = self.module
+        conditions.lock_hazard = self.guard.hazard()
         conditions.graphs |= (thorough or self.is_async()) and self.has_graphs()
         if conditions.graphs and self.is_async():
             conditions.cache_doubts.append("Beside a CUDA graph, only what was freed before a synchronize is returned.")
@@ -182,16 +192,21 @@ class PyTorch(Adapter):
         return None, parts
 
     def empty_cache(self, ordinal: int) -> None:
+        if self.guard.would_free_custom_blocks() and not on_main_thread():
+            raise _native.VramscopeError(
+                "Emptying the cache would call a MemPool's custom allocator, which could deadlock on this thread. "
+                "Run `reclaim`, which waits for the main thread."
+            )
         # The asynchronous back end synchronizes the device, which would abort the capture of a graph.
-        if self.uses(ordinal) and not (self.is_async() and self.has_graphs()):
+        if self.is_started() and not (self.is_async() and self.has_graphs()):
             self.module._C._cuda_emptyCache()
 
     def clear_workspaces(self, ordinal: int) -> None:
-        if self.uses(ordinal):
-            self.module._C._cuda_clearCublasWorkspaces()
+        if self.is_started():
+            self.guard.call(self.module._C._cuda_clearCublasWorkspaces)
 
     def clear_caches(self, ordinal: int) -> None:
-        if self.uses(ordinal):
+        if self.is_started() and not self.guard.hazard():
             # A graph may replay a plan or a cast weight.
             if not self.has_graphs():
                 self.module._cufft_clear_plan_cache(ordinal)

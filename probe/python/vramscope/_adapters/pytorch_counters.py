@@ -11,6 +11,7 @@ _STATISTICS = (
     *("allocation", "segment", "active", "inactive_split"),
     *("allocated_bytes", "reserved_bytes", "active_bytes", "inactive_split_bytes"),
 )
+_RESERVED = _STATISTICS.index("reserved_bytes")
 _POOLS = ("all", "small_pool", "large_pool")
 _PARTS = ("current", "peak", "allocated", "freed")
 # A search fails if a backward pass allocates meanwhile, and always in a version that keeps them in another way.
@@ -30,10 +31,23 @@ class Counters:
             self.known[ordinal] = address, searches + 1
         return address
 
+    def read(self, ordinal: int) -> tuple[int, dict[str, Any]] | None:
+        """The address and the statistics, without PyTorch's help."""
+        address, searches = self.known.get(ordinal, (None, 0))
+        address = address or _native.find_counters(ordinal, None)
+        self.known[ordinal] = address, searches
+        if address is None or (values := _native.read_counters(address)) is None:
+            return None
+        totals = {name: pools[0] for name, pools in zip(_STATISTICS, values, strict=True)}
+        return address, {name: {"all": dict(zip(_PARTS, parts, strict=True))} for name, parts in totals.items()}
+
 
 def _search(ordinal: int, stats: dict[str, Any]) -> int | None:
     try:
         values = [[[stats[name][pool][part] for part in _PARTS] for pool in _POOLS] for name in _STATISTICS]
-        return _native.find_counters(ordinal, values)
+        # The program runs on during the search, so the figures may have moved. What is reserved seldom does.
+        address = _native.find_counters(ordinal, values) or _native.find_counters(ordinal, None)
+        found = address and _native.read_counters(address)
+        return address if found and found[_RESERVED][0][:3] == values[_RESERVED][0][:3] else None
     except (KeyError, OverflowError):
         return None  # The adapter can still be asked.

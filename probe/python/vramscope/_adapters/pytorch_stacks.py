@@ -8,12 +8,14 @@ from typing import Any
 
 from .._native import VramscopeError
 from .base import NOBODY, PROGRAM, VRAMSCOPE
+from .pytorch_lock import LockGuard
 
 _RECORDERS = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy")
 
 
 class Stacks:
-    def __init__(self) -> None:
+    def __init__(self, guard: LockGuard) -> None:
+        self.guard = guard
         self.is_wanted = os.environ.get("VRAMSCOPE_STACKS") == "1"
         # Set once CUDA is initialised.
         self.torch: Any = None
@@ -22,7 +24,7 @@ class Stacks:
 
     def cuda_started(self, torch: Any) -> None:
         self.torch = torch
-        if self.is_wanted and self.recorder() == NOBODY:
+        if self.is_wanted and self.recorder() == NOBODY and not self.guard.hazard():
             self.start()
 
     def recorder(self) -> int | None:
@@ -33,6 +35,8 @@ class Stacks:
         return VRAMSCOPE if self.wrapped else PROGRAM if is_on() else NOBODY
 
     def switch(self, enabled: bool) -> None:
+        if hazard := self.guard.hazard():
+            raise VramscopeError(hazard)
         recorder = self.recorder()
         if recorder == PROGRAM:
             raise VramscopeError("The program records its own memory history, and that is left alone. Its lines show.")

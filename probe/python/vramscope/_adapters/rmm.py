@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .. import _native
-from .base import Account, Adapter, Buffer, Usage
+from .base import ASK_DRIVER, Account, Adapter, Buffer, Usage
 
 _ARENA = (
     "RMM's pool never shrinks. Give it a maximum_pool_size, or use rmm.mr.CudaAsyncMemoryResource, which can be "
@@ -36,5 +35,5 @@ class Rmm(Adapter):
         return [self.module.DeviceBuffer]
 
     def describe(self, array: Any) -> Account:
-        found = _native.allocation(array.ptr) if array.size else None
-        return found and Buffer(self.name, found[0], array.ptr, array.size, array.size, (array.size,), "uint8"), []
+        size = array.size
+        return Buffer(self.name, ASK_DRIVER, array.ptr, size, size, (size,), "uint8") if size else None, []

@@ -6,14 +6,14 @@ use vramscope_model::{
     host::DeviceRef,
     ledger::Share,
     plan::Task,
-    problem::Result,
-    text::size,
+    problem::{Problem, Result},
+    text::{clip, size},
 };
 
-use super::{Engine, Planned, Scope, Setting};
+use super::{Engine, Planned, Scope, Setting, ordinals};
 use crate::guest::{
     driver::Driver,
-    program::{Gpu, Program},
+    program::{Gpu, Program, Quarry, Spared},
     scan::POOL_LIBRARY,
 };
 
@@ -22,6 +22,7 @@ const MAX_REMAINING: usize = 5;
 const WORTH_NAMING: u64 = MIB;
 
 impl Engine {
+    /// Only a step can fail it. A figure that cannot be read afterwards is unknown, since the step was done all the same.
     pub fn execute(
         &mut self,
         program: &dyn Program,
@@ -30,31 +31,41 @@ impl Engine {
         setting: Setting,
         report: &mut Action,
     ) -> Result<()> {
+        let Planned { scope, tasks, in_use_bytes, shown } = planned;
         let device = request.device.as_ref();
-        let by_nvml = if setting.beside_cell { None } else { self.nvml_bytes(&planned.scope) };
+        let by_nvml = if setting.beside_cell { None } else { self.nvml_bytes(&scope) };
         report.measured_by = Some(if by_nvml.is_some() { Meter::Nvml } else { Meter::Allocator });
-        let mut held = match (by_nvml, &planned.scope) {
-            (Some(bytes), _) => bytes,
-            (None, None) => planned.in_use_bytes,
-            (None, Some(_)) => self.allocator_bytes(program, device)?,
+        let start = match (by_nvml, &scope) {
+            (Some(bytes), _) => Some(bytes),
+            (None, None) => in_use_bytes,
+            (None, Some(_)) => self.allocator_bytes(program, device),
         };
-        let start = held;
-        report.freed_bytes = Some(0);
-        for (task, step) in planned.tasks.iter().zip(&mut report.steps).filter(|(task, _)| task.step.skipped.is_none())
-        {
-            let outcome = self.perform(program, planned.scope.as_deref(), task);
-            let after = match by_nvml {
-                Some(_) => self.nvml_bytes(&planned.scope).unwrap_or(held),
-                None => self.allocator_bytes(program, device)?,
-            };
-            step.freed_bytes = Some(held.saturating_sub(after));
-            (held, report.freed_bytes) = (after, Some(start.saturating_sub(after)));
-            outcome?;
+        let quarry = Quarry { ordinals: ordinals(&scope), shown, ..setting.quarry() };
+        let mut held = start;
+        for (at, task) in tasks.iter().enumerate().filter(|(_, task)| task.step.skipped.is_none()) {
+            let outcome = self.perform(program, scope.as_deref(), task, &quarry);
+            let after = if by_nvml.is_some() { self.nvml_bytes(&scope) } else { self.allocator_bytes(program, device) };
+            let freed_since = |before: Option<u64>| Some(before?.saturating_sub(after?));
+            (report.steps[at].freed_bytes, report.freed_bytes) = (freed_since(held), freed_since(start));
+            held = after;
+            match outcome {
+                Ok(spared) => note_spared(report, at, task, spared),
+                Err(problem) => return Err(stop_short(report, &tasks[at..], problem)),
+            }
         }
-        self.explain_rest(program, request, report)
+        if let Err(problem) = self.explain_rest(program, request, setting, report) {
+            report.notes.push(format!("What holds the rest could not be read. {problem}"));
+        }
+        Ok(())
     }
 
-    fn perform(&mut self, program: &dyn Program, gpus: Option<&[Gpu]>, task: &Task) -> Result<()> {
+    fn perform(
+        &mut self,
+        program: &dyn Program,
+        gpus: Option<&[Gpu]>,
+        task: &Task,
+        quarry: &Quarry,
+    ) -> Result<Vec<Spared>> {
         let step = task.step.step;
         let on_each = |step: StepKind| {
             let Some(driver) = Driver::get() else { return Ok(()) };
@@ -62,12 +73,14 @@ impl Engine {
                 driver.bound(gpu, |gpu| program.perform_on(gpu, step).map(|()| self.reader.trim(driver, gpu)))
             })
         };
-        let outcome = match step {
-            StepKind::EmptyCache => Ok(()),
-            StepKind::ClearWorkspaces | StepKind::ClearCaches => on_each(step),
-            _ => program.perform(gpus, step, &task.holders, &task.addresses),
-        };
-        on_each(StepKind::EmptyCache).and(outcome)
+        match step {
+            StepKind::EmptyCache => on_each(step).map(|()| Vec::new()),
+            StepKind::ClearWorkspaces | StepKind::ClearCaches => {
+                on_each(step).and(on_each(StepKind::EmptyCache)).map(|()| Vec::new())
+            }
+            // The holders are gone even if their blocks then stay cached, which the step's figure shows.
+            _ => (program.perform(task, quarry), on_each(StepKind::EmptyCache)).0,
+        }
     }
 
     fn nvml_bytes(&mut self, scope: &Scope) -> Option<u64> {
@@ -77,19 +90,28 @@ impl Engine {
         gpus.iter().map(bytes).sum()
     }
 
-    fn allocator_bytes(&mut self, program: &dyn Program, device: Option<&DeviceRef>) -> Result<u64> {
-        match self.read(program, device)? {
-            (Some(_), shares) => Ok(shares.iter().map(Share::reserved_bytes).sum()),
-            (None, _) => Ok(self.situation(program, device, true)?.1.findings.in_use_bytes()),
+    fn allocator_bytes(&mut self, program: &dyn Program, device: Option<&DeviceRef>) -> Option<u64> {
+        match self.read(program, device).ok()? {
+            (Some(_), shares) => Some(shares.iter().map(Share::reserved_bytes).sum()),
+            (None, _) => {
+                let findings = self.situation(program, device, Some(Quarry::default())).ok()?.1.findings;
+                findings.incomplete.is_none().then(|| findings.in_use_bytes())
+            }
         }
     }
 
     /// Says what holds the memory that did not come back.
-    fn explain_rest(&mut self, program: &dyn Program, request: &ActionRequest, report: &mut Action) -> Result<()> {
+    fn explain_rest(
+        &mut self,
+        program: &dyn Program,
+        request: &ActionRequest,
+        setting: Setting,
+        report: &mut Action,
+    ) -> Result<()> {
         let (_, shares) = self.read(program, request.device.as_ref())?;
         let in_use: u64 = shares.iter().map(|share| share.in_use_bytes).sum();
         if request.action != ActionKind::EmptyCache {
-            let (_, now) = self.situation(program, request.device.as_ref(), true)?;
+            let (_, now, _) = self.situation(program, request.device.as_ref(), Some(setting.quarry()))?;
             let large = now.findings.ranked().into_iter().filter(|holder| holder.retained_bytes >= WORTH_NAMING);
             report.remaining = large.take(MAX_REMAINING).collect();
             report.remaining.iter_mut().for_each(|holder| (holder.blocks, holder.parts) = Default::default());
@@ -115,4 +137,30 @@ impl Engine {
         }
         Ok(())
     }
+}
+
+/// Takes what a step spared off the list of losses, and says why.
+fn note_spared(report: &mut Action, at: usize, task: &Task, spared: Vec<Spared>) {
+    let is_spared = |id: &String| spared.iter().any(|one| one.holders.contains(id));
+    if task.holders.iter().all(is_spared) {
+        report.steps[at].skipped = spared.iter().find(|one| !one.holders.is_empty()).map(|one| one.reason.into());
+    }
+    for Spared { holders, reason } in spared {
+        let kept = report.losses.extract_if(.., |loss| holders.contains(&loss.id));
+        let names = kept.map(|loss| loss.what).collect::<Vec<_>>().join(", ");
+        report.notes.push(match names.is_empty() {
+            true => reason.into(),
+            false => format!("Left alone: {}. {reason}", clip(&names, 200)),
+        });
+    }
+}
+
+/// Leaves only what was really lost in the report, and names that in the error. `undone` starts with the step that failed.
+fn stop_short(report: &mut Action, undone: &[Task], mut problem: Problem) -> Problem {
+    report.losses.retain(|loss| !undone.iter().any(|task| task.holders.contains(&loss.id)));
+    let lost: Vec<_> = report.losses.iter().map(|loss| &*loss.what).collect();
+    if !lost.is_empty() {
+        problem.detail += &format!(" Earlier steps had already taken: {}.", clip(&lost.join(", "), 200));
+    }
+    problem
 }

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 
 use vramscope_model::{
     action::{Action, ActionKind, ActionRequest, StepKind},
-    heap::{LiveBlock, Roots},
+    heap::{Findings, LiveBlock, Roots},
     holder::{HolderKind, Holders, Offer},
     host::DeviceRef,
     ledger::{Ledger, Reading, Share},
@@ -20,7 +20,7 @@ use super::{
     board::Agreement,
     course::Course,
     driver::Driver,
-    program::{Gpu, Program, Quarry},
+    program::{Gpu, Program, Quarry, Shown},
     reader::{Effort, Reader},
 };
 use crate::nvml::Sampler;
@@ -33,7 +33,8 @@ pub struct Setting {
     /// A cell allocates meanwhile, which NVML would count against the action.
     pub beside_cell: bool,
     pub is_idle_kernel: bool,
-    pub cells_started: u64,
+    /// See `Quarry`.
+    pub interrupts_main_thread: bool,
 }
 
 /// The chosen GPUs. `None` is the `cpu` device.
@@ -95,36 +96,40 @@ impl Engine {
         Ok((Some(self.reader.gpus.iter().filter(|gpu| gpu.uuid.starts_with(&uuid)).cloned().collect()), shares))
     }
 
+    /// With a `quarry`, it also searches, and returns what that search was asked to remember.
     fn situation(
         &mut self,
         program: &dyn Program,
         device: Option<&DeviceRef>,
-        search: bool,
-    ) -> Result<(Scope, Situation)> {
+        quarry: Option<Quarry>,
+    ) -> Result<(Scope, Situation, Option<Shown>)> {
         let (scope, shares) = self.read(program, device)?;
         let gpus = scope.as_deref().unwrap_or_default();
         let mut now = Situation {
             segments: gpus.iter().map(|gpu| self.reader.segments(gpu)).collect(),
             cached_bytes: shares.iter().map(|share| share.cached_bytes).sum(),
-            conditions: program.conditions(gpus, search)?,
+            unknown: gpus.iter().find_map(|gpu| self.reader.unknown(gpu)),
+            conditions: program.conditions(gpus, quarry.is_some())?,
             ..Situation::default()
         };
-        if search {
-            now.findings = program.search(&Quarry {
-                ordinals: scope.as_ref().map(|gpus| gpus.iter().map(|gpu| gpu.ordinal).collect()),
+        let mut shown = None;
+        if let Some(quarry) = quarry {
+            (now.findings, shown) = program.search(&Quarry {
+                ordinals: ordinals(&scope),
                 live: now.segments.iter().flatten().flat_map(|segment| live_blocks(segment, &now.conditions)).collect(),
                 in_use_bytes: shares.iter().map(|share| share.in_use_bytes).sum(),
+                ..quarry
             })?;
         }
-        Ok((scope, now))
+        Ok((scope, now, shown))
     }
 
     pub fn holders(&mut self, program: &dyn Program, device: Option<DeviceRef>, setting: Setting) -> Result<Holders> {
-        let (scope, now) = self.situation(program, device.as_ref(), true)?;
+        let (scope, now, _) = self.situation(program, device.as_ref(), Some(setting.quarry()))?;
         let offer = |action| {
             let mut plan = plan::plan(action, &Roots::default(), &|_| true, &now).ok()?;
             restrict(&mut plan, setting);
-            Some(Offer { action, predicted_bytes: plan.predicted_bytes() })
+            now.unknown.is_none().then(|| Offer { action, predicted_bytes: plan.predicted_bytes() })
         };
         let on_gpu = scope.is_some().then_some([ActionKind::EmptyCache, ActionKind::Compact]).into_iter().flatten();
         let offers = on_gpu.chain([ActionKind::Reclaim, ActionKind::Reset]).filter_map(offer).collect();
@@ -158,8 +163,17 @@ impl Engine {
         setting: Setting,
         report: &mut Action,
     ) -> Result<(Planned, Agreement)> {
-        let (scope, now) =
-            self.situation(program, request.device.as_ref(), request.action != ActionKind::EmptyCache)?;
+        let is_asked = request.dry_run || agreement.is_some();
+        let concerned = |findings: &Findings| {
+            let named = request.holders.iter().flat_map(|typed| findings.named(typed, is_asked)).flatten();
+            plan::concerned(request.action, named.collect(), findings)
+        };
+        let quarry = (request.action != ActionKind::EmptyCache).then(|| Quarry {
+            shown: agreement.and_then(|agreement| agreement.shown.clone()),
+            remember: agreement.is_none().then_some(&concerned),
+            ..setting.quarry()
+        });
+        let (scope, now, shown) = self.situation(program, request.device.as_ref(), quarry)?;
         let findings = &now.findings;
         let elsewhere = scope.as_ref().is_some_and(Vec::is_empty).then(|| {
             let place = if request.device.is_some() { "that GPU" } else { "any GPU" };
@@ -167,26 +181,21 @@ impl Engine {
         });
         let mut named = Roots::default();
         for typed in &request.holders {
-            match findings.named(typed, request.dry_run || agreement.is_some()) {
+            match findings.named(typed, is_asked) {
                 Ok(roots) => named.extend(roots),
                 // It was there when the question was asked, and has gone by itself.
                 Err(_) if agreement.is_some() => {}
                 Err(problem) => return Err(elsewhere.map_or(problem, Problem::not_found)),
             }
         }
-        // The cell that ran during the question may rebind a listed name, as a loop does. A later cell makes it a
-        // value that the user was not asked about.
         let agreed = |root: usize| {
             agreement.filter(|_| setting.on_main_thread).is_none_or(|agreement| {
-                agreement.listed.get(&findings.holders[root].id).is_some_and(|fingerprint| {
-                    agreement.cells_started == setting.cells_started
-                        || *fingerprint == findings.bindings[root].fingerprint
-                })
+                agreement.listed.contains(&findings.holders[root].id) && !findings.bindings[root].is_changed
             })
         };
         let mut plan = plan::plan(request.action, &named, &agreed, &now)?;
         restrict(&mut plan, setting);
-        if setting.on_main_thread && agreement.is_some_and(|agreement| !agreement.listed.contains_key(plan::POINTERS)) {
+        if setting.on_main_thread && agreement.is_some_and(|agreement| !agreement.listed.contains(plan::POINTERS)) {
             let moves =
                 plan.tasks.iter_mut().filter(|task| task.step.step == StepKind::Compact && task.step.skipped.is_none());
             moves.for_each(|task| {
@@ -194,23 +203,39 @@ impl Engine {
             });
             plan.losses.retain(|loss| loss.id != plan::POINTERS);
         }
-        let fingerprints: HashMap<_, _> = findings.holders.iter().map(|h| &h.id).zip(&findings.bindings).collect();
-        let listed =
-            plan.losses.iter().map(|loss| (loss.id.clone(), fingerprints.get(&loss.id).map_or(0, |b| b.fingerprint)));
-        let agreement = Agreement { listed: listed.collect(), cells_started: setting.cells_started };
-
-        report.predicted_bytes = Some(plan.predicted_bytes());
-        report.steps = plan.tasks.iter().map(|task| task.step.clone()).collect();
+        if let Some(agreement) = agreement {
+            plan.keep_predictions(&agreement.steps, findings);
+        }
+        let agreement = Agreement {
+            listed: plan.losses.iter().map(|loss| loss.id.clone()).collect(),
+            shown: shown.or_else(|| agreement?.shown.clone()),
+            steps: plan.tasks.iter().map(|task| task.step.clone()).collect(),
+            predicted_bytes: agreement.map_or(plan.predicted_bytes(), |agreement| agreement.predicted_bytes),
+        };
+        (report.predicted_bytes, report.steps) = (Some(agreement.predicted_bytes), agreement.steps.clone());
         (report.losses, report.notes) = (plan.losses, plan.notes);
         report.notes.extend(elsewhere);
-        Ok((Planned { scope, tasks: plan.tasks, in_use_bytes: findings.in_use_bytes() }, agreement))
+        let in_use_bytes = findings.incomplete.is_none().then(|| findings.in_use_bytes());
+        Ok((Planned { scope, tasks: plan.tasks, in_use_bytes, shown: agreement.shown.clone() }, agreement))
     }
+}
+
+impl Setting {
+    fn quarry<'a>(self) -> Quarry<'a> {
+        Quarry { interrupts_main_thread: self.interrupts_main_thread, ..Quarry::default() }
+    }
+}
+
+fn ordinals(scope: &Scope) -> Option<Vec<u32>> {
+    scope.as_ref().map(|gpus| gpus.iter().map(|gpu| gpu.ordinal).collect())
 }
 
 pub struct Planned {
     scope: Scope,
     tasks: Vec<Task>,
-    in_use_bytes: u64,
+    /// Unknown after a search that stopped short.
+    in_use_bytes: Option<u64>,
+    shown: Option<Shown>,
 }
 
 /// Off the main thread, only returning cached blocks is safe.

@@ -2,7 +2,7 @@
 
 use vramscope_model::{
     cell::{Gauge, Gauges},
-    ledger::{Ledger, Reading, Share},
+    ledger::{Ledger, Reading, Row, Share, Unknown},
     lines::{Line, Stacks},
     map::{DeviceMap, Map, Segment},
 };
@@ -33,6 +33,10 @@ impl Reader {
 
     pub fn stacks(&self) -> Option<Stacks> {
         self.devices.values().flat_map(|state| &state.usages).find_map(|usage| usage.stacks)
+    }
+
+    pub fn unknown(&self, gpu: &Gpu) -> Option<Unknown> {
+        self.devices[&gpu.ordinal].usages.iter().find_map(|usage| usage.unknown.clone())
     }
 
     pub fn limit(&self, uuid: &str, library: &str) -> Option<u64> {
@@ -87,18 +91,26 @@ impl Reader {
             note: None,
         });
         shares.retain(|share| share.reserved_bytes() > 0);
+        let unknown = self.unknown(gpu);
+        // What a library cannot count would pass for a stranger's.
+        let is_uncounted = unknown.as_ref().is_some_and(|unknown| unknown.rows.contains(&Row::Unclaimed));
         Reading {
             uuid: gpu.uuid.clone(),
             ordinal: gpu.ordinal,
             shares,
-            unclaimed_bytes: state.unclaimed_bytes,
+            unclaimed_bytes: state.unclaimed_bytes.filter(|_| !is_uncounted),
             growing_line: None,
+            unknown,
         }
     }
 
     /// The device's segments as of the last `read`.
     pub fn segments(&self, gpu: &Gpu) -> Vec<Segment> {
         let state = &self.devices[&gpu.ordinal];
+        // A map that lacks a library's segments would show them as unclaimed, or its free memory as cached.
+        if self.unknown(gpu).is_some() {
+            return Vec::new();
+        }
         let of_library =
             |usage: &Usage| state.layouts.get(&usage.library).map_or_else(|| amounts(usage), |l| l.segments.clone());
         let mut segments: Vec<_> = state.usages.iter().filter(|usage| !usage.pooled).flat_map(of_library).collect();

@@ -146,7 +146,10 @@ impl Reader {
     /// Reads the counters with no call to a library or the driver, if all that have memory can be read so.
     fn glance(&mut self) -> Option<()> {
         self.counted.as_ref().filter(|(then, totals)| then.elapsed() < COUNT_PERIOD && *totals == self.totals)?;
-        let now = |last: &Usage| counters::refreshed(last).or_else(|| (last.reserved_bytes == 0).then(|| last.clone()));
+        let now = |last: &Usage| {
+            let is_empty = last.reserved_bytes == 0 && last.unknown.is_none();
+            counters::refreshed(last).or_else(|| is_empty.then(|| last.clone()))
+        };
         self.gpus.iter().try_for_each(|gpu| {
             let state =
                 self.devices.get_mut(&gpu.ordinal).filter(|state| state.pools.iter().all(|pool| pool.1 == 0))?;

@@ -1,0 +1,99 @@
+//! Remembers the objects that a question showed, so that the action which follows takes no others.
+//!
+//! An address does not identify an array, since a new one of the same size often gets the old one's. A weak reference
+//! does, and keeps nothing alive.
+
+use pyo3::{prelude::*, types::PyWeakrefReference};
+use rustc_hash::{FxHashMap, FxHashSet};
+use vramscope_model::{
+    heap::{Array, Findings, Removal, Roots, graph::Node, path::Hop},
+    holder::HolderKind,
+};
+
+use super::{
+    kinds::Role,
+    raw::{self, Object},
+    roots::Rooted,
+    walk::Walk,
+};
+
+/// Each takes about 100 bytes of the program's RAM. Smaller arrays past this many go by their addresses.
+const MAX_WEAK_REFERENCES: usize = 100_000;
+
+#[derive(Default)]
+pub struct Shown {
+    /// By holder id, the addresses of the objects that it referred to directly.
+    values: FxHashMap<String, FxHashSet<usize>>,
+    owners: Vec<Py<PyWeakrefReference>>,
+    /// The address and size of each array that has no weak reference.
+    ranges: FxHashSet<(u64, u64)>,
+}
+
+/// The object that lives as long as the array's memory. A tensor will not do: PyTorch's `swap_tensors` refuses one that
+/// has a weak reference.
+fn owner<'py>(walk: &Walk<'_, 'py>, array: &Array) -> Option<Object<'py>> {
+    let object = &walk.objects[array.node as usize];
+    match (walk.role(array.node), &walk.torch) {
+        // Before PyTorch 2.1, a storage's Python object dies with its last Python reference.
+        (Role::Tensor, Some(torch)) => {
+            torch.storage_of(object).ok().filter(|storage| raw::reference_count(storage) > 1)
+        }
+        _ => Some(object.clone()),
+    }
+}
+
+impl Shown {
+    /// `values` has each root's objects.
+    pub fn new(walk: &Walk, findings: &Findings, values: &[Vec<Node>], roots: &Roots) -> Self {
+        let addresses = |at: usize| {
+            values.get(at).into_iter().flatten().map(|node| raw::address(&walk.objects[*node as usize])).collect()
+        };
+        let listed = roots.iter().map(|at| (findings.holders[*at].id.clone(), addresses(*at)));
+        let mut shown = Self { values: listed.collect(), ..Self::default() };
+        let is_held =
+            |array: &&Array| findings.allocation_at(array.address).is_some_and(|at| findings.is_held_by(at, roots));
+        let mut arrays: Vec<&Array> = walk.arrays.iter().filter(is_held).collect();
+        arrays.sort_by_key(|array| std::cmp::Reverse(array.size_bytes));
+        for array in arrays {
+            let owner = (shown.owners.len() < MAX_WEAK_REFERENCES).then(|| owner(walk, array)).flatten();
+            match owner.and_then(|owner| PyWeakrefReference::new(&owner).ok()) {
+                Some(reference) => shown.owners.push(reference.unbind()),
+                None => _ = shown.ranges.insert((array.address, array.size_bytes)),
+            }
+        }
+        shown
+    }
+
+    /// The arrays that it did not show. Gradients are left out: a model is the same one after another step.
+    pub fn new_arrays(&self, walk: &Walk) -> Vec<Node> {
+        let py = walk.scene.modules.py();
+        let alive = self.owners.iter().filter_map(|reference| reference.bind(py).upgrade());
+        let alive: FxHashSet<usize> = alive.map(|owner| raw::address(&owner)).collect();
+        let gradients = walk.hidden.iter().filter(|(_, hop)| matches!(hop, Hop::Attribute(name) if name == "grad"));
+        let gradients: FxHashSet<Node> = gradients.map(|((_, gradient), _)| *gradient).collect();
+        let gradients = walk.arrays.iter().filter(|array| gradients.contains(&array.node));
+        let gradients: FxHashSet<u64> = gradients.map(|array| array.address).collect();
+        // A new view of memory that was shown is nothing new.
+        let known =
+            walk.arrays.iter().filter(|array| owner(walk, array).is_some_and(|o| alive.contains(&raw::address(&o))));
+        let known: FxHashSet<u64> = known.map(|array| array.address).chain(gradients).collect();
+        let is_new = |a: &&Array| !known.contains(&a.address) && !self.ranges.contains(&(a.address, a.size_bytes));
+        walk.arrays.iter().filter(is_new).map(|array| array.node).collect()
+    }
+
+    /// Sets `is_changed` for each root, and returns which objects lead to a new array.
+    pub fn mark_changes(&self, walk: &Walk, rooted: &mut Rooted) -> Vec<bool> {
+        let is_new = rooted.leading_to(self.new_arrays(walk));
+        for root in &mut rooted.heap.roots {
+            let was_there = |node: Node| {
+                let address = raw::address(&walk.objects[node as usize]);
+                self.values.get(&root.id).is_some_and(|values| values.contains(&address))
+            };
+            // A container's new entries are spared one by one, and a cache can compute its results again.
+            let may_grow = root.kind == HolderKind::Cache || matches!(root.binding.removal, Removal::InPlace(_));
+            root.binding.is_changed =
+                root.entries.iter().any(|(_, node)| !was_there(*node) || (is_new[*node as usize] && !may_grow));
+        }
+        is_new
+    }
+}
