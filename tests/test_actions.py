@@ -158,7 +158,9 @@ def test_a_waiting_action_can_be_cancelled_even_through_a_restarted_server(lab, 
 
 def test_a_script_without_safe_points_is_told_what_was_skipped(lab):
     script = lab.script(SETUP + "data = big()")
-    output = lab.cli("reset", script.pid, *CPU, "--yes")
+    command = lab.command("reset", script.pid, *CPU, "--yes")
+    output = command.communicate()[0]
+    assert command.returncode == 1
     assert "skipped  Drop variables" in output
     assert "vramscope.safe_point()" in output
     assert output.splitlines()[0].endswith("The other steps need the program's main thread.")

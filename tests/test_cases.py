@@ -3,7 +3,7 @@
 import psutil
 import pytest
 from harness import MIB
-from harness.cases import CURES, Case
+from harness.cases import CURES, REPORTS, Case
 
 
 @pytest.mark.parametrize(("name", "cure"), [(name, cure) for name, cure, _ in CURES if not Case(name).needs_gpu])
@@ -26,3 +26,16 @@ def test_case(lab, name, cure):
     # Blocks of 16 MiB may stay with malloc.
     assert name == "summed-loss" or resident - psutil.Process(kernel.pid).memory_info().rss >= 450 * MIB
     kernel.run("assert torch.ones(3).sum() == 3")
+
+
+@pytest.mark.parametrize("name", REPORTS)
+def test_a_public_report_is_cured_and_its_libraries_go_on_working(lab, name):
+    case, kernel = Case(name), lab.kernel()
+    case.play(kernel, "cpu")
+    holders = lab.holders(kernel.pid)
+    assert case.holder in holders[0]["path"]
+    assert not (holders[0]["prevention"] or "").startswith("del ")
+    action, *named = case.command(case.cure, holders)
+    report = lab.json(action, kernel.pid, *named, "--device", "cpu", "--yes")
+    assert report["freed_bytes"] // MIB == report["predicted_bytes"] // MIB == 256
+    assert kernel.value(f"bool({case.keeps})")

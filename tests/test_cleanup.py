@@ -169,3 +169,27 @@ def test_the_manuals_examples_make_room_through_the_route(standin, language):
     assert standin.nvml(script.pid) == 618 * MIB
     assert server.get("actions")["actions"][0]["by"].endswith("a cleanup through the API from 127.0.0.1")
     assert server.http.post("cleanup", json={"up_to": "drop"}).status_code == 400
+
+
+def test_a_need_is_met_only_on_a_gpu_that_the_next_program_can_see(standin):
+    standin.script(START.format(8000, 2))
+    need = ("cleanup", "--need", "12GiB", "--yes")
+    assert "The need is not met" in standin.fails(*need, CUDA_VISIBLE_DEVICES="0")
+    assert standin.json(*need, CUDA_VISIBLE_DEVICES="1")["device"] == 1
+    assert standin.json(*need, "--device", 1, CUDA_VISIBLE_DEVICES="0")["device"] == 1
+    assert "names no whole GPU" in standin.fails(*need, CUDA_VISIBLE_DEVICES="")
+    assert "Start it with CUDA_VISIBLE_DEVICES=GPU-" in standin.cli(*need)
+
+
+@pytest.mark.parametrize(("name", "role"), [("nvidia-cuda-mps-server", "MPS"), ("Xorg", "display server")])
+def test_a_service_that_others_depend_on_is_never_parked_or_killed(standin, name, role):
+    (standin.folder / name).symlink_to(sys.executable)
+    script = standin.script(START.format(3000, 2), python=standin.folder / name)
+    wait_until_idle(standin, script)
+    report = standin.json(*ON_FIRST, "--up-to", "kill", "--pid", script.pid)
+    assert (report["steps"], role in report["spared"][0]["reason"]) == ([], True)
+    for action in ("park", "kill"):
+        assert role in standin.fails(action, script.pid, "--yes")
+    launcher = standin.script(f"import subprocess; child = subprocess.Popen(['./{name}', '-c', 'input()'], stdin=-1)")
+    assert role in standin.fails("kill", launcher.pid, "--yes")
+    assert (script.process.poll(), launcher.value("child.poll()")) == (None, None)

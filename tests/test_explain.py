@@ -52,6 +52,9 @@ MESSAGES = {
     "tensorflow among other limits": ("memory_limit: 268435456\nbfc_allocator.cc:246] tried to allocate 0 bytes\nLimit: 10737418240\nInUse: 10200547328\nResourceExhaustedError: OOM when allocating tensor with shape[256,1024,1024] and type float on /device:GPU:0\ntime_limit: 3600", GIB, "live_data"),
     "tensorflow's copy": ("InternalError: Dst tensor is not initialized.", None, "unknown"),
     "rmm": ("MemoryError: std::bad_alloc: out_of_memory: CUDA error at: cuda_memory_resource.hpp", None, "unknown"),
+    "rmm's pool": ("MemoryError: std::bad_alloc: RMM failure at:/env/include/rmm/mr/device/pool_memory_resource.hpp:182: Maximum pool size exceeded", None, "unknown"),
+    "rmm's size": ("MemoryError: std::bad_alloc: out_of_memory: RMM failure at:pool_memory_resource.hpp:262: Maximum pool size exceeded (failed to allocate 1.500000 GiB): Not enough room to grow", 1.5 * GIB, "unknown"),
+    "paddle": ("MemoryError: ResourceExhaustedError:\nOut of memory error on GPU 0. Cannot allocate 2.500000GB memory on GPU 0, 14.250000GB memory has been allocated and available memory is only 1.500000GB.", 2.5 * GIB, "unknown"),
     "julia after a status": ("Effective GPU memory usage: 7.74% (617.375 MiB/7.792 GiB)\nMemory pool usage: 0 bytes (0 bytes reserved)\nERROR: Out of GPU memory trying to allocate 1.000 GiB\nEffective GPU memory usage: 99.55% (7.757 GiB/7.792 GiB)\nMemory pool usage: 7.305 GiB (7.406 GiB reserved)", GIB, "live_data"),
     "numba": ("numba.cuda.cudadrv.driver.CudaAPIError: [2] Call to cuMemAlloc results in CUDA_ERROR_OUT_OF_MEMORY", None, "unknown"),
     "pycuda": ("pycuda._driver.MemoryError: cuMemAlloc failed: out of memory", None, "unknown"),
@@ -138,13 +141,42 @@ def test_ranks_that_talk_over_each_other_are_told_apart(lab):
         ("RuntimeError: DefaultCPUAllocator: can't allocate memory: you tried to allocate 800 bytes.", "host's RAM"),
         ("OOM when allocating tensor with shape[9] and type float on /device:CPU:0 by allocator cpu", "host's RAM"),
         ("Effective GPU memory usage: 99.71% (5.782 GiB/5.799 GiB)", "no GPU's out-of-memory message"),
+        ("    data = [0] * n\nMemoryError\n", "host's RAM"),
+        (
+            "numpy._core._exceptions._ArrayMemoryError: Unable to allocate 74.5 GiB for an array with shape (9,)",
+            "host's RAM",
+        ),
+        ("torch.OutOfMemoryError", "no GPU's out-of-memory message"),
+        ("MemoryError: the device's arena is full", "no GPU's out-of-memory message"),
         ("x" * (17 * MIB), "over 16 MiB"),
     ],
-    ids=range(6),
+    ids=range(10),
 )
 def test_other_text_is_refused_with_the_cause(lab, text, cause):
     _, errors, status = explain(lab, text)
     assert (status, cause in errors) == (1, True)
+
+
+@pytest.mark.parametrize("fatal_rank", [0, 1])
+@pytest.mark.parametrize("caught", ["WARNING caught {}\nretrying with a smaller batch", TRACEBACK + "epoch 2 loss=0.3"])
+@pytest.mark.parametrize("fatal", ["2.4", "runtime"])
+def test_the_fatal_error_is_judged_and_not_an_earlier_one_that_was_caught(lab, fatal_rank, caught, fatal):
+    log = textwrap.indent(caught.format(MESSAGES["2.1 typo"][0]), "[rank0]: ") + "\n[rank1]: step 5\n"
+    log += textwrap.indent(TRACEBACK.format(MESSAGES[fatal][0]), f"[rank{fatal_rank}]: ")
+    assert explain(lab, log)[0] == explain(lab, MESSAGES[fatal][0])[0]
+
+
+@pytest.mark.parametrize(
+    "name", ["1.8 limited", "2.4 crowded", "async", "cupy limited", "jax", "julia", "tensorflow log", "paddle"]
+)
+def test_a_paste_cut_at_any_character_gives_no_false_figure(lab, name):
+    message, requested, cause = MESSAGES[name]
+    for end in [at for at in range(len(message)) if any(map(str.isdigit, message[max(0, at - 4) : at]))]:
+        output, errors, _ = explain(lab, message[:end], "--json")
+        found = json.loads(output)
+        assert "host's RAM" not in errors, message[:end]
+        assert found.get("requested_bytes") in (None, int(requested)), message[:end]
+        assert found.get("cause") in (None, "unknown", cause), message[:end]
 
 
 def test_a_log_can_be_named(lab):

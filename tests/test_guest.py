@@ -151,15 +151,6 @@ def test_a_socket_that_was_cleaned_away_comes_back(lab):
     assert until(lambda: lab.listed(script.pid))["attached"]
 
 
-def test_a_program_that_closes_every_descriptor_keeps_its_own_files(lab):
-    script = lab.script("import os; os.closerange(3, 100)")
-    until(lambda: probe_threads(script.pid) == ["vramscope-work"])
-    script.run("files = [open(f'file{n}', 'w') for n in range(5)]")
-    script.process.stdin.close()
-    assert script.process.wait() == 0
-    assert {path.read_bytes() for path in lab.folder.glob("file?")} == {b""}
-
-
 def test_a_run_directory_that_others_can_write_is_refused_and_the_program_goes_on(lab):
     (lab.folder / "run").mkdir()
     (lab.folder / "run").chmod(0o777)

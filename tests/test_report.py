@@ -10,6 +10,7 @@ import pytest
 from harness import MIB
 from harness.lab import ROOT
 from harness.snapshots import FOLDER, loaded, path, unpacked
+from harness.traces import Program, snapshot_of
 
 FIGURES = {"reserved": "reserved", "in_use": "allocated", "peak": "peak_allocated", "cached": "freed_by_empty_cache"}
 FINDINGS = {"resnet-leak": [("leak", None, "train.py:11")], "fragmented-oom": [("oom", "fragmentation", None)]}
@@ -205,3 +206,34 @@ def test_a_recording_is_reported_too(lab):
 def test_a_recording_with_no_gpu_memory_says_so(no_gpu):
     no_gpu.cli("record", "idle.jsonl", "--duration", "300ms")
     assert "No process held GPU memory" in no_gpu.cli("report", "idle.jsonl")
+
+
+@pytest.mark.parametrize("content", [b"\x80\x04 a snapshot", b"<!DOCTYPE html><title>my page</title>"])
+def test_html_overwrites_only_its_own_reports(lab, content):
+    (lab.folder / "other").write_bytes(content)
+    assert "not one of vramscope's reports" in lab.fails("report", "--html", "other", path("fragmented-oom"))
+    assert (lab.folder / "other").read_bytes() == content
+    for _ in range(2):
+        lab.cli("report", path("fragmented-oom"), "--html", "page.html")
+
+
+def test_a_check_with_no_evidence_does_not_pass(lab):
+    program = Program()
+    program.allocate(20, 1)
+    for content, flags, cause in [
+        (snapshot_of(program.events), ["--fail-on-leak"], "three rounds"),
+        ({"segments": [], "device_traces": []}, ["--max-peak", "1GiB"], "nothing to check"),
+    ]:
+        (lab.folder / "file").write_bytes(pickle.dumps(content))
+        assert cause in lab.fails("report", "file", *flags)
+        assert "No leak" not in lab.cli("report", "file")
+
+
+def test_a_recordings_peak_counts_unclaimed_memory_and_a_short_one_cannot_rule_out_a_leak(standin):
+    standin.cli("record", "empty", "--duration", "0.3s")
+    assert "nothing to check" in standin.fails("report", "empty", "--max-peak", "1GiB")
+    standin.script("import raw_cuda as cuda; cuda.start(); cuda.allocate(2048)")
+    standin.cli("record", "raw", "--duration", "1s")
+    assert "is 2.0 GiB, over" in standin.fails("report", "raw", "--max-peak", "1GiB")
+    standin.cli("report", "raw", "--max-peak", "3GiB")
+    assert "too short" in standin.fails("report", "raw", "--fail-on-leak")

@@ -2,7 +2,7 @@
 
 import pytest
 from harness import MIB
-from harness.cases import CURES, Case
+from harness.cases import CURES, REPORTS, Case
 from harness.lab import rows
 
 
@@ -32,3 +32,13 @@ def test_case(gpu, name, cure, expected, record_property):
     kernel.run("import torch; ones = torch.ones(64, 64, device='cuda'); assert (ones @ ones).sum().item() == 64**3")
     if name == "models-in-turn":
         kernel.run("dist.all_reduce(ones)")
+
+
+@pytest.mark.parametrize("name", REPORTS)
+def test_a_public_report_is_cured_and_its_libraries_go_on_working(gpu, name):
+    case, kernel = Case(name), gpu.kernel()
+    case.play(kernel, "cuda")
+    action, *named = case.command(case.cure, gpu.holders(kernel.pid, 0))
+    report = gpu.json(action, kernel.pid, *named, "--yes")
+    assert 256 * MIB <= report["freed_bytes"] == pytest.approx(report["predicted_bytes"], abs=32 * MIB)
+    assert kernel.value(f"bool({case.keeps})")

@@ -119,3 +119,32 @@ def test_compact_moves_nothing_if_its_question_listed_nothing(gpu):
     kernel.run(FRAGMENT)
     report = server.act(kernel.pid, "compact", plan=plan["id"]).json()
     assert (plan["losses"], report["losses"], "Ask again" in report["steps"][-1]["skipped"]) == ([], [], True)
+
+
+def test_compact_refuses_beside_a_thread_that_is_inside_a_library(gpu):
+    script = gpu.script(FRAGMENT)
+    script.run("""
+import queue, threading
+class Waiting(torch.utils.data.IterableDataset): pass
+Waiting.__iter__ = staticmethod(__import__("functools").partial(iter, queue.Queue().get, None))
+threading.Thread(target=list, args=[torch.utils.data.DataLoader(Waiting())], daemon=True).start()
+""")
+    with pytest.raises(AssertionError, match="Let it finish first"):
+        script.run("import time; time.sleep(1); vramscope.compact()")
+
+
+@pytest.mark.parametrize(
+    "change", ["os.environ.update(VRAMSCOPE_SEARCH_SECONDS='1e-9')", "shared.append(kept[0].__dlpack__())"]
+)
+def test_offload_never_splits_views_when_its_second_walk_differs(gpu, change):
+    script = gpu.script(FRAGMENT)
+    # A finalizer runs in the step before the move.
+    script.run(f"""
+import gc, os
+class Cycle:
+    def __del__(self): {change}
+gc.disable(); shared, cycle = [], Cycle(); cycle.me = cycle; del cycle
+report = vramscope.offload("kept", "view")
+""")
+    assert script.value("[is_intact(), kept[0].is_cuda, view.is_cuda]") == [True, True, True]
+    assert script.value("report['skipped'] or 'Some tensors stayed' in str(report['notes'])")

@@ -25,6 +25,7 @@ CURES = [
     ("signal-handler", "offload", 520),
     ("autograd-hook-cycle", "offload", 610),
 ]
+REPORTS = sorted(f"reports/{file.stem}" for file in (FOLDER / "reports").glob("*.py"))
 
 
 class Case:
@@ -32,7 +33,8 @@ class Case:
         head, *cells = re.split(r"^# %%", (FOLDER / f"{name}.py").read_text(), flags=re.M)
         self.cells = [cell for cell in cells if not cell.startswith(" remedy")]
         self.needs_gpu = "needs: gpu" in head
-        self.holder = (re.findall(r"^holder: (.*)", head, flags=re.M) or [""])[0]
+        fields = dict(re.findall(r"^(holder|keeps|cure): (.*)", head, flags=re.M))
+        self.holder, self.keeps, self.cure = (fields.get(name, "") for name in ("holder", "keeps", "cure"))
 
     def play(self, kernel, device):
         kernel.run(f"DEVICE = {device!r}")

@@ -1,0 +1,180 @@
+"""A drop takes what its question showed and no more, and the code that used it goes on working."""
+
+import pytest
+from harness import MIB, until
+
+CPU = ("--device", "cpu")
+SETUP = "import numpy\ndef big(mib=8): return numpy.ones(mib * 2**17)\n"
+LIBRARY = """
+lib = sys.modules["lib"] = types.ModuleType("lib"); lib.__file__ = {file!r}; lib.big = big
+exec("import collections, functools, weakref\\n" + {source!r}, vars(lib))
+{use}
+"""
+INSTALLED, OWN = "/env/lib/python3.12/site-packages/lib.py", "/work/lib.py"
+
+# A module, the call that leaves 8 MiB in it, and what must be true once that is dropped.
+FREED = {
+    "dict": ("T = {'small': 1}\ndef put(k): T[k] = big()", "lib.put(1)", "lib.T == {'small': 1} and not lib.put(2)"),
+    "list": ("T = [0]\ndef put(): T.append(big())", "lib.put()", "lib.T == [0] and not lib.put()"),
+    "set": ("T = set()\ndef put(): T.add(big())", "lib.put()", "lib.T == set()"),
+    "deque": ("T = collections.deque([1], 9)\ndef put(): T.append(big())", "lib.put()", "list(lib.T) == [1]"),
+    "ordered": ("T = collections.OrderedDict()\ndef put(): T[1] = big()", "lib.put()", "list(lib.T.items()) == []"),
+    "field": ("T = {'all': [], 'n': 0}\ndef put(): T['all'].append(big())", "lib.put()", "lib.T == {'all': [], 'n': 0}"),
+    "class": ("class A:\n  T = {}\n  def put(self): self.T[1] = big()", "lib.A().put()", "lib.A.T == {}"),
+    "weak keys": ("T = weakref.WeakKeyDictionary()\ndef put(k): T[k] = big()", "lib.put(int)", "len(lib.T) == 0"),
+    "closure": ("def make():\n  t = {}\n  def put(k): t[k] = big()\n  return put\nput = make()", "lib.put(1)", "not lib.put(1)"),
+    "default": ("def put(k, t={}): t[k] = big()", "lib.put(1)", "lib.put.__defaults__ == ({},)"),
+    "static cache": ("class A:\n  @staticmethod\n  @functools.cache\n  def get(): return big()", "lib.A.get()", "len(lib.A.get())"),
+    "error": ("E = None\ndef f():\n  global E\n  t = big()\n  try: 1 / 0\n  except Exception as e: E = e\ndef why(): return str(E)", "lib.f()", "'zero' in lib.why()"),
+    "alias": ("T = U = {}\ndef put(): T[1] = U[2] = big()", "lib.put()", "lib.T is lib.U and lib.T == {}"),
+}  # fmt: skip
+KEPT = {
+    "tensor": "T = big()\ndef size(): return len(T)",
+    "constant table": "T = {1: big()}\ndef size(k=1): return len(T[k])",
+    "field": "T = {}\ndef load(): T['model'] = big()\nload()\ndef size(): return len(T['model'])",
+    "slot": "T = [None]\ndef load(): T[0] = big()\nload()\ndef size(): return len(T[0])",
+    "object": "class A: pass\nT = A(); T.parts = [big()]\ndef size(): return len(T.parts[0])",
+    "function": "def size(t=big()): return len(t)",
+    "method": "class A:\n  def __len__(self, t=big()): return len(t)\ndef size(): return len(A())",
+}
+
+
+@pytest.fixture
+def kernel(lab):
+    kernel = lab.kernel()
+    kernel.run(SETUP)
+    return kernel
+
+
+@pytest.mark.parametrize("file", [INSTALLED, OWN], ids=["installed", "own"])
+@pytest.mark.parametrize("name", FREED)
+def test_a_modules_table_loses_only_the_entries_that_hold_memory(forker, name, file):
+    source, use, keeps = FREED[name]
+    code = LIBRARY.format(file=file, source=source, use=use)
+    code += "(holder,) = found().values(); names = set(vars(lib)); report = vramscope.drop(holder['id'], device='cpu')"
+    holder, report, left, works = forker(code, f"[holder, report, found(), bool({keeps}) and names == set(vars(lib))]")
+    assert (report["freed_bytes"], report["predicted_bytes"], left, works) == (8 * MIB, 8 * MIB, {}, True)
+    assert "del " not in (holder["prevention"] or "")
+
+
+@pytest.mark.parametrize("file", [INSTALLED, OWN], ids=["installed", "own"])
+@pytest.mark.parametrize("name", KEPT)
+def test_what_code_depends_on_is_neither_offered_nor_dropped(forker, name, file):
+    code = LIBRARY.format(file=file, source=KEPT[name], use="(holder,) = found().values()")
+    code += (
+        "try: vramscope.drop(holder['id'], device='cpu')\nexcept vramscope.VramscopeError as error: why = str(error)"
+    )
+    holder, why, size = forker(code, "[holder, why, lib.size()]")
+    assert (holder["droppable"], holder["prevention"], "cannot be dropped" in why, size) == (False, None, True, 2**21)
+
+
+def test_a_figure_is_closed_and_pyplot_goes_on(lab, kernel):
+    kernel.run("import matplotlib; matplotlib.use('agg'); import matplotlib.pyplot as plt")
+    kernel.run("plt.figure('picture'); plt.imshow(big().reshape(1024, -1)); plt.figure('empty');")
+    (largest, *_) = lab.holders(kernel.pid)
+    assert "Gcf.figs" in largest["path"]
+    assert "plt.close()" in lab.cli("holders", kernel.pid, *CPU)
+    assert lab.json("drop", kernel.pid, largest["id"], *CPU, "--yes")["freed_bytes"] >= 8 * MIB
+    kernel.run("assert 'picture' not in plt.get_figlabels(); plt.figure(); plt.plot([1]); plt.savefig('new.png')")
+
+
+SERVER = """
+import http.server, threading, urllib.request, vramscope
+RESULTS = {"version": 1}
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        RESULTS[self.path] = big(); self.send_response(200 * RESULTS["version"]); self.end_headers()
+server = http.server.HTTPServer(("127.0.0.1", 0), Handler)
+threading.Thread(target=server.serve_forever, daemon=True).start()
+def get(path): return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{server.server_port}/{path}").status
+"""
+
+
+@pytest.mark.parametrize("call", ["drop('RESULTS', device='cpu')", "reset('cpu')"])
+def test_a_server_whose_leaking_dict_was_dropped_still_answers(lab, call):
+    script = lab.script(SETUP + SERVER + "get(1), get(2)")
+    report = script.value(f"vramscope.{call}")
+    assert [loss["what"] for loss in report["losses"]] == ["the entries of RESULTS that hold memory"]
+    assert (report["freed_bytes"], script.value("[get(3), list(RESULTS)]")) == (16 * MIB, [200, ["version", "/3"]])
+
+
+def test_a_list_that_a_scripts_own_loop_fills_stays_a_list(lab):
+    script = lab.script(SETUP + "import os, time, vramscope; seen = []; vramscope.safe_point()")
+    script.send(
+        "while not os.path.exists('stop'):\n  len(seen) < 3 and seen.append(big()); vramscope.safe_point(); time.sleep(0.01)"
+    )
+    until(lambda: [holder for holder in lab.holders(script.pid) if holder["retained_bytes"] == 24 * MIB])
+    assert lab.json("drop", script.pid, "seen", *CPU, "--yes")["freed_bytes"] == 24 * MIB
+    (lab.folder / "stop").touch()
+    script.receive()
+
+
+def test_a_table_is_not_emptied_under_a_loop_or_under_another_name(lab, kernel):
+    kernel.run("table = {1: big(), 2: big()}\ndef put(key): table[key] = big()\nloop = iter(table); next(loop)")
+    assert "was skipped" in lab.fails("drop", kernel.pid, "table", *CPU, "--yes")
+    assert kernel.value("next(loop)") == 2
+
+
+def test_a_joint_row_says_all_that_goes_and_the_magic_asks(lab, kernel):
+    kernel.run("model = [big(40), big()]; head = model[1]")
+    (joint,) = [holder for holder in lab.holders(kernel.pid) if holder["kind"] == "joint"]
+    assert [(loss["what"], loss["size_bytes"] // MIB) for loss in joint["drop_losses"]] == [("model", 48), ("head", 8)]
+    for shown in (lab.cli("holders", kernel.pid, *CPU), kernel.show("%vram")["text/plain"]):
+        assert "You would lose model (48 MiB), head (8 MiB)." in shown
+    assert "48 MiB  model" in kernel.show(f"%vram drop {joint['id']}", answer="n")["text/plain"]
+    assert "--yes" in kernel.show(f"%vram drop {joint['id']}")["stderr"]
+    assert kernel.value("len(model)") == 2
+    assert "Freed 48 MiB" in kernel.show(f"%vram drop {joint['id']} --yes")["text/plain"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    ["model = [big(40)]", "del model; model = [big(40)]", "model.clear(); model.append(big(40))", "model = [big(80)]"],
+)
+def test_a_model_that_is_new_since_the_question_is_spared(lab, kernel, change):
+    server = lab.serve()
+    kernel.run("model = [big(40)]")
+    with kernel.busy(after=change):
+        action = server.act(kernel.pid, "drop", holders=["model"], device="cpu").json()
+    report = until(lambda: (latest := server.get(f"actions/{action['id']}"))["state"] == "done" and latest)
+    assert (report["predicted_bytes"], report["freed_bytes"], report["losses"]) == (40 * MIB, 0, [])
+    assert ("changed since the question" in report["skipped"], "model" in report["notes"][0]) == (True, True)
+    assert kernel.value("len(model)") == 1
+
+
+def test_a_table_loses_only_the_entries_that_the_question_showed(lab, kernel):
+    server = lab.serve()
+    kernel.run("table = {}\ndef put(key): table[key] = big()\nput(1); put(2)")
+    plan = server.act(kernel.pid, "drop", holders=["table"], device="cpu", dry_run=True).json()
+    kernel.run("put(2); put(3)")
+    report = server.act(kernel.pid, "drop", plan=plan["id"]).json()
+    assert (report["predicted_bytes"], report["freed_bytes"], kernel.value("list(table)")) == (
+        16 * MIB,
+        8 * MIB,
+        [2, 3],
+    )
+    assert "new since the question" in report["notes"][0]
+
+
+def test_a_model_that_trained_on_is_still_the_one_that_was_shown(lab, kernel):
+    server = lab.serve()
+    kernel.run("import torch; model = torch.nn.Linear(2048, 1024, bias=False)")
+    plan = server.act(kernel.pid, "drop", holders=["model"], device="cpu", dry_run=True).json()
+    kernel.run("model(torch.ones(2048)).sum().backward(); torch.utils.swap_tensors(torch.ones(1), torch.ones(1))")
+    assert server.act(kernel.pid, "drop", plan=plan["id"]).json()["freed_bytes"] == 16 * MIB
+
+
+def test_a_cycle_through_a_graph_is_broken_only_when_nothing_else_has_it(forker):
+    code = """
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x): ctx.out = x * big(); return ctx.out
+    @staticmethod
+    def backward(ctx, given): return given.sum()[None]
+weight = torch.ones(1, requires_grad=True)
+Square.apply(weight); wanted = Square.apply(weight).sum()
+report = vramscope.reclaim("cpu"); wanted.backward()
+"""
+    assert forker(code, "[report['predicted_bytes'], report['freed_bytes'], weight.grad.item()]") == [8 * MIB] * 2 + [
+        2**21
+    ]
