@@ -93,8 +93,8 @@ def beside_loader(call, name):
 def test_the_thread_that_searches_takes_no_signal(lab):
     script = lab.script("""
 import signal, vramscope
-scene, masks = vramscope._bridge.Scene, []
-vramscope._bridge.Scene = lambda: (masks.append(signal.pthread_sigmask(signal.SIG_BLOCK, [])), scene())[1]
+context, masks = vramscope._bridge.SearchContext, []
+vramscope._bridge.SearchContext = lambda: (masks.append(signal.pthread_sigmask(signal.SIG_BLOCK, [])), context())[1]
 vramscope.holders("cpu")
 """)
     assert script.value("[{signal.SIGINT, signal.SIGALRM, signal.SIGCHLD} <= mask for mask in masks]") == [True]

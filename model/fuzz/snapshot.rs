@@ -1,11 +1,7 @@
 //! Any bytes at all are refused, or are reported and drawn, with no panic.
 #![no_main]
 
-use vramscope_model::{
-    print,
-    report::Report,
-    snapshot::{self, Trace},
-};
+use vramscope_model::{print, report::Report, snapshot, snapshot::Trace};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Ok(snapshot) = snapshot::read(bytes) else { return };

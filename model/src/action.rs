@@ -85,7 +85,7 @@ impl ActionKind {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
-// A misspelt "dry_run" must not turn a question into a deed.
+// A misspelt "dry_run" must not turn a question into a real action.
 #[serde(deny_unknown_fields)]
 pub struct ActionRequest {
     pub action: ActionKind,

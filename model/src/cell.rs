@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{event::Happening, text};
+use crate::{event::EventKind, text};
 
 /// One library's counters on one device.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -45,7 +45,7 @@ impl CellMemory {
 }
 
 /// The cells that moved memory on a device, largest first.
-pub fn ranked<'a>(events: impl Iterator<Item = &'a Happening>, uuid: &str) -> Vec<(&'a Happening, &'a CellMemory)> {
+pub fn ranked<'a>(events: impl Iterator<Item = &'a EventKind>, uuid: &str) -> Vec<(&'a EventKind, &'a CellMemory)> {
     let weight = |memory: &CellMemory| memory.rise_bytes.max(memory.change_bytes.unsigned_abs());
     let mut cells: Vec<_> =
         events.filter_map(|what| Some((what, what.cell_memory(uuid).filter(|memory| weight(memory) > 0)?))).collect();

@@ -110,9 +110,9 @@ impl Cleanup {
 
     /// Of two plans, each for its own GPU, the lesser is the better.
     pub fn harm(&self) -> impl Ord + use<> {
-        let room = Reverse(self.free_bytes.unwrap_or(0) + self.predicted_bytes);
+        let available = Reverse(self.free_bytes.unwrap_or(0) + self.predicted_bytes);
         let steps_at = |rung: &ActionKind| self.steps.iter().filter(|step| self.met && step.action == *rung).count();
-        (!self.met, LADDER.iter().rev().map(steps_at).collect::<Vec<_>>(), room)
+        (!self.met, LADDER.iter().rev().map(steps_at).collect::<Vec<_>>(), available)
     }
 }
 

@@ -14,7 +14,9 @@ use crate::{
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
-pub enum Happening {
+// Generated clients know it by this name.
+#[schema(as = Happening)]
+pub enum EventKind {
     /// A cell ran, from `start` to the event's time.
     Cell {
         count: Option<u64>,
@@ -56,7 +58,7 @@ pub enum Happening {
     Other,
 }
 
-impl Happening {
+impl EventKind {
     /// An action that did what was asked.
     pub fn done(action: ActionKind, freed_bytes: Option<u64>, asked: Option<Asked>) -> Self {
         Self::Action { action, freed_bytes, asked, skipped: None, failed: false }
@@ -122,7 +124,7 @@ pub struct Event {
     pub time: Time,
     pub process: ProcessId,
     #[serde(flatten)]
-    pub what: Happening,
+    pub what: EventKind,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

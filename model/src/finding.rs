@@ -125,8 +125,8 @@ impl Finding {
                 "Without a probe, a cache that grows steadily looks the same. Start it with `vramscope run` to tell."
             }
         };
-        let room = free_bytes.map(|free| free + ledger.cached_bytes.unwrap_or(0));
-        let full_in_seconds = room.map(|room| (room as f64 / bytes_per_second) as u64);
+        let available = free_bytes.map(|free| free + ledger.cached_bytes.unwrap_or(0));
+        let full_in_seconds = available.map(|available| (available as f64 / bytes_per_second) as u64);
         let outlook =
             full_in_seconds.map_or(String::new(), |left| format!("; the GPU is full in {}", span(left as f64)));
         let growth = (60.0 * bytes_per_second) as u64;

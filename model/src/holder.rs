@@ -137,13 +137,13 @@ pub struct Holders {
     pub lines: Vec<Line>,
     /// Why the search stopped short, if it did.
     pub incomplete: Option<String>,
-    /// For how long the search held the interpreter.
+    /// For how long the search held the GIL.
     pub seconds: f64,
 }
 
 impl Holder {
     /// Libraries keep a few tiny arrays of their own, which a short list leaves out.
-    pub fn is_trifling(&self) -> bool {
+    pub fn is_tiny(&self) -> bool {
         self.reachable_bytes < 4096
     }
 

@@ -10,6 +10,7 @@ pub mod finding;
 pub mod heap;
 pub mod holder;
 pub mod host;
+pub mod host_state;
 pub mod ledger;
 pub mod lines;
 pub mod map;
@@ -26,7 +27,6 @@ pub mod text;
 pub mod timeline;
 pub mod trend;
 pub mod wire;
-pub mod world;
 
 /// One mebibyte.
 pub const MIB: u64 = 1 << 20;

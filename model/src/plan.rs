@@ -7,7 +7,7 @@ use rustc_hash::FxHashSet;
 
 use crate::{
     action::{ActionKind, Loss, Step, StepKind},
-    heap::{AUTOGRAD_CYCLES, Allocation, Findings, Removal, Roots},
+    heap::{AUTOGRAD_CYCLES, Allocation, Removal, Roots, SearchResult},
     holder::{Holder, HolderKind},
     ledger::Unknown,
     map::{Block, Segment},
@@ -47,13 +47,13 @@ pub struct Conditions {
 
 /// The state of the devices that an action is for.
 #[derive(Default)]
-pub struct Situation {
+pub struct MemoryState {
     /// One list for each device. The `cpu` device has none.
     pub segments: Vec<Vec<Segment>>,
     pub cached_bytes: u64,
     /// Rows that could not be read. There are no segments then.
     pub unknown: Option<Unknown>,
-    pub findings: Findings,
+    pub search: SearchResult,
     pub conditions: Conditions,
 }
 
@@ -79,55 +79,55 @@ impl Plan {
     }
 
     /// Gives each step the prediction that was agreed to, and keeps in sight a step that has nothing left to take.
-    pub fn keep_predictions(&mut self, agreed: &[Step], findings: &Findings) {
+    pub fn keep_predictions(&mut self, agreed: &[Step], search: &SearchResult) {
         for task in &mut self.tasks {
             let same = agreed.iter().find(|step| step.step == task.step.step);
             task.step.predicted_bytes = same.map_or(Some(0), |step| step.predicted_bytes);
         }
         for (at, step) in agreed.iter().enumerate() {
             if self.tasks.iter().all(|task| task.step.step != step.step) {
-                let step = Step { skipped: Some(why_missing(findings).into()), ..step.clone() };
+                let step = Step { skipped: Some(why_missing(search).into()), ..step.clone() };
                 self.tasks.insert(at.min(self.tasks.len()), Task { step, holders: Vec::new(), addresses: Vec::new() });
             }
         }
     }
 }
 
-fn why_missing(findings: &Findings) -> &'static str {
-    if findings.incomplete.is_some() { NOT_FOUND } else { GONE }
+fn why_missing(search: &SearchResult) -> &'static str {
+    if search.incomplete.is_some() { NOT_FOUND } else { GONE }
 }
 
 /// The holders of which `action` may take something.
-pub fn concerned(action: ActionKind, named: Roots, findings: &Findings) -> Roots {
+pub fn concerned(action: ActionKind, named: Roots, search: &SearchResult) -> Roots {
     match action {
-        ActionKind::Reclaim => findings.roots(|holder, _| holder.kind.is_history()),
-        ActionKind::Reset => findings.roots(|holder, binding| holder.kind.is_history() || binding.resettable),
+        ActionKind::Reclaim => search.roots(|holder, _| holder.kind.is_history()),
+        ActionKind::Reset => search.roots(|holder, binding| holder.kind.is_history() || binding.resettable),
         _ => named,
     }
 }
 
 /// Plans `action`. `named` are the holders that the request names. Only holders that are `agreed` to are touched.
-pub fn plan(action: ActionKind, named: &Roots, agreed: &dyn Fn(usize) -> bool, now: &Situation) -> Result<Plan> {
+pub fn plan(action: ActionKind, named: &Roots, agreed: &dyn Fn(usize) -> bool, now: &MemoryState) -> Result<Plan> {
     let (plan, let_go, gone) = Default::default();
     let mut planner = Planner { now, agreed, plan, forgets_history: action == ActionKind::Reset, let_go, gone };
     let first = planner.add(StepKind::EmptyCache, now.unknown.is_none().then_some(now.cached_bytes));
     let doubts = now.unknown.iter().map(|unknown| &unknown.reason).chain(&now.conditions.cache_doubts);
     first.step.note = doubts.cloned().reduce(|before, doubt| format!("{before} {doubt}"));
     if action != ActionKind::EmptyCache {
-        let garbage = now.findings.of_kind(HolderKind::Garbage);
-        let cycles = garbage.iter().map(|at| now.findings.holders[*at].id.clone()).filter(|id| id == AUTOGRAD_CYCLES);
+        let garbage = now.search.of_kind(HolderKind::Garbage);
+        let cycles = garbage.iter().map(|at| now.search.holders[*at].id.clone()).filter(|id| id == AUTOGRAD_CYCLES);
         planner.release(StepKind::Collect, garbage.clone()).holders = cycles.collect();
     }
     match action {
         ActionKind::EmptyCache => {}
         ActionKind::Reclaim => planner.reclaim(),
         ActionKind::Reset => {
-            planner.lose(StepKind::Reset, &now.findings.roots(|_, binding| binding.resettable));
+            planner.lose(StepKind::Reset, &now.search.roots(|_, binding| binding.resettable));
             planner.reclaim();
         }
         ActionKind::Drop => {
-            if let Some(holder) = named.iter().map(|at| &now.findings.holders[*at]).find(|holder| !holder.droppable) {
-                return Err(Problem::refused(format!("`{}` cannot be dropped. {}", holder.name, way_out(holder, ""))));
+            if let Some(holder) = named.iter().map(|at| &now.search.holders[*at]).find(|holder| !holder.droppable) {
+                return Err(Problem::refused(format!("`{}` cannot be dropped. {}", holder.name, remedy(holder, ""))));
             }
             planner.lose(StepKind::Drop, named);
             planner.name_sharers(named);
@@ -146,18 +146,18 @@ pub fn plan(action: ActionKind, named: &Roots, agreed: &dyn Fn(usize) -> bool, n
     if now.conditions.graphs && matches!(action, ActionKind::Drop | ActionKind::Offload | ActionKind::Reset) {
         planner.plan.notes.push("A CUDA graph exists. Do not replay it if it uses one of these tensors.".into());
     }
-    if let Some(thread) = now.findings.other_thread.as_ref().filter(|_| action == ActionKind::Offload) {
+    if let Some(thread) = now.search.other_thread.as_ref().filter(|_| action == ActionKind::Offload) {
         planner
             .plan
             .notes
             .push(format!("The {thread} is running. What it writes to these tensors during the move is lost."));
     }
-    planner.plan.notes.extend(now.findings.incomplete.iter().map(|why| format!("The search stopped short. {why}")));
+    planner.plan.notes.extend(now.search.incomplete.iter().map(|why| format!("The search stopped short. {why}")));
     Ok(planner.plan)
 }
 
 /// The command that frees a holder's memory. `how` goes before an action's name, as `%vram `.
-pub fn way_out(holder: &Holder, how: &str) -> String {
+pub fn remedy(holder: &Holder, how: &str) -> String {
     match holder.kind {
         HolderKind::Garbage | HolderKind::Workspace | HolderKind::Orphan => format!("`{how}reclaim` frees it."),
         HolderKind::NoObject => format!("`{how}reclaim` frees it if it is in a library's cache."),
@@ -181,7 +181,7 @@ pub fn drop_warning(holder: &Holder) -> Option<String> {
 }
 
 struct Planner<'a> {
-    now: &'a Situation,
+    now: &'a MemoryState,
     agreed: &'a dyn Fn(usize) -> bool,
     plan: Plan,
     /// Whether stored errors and outputs will let go too, in a later step.
@@ -215,14 +215,14 @@ impl<'a> Planner<'a> {
 
     fn release(&mut self, kind: StepKind, roots: Roots) -> &mut Task {
         self.let_go.extend(roots);
-        let predicted = self.free(self.now.findings.freed_by(&self.let_go));
+        let predicted = self.free(self.now.search.freed_by(&self.let_go));
         // Without segments, nothing tells whether a freed block can be returned.
         self.add(kind, (self.now.unknown.is_none() || predicted == 0).then_some(predicted))
     }
 
     /// Puts on the list of losses those of `roots` that were agreed to, and returns them.
     fn list(&mut self, roots: &Roots, what: impl Fn(&Holder) -> String) -> Vec<usize> {
-        let holders = &self.now.findings.holders;
+        let holders = &self.now.search.holders;
         let mut roots: Vec<usize> = roots.iter().copied().collect();
         roots.sort_by_key(|at| (std::cmp::Reverse(holders[*at].reachable_bytes), *at));
         let (listed, spared): (Vec<usize>, _) = roots.iter().partition(|at| (self.agreed)(**at));
@@ -239,20 +239,20 @@ impl<'a> Planner<'a> {
     }
 
     fn names(&self, roots: impl Iterator<Item = usize>) -> String {
-        let names: Vec<_> = roots.map(|at| &*self.now.findings.holders[at].name).collect();
+        let names: Vec<_> = roots.map(|at| &*self.now.search.holders[at].name).collect();
         text::clip(&names.join(", "), 200)
     }
 
     /// Those of `roots` whose container would be emptied under a holder that stays, and so for no gain.
     fn shared(&self, roots: &Roots) -> Roots {
-        let findings = &self.now.findings;
-        let history = findings.roots(|holder, _| holder.kind.is_history() && self.forgets_history);
+        let search = &self.now.search;
+        let history = search.roots(|holder, _| holder.kind.is_history() && self.forgets_history);
         let going: Roots = roots.iter().copied().filter(|at| (self.agreed)(*at)).chain(history).collect();
         let going: Roots = going.union(&self.let_go).copied().collect();
         let is_shared = |at: &usize| {
             let own = Roots::from_iter([*at]);
-            matches!(findings.bindings[*at].removal, Removal::InPlace(_))
-                && !findings.freed_by(&going).any(|freed| findings.is_held_by(freed, &own))
+            matches!(search.bindings[*at].removal, Removal::InPlace(_))
+                && !search.freed_by(&going).any(|freed| search.is_held_by(freed, &own))
         };
         roots.iter().copied().filter(|at| (self.agreed)(*at)).filter(is_shared).collect()
     }
@@ -266,17 +266,17 @@ impl<'a> Planner<'a> {
         }
         if listed.is_empty() && (kind == StepKind::Drop || !roots.is_empty()) {
             let why = match (roots.is_empty(), free.is_empty()) {
-                (true, _) => why_missing(&self.now.findings),
+                (true, _) => why_missing(&self.now.search),
                 (false, true) => SHARED,
                 (false, false) => CHANGED,
             };
             self.add(kind, Some(0)).step.skipped = Some(why.into());
         } else if !listed.is_empty() {
-            let ids = listed.iter().map(|at| self.now.findings.holders[*at].id.clone()).collect();
+            let ids = listed.iter().map(|at| self.now.search.holders[*at].id.clone()).collect();
             let unexplained = self.unexplained_bytes();
             let weakly = self
                 .now
-                .findings
+                .search
                 .has_weak_keys
                 .then(|| "It cannot be sized in full: a dictionary with weak keys may let go of more.".into());
             let task = self.release(kind, listed.into_iter().collect());
@@ -293,24 +293,24 @@ impl<'a> Planner<'a> {
     }
 
     fn unexplained_bytes(&self) -> u64 {
-        let findings = &self.now.findings;
-        findings.of_kind(HolderKind::NoObject).iter().map(|at| findings.holders[*at].retained_bytes).sum()
+        let search = &self.now.search;
+        search.of_kind(HolderKind::NoObject).iter().map(|at| search.holders[*at].retained_bytes).sum()
     }
 
     fn name_sharers(&mut self, named: &Roots) {
-        let findings = &self.now.findings;
-        let ids: Vec<&String> = named.iter().map(|at| &findings.holders[*at].id).collect();
-        let joint = findings.holders.iter().filter(|holder| holder.shared_by.iter().any(|id| ids.contains(&id)));
+        let search = &self.now.search;
+        let ids: Vec<&String> = named.iter().map(|at| &search.holders[*at].id).collect();
+        let joint = search.holders.iter().filter(|holder| holder.shared_by.iter().any(|id| ids.contains(&id)));
         let others: FxHashSet<&String> =
             joint.flat_map(|holder| &holder.shared_by).filter(|id| !ids.contains(id)).collect();
         if !others.is_empty() {
-            let names = self.names(findings.roots(|holder, _| others.contains(&holder.id)).into_iter());
+            let names = self.names(search.roots(|holder, _| others.contains(&holder.id)).into_iter());
             self.plan.notes.push(format!("Some of it stays, because it is shared with: {names}."));
         }
     }
 
     fn clear_workspaces(&mut self) {
-        let workspaces = self.now.findings.of_kind(HolderKind::Workspace);
+        let workspaces = self.now.search.of_kind(HolderKind::Workspace);
         if self.now.conditions.graphs {
             self.add(StepKind::ClearWorkspaces, Some(0)).step.skipped = Some("A CUDA graph may point at them.".into());
         } else if let Some(hazard) = &self.now.conditions.lock_hazard {
@@ -321,8 +321,8 @@ impl<'a> Planner<'a> {
     }
 
     fn reclaim(&mut self) {
-        let Situation { findings, conditions, segments, .. } = self.now;
-        self.lose(StepKind::Forget, &findings.roots(|holder, _| holder.kind.is_history()));
+        let MemoryState { search, conditions, segments, .. } = self.now;
+        self.lose(StepKind::Forget, &search.roots(|holder, _| holder.kind.is_history()));
         if !segments.is_empty() {
             self.clear_workspaces();
             let unknown = conditions.hidden_caches || self.unexplained_bytes() > 0;
@@ -333,26 +333,25 @@ impl<'a> Planner<'a> {
                 false => unknown.then(|| "The libraries do not tell the size of these caches.".into()),
             };
         }
-        let listed = self.list(&findings.of_kind(HolderKind::Orphan), |holder| holder.name.clone());
+        let listed = self.list(&search.of_kind(HolderKind::Orphan), |holder| holder.name.clone());
         if let Some(at) = listed.first() {
-            let (task, orphans) =
-                (self.release(StepKind::FreeOrphans, Roots::from_iter([*at])), &findings.holders[*at]);
+            let (task, orphans) = (self.release(StepKind::FreeOrphans, Roots::from_iter([*at])), &search.holders[*at]);
             (task.holders, task.addresses) = (vec![orphans.id.clone()], orphans.blocks.clone());
         }
     }
 
     fn offload(&mut self, named: &Roots) -> Result<()> {
-        let Situation { findings, conditions, unknown, .. } = self.now;
-        if let Some((hazard, thread)) = conditions.lock_hazard.as_ref().zip(findings.other_thread.as_ref()) {
+        let MemoryState { search, conditions, unknown, .. } = self.now;
+        if let Some((hazard, thread)) = conditions.lock_hazard.as_ref().zip(search.other_thread.as_ref()) {
             return Err(Problem::refused(format!("{hazard} The {thread} could be allocating. Let it finish first.")));
         }
         let listed = self.list(named, |holder| format!("{}: its tensors move to the CPU", holder.name));
         let (moving, staying): (Vec<_>, Vec<_>) =
-            findings.reached_by(&listed.iter().copied().collect()).into_iter().partition(|(_, whole)| *whole);
+            search.reached_by(&listed.iter().copied().collect()).into_iter().partition(|(_, whole)| *whole);
         let predicted = self.free(moving.iter().map(|(allocation, _)| *allocation));
         let skipped = match (named.is_empty(), listed.is_empty()) {
             _ if !moving.is_empty() => None,
-            (true, _) => Some(why_missing(findings)),
+            (true, _) => Some(why_missing(search)),
             (_, true) => Some(CHANGED),
             _ => Some("None of its memory can move: it is not PyTorch's alone, or another holder has a view of it."),
         };
@@ -360,7 +359,7 @@ impl<'a> Planner<'a> {
             self.plan.losses.clear();
         }
         let task = self.add(StepKind::Offload, unknown.is_none().then_some(predicted));
-        task.holders = listed.iter().map(|at| findings.holders[*at].id.clone()).collect();
+        task.holders = listed.iter().map(|at| search.holders[*at].id.clone()).collect();
         task.addresses = moving.iter().map(|(allocation, _)| allocation.address).collect();
         task.step.skipped = skipped.map(Into::into);
         task.step.note = (!staying.is_empty()).then(|| {
@@ -373,7 +372,7 @@ impl<'a> Planner<'a> {
     }
 
     fn compact(&mut self) -> Result<()> {
-        let Situation { findings, conditions, segments, .. } = self.now;
+        let MemoryState { search, conditions, segments, .. } = self.now;
         if let Some(hazard) = &conditions.lock_hazard {
             return Err(Problem::refused(format!("{hazard} Use `drop` or `offload`.")));
         }
@@ -387,15 +386,15 @@ impl<'a> Planner<'a> {
                  PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
             )));
         }
-        if let Some(thread) = &findings.other_thread {
+        if let Some(thread) = &search.other_thread {
             return Err(Problem::refused(format!(
                 "The {thread} is running, and may use a tensor while it moves. Let it finish first."
             )));
         }
         self.clear_workspaces();
         // Another thread may use its tensors at any moment.
-        let busy = findings.roots(|holder, _| holder.kind == HolderKind::Thread && holder.id != "thread:main");
-        let movable = findings.allocations.iter().filter(|a| a.movable && !findings.is_held_by(a, &busy));
+        let busy = search.roots(|holder, _| holder.kind == HolderKind::Thread && holder.id != "thread:main");
+        let movable = search.allocations.iter().filter(|a| a.movable && !search.is_held_by(a, &busy));
         let movable: FxHashSet<u64> = movable.map(|allocation| allocation.address).collect();
         let is_gone = |block: &Block| self.gone.contains(&block.address);
         let plans: Vec<_> = segments.iter().map(|s| repack(s, is_gone, |b| movable.contains(&b.address))).collect();

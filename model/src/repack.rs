@@ -62,7 +62,7 @@ fn refill(blocks: &[Block], holes: Vec<u64>) -> u64 {
     let mut holes: BTreeSet<_> = holes.into_iter().zip(&mut serials).collect();
     let mut taken = 0;
     for (size, serial) in blocks.iter().map(|block| block.size_bytes).zip(serials) {
-        let room = if let Some(hole) = holes.range((size, 0)..).next().copied() {
+        let available = if let Some(hole) = holes.range((size, 0)..).next().copied() {
             holes.remove(&hole);
             hole.0
         } else {
@@ -74,7 +74,7 @@ fn refill(blocks: &[Block], holes: Vec<u64>) -> u64 {
             taken += fresh;
             fresh
         };
-        holes.insert((room - size, serial));
+        holes.insert((available - size, serial));
     }
     taken
 }

@@ -7,17 +7,18 @@ use utoipa::ToSchema;
 
 use crate::{
     Time,
-    event::Happening,
+    event::EventKind,
     finding::{Finding, FindingKind},
     host::ProcessId,
+    host_state::HostState,
     ledger::{Ledger, Row},
-    lines::{self, Line, by_line},
+    lines,
+    lines::{Line, by_line},
     map::Segment,
     record::Record,
     snapshot::Trace,
     timeline::{Point, Timeline, thin},
     trend,
-    world::World,
 };
 
 /// The width of a report's chart.
@@ -93,7 +94,7 @@ pub struct OpenSnapshots {
 
 impl DeviceReport {
     /// False for a snapshot with no trace, which tells neither its peak nor its leaks.
-    pub fn has_course(&self) -> bool {
+    pub fn has_timeline(&self) -> bool {
         self.event_count > 0 || self.start_time.is_some()
     }
 
@@ -118,7 +119,7 @@ fn sum<'a>(time: Time, ledgers: impl Iterator<Item = &'a Ledger> + Clone) -> (Po
 
 /// One device, as a recording goes on.
 #[derive(Default)]
-struct Course {
+struct DeviceHistory {
     timeline: Timeline,
     peak_bytes: u64,
     /// When every probe last told its rows.
@@ -128,19 +129,20 @@ struct Course {
     longest_seconds: Option<f64>,
 }
 
-impl Course {
-    fn advance(&mut self, world: &World, device: u32) {
-        let ledgers = world.processes.values().flat_map(|process| process.memory.iter().map(move |l| (process, l)));
+impl DeviceHistory {
+    fn advance(&mut self, host_state: &HostState, device: u32) {
+        let ledgers =
+            host_state.processes.values().flat_map(|process| process.memory.iter().map(move |l| (process, l)));
         let ledgers = ledgers.filter(|(_, ledger)| ledger.device == device);
-        let (point, live_bytes) = sum(world.time, ledgers.clone().map(|(_, ledger)| ledger));
+        let (point, live_bytes) = sum(host_state.time, ledgers.clone().map(|(_, ledger)| ledger));
         self.timeline.push(point);
         let is_whole = ledgers.clone().all(|(process, ledger)| !process.attached || ledger.in_use_bytes.is_some());
-        self.last_whole = if is_whole { Some(world.time) } else { self.last_whole };
-        if is_whole || self.last_whole.is_none_or(|then| world.time - then >= BLANK_SECONDS) {
+        self.last_whole = if is_whole { Some(host_state.time) } else { self.last_whole };
+        if is_whole || self.last_whole.is_none_or(|then| host_state.time - then >= BLANK_SECONDS) {
             self.peak_bytes = self.peak_bytes.max(live_bytes);
         }
         for (process, _) in ledgers.filter(|(_, ledger)| ledger.in_use_bytes.or(ledger.total_bytes).is_some()) {
-            let seconds = world.time - *self.first_seen.entry(process.id).or_insert(world.time);
+            let seconds = host_state.time - *self.first_seen.entry(process.id).or_insert(host_state.time);
             self.longest_seconds = Some(self.longest_seconds.map_or(seconds, |longest| longest.max(seconds)));
         }
     }
@@ -181,41 +183,45 @@ impl Report {
     }
 
     pub fn of_recording(name: String, records: Vec<Record>, mut notes: Vec<String>) -> Self {
-        let (mut world, mut findings) = (World::default(), Vec::new());
-        let mut courses = BTreeMap::<u32, Course>::new();
+        let (mut host_state, mut findings) = (HostState::default(), Vec::new());
+        let mut histories = BTreeMap::<u32, DeviceHistory>::new();
         // Those that stand in a process are restated as they go on. The last statement counts.
         let mut standing = BTreeMap::new();
         for record in records {
             if let Record::Event(event) = &record
-                && let Happening::Finding { finding } = &event.what
+                && let EventKind::Finding { finding } = &event.what
                 && finding.kind == FindingKind::Oom
             {
                 findings.push((event.process, (**finding).clone()));
             }
             let moves = record.time().is_some();
-            world.apply(record);
-            for device in world.devices.iter().map(|device| device.device).filter(|_| moves) {
-                courses.entry(device).or_default().advance(&world, device);
+            host_state.apply(record);
+            for device in host_state.devices.iter().map(|device| device.device).filter(|_| moves) {
+                histories.entry(device).or_default().advance(&host_state, device);
             }
-            for process in world.processes.values() {
+            for process in host_state.processes.values() {
                 let key = |finding: &Finding| (process.id, finding.kind as u8, finding.device);
                 standing.extend(process.findings.iter().map(|finding| (key(finding), finding.clone())));
             }
         }
         findings.extend(standing.into_iter().map(|((process, ..), finding)| (process, finding)));
         let named = |(id, finding): (_, Finding)| {
-            let process = world.processes.values().chain(&world.exited).find(|process| process.id == id);
+            let process = host_state.processes.values().chain(&host_state.exited).find(|process| process.id == id);
             let who = process.map_or(String::new(), |process| format!("{} (PID {}): ", process.name, process.pid));
             Finding { summary: who + &finding.summary, ..finding }
         };
-        let device = |(device, course): (u32, Course)| {
-            let Course { timeline: Timeline(points), peak_bytes, longest_seconds, .. } = course;
-            let living =
-                world.maps.iter().filter(|(id, _)| world.processes.contains_key(id)).flat_map(|(_, map)| &map.devices);
+        let device = |(device, history): (u32, DeviceHistory)| {
+            let DeviceHistory { timeline: Timeline(points), peak_bytes, longest_seconds, .. } = history;
+            let living = host_state
+                .maps
+                .iter()
+                .filter(|(id, _)| host_state.processes.contains_key(id))
+                .flat_map(|(_, map)| &map.devices);
             let segments: Vec<_> =
                 living.filter(|part| part.device == device).flat_map(|part| part.segments.clone()).collect();
             let (start, end) = (points[0].time, points[points.len() - 1]);
-            let (seconds, relative) = (world.time - start, |point: Point| Point { time: point.time - start, ..point });
+            let (seconds, relative) =
+                (host_state.time - start, |point: Point| Point { time: point.time - start, ..point });
             DeviceReport {
                 peak_bytes,
                 can_tell_leaks: longest_seconds >= Some(trend::LEAST_SECONDS),
@@ -228,9 +234,9 @@ impl Report {
                 ..DeviceReport::ending_in(device, end)
             }
         };
-        notes.extend(courses.is_empty().then(|| "No process held GPU memory while it was recorded.".into()));
+        notes.extend(histories.is_empty().then(|| "No process held GPU memory while it was recorded.".into()));
         let (devices, findings) =
-            (courses.into_iter().map(device).collect(), findings.into_iter().map(named).collect());
+            (histories.into_iter().map(device).collect(), findings.into_iter().map(named).collect());
         Self { name, devices, findings, notes, changes: None }
     }
 

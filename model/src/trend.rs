@@ -73,7 +73,7 @@ impl Scale {
         self.floors.push_back(floor);
         let floors = &*self.floors.make_contiguous();
         let Some((earlier, window)) = floors.split_last_chunk::<WINDOW>() else { return };
-        let fresh = steady_rise(window, LEAST_GROWTH).filter(|_| self.rise.is_some() || !is_a_tooth(earlier, window));
+        let fresh = steady_rise(window, LEAST_GROWTH).filter(|_| self.rise.is_some() || !is_sawtooth(earlier, window));
         // Once raised, an alarm outlasts a few uneven spans.
         self.rise = fresh.or(self.rise.filter(|rise| floor - window[WINDOW - 4] >= *rise));
     }
@@ -89,7 +89,7 @@ impl Scale {
 }
 
 /// Whether an earlier steady rise went as high as this one has, and was given back.
-fn is_a_tooth(earlier: &[f64], window: &[f64; WINDOW]) -> bool {
+fn is_sawtooth(earlier: &[f64], window: &[f64; WINDOW]) -> bool {
     let (start, level) = (window[0], window[WINDOW - 1]);
     let rises = earlier.windows(WINDOW).filter_map(|floors| floors.first_chunk::<WINDOW>());
     let mut peaks = rises.filter(|floors| steady_rise(floors, LEAST_GROWTH).is_some()).map(|floors| floors[WINDOW - 1]);

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Time,
     action::{Action, ActionRequest, Asked, Waiting},
-    event::Happening,
+    event::EventKind,
     finding::Finding,
     holder::Holders,
     host::DeviceRef,
@@ -32,7 +32,7 @@ pub type Total = (String, Option<u64>);
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "ask", rename_all = "snake_case")]
 pub enum Request {
-    /// Answered even while the interpreter or the driver is stuck, as are `act`, `action` and `cancel`.
+    /// Answered even while the GIL or the driver is stuck, as are `act`, `action` and `cancel`.
     Status {
         events_since: u64,
     },
@@ -62,7 +62,7 @@ pub enum Request {
     },
     /// What was done from outside, for the owner to be told of. It is answered with the status.
     Announce {
-        what: Happening,
+        what: EventKind,
     },
     Action {
         id: String,
@@ -102,9 +102,9 @@ pub struct Status {
     /// An older probe does not. It also does not wake its kernel.
     pub knows_idleness: bool,
     pub idle_since: Option<Time>,
-    /// For how long the probe has held the interpreter, by the clock.
+    /// For how long the probe has held the GIL, by the clock.
     pub interpreter_seconds: f64,
-    pub events: Vec<(Time, Happening)>,
+    pub events: Vec<(Time, EventKind)>,
     /// The next `events_since`.
     pub event_count: u64,
 }

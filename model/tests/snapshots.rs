@@ -5,7 +5,8 @@ use std::{fs::File, io::Read};
 use vramscope_model::{
     map::Segment,
     report::Report,
-    snapshot::{self, Trace, pickle::Fault},
+    snapshot,
+    snapshot::{Trace, pickle::Fault},
 };
 
 fn sample(name: &str) -> Vec<u8> {

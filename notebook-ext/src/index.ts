@@ -8,7 +8,7 @@ import { ISettingRegistry } from "@jupyterlab/settingregistry";
 import { IStatusBar } from "@jupyterlab/statusbar";
 
 import { firstLine, reveal } from "./cells";
-import { dashboardUrl, type Lab, mount, type Scene } from "./page";
+import { dashboardUrl, type Lab, mount, type LabState } from "./page";
 import { Panel, Status } from "./widgets";
 
 const ID = "vramscope:plugin";
@@ -61,7 +61,7 @@ function activate(
     const kernel = (): string | null => notebooks.currentWidget?.sessionContext.session?.kernel?.id ?? null;
     const tell = (): void => {
       const current = notebooks.currentWidget;
-      const scene: Scene = {
+      const state: LabState = {
         notebooks: [...sessions.running()].flatMap((one) =>
           one.kernel ? [{ kernel: one.kernel.id, name: PathExt.basename(one.path) }] : [],
         ),
@@ -71,7 +71,7 @@ function activate(
         warning_percent: settings.composite.warningPercent as number,
         danger_percent: settings.composite.dangerPercent as number,
       };
-      sidebar.show(JSON.stringify(scene));
+      sidebar.show(JSON.stringify(state));
     };
     const follow = (): void => {
       // A signal ignores a slot that it has already.

@@ -12,7 +12,7 @@ export interface Lab {
 }
 
 /** What JupyterLab tells the interface. */
-export interface Scene {
+export interface LabState {
   notebooks: { kernel: string; name: string }[];
   active: { kernel: string | null; name: string } | null;
   is_visible: boolean;
@@ -22,7 +22,7 @@ export interface Scene {
 }
 
 export interface Sidebar {
-  show(scene: string): void;
+  show(state: string): void;
   /** As JSON: each action that is a button, with its label. */
   actions(): string;
   press(action: string): void;

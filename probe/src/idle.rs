@@ -10,7 +10,7 @@ const WINDOW: Duration = Duration::from_secs(2);
 const IDLE_CPU_SHARE: f64 = 0.03;
 
 #[derive(Default)]
-pub struct Idleness {
+pub struct IdleDetector {
     /// When the window opened, and the process's CPU seconds then.
     window: Option<(Instant, f64)>,
     pub since: Option<Time>,
@@ -18,7 +18,7 @@ pub struct Idleness {
     began: Option<Instant>,
 }
 
-impl Idleness {
+impl IdleDetector {
     pub fn observe(&mut self, at: Instant, time: Time, cpu_seconds: f64, is_working: bool) {
         self.judge(at, cpu_seconds, is_working);
         // It follows a clock that is set, which must not make a process look idle for longer. Otherwise it stays put.
@@ -48,7 +48,7 @@ mod tests {
 
     #[test]
     fn work_cpu_and_gaps_each_end_idleness() {
-        let (start, mut idleness) = (Instant::now(), Idleness::default());
+        let (start, mut idleness) = (Instant::now(), IdleDetector::default());
         let mut see = |second: u64, cpu, is_working| {
             idleness.observe(start + Duration::from_secs(second), second as f64, cpu, is_working);
             idleness.since

@@ -2,16 +2,16 @@
 //!
 //! `guest` runs inside the watched process, and `host` in whoever watches it. They meet in `rundir`.
 
-mod crew;
 pub mod datadir;
 pub mod guest;
 pub mod host;
+pub mod host_ram;
 mod idle;
 pub mod nvml;
 pub mod park;
 pub mod resident;
-pub mod room;
 pub mod rundir;
+mod timeout_runner;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 

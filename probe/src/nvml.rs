@@ -15,7 +15,7 @@ use nvml_wrapper::{
 };
 use vramscope_model::host::Device;
 
-use crate::crew::Crew;
+use crate::timeout_runner::TimeoutRunner;
 
 /// Utilisation takes a millisecond, and nobody reads it faster.
 const GAUGE_PERIOD: Duration = Duration::from_secs(1);
@@ -30,7 +30,7 @@ pub type Usage = BTreeMap<u32, Option<u64>>;
 
 pub struct Sampler {
     nvml: Arc<Nvml>,
-    crew: Option<Crew<Card>>,
+    timeout_runner: Option<TimeoutRunner<Card>>,
     pub cards: Vec<Card>,
     gauged: Option<Instant>,
     drawn: Option<Instant>,
@@ -101,7 +101,7 @@ impl Sampler {
             return Err("The NVIDIA driver shows no GPU. In a container, start it with `--gpus all`.".into());
         }
         let is_in_namespace = fs::metadata("/proc/self/ns/pid").is_ok_and(|found| found.ino() != HOSTS_NAMESPACE);
-        Ok(Self { nvml: nvml.into(), crew: None, cards, gauged: None, drawn: None, is_in_namespace })
+        Ok(Self { nvml: nvml.into(), timeout_runner: None, cards, gauged: None, drawn: None, is_in_namespace })
     }
 
     pub fn driver_version(&self) -> Option<String> {
@@ -109,16 +109,16 @@ impl Sampler {
     }
 
     /// From now on a device whose calls hang is left unknown until they return, and the others are read.
-    pub fn outlast_hangs(mut self) -> Self {
-        self.crew = Some(Crew::default());
+    pub fn with_call_timeouts(mut self) -> Self {
+        self.timeout_runner = Some(TimeoutRunner::default());
         self
     }
 
     fn on_each_card(&mut self, read: impl Fn(&Nvml, &mut Card) + Clone + Send + 'static) {
         let nvml = self.nvml.clone();
         let read = move |card: &mut Card| read(&nvml, card);
-        match &mut self.crew {
-            Some(crew) => crew.on_each(&mut self.cards, read).for_each(Card::forget),
+        match &mut self.timeout_runner {
+            Some(timeout_runner) => timeout_runner.on_each(&mut self.cards, read).for_each(Card::forget),
             None => self.cards.iter_mut().for_each(read),
         }
     }

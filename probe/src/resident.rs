@@ -3,7 +3,7 @@
 use procfs::process::{MMPermissions, MMapPath, MemoryMap, Process};
 
 /// What is needed again comes back from the page cache.
-pub fn shed_start_up_code() {
+pub fn unload_start_up_code() {
     let is_clean_file = |map: &MemoryMap| {
         let is_unchanged = ["Anonymous", "Swap"].iter().all(|name| map.extension.map.get(*name) == Some(&0));
         matches!(map.pathname, MMapPath::Path(_))

@@ -1,7 +1,8 @@
 //! Where probes listen: a directory that only its user can enter, with one socket, `PID-START.sock`, for each.
 
 use std::{
-    fs::{self, DirBuilder, File},
+    fs,
+    fs::{DirBuilder, File},
     io,
     os::{
         fd::AsRawFd,

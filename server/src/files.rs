@@ -2,7 +2,8 @@
 
 use std::{
     fs::File,
-    io::{self, BufRead, BufReader, Read},
+    io,
+    io::{BufRead, BufReader, Read},
     path::Path,
 };
 
@@ -15,13 +16,14 @@ use liblzma::{
 };
 use vramscope_model::{
     report::Report,
+    snapshot,
     snapshot::{
-        self, Trace,
+        Trace,
         pickle::{Fault, MAX_BYTES},
     },
 };
 
-use crate::recording::{self, Recording};
+use crate::{recording, recording::Recording};
 
 const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
 const XZ_MAGIC: &[u8] = b"\xfd7zXZ\0";

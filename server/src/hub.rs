@@ -13,9 +13,9 @@ use tokio::sync::broadcast;
 use vramscope_model::{
     event::Event,
     host::ProcessId,
+    host_state::HostState,
     problem::{Problem, Result},
     record::Record,
-    world::World,
 };
 use vramscope_probe::host::{Monitor, Sample, Target};
 
@@ -23,8 +23,8 @@ use crate::history::{History, Recorder};
 
 /// Ten samples a second: a change reaches a viewer within two of them.
 pub const PERIOD: Duration = Duration::from_millis(100);
-/// How long a sample waits for probes. A busy interpreter yields within 5 ms.
-pub const PATIENCE: Duration = Duration::from_millis(40);
+/// How long a sample waits for probes. A busy program yields the GIL within 5 ms.
+pub const SAMPLE_TIMEOUT: Duration = Duration::from_millis(40);
 /// While nothing changes, an empty change is sent this often, so that viewers know that time passes.
 const HEARTBEAT_SECONDS: f64 = 1.0;
 /// A viewer this many records behind is skipped ahead to a full state. The records are shared between viewers.
@@ -34,7 +34,7 @@ const MAX_UNSAVED: usize = 10_000;
 
 #[derive(Default)]
 pub struct Live {
-    pub world: World,
+    pub host_state: HostState,
     sockets: BTreeMap<ProcessId, PathBuf>,
     unsaved: Vec<Event>,
     /// The full state as viewers get it. After a restart or a network fault, they all come at once.
@@ -46,20 +46,20 @@ pub struct Live {
 impl Live {
     /// Takes a sample in, and returns the records that say what changed.
     pub fn advance(&mut self, sample: Sample) -> Vec<Record> {
-        let change = self.world.diff(&sample.state);
-        let is_news = !change.is_empty() || (change.time - self.world.time).abs() >= HEARTBEAT_SECONDS;
+        let change = self.host_state.diff(&sample.state);
+        let is_news = !change.is_empty() || (change.time - self.host_state.time).abs() >= HEARTBEAT_SECONDS;
         self.unsaved.extend(sample.events.iter().take(MAX_UNSAVED - self.unsaved.len()).cloned());
         let events = sample.events.into_iter().map(Record::Event);
         let records: Vec<_> = is_news.then_some(Record::Change(change)).into_iter().chain(events).collect();
-        records.iter().cloned().for_each(|record| self.world.apply(record));
+        records.iter().cloned().for_each(|record| self.host_state.apply(record));
         (self.sockets, self.state_text) = (sample.sockets, None);
         records
     }
 
     pub fn target(&self, id: ProcessId) -> Result<Target> {
         let missing = || Problem::not_found(format!("There is no process {id}. It may have exited: list them again."));
-        let process = self.world.processes.get(&id).ok_or_else(missing)?.clone();
-        Ok(Target { process, socket: self.sockets.get(&id).cloned(), devices: self.world.devices.clone() })
+        let process = self.host_state.processes.get(&id).ok_or_else(missing)?.clone();
+        Ok(Target { process, socket: self.sockets.get(&id).cloned(), devices: self.host_state.devices.clone() })
     }
 }
 
@@ -75,15 +75,15 @@ impl Hub {
     pub fn watch(read_only: bool) -> Arc<Self> {
         let mut monitor = Monitor::default();
         let mut live = Live::default();
-        live.world.hello = monitor.hello();
-        live.world.hello.read_only = read_only;
-        live.advance(monitor.sample(5 * PATIENCE));
+        live.host_state.hello = monitor.hello();
+        live.host_state.hello.read_only = read_only;
+        live.advance(monitor.sample(5 * SAMPLE_TIMEOUT));
         let hub = Arc::new(Self { live: Mutex::new(live), feed: broadcast::Sender::new(BACKLOG), replay: None });
         let fed = hub.clone();
         thread::spawn(move || {
             loop {
                 let next = Instant::now() + PERIOD;
-                let sample = monitor.sample(PATIENCE);
+                let sample = monitor.sample(SAMPLE_TIMEOUT);
                 // Sent under the lock, so that no record falls between a new viewer's state and its feed.
                 let mut live = fed.live();
                 live.advance(sample).iter().for_each(|record| _ = fed.feed.send(record.to_json().into()));
@@ -96,9 +96,9 @@ impl Hub {
 
     pub fn keep_history(self: &Arc<Self>, history: History, limit_bytes: u64) {
         let (source, told) = (self.clone(), self.clone());
-        let take = move |write: &mut dyn FnMut(&World, Vec<Event>)| {
-            let Live { world, unsaved, .. } = &mut *source.live();
-            write(world, std::mem::take(unsaved));
+        let take = move |write: &mut dyn FnMut(&HostState, Vec<Event>)| {
+            let Live { host_state, unsaved, .. } = &mut *source.live();
+            write(host_state, std::mem::take(unsaved));
         };
         let tell = move |fault: Option<String>| {
             if std::mem::replace(&mut told.live().history_fault, fault.clone()) != fault {
@@ -112,8 +112,8 @@ impl Hub {
     pub fn replay(records: Vec<Record>) -> Arc<Self> {
         let replay = Some(records.iter().chain([&Record::End]).map(|record| record.to_json().into()).collect());
         let mut live = Live::default();
-        records.into_iter().for_each(|record| live.world.apply(record));
-        live.world.hello.read_only = true;
+        records.into_iter().for_each(|record| live.host_state.apply(record));
+        live.host_state.hello.read_only = true;
         Arc::new(Self { live: Mutex::new(live), feed: broadcast::Sender::new(1), replay })
     }
 
@@ -123,8 +123,8 @@ impl Hub {
 
     /// The full state now, and every record after it.
     pub fn subscribe(&self) -> (Utf8Bytes, broadcast::Receiver<Utf8Bytes>) {
-        let Live { world, state_text, .. } = &mut *self.live();
-        let text = state_text.get_or_insert_with(|| Record::State(world.state()).to_json().into());
+        let Live { host_state, state_text, .. } = &mut *self.live();
+        let text = state_text.get_or_insert_with(|| Record::State(host_state.state()).to_json().into());
         (text.clone(), self.feed.subscribe())
     }
 }

@@ -1,8 +1,8 @@
 //! Starts the server: its port, its token, and the address that it prints.
 
 use std::{
-    env,
-    fs::{self, OpenOptions},
+    env, fs,
+    fs::OpenOptions,
     io::{ErrorKind, Write},
     net::{Ipv4Addr, SocketAddr, TcpListener},
     os::unix::fs::OpenOptionsExt,
@@ -17,7 +17,8 @@ use vramscope_probe::datadir;
 use crate::{
     cli::Listen,
     history::History,
-    http::{self, access::Access, snapshots::Shelf},
+    http,
+    http::{access::Access, snapshots::SnapshotStore},
     hub::Hub,
     output::{remark, say},
 };
@@ -29,7 +30,7 @@ const URL_UNSAFE: &percent_encoding::AsciiSet =
     &percent_encoding::NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
 pub fn run(
-    (hub, history, shelf): (Arc<Hub>, History, Shelf),
+    (hub, history, snapshots): (Arc<Hub>, History, SnapshotStore),
     listener: TcpListener,
     listen: &Listen,
     token: String,
@@ -38,7 +39,8 @@ pub fn run(
     let bound = listener.local_addr()?;
     let shown = if bound.ip().is_unspecified() { SocketAddr::from((Ipv4Addr::LOCALHOST, bound.port())) } else { bound };
     let url = format!("http://{shown}/#token={}", percent_encoding::utf8_percent_encode(&token, URL_UNSAFE));
-    let router = http::router(hub, history, shelf, Access::new(token, bound.ip(), &listen.host, &listen.allow_host)?);
+    let router =
+        http::router(hub, history, snapshots, Access::new(token, bound.ip(), &listen.host, &listen.allow_host)?);
     say(format!("vramscope is at {url}"));
     if !bound.ip().is_loopback() {
         say("It listens beyond this machine, and the token travels unencrypted. Put it behind a TLS proxy.");
@@ -46,7 +48,7 @@ pub fn run(
         say(format!("To reach it from your own machine, run there: {command}"));
     }
     then(&url);
-    vramscope_probe::resident::shed_start_up_code();
+    vramscope_probe::resident::unload_start_up_code();
     listener.set_nonblocking(true)?;
     crate::commands::runtime()?.block_on(async {
         let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| _ = stream.set_nodelay(true));

@@ -3,7 +3,6 @@
 mod cleanup;
 mod cli;
 mod commands;
-mod deeds;
 mod files;
 mod history;
 mod http;
@@ -13,6 +12,7 @@ mod listen;
 mod output;
 mod package;
 mod recording;
+mod runner;
 
 use std::process::ExitCode;
 

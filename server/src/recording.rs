@@ -2,7 +2,8 @@
 
 use std::{
     fs::OpenOptions,
-    io::{self, BufReader, BufWriter, ErrorKind, Read, Write},
+    io,
+    io::{BufReader, BufWriter, ErrorKind, Read, Write},
     os::unix::fs::OpenOptionsExt,
     path::Path,
 };

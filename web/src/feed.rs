@@ -13,17 +13,17 @@ use leptos::{
 use vramscope_model::{
     event::Events,
     host::{Devices, ProcessId},
+    host_state::HostState,
     past::PastProcesses,
     record::Record,
     timeline::{History, Point},
-    world::World,
 };
 
 use crate::{
     api,
     charts::FITTED_SECONDS,
     route::Source,
-    store::{Link, Store, TICK, change},
+    store::{Connection, Store, TICK, change},
 };
 
 const RETRY: std::time::Duration = std::time::Duration::from_secs(1);
@@ -46,20 +46,20 @@ pub fn follow(store: Store) {
         let (is_demo, (handle, registration)) = (is_demo.get(), AbortHandle::new_pair());
         last.iter().for_each(|(handle, _)| handle.abort());
         if last.is_some_and(|(_, was_demo)| was_demo != is_demo) {
-            store.link.set(Link::Loading);
-            store.world.set(World::default());
+            store.connection.set(Connection::Loading);
+            store.host_state.set(HostState::default());
         }
         spawn_local(async move { _ = Abortable::new(stay_connected(store, is_demo, heard), registration).await });
         (handle, is_demo)
     });
 
-    let tick = move || match (store.link.get_untracked(), browser_seconds() - heard.get_value()) {
-        (Link::Live, silence) if silence > SILENCE_SECONDS => {
-            lose(store, Link::Disconnected);
+    let tick = move || match (store.connection.get_untracked(), browser_seconds() - heard.get_value()) {
+        (Connection::Live, silence) if silence > SILENCE_SECONDS => {
+            lose(store, Connection::Disconnected);
             restart.notify();
         }
-        (Link::Live, silence) => store.now.set(store.world.read_untracked().time + silence),
-        (Link::Replay, _) => store.player.advance(store, TICK.as_secs_f64()),
+        (Connection::Live, silence) => store.now.set(store.host_state.read_untracked().time + silence),
+        (Connection::Replay, _) => store.player.advance(store, TICK.as_secs_f64()),
         _ => {}
     };
     set_interval(tick, TICK);
@@ -67,7 +67,7 @@ pub fn follow(store: Store) {
     let view = Memo::new(move |_| store.route.with(|route| (route.process, route.span, route.end)));
     Effect::new(move |last: Option<Option<ProcessId>>| {
         let (process, span, end) = view.get();
-        if store.link.get() == Link::Live && store.route.read_untracked().snapshot.is_none() {
+        if store.connection.get() == Connection::Live && store.route.read_untracked().snapshot.is_none() {
             // With a margin on both sides, so that a pan shows something at once.
             let (span, end) = (span.unwrap_or(FITTED_SECONDS), end.unwrap_or(store.now.get_untracked()));
             let whose = process.map_or(String::new(), |id| format!("&process={id}"));
@@ -90,18 +90,18 @@ async fn stay_connected(store: Store, is_demo: bool, heard: StoredValue<f64>) {
         }
         // A WebSocket does not tell why it was refused.
         let is_locked = api::get::<Devices>(store, "devices").await.is_err_and(|problem| problem.status == 401);
-        lose(store, if is_locked { Link::Locked } else { Link::Disconnected });
+        lose(store, if is_locked { Connection::Locked } else { Connection::Disconnected });
         sleep(RETRY).await;
     }
 }
 
 /// What was not seen is a gap in the timelines, and not a flat line.
-fn lose(store: Store, link: Link) {
-    if store.link.get_untracked() == Link::Live {
+fn lose(store: Store, connection: Connection) {
+    if store.connection.get_untracked() == Connection::Live {
         let unknown = Point::total(store.now.get_untracked(), None);
-        store.world.write().timelines.values_mut().for_each(|timeline| timeline.push(unknown));
+        store.host_state.write().timelines.values_mut().for_each(|timeline| timeline.push(unknown));
     }
-    change(store.link, link);
+    change(store.connection, connection);
 }
 
 /// Returns `None` when the connection is lost, and `Some` when a recording has come whole.
@@ -126,15 +126,15 @@ async fn listen(store: Store, is_demo: bool, heard: StoredValue<f64>) -> Option<
     loop {
         let record = next().await?;
         heard.set_value(browser_seconds());
-        store.world.update(|world| {
+        store.host_state.update(|host_state| {
             // Starting from nothing gives every timeline a fresh point.
             if let Some(hello) = hello.take() {
-                (world.hello, world.devices, world.processes) = (hello, Vec::new(), Default::default());
+                (host_state.hello, host_state.devices, host_state.processes) = (hello, Vec::new(), Default::default());
             }
-            world.apply(record);
-            store.now.set(world.time);
+            host_state.apply(record);
+            store.now.set(host_state.time);
         });
-        if store.link.get_untracked() != Link::Live {
+        if store.connection.get_untracked() != Connection::Live {
             begin(store);
         }
     }
@@ -142,14 +142,14 @@ async fn listen(store: Store, is_demo: bool, heard: StoredValue<f64>) -> Option<
 
 /// A machine with no GPU and no probe has nothing to show, so it gets the recording.
 fn begin(store: Store) {
-    let is_bare = store.world.with_untracked(|world| {
-        let notice = &world.hello.notice;
+    let is_bare = store.host_state.with_untracked(|host_state| {
+        let notice = &host_state.hello.notice;
         store.player.notice.set(notice.clone());
-        notice.is_some() && world.processes.is_empty()
+        notice.is_some() && host_state.processes.is_empty()
     });
     match is_bare && store.route.read_untracked().source.is_none() {
         true => store.route.write().source = Some(Source::Demo),
-        false => store.link.set(Link::Live),
+        false => store.connection.set(Connection::Live),
     }
 }
 
@@ -161,21 +161,21 @@ async fn catch_up(store: Store, process: Option<ProcessId>, query: String) {
         events.extend(
             api::get::<Events>(store, &format!("events?process={id}")).await.into_iter().flat_map(|found| found.events),
         );
-        if !store.world.read_untracked().processes.contains_key(&id) {
+        if !store.host_state.read_untracked().processes.contains_key(&id) {
             gone = api::get::<PastProcesses>(store, &format!("history/processes?process={id}"))
                 .await
                 .unwrap_or_default()
                 .processes;
         }
     }
-    if let (Ok(history), Link::Live) = (history, store.link.get_untracked()) {
-        store.world.update(|world| {
+    if let (Ok(history), Connection::Live) = (history, store.connection.get_untracked()) {
+        store.host_state.update(|host_state| {
             for series in history.series {
-                world.timelines.entry(series.subject).or_default().merge(series.points);
+                host_state.timelines.entry(series.subject).or_default().merge(series.points);
             }
-            events.into_iter().for_each(|event| world.apply(Record::Event(event)));
-            gone.retain(|past| world.exited.iter().all(|known| known.id != past.process.id));
-            world.exited.extend(gone.into_iter().map(|past| past.process));
+            events.into_iter().for_each(|event| host_state.apply(Record::Event(event)));
+            gone.retain(|past| host_state.exited.iter().all(|known| known.id != past.process.id));
+            host_state.exited.extend(gone.into_iter().map(|past| past.process));
         });
     }
 }

@@ -1,4 +1,4 @@
-//! The one user interface. It keeps a `World` from the record stream, live or replayed, and draws it.
+//! The one user interface. It keeps a `HostState` from the record stream, live or replayed, and draws it.
 
 mod api;
 mod charts;
@@ -9,6 +9,7 @@ mod sidebar;
 mod store;
 mod views;
 
+pub use charts::Key;
 use leptos::prelude::*;
 use wasm_bindgen::prelude::*;
 

@@ -1,9 +1,9 @@
-//! Plays a recording into the store, by the same `World::apply` as the live stream.
+//! Plays a recording into the store, by the same `HostState::apply` as the live stream.
 
 use leptos::prelude::*;
-use vramscope_model::{Time, record::Record, world::World};
+use vramscope_model::{Time, host_state::HostState, record::Record};
 
-use crate::store::{Link, Store};
+use crate::store::{Connection, Store};
 
 /// The demo starts this far in, so that its first picture has something in it.
 const DEMO_START: f64 = 0.3;
@@ -29,32 +29,34 @@ impl Player {
         self.rewind(store);
         let linked = store.route.read_untracked().at;
         self.seek(store, linked.unwrap_or(if is_demo { start + DEMO_START * (end - start) } else { end }));
-        if let (Some(focus), None) = (store.world.read_untracked().hello.focus, store.route.get_untracked().process) {
+        if let (Some(focus), None) =
+            (store.host_state.read_untracked().hello.focus, store.route.get_untracked().process)
+        {
             store.route.write().process = Some(focus);
             // At once, or a link to the host would not differ from the address.
             let _ = window().location().replace(&store.route.read_untracked().href());
         }
         self.is_playing.set(is_demo && linked.is_none());
-        store.link.set(Link::Replay);
+        store.connection.set(Connection::Replay);
     }
 
     fn rewind(self, store: Store) {
         self.applied.set_value(0);
-        store.world.set(World::default());
+        store.host_state.set(HostState::default());
     }
 
     fn seek(self, store: Store, time: Time) {
         let (start, end) = self.range.get_untracked();
         let time = time.clamp(start, end);
-        if time < store.world.read_untracked().time {
+        if time < store.host_state.read_untracked().time {
             self.rewind(store);
         }
         let records = self.records.read_value();
         let due =
             records[self.applied.get_value()..].iter().take_while(|record| record.time().is_none_or(|at| at <= time));
-        store.world.update(|world| {
+        store.host_state.update(|host_state| {
             for record in due {
-                world.apply(record.clone());
+                host_state.apply(record.clone());
                 *self.applied.write_value() += 1;
             }
         });

@@ -4,17 +4,17 @@ use leptos::prelude::*;
 use serde::Deserialize;
 use vramscope_model::{
     action::ActionKind,
-    event::Happening,
+    event::EventKind,
     host::{Process, ProcessId},
+    host_state::HostState,
     text::size,
-    world::World,
 };
 use wasm_bindgen::prelude::*;
 
 use crate::{
     feed,
     route::{Route, Source},
-    store::{Link, Store, change},
+    store::{Connection, Store, change},
     views,
 };
 
@@ -39,15 +39,15 @@ pub struct Notebook {
 }
 
 impl Notebook {
-    pub fn process<'a>(&self, world: &'a World) -> Option<&'a Process> {
+    pub fn process<'a>(&self, host_state: &'a HostState) -> Option<&'a Process> {
         let its = |process: &&Process| self.kernel.is_some() && process.kernel_id == self.kernel;
         // A launcher such as `conda run` has the kernel's id too, and started before it.
-        world.processes.values().filter(its).max_by_key(|process| process.id.start)
+        host_state.processes.values().filter(its).max_by_key(|process| process.id.start)
     }
 }
 
 #[derive(Clone, Default, PartialEq, Deserialize)]
-pub struct Scene {
+pub struct LabState {
     pub notebooks: Vec<Notebook>,
     pub active: Option<Notebook>,
     pub is_visible: bool,
@@ -61,7 +61,7 @@ pub struct Scene {
 #[derive(Clone, Copy)]
 pub struct Sidebar {
     lab: StoredValue<Lab, LocalStorage>,
-    pub(crate) scene: RwSignal<Scene>,
+    pub(crate) lab_state: RwSignal<LabState>,
     /// The active notebook's kernel.
     pub(crate) process: Memo<Option<ProcessId>>,
     /// A command of the palette, until the process's view takes it.
@@ -70,8 +70,8 @@ pub struct Sidebar {
 
 #[wasm_bindgen]
 impl Sidebar {
-    pub fn show(&self, scene: &str) -> Result<(), JsError> {
-        change(self.scene, serde_json::from_str(scene)?);
+    pub fn show(&self, lab_state: &str) -> Result<(), JsError> {
+        change(self.lab_state, serde_json::from_str(lab_state)?);
         Ok(())
     }
 
@@ -91,30 +91,31 @@ impl Sidebar {
         self.lab.read_value().show_notebook(kernel);
     }
 
-    pub fn show_cell(self, cell: &Happening) {
-        if let Happening::Cell { id, count, .. } = cell {
+    pub fn show_cell(self, cell: &EventKind) {
+        if let EventKind::Cell { id, count, .. } = cell {
             self.lab.read_value().show_cell(id.clone(), count.map(|count| count as f64));
         }
     }
 
-    pub fn first_line(self, cell: &Happening) -> Option<String> {
-        let Happening::Cell { id, count, .. } = cell else { return None };
+    pub fn first_line(self, cell: &EventKind) -> Option<String> {
+        let EventKind::Cell { id, count, .. } = cell else { return None };
         self.lab.read_value().first_line(id.clone(), count.map(|count| count as f64))
     }
 }
 
 /// The status bar's text, level and tooltip. The level is that of the fullest GPU that the notebook uses.
-fn status(world: &World, scene: &Scene) -> Option<(String, &'static str, String)> {
-    let notebook = scene.active.as_ref().filter(|notebook| notebook.kernel.is_some() && !world.devices.is_empty())?;
-    let process = notebook.process(world);
+fn status(host_state: &HostState, lab_state: &LabState) -> Option<(String, &'static str, String)> {
+    let notebook =
+        lab_state.active.as_ref().filter(|notebook| notebook.kernel.is_some() && !host_state.devices.is_empty())?;
+    let process = notebook.process(host_state);
     let bytes = size(process.map_or(0, Process::known_bytes));
     let ledgers = process.map_or(&[][..], |process| &process.memory);
-    let used = world.devices.iter().filter(|device| ledgers.iter().any(|ledger| ledger.uuid == device.uuid));
+    let used = host_state.devices.iter().filter(|device| ledgers.iter().any(|ledger| ledger.uuid == device.uuid));
     let fills = used.filter_map(|d| Some((100.0 * d.used_bytes? as f64 / d.total_bytes? as f64, d.device)));
     let fullest = fills.max_by(|a, b| a.0.total_cmp(&b.0));
     let level = match fullest {
-        Some((percent, _)) if percent >= scene.danger_percent => "danger",
-        Some((percent, _)) if percent >= scene.warning_percent => "warning",
+        Some((percent, _)) if percent >= lab_state.danger_percent => "danger",
+        Some((percent, _)) if percent >= lab_state.warning_percent => "warning",
         _ => "",
     };
     let fill = fullest.map_or(String::new(), |(percent, index)| format!(" GPU {index} is {percent:.0}% full."));
@@ -130,9 +131,9 @@ pub fn mount_sidebar(element: web_sys::HtmlElement, base: String, token: String,
     let owner = Owner::new();
     let sidebar = owner.with(|| {
         let store = Store::new(element.clone(), base, true);
-        let scene = RwSignal::new(Scene::default());
-        let process = Memo::new(move |_| Some(scene.read().active.as_ref()?.process(&store.world.read())?.id));
-        let sidebar = Sidebar { lab: StoredValue::new_local(lab), scene, process, pressed: RwSignal::new(None) };
+        let lab_state = RwSignal::new(LabState::default());
+        let process = Memo::new(move |_| Some(lab_state.read().active.as_ref()?.process(&store.host_state.read())?.id));
+        let sidebar = Sidebar { lab: StoredValue::new_local(lab), lab_state, process, pressed: RwSignal::new(None) };
         provide_context(sidebar);
         store.token.set(token);
         let route = move |process| Route { source: Some(Source::Live), process, ..Route::default() };
@@ -140,8 +141,8 @@ pub fn mount_sidebar(element: web_sys::HtmlElement, base: String, token: String,
         let app = move || {
             feed::follow(store);
             Effect::new(move || store.route.set(route(process.get())));
-            let is_live = move || store.link.get() == Link::Live;
-            let shown = Memo::new(move |_| status(&store.world.read(), &scene.read()).filter(|_| is_live()));
+            let is_live = move || store.connection.get() == Connection::Live;
+            let shown = Memo::new(move |_| status(&store.host_state.read(), &lab_state.read()).filter(|_| is_live()));
             Effect::new(move || {
                 let (text, level, title) = shown.get().unwrap_or_default();
                 sidebar.lab.read_value().show_status(&text, level, &title);

@@ -3,21 +3,18 @@
 use std::time::Duration;
 
 use leptos::{ev, prelude::*};
-use vramscope_model::{Time, world::World};
+use vramscope_model::{Time, host_state::HostState};
 use wasm_bindgen::JsValue;
 use web_sys::{HtmlElement, Url};
 
-use crate::{
-    replay::Player,
-    route::{self, Route},
-};
+use crate::{replay::Player, route, route::Route};
 
 /// How often the charts move on while no record comes.
 pub const TICK: Duration = Duration::from_millis(200);
 const TOKEN_KEY: &str = "vramscope-token";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Link {
+pub enum Connection {
     Loading,
     Live,
     Replay,
@@ -28,10 +25,10 @@ pub enum Link {
 
 #[derive(Clone, Copy)]
 pub struct Store {
-    pub world: RwSignal<World>,
+    pub host_state: RwSignal<HostState>,
     /// On the server's clock, or the recording's.
     pub now: RwSignal<Time>,
-    pub link: RwSignal<Link>,
+    pub connection: RwSignal<Connection>,
     pub route: RwSignal<Route>,
     pub token: RwSignal<String>,
     /// The dashboard's address. The API is beside it.
@@ -64,9 +61,9 @@ impl Store {
     /// The store of the interface that is mounted in `element`, which its views then find by `store()`.
     pub fn new(element: HtmlElement, base: String, is_sidebar: bool) -> Self {
         let store = Self {
-            world: RwSignal::default(),
+            host_state: RwSignal::default(),
             now: RwSignal::default(),
-            link: RwSignal::new(Link::Loading),
+            connection: RwSignal::new(Connection::Loading),
             route: RwSignal::default(),
             token: RwSignal::default(),
             base: StoredValue::new(base),

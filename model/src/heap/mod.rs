@@ -6,19 +6,19 @@
 mod advice;
 mod allocations;
 mod dominators;
-mod findings;
 pub mod graph;
 mod linked;
 pub mod path;
+mod result;
 mod tree;
 
 use std::hash::BuildHasher;
 
 pub use allocations::{Allocation, LiveBlock};
-pub use findings::{Binding, Findings, Removal, Roots};
 use graph::Node;
 use linked::Linked;
 use path::Hop;
+pub use result::{Binding, Removal, Roots, SearchResult};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use tree::{Describer, Description};
 
@@ -97,7 +97,7 @@ pub trait Namer {
 
 /// Attributes every allocation to a holder. `in_use_bytes` is the allocators' own total, which may be more than `live`
 /// lists. The holders add up to it.
-pub fn attribute(mut heap: Heap, live: &[LiveBlock], in_use_bytes: u64, namer: &dyn Namer) -> Findings {
+pub fn attribute(mut heap: Heap, live: &[LiveBlock], in_use_bytes: u64, namer: &dyn Namer) -> SearchResult {
     let first_fixed = heap.roots.len();
     let every_array = heap.arrays.iter().map(|array| (Hop::Hidden, array.node)).collect();
     for (kind, id, name, entries) in [
@@ -132,27 +132,27 @@ pub fn attribute(mut heap: Heap, live: &[LiveBlock], in_use_bytes: u64, namer: &
     }
 
     let bindings = heap.roots.iter().map(|root| root.binding.clone()).collect();
-    let mut findings = Findings { bindings, allocations, sets, ..Findings::default() };
-    let mut entry_sets = tally(&mut findings, &heap.roots);
-    let unlisted = in_use_bytes.saturating_sub(findings.in_use_bytes());
-    findings.holders[first_fixed].retained_bytes += unlisted;
-    findings.holders[first_fixed].reachable_bytes += unlisted;
+    let mut search = SearchResult { bindings, allocations, sets, ..SearchResult::default() };
+    let mut entry_sets = tally(&mut search, &heap.roots);
+    let unlisted = in_use_bytes.saturating_sub(search.in_use_bytes());
+    search.holders[first_fixed].retained_bytes += unlisted;
+    search.holders[first_fixed].reachable_bytes += unlisted;
 
-    entry_sets.sort_by_key(|(at, _)| std::cmp::Reverse(findings.holders[*at].reachable_bytes));
+    entry_sets.sort_by_key(|(at, _)| std::cmp::Reverse(search.holders[*at].reachable_bytes));
     let mut describer = Describer::new(&linked, namer);
     for (at, set) in entry_sets.into_iter().take(MAX_DESCRIBED) {
         if namer.out_of_time() {
-            findings.incomplete = Some("It ran out of time, so the smaller holders have names but no paths.".into());
+            search.incomplete = Some("It ran out of time, so the smaller holders have names but no paths.".into());
             break;
         }
-        describe(&mut findings, &mut describer, at, set);
+        describe(&mut search, &mut describer, at, set);
     }
-    findings
+    search
 }
 
 /// Makes the holders and adds up their bytes. Returns each holder's index with the set that it retains, if any.
-fn tally(findings: &mut Findings, roots: &[Root]) -> Vec<(usize, Option<usize>)> {
-    let Findings { holders, allocations, sets, .. } = findings;
+fn tally(search: &mut SearchResult, roots: &[Root]) -> Vec<(usize, Option<usize>)> {
+    let SearchResult { holders, allocations, sets, .. } = search;
     let holder = |id: &str, kind: HolderKind, name: &str| Holder {
         id: id.into(),
         kind,
@@ -206,8 +206,8 @@ fn together(names: impl Iterator<Item = String>, count: usize) -> String {
 }
 
 /// Gives a holder its path, parts and advice: for what it retains or, if that is nothing, for what it shares.
-fn describe(findings: &mut Findings, describer: &mut Describer, at: usize, set: Option<usize>) {
-    let Findings { holders, bindings, allocations, sets, .. } = findings;
+fn describe(search: &mut SearchResult, describer: &mut Describer, at: usize, set: Option<usize>) {
+    let SearchResult { holders, bindings, allocations, sets, .. } = search;
     let weight = |n: usize| if set.is_none_or(|set| allocations[n].set == set) { allocations[n].size_bytes } else { 0 };
     let members = set.filter(|_| holders[at].kind == HolderKind::Joint).map(|set| &sets[set]);
     let joint_cure = members

@@ -83,7 +83,7 @@ impl Figures {
     }
 
     /// What the library could still have taken from the driver.
-    fn room(&self) -> Option<u64> {
+    fn available(&self) -> Option<u64> {
         self.binding_limit().map(|limit| limit.saturating_sub(self.reserved())).or(self.free)
     }
 
@@ -100,16 +100,16 @@ impl Figures {
         if let Some(verdict) = self.too_large() {
             return self.squeezed_out().unwrap_or(verdict);
         }
-        let (Some(in_use), Some(room)) = (self.in_use, self.room()) else { return self.unsettled() };
-        let capacity = self.capacity.or(self.limit).unwrap_or(self.reserved() + room);
+        let (Some(in_use), Some(available)) = (self.in_use, self.available()) else { return self.unsettled() };
+        let capacity = self.capacity.or(self.limit).unwrap_or(self.reserved() + available);
         // With the request unknown, only a device that is all but full says anything.
-        let Some(requested) = self.requested.or((room < capacity / 20).then_some(room + 1)) else {
+        let Some(requested) = self.requested.or((available < capacity / 20).then_some(available + 1)) else {
             return self.unsettled();
         };
-        if room >= requested + ROUNDING {
+        if available >= requested + ROUNDING {
             return Verdict(
                 Cause::Unknown,
-                format!("By these figures it should have fitted, as {} was free.", size(room)),
+                format!("By these figures it should have fitted, as {} was free.", size(available)),
                 "Another process may have held the memory for a moment, or a limit applies that is not shown, as under \
                  Windows, WSL or MIG. `vramscope record` during another run would show which."
                     .into(),
@@ -119,16 +119,16 @@ impl Figures {
         let on_device = |bytes: u64| if self.binding_limit().is_some() { 0 } else { bytes };
         let (others, elsewhere) =
             (on_device(self.others()), on_device(self.kept_elsewhere.as_ref().map_or(0, |kept| kept.0)));
-        let would_fit = |more: u64| room + more >= requested;
+        let would_fit = |more: u64| available + more >= requested;
         // Every full allocator has some small holes. They are the cause only if they are a real share of it.
         let is_fragmented = would_fit(spare) && (spare >= self.reserved() / 10 || spare >= requested.max(GIB));
         let is_crowded = would_fit(others + spare) && others >= (capacity / 10).max(GIB.min(capacity / 4));
         let outside = on_device(self.own.unwrap_or(0).saturating_sub(self.reserved() + elsewhere));
         match (&self.leak, &self.kept_elsewhere) {
-            (_, Some((_, way_out))) if would_fit(elsewhere) && elsewhere > spare.max(capacity / 20) => Verdict(
+            (_, Some((_, remedy))) if would_fit(elsewhere) && elsewhere > spare.max(capacity / 20) => Verdict(
                 Cause::Fragmentation,
                 format!("Other libraries in this process keep {} that is free, in their own pools.", size(elsewhere)),
-                way_out.clone(),
+                remedy.clone(),
             ),
             (Some(leak), _) if !(is_fragmented && spare > in_use) => {
                 let grew = leak.growth_per_minute_bytes.map_or("steadily".into(), |rate| format!("{} a minute", size(rate)));
@@ -137,7 +137,7 @@ impl Figures {
                 Verdict(Cause::Leak, why, leak.advice.clone())
             }
             _ if is_crowded && !(is_fragmented && spare >= others) => self.crowded(others, capacity),
-            _ if is_fragmented && spare >= outside / 2 => self.fragmented(in_use, spare, room),
+            _ if is_fragmented && spare >= outside / 2 => self.fragmented(in_use, spare, available),
             _ if outside >= (capacity / 4).max(2 * GIB) && !self.is_first_hand => Verdict(
                 Cause::Unknown,
                 format!("The process holds {} outside this library, and the message does not say for what.", size(outside)),
@@ -150,7 +150,7 @@ impl Figures {
                 format!("The library held only {} of {}, and the message does not say what held the rest.", size(self.reserved()), size(capacity)),
                 "`vramscope ps` shows who holds the GPU now. Under `vramscope run`, the next error keeps the figures that settle it.".into(),
             ),
-            _ => self.squeezed_out().unwrap_or_else(|| self.full(in_use, outside, room)),
+            _ => self.squeezed_out().unwrap_or_else(|| self.full(in_use, outside, available)),
         }
     }
 
@@ -246,7 +246,7 @@ impl Figures {
         )
     }
 
-    fn fragmented(&self, in_use: u64, spare: u64, room: u64) -> Verdict {
+    fn fragmented(&self, in_use: u64, spare: u64, available: u64) -> Verdict {
         let advice = match self.library.as_deref() {
             Some("pytorch") => {
                 "Start it with `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`, or run `compact` on the live process."
@@ -256,14 +256,15 @@ impl Figures {
             Some("CUDA.jl") => "Call `GC.gc(); CUDA.reclaim()` before the large allocation.",
             _ => "Allocate long-lived arrays first and the largest early, so that they do not pin freed blocks.",
         };
-        let room = if room == 0 { "nothing".into() } else { format!("only {}", size(room)) };
+        let available = if available == 0 { "nothing".into() } else { format!("only {}", size(available)) };
         let (in_use, spare) = (size(in_use), size(spare));
-        let why =
-            format!("{in_use} is in use. {spare} more is reserved and free, but in pieces, and {room} could be added.");
+        let why = format!(
+            "{in_use} is in use. {spare} more is reserved and free, but in pieces, and {available} could be added."
+        );
         Verdict(Cause::Fragmentation, why, advice.into())
     }
 
-    fn full(&self, in_use: u64, outside: u64, room: u64) -> Verdict {
+    fn full(&self, in_use: u64, outside: u64, available: u64) -> Verdict {
         let (of, limit) = match (self.binding_limit(), self.capacity) {
             (Some(limit), _) => (format!(" of the {} allowed", size(limit)), format!(" {}", self.how_to_raise_limit())),
             (None, Some(capacity)) => (format!(" of {}", size(capacity)), String::new()),
@@ -283,7 +284,7 @@ impl Figures {
         } else {
             " If it ran for long before it failed, it may be a leak: `vramscope run` tells."
         };
-        let why = format!("{}{of} is in use{rest}, and {} is left.", size(in_use), size(room));
+        let why = format!("{}{of} is in use{rest}, and {} is left.", size(in_use), size(available));
         Verdict(Cause::LiveData, why, format!("Need less at a time: {means}.{limit}{hint}"))
     }
 }

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     action::{Action, Step},
-    plan::way_out,
+    plan::remedy,
     text::{maybe_size, size},
 };
 
@@ -29,7 +29,7 @@ pub fn lines(report: &Action) -> Vec<String> {
     lines.extend(columns(report.steps.iter().map(row), &[0]).into_iter().chain(losses(report)));
     lines.extend(report.remaining.first().map(|_| "Still held:".into()));
     // That advice would be to do what has just been skipped.
-    let advice = |holder| if report.lacks_main_thread() { String::new() } else { way_out(holder, "") };
+    let advice = |holder| if report.lacks_main_thread() { String::new() } else { remedy(holder, "") };
     let rows =
         report.remaining.iter().map(|h| vec![format!("  {}", size(h.retained_bytes)), h.path.clone(), advice(h)]);
     lines.extend(columns(rows, &[0]).into_iter().chain(report.notes.clone()));

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     holder::{Holder, Holders, Part},
     lines::Line,
-    plan::way_out,
+    plan::remedy,
     text::{count, size},
 };
 
@@ -53,7 +53,7 @@ pub fn line_markup(lines: &[Line], most: usize) -> Markup {
 /// For a cell's output.
 pub fn markup(holders: &[Holder]) -> Markup {
     let row = |holder: &Holder| {
-        let aside = holder.asides().into_iter().chain((holder.retained_bytes > 0).then(|| way_out(holder, "%vram ")));
+        let aside = holder.asides().into_iter().chain((holder.retained_bytes > 0).then(|| remedy(holder, "%vram ")));
         let what =
             html! { (code(&holder.path)) br; span style=(FAINT) { (prose(&aside.collect::<Vec<_>>().join(" · "))) } };
         (size(holder.retained_bytes), what)
@@ -73,5 +73,5 @@ fn details(holder: &Holder) -> Vec<String> {
     let part = |part: &Part| format!("{} in {}", size(part.size_bytes), part.path);
     let parts = holder.parts.iter().filter(|_| holder.parts.len() > 1).take(4).map(part);
     let prevention = holder.prevention.iter().map(|line| format!("To prevent it: {line}"));
-    tensors.into_iter().chain(parts).chain(holder.why.clone()).chain([way_out(holder, "")]).chain(prevention).collect()
+    tensors.into_iter().chain(parts).chain(holder.why.clone()).chain([remedy(holder, "")]).chain(prevention).collect()
 }

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     action::ActionKind,
     cell,
-    event::Happening,
+    event::EventKind,
     finding::Finding,
     holder::Holders,
     ledger::{Ledger, Row},
@@ -25,7 +25,7 @@ pub struct Overview {
     pub ledgers: Vec<Ledger>,
     pub holders: Holders,
     pub map: Map,
-    pub events: Vec<Happening>,
+    pub events: Vec<EventKind>,
     pub leaks: Vec<Finding>,
     /// List every holder.
     pub all: bool,
@@ -80,7 +80,7 @@ impl Overview {
 
     pub fn markup(&self) -> Markup {
         let all = &self.holders.holders;
-        let notable = all.iter().take(holders::LISTED).take_while(|holder| !holder.is_trifling()).count();
+        let notable = all.iter().take(holders::LISTED).take_while(|holder| !holder.is_tiny()).count();
         let (listed, rest) = all.split_at(if self.all { all.len() } else { notable });
         html! {
             div style="font-size:1.15em;font-weight:600" { (prose(&self.headline())) }

@@ -41,7 +41,7 @@ impl DeviceReport {
 
     fn headline(&self) -> String {
         let at = if self.event_count > 0 { format!(", at {}", self.when(self.peak_seconds)) } else { String::new() };
-        let peak = self.has_course().then(|| format!(" The peak in use is {}{at}.", size(self.peak_bytes)));
+        let peak = self.has_timeline().then(|| format!(" The peak in use is {}{at}.", size(self.peak_bytes)));
         format!(
             "GPU {}: {} reserved at the end.{}",
             self.device,

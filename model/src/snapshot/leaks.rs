@@ -100,7 +100,7 @@ impl Trace {
     }
 
     /// The most that these sites held at once before that event, of what they have freed by it.
-    fn earlier_tooth(&self, line: u32, sites: &[u16], event: u32) -> i64 {
+    fn earlier_peak(&self, line: u32, sites: &[u16], event: u32) -> i64 {
         let is_theirs = |(block, step): &(&Allocation, &Step)| {
             block.line == Some(line) && block.freed < event && sites.binary_search(&step.site).is_ok()
         };
@@ -128,7 +128,7 @@ impl Trace {
             && goes_on
             && (share >= LEAST_SPREAD.1 || share >= LEAST_SPREAD.0 && calls_a_model())
             && rise() >= (bytes / 3) as i64
-            && self.earlier_tooth(line, &sites, first.start) < (bytes / 2) as i64;
+            && self.earlier_peak(line, &sites, first.start) < (bytes / 2) as i64;
         let how = format!("in {count} rounds, about {} each", size(bytes / count as u64));
         is_leak.then(|| self.leak(Some(line), bytes, (first.start, last.start), how))
     }

@@ -9,8 +9,8 @@ use std::{
 use rustc_hash::{FxHashMap, FxHasher};
 
 use super::{
-    DeviceSnapshot, Move, Pool, Snapshot, Step,
-    pickle::{self, Fault, Heap, Key, Value},
+    DeviceSnapshot, Move, Pool, Snapshot, Step, pickle,
+    pickle::{Fault, Heap, Key, Value},
 };
 use crate::{
     MIB,

@@ -68,10 +68,12 @@ impl Allocator {
             // The free stretch around it ends here.
             let to = self.in_use.range(block.address..).next().map_or(run.end, |(start, _)| run.end.min(*start));
             if let Some(max_split) = max_split.filter(|_| !run.pool.is_small && !run.pool.is_expandable) {
-                let room =
+                let available =
                     self.pending.range(block.address..).next().map_or(to, |(start, _)| to.min(*start)) - block.address;
-                if room >= block.size_bytes && (room - block.size_bytes <= UNSPLIT || block.size_bytes >= max_split) {
-                    block.size_bytes = room;
+                if available >= block.size_bytes
+                    && (available - block.size_bytes <= UNSPLIT || block.size_bytes >= max_split)
+                {
+                    block.size_bytes = available;
                 }
             }
             if run.pool.is_expandable || to == run.end {

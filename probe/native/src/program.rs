@@ -8,23 +8,25 @@ use std::{
 
 use vramscope_model::{
     action::StepKind,
-    heap::{self, Findings, Heap, Namer, graph::Node, path::Hop},
+    heap,
+    heap::{Heap, Namer, SearchResult, graph::Node, path::Hop},
     lines::Stacks,
     map::Segment,
     plan::{Conditions, Task},
     problem::{Problem, Result},
-    snapshot::{self, Snapshot},
+    snapshot,
+    snapshot::Snapshot,
 };
-use vramscope_probe::guest::{Gpu, Program, Quarry, Shown, Spared, Usage};
+use vramscope_probe::guest::{Gpu, Program, SearchQuery, Shown, Spared, Usage};
 
-use crate::libtorch::{self, Libtorch};
+use crate::{libtorch, libtorch::Libtorch};
 
 const LIBRARY: &str = "pytorch";
 const NO_TRIM: &str = "libtorch exports no call that empties its cache. Call \
                        c10::cuda::CUDACachingAllocator::emptyCache() in the program.";
 /// libtorch exports no counters, so every reading is a snapshot. After one, it is left alone for this many times as
 /// long. The allocator is locked for only a small part of a snapshot.
-const REST_PER_COST: u32 = 30;
+const PAUSE_PER_COST: u32 = 30;
 
 struct Reading {
     snapshot: Snapshot,
@@ -74,7 +76,7 @@ impl State {
             // The first with stacks also loads symbol tables, so it takes two slow ones to set a slow pace.
             let cost = started.elapsed();
             let usual = self.last.as_ref().map_or(cost, |last| last.cost.min(cost));
-            self.last = Some(Reading { snapshot, cost, stale_at: Instant::now() + REST_PER_COST * usual, number });
+            self.last = Some(Reading { snapshot, cost, stale_at: Instant::now() + PAUSE_PER_COST * usual, number });
         }
         match self.stacks()? {
             Stacks::Off if self.wants_stacks && !self.last.as_ref()?.snapshot.devices.is_empty() => self.switch(true),
@@ -123,8 +125,8 @@ impl Namer for NoObjects {
 }
 
 impl Program for Native {
-    fn host_worker(&self, life: &mut (dyn FnMut() + Send)) {
-        life();
+    fn run_worker(&self, body: &mut (dyn FnMut() + Send)) {
+        body();
     }
 
     fn usage(&self, gpu: &Gpu) -> Vec<Usage> {
@@ -158,15 +160,15 @@ impl Program for Native {
         Ok(Conditions::default())
     }
 
-    fn search(&self, quarry: &Quarry) -> Result<(Findings, Option<Shown>)> {
-        Ok((heap::attribute(Heap::default(), &quarry.live, quarry.in_use_bytes, &NoObjects), None))
+    fn search(&self, query: &SearchQuery) -> Result<(SearchResult, Option<Shown>)> {
+        Ok((heap::attribute(Heap::default(), &query.live, query.in_use_bytes, &NoObjects), None))
     }
 
     fn perform_on(&self, _: &Gpu, _: StepKind) -> Result<()> {
         Ok(())
     }
 
-    fn perform(&self, _: &Task, _: &Quarry) -> Result<Vec<Spared>> {
+    fn perform(&self, _: &Task, _: &SearchQuery) -> Result<Vec<Spared>> {
         Err(Problem::refused("That takes a Python program. Only `empty-cache` works on this one."))
     }
 
@@ -194,7 +196,7 @@ impl Program for Native {
         Err(Problem::refused(refusal))
     }
 
-    fn is_expectant(&self) -> bool {
+    fn awaits_library(&self) -> bool {
         let state = self.state();
         let may_record = state
             .libtorch

@@ -3,8 +3,8 @@
 //! Every function that may wait for the engine, the driver or the dynamic loader releases the GIL first, since whoever
 //! has their lock may be waiting for it.
 
+mod gc_pause;
 mod program;
-mod quiet;
 mod search;
 
 use std::sync::{Mutex, PoisonError};
@@ -28,7 +28,7 @@ use vramscope_probe::guest::{Counters, Driver, Probe, SafePoints};
 
 create_exception!(vramscope, VramscopeError, PyRuntimeError, "What went wrong, and the fix.");
 
-/// Locked only while the interpreter is held, so never across a fork.
+/// Locked only while the GIL is held, so never across a fork.
 static PROBE: Mutex<Option<&'static Probe>> = Mutex::new(None);
 
 fn running() -> Option<&'static Probe> {
@@ -39,7 +39,7 @@ fn raise(problem: Problem) -> PyErr {
     VramscopeError::new_err(problem.detail)
 }
 
-/// Runs `work` without the interpreter.
+/// Runs `work` without the GIL.
 fn call<T: Send>(py: Python, work: impl FnOnce(&Probe) -> Result<T> + Send) -> PyResult<T> {
     let probe = running().ok_or_else(|| VramscopeError::new_err("The probe has stopped."))?;
     let outcome = py.detach(|| work(probe));
@@ -104,15 +104,15 @@ mod _native {
 
     #[pyfunction]
     fn after_fork(py: Python) -> PyResult<()> {
-        quiet::after_fork(py)
+        gc_pause::after_fork(py)
     }
 
     /// Runs the actions that wait. `by_script` says that more calls will come, so actions may wait for them.
     #[pyfunction]
     fn safe_point(py: Python, by_script: bool) -> PyResult<()> {
         let Some(probe) = running() else { return Ok(()) };
-        if by_script && probe.board().safe_points == SafePoints::Never {
-            probe.board().safe_points = SafePoints::WhenCalled;
+        if by_script && probe.state().safe_points == SafePoints::Never {
+            probe.state().safe_points = SafePoints::WhenCalled;
         }
         if probe.wants_safe_point() {
             py.detach(|| probe.safe_point());
@@ -127,8 +127,8 @@ mod _native {
 
     #[pyfunction]
     fn shell_state(cell_running: bool, name: Option<String>) {
-        if let Some(mut board) = running().map(Probe::board) {
-            (board.safe_points, board.cell_running, board.name) = (SafePoints::BetweenCells, cell_running, name);
+        if let Some(mut state) = running().map(Probe::state) {
+            (state.safe_points, state.cell_running, state.name) = (SafePoints::BetweenCells, cell_running, name);
         }
     }
 
@@ -155,7 +155,7 @@ mod _native {
     /// What others have done to this process since the last call, and when.
     #[pyfunction]
     fn announcements() -> Vec<(f64, String)> {
-        let told = running().map(|probe| std::mem::take(&mut probe.board().announcements));
+        let told = running().map(|probe| std::mem::take(&mut probe.state().announcements));
         told.into_iter()
             .flatten()
             .filter_map(|(time, what)| Some((time, text::printable(&what.announcement()?))))
@@ -166,7 +166,7 @@ mod _native {
     fn adapters_changed(adapters: Vec<(String, Option<String>, Option<String>)>) {
         if let Some(probe) = running() {
             let status = |(library, failure, limitation)| AdapterStatus { library, failure, limitation };
-            probe.board().adapters = adapters.into_iter().map(status).collect();
+            probe.state().adapters = adapters.into_iter().map(status).collect();
         }
     }
 
@@ -211,8 +211,8 @@ mod _native {
     }
 
     #[pyfunction]
-    fn failure_is_due() -> bool {
-        running().is_some_and(Probe::failure_is_due)
+    fn oom_is_due() -> bool {
+        running().is_some_and(Probe::oom_is_due)
     }
 
     /// Takes what PyTorch gives an observer: the device, and the bytes asked for, allowed and free.
@@ -300,7 +300,7 @@ mod _native {
 
     /// The host RAM that can be taken without swapping or meeting a cgroup's limit.
     #[pyfunction]
-    fn host_room(py: Python) -> Option<u64> {
-        py.detach(|| vramscope_probe::room::host_bytes(std::process::id(), 0.0))
+    fn available_host_ram(py: Python) -> Option<u64> {
+        py.detach(|| vramscope_probe::host_ram::available_bytes(std::process::id(), 0.0))
     }
 }

@@ -8,16 +8,16 @@ use pyo3::{
 };
 use vramscope_model::{
     action::StepKind,
-    heap::Findings,
+    heap::SearchResult,
     ledger::{Row, Unknown},
     lines::{Frame, Stacks, own_line},
     map::{BlockState, Segment},
     plan::{CHANGED, Conditions, Task},
     problem::{Problem, Result},
 };
-use vramscope_probe::guest::{Gpu, Program, Quarry, Shown, Spared, Usage, holding_interpreter, with_signals_blocked};
+use vramscope_probe::guest::{Gpu, Program, SearchQuery, Shown, Spared, Usage, holding_gil, with_signals_blocked};
 
-use crate::{quiet, search};
+use crate::{gc_pause, search};
 
 /// A signal handler may raise again and again, as a fast timer's does.
 const MAX_TRIES: usize = 5;
@@ -86,7 +86,7 @@ pub struct PythonProgram {
 impl PythonProgram {
     pub fn new(bridge: Bound<PyModule>) -> PyResult<Self> {
         // The import happens now, on the program's own thread.
-        quiet::gc(bridge.py())?;
+        gc_pause::gc(bridge.py())?;
         bridge.py().detach(search::prepare);
         Ok(Self { bridge: bridge.unbind() })
     }
@@ -109,14 +109,14 @@ impl PythonProgram {
                     }
                 })
             };
-            holding_interpreter(|| quiet::quietly(py, guarded)).ok()
+            holding_gil(|| gc_pause::without_collection(py, guarded)).ok()
         });
         attached.flatten().unwrap_or_else(|| Err(Problem::refused("The program is exiting.")))
     }
 
-    /// Like `call`, but never on the main thread, which waits meanwhile without the interpreter. Signal handlers run
+    /// Like `call`, but never on the main thread, which waits meanwhile without the GIL. Signal handlers run
     /// only there, and one must not run in the middle of a walk, or while tensors are on their way.
-    fn call_undisturbed<T: Send>(&self, work: impl Fn(&Bound<PyModule>) -> PyResult<T> + Send) -> Result<T> {
+    fn call_off_main_thread<T: Send>(&self, work: impl Fn(&Bound<PyModule>) -> PyResult<T> + Send) -> Result<T> {
         if IS_WORKER.get() {
             return self.call(work);
         }
@@ -127,9 +127,9 @@ impl PythonProgram {
         })
     }
 
-    fn release(&self, task: &Task, quarry: &Quarry) -> Result<Vec<Spared>> {
-        let (releases, mut spared) = self.call_undisturbed(|bridge| {
-            let (releases, spared) = search::releases(bridge, task, quarry)?;
+    fn release(&self, task: &Task, query: &SearchQuery) -> Result<Vec<Spared>> {
+        let (releases, mut spared) = self.call_off_main_thread(|bridge| {
+            let (releases, spared) = search::releases(bridge, task, query)?;
             Ok((PyList::new(bridge.py(), releases)?.unbind(), spared))
         })?;
         let keeps_errors = task.step.step == StepKind::Drop;
@@ -201,14 +201,14 @@ fn segment(library: &str, cells: &Bound<PyDict>, parts: PySegment) -> Segment {
 
 impl Program for PythonProgram {
     /// One thread state for life. Making one for each call takes a lock that a fork would leave held in the child.
-    fn host_worker(&self, life: &mut (dyn FnMut() + Send)) {
+    fn run_worker(&self, body: &mut (dyn FnMut() + Send)) {
         IS_WORKER.set(true);
         // From 3.15 on, the interpreter counts as started only once `site`, which may have loaded the probe, is done.
         // SAFETY: it reads one flag, and may be called at any time.
         while unsafe { pyo3::ffi::Py_IsInitialized() } == 0 {
             std::thread::sleep(std::time::Duration::from_millis(1));
         }
-        Python::try_attach(|py| py.detach(life));
+        Python::try_attach(|py| py.detach(body));
     }
 
     fn usage(&self, gpu: &Gpu) -> Vec<Usage> {
@@ -234,27 +234,27 @@ impl Program for PythonProgram {
         Ok(Conditions { graphs, process_group, hidden_caches, workspace_sizes, orphans, cache_doubts, lock_hazard })
     }
 
-    fn search(&self, quarry: &Quarry) -> Result<(Findings, Option<Shown>)> {
-        self.call_undisturbed(|bridge| search::findings(bridge, quarry))
+    fn search(&self, query: &SearchQuery) -> Result<(SearchResult, Option<Shown>)> {
+        self.call_off_main_thread(|bridge| search::run(bridge, query))
     }
 
     fn perform_on(&self, gpu: &Gpu, step: StepKind) -> Result<()> {
         self.call(|bridge| bridge.call_method1("perform_on", (gpu.ordinal, gpu.has_context, wire_name(step))).map(drop))
     }
 
-    fn perform(&self, task: &Task, quarry: &Quarry) -> Result<Vec<Spared>> {
+    fn perform(&self, task: &Task, query: &SearchQuery) -> Result<Vec<Spared>> {
         let spared = match task.step.step {
-            step @ (StepKind::Offload | StepKind::Compact) => self.call_undisturbed(|bridge| {
-                let (groups, spared) = search::tensors(bridge, task, quarry)?;
+            step @ (StepKind::Offload | StepKind::Compact) => self.call_off_main_thread(|bridge| {
+                let (groups, spared) = search::tensors(bridge, task, query)?;
                 bridge.call_method1(wire_name(step), (groups,)).map(|_| spared)
             })?,
             StepKind::FreeOrphans => {
                 self.call(|bridge| bridge.call_method1("free_orphans", (&task.addresses,)).map(|_| Vec::new()))?
             }
             _ if task.holders.is_empty() => Vec::new(),
-            _ => self.release(task, quarry)?,
+            _ => self.release(task, query)?,
         };
-        self.call(|bridge| quiet::gc(bridge.py())?.call_method0("collect").map(drop))?;
+        self.call(|bridge| gc_pause::gc(bridge.py())?.call_method0("collect").map(drop))?;
         Ok(spared)
     }
 

@@ -14,12 +14,12 @@ from ._adapters import conditions, describe, free_orphans, perform_on, pickled_s
 from ._adapters.pytorch_moves import compact, offload
 from ._failures import cell_files, explain_uncaught
 from ._release import release
-from ._scene import Scene
+from ._search_context import SearchContext
 from ._shell import notice_shell, wake
 from ._signals import is_interrupt
 
 __all__ = [
-    "Scene",
+    "SearchContext",
     "cell_files",
     "compact",
     "conditions",

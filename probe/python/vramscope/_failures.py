@@ -28,7 +28,7 @@ def _as_pytorch_has_them(frames: Iterable[tuple[FrameType, int]]) -> list[dict[s
 
 def observe(device: int, requested: int, limit: int, free: int) -> None:
     """PyTorch calls this just before it raises, on the thread that failed."""
-    if _native.failure_is_due():
+    if _native.oom_is_due():
         frames, frame = [], sys._getframe().f_back
         while frame is not None:
             frames.append((frame, frame.f_lineno))

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from ._scene import FIGURES, LAST_ERROR, UNDERSCORES
+from ._search_context import FIGURES, LAST_ERROR, UNDERSCORES
 
 _PLAIN = (str, bytes, int, float, type(None))
 _UNBOUND = object()

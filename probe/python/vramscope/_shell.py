@@ -56,7 +56,7 @@ class _Follower:
         _waking.announce()
 
     def post_execute(self) -> None:
-        self.waker.stand_down()
+        self.waker.stop_rejecting_cells()
         self.is_joined_late &= bool(self.cells) or self.has_cell()
         self.publish()
 

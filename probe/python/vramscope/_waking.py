@@ -80,6 +80,6 @@ class Waker:
         rejected = sys.modules["IPython.core.error"].InputRejected
         raise type("Parked", (rejected,), {"_render_traceback_": lambda _: [text]})(text)
 
-    def stand_down(self) -> None:
+    def stop_rejecting_cells(self) -> None:
         if self in self.shell.ast_transformers:
             self.shell.ast_transformers.remove(self)

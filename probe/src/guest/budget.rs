@@ -12,7 +12,7 @@ const SAVINGS: Duration = Duration::from_millis(25);
 /// For a reading that was asked for, costs the program nothing, or is of memory at rest and so will not be repeated.
 const GENEROUS_SHARE: f64 = 0.03;
 /// A shorter pause may be only a training step that waits for the GPU.
-const LEAST_REST: Duration = Duration::from_secs(1);
+const MIN_STEADY_TIME: Duration = Duration::from_secs(1);
 
 pub struct Budget {
     share: f64,
@@ -37,11 +37,11 @@ impl Budget {
     }
 
     /// Whether a running program that has allocated nothing for this long is at rest, and not between two steps.
-    pub fn is_rest(&self, pause: Duration) -> bool {
-        pause >= LEAST_REST && pause.as_secs_f64() * GENEROUS_SHARE >= self.last_cost
+    pub fn is_steady(&self, pause: Duration) -> bool {
+        pause >= MIN_STEADY_TIME && pause.as_secs_f64() * GENEROUS_SHARE >= self.last_cost
     }
 
-    /// Runs `work` and charges its CPU time. Waiting for the interpreter costs the program nothing.
+    /// Runs `work` and charges its CPU time. Waiting for the GIL costs the program nothing.
     pub fn spend<T>(&mut self, work: impl FnOnce() -> T) -> T {
         let start = cpu_seconds();
         let result = work();
@@ -52,18 +52,18 @@ impl Budget {
     }
 }
 
-static INTERPRETER_NANOSECONDS: AtomicU64 = AtomicU64::new(0);
+static GIL_NANOSECONDS: AtomicU64 = AtomicU64::new(0);
 
-/// Counts `work`, which holds the interpreter, for the probe's status. It goes by the clock, since the program waits
+/// Counts `work`, which holds the GIL, for the probe's status. It goes by the clock, since the program waits
 /// just as long if this thread loses its core meanwhile.
-pub fn holding_interpreter<T>(work: impl FnOnce() -> T) -> T {
+pub fn holding_gil<T>(work: impl FnOnce() -> T) -> T {
     let (start, result) = (Instant::now(), work());
-    INTERPRETER_NANOSECONDS.fetch_add(start.elapsed().as_nanos() as u64, Relaxed);
+    GIL_NANOSECONDS.fetch_add(start.elapsed().as_nanos() as u64, Relaxed);
     result
 }
 
-pub fn interpreter_seconds() -> f64 {
-    INTERPRETER_NANOSECONDS.load(Relaxed) as f64 / 1e9
+pub fn gil_seconds() -> f64 {
+    GIL_NANOSECONDS.load(Relaxed) as f64 / 1e9
 }
 
 fn cpu_seconds() -> f64 {
@@ -77,10 +77,10 @@ mod tests {
 
     #[test]
     fn the_dearer_a_reading_the_longer_a_program_must_pause_for_it() {
-        let is_rest = |last_cost, milliseconds| {
-            Budget { last_cost, ..Budget::new(0.001) }.is_rest(Duration::from_millis(milliseconds))
+        let is_steady = |last_cost, milliseconds| {
+            Budget { last_cost, ..Budget::new(0.001) }.is_steady(Duration::from_millis(milliseconds))
         };
-        assert_eq!([1, 500, 1000].map(|pause| is_rest(0.001, pause)), [false, false, true]);
-        assert_eq!([1000, 3000, 4000].map(|pause| is_rest(0.1, pause)), [false, false, true]);
+        assert_eq!([1, 500, 1000].map(|pause| is_steady(0.001, pause)), [false, false, true]);
+        assert_eq!([1000, 3000, 4000].map(|pause| is_steady(0.1, pause)), [false, false, true]);
     }
 }

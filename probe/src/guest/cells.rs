@@ -5,14 +5,14 @@ use std::time::Duration;
 use vramscope_model::{
     Time,
     cell::{Gauges, Meter},
-    event::Happening,
+    event::EventKind,
     text::clip,
 };
 
-use super::{Driver, Probe};
+use super::{Probe, driver::Driver};
 
 /// How long a cell may be held up by the worker's reading. Past it, the cell goes without figures.
-const PATIENCE: Duration = Duration::from_millis(200);
+const ENGINE_TIMEOUT: Duration = Duration::from_millis(200);
 const MAX_TEXT: usize = 80;
 
 impl Probe {
@@ -20,24 +20,24 @@ impl Probe {
         if Driver::get().is_none() {
             return Some(Gauges::new());
         }
-        self.try_engine(Some(PATIENCE), |engine, program| Ok(engine.reader.recount(program))).ok()
+        self.try_engine(Some(ENGINE_TIMEOUT), |engine, program| Ok(engine.reader.recount(program))).ok()
     }
 
     pub fn cell_started(&self) {
-        self.board().cells_started += 1;
+        self.state().cells_started += 1;
         let meter = self.gauges().map(Meter::new);
-        self.board().cell = meter;
+        self.state().cell = meter;
     }
 
     /// `error` is the name of the exception that ended it.
     pub fn cell_ended(&self, count: Option<u64>, start: Time, id: Option<&str>, error: Option<&str>) {
-        let meter = self.board().cell.take();
+        let meter = self.state().cell.take();
         let memory = meter.and_then(|meter| Some(meter.finish(&self.gauges()?))).unwrap_or_default();
         // A cell that caught an out-of-memory error has come to a safe point.
-        self.close_case();
-        let mut board = self.board();
-        board.rest.observe(true);
-        board.note(Happening::Cell { count, start, id: id.map(|id| clip(id, MAX_TEXT)), memory });
-        error.into_iter().for_each(|name| board.note(Happening::Error { name: clip(name, MAX_TEXT) }));
+        self.complete_oom_report();
+        let mut state = self.state();
+        state.idle.observe(true);
+        state.note(EventKind::Cell { count, start, id: id.map(|id| clip(id, MAX_TEXT)), memory });
+        error.into_iter().for_each(|name| state.note(EventKind::Error { name: clip(name, MAX_TEXT) }));
     }
 }

@@ -1,4 +1,4 @@
-//! PyTorch's counters, read where they lie in memory, so that the program gives up neither its interpreter nor a lock.
+//! PyTorch's counters, read where they lie in memory, so that the program gives up neither the GIL nor a lock.
 //!
 //! No layout is taken on trust: the place is the one that holds exactly what PyTorch has just reported or, where PyTorch
 //! must not be asked, the one whose figures add up as only these do. The kernel does the reading, so a wrong address is

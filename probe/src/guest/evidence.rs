@@ -3,7 +3,8 @@
 use std::{
     collections::BTreeSet,
     fs::OpenOptions,
-    io::{self, BufWriter, Write},
+    io,
+    io::{BufWriter, Write},
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
 };
@@ -11,7 +12,7 @@ use std::{
 use rustix::fs::{Access, access};
 use vramscope_model::{
     Time,
-    event::{Event, Happening},
+    event::{Event, EventKind},
     finding::Finding,
     holder::Holders,
     host::{Process, ProcessId},
@@ -62,7 +63,7 @@ pub fn write(
     finding: &Finding,
     state: State,
     engine: &Engine,
-    events: Vec<(Time, Happening)>,
+    events: Vec<(Time, EventKind)>,
 ) -> io::Result<()> {
     let (process, time) = (state.processes[0].id, state.time);
     let hello = Hello {
@@ -77,14 +78,14 @@ pub fn write(
     map.devices.iter_mut().for_each(|part| part.device = index_of(&part.uuid).unwrap_or(part.device));
 
     let mut records = vec![Record::Hello(hello)];
-    let start = engine.course.ledgers.front().map_or(time - 1.0, |(start, _)| *start);
+    let start = engine.recent.ledgers.front().map_or(time - 1.0, |(start, _)| *start);
     records.push(Record::State(State { time: start, ..state.clone() }));
-    for (time, ledgers) in &engine.course.ledgers {
+    for (time, ledgers) in &engine.recent.ledgers {
         let indexed = ledgers.iter().map(|l| Ledger { device: index_of(&l.uuid).unwrap_or(l.device), ..l.clone() });
         let memory = vec![MemoryChange { id: process, memory: indexed.collect() }];
         records.push(Record::Change(Change { time: *time, memory, ..Change::default() }));
     }
-    let events = events.into_iter().chain([(time, Happening::Finding { finding: finding.clone().into() })]);
+    let events = events.into_iter().chain([(time, EventKind::Finding { finding: finding.clone().into() })]);
     records.push(Record::State(state));
     records.extend(events.map(|(time, what)| Record::Event(Event { time, process, what })));
     records.push(Record::Map { process, map });

@@ -1,24 +1,24 @@
 //! The probe inside a watched process: one thread for its socket, one worker for all else.
 //!
-//! It is a guest. It creates no context, takes no signal, bounds its queues, and turns itself off if it fails.
-//! No lock here may be waited for while the interpreter is held, except the board's.
+//! It creates no context, takes no signal, bounds its queues, and turns itself off if it fails.
+//! No lock here may be waited for while the GIL is held, except that of `ProbeState`.
 
-mod board;
 mod budget;
 mod cells;
 mod counters;
-mod course;
 mod descriptors;
 mod driver;
 mod engine;
 mod evidence;
-mod failure;
+mod idle;
+mod oom;
 mod program;
 mod reader;
-mod rest;
+mod recent;
 mod scan;
 mod signals;
 mod socket;
+mod state;
 mod worker;
 
 use std::{
@@ -29,20 +29,22 @@ use std::{
     sync::{
         Mutex, MutexGuard, PoisonError, TryLockError,
         atomic::{AtomicBool, Ordering::SeqCst},
-        mpsc::{self, SyncSender, TrySendError},
+        mpsc,
+        mpsc::{SyncSender, TrySendError},
     },
-    thread::{self, JoinHandle},
+    thread,
+    thread::JoinHandle,
     time::{Duration, Instant},
 };
 
-pub use board::{Board, SafePoints};
-pub use budget::holding_interpreter;
+pub use budget::holding_gil;
 pub use counters::{Counters, find_counters, read_counters};
 pub use driver::Driver;
 use engine::Engine;
-pub use failure::Explanation;
-pub use program::{Gpu, Program, Quarry, Shown, Spared, Usage};
+pub use oom::Explanation;
+pub use program::{Gpu, Program, SearchQuery, Shown, Spared, Usage};
 pub use signals::with_signals_blocked;
+pub use state::{ProbeState, SafePoints};
 use vramscope_model::{
     action::{Action, ActionRequest},
     holder::Holders,
@@ -57,7 +59,7 @@ use worker::{Caller, Job};
 /// One for each watcher, and then some for actions.
 const MAX_JOBS: usize = descriptors::MAX_SOCKETS + 16;
 /// How long exit waits for the worker. Past that it is stuck in the driver, where it can do no harm.
-const EXIT_PATIENCE: Duration = Duration::from_secs(2);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long exit waits for a watcher to fetch the report of an action that it is following.
 const REPORT_TIMEOUT: Duration = Duration::from_millis(500);
 
@@ -67,7 +69,7 @@ pub struct Probe {
     /// While this file exists, the process is parked.
     note: PathBuf,
     pid: u32,
-    board: Mutex<Board>,
+    state: Mutex<ProbeState>,
     engine: Mutex<Engine>,
     jobs: SyncSender<Job>,
     /// Held while the socket's file is made again or removed.
@@ -95,7 +97,7 @@ impl Probe {
             note: crate::park::note::beside(&path),
             path,
             pid,
-            board: Mutex::default(),
+            state: Mutex::default(),
             engine: Mutex::default(),
             jobs,
             listening: Mutex::default(),
@@ -103,13 +105,13 @@ impl Probe {
             stopping: AtomicBool::new(false),
             worker: Mutex::default(),
         }));
-        probe.board().process = process;
+        probe.state().process = process;
         let mut channels = Some((inbox, outbox));
-        let mut life = move || channels.take().into_iter().for_each(|(inbox, outbox)| probe.work(&inbox, &outbox));
+        let mut body = move || channels.take().into_iter().for_each(|(inbox, outbox)| probe.work(&inbox, &outbox));
         let (started, listens) = mpsc::channel();
         spawn("vramscope-sock", move || socket::serve(probe, &started, &answers)).map_err(failed)?;
         listens.recv().map_err(|error| failed(std::io::Error::other(error)))??;
-        let worker = spawn("vramscope-work", move || probe.program.host_worker(&mut life));
+        let worker = spawn("vramscope-work", move || probe.program.run_worker(&mut body));
         *lock(&probe.worker) = Some(worker.map_err(failed).inspect_err(|_| probe.stop())?);
         Ok(probe)
     }
@@ -129,36 +131,36 @@ impl Probe {
     }
 
     fn judge_idleness(&self) {
-        let mut board = self.board();
-        let is_working = board.cell_running;
-        board.rest.observe(is_working);
-        if board.rest.wants_counters() {
+        let mut state = self.state();
+        let is_working = state.cell_running;
+        state.idle.observe(is_working);
+        if state.idle.wants_counters() {
             let _ = self.submit(Job::Count);
         }
     }
 
     fn expire_plans(&self) {
-        if self.board().expire_plans() {
+        if self.state().expire_plans() {
             let _ = self.submit(Job::Tidy);
         }
     }
 
-    pub fn board(&self) -> MutexGuard<'_, Board> {
-        lock(&self.board)
+    pub fn state(&self) -> MutexGuard<'_, ProbeState> {
+        lock(&self.state)
     }
 
     /// Stops the worker and waits for it, since it would abort the program if it entered Python during its shutdown.
     /// The socket thread enters nothing, and ends with the process.
     pub fn stop(&self) {
-        self.board().refuse_waiting(&Problem::refused("The program ended before this could run. Nothing was touched."));
-        wait_for(REPORT_TIMEOUT, || !self.board().owes_report());
+        self.state().refuse_waiting(&Problem::refused("The program ended before this could run. Nothing was touched."));
+        wait_for(REPORT_TIMEOUT, || !self.state().owes_report());
         let listening = lock(&self.listening);
         self.stopping.store(true, SeqCst);
         let _ = std::fs::remove_file(&self.path);
         drop(listening);
         let _ = self.jobs.try_send(Job::Stop);
         if let Some(worker) = lock(&self.worker).take()
-            && wait_for(EXIT_PATIENCE, || worker.is_finished())
+            && wait_for(EXIT_TIMEOUT, || worker.is_finished())
         {
             let _ = worker.join();
         }
@@ -179,14 +181,14 @@ impl Probe {
         self.try_engine(None, work)
     }
 
-    /// Runs `work` alone on the engine, if that is free within `patience`. A panic turns the probe off, and the
+    /// Runs `work` alone on the engine, if that is free within `timeout`. A panic turns the probe off, and the
     /// program goes on.
     fn try_engine<T>(
         &self,
-        patience: Option<Duration>,
+        timeout: Option<Duration>,
         work: impl FnOnce(&mut Engine, &dyn Program) -> Result<T>,
     ) -> Result<T> {
-        if let Some(why) = &self.board().failure {
+        if let Some(why) = &self.state().failure {
             return Err(Problem::refused(why));
         }
         if IN_ENGINE.replace(true) {
@@ -194,9 +196,9 @@ impl Probe {
         }
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             let mut engine =
-                patience.map_or_else(|| Some(lock(&self.engine)), |patience| lock_within(&self.engine, patience));
+                timeout.map_or_else(|| Some(lock(&self.engine)), |timeout| lock_within(&self.engine, timeout));
             let engine = engine.as_mut().ok_or_else(|| Problem::busy("The probe is busy. Try again."))?;
-            // A call into the driver would block until it is woken, and might hold the interpreter meanwhile.
+            // A call into the driver would block until it is woken, and might hold the GIL meanwhile.
             match self.is_parked() {
                 true => Err(Problem::refused("It is parked. Run `vramscope wake` on it first.")),
                 false => work(engine, &*self.program),
@@ -207,23 +209,23 @@ impl Probe {
             let said = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
             let why =
                 format!("The probe turned itself off after a fault ({}). Please report it.", said.unwrap_or("a panic"));
-            self.board().fail(why.clone());
+            self.state().fail(why.clone());
             Err(Problem::refused(why))
         })
     }
 
     /// Whether `safe_point` has work to do. It is cheap enough for an inner loop.
     pub fn wants_safe_point(&self) -> bool {
-        self.has_queued.load(SeqCst) || self.board().failures.wants_holders()
+        self.has_queued.load(SeqCst) || self.state().oom.wants_holders()
     }
 
     /// Runs the actions that wait. Only the main thread may call it.
     pub fn safe_point(&self) {
         if !IN_ENGINE.get() {
-            self.close_case();
+            self.complete_oom_report();
         }
         if !IN_ENGINE.get() && self.has_queued.swap(false, SeqCst) {
-            let next = || self.board().next_queued();
+            let next = || self.state().next_queued();
             while let Some(id) = next() {
                 self.run(&id, Caller::Watcher, true);
             }
@@ -232,15 +234,15 @@ impl Probe {
 
     /// Does an action that the program asks of itself.
     pub fn act(&self, request: ActionRequest, on_main_thread: bool) -> Result<Action> {
-        let id = self.board().open(request, None)?;
+        let id = self.state().open(request, None)?;
         self.run(&id, Caller::Program, on_main_thread);
-        self.board().action(&id)
+        self.state().action(&id)
     }
 
     /// Searches for the program itself.
     pub fn holders(&self, device: Option<DeviceRef>, on_main_thread: bool) -> Result<Holders> {
-        let setting = self.setting(Caller::Program, on_main_thread || self.has_safe_points());
-        self.with_engine(|engine, program| engine.holders(program, device, setting))
+        let context = self.context(Caller::Program, on_main_thread || self.has_safe_points());
+        self.with_engine(|engine, program| engine.holders(program, device, context))
     }
 
     /// All that `%vram` shows. With no device given, that is every GPU in use or, if there is none, `cpu`.
@@ -252,7 +254,7 @@ impl Probe {
             return Err(Problem::not_found(format!("This process holds nothing on GPU {device}. Leave --device out.")));
         }
         let map = self.with_engine(|engine, _| Ok(engine.reader.map()))?;
-        let Status { events, leaks, .. } = self.board().status(0);
+        let Status { events, leaks, .. } = self.state().status(0);
         Ok(Overview { ledgers, holders, map, events: events.into_iter().map(|(_, what)| what).collect(), leaks, all })
     }
 
@@ -279,8 +281,8 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn lock_within<T>(mutex: &Mutex<T>, patience: Duration) -> Option<MutexGuard<'_, T>> {
-    let deadline = Instant::now() + patience;
+fn lock_within<T>(mutex: &Mutex<T>, timeout: Duration) -> Option<MutexGuard<'_, T>> {
+    let deadline = Instant::now() + timeout;
     loop {
         match mutex.try_lock() {
             Ok(guard) => return Some(guard),

@@ -4,7 +4,7 @@ use std::{any::Any, sync::Arc};
 
 use vramscope_model::{
     action::StepKind,
-    heap::{Findings, LiveBlock, Roots},
+    heap::{LiveBlock, Roots, SearchResult},
     ledger::Unknown,
     lines::Stacks,
     map::Segment,
@@ -53,7 +53,7 @@ pub type Shown = Arc<dyn Any + Send + Sync>;
 
 /// What a search looks for.
 #[derive(Default)]
-pub struct Quarry<'a> {
+pub struct SearchQuery<'a> {
     /// CUDA's numbers for the devices. `None` is the `cpu` device.
     pub ordinals: Option<Vec<u32>>,
     pub live: Vec<LiveBlock>,
@@ -63,7 +63,7 @@ pub struct Quarry<'a> {
     /// What an earlier question showed. Holders that have anything else are marked as changed.
     pub shown: Option<Shown>,
     /// Chooses the holders whose objects are to be remembered.
-    pub remember: Option<&'a (dyn Fn(&Findings) -> Roots + Sync)>,
+    pub remember: Option<&'a (dyn Fn(&SearchResult) -> Roots + Sync)>,
 }
 
 /// What a step left alone, since the program changed between the plan and the step.
@@ -76,7 +76,7 @@ pub struct Spared {
 /// Methods that take a `Gpu` are called with that device bound, if it has a context.
 pub trait Program: Send + Sync {
     /// Runs the worker's whole life.
-    fn host_worker(&self, life: &mut (dyn FnMut() + Send));
+    fn run_worker(&self, body: &mut (dyn FnMut() + Send));
     fn usage(&self, gpu: &Gpu) -> Vec<Usage>;
     /// `None` if the library does not tell or, unless `insist`, if asking would stall the program.
     fn segments(&self, gpu: &Gpu, library: &str, insist: bool) -> Option<Vec<Segment>>;
@@ -86,16 +86,16 @@ pub trait Program: Send + Sync {
     }
     /// Unless `thorough`, only what is known without a look at the heap.
     fn conditions(&self, gpus: &[Gpu], thorough: bool) -> Result<Conditions>;
-    fn search(&self, quarry: &Quarry) -> Result<(Findings, Option<Shown>)>;
+    fn search(&self, query: &SearchQuery) -> Result<(SearchResult, Option<Shown>)>;
     /// Does the part of a step that concerns one device.
     fn perform_on(&self, gpu: &Gpu, step: StepKind) -> Result<()>;
     /// Does a step that concerns objects, then collects garbage. It is called on the main thread.
-    fn perform(&self, task: &Task, quarry: &Quarry) -> Result<Vec<Spared>>;
+    fn perform(&self, task: &Task, query: &SearchQuery) -> Result<Vec<Spared>>;
     /// PyTorch's own snapshot, pickled. `None` where PyTorch has nothing on a GPU, or keeps no snapshots.
     fn snapshot(&self) -> Result<Option<Vec<u8>>>;
     fn record_stacks(&self, enabled: bool) -> Result<()>;
     /// Whether it waits for a library to start, and so wants its counters read though nobody watches.
-    fn is_expectant(&self) -> bool {
+    fn awaits_library(&self) -> bool {
         false
     }
     /// Looks for a notebook shell that has started since the last look.

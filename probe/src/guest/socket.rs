@@ -5,8 +5,8 @@
 
 use std::{
     collections::BTreeMap,
-    fs,
-    io::{self, ErrorKind, Read},
+    fs, io,
+    io::{ErrorKind, Read},
     os::{
         fd::AsFd,
         unix::net::{UnixListener, UnixStream},
@@ -27,10 +27,7 @@ use vramscope_model::{
     wire::{MAX_REQUEST_BYTES, Reply, Request},
 };
 
-use super::{
-    Job, Probe,
-    descriptors::{self, OwnSocket},
-};
+use super::{Job, Probe, descriptors, descriptors::OwnSocket};
 use crate::rundir;
 
 /// How often idleness is judged, and the socket's file checked. A cleaner of /tmp may remove it from under a week-long job.
@@ -85,7 +82,7 @@ pub fn serve(probe: &Probe, started: &Sender<Result<()>>, answers: &Receiver<Ans
     let Ok(mut listener) = first else { return };
     let mut watchers: BTreeMap<u64, Watcher> = BTreeMap::new();
     let (mut numbers, mut checked) = (0_u64.., Instant::now());
-    probe.board().rest.leave_this_thread_out();
+    probe.state().idle.exclude_this_thread();
     while !probe.is_stopping() {
         let mut timeout = CHECK_PERIOD.saturating_sub(checked.elapsed());
         if watchers.values().any(|watcher| watcher.has_job) {
@@ -100,11 +97,11 @@ pub fn serve(probe: &Probe, started: &Sender<Result<()>>, answers: &Receiver<Ans
         watchers.retain(|_, watcher| watcher.stream.get().is_some() || watcher.hang_up(probe));
         let ready = wait(&listener, &watchers, timeout);
         watchers.retain(|number, watcher| {
-            !ready.contains(&Some(*number)) || watcher.turn(*number, probe).is_ok() || watcher.hang_up(probe)
+            !ready.contains(&Some(*number)) || watcher.exchange(*number, probe).is_ok() || watcher.hang_up(probe)
         });
         match listener.get().filter(|_| ready.contains(&None)).map(UnixListener::accept) {
             Some(Ok((stream, _))) => {
-                watchers.extend(admit(stream).map(|watcher| (numbers.next().unwrap_or(0), watcher)))
+                watchers.extend(accept_watcher(stream).map(|watcher| (numbers.next().unwrap_or(0), watcher)))
             }
             // Out of descriptors, the listener stays readable, and this loop would spin.
             Some(Err(_)) => std::thread::sleep(Duration::from_millis(100)),
@@ -140,7 +137,7 @@ fn wait(listener: &OwnSocket<UnixListener>, watchers: &BTreeMap<u64, Watcher>, t
     names.into_iter().zip(polled).filter(|(_, one)| !one.revents().is_empty()).map(|(name, _)| name).collect()
 }
 
-fn admit(stream: UnixStream) -> Option<Watcher> {
+fn accept_watcher(stream: UnixStream) -> Option<Watcher> {
     let stream = OwnSocket::new(stream)?;
     let peer = rundir::peer(stream.get()?).ok()?.uid;
     (peer == geteuid().as_raw() || peer == 0).then_some(())?;
@@ -155,12 +152,12 @@ impl Watcher {
 
     /// Always false, for `retain`.
     fn hang_up(&mut self, probe: &Probe) -> bool {
-        self.unconfirmed.take().into_iter().for_each(|id| _ = probe.board().cancel(&id));
+        self.unconfirmed.take().into_iter().for_each(|id| _ = probe.state().cancel(&id));
         false
     }
 
     /// Reads or writes what the socket takes. An error ends the connection.
-    fn turn(&mut self, number: u64, probe: &Probe) -> io::Result<()> {
+    fn exchange(&mut self, number: u64, probe: &Probe) -> io::Result<()> {
         if self.output.is_empty() {
             let mut chunk = [0; 8192];
             match self.stream()?.read(&mut chunk) {
@@ -175,7 +172,7 @@ impl Watcher {
             if let Some(id) = self.unconfirmed.take_if(|_| self.output.is_empty())
                 && let Err(problem) = probe.submit(Job::Act(id.clone()))
             {
-                probe.board().refuse(&id, problem);
+                probe.state().refuse(&id, problem);
             }
             let end = self.input.iter().position(|byte| *byte == b'\n').filter(|_| self.output.is_empty());
             let Some(end) = end else { break };
@@ -215,18 +212,18 @@ impl Watcher {
         let action = match request {
             Request::Status { events_since } => {
                 probe.judge_idleness();
-                return Ok(Some(Reply::Status(probe.board().status(events_since))));
+                return Ok(Some(Reply::Status(probe.state().status(events_since))));
             }
-            Request::Action { id } => probe.board().follow(&id),
-            Request::Cancel { id } => probe.board().cancel(&id),
+            Request::Action { id } => probe.state().follow(&id),
+            Request::Cancel { id } => probe.state().cancel(&id),
             Request::Announce { what } => {
-                let mut board = probe.board();
-                board.announce(&what);
-                return Ok(Some(Reply::Status(board.status(u64::MAX))));
+                let mut state = probe.state();
+                state.announce(&what);
+                return Ok(Some(Reply::Status(state.status(u64::MAX))));
             }
             Request::Act { request, asked } => {
-                let id = probe.board().open(request, asked)?;
-                probe.board().follow(self.unconfirmed.insert(id))
+                let id = probe.state().open(request, asked)?;
+                probe.state().follow(self.unconfirmed.insert(id))
             }
             _ if self.has_job => return Err(Problem::busy("Wait for the last answer before asking again.")),
             slow => {

@@ -1,4 +1,4 @@
-//! The worker thread: it answers what needs the interpreter or the driver, and runs actions or queues them.
+//! The worker thread: it answers what needs the GIL or the driver, and runs actions or queues them.
 
 use std::{
     sync::{
@@ -17,13 +17,13 @@ use vramscope_model::{
 
 use super::{
     Probe, Program, SafePoints,
-    engine::{Engine, Setting},
+    engine::{Engine, RunContext},
     reader::Effort,
     socket,
 };
 
 const SHELL_PERIOD: Duration = Duration::from_secs(1);
-const EXPECTANT_PERIOD: Duration = Duration::from_millis(50);
+const AWAIT_LIBRARY_PERIOD: Duration = Duration::from_millis(50);
 
 pub enum Job {
     Answer(u64, Request),
@@ -43,12 +43,12 @@ pub enum Caller {
 
 impl Probe {
     pub(super) fn work(&self, inbox: &Receiver<Job>, outbox: &Sender<socket::Answer>) {
-        self.board().rest.leave_this_thread_out();
+        self.state().idle.exclude_this_thread();
         let next = || loop {
-            if !self.program.is_expectant() {
+            if !self.program.awaits_library() {
                 return inbox.recv().ok();
             }
-            match inbox.recv_timeout(EXPECTANT_PERIOD) {
+            match inbox.recv_timeout(AWAIT_LIBRARY_PERIOD) {
                 Err(RecvTimeoutError::Timeout) => {
                     _ = self.with_engine(|engine, program| Ok(engine.reader.recount(program)))
                 }
@@ -57,10 +57,10 @@ impl Probe {
         };
         let mut looked = Instant::now();
         for job in std::iter::from_fn(next).take_while(|_| !self.is_stopping()) {
-            // Each look takes the interpreter from the program, so routine readings make do with one a second.
+            // Each look takes the GIL from the program, so routine readings make do with one a second.
             let is_due = !matches!(job, Job::Answer(_, Request::Read { is_first: false, .. }))
                 || looked.elapsed() >= SHELL_PERIOD;
-            if is_due && self.board().safe_points != SafePoints::BetweenCells {
+            if is_due && self.state().safe_points != SafePoints::BetweenCells {
                 looked = Instant::now();
                 self.program.notice_shell();
             }
@@ -81,23 +81,23 @@ impl Probe {
 
     fn count(&self, engine: &mut Engine, program: &dyn Program) {
         engine.reader.recount(program);
-        self.board().rest.counted(engine.reader.activity());
+        self.state().idle.counted(engine.reader.activity());
     }
 
     fn answer(&self, request: Request) -> Result<Reply> {
-        let idle = self.setting(Caller::Watcher, true).is_idle_kernel;
+        let idle = self.context(Caller::Watcher, true).is_idle_kernel;
         let effort = if idle { Effort::Idle } else { Effort::Routine };
         match request {
             Request::Read { totals, is_first, leaks } => self.with_engine(|engine, program| {
                 engine.reader.totals = totals;
                 let mut readings = engine.reader.read(program, if is_first { Effort::Fresh } else { effort });
-                engine.course.follow(&engine.reader, &mut readings);
-                let mut board = self.board();
-                board.cell.iter_mut().for_each(|meter| meter.sample(&engine.reader.gauges()));
-                board.stacks = engine.reader.stacks();
-                board.rest.counted(engine.reader.activity());
+                engine.recent.follow(&engine.reader, &mut readings);
+                let mut state = self.state();
+                state.cell.iter_mut().for_each(|meter| meter.sample(&engine.reader.gauges()));
+                state.stacks = engine.reader.stacks();
+                state.idle.counted(engine.reader.activity());
                 if !leaks.is_empty() {
-                    board.leaks = Some((Instant::now(), leaks));
+                    state.leaks = Some((Instant::now(), leaks));
                 }
                 Ok(Reply::Readings(readings))
             }),
@@ -117,53 +117,53 @@ impl Probe {
                 }
             }),
             Request::Holders { device } => {
-                let setting = self.setting(Caller::Watcher, self.has_safe_points());
-                self.with_engine(|engine, program| engine.holders(program, device, setting)).map(Reply::Holders)
+                let context = self.context(Caller::Watcher, self.has_safe_points());
+                self.with_engine(|engine, program| engine.holders(program, device, context)).map(Reply::Holders)
             }
             Request::Stacks { enabled } => self.with_engine(|engine, program| {
                 program.record_stacks(enabled)?;
                 engine.reader.recount(program);
-                let mut board = self.board();
-                board.stacks = engine.reader.stacks();
-                Ok(Reply::Status(board.status(u64::MAX)))
+                let mut state = self.state();
+                state.stacks = engine.reader.stacks();
+                Ok(Reply::Status(state.status(u64::MAX)))
             }),
             _ => Err(Problem::invalid("The socket thread answers that.")),
         }
     }
 
     /// The circumstances now. `on_main_thread` says whether the main thread is, or will be, the one that acts.
-    pub(super) fn setting(&self, caller: Caller, on_main_thread: bool) -> Setting {
-        let board = self.board();
-        Setting {
+    pub(super) fn context(&self, caller: Caller, on_main_thread: bool) -> RunContext {
+        let state = self.state();
+        RunContext {
             on_main_thread,
-            beside_cell: board.cell_running && !on_main_thread,
-            is_idle_kernel: board.safe_points == SafePoints::BetweenCells && !board.cell_running,
-            interrupts_main_thread: caller == Caller::Watcher && board.safe_points != SafePoints::BetweenCells,
+            beside_cell: state.cell_running && !on_main_thread,
+            is_idle_kernel: state.safe_points == SafePoints::BetweenCells && !state.cell_running,
+            interrupts_main_thread: caller == Caller::Watcher && state.safe_points != SafePoints::BetweenCells,
         }
     }
 
     pub(super) fn has_safe_points(&self) -> bool {
-        self.board().safe_points != SafePoints::Never
+        self.state().safe_points != SafePoints::Never
     }
 
     /// Runs a watcher's action on the worker, or queues it for the main thread.
     fn dispatch(&self, id: &str) {
-        let Ok(mut entry) = self.board().entry(id).cloned() else { return };
-        if !self.board().must_queue(&entry.request) {
+        let Ok(mut entry) = self.state().entry(id).cloned() else { return };
+        if !self.state().must_queue(&entry.request) {
             return self.run(id, Caller::Watcher, entry.request.dry_run && self.has_safe_points());
         }
         // One that may wait long is checked and sized now, which also fixes the list of what it may touch.
-        let setting = self.setting(Caller::Watcher, true);
-        if !setting.is_idle_kernel && entry.action.state == ActionState::Waiting {
+        let context = self.context(Caller::Watcher, true);
+        if !context.is_idle_kernel && entry.action.state == ActionState::Waiting {
             let planned = self.with_engine(|engine, program| {
-                engine.plan(program, &entry.request, entry.agreement.as_ref(), setting, &mut entry.action)
+                engine.plan(program, &entry.request, entry.agreement.as_ref(), context, &mut entry.action)
             });
             match planned {
                 Ok((_, agreement)) => entry.agreement = Some(agreement),
-                Err(problem) => return self.board().refuse(id, problem),
+                Err(problem) => return self.state().refuse(id, problem),
             }
         }
-        if let Ok(waiting) = self.board().entry(id)
+        if let Ok(waiting) = self.state().entry(id)
             && waiting.action.state == ActionState::Waiting
         {
             (waiting.action, waiting.agreement, waiting.queued) = (entry.action, entry.agreement, true);
@@ -173,22 +173,22 @@ impl Probe {
     }
 
     pub(super) fn run(&self, id: &str, caller: Caller, on_main_thread: bool) {
-        let Some(mut entry) = self.board().start(id) else { return };
-        let (setting, is_deed) = (self.setting(caller, on_main_thread), !entry.request.dry_run);
+        let Some(mut entry) = self.state().start(id) else { return };
+        let (context, is_real_run) = (self.context(caller, on_main_thread), !entry.request.dry_run);
         let outcome = self.with_engine(|engine, program| {
-            if is_deed {
+            if is_real_run {
                 self.count(engine, program);
-                self.board().rest.begin_action();
+                self.state().idle.begin_action();
             }
             let (planned, agreement) =
-                engine.plan(program, &entry.request, entry.agreement.as_ref(), setting, &mut entry.action)?;
+                engine.plan(program, &entry.request, entry.agreement.as_ref(), context, &mut entry.action)?;
             entry.agreement = entry.request.dry_run.then_some(agreement);
             match entry.request.dry_run {
                 true => Ok(()),
-                false => engine.execute(program, &entry.request, planned, setting, &mut entry.action),
+                false => engine.execute(program, &entry.request, planned, context, &mut entry.action),
             }
         });
-        is_deed.then(|| self.board().rest.end_action());
-        self.board().finish(entry, outcome);
+        is_real_run.then(|| self.state().idle.end_action());
+        self.state().finish(entry, outcome);
     }
 }

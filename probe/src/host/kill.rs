@@ -116,8 +116,8 @@ fn terminate(victims: &[ProcessId]) -> Result<Option<String>> {
     }
 }
 
-fn wait_until(patience: Duration, mut is_met: impl FnMut() -> bool) -> bool {
-    let deadline = Instant::now() + patience;
+fn wait_until(timeout: Duration, mut is_met: impl FnMut() -> bool) -> bool {
+    let deadline = Instant::now() + timeout;
     while !is_met() {
         if Instant::now() >= deadline {
             return false;

@@ -1,7 +1,8 @@
 //! One connection to a probe. It never blocks past a deadline, since the probe's process may be stopped.
 
 use std::{
-    io::{self, ErrorKind, Read},
+    io,
+    io::{ErrorKind, Read},
     net::Shutdown,
     os::{fd::AsFd, unix::net::UnixStream},
     path::Path,

@@ -1,6 +1,5 @@
 //! The watcher's side: finds processes and their probes, joins what they say with NVML, and passes requests on.
 
-mod attachment;
 mod discover;
 mod kill;
 mod leftovers;
@@ -9,6 +8,7 @@ mod monitor;
 mod names;
 mod reports;
 mod services;
+mod session;
 mod target;
 mod watched;
 

@@ -10,20 +10,15 @@ use std::{
 use rustix::event::PollFlags;
 use vramscope_model::{
     MIB,
-    event::{Event, Happening},
+    event::{Event, EventKind},
     finding::{Finding, bare_contexts},
     host::{Device, Process, ProcessId},
     record::{FORMAT_VERSION, Hello, State},
 };
 
 use super::{
-    attachment::Attachment,
-    discover,
-    leftovers::leftovers,
-    link::{self, Link},
-    names,
-    target::Target,
-    watched::Watched,
+    discover, leftovers::leftovers, link, link::Link, names, session::ProbeSession, target::Target,
+    watched::WatchedProcess,
 };
 use crate::nvml::Sampler;
 
@@ -41,7 +36,7 @@ pub struct Sample {
     pub events: Vec<Event>,
     pub sockets: BTreeMap<ProcessId, PathBuf>,
     /// Those whose probe keeps its own account of idleness.
-    pub timekeepers: BTreeSet<ProcessId>,
+    pub idle_tracking_probes: BTreeSet<ProcessId>,
 }
 
 impl Sample {
@@ -56,7 +51,7 @@ impl Sample {
 
 pub struct Monitor {
     nvml: Result<Sampler, String>,
-    watched: BTreeMap<u32, Watched>,
+    watched: BTreeMap<u32, WatchedProcess>,
     directories: Vec<PathBuf>,
     failed_sockets: BTreeSet<PathBuf>,
     searched: Option<Instant>,
@@ -72,7 +67,7 @@ impl Default for Monitor {
     fn default() -> Self {
         let (watched, directories, failed_sockets, events, notes, leftovers) = Default::default();
         Self {
-            nvml: Sampler::open().map(Sampler::outlast_hangs),
+            nvml: Sampler::open().map(Sampler::with_call_timeouts),
             watched,
             directories,
             failed_sockets,
@@ -96,20 +91,20 @@ impl Monitor {
         }
     }
 
-    /// Takes one sample, waiting up to `patience` for the probes. A late answer goes into a later sample.
-    /// With no patience at all, probes are found and not asked.
-    pub fn sample(&mut self, patience: Duration) -> Sample {
+    /// Takes one sample, waiting up to `timeout` for the probes. A late answer goes into a later sample.
+    /// With a timeout of zero, probes are found and not asked.
+    pub fn sample(&mut self, timeout: Duration) -> Sample {
         if let Ok(nvml) = &mut self.nvml {
             nvml.read_what_is_due();
         }
         let sockets = self.list_directories();
-        self.take_stock();
+        self.update_process_list();
         self.connect(sockets);
         for (pid, watched) in &mut self.watched {
             watched.read_note(self.notes.get(pid), &mut self.events);
         }
         let started = Instant::now();
-        let has_moved = !patience.is_zero() && self.consult(started, started + patience);
+        let has_moved = !timeout.is_zero() && self.ask_probes(started, started + timeout);
         if let Some(nvml) = self.nvml.as_mut().ok().filter(|_| has_moved) {
             nvml.read_memory();
         }
@@ -117,7 +112,7 @@ impl Monitor {
         let nvml = self.nvml.as_ref().ok();
         let mut processes = Vec::with_capacity(self.watched.len());
         for watched in self.watched.values_mut() {
-            watched.settle(nvml, time, patience);
+            watched.settle(nvml, time, timeout);
             watched.look_for_leaks(nvml, time, &mut self.events);
             processes.push(watched.process.clone());
         }
@@ -130,7 +125,7 @@ impl Monitor {
         Sample {
             state: State { time, devices, processes },
             sockets: probes().map(|(id, probe)| (id, probe.socket.clone())).collect(),
-            timekeepers: probes().filter(|(_, probe)| probe.status.knows_idleness).map(|(id, _)| id).collect(),
+            idle_tracking_probes: probes().filter(|(_, probe)| probe.status.knows_idleness).map(|(id, _)| id).collect(),
             events: std::mem::take(&mut self.events),
         }
     }
@@ -156,7 +151,7 @@ impl Monitor {
     }
 
     /// Forgets processes that have ended or left the GPU, and takes on new ones.
-    fn take_stock(&mut self) {
+    fn update_process_list(&mut self) {
         let cards = self.nvml.iter().flat_map(|nvml| &nvml.cards);
         let listed: BTreeSet<u32> = cards.flat_map(|card| card.usage.keys().copied()).collect();
         let is_due = self.checked.elapsed() >= CHECK_PERIOD;
@@ -166,7 +161,7 @@ impl Monitor {
                 return true;
             }
             let Some(stat) = crate::stat(*pid).filter(|stat| stat.starttime == watched.process.id.start) else {
-                self.events.push(Event { time: crate::now(), process: watched.process.id, what: Happening::Exit });
+                self.events.push(Event { time: crate::now(), process: watched.process.id, what: EventKind::Exit });
                 return false;
             };
             watched.stat = stat;
@@ -180,10 +175,10 @@ impl Monitor {
         }
     }
 
-    fn watch(&mut self, pid: u32) -> Option<&mut Watched> {
+    fn watch(&mut self, pid: u32) -> Option<&mut WatchedProcess> {
         let stat = crate::stat(pid)?;
         let id = ProcessId { pid, start: stat.starttime };
-        Some(self.watched.entry(pid).or_insert_with(|| Watched::new(id, stat)))
+        Some(self.watched.entry(pid).or_insert_with(|| WatchedProcess::new(id, stat)))
     }
 
     /// Returns the sockets that there are, and keeps the notes.
@@ -217,7 +212,7 @@ impl Monitor {
             match Link::connect(&socket) {
                 Ok(link) => {
                     if let Some(watched) = self.watch(link.pid).filter(|watched| watched.probe.is_none()) {
-                        watched.probe = Some(Attachment::new(link, socket));
+                        watched.probe = Some(ProbeSession::new(link, socket));
                     }
                 }
                 Err(error) if error.kind() == ErrorKind::ConnectionRefused => discover::sweep(&socket),
@@ -228,7 +223,7 @@ impl Monitor {
 
     /// Asks every probe that owes nothing, and waits for those answers. True if any says that memory has moved, so
     /// that NVML's figure may be from before that.
-    fn consult(&mut self, started: Instant, deadline: Instant) -> bool {
+    fn ask_probes(&mut self, started: Instant, deadline: Instant) -> bool {
         for (pid, watched) in self.watched.iter_mut().filter(|(_, watched)| watched.probe.is_some()) {
             let usage = self.nvml.iter().flat_map(|nvml| nvml.usage_of(*pid));
             let totals = usage.map(|(device, bytes)| (device.uuid.clone(), bytes));

@@ -9,7 +9,7 @@ use std::{
 use base64::prelude::{BASE64_STANDARD, Engine};
 use vramscope_model::{
     action::{Action, ActionRequest, Asked},
-    event::Happening,
+    event::EventKind,
     holder::Holders,
     host::{Device, DeviceRef, Process},
     lines::Stacks,
@@ -21,10 +21,10 @@ use vramscope_model::{
 use super::link::Link;
 
 /// For what the socket thread answers.
-const QUICK: Duration = Duration::from_secs(3);
-/// For what needs the interpreter, which the program may hold for a while.
-const SLOW: Duration = Duration::from_secs(30);
-const POLL: Duration = Duration::from_millis(10);
+const STATUS_TIMEOUT: Duration = Duration::from_secs(3);
+/// For what needs the GIL, which the program may hold for a while.
+const WORKER_TIMEOUT: Duration = Duration::from_secs(30);
+const POLL_PERIOD: Duration = Duration::from_millis(10);
 const STOPPED: &str = "the process, which is stopped or does not answer";
 
 #[derive(Clone)]
@@ -42,14 +42,14 @@ impl Target {
         permitted.then_some(()).ok_or_else(refusal)
     }
 
-    fn ask(&self, request: &Request, patience: Duration) -> Result<Reply> {
+    fn ask(&self, request: &Request, timeout: Duration) -> Result<Reply> {
         self.check_permission()?;
         let pid = self.process.pid;
         let bare = || Problem::refused(format!("PID {pid} has no probe. {}", self.process.how_to_attach()));
         let socket = self.socket.as_ref().ok_or_else(bare)?;
         let reply =
             Link::connect(socket).and_then(|mut link| match link.pid == pid && crate::is_alive(self.process.id) {
-                true => link.ask(request, Instant::now() + patience),
+                true => link.ask(request, Instant::now() + timeout),
                 false => Err(ErrorKind::NotFound.into()),
             });
         match reply {
@@ -71,24 +71,26 @@ impl Target {
     }
 
     pub fn status(&self) -> Result<Status> {
-        match self.ask(&Request::Status { events_since: u64::MAX }, QUICK)? {
+        match self.ask(&Request::Status { events_since: u64::MAX }, STATUS_TIMEOUT)? {
             Reply::Status(status) => Ok(status),
-            _ => Err(garbled()),
+            _ => Err(unexpected_reply()),
         }
     }
 
     /// For the owner's next cell. Without a probe there is nobody to tell.
-    pub fn announce(&self, what: Happening) {
-        let _ = self.ask(&Request::Announce { what }, QUICK);
+    pub fn announce(&self, what: EventKind) {
+        let _ = self.ask(&Request::Announce { what }, STATUS_TIMEOUT);
     }
 
     pub fn record_stacks(&self, enabled: bool) -> Result<Option<Stacks>> {
-        let Reply::Status(status) = self.ask(&Request::Stacks { enabled }, SLOW)? else { return Err(garbled()) };
+        let Reply::Status(status) = self.ask(&Request::Stacks { enabled }, WORKER_TIMEOUT)? else {
+            return Err(unexpected_reply());
+        };
         Ok(status.stacks)
     }
 
     pub fn map(&self) -> Result<Map> {
-        let Reply::Map(mut map) = self.ask(&Request::Map, SLOW)? else { return Err(garbled()) };
+        let Reply::Map(mut map) = self.ask(&Request::Map, WORKER_TIMEOUT)? else { return Err(unexpected_reply()) };
         for part in &mut map.devices {
             part.device = self.devices.iter().find(|device| device.uuid == part.uuid).map_or(part.device, |d| d.device);
         }
@@ -96,14 +98,16 @@ impl Target {
     }
 
     pub fn snapshot(&self) -> Result<Vec<u8>> {
-        let Reply::Snapshot(encoded) = self.ask(&Request::Snapshot, 4 * SLOW)? else { return Err(garbled()) };
-        BASE64_STANDARD.decode(encoded).map_err(|_| garbled())
+        let Reply::Snapshot(encoded) = self.ask(&Request::Snapshot, 4 * WORKER_TIMEOUT)? else {
+            return Err(unexpected_reply());
+        };
+        BASE64_STANDARD.decode(encoded).map_err(|_| unexpected_reply())
     }
 
     pub fn holders(&self, device: Option<DeviceRef>) -> Result<Holders> {
-        match self.ask(&Request::Holders { device: resolve(device, &self.devices)? }, SLOW)? {
+        match self.ask(&Request::Holders { device: resolve(device, &self.devices)? }, WORKER_TIMEOUT)? {
             Reply::Holders(holders) => Ok(holders),
-            _ => Err(garbled()),
+            _ => Err(unexpected_reply()),
         }
     }
 
@@ -121,7 +125,7 @@ impl Target {
     /// Watches an action until it is over, or until `go_on` says no. One that failed is an error.
     pub fn follow(&self, mut action: Action, mut go_on: impl FnMut(&Action) -> bool) -> Result<Action> {
         while !action.state.is_over() && go_on(&action) {
-            std::thread::sleep(if action.waiting_for.is_some() { 10 * POLL } else { POLL });
+            std::thread::sleep(if action.waiting_for.is_some() { 10 * POLL_PERIOD } else { POLL_PERIOD });
             action = match self.action(&action.id) {
                 // The probe has accepted it, and will go on with it when the process does.
                 Err(problem) if problem.is_no_answer() => Action { waiting_for: Some(STOPPED.into()), ..action },
@@ -146,7 +150,7 @@ impl Target {
     }
 
     fn ask_about_action(&self, request: &Request) -> Result<Action> {
-        let Reply::Action(action) = self.ask(request, QUICK)? else { return Err(garbled()) };
+        let Reply::Action(action) = self.ask(request, STATUS_TIMEOUT)? else { return Err(unexpected_reply()) };
         // An older probe leaves `skipped` out.
         let (id, skipped) = (format!("{}-{}", self.process.id, action.id), action.why_nothing_was_done());
         Ok(Action { id, process: self.process.id, skipped, ..*action })
@@ -170,6 +174,6 @@ pub fn resolve(device: Option<DeviceRef>, devices: &[Device]) -> Result<Option<D
     Ok(Some(DeviceRef::Uuid(found.uuid.clone())))
 }
 
-fn garbled() -> Problem {
+fn unexpected_reply() -> Problem {
     Problem::refused("The probe's answer made no sense. Restart the process to give it a new probe.")
 }

@@ -10,7 +10,7 @@ use procfs::process::Stat;
 use vramscope_model::{
     MIB, Time,
     action::{ActionKind, Waiting},
-    event::{Event, Happening},
+    event::{Event, EventKind},
     finding::Finding,
     host::{Parked, Process, ProcessId},
     ledger::{Ledger, Reading, Row},
@@ -18,8 +18,8 @@ use vramscope_model::{
     trend::Trend,
 };
 
-use super::{attachment::Attachment, names};
-use crate::{idle::Idleness, nvml::Sampler, park::note};
+use super::{names, session::ProbeSession};
+use crate::{idle::IdleDetector, nvml::Sampler, park::note};
 
 /// A probe that owes an answer for this long is shown as not answering.
 const LATE: Duration = Duration::from_millis(1500);
@@ -28,13 +28,13 @@ const TOO_YOUNG: Duration = Duration::from_secs(25);
 /// How often a steady leak's outlook is worked out again.
 const RESTATED_SECONDS: f64 = 5.0;
 
-pub struct Watched {
+pub struct WatchedProcess {
     pub process: Process,
     pub stat: Stat,
-    pub probe: Option<Attachment>,
+    pub probe: Option<ProbeSession>,
     pub leaks: Vec<Finding>,
     owner: u32,
-    idleness: Idleness,
+    idleness: IdleDetector,
     /// When NVML last named it as running kernels.
     last_worked: Option<Time>,
     since: Instant,
@@ -50,7 +50,7 @@ pub fn cpu_seconds(id: ProcessId) -> Option<f64> {
     crate::stat(id.pid).filter(|stat| stat.starttime == id.start).map(|stat| seconds_in(&stat))
 }
 
-impl Watched {
+impl WatchedProcess {
     pub fn new(id: ProcessId, stat: Stat) -> Self {
         let (probe, leaks, idleness, last_worked, trends) = Default::default();
         let (process, owner) = (names::describe(id), crate::owner(id.pid).unwrap_or(0));
@@ -68,11 +68,11 @@ impl Watched {
             Some(parked) => (parked.since, ActionKind::Park, Some(parked.size_bytes), Some(parked.asked.clone())),
             None => (crate::now(), ActionKind::Wake, None, None),
         };
-        events.push(Event { time, process: self.process.id, what: Happening::done(action, freed_bytes, asked) });
+        events.push(Event { time, process: self.process.id, what: EventKind::done(action, freed_bytes, asked) });
     }
 
     /// Brings the process's entry up to date.
-    pub fn settle(&mut self, nvml: Option<&Sampler>, time: f64, patience: Duration) {
+    pub fn settle(&mut self, nvml: Option<&Sampler>, time: f64, timeout: Duration) {
         let (process, probe) = (&mut self.process, self.probe.as_ref());
         let cards = || nvml.into_iter().flat_map(|nvml| &nvml.cards);
         let listed = cards()
@@ -97,7 +97,7 @@ impl Watched {
         let status = probe.map(|probe| &probe.status);
         process.attached = probe.is_some();
         process.probe_trouble =
-            probe.filter(|_| process.parked.is_none()).and_then(|probe| probe.trouble(LATE.max(patience.mul_f32(0.9))));
+            probe.filter(|_| process.parked.is_none()).and_then(|probe| probe.trouble(LATE.max(timeout.mul_f32(0.9))));
         process.stacks = status.and_then(|status| status.stacks);
         process.cell_running = status.and_then(|status| status.cell_running);
         let waiting = status.into_iter().flat_map(|status| &status.waiting);
@@ -151,7 +151,7 @@ impl Watched {
         events.extend(new.map(|leak| Event {
             time,
             process: process.id,
-            what: Happening::Finding { finding: leak.clone().into() },
+            what: EventKind::Finding { finding: leak.clone().into() },
         }));
         // A watcher that has just come, such as `ps`, has seen nothing yet. The probe tells what another has.
         let heard = probe.filter(|_| leaks.is_empty() && age < TOO_YOUNG).map(|probe| probe.status.leaks.clone());

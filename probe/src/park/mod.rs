@@ -1,4 +1,4 @@
-//! `park`: the checks that must come first, and the deed. `wake` undoes it, from any step at which it was cut off.
+//! `park`: the checks that must come first, and the action itself. `wake` undoes it, from any step at which it was cut off.
 
 mod driver;
 pub mod note;
@@ -11,7 +11,7 @@ use driver::{Checkpointer, LOCK_MILLISECONDS, State};
 use vramscope_model::{
     MIB,
     action::{Action, ActionKind, ActionState, Asked, Loss, Meter, Step, StepKind},
-    event::Happening,
+    event::EventKind,
     host::{Parked, Process},
     ledger::Ledger,
     problem::{Problem, Result},
@@ -19,7 +19,7 @@ use vramscope_model::{
 };
 pub use wake::{NO_ROOM, wake};
 
-use crate::{host::Target, nvml::Sampler, room};
+use crate::{host::Target, host_ram, nvml::Sampler};
 
 const LEAST_DRIVER: u32 = 570;
 /// Host RAM that is left over, beyond a twentieth of the state.
@@ -63,10 +63,13 @@ fn check(target: &Target, nvml: &mut Sampler) -> Result<Vec<Ledger>> {
     let Some(bytes) = process.sum(|ledger| ledger.total_bytes) else {
         return refuse("has no figure in NVML, so nothing could tell when there is room to wake it.".into());
     };
-    let (needed, room) = (bytes + bytes / 20 + HOST_MARGIN, room::host_bytes(process.pid, HOST_RESERVE).unwrap_or(0));
-    if room < needed {
-        let (needed, room) = (size(needed), size(room));
-        return refuse(format!("needs {needed} of host RAM to be parked, and may take only {room}. Free some first."));
+    let (needed, available) =
+        (bytes + bytes / 20 + HOST_MARGIN, host_ram::available_bytes(process.pid, HOST_RESERVE).unwrap_or(0));
+    if available < needed {
+        let (needed, available) = (size(needed), size(available));
+        return refuse(format!(
+            "needs {needed} of host RAM to be parked, and may take only {available}. Free some first."
+        ));
     }
     if held.iter().any(|(device, bytes)| device.capacity() < bytes.map(|bytes| bytes + LEAST_LEFT)) {
         return refuse("fills its GPU, so it could not be woken with a margin. Run `empty-cache` on it first.".into());
@@ -153,6 +156,6 @@ fn move_out(target: &Target, driver: &Checkpointer, nvml: &mut Sampler, mut park
         return Err(Problem::refused(format!("{problem} {outlook}")));
     }
     let (freed_bytes, asked) = (Some(parked.size_bytes), Some(parked.asked));
-    target.announce(Happening::done(ActionKind::Park, freed_bytes, asked));
+    target.announce(EventKind::done(ActionKind::Park, freed_bytes, asked));
     Ok(parked.size_bytes)
 }

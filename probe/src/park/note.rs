@@ -5,8 +5,10 @@
 //! nothing here follows a link.
 
 use std::{
-    fs::{self, File},
-    io::{self, ErrorKind, Read},
+    fs,
+    fs::File,
+    io,
+    io::{ErrorKind, Read},
     os::unix::fs::{FileExt, MetadataExt, fchown, lchown},
     path::{Path, PathBuf},
 };

@@ -1,7 +1,8 @@
 //! `wake`. A restore that finds no room destroys the GPU state for good, so all here is about being sure of room.
 
 use std::{
-    fs::{self, File},
+    fs,
+    fs::File,
     thread,
     time::{Duration, Instant},
 };
@@ -9,7 +10,7 @@ use std::{
 use vramscope_model::{
     MIB,
     action::{Action, ActionKind, ActionState, Asked},
-    event::Happening,
+    event::EventKind,
     host::{DeviceRef, Parked},
     ledger::Ledger,
     problem::{Problem, Result},
@@ -32,10 +33,10 @@ const MARGIN: u64 = 512 * MIB;
 /// Room is measured at both ends of this time. It must last for this many times as long, at the rate at which it shrank.
 const STEADY: (Duration, u64) = (Duration::from_millis(400), 25);
 /// Longer than parking or waking the largest GPU takes.
-const LOCK_PATIENCE: Duration = Duration::from_secs(120);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(120);
 
 fn lock(file: &File) -> Result<()> {
-    let deadline = Instant::now() + LOCK_PATIENCE;
+    let deadline = Instant::now() + LOCK_TIMEOUT;
     while file.try_lock().is_err() {
         if Instant::now() >= deadline {
             return Err(Problem::busy("Another park or wake has not finished in two minutes. `lslocks` names it."));
@@ -52,7 +53,7 @@ pub(super) fn lock_for_all(directory: &str) -> Result<File> {
 }
 
 /// Returns what is free beyond the need, on each device.
-fn check_room(nvml: &mut Sampler, pid: u32, needs: &[Ledger]) -> Result<Vec<u64>> {
+fn check_free_memory(nvml: &mut Sampler, pid: u32, needs: &[Ledger]) -> Result<Vec<u64>> {
     nvml.read_memory();
     let mut spare = Vec::new();
     for need in needs {
@@ -78,14 +79,14 @@ fn check_room(nvml: &mut Sampler, pid: u32, needs: &[Ledger]) -> Result<Vec<u64>
     Ok(spare)
 }
 
-fn check_steady_room(nvml: &mut Sampler, pid: u32, needs: &[Ledger]) -> Result<()> {
-    let before = check_room(nvml, pid, needs)?;
+fn check_free_memory_lasts(nvml: &mut Sampler, pid: u32, needs: &[Ledger]) -> Result<()> {
+    let before = check_free_memory(nvml, pid, needs)?;
     thread::sleep(STEADY.0);
     let lasts = |(before, now): (u64, u64)| before.saturating_sub(now) * STEADY.1 <= now;
     let shrinking = || format!("PID {pid} stays parked: another process is taking the room on its GPU.");
     before
         .into_iter()
-        .zip(check_room(nvml, pid, needs)?)
+        .zip(check_free_memory(nvml, pid, needs)?)
         .all(lasts)
         .then_some(())
         .ok_or_else(|| Problem::new(409, NO_ROOM, shrinking()))
@@ -125,7 +126,7 @@ pub fn wake(target: &Target, device: Option<&DeviceRef>, asked: Option<Asked>) -
         nvml.read_memory();
         // One that NVML lists was cut off before it left the GPU.
         let is_off_gpu = nvml.usage_of(id.pid).next().is_none();
-        return if is_off_gpu { check_room(&mut nvml, id.pid, &needs).map(|_| report) } else { Ok(report) };
+        return if is_off_gpu { check_free_memory(&mut nvml, id.pid, &needs).map(|_| report) } else { Ok(report) };
     }
     if needs.is_empty() {
         needs = at_most(target, device);
@@ -141,7 +142,7 @@ pub fn wake(target: &Target, device: Option<&DeviceRef>, asked: Option<Asked>) -
     };
     match state {
         State::Checkpointed => {
-            check_steady_room(&mut nvml, id.pid, &needs)?;
+            check_free_memory_lasts(&mut nvml, id.pid, &needs)?;
             driver.restore().map_err(|problem| lost(&problem.detail)).and_then(|()| driver.unlock())?;
         }
         State::Locked => driver.unlock()?,
@@ -150,7 +151,7 @@ pub fn wake(target: &Target, device: Option<&DeviceRef>, asked: Option<Asked>) -
     }
     paths.iter().for_each(|path| _ = fs::remove_file(path));
     if state != State::Running {
-        target.announce(Happening::done(ActionKind::Wake, None, asked));
+        target.announce(EventKind::done(ActionKind::Wake, None, asked));
     }
     Ok(Action { freed_bytes: Some(0), ..report })
 }

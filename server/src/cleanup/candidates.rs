@@ -14,9 +14,9 @@ use vramscope_probe::{host, identify};
 
 /// What a server has seen of a process: `None` if none has, or else since when it has been idle. With `true`, it must
 /// have looked since this call.
-pub type Witness<'a> = &'a dyn Fn(ProcessId, bool) -> Option<Option<Time>>;
+pub type ServerIdleness<'a> = &'a dyn Fn(ProcessId, bool) -> Option<Option<Time>>;
 
-const MAX_ELDERS: usize = 8;
+const MAX_ANCESTORS: usize = 8;
 /// Before a kill, the workers are watched for this long. One that takes more CPU than this meanwhile, or ends, is busy.
 const FAMILY_WATCH: Duration = Duration::from_secs(2);
 const BUSY_SECONDS: f64 = 0.06;
@@ -40,7 +40,7 @@ pub fn is_chosen(request: &CleanupRequest, process: &Process) -> bool {
 pub fn protection(request: &CleanupRequest, process: &Process) -> Option<String> {
     // A worker's own command says little, so it is protected with whatever started it.
     let parent = |child: &Process| Some(host::describe(identify(child.parent.as_ref()?.pid)?));
-    let line: Vec<_> = std::iter::successors(Some(process.clone()), parent).take(MAX_ELDERS).collect();
+    let line: Vec<_> = std::iter::successors(Some(process.clone()), parent).take(MAX_ANCESTORS).collect();
     let texts_of = |one: &Process| [one.name.clone(), host::arguments(one.pid).join(" "), one.command.clone()];
     let texts: Vec<_> =
         line.iter().flat_map(texts_of).chain([process.user.clone()]).chain(process.container.clone()).collect();
@@ -62,25 +62,25 @@ pub fn first_busy(family: &[ProcessId]) -> Option<ProcessId> {
     family.iter().zip(before).find(is_busy).map(|(member, _)| *member)
 }
 
-pub struct Clock<'a> {
+pub struct IdleCheck<'a> {
     pub now: Time,
     /// Those whose probe keeps its own account of idleness.
-    pub timekeepers: &'a BTreeSet<ProcessId>,
-    pub witness: Witness<'a>,
+    pub idle_tracking_probes: &'a BTreeSet<ProcessId>,
+    pub server_idleness: ServerIdleness<'a>,
     pub must_be_fresh: bool,
 }
 
-impl Clock<'_> {
+impl IdleCheck<'_> {
     /// Since when it has been idle or, if that is not long enough, why the higher rungs must leave it alone.
     pub fn idleness(&self, request: &CleanupRequest, process: &Process) -> Result<Time, String> {
-        let is_timekeeper = self.timekeepers.contains(&process.id);
+        let probe_tracks_idleness = self.idle_tracking_probes.contains(&process.id);
         let unseen = "Nothing tells whether it is idle: it has no probe that does, and no server is keeping history.";
-        let since = match (self.witness)(process.id, self.must_be_fresh) {
+        let since = match (self.server_idleness)(process.id, self.must_be_fresh) {
             _ if process.cell_running == Some(true) => return Err("It is running a cell.".into()),
             _ if !host::uses_cuda(process.pid) => return Err("It is no CUDA program.".into()),
             // A server may have seen GPU work that the probe could not.
-            Some(Some(seen)) if is_timekeeper => process.idle_since.map(|since| since.max(seen)),
-            None if is_timekeeper => process.idle_since,
+            Some(Some(seen)) if probe_tracks_idleness => process.idle_since.map(|since| since.max(seen)),
+            None if probe_tracks_idleness => process.idle_since,
             seen => seen.ok_or(unseen)?,
         };
         let since = since.ok_or("It is not idle.")?;

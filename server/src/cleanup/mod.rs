@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use candidates::{Clock, Witness, is_chosen, protection};
+use candidates::{IdleCheck, ServerIdleness, is_chosen, protection};
 pub use visible::VisibleDevices;
 use vramscope_model::{
     action::ActionKind,
@@ -22,12 +22,12 @@ use vramscope_model::{
 };
 use vramscope_probe::host::{Monitor, Sample, resolve};
 
-use crate::deeds::{Asker, Deeds};
+use crate::runner::{ActionRunner, Requester};
 
 /// How long a sample waits for a probe.
-const PROBE_PATIENCE: Duration = Duration::from_secs(2);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 /// While it waits for room, it looks this often, and plans anew this often. A plan searches idle processes.
-const LOOK_PERIOD: Duration = Duration::from_millis(500);
+const POLL_PERIOD: Duration = Duration::from_millis(500);
 const PLAN_PERIOD: Duration = Duration::from_secs(10);
 /// In a long wait, steps that were tried may be tried again after this.
 const RETRY_PERIOD: Duration = Duration::from_secs(300);
@@ -38,9 +38,9 @@ type Allowed<T> = std::result::Result<T, String>;
 
 pub struct Cleaner<'a> {
     request: CleanupRequest,
-    deeds: &'a Deeds,
-    asker: Asker,
-    witness: Witness<'a>,
+    runner: &'a ActionRunner,
+    requester: Requester,
+    server_idleness: ServerIdleness<'a>,
     monitor: Monitor,
     visible: Option<VisibleDevices>,
     /// The dry run of each step that was offered, by GPU. The step touches nothing that was not on its list.
@@ -59,9 +59,23 @@ fn bytes_on(process: &Process, device: Option<&Device>, figure: fn(&Ledger) -> O
 }
 
 impl<'a> Cleaner<'a> {
-    pub fn new(request: CleanupRequest, deeds: &'a Deeds, asker: Asker, witness: Witness<'a>) -> Self {
+    pub fn new(
+        request: CleanupRequest,
+        runner: &'a ActionRunner,
+        requester: Requester,
+        server_idleness: ServerIdleness<'a>,
+    ) -> Self {
         let (monitor, plans, tried) = Default::default();
-        Self { request, deeds, asker: asker.unattended(), witness, monitor, visible: None, plans, tried }
+        Self {
+            request,
+            runner,
+            requester: requester.unattended(),
+            server_idleness,
+            monitor,
+            visible: None,
+            plans,
+            tried,
+        }
     }
 
     /// A need then counts as met only on one of these, unless the request names a device.
@@ -112,7 +126,7 @@ impl<'a> Cleaner<'a> {
             }
             let next_plan = deadline.min(Instant::now() + PLAN_PERIOD);
             while is_idle_turn && Instant::now() < next_plan && !self.is_met(None)? {
-                thread::sleep(LOOK_PERIOD);
+                thread::sleep(POLL_PERIOD);
             }
         }
     }
@@ -166,12 +180,17 @@ impl<'a> Cleaner<'a> {
 
     /// A reading may end a probe's idleness, which only its next status tells.
     fn sample(&mut self) -> Sample {
-        self.monitor.sample(PROBE_PATIENCE);
-        self.monitor.sample(PROBE_PATIENCE)
+        self.monitor.sample(PROBE_TIMEOUT);
+        self.monitor.sample(PROBE_TIMEOUT)
     }
 
-    fn clock<'b>(&'b self, sample: &'b Sample, must_be_fresh: bool) -> Clock<'b> {
-        Clock { now: sample.state.time, timekeepers: &sample.timekeepers, witness: self.witness, must_be_fresh }
+    fn idle_check<'b>(&'b self, sample: &'b Sample, must_be_fresh: bool) -> IdleCheck<'b> {
+        IdleCheck {
+            now: sample.state.time,
+            idle_tracking_probes: &sample.idle_tracking_probes,
+            server_idleness: self.server_idleness,
+            must_be_fresh,
+        }
     }
 
     fn plan(&mut self, rungs: &[ActionKind]) -> Result<Cleanup> {
@@ -213,7 +232,7 @@ impl<'a> Cleaner<'a> {
             match protection(&self.request, process) {
                 Some(reason) if missing > 0 => spare(process, reason),
                 Some(_) => {}
-                None => ranked.push((self.clock(sample, false).idleness(&self.request, process), process)),
+                None => ranked.push((self.idle_check(sample, false).idleness(&self.request, process), process)),
             }
         }
         ranked.sort_by_key(|(since, _)| since.as_ref().map_or(u64::MAX, |since| *since as u64));

@@ -1,4 +1,4 @@
-//! One step of a cleanup: its dry run, the last checks, and the deed.
+//! One step of a cleanup: its dry run, the last checks, and the action itself.
 
 use std::{
     process::{Command, Stdio},
@@ -17,16 +17,16 @@ use super::{
     Allowed, Cleaner, bytes_on,
     candidates::{first_busy, protection},
 };
-use crate::deeds::Unfinished;
+use crate::runner::Unfinished;
 
 /// How long a step waits for an idle program's main thread.
-const PATIENCE: Duration = Duration::from_secs(10);
+const STEP_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Gives a kernel a probe, without which its next cell would hang and nobody would be told why.
 fn attach(pid: u32) -> Allowed<()> {
     let mut command = Command::new("/proc/self/exe");
     command.args(["attach", &pid.to_string()]).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-    let (mut child, deadline) = (command.spawn().map_err(|error| error.to_string())?, Instant::now() + PATIENCE);
+    let (mut child, deadline) = (command.spawn().map_err(|error| error.to_string())?, Instant::now() + STEP_TIMEOUT);
     while child.try_wait().is_ok_and(|status| status.is_none()) && Instant::now() < deadline {
         thread::sleep(Duration::from_millis(20));
     }
@@ -37,13 +37,13 @@ fn attach(pid: u32) -> Allowed<()> {
 
 impl Cleaner<'_> {
     fn perform(&self, sample: &Sample, process: &Process, request: ActionRequest) -> Allowed<Action> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + STEP_TIMEOUT;
         // It must not wait behind a cell that has started, and then be done to a process that is in use.
         let go_on = |action: &Action| {
             action.state == ActionState::Running && action.waiting_for.is_none()
                 || Instant::now() < deadline && !action.waiting_for.as_ref().is_some_and(|what| what.contains("cell"))
         };
-        match self.deeds.perform(&sample.target(process), request, &self.asker, go_on, Unfinished::IsCancelled) {
+        match self.runner.perform(&sample.target(process), request, &self.requester, go_on, Unfinished::IsCancelled) {
             Ok(action) if action.state == ActionState::Done => Ok(action),
             Ok(_) => Err("Its main thread was not free.".into()),
             Err(problem) => Err(problem.detail),
@@ -84,7 +84,7 @@ impl Cleaner<'_> {
                 worker
                     .memory
                     .first()
-                    .and_then(|_| self.clock(sample, must_be_fresh).idleness(&self.request, worker).err())
+                    .and_then(|_| self.idle_check(sample, must_be_fresh).idleness(&self.request, worker).err())
             };
             let reason = protection(&self.request, worker).or(is_parked).or_else(busy);
             reason.map_or(Ok(()), |reason| Err(format!("A kill would also end PID {}. {reason}", worker.pid)))
@@ -92,14 +92,14 @@ impl Cleaner<'_> {
     }
 
     fn recheck(&self, sample: &Sample, process: &Process, plan: Option<&String>) -> Allowed<()> {
-        if let Some(listed) = plan.and_then(|id| self.deeds.reports.find(id)) {
+        if let Some(listed) = plan.and_then(|id| self.runner.reports.find(id)) {
             self.check_family(sample, process, &listed, true)?;
             let workers = listed.losses.iter().filter_map(|loss| loss.id.parse().ok()).filter(|id| *id != process.id);
             if let Some(busy) = first_busy(&workers.collect::<Vec<_>>()) {
                 return Err(format!("A kill would also end PID {}, which is not idle.", busy.pid));
             }
         }
-        self.clock(sample, true).idleness(&self.request, process).map(drop)
+        self.idle_check(sample, true).idleness(&self.request, process).map(drop)
     }
 
     pub(super) fn take(&mut self, step: CleanupStep, uuid: Option<String>) -> CleanupStep {

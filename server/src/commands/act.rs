@@ -1,4 +1,4 @@
-//! The actions: a dry run, the question, the deed, the report.
+//! The actions: a dry run, the question, the action itself, the report.
 
 use std::{
     thread,
@@ -15,13 +15,14 @@ use vramscope_probe::park::NO_ROOM;
 
 use crate::{
     cli,
-    deeds::{Asker, Checkpoint, Deeds, Unfinished},
     history::History,
-    output::{self, remark, say},
+    output,
+    output::{remark, say},
+    runner::{ActionRunner, Checkpoint, Requester, Unfinished},
 };
 
 /// While a wake waits for room, it looks this often, and says who has it this often.
-const LOOK_PERIOD: Duration = Duration::from_millis(500);
+const POLL_PERIOD: Duration = Duration::from_millis(500);
 const REMINDER_PERIOD: Duration = Duration::from_secs(60);
 
 /// Room that has just appeared may have been made for a job that is about to start. It must stay for this long.
@@ -30,7 +31,7 @@ const SETTLING: Duration = Duration::from_secs(10);
 pub fn act(action: ActionKind, options: cli::Act, holders: Vec<String>, json: bool) -> Result<()> {
     let target = super::find(options.pid)?;
     let mut request = ActionRequest { action, dry_run: true, device: options.chosen.device, holders, plan: None };
-    let (deeds, asker) = (Deeds::new(History::new(None)), Asker::new("the command line"));
+    let (runner, requester) = (ActionRunner::new(History::new(None)), Requester::new("the command line"));
     let mut told = None;
     let mut perform = |request: &ActionRequest, is_interrupted: &dyn Fn() -> bool| {
         let go_on = |report: &Action| {
@@ -41,7 +42,7 @@ pub fn act(action: ActionKind, options: cli::Act, holders: Vec<String>, json: bo
             }
             !is_interrupted()
         };
-        deeds.perform(&target, request.clone(), &asker, go_on, Unfinished::IsCancelled)
+        runner.perform(&target, request.clone(), &requester, go_on, Unfinished::IsCancelled)
     };
 
     if let Some(wait) = options.wait.filter(|_| !options.dry_run) {
@@ -96,11 +97,11 @@ fn when_there_is_room(
             Ok(plan) if plan.dry_run => {}
             outcome => return outcome,
         }
-        thread::sleep(LOOK_PERIOD);
+        thread::sleep(POLL_PERIOD);
     }
 }
 
-/// The child that `Deeds` starts to call the driver.
+/// The child that `ActionRunner` starts to call the driver.
 pub fn checkpoint(job: &str) -> Result<()> {
     let job: Checkpoint = serde_json::from_str(job)?;
     let gone = Problem::not_found(format!("PID {} has exited.", job.process.pid));

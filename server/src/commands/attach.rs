@@ -13,12 +13,13 @@ use vramscope_probe::host;
 use zeromq::{DealerSocket, Socket, SocketRecv, SocketSend, ZmqMessage};
 
 use crate::{
-    output::{self, remark, say},
+    output,
+    output::{remark, say},
     package,
 };
 
-const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
-const LOOK_PERIOD: Duration = Duration::from_secs(1);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const POLL_PERIOD: Duration = Duration::from_secs(1);
 const DELIMITER: &str = "<IDS|MSG>";
 
 #[derive(Deserialize)]
@@ -107,7 +108,7 @@ async fn evaluate(connection: &Connection, expression: &str, process: &Process) 
         _ => format!("tcp://{ip}:{shell_port}"),
     };
     let mut socket = DealerSocket::new();
-    let connected = tokio::time::timeout(CONNECT_PATIENCE, socket.connect(&endpoint)).await;
+    let connected = tokio::time::timeout(CONNECT_TIMEOUT, socket.connect(&endpoint)).await;
     connected.ok().and_then(Result::ok).with_context(|| {
         format!(
             "The kernel does not answer at {endpoint}. It may be stopped, or in a container: attach from inside that."
@@ -117,7 +118,7 @@ async fn evaluate(connection: &Connection, expression: &str, process: &Process) 
     loop {
         socket.send(request(&connection.key, expression)?).await?;
         let reply = loop {
-            match tokio::time::timeout(LOOK_PERIOD, socket.recv()).await {
+            match tokio::time::timeout(POLL_PERIOD, socket.recv()).await {
                 Ok(Ok(reply)) => break reply,
                 _ if vramscope_probe::identify(process.pid) != Some(process.id) => {
                     bail!("PID {} has exited.", process.pid)
@@ -135,7 +136,7 @@ async fn evaluate(connection: &Connection, expression: &str, process: &Process) 
         let content: Value = serde_json::from_slice(content)?;
         // When a cell fails, the kernel aborts whatever was queued behind it.
         if content["status"] == "aborted" {
-            tokio::time::sleep(LOOK_PERIOD / 10).await;
+            tokio::time::sleep(POLL_PERIOD / 10).await;
             continue;
         }
         let result = &content["user_expressions"]["probe"];

@@ -15,9 +15,10 @@ use vramscope_model::{
 use crate::{
     cleanup::{Cleaner, VisibleDevices},
     cli,
-    deeds::{Asker, Deeds},
     history::History,
-    output::{self, remark, say},
+    output,
+    output::{remark, say},
+    runner::{ActionRunner, Requester},
 };
 
 /// A server writes every two seconds. One that has not for this long has stopped.
@@ -36,11 +37,11 @@ pub fn cleanup(options: cli::Cleanup, json: bool) -> Result<()> {
         device: options.device,
         dry_run: options.dry_run,
     };
-    let deeds = Deeds::new(History::new(options.kept.data_dir.as_deref()));
-    let witness = |process, must_be_fresh: bool| {
+    let runner = ActionRunner::new(History::new(options.kept.data_dir.as_deref()));
+    let server_idleness = |process, must_be_fresh: bool| {
         let (asked, deadline) = (vramscope_probe::now(), Instant::now() + STALE);
         loop {
-            let (seen, since) = deeds.history.idleness(process).ok()??;
+            let (seen, since) = runner.history.idleness(process).ok()??;
             if (asked - seen).abs() > STALE.as_secs_f64() || Instant::now() > deadline {
                 return None;
             } else if !must_be_fresh || seen >= asked {
@@ -57,7 +58,7 @@ pub fn cleanup(options: cli::Cleanup, json: bool) -> Result<()> {
         let is_harmless = plan.steps.iter().all(|step| step.action == ActionKind::EmptyCache);
         if options.yes || is_harmless { Ok(()) } else { super::confirm("cleanup") }
     };
-    let cleaner = Cleaner::new(request, &deeds, Asker::new("vramscope cleanup"), &witness);
+    let cleaner = Cleaner::new(request, &runner, Requester::new("vramscope cleanup"), &server_idleness);
     let report = cleaner.among(VisibleDevices::from_environment()).run(approve)?;
     if json {
         output::json(&report)

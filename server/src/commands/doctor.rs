@@ -8,10 +8,7 @@ use vramscope_probe::{
     rundir,
 };
 
-use crate::{
-    output::{self, say},
-    package,
-};
+use crate::{output, output::say, package};
 
 #[derive(Serialize)]
 struct Check {
@@ -36,7 +33,7 @@ pub fn doctor(json: bool) -> Result<()> {
     let is_installed = checks.iter().all(|check| check.works);
 
     let mut monitor = Monitor::default();
-    let (sample, hello) = (monitor.sample(super::ps::PATIENCE), monitor.hello());
+    let (sample, hello) = (monitor.sample(super::ps::PROBE_TIMEOUT), monitor.hello());
     let without_gpu = |notice| format!("{notice} Recordings and `--device cpu` work without one.");
     checks.push(check(
         "Driver",

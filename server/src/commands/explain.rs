@@ -9,7 +9,10 @@ use std::{
 use anyhow::{Context, Result};
 use vramscope_model::{oom::message, print};
 
-use crate::output::{self, remark, say};
+use crate::{
+    output,
+    output::{remark, say},
+};
 
 pub fn explain(file: Option<&Path>, json: bool) -> Result<()> {
     let (mut pasted, most) = (Vec::new(), message::MAX_BYTES as u64 + 1);

@@ -3,10 +3,7 @@
 use anyhow::Result;
 use vramscope_model::{host::DeviceRef, print, text::size};
 
-use crate::{
-    cli,
-    output::{self, say},
-};
+use crate::{cli, output, output::say};
 
 pub fn holders(options: cli::Holders, json: bool) -> Result<()> {
     let on_cpu = options.chosen.device == Some(DeviceRef::Cpu);

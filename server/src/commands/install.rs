@@ -7,10 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 
-use crate::{
-    output::{self, say},
-    package,
-};
+use crate::{output, output::say, package};
 
 /// It sorts first, so the user's own start-up files can use `%vram`.
 const FILE: &str = "startup/00-vramscope.py";

@@ -9,16 +9,11 @@ use vramscope_model::{
     text::clip,
 };
 
-use crate::{
-    cli,
-    deeds::Deeds,
-    history::History,
-    output::{self, say},
-};
+use crate::{cli, history::History, output, output::say, runner::ActionRunner};
 
 pub fn log(options: cli::Kept, json: bool) -> Result<()> {
     let history = History::new(options.data_dir.as_deref());
-    Deeds::new(history.clone()).settle_log(|process| super::find(process.pid).ok());
+    ActionRunner::new(history.clone()).resolve_open_entries(|process| super::find(process.pid).ok());
     let unreadable =
         || format!("Cannot read {}. `vramscope serve` sets a damaged file aside", history.path().display());
     let actions = history.logged(None, 0.0, f64::INFINITY).with_context(unreadable)?;

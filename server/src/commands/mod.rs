@@ -23,7 +23,10 @@ use std::{
 
 use anyhow::{Result, bail};
 use vramscope_model::problem::Problem;
-use vramscope_probe::host::{self, Monitor, Target};
+use vramscope_probe::{
+    host,
+    host::{Monitor, Target},
+};
 
 use crate::cli::Command;
 

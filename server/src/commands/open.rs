@@ -10,10 +10,10 @@ use anyhow::{Context, Result, bail};
 use vramscope_model::record::{FORMAT_VERSION, Hello, Record, State};
 
 use crate::{
-    cli,
-    files::{self, Contents},
+    cli, files,
+    files::Contents,
     history::History,
-    http::snapshots::Shelf,
+    http::snapshots::SnapshotStore,
     hub::Hub,
     listen::{bind, run, token},
     output::remark,
@@ -22,7 +22,7 @@ use crate::{
 pub fn open(options: cli::Open) -> Result<()> {
     let none = "No out-of-memory error has left evidence here. Name the file to open.";
     let file = options.file.or_else(|| vramscope_probe::datadir::evidence().pop()).context(none)?;
-    let shelf = Shelf::default();
+    let snapshots = SnapshotStore::default();
     let hub = match (files::read_file(&file)?, options.against.as_deref().map(files::read_file).transpose()?) {
         (Contents::Recording(mut recording), None) => {
             recording.notes().into_iter().for_each(remark);
@@ -31,9 +31,9 @@ pub fn open(options: cli::Open) -> Result<()> {
             }
             Hub::replay(recording.records)
         }
-        (Contents::Snapshot(later), None) => hub_for(vec![shelf.add(later).id]),
+        (Contents::Snapshot(later), None) => hub_for(vec![snapshots.add(later).id]),
         (Contents::Snapshot(later), Some(Contents::Snapshot(earlier))) => {
-            hub_for(vec![shelf.add(later).id, shelf.add(earlier).id])
+            hub_for(vec![snapshots.add(later).id, snapshots.add(earlier).id])
         }
         _ => bail!("The page compares only snapshots. For recordings, use `vramscope report --against`."),
     };
@@ -44,7 +44,7 @@ pub fn open(options: cli::Open) -> Result<()> {
             let _ = Command::new("xdg-open").arg(url).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
         }
     };
-    run((hub, History::new(None), shelf), bind(&options.listen)?, &options.listen, token(None)?, browse)
+    run((hub, History::new(None), snapshots), bind(&options.listen)?, &options.listen, token(None)?, browse)
 }
 
 /// A recording of nothing, which sends the page on to these snapshots.

@@ -6,19 +6,23 @@ use anyhow::Result;
 use vramscope_model::{
     host::{DeviceRef, Parked, Process, Processes},
     ledger::{Ledger, Row},
-    print::{self, columns},
+    print,
+    print::columns,
     text::{clip, duration, maybe_size, size},
 };
 use vramscope_probe::host::{Monitor, resolve};
 
-use crate::output::{self, remark, say};
+use crate::{
+    output,
+    output::{remark, say},
+};
 
-/// How long to wait for a probe whose program holds the interpreter.
-pub const PATIENCE: Duration = Duration::from_secs(2);
+/// How long to wait for a probe whose program holds the GIL.
+pub const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub fn ps(device: Option<DeviceRef>, json: bool) -> Result<()> {
     let mut monitor = Monitor::default();
-    let mut state = monitor.sample(PATIENCE).state;
+    let mut state = monitor.sample(PROBE_TIMEOUT).state;
     monitor.hello().notice.into_iter().for_each(remark);
     if let Some(chosen) = resolve(device, &state.devices)? {
         state.devices.retain(|device| chosen.names(device.device, &device.uuid));

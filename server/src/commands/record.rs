@@ -2,7 +2,8 @@
 
 use std::{
     collections::BTreeMap,
-    thread::{self, JoinHandle},
+    thread,
+    thread::JoinHandle,
     time::{Duration, Instant},
 };
 
@@ -16,7 +17,7 @@ use vramscope_probe::host::{Monitor, Target};
 
 use crate::{
     cli,
-    hub::{Live, PATIENCE, PERIOD},
+    hub::{Live, PERIOD, SAMPLE_TIMEOUT},
     output::remark,
     recording::Writer,
 };
@@ -39,9 +40,12 @@ pub fn record(options: cli::Record) -> Result<()> {
     hello.notice.iter().for_each(remark);
     let label = options.label.unwrap_or_else(|| format!("Recorded on {}", hello.host));
     let mut live = Live::default();
-    let events =
-        live.advance(monitor.sample(5 * PATIENCE)).into_iter().filter(|record| matches!(record, Record::Event(_)));
-    let mut records = vec![Record::Hello(Hello { recording: Some(label), ..hello }), Record::State(live.world.state())];
+    let events = live
+        .advance(monitor.sample(5 * SAMPLE_TIMEOUT))
+        .into_iter()
+        .filter(|record| matches!(record, Record::Event(_)));
+    let mut records =
+        vec![Record::Hello(Hello { recording: Some(label), ..hello }), Record::State(live.host_state.state())];
     records.extend(events);
     remark(format!("Recording to {}. Ctrl-C stops.", options.file.display()));
 
@@ -57,10 +61,10 @@ pub fn record(options: cli::Record) -> Result<()> {
         }
         if detailed.is_none_or(|last| last.elapsed() >= DETAIL_PERIOD) {
             detailed = Some(Instant::now());
-            details.retain(|id, _| live.world.processes.contains_key(id));
-            for process in live.world.processes.values().filter(|process| process.attached) {
+            details.retain(|id, _| live.host_state.processes.contains_key(id));
+            for process in live.host_state.processes.values().filter(|process| process.attached) {
                 let entry = details.entry(process.id).or_default();
-                let events = live.world.events.iter().filter(|event| event.process == process.id).count();
+                let events = live.host_state.events.iter().filter(|event| event.process == process.id).count();
                 let now = Some((process.memory.clone(), process.cell_running, events));
                 if entry.asking.is_none() && entry.seen != now {
                     let (target, holders) =
@@ -71,7 +75,7 @@ pub fn record(options: cli::Record) -> Result<()> {
             writer.flush().map_err(failed)?;
         }
         thread::sleep(next.saturating_duration_since(Instant::now()));
-        records = live.advance(monitor.sample(PATIENCE));
+        records = live.advance(monitor.sample(SAMPLE_TIMEOUT));
         let finished = details.values_mut().filter_map(|entry| entry.asking.take_if(|thread| thread.is_finished()));
         records.extend(finished.flat_map(|thread| thread.join().unwrap_or_default()));
     }

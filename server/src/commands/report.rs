@@ -1,10 +1,6 @@
 //! `vramscope report`.
 
-use std::{
-    fs::{self, File},
-    io::Read,
-    path::Path,
-};
+use std::{fs, fs::File, io::Read, path::Path};
 
 use anyhow::{Context, Result, bail, ensure};
 use vramscope_model::{
@@ -15,11 +11,7 @@ use vramscope_model::{
     trend,
 };
 
-use crate::{
-    cli,
-    files::{self, Contents},
-    output::{self, remark},
-};
+use crate::{cli, files, files::Contents, output, output::remark};
 
 /// Enough of a page to have its title, whatever the name in it.
 const PAGE_HEAD_BYTES: u64 = 4096;
@@ -112,7 +104,7 @@ fn missing_evidence(report: &Report) -> String {
         Some(_) => {
             format!("is too short to be checked for leaks. Record a process for over {} s.", trend::LEAST_SECONDS)
         }
-        None if report.devices.iter().any(|device| !device.has_course()) => {
+        None if report.devices.iter().any(|device| !device.has_timeline()) => {
             "has no trace, so its peak and leaks cannot be checked. Call torch.cuda.memory._record_memory_history() \
              before the work."
                 .into()

@@ -6,7 +6,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use crate::{
     cli,
     history::History,
-    http::{access::look_only_token, snapshots::Shelf},
+    http::{access::look_only_token, snapshots::SnapshotStore},
     hub::Hub,
     listen::{bind, run, token},
     output::say,
@@ -29,7 +29,7 @@ pub fn serve(options: cli::Serve) -> Result<()> {
             std::process::exit(0)
         });
     }
-    let notice = hub.live().world.hello.notice.clone();
+    let notice = hub.live().host_state.hello.notice.clone();
     let replays = |notice| {
         format!("{notice} The page lists this machine's probes or, with none, replays a recording from a real GPU.")
     };
@@ -38,5 +38,5 @@ pub fn serve(options: cli::Serve) -> Result<()> {
         notice.map(replays).into_iter().for_each(say);
         say(format!("This token can only look, as Prometheus needs to: {looking}"));
     };
-    run((hub, history, Shelf::default()), listener, &options.listen, token, greet)
+    run((hub, history, SnapshotStore::default()), listener, &options.listen, token, greet)
 }

@@ -5,7 +5,7 @@ use rusqlite::{Connection, params};
 use serde::Serialize;
 use vramscope_model::{
     action::{Action, ActionKind, ActionState, Asked},
-    event::{Event, Happening},
+    event::{Event, EventKind},
     host::Process,
     past::Logged,
     problem::Problem,
@@ -58,7 +58,7 @@ fn close(connection: &Connection, entry: &str, outcome: &Outcome, is_certain: bo
 
 /// Logs what a server saw done: by the process itself, by another user, or after a wait.
 pub(super) fn note_event(connection: &Connection, event: &Event, process: Option<&Process>) -> Result<()> {
-    let Event { time, what: Happening::Action { action, freed_bytes, asked, skipped, failed }, .. } = event.clone()
+    let Event { time, what: EventKind::Action { action, freed_bytes, asked, skipped, failed }, .. } = event.clone()
     else {
         return Ok(());
     };
@@ -93,7 +93,7 @@ impl History {
         if (logged.action, outcome.state, is_certain) == (ActionKind::Kill, ActionState::Done, true) {
             // No probe is left to tell of it.
             let asked = Asked { by: logged.by.clone(), entry: entry.into(), is_announced: false };
-            let what = Happening::done(logged.action, outcome.freed_bytes, Some(asked));
+            let what = EventKind::done(logged.action, outcome.freed_bytes, Some(asked));
             insert_event(&connection, &Event { time: logged.time, process: logged.process, what })?;
         }
         close(&connection, entry, outcome, is_certain && outcome.state.is_over())

@@ -9,7 +9,8 @@ mod recorder;
 mod write;
 
 use std::{
-    fs::{self, OpenOptions},
+    fs,
+    fs::OpenOptions,
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
     time::Duration,
@@ -25,7 +26,7 @@ use vramscope_probe::datadir;
 const SCHEMA_VERSION: u32 = 1;
 /// "VRAM", in the file's header.
 const APPLICATION_ID: u32 = 0x5652_414d;
-const BUSY_PATIENCE: Duration = Duration::from_secs(10);
+const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub struct History {
@@ -78,7 +79,7 @@ impl History {
         let mut connection = Connection::open(&self.path)?;
         // Otherwise closing would write into a file that has been found damaged.
         connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
-        connection.busy_timeout(BUSY_PATIENCE)?;
+        connection.busy_timeout(BUSY_TIMEOUT)?;
         let number =
             |connection: &Connection, name| connection.pragma_query_value(None, name, |row| row.get::<_, u32>(0));
         if number(&connection, "schema_version")? == 0 {

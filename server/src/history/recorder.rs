@@ -6,8 +6,8 @@ use anyhow::{Context, Result};
 use vramscope_model::{
     Time,
     event::Event,
+    host_state::HostState,
     timeline::{Point, Subject, Timeline},
-    world::World,
 };
 
 use super::{
@@ -29,7 +29,7 @@ pub struct Recorder {
     limit_bytes: u64,
     lock: Option<File>,
     writer: Option<Writer>,
-    /// Up to when the world has been written, and when all of it last was.
+    /// Up to when the host's state has been written, and when all of it last was.
     saved: Time,
     restated: Time,
     /// The events of a batch that could not be written.
@@ -37,12 +37,12 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    /// `take` is to call what it is given with the world and the events since its last call. `tell` hears why history
+    /// `take` is to call what it is given with the host's state and the events since its last call. `tell` hears why history
     /// is not being written, and when it is again.
     pub fn start(
         history: History,
         limit_bytes: u64,
-        take: impl Fn(&mut dyn FnMut(&World, Vec<Event>)) + Send + 'static,
+        take: impl Fn(&mut dyn FnMut(&HostState, Vec<Event>)) + Send + 'static,
         tell: impl Fn(Option<String>) + Send + 'static,
     ) {
         // Past a limit on file sizes a write then fails, and does not end the server.
@@ -62,7 +62,7 @@ impl Recorder {
         });
     }
 
-    fn turn(&mut self, take: &impl Fn(&mut dyn FnMut(&World, Vec<Event>))) -> Result<()> {
+    fn turn(&mut self, take: &impl Fn(&mut dyn FnMut(&HostState, Vec<Event>))) -> Result<()> {
         if self.lock.is_none() {
             self.history
                 .path
@@ -74,7 +74,7 @@ impl Recorder {
             self.lock = file.try_lock().is_ok().then_some(file);
         }
         if self.lock.is_none() {
-            take(&mut |world, _| self.saved = world.time);
+            take(&mut |host_state, _| self.saved = host_state.time);
             return Ok(());
         }
         match self.write(take) {
@@ -91,17 +91,17 @@ impl Recorder {
         }
     }
 
-    fn write(&mut self, take: &impl Fn(&mut dyn FnMut(&World, Vec<Event>))) -> Result<()> {
+    fn write(&mut self, take: &impl Fn(&mut dyn FnMut(&HostState, Vec<Event>))) -> Result<()> {
         // Someone may have removed the file, to make room.
         self.writer.take_if(|_| !self.history.path.exists());
         if self.writer.is_none() {
             (self.writer, self.restated) = (Some(Writer::open(&self.history, self.limit_bytes)?), 0.0);
         }
         let mut batch = Batch::default();
-        take(&mut |world, events| {
+        take(&mut |host_state, events| {
             // A clock that was set back.
-            self.saved = if self.saved > world.time { world.time - RETRY.as_secs_f64() } else { self.saved };
-            batch = Batch { events, ..self.news(world) };
+            self.saved = if self.saved > host_state.time { host_state.time - RETRY.as_secs_f64() } else { self.saved };
+            batch = Batch { events, ..self.news(host_state) };
         });
         batch.events.splice(..0, self.unwritten.drain(..).take(MAX_UNWRITTEN));
         let written = self.writer.iter_mut().try_for_each(|writer| writer.write(&batch));
@@ -117,22 +117,22 @@ impl Recorder {
         (time - self.restated).abs() >= RESTATED_SECONDS
     }
 
-    fn news(&self, world: &World) -> Batch {
+    fn news(&self, host_state: &HostState) -> Batch {
         let new = |(subject, timeline): (&Subject, &Timeline)| {
             let mut points = timeline.0[timeline.0.partition_point(|point| point.time <= self.saved)..].to_vec();
-            if self.is_due_for_restating(world.time)
-                && subject.process.is_none_or(|id| world.processes.contains_key(&id))
+            if self.is_due_for_restating(host_state.time)
+                && subject.process.is_none_or(|id| host_state.processes.contains_key(&id))
             {
-                points.extend(timeline.0.last().map(|last| Point { time: world.time.max(last.time), ..*last }));
+                points.extend(timeline.0.last().map(|last| Point { time: host_state.time.max(last.time), ..*last }));
             }
             (!points.is_empty()).then_some((*subject, points))
         };
-        let points: Vec<_> = world.timelines.iter().filter_map(new).collect();
+        let points: Vec<_> = host_state.timelines.iter().filter_map(new).collect();
         let has_news = |id| points.iter().any(|(subject, _)| subject.process == Some(id));
-        let gone = world.exited.iter().filter(|process| has_news(process.id)).cloned().collect();
+        let gone = host_state.exited.iter().filter(|process| has_news(process.id)).cloned().collect();
         Batch {
-            time: world.time,
-            processes: world.processes.values().cloned().collect(),
+            time: host_state.time,
+            processes: host_state.processes.values().cloned().collect(),
             gone,
             points,
             events: Vec::new(),

@@ -11,11 +11,7 @@ use vramscope_model::{
     timeline::{Point, Subject},
 };
 
-use super::{
-    History, damaged, log, milliseconds,
-    points::{self, TIERS},
-    seconds,
-};
+use super::{History, damaged, log, milliseconds, points, points::TIERS, seconds};
 
 /// A process's row is rewritten this often, and whenever its idleness changes.
 const REWRITE_SECONDS: f64 = 60.0;

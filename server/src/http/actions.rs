@@ -24,20 +24,20 @@ use super::{
     error::{Failure, Reply, parse},
     reading::Id,
 };
-use crate::deeds::{Asker, Unfinished};
+use crate::runner::{Requester, Unfinished};
 
 /// An action that runs for longer than this answers 202 as well.
-const PATIENCE: Duration = Duration::from_secs(20);
+const ACTION_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub type Caller = ConnectInfo<SocketAddr>;
 
-pub fn asker(way: &str, caller: Caller) -> Asker {
-    Asker::new(&format!("{way} from {}", caller.ip()))
+pub fn requester(way: &str, caller: Caller) -> Requester {
+    Requester::new(&format!("{way} from {}", caller.ip()))
 }
 
 impl App {
     pub(super) fn check_writable(&self) -> Result<()> {
-        match (&self.hub.replay, self.hub.live().world.hello.read_only) {
+        match (&self.hub.replay, self.hub.live().host_state.hello.read_only) {
             (Some(_), _) => {
                 Err(Problem::forbidden("This is a recording. Run `vramscope serve` to act on live processes."))
             }
@@ -74,9 +74,9 @@ pub async fn start(
     let request: ActionRequest = parse(body)?;
     let target = app.hub.live().target(id?.parse()?)?;
     let work = move |app: &App| {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + ACTION_TIMEOUT;
         let go_on = |action: &Action| action.waiting_for.is_none() && Instant::now() < deadline;
-        app.deeds.perform(&target, request, &asker("the page or the API", caller), go_on, Unfinished::Stays)
+        app.runner.perform(&target, request, &requester("the page or the API", caller), go_on, Unfinished::Stays)
     };
     let action = app.0.blocking(work).await?;
     tracing::info!(
@@ -94,7 +94,7 @@ pub async fn follow(app: State, right: Extension<Right>, id: Id) -> Reply<Json<A
     right.require_full("see an action's report, which has variables' names in it")?;
     let id = id?.0;
     app.0
-        .blocking(move |app| app.deeds.reports.find(&id).map_or_else(|| app.target_of(&id)?.action(&id), Ok))
+        .blocking(move |app| app.runner.reports.find(&id).map_or_else(|| app.target_of(&id)?.action(&id), Ok))
         .await
         .map(Json)
 }
@@ -105,7 +105,7 @@ pub async fn cancel(app: State, id: Id) -> Reply<Json<Action>> {
     app.check_writable()?;
     let id = id?.0;
     app.0
-        .blocking(move |app| app.target_of(&id)?.cancel(&id).inspect(|_| _ = app.deeds.history.log_cancelled(&id)))
+        .blocking(move |app| app.target_of(&id)?.cancel(&id).inspect(|_| _ = app.runner.history.log_cancelled(&id)))
         .await
         .map(Json)
 }

@@ -8,7 +8,7 @@ use vramscope_model::{
 
 use super::{
     App, State,
-    actions::{Caller, asker},
+    actions::{Caller, requester},
     error::{Failure, Reply, parse},
 };
 use crate::cleanup::Cleaner;
@@ -29,8 +29,9 @@ pub async fn cleanup(app: State, caller: Caller, body: Result<Bytes, BytesReject
     let work = move |app: &App| {
         let _alone =
             app.cleaning.try_lock().map_err(|_| Problem::busy("A cleanup is running. Try again when it ends."))?;
-        let witness = |id, _| Some(app.hub.live().world.processes.get(&id)?.idle_since);
-        Cleaner::new(request, &app.deeds, asker("a cleanup through the API", caller), &witness).run(|_| Ok(()))
+        let server_idleness = |id, _| Some(app.hub.live().host_state.processes.get(&id)?.idle_since);
+        Cleaner::new(request, &app.runner, requester("a cleanup through the API", caller), &server_idleness)
+            .run(|_| Ok(()))
     };
     app.0.blocking(work).await.map(Json)
 }

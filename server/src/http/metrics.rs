@@ -5,7 +5,7 @@ use std::{cmp::Reverse, collections::BTreeMap};
 use axum::{http::header, response::IntoResponse};
 use prometheus::{GaugeVec, Opts, Registry, TEXT_FORMAT, TextEncoder};
 use vramscope_model::{
-    event::Happening,
+    event::EventKind,
     finding::FindingKind,
     host::{Device, Process},
     ledger::Row,
@@ -51,7 +51,7 @@ fn programs<'a>(device: &Device, all: impl Iterator<Item = &'a Process>) -> BTre
 }
 
 fn gather(live: &Live) -> prometheus::Result<Registry> {
-    let (registry, world) = (Registry::new(), &live.world);
+    let (registry, host_state) = (Registry::new(), &live.host_state);
     let gauge = |name: &str, help: &str, labels: &[&str]| {
         let gauge = GaugeVec::new(Opts::new(format!("vramscope_{name}"), help), labels)?;
         registry.register(Box::new(gauge.clone())).map(|()| gauge)
@@ -77,18 +77,18 @@ fn gather(live: &Live) -> prometheus::Result<Registry> {
         .with_label_values::<&str>(&[])
         .set(live.history_fault.is_some().into());
 
-    for device in &world.devices {
+    for device in &host_state.devices {
         let gpu = &*device.device.to_string();
         info.with_label_values(&[gpu, &device.uuid, &device.name]).set(1.0);
         let figures = [device.total_bytes, device.used_bytes, device.free_bytes, device.unattributed_bytes];
         for (whole, bytes) in wholes.iter().zip(figures) {
             bytes.into_iter().for_each(|bytes| whole.with_label_values(&[gpu]).set(bytes as f64));
         }
-        let is_failure = |what: &Happening| matches!(what, Happening::Finding { finding } if finding.kind == FindingKind::Oom && finding.uuid.as_ref() == Some(&device.uuid));
-        let last = world.events.iter().rev().find(|event| is_failure(&event.what));
+        let is_failure = |what: &EventKind| matches!(what, EventKind::Finding { finding } if finding.kind == FindingKind::Oom && finding.uuid.as_ref() == Some(&device.uuid));
+        let last = host_state.events.iter().rev().find(|event| is_failure(&event.what));
         last.into_iter().for_each(|event| failed.with_label_values(&[gpu]).set(event.time));
 
-        for ([user, name], processes) in programs(device, world.processes.values()) {
+        for ([user, name], processes) in programs(device, host_state.processes.values()) {
             let labels = [gpu, &user, &name];
             for ledger in processes.iter().flat_map(|process| &process.memory).filter(|l| l.uuid == device.uuid) {
                 let unknown = ledger.in_use_bytes.is_none().then_some(("unknown", ledger.total_bytes));
@@ -98,8 +98,9 @@ fn gather(live: &Live) -> prometheus::Result<Registry> {
                         .for_each(|bytes| rows.with_label_values(&[gpu, &user, &name, row]).add(bytes as f64));
                 }
             }
-            let seconds =
-                processes.iter().map(|process| process.idle_since.map_or(0.0, |since| (world.time - since).max(0.0)));
+            let seconds = processes
+                .iter()
+                .map(|process| process.idle_since.map_or(0.0, |since| (host_state.time - since).max(0.0)));
             idle.with_label_values(&labels).set(seconds.fold(f64::INFINITY, f64::min));
             let stored = processes.iter().flat_map(|process| &process.parked).flat_map(|parked| &parked.memory);
             stored

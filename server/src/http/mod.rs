@@ -17,7 +17,7 @@ use std::sync::{Arc, Mutex};
 use access::Access;
 use axum::{Json, Router, extract::DefaultBodyLimit, middleware, routing::get};
 use error::{Failure, Reply};
-use snapshots::Shelf;
+use snapshots::SnapshotStore;
 use tokio::sync::Semaphore;
 use tower_http::compression::{CompressionLayer, CompressionLevel};
 use utoipa::{
@@ -31,7 +31,7 @@ use vramscope_model::{
     wire::MAX_REQUEST_BYTES,
 };
 
-use crate::{deeds::Deeds, history::History, hub::Hub};
+use crate::{history::History, hub::Hub, runner::ActionRunner};
 
 /// Requests that may wait on probes at once. Each takes a thread.
 const MAX_PENDING: usize = 32;
@@ -40,8 +40,8 @@ const MAX_VIEWERS: usize = 512;
 pub struct App {
     hub: Arc<Hub>,
     access: Access,
-    deeds: Deeds,
-    shelf: Shelf,
+    runner: ActionRunner,
+    snapshots: SnapshotStore,
     /// Held by the one cleanup that may run.
     cleaning: Mutex<()>,
     pending: Arc<Semaphore>,
@@ -72,10 +72,17 @@ impl App {
 )]
 struct Document;
 
-pub fn router(hub: Arc<Hub>, history: History, shelf: Shelf, access: Access) -> Router {
+pub fn router(hub: Arc<Hub>, history: History, snapshots: SnapshotStore, access: Access) -> Router {
     let (pending, viewers) = (Arc::new(Semaphore::new(MAX_PENDING)), Arc::new(Semaphore::new(MAX_VIEWERS)));
-    let app =
-        Arc::new(App { hub, access, shelf, deeds: Deeds::new(history), cleaning: Mutex::default(), pending, viewers });
+    let app = Arc::new(App {
+        hub,
+        access,
+        snapshots,
+        runner: ActionRunner::new(history),
+        cleaning: Mutex::default(),
+        pending,
+        viewers,
+    });
     let api = OpenApiRouter::new()
         .routes(routes!(reading::devices))
         .routes(routes!(reading::processes))

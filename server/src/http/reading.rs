@@ -41,14 +41,14 @@ fn unrecorded(what: &str) -> Problem {
 /// List the GPUs.
 #[utoipa::path(get, path = "/devices", responses((status = OK, body = Devices), Failure))]
 pub async fn devices(app: State) -> Json<Devices> {
-    let world = &app.hub.live().world;
-    Json(Devices { devices: world.devices.clone(), notice: world.hello.notice.clone() })
+    let host_state = &app.hub.live().host_state;
+    Json(Devices { devices: host_state.devices.clone(), notice: host_state.hello.notice.clone() })
 }
 
 /// List the processes that hold GPU memory or have a probe.
 #[utoipa::path(get, path = "/processes", responses((status = OK, body = Processes), Failure))]
 pub async fn processes(app: State) -> Json<Processes> {
-    Json(Processes { processes: app.hub.live().world.state().processes })
+    Json(Processes { processes: app.hub.live().host_state.state().processes })
 }
 
 /// Show one process.
@@ -59,7 +59,7 @@ pub async fn process(app: State, id: Id) -> Reply<Json<Process>> {
 
 /// Search a process for what holds its memory.
 ///
-/// The search holds the process's interpreter while it runs, so do not poll this.
+/// The search holds the process's GIL while it runs, so do not poll this.
 #[utoipa::path(get, path = "/processes/{id}/holders", params(("id" = String, Path), Chosen), responses((status = OK, body = Holders), Failure))]
 pub async fn holders(
     app: State,
@@ -70,7 +70,7 @@ pub async fn holders(
     right.require_full("see holders, which have variables' names in them")?;
     let (id, device) = (id?.parse()?, chosen?.0.device);
     if app.hub.replay.is_some() {
-        return Ok(Json(app.hub.live().world.holders.get(&id).cloned().ok_or_else(|| unrecorded("holders"))?));
+        return Ok(Json(app.hub.live().host_state.holders.get(&id).cloned().ok_or_else(|| unrecorded("holders"))?));
     }
     let target = app.hub.live().target(id)?;
     app.0.blocking(move |_| target.holders(device)).await.map(Json)
@@ -81,7 +81,7 @@ pub async fn holders(
 pub async fn map(app: State, id: Id) -> Reply<Json<Map>> {
     let id = id?.parse()?;
     if app.hub.replay.is_some() {
-        return Ok(Json(app.hub.live().world.maps.get(&id).cloned().ok_or_else(|| unrecorded("map"))?));
+        return Ok(Json(app.hub.live().host_state.maps.get(&id).cloned().ok_or_else(|| unrecorded("map"))?));
     }
     let target = app.hub.live().target(id)?;
     app.0.blocking(move |_| target.map()).await.map(Json)

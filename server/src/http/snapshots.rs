@@ -39,7 +39,10 @@ use super::{
     error::{Failure, Reply},
     reading::Id,
 };
-use crate::files::{self, Analysed, Contents};
+use crate::{
+    files,
+    files::{Analysed, Contents},
+};
 
 /// Each takes about as much RAM as its file has bytes. The oldest is closed.
 const MAX_OPEN: usize = 4;
@@ -49,9 +52,9 @@ const STALL: Duration = Duration::from_secs(30);
 static READING: Semaphore = Semaphore::const_new(2);
 
 #[derive(Default)]
-pub struct Shelf(Mutex<VecDeque<(u32, Arc<Analysed>)>>);
+pub struct SnapshotStore(Mutex<VecDeque<(u32, Arc<Analysed>)>>);
 
-impl Shelf {
+impl SnapshotStore {
     fn open(&self) -> MutexGuard<'_, VecDeque<(u32, Arc<Analysed>)>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -86,7 +89,7 @@ type Number = std::result::Result<Path<u32>, PathRejection>;
 pub async fn list(app: State, right: Extension<Right>) -> Reply<Json<OpenSnapshots>> {
     right.require_full("see snapshots")?;
     let listed = |(id, one): &(u32, Arc<Analysed>)| OpenSnapshot { id: *id, report: one.report.clone() };
-    Ok(Json(OpenSnapshots { snapshots: app.shelf.open().iter().map(listed).collect() }))
+    Ok(Json(OpenSnapshots { snapshots: app.snapshots.open().iter().map(listed).collect() }))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -118,7 +121,7 @@ pub async fn upload(app: State, named: Asked<Named>, body: Body) -> Reply<Json<O
         let mut rest = source.into_inner();
         tokio::spawn(async move { tokio::io::copy(&mut rest, &mut tokio::io::sink()).await });
         match contents.map_err(|error| Problem::invalid(format!("{name} {error:#}")))? {
-            Contents::Snapshot(snapshot) => Ok(app.shelf.add(snapshot)),
+            Contents::Snapshot(snapshot) => Ok(app.snapshots.add(snapshot)),
             Contents::Recording(_) => {
                 Err(Problem::invalid(format!("{name} is a recording. Show it with `vramscope open`.")))
             }
@@ -153,7 +156,7 @@ pub async fn timeline(
         let until = until.unwrap_or(trace.figures(trace.event_count()).time);
         Timeline(trace.timeline(since.unwrap_or(0.0), until, columns.unwrap_or(1000).clamp(1, MAX_COLUMNS)))
     };
-    app.0.blocking(move |app| app.shelf.with_trace(id, device, read)).await.map(Json)
+    app.0.blocking(move |app| app.snapshots.with_trace(id, device, read)).await.map(Json)
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -172,7 +175,7 @@ pub async fn moment(app: State, right: Extension<Right>, id: Number, when: Asked
     right.require_full("see snapshots")?;
     let (id, When { device, event, time }) = (id?.0, when?.0);
     let read = move |trace: &Trace| trace.moment(event.or(time.map(|time| trace.event_at(time))).unwrap_or(u32::MAX));
-    app.0.blocking(move |app| app.shelf.with_trace(id, device, read)).await.map(Json)
+    app.0.blocking(move |app| app.snapshots.with_trace(id, device, read)).await.map(Json)
 }
 
 /// Save a PyTorch process as a snapshot, which PyTorch's own tools read. It pauses the process.

@@ -80,7 +80,7 @@ async fn feed(mut socket: WebSocket, hub: &Hub, right: Right) -> Option<()> {
         while socket.recv().await?.is_ok() {}
         return None;
     }
-    let mut hello = hub.live().world.hello.clone();
+    let mut hello = hub.live().host_state.hello.clone();
     hello.read_only |= right == Right::Look;
     send(&mut socket, Record::Hello(hello).to_json()).await?;
     loop {

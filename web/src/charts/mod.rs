@@ -10,6 +10,7 @@ mod trace;
 use leptos::{ev, html, prelude::*};
 pub use map::FragmentationMap;
 use plotters::style::RGBColor;
+pub use pools::Key;
 pub use timeline::{FITTED_SECONDS, TimeControls, TimelineChart};
 pub use trace::TraceChart;
 use vramscope_model::ledger::Row;

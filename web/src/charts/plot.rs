@@ -112,8 +112,9 @@ pub fn Plot(
         (1..=top / step).map(|count| label(count * step)).collect_view()
     };
     let time_labels = move || {
-        let (frame, room) = (frame.read(), (width.get() / 100.0).max(1.5));
-        let inner = ticks(&frame, room).into_iter().filter(|(time, _)| frame.share(*time) < 1.0 - 0.15 / room);
+        let (frame, label_count) = (frame.read(), (width.get() / 100.0).max(1.5));
+        let inner =
+            ticks(&frame, label_count).into_iter().filter(|(time, _)| frame.share(*time) < 1.0 - 0.15 / label_count);
         inner.map(|(time, text)| view! { <span style:left=percent(frame.share(time))>{text}</span> }).collect_view()
     };
     let tooltip = move || {

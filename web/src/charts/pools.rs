@@ -152,15 +152,15 @@ impl Group {
 
 impl MapRow {
     fn paint(&self, strip: &mut [[u8; 4]], across: Window, lit: Option<&HashSet<u64>>) {
-        let room = strip.len();
+        let width = strip.len();
         let edge =
-            |at: u64| (across.to_shown((at - self.address) as f64 / self.size_bytes as f64) * room as f64).round();
+            |at: u64| (across.to_shown((at - self.address) as f64 / self.size_bytes as f64) * width as f64).round();
         strip.fill([0; 4]);
         let mut claimed = 0;
         let first = self.spans.partition_point(|(address, bytes, _)| edge(address + bytes) < 0.0);
-        for (address, bytes, kind) in self.spans[first..].iter().take_while(|span| edge(span.0) <= room as f64) {
-            let (left, right) = ((edge(*address) as usize).min(room - 1), (edge(address + bytes) as usize).min(room));
-            let gap = usize::from(right >= left + 4 && right < room);
+        for (address, bytes, kind) in self.spans[first..].iter().take_while(|span| edge(span.0) <= width as f64) {
+            let (left, right) = ((edge(*address) as usize).min(width - 1), (edge(address + bytes) as usize).min(width));
+            let gap = usize::from(right >= left + 4 && right < width);
             // A small block that pins a large segment is the very thing to see, so it gets a pixel, and keeps it.
             let (left, right) = (left.max(claimed), (right - gap).max(left + usize::from(*kind == Row::InUse)));
             if left < right {

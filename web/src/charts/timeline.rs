@@ -5,7 +5,7 @@ use std::mem::discriminant;
 use leptos::prelude::*;
 use vramscope_model::{
     Time,
-    event::{Event, Happening},
+    event::{Event, EventKind},
     timeline::{Subject, thin},
 };
 
@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     sidebar::Sidebar,
-    store::{Link, store},
+    store::{Connection, store},
 };
 
 /// With no zoom chosen, a live chart shows what there is, within these many seconds.
@@ -31,11 +31,11 @@ const LABEL_PIXELS: f64 = 90.0;
 pub fn TimelineChart(subject: Subject, label: &'static str) -> impl IntoView {
     let (store, width) = (store(), RwSignal::new(1000.0));
     let frame = Memo::new(move |_| {
-        let (world, route, now) = (store.world.read(), store.route.read(), store.now.get());
-        let timeline = world.timelines.get(&subject);
+        let (host_state, route, now) = (store.host_state.read(), store.route.read(), store.now.get());
+        let timeline = host_state.timelines.get(&subject);
         let (first, last) = store.player.range.get();
-        let (fitted, last) = match store.link.get() {
-            Link::Replay => ((last - first).max(1.0), last),
+        let (fitted, last) = match store.connection.get() {
+            Connection::Replay => ((last - first).max(1.0), last),
             _ => (
                 timeline.and_then(|t| t.0.first()).map_or(0.0, |p| now - p.time).clamp(DEFAULT_SPAN.0, DEFAULT_SPAN.1),
                 now,
@@ -46,13 +46,13 @@ pub fn TimelineChart(subject: Subject, label: &'static str) -> impl IntoView {
         let points = timeline.map_or(Vec::new(), |t| thin(t.between(end - span, end), span / width.get()));
         // Otherwise the few mebibytes of an empty GPU would fill its chart.
         let whole =
-            world.devices.iter().find(|device| subject == Subject { process: None, device: Some(device.device) });
+            host_state.devices.iter().find(|device| subject == Subject { process: None, device: Some(device.device) });
         let least = whole.and_then(|device| device.total_bytes).unwrap_or(0) / 8;
         Frame::new((end - span, end), now, points, least)
     });
 
     let on_gesture = move |gesture| {
-        let (frame, is_replay) = (frame.get_untracked(), store.link.get_untracked() == Link::Replay);
+        let (frame, is_replay) = (frame.get_untracked(), store.connection.get_untracked() == Connection::Replay);
         let latest = if is_replay { store.player.range.get_untracked().1 } else { store.now.get_untracked() };
         match (gesture, frame.after(gesture, ZOOM_LIMITS)) {
             (Gesture::Click((x, _)), _) if is_replay => store.player.pause_at(store, frame.time(x)),
@@ -65,16 +65,22 @@ pub fn TimelineChart(subject: Subject, label: &'static str) -> impl IntoView {
     };
 
     let events = Memo::new(move |_| {
-        let (world, frame) = (store.world.read(), frame.read());
+        let (host_state, frame) = (store.host_state.read(), frame.read());
         let shown = |event: &&Event| {
             Some(event.process) == subject.process && event.time >= frame.start && began(event) <= frame.end
         };
-        world.events.iter().rev().filter(shown).take(MAX_MARKS).cloned().collect::<Vec<_>>()
+        host_state.events.iter().rev().filter(shown).take(MAX_MARKS).cloned().collect::<Vec<_>>()
     });
     let uuid = Memo::new(move |_| {
-        store.world.read().devices.iter().find(|one| Some(one.device) == subject.device).map(|one| one.uuid.clone())
+        store
+            .host_state
+            .read()
+            .devices
+            .iter()
+            .find(|one| Some(one.device) == subject.device)
+            .map(|one| one.uuid.clone())
     });
-    let caption = move |what: &Happening| match uuid.read().as_ref().and_then(|uuid| what.cell_memory(uuid)) {
+    let caption = move |what: &EventKind| match uuid.read().as_ref().and_then(|uuid| what.cell_memory(uuid)) {
         Some(memory) => format!("{}: {}, peak {}", what.label(), memory.change(), memory.peak()),
         None => what.label(),
     };
@@ -91,8 +97,8 @@ pub fn TimelineChart(subject: Subject, label: &'static str) -> impl IntoView {
         };
         view! { <For each=move || events.get() key=|event| (event.time.to_bits(), event.what.label()) children=mark /> }
     };
-    let ticks = |frame: &Frame, room| {
-        let (step, ticks) = axis::time_ticks(frame.start, frame.end, room, axis::zone_offset());
+    let ticks = |frame: &Frame, label_count| {
+        let (step, ticks) = axis::time_ticks(frame.start, frame.end, label_count, axis::zone_offset());
         ticks.into_iter().map(|time| (time, axis::clock(time, step))).collect()
     };
     let describe = move |frame: &Frame, time: Time| {
@@ -105,7 +111,7 @@ pub fn TimelineChart(subject: Subject, label: &'static str) -> impl IntoView {
 }
 
 fn began(event: &Event) -> Time {
-    if let Happening::Cell { start, .. } = event.what { start } else { event.time }
+    if let EventKind::Cell { start, .. } = event.what { start } else { event.time }
 }
 
 fn mark<F: Fn() -> bool + Send + Sync + 'static>(
@@ -117,10 +123,10 @@ fn mark<F: Fn() -> bool + Send + Sync + 'static>(
     let (start, end, sidebar) = (began(&event), event.time, use_context::<Sidebar>());
     let (left, right) = (move || frame.read().share(start), move || frame.read().share(end));
     let (class, text) = match &event.what {
-        Happening::Cell { .. } => ("cell", event.what.label()),
-        Happening::Action { action, .. } => ("action", action.label().into()),
-        Happening::Finding { finding } => ("alarm", finding.title().into()),
-        Happening::Error { .. } => ("error", caption.clone()),
+        EventKind::Cell { .. } => ("cell", event.what.label()),
+        EventKind::Action { action, .. } => ("action", action.label().into()),
+        EventKind::Finding { finding } => ("alarm", finding.title().into()),
+        EventKind::Error { .. } => ("error", caption.clone()),
         _ => ("other", caption.clone()),
     };
     let figures = caption.strip_prefix(&text).filter(|_| class == "cell").map(String::from);
@@ -148,6 +154,7 @@ pub fn TimeControls() -> impl IntoView {
     };
     let spans = [("Fit", None), ("1 min", Some(60.0)), ("10 min", Some(600.0)), ("1 h", Some(3600.0))];
     let longer = [("1 d", Some(86400.0)), ("30 d", Some(30.0 * 86400.0))];
-    let longer = move || (store.link.get() != Link::Replay && !store.is_sidebar).then(|| longer.map(button));
+    let longer =
+        move || (store.connection.get() != Connection::Replay && !store.is_sidebar).then(|| longer.map(button));
     view! { <div class="choices" role="group" aria-label="Time span">{spans.map(button)}{longer}</div> }
 }

@@ -12,12 +12,12 @@ use vramscope_model::{
 };
 
 use super::{
-    bits::{prose, warning},
+    common::{prose, warning},
     subject::Subject,
 };
 use crate::{
     api,
-    store::{Link, Store},
+    store::{Connection, Store},
 };
 
 const POLL: Duration = Duration::from_millis(250);
@@ -39,14 +39,15 @@ impl Actions {
     }
 
     pub fn is_blocked(self) -> bool {
-        let link = self.store.link.get();
-        link == Link::Disconnected || (link == Link::Live && self.store.world.read().hello.read_only)
+        let connection = self.store.connection.get();
+        connection == Connection::Disconnected
+            || (connection == Connection::Live && self.store.host_state.read().hello.read_only)
     }
 
     pub fn press(self, action: ActionKind, holders: Vec<String>) {
         let device = action.is_done_by_probe().then(|| self.subject.device_ref());
         let request = ActionRequest { action, dry_run: action.asks(), device, holders, plan: None };
-        if self.store.link.get_untracked() == Link::Replay {
+        if self.store.connection.get_untracked() == Connection::Replay {
             let refusal = Problem::forbidden("This is a recording. On a live process, the button frees what it says.");
             return self.outcome.set(Some((action, Some(Err(refusal)))));
         }

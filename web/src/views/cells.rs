@@ -3,10 +3,10 @@
 use leptos::prelude::*;
 use vramscope_model::{
     cell::{CellMemory, ranked},
-    event::Happening,
+    event::EventKind,
 };
 
-use super::{bits::show_more, subject::Subject};
+use super::{common::show_more, subject::Subject};
 use crate::{sidebar::Sidebar, store::store};
 
 /// Cells that are listed at first, and added by each "Show more".
@@ -17,17 +17,18 @@ pub fn Cells(subject: Subject) -> impl IntoView {
     let (store, sidebar, limit) = (store(), use_context::<Sidebar>(), RwSignal::new(PAGE));
     let id = subject.process.read_untracked().id;
     let cells = Memo::new(move |_| {
-        let (world, ledger) = (store.world.read(), subject.ledger.read());
-        let own = world.events.iter().filter(|event| event.process == id).map(|event| &event.what);
+        let (host_state, ledger) = (store.host_state.read(), subject.ledger.read());
+        let own = host_state.events.iter().filter(|event| event.process == id).map(|event| &event.what);
         let all = ledger.as_ref().map_or(Vec::new(), |ledger| ranked(own, &ledger.uuid));
         let shown: Vec<_> =
             all.iter().take(limit.get()).map(|(cell, memory)| ((*cell).clone(), (*memory).clone())).collect();
         (all.len() - shown.len(), shown)
     });
-    let go = move |cell: &Happening| match (sidebar, cell) {
+    let go = move |cell: &EventKind| match (sidebar, cell) {
         (Some(sidebar), _) => sidebar.show_cell(cell),
-        (None, Happening::Cell { start, .. }) => {
-            let end = store.world.read().events.iter().find(|event| event.what == *cell).map_or(*start, |e| e.time);
+        (None, EventKind::Cell { start, .. }) => {
+            let end =
+                store.host_state.read().events.iter().find(|event| event.what == *cell).map_or(*start, |e| e.time);
             let margin = ((end - start) / 4.0).max(1.0);
             store
                 .route
@@ -35,7 +36,7 @@ pub fn Cells(subject: Subject) -> impl IntoView {
         }
         _ => {}
     };
-    let line = move |(cell, memory): (Happening, CellMemory)| {
+    let line = move |(cell, memory): (EventKind, CellMemory)| {
         let (label, source) = (cell.label(), sidebar.and_then(|sidebar| sidebar.first_line(&cell)));
         let why = if memory.peak_is_sampled { "Sampled: the true peak may have been higher" } else { "Exact" };
         view! {

@@ -7,9 +7,10 @@ use vramscope_model::{host::ProcessId, problem::Result, report::OpenSnapshot};
 use wasm_bindgen::prelude::*;
 use web_sys::{Blob, File, FileList, HtmlAnchorElement, ProgressEvent, Url, XmlHttpRequest};
 
-use super::bits::{prose, warning};
+use super::common::{prose, warning};
 use crate::{
-    api::{self, lost},
+    api,
+    api::lost,
     route::Route,
     store::{Store, store},
 };

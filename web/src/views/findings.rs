@@ -5,7 +5,7 @@ use std::time::Duration;
 use gloo_timers::future::sleep;
 use leptos::{prelude::*, task::spawn_local_scoped_with_cancellation as spawn};
 use vramscope_model::{
-    event::Happening,
+    event::EventKind,
     finding::{Finding, FindingKind},
     ledger::Row,
     oom::message,
@@ -13,10 +13,10 @@ use vramscope_model::{
 };
 
 use super::{
-    bits::{prose, warning},
+    common::{prose, warning},
     subject::Subject,
 };
-use crate::store::{Link, store};
+use crate::store::{Connection, store};
 
 /// Between the two searches that tell which holder grows.
 const GROWTH_TIME: Duration = Duration::from_secs(5);
@@ -42,18 +42,19 @@ pub fn Findings(subject: Subject) -> impl IntoView {
     let dismissed = RwSignal::new(None);
     // The last error, until something is done about it.
     let failure = Memo::new(move |_| {
-        let world = store.world.read();
-        let own = world.events.iter().rev().filter(|event| event.process == id).map(|event| &event.what);
-        let mut unanswered = own.take_while(|what| !matches!(what, Happening::Action { .. }));
+        let host_state = store.host_state.read();
+        let own = host_state.events.iter().rev().filter(|event| event.process == id).map(|event| &event.what);
+        let mut unanswered = own.take_while(|what| !matches!(what, EventKind::Action { .. }));
         let last = unanswered.find_map(|what| match what {
-            Happening::Finding { finding } if finding.kind == FindingKind::Oom => Some((**finding).clone()),
+            EventKind::Finding { finding } if finding.kind == FindingKind::Oom => Some((**finding).clone()),
             _ => None,
         });
         last.filter(|finding| finding.time != dismissed.get())
     });
     let failure_card = move || {
         let finding = failure.get()?;
-        let (time, file) = (finding.time, finding.evidence.clone().filter(|_| store.link.get() == Link::Live));
+        let (time, file) =
+            (finding.time, finding.evidence.clone().filter(|_| store.connection.get() == Connection::Live));
         let age = move || time.map(|time| format!("{} ago. ", duration(store.now.get() - time)));
         Some(view! {
             <FindingCard finding>
@@ -70,15 +71,15 @@ pub fn Findings(subject: Subject) -> impl IntoView {
                 subject.process.read().findings.iter().find(|one| (one.kind, one.device, one.row) == key).cloned();
             found.or(last.cloned()).unwrap_or_default()
         });
-        let can_search = move || row == Some(Row::InUse) && store.link.get() == Link::Live;
-        view! { <FindingCard finding><Show when=can_search><Culprit subject /></Show></FindingCard> }
+        let can_search = move || row == Some(Row::InUse) && store.connection.get() == Connection::Live;
+        view! { <FindingCard finding><Show when=can_search><GrowingHolder subject /></Show></FindingCard> }
     };
     view! { {failure_card}<For each=keys key=|key| (key.0 as u8, key.1, key.2.map(|row| row as u8)) children=card /> }
 }
 
 /// Names the holder that grows, on request.
 #[component]
-fn Culprit(subject: Subject) -> impl IntoView {
+fn GrowingHolder(subject: Subject) -> impl IntoView {
     let store = store();
     let (is_busy, answer) = (RwSignal::new(false), RwSignal::new(String::new()));
     let compare = async move || {

@@ -10,9 +10,9 @@ use vramscope_model::{
 
 use super::{
     actions::Actions,
-    bits::{Empty, as_of, prose, show_more, warning},
+    common::{Empty, as_of, prose, show_more, warning},
 };
-use crate::store::{Link, store};
+use crate::store::{Connection, store};
 
 /// Holders that are listed at first, and added by each "Show more".
 const PAGE: usize = 8;
@@ -25,7 +25,7 @@ pub fn HolderTree(actions: Actions) -> impl IntoView {
     let shown = Memo::new(move |_| {
         let found = subject.holders.get().unwrap_or_default();
         let wanted = |(at, holder): &(usize, &Holder)| {
-            (*at < limit.get() && (limit.get() > PAGE || !holder.is_trifling()))
+            (*at < limit.get() && (limit.get() > PAGE || !holder.is_tiny()))
                 || selected.read().as_ref() == Some(&holder.id)
         };
         found.holders.iter().enumerate().filter(wanted).map(|(_, holder)| holder.id.clone()).collect::<Vec<_>>()
@@ -33,7 +33,7 @@ pub fn HolderTree(actions: Actions) -> impl IntoView {
     let hidden = move || {
         subject.holders.read().as_ref().map_or(0, |found| found.holders.len().saturating_sub(shown.read().len()))
     };
-    let is_live = move || store.link.get() == Link::Live;
+    let is_live = move || store.connection.get() == Connection::Live;
     let age = move || match (subject.is_searching.get(), subject.holders.get()) {
         (true, _) => "Searching…".into(),
         (_, found) => found.and_then(|found| as_of(found.time, store.now.get())).unwrap_or_default(),

@@ -8,7 +8,7 @@ use vramscope_model::{
 };
 
 use super::{
-    bits::{Empty, prose},
+    common::{Empty, prose},
     files::Choose,
     findings::Explain,
     past::Past,
@@ -27,9 +27,10 @@ const SHADES: usize = 4;
 pub fn HostView() -> impl IntoView {
     let store = store();
     document().set_title("vramscope");
-    let indexes = Memo::new(move |_| store.world.read().devices.iter().map(|device| device.device).collect::<Vec<_>>());
-    let notice = Memo::new(move |_| store.world.read().hello.notice.clone());
-    let is_empty = Memo::new(move |_| store.world.read().processes.is_empty());
+    let indexes =
+        Memo::new(move |_| store.host_state.read().devices.iter().map(|device| device.device).collect::<Vec<_>>());
+    let notice = Memo::new(move |_| store.host_state.read().hello.notice.clone());
+    let is_empty = Memo::new(move |_| store.host_state.read().processes.is_empty());
     let demo = || Route { source: Some(Source::Demo), ..Route::default() }.href();
     let nothing = || {
         let text = "A process appears here when it takes GPU memory, or has a probe: `%load_ext vramscope` in a notebook, \
@@ -57,11 +58,11 @@ pub fn HostView() -> impl IntoView {
 fn DeviceCard(index: u32) -> impl IntoView {
     let store = store();
     let device = Memo::new(move |_| {
-        store.world.read().devices.iter().find(|one| one.device == index).cloned().unwrap_or_default()
+        store.host_state.read().devices.iter().find(|one| one.device == index).cloned().unwrap_or_default()
     });
     let users = Memo::new(move |_| {
-        let world = store.world.read();
-        let on_it = world.processes.values().filter_map(|process| {
+        let host_state = store.host_state.read();
+        let on_it = host_state.processes.values().filter_map(|process| {
             Some((
                 process.id,
                 process.name.clone(),

@@ -10,11 +10,11 @@ use vramscope_model::{
 
 use super::{
     actions::Actions,
-    bits::{show_more, warning},
+    common::{show_more, warning},
 };
 use crate::{
     api,
-    store::{Link, store},
+    store::{Connection, store},
 };
 
 /// Lines that are listed at first, and added by each "Show more".
@@ -53,7 +53,8 @@ pub fn LineList(#[prop(into)] lines: Signal<Vec<Line>>) -> impl IntoView {
 #[component]
 pub fn Lines(actions: Actions) -> impl IntoView {
     let (store, subject, trouble) = (store(), actions.subject, RwSignal::new(None));
-    let stacks = Memo::new(move |_| subject.process.read().stacks.filter(|_| store.link.get() == Link::Live));
+    let stacks =
+        Memo::new(move |_| subject.process.read().stacks.filter(|_| store.connection.get() == Connection::Live));
     let lines = Memo::new(move |_| match by_line(subject.segments.read().iter()) {
         none if none.is_empty() => subject.holders.read().as_ref().map_or(none, |found| found.lines.clone()),
         lines => lines,

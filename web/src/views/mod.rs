@@ -1,8 +1,8 @@
 //! The page's frame, and one file for each view in it.
 
 mod actions;
-mod bits;
 mod cells;
+mod common;
 mod files;
 mod findings;
 mod holders;
@@ -15,14 +15,14 @@ mod snapshot;
 mod subject;
 mod table;
 
-use bits::{Empty, loading};
+use common::{Empty, loading};
 use leptos::{html, prelude::*};
 pub use panel::Panel;
 use vramscope_model::text::duration;
 
 use crate::{
     route::{Route, Source},
-    store::{Link, remember, remembered, store},
+    store::{Connection, remember, remembered, store},
 };
 
 const THEME_KEY: &str = "vramscope-theme";
@@ -39,33 +39,33 @@ pub fn Shell() -> impl IntoView {
         remember(THEME_KEY, next);
         theme.set(Some(next.into()));
     };
-    let status = move || match store.link.get() {
-        Link::Live if store.world.read().hello.read_only => ("live", "Live, read-only"),
-        Link::Live => ("live", "Live"),
-        Link::Replay if !store.world.read().hello.snapshots.is_empty() => ("recorded", "Snapshot"),
-        Link::Replay => ("recorded", "Recording"),
-        Link::Loading => ("", "Connecting"),
-        Link::Disconnected => ("lost", "Reconnecting"),
-        Link::Locked => ("lost", "Locked"),
+    let status = move || match store.connection.get() {
+        Connection::Live if store.host_state.read().hello.read_only => ("live", "Live, read-only"),
+        Connection::Live => ("live", "Live"),
+        Connection::Replay if !store.host_state.read().hello.snapshots.is_empty() => ("recorded", "Snapshot"),
+        Connection::Replay => ("recorded", "Recording"),
+        Connection::Loading => ("", "Connecting"),
+        Connection::Disconnected => ("lost", "Reconnecting"),
+        Connection::Locked => ("lost", "Locked"),
     };
     // The process, or none for the host. It is a memo so that a lost connection leaves the view as it was.
-    let page = Memo::new(move |_| match (store.link.get(), store.world.read().time > 0.0) {
-        (link @ (Link::Locked | Link::Loading), _) | (link, false) => Err(link),
+    let page = Memo::new(move |_| match (store.connection.get(), store.host_state.read().time > 0.0) {
+        (connection @ (Connection::Locked | Connection::Loading), _) | (connection, false) => Err(connection),
         _ => Ok(store.route.read().process),
     });
     let snapshot =
-        Memo::new(move |_| store.route.read().snapshot.or(store.world.read().hello.snapshots.first().copied()));
+        Memo::new(move |_| store.route.read().snapshot.or(store.host_state.read().hello.snapshots.first().copied()));
     let content = move || {
         match page.get() {
         Ok(_) if snapshot.get().is_some() => view! { <snapshot::SnapshotView id=snapshot.get().unwrap_or(0) /> }.into_any(),
         Ok(Some(id)) => view! { <process::ProcessView id /> }.into_any(),
         Ok(None) => view! { <host::HostView /> }.into_any(),
-        Err(Link::Locked) => view! { <SignIn /> }.into_any(),
-        Err(Link::Disconnected) => view! { <Empty title="The server does not answer" text="Start it with `vramscope serve`. This page will connect by itself." /> }.into_any(),
+        Err(Connection::Locked) => view! { <SignIn /> }.into_any(),
+        Err(Connection::Disconnected) => view! { <Empty title="The server does not answer" text="Start it with `vramscope serve`. This page will connect by itself." /> }.into_any(),
         Err(_) => loading(),
     }
     };
-    let host = Memo::new(move |_| store.world.read().hello.host.clone());
+    let host = Memo::new(move |_| store.host_state.read().hello.host.clone());
     view! {
         <div class="vramscope" style:color-scheme=move || theme.get().unwrap_or("light dark".into())>
             <header class="top">
@@ -74,10 +74,10 @@ pub fn Shell() -> impl IntoView {
                 <span class=move || format!("status {}", status().0) role="status">{move || status().1}</span>
                 <button class="theme" aria-label="Switch between light and dark" title="Light or dark" on:click=switch_theme />
             </header>
-            <main class:stale=move || store.link.get() == Link::Disconnected>
+            <main class:stale=move || store.connection.get() == Connection::Disconnected>
                 <files::DropZone />
-                <Show when=move || store.link.get() == Link::Replay && snapshot.get().is_none()><ReplayBar /></Show>
-                <Show when=move || store.link.get() == Link::Disconnected && page.get().is_ok()>
+                <Show when=move || store.connection.get() == Connection::Replay && snapshot.get().is_none()><ReplayBar /></Show>
+                <Show when=move || store.connection.get() == Connection::Disconnected && page.get().is_ok()>
                     <p class="notice warning">"The connection is lost, so these figures are old. The page reconnects by itself."</p>
                 </Show>
                 {content}
@@ -123,7 +123,7 @@ fn ReplayBar() -> impl IntoView {
     };
     view! {
         <section class="replay" aria-label="Recording">
-            <p><b>{move || store.world.read().hello.recording.clone()}</b>{why}</p>
+            <p><b>{move || store.host_state.read().hello.recording.clone()}</b>{why}</p>
             <button on:click=toggle>{move || if player.is_playing.get() { "Pause" } else { "Play" }}</button>
             <input type="range" aria-label="Moment" step="any" max=length prop:value=elapsed on:input=seek />
             <span>{move || format!("{} of {}", duration(elapsed()), duration(length()))}</span>

@@ -3,19 +3,19 @@
 use leptos::prelude::*;
 use vramscope_model::text::size;
 
-use super::{bits::Empty, process::ProcessView};
+use super::{common::Empty, process::ProcessView};
 use crate::{
     sidebar::Sidebar,
-    store::{Link, store},
+    store::{Connection, store},
 };
 
 #[component]
 pub fn Panel(sidebar: Sidebar) -> impl IntoView {
-    let (store, scene) = (store(), sidebar.scene);
-    let page = Memo::new(move |_| match (store.link.get(), &scene.read().active, sidebar.process.get()) {
+    let (store, lab_state) = (store(), sidebar.lab_state);
+    let page = Memo::new(move |_| match (store.connection.get(), &lab_state.read().active, sidebar.process.get()) {
         (_, _, Some(id)) => Ok(id),
-        (Link::Loading, ..) => Err(("Connecting", "")),
-        (Link::Disconnected | Link::Locked, ..) => {
+        (Connection::Loading, ..) => Err(("Connecting", "")),
+        (Connection::Disconnected | Connection::Locked, ..) => {
             Err(("vramscope does not answer", "It reconnects by itself. If it does not, Jupyter's log says why."))
         }
         (_, None, _) => Err(("No notebook is open", "Open one to see its GPU memory here.")),
@@ -28,15 +28,15 @@ pub fn Panel(sidebar: Sidebar) -> impl IntoView {
         )),
     });
     // Nothing is drawn while it is closed, so that no search pauses a kernel for nobody.
-    let is_visible = Memo::new(move |_| scene.read().is_visible);
+    let is_visible = Memo::new(move |_| lab_state.read().is_visible);
     let content = move || match page.get() {
         Ok(id) => view! { <ProcessView id /> }.into_any(),
         Err((title, text)) => view! { <Empty title text /> }.into_any(),
     };
-    let name = move || scene.read().active.as_ref().map_or("GPU memory".into(), |notebook| notebook.name.clone());
-    let is_stale = move || store.link.get() == Link::Disconnected && page.get().is_ok();
+    let name = move || lab_state.read().active.as_ref().map_or("GPU memory".into(), |notebook| notebook.name.clone());
+    let is_stale = move || store.connection.get() == Connection::Disconnected && page.get().is_ok();
     view! {
-        <div class="vramscope sidebar" style:color-scheme=move || if scene.read().is_dark { "dark" } else { "light" }>
+        <div class="vramscope sidebar" style:color-scheme=move || if lab_state.read().is_dark { "dark" } else { "light" }>
             <header class="top">
                 <h1 title=name>{name}</h1>
                 <a href=store.base.get_value() target="_blank" rel="noopener" title="Every GPU and process, in a new tab">"Dashboard ↗"</a>
@@ -56,11 +56,11 @@ pub fn Panel(sidebar: Sidebar) -> impl IntoView {
 fn Others(sidebar: Sidebar) -> impl IntoView {
     let store = store();
     let listed = Memo::new(move |_| {
-        let (world, scene) = (store.world.read(), sidebar.scene.read());
-        let active = scene.active.as_ref().and_then(|notebook| notebook.kernel.as_ref());
-        let others = scene.notebooks.iter().filter(|notebook| notebook.kernel.as_ref() != active);
+        let (host_state, lab_state) = (store.host_state.read(), sidebar.lab_state.read());
+        let active = lab_state.active.as_ref().and_then(|notebook| notebook.kernel.as_ref());
+        let others = lab_state.notebooks.iter().filter(|notebook| notebook.kernel.as_ref() != active);
         let mut listed: Vec<_> = others
-            .map(|notebook| (notebook.process(&world).map_or(0, |its| its.known_bytes()), notebook.clone()))
+            .map(|notebook| (notebook.process(&host_state).map_or(0, |its| its.known_bytes()), notebook.clone()))
             .collect();
         listed.sort_by(|a, b| (b.0, &a.1.name).cmp(&(a.0, &b.1.name)));
         listed

@@ -5,18 +5,18 @@ use std::time::Duration;
 use gloo_timers::future::sleep;
 use leptos::{prelude::*, task::spawn_local_scoped_with_cancellation as spawn};
 use vramscope_model::{
-    event::Happening,
+    event::EventKind,
     host::ProcessId,
     past::{Log, Logged, PastProcess, PastProcesses},
     text::{duration, size},
 };
 
-use super::bits::{prose, show_more};
+use super::common::{prose, show_more};
 use crate::{
     api,
     charts::axis::moment,
     route::Route,
-    store::{Link, change, store},
+    store::{Connection, change, store},
 };
 
 /// A little longer than the server takes to write history.
@@ -28,10 +28,10 @@ const PAGE: usize = 6;
 pub fn Past() -> impl IntoView {
     let (store, gone, log) = (store(), RwSignal::new(Vec::new()), RwSignal::new(Vec::new()));
     let news = Memo::new(move |_| {
-        let world = store.world.read();
-        let last = world.events.iter().rev().find(|event| matches!(event.what, Happening::Action { .. }));
-        (store.link.get() == Link::Live)
-            .then(|| (world.exited.back().map(|process| process.id), last.map(|event| event.time)))
+        let host_state = store.host_state.read();
+        let last = host_state.events.iter().rev().find(|event| matches!(event.what, EventKind::Action { .. }));
+        (store.connection.get() == Connection::Live)
+            .then(|| (host_state.exited.back().map(|process| process.id), last.map(|event| event.time)))
     });
     let fetch = async move || {
         let processes = api::get::<PastProcesses>(store, "history/processes").await.unwrap_or_default().processes;
@@ -104,10 +104,10 @@ fn Latest<T: Clone + Send + Sync + 'static>(
 pub fn Announcement(id: ProcessId) -> impl IntoView {
     let store = store();
     let last = Memo::new(move |_| {
-        let world = store.world.read();
-        let own = world.events.iter().rev().filter(|event| event.process == id);
+        let host_state = store.host_state.read();
+        let own = host_state.events.iter().rev().filter(|event| event.process == id);
         let event =
-            own.into_iter().find(|event| matches!(event.what, Happening::Cell { .. } | Happening::Action { .. }))?;
+            own.into_iter().find(|event| matches!(event.what, EventKind::Cell { .. } | EventKind::Action { .. }))?;
         Some(format!("{}: {}", moment(event.time), event.what.announcement()?))
     });
     move || last.get().map(|text| view! { <p class="notice announcement">{prose(&text)}</p> })

@@ -11,8 +11,8 @@ use vramscope_model::{
 
 use super::{
     actions::{Actions, Buttons, Outcome, Question},
-    bits::{Empty, activity, as_of, prose},
     cells::Cells,
+    common::{Empty, activity, as_of, prose},
     files::Save,
     findings::Findings,
     holders::HolderTree,
@@ -23,15 +23,15 @@ use super::{
 use crate::{
     charts::{FragmentationMap, TimeControls, TimelineChart, WHOLE, css, named_swatch},
     sidebar::Sidebar,
-    store::{Link, store},
+    store::{Connection, store},
 };
 
 #[component]
 pub fn ProcessView(id: ProcessId) -> impl IntoView {
     let store = store();
     let found = Memo::new(move |last: Option<&Option<Process>>| {
-        let world = store.world.read();
-        let known = world.processes.get(&id).or_else(|| world.exited.iter().find(|process| process.id == id));
+        let host_state = store.host_state.read();
+        let known = host_state.processes.get(&id).or_else(|| host_state.exited.iter().find(|process| process.id == id));
         known.cloned().or_else(|| last.cloned().flatten())
     });
     let process = Memo::new(move |_| found.get().unwrap_or_default());
@@ -73,7 +73,7 @@ fn OnDevice(process: Memo<Process>, device: Option<u32>) -> impl IntoView {
             })
         });
     }
-    let is_gone = Memo::new(move |_| !store.world.read().processes.contains_key(&id));
+    let is_gone = Memo::new(move |_| !store.host_state.read().processes.contains_key(&id));
     let is_probed =
         Memo::new(move |_| process.with(|process| process.attached && process.parked.is_none()) && !is_gone.get());
     let facts = move || {
@@ -102,8 +102,9 @@ fn OnDevice(process: Memo<Process>, device: Option<u32>) -> impl IntoView {
         Some(age) => format!("{age}. A busy process's map is read less often."),
         None => "One row for each segment. Scroll to zoom.".into(),
     };
-    let can_save =
-        move || store.link.get() == Link::Live && subject.segments.read().iter().any(|one| one.library == "pytorch");
+    let can_save = move || {
+        store.connection.get() == Connection::Live && subject.segments.read().iter().any(|one| one.library == "pytorch")
+    };
     let no_map = move || match process.read().memory.iter().any(|ledger| ledger.unknown_reason.is_some()) {
         true => view! { <Empty title="No map" text="Reading the segments is not safe in this process." /> },
         false => {
@@ -229,7 +230,8 @@ fn Legend(subject: Subject) -> impl IntoView {
         (store(), timeline::Subject { process: Some(subject.process.read_untracked().id), device: subject.device });
     let has_bare_totals = Memo::new(move |_| {
         let is_bare = |point: &timeline::Point| point.in_use_bytes.is_none() && point.height() > 0;
-        line.device.is_some() && store.world.read().timelines.get(&line).is_some_and(|one| one.0.iter().any(is_bare))
+        line.device.is_some()
+            && store.host_state.read().timelines.get(&line).is_some_and(|one| one.0.iter().any(is_bare))
     });
     view! {
         <div class="legend">

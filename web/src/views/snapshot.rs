@@ -14,7 +14,7 @@ use vramscope_model::{
 };
 
 use super::{
-    bits::{Empty, loading, prose},
+    common::{Empty, loading, prose},
     files::Choose,
     findings::FindingCard,
     lines::LineList,
@@ -22,7 +22,8 @@ use super::{
 use crate::{
     api,
     charts::{FragmentationMap, TraceChart, axis, named_swatch},
-    store::{self, store},
+    store,
+    store::store,
 };
 
 /// Findings at first, and changed lines. "Show all" has the rest.
@@ -33,7 +34,7 @@ const FIRST_CHANGES: usize = 8;
 pub fn SnapshotView(id: u32) -> impl IntoView {
     let (store, open) = (store(), RwSignal::new(None));
     let against = Memo::new(move |_| {
-        store.route.read().against.or(store.world.read().hello.snapshots.get(1).copied().filter(|_| id == 1))
+        store.route.read().against.or(store.host_state.read().hello.snapshots.get(1).copied().filter(|_| id == 1))
     });
     Effect::new(move || {
         against.track();
@@ -91,7 +92,7 @@ fn Opened(id: u32, report: Report, earlier: Memo<Option<Report>>) -> impl IntoVi
     };
     view! {
         <nav class="heading">
-            {store.world.read_untracked().hello.snapshots.is_empty().then(|| view! { <a href=move || store.href(None)>"All processes"</a> })}
+            {store.host_state.read_untracked().hello.snapshots.is_empty().then(|| view! { <a href=move || store.href(None)>"All processes"</a> })}
             <h1>{name}</h1>
             <span class="facts">{facts}</span>
             <div class="choices" role="group" aria-label="Device">{report.read_value().devices.iter().map(|one| tab(one.device)).collect_view()}</div>

@@ -7,7 +7,7 @@ use leptos::{prelude::*, task::spawn_local_scoped_with_cancellation as spawn};
 use vramscope_model::{
     Time,
     action::ActionKind,
-    event::{Event, Happening},
+    event::{Event, EventKind},
     holder::Holders,
     host::{DeviceRef, Process},
     ledger::Ledger,
@@ -17,7 +17,7 @@ use vramscope_model::{
 
 use crate::{
     api,
-    store::{Link, Store},
+    store::{Connection, Store},
 };
 
 /// How often the map is fetched while memory moves.
@@ -53,8 +53,8 @@ impl Subject {
             Arc::new(part.map(|part| part.segments.clone()).unwrap_or_default())
         };
         let recorded = Memo::new(move |_| {
-            let world = store.world.read();
-            (world.maps.get(&id).map(|map| map.time), world.holders.get(&id).map(|holders| holders.time))
+            let host_state = store.host_state.read();
+            (host_state.maps.get(&id).map(|map| map.time), host_state.holders.get(&id).map(|holders| holders.time))
         });
         let subject = Self {
             process,
@@ -63,13 +63,13 @@ impl Subject {
                 process.read().memory.iter().find(|ledger| Some(ledger.device) == device).cloned()
             }),
             segments: Memo::new(move |_| match recorded.get().0 {
-                Some(_) => segments_of(store.world.read_untracked().maps.get(&id)),
+                Some(_) => segments_of(store.host_state.read_untracked().maps.get(&id)),
                 None => segments_of(map.read().as_ref()),
             }),
             holders: Memo::new(move |_| match recorded.get().1 {
                 // A recording has those of the process's default device.
                 Some(_) if device.is_none() != process.read_untracked().memory.is_empty() => None,
-                Some(_) => store.world.read_untracked().holders.get(&id).cloned().map(Arc::new),
+                Some(_) => store.host_state.read_untracked().holders.get(&id).cloned().map(Arc::new),
                 None => holders.get(),
             }),
             stale_map: RwSignal::new(None),
@@ -79,7 +79,9 @@ impl Subject {
         };
         let is_reachable = Memo::new(move |_| {
             let is_awake = process.with(|process| process.attached && process.parked.is_none());
-            store.link.get() == Link::Live && is_awake && store.world.read().processes.contains_key(&id)
+            store.connection.get() == Connection::Live
+                && is_awake
+                && store.host_state.read().processes.contains_key(&id)
         });
         if device.is_some() {
             spawn(subject.keep_map(store, is_reachable, map));
@@ -124,17 +126,17 @@ impl Subject {
     /// Searches when the view opens, when asked, and when a cell or an action has ended. Never on a timer.
     fn keep_holders(self, store: Store, is_reachable: Memo<bool>, holders: RwSignal<Option<Arc<Holders>>>) {
         let id = self.process.read_untracked().id;
-        let last_rest = Memo::new(move |before: Option<&Option<f64>>| match self.process.read().cell_running {
+        let last_pause = Memo::new(move |before: Option<&Option<f64>>| match self.process.read().cell_running {
             Some(true) => before.copied().flatten(),
             // A finding comes in the middle of a script's work, so it is no reason to pause that.
             _ => {
-                let is_rest = |event: &&Event| event.process == id && !matches!(event.what, Happening::Finding { .. });
-                store.world.read().events.iter().rev().find(is_rest).map(|event| event.time)
+                let is_pause = |event: &&Event| event.process == id && !matches!(event.what, EventKind::Finding { .. });
+                store.host_state.read().events.iter().rev().find(is_pause).map(|event| event.time)
             }
         });
         Effect::new(move || {
             self.search.track();
-            last_rest.track();
+            last_pause.track();
             self.is_searching.set(is_reachable.get());
             if is_reachable.get() {
                 spawn(async move {

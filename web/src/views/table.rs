@@ -9,7 +9,7 @@ use vramscope_model::{
     text::{count, maybe_size, size},
 };
 
-use super::bits::{activity, ledger_bar};
+use super::common::{activity, ledger_bar};
 use crate::{charts::named_swatch, store::store};
 
 const DEFAULT_SORT: &str = "memory";
@@ -49,15 +49,17 @@ fn lines(processes: &BTreeMap<ProcessId, Process>, sort: &str) -> Vec<Line> {
     let mut sorted: Vec<&Process> = processes.values().collect();
     sorted.sort_by(|a, b| sort.strip_prefix('-').map_or_else(|| compare(sort, a, b), |key| compare(key, b, a)));
     let by_pid: BTreeMap<u32, &Process> = sorted.iter().map(|process| (process.pid, *process)).collect();
-    // A family goes by its eldest, and stands where its first member would.
+    // A group is named after its top process, and stands where its first member would.
     let mut families: Vec<(Parent, Vec<&Process>)> = Vec::new();
     for process in sorted {
-        let elders = std::iter::successors(process.parent.clone(), |parent| by_pid.get(&parent.pid)?.parent.clone());
-        let eldest =
-            elders.take(by_pid.len()).last().unwrap_or_else(|| Parent { pid: process.pid, name: process.name.clone() });
-        match families.iter_mut().find(|(head, _)| head.pid == eldest.pid) {
+        let ancestors = std::iter::successors(process.parent.clone(), |parent| by_pid.get(&parent.pid)?.parent.clone());
+        let root = ancestors
+            .take(by_pid.len())
+            .last()
+            .unwrap_or_else(|| Parent { pid: process.pid, name: process.name.clone() });
+        match families.iter_mut().find(|(head, _)| head.pid == root.pid) {
             Some((_, members)) => members.push(process),
-            None => families.push((eldest, vec![process])),
+            None => families.push((root, vec![process])),
         }
     }
     let family = |(Parent { pid, name }, members): (Parent, Vec<&Process>)| {
@@ -74,9 +76,10 @@ fn lines(processes: &BTreeMap<ProcessId, Process>, sort: &str) -> Vec<Line> {
 pub fn ProcessTable() -> impl IntoView {
     let store = store();
     let sort = Memo::new(move |_| store.route.read().sort.clone().unwrap_or(DEFAULT_SORT.into()));
-    let shown = Memo::new(move |_| lines(&store.world.read().processes, &sort.read()));
-    let largest =
-        Memo::new(move |_| store.world.read().processes.values().map(Process::known_bytes).max().unwrap_or(0).max(1));
+    let shown = Memo::new(move |_| lines(&store.host_state.read().processes, &sort.read()));
+    let largest = Memo::new(move |_| {
+        store.host_state.read().processes.values().map(Process::known_bytes).max().unwrap_or(0).max(1)
+    });
     let head = move |(key, title): (&'static str, &'static str)| {
         let order = move || {
             let is_reversed = sort.read().starts_with('-');
@@ -107,7 +110,7 @@ pub fn ProcessTable() -> impl IntoView {
 #[component]
 fn ProcessRow(id: ProcessId, is_worker: bool, largest: Memo<u64>) -> impl IntoView {
     let store = store();
-    let process = Memo::new(move |_| store.world.read().processes.get(&id).cloned().unwrap_or_default());
+    let process = Memo::new(move |_| store.host_state.read().processes.get(&id).cloned().unwrap_or_default());
     let about = move || {
         let process = process.read();
         let facts = [

@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use pyo3::{ffi, prelude::*, types::PyDict};
 
-use super::raw::{self, Object};
+use super::{raw, raw::Object};
 
 /// The flag of code whose variables are in the frame, as a function's are and a module's are not.
 const OPTIMIZED: u32 = 1;
@@ -39,9 +39,9 @@ pub fn code_text(frame: &Object, attribute: &str) -> String {
     found.ok().and_then(|found| raw::text(&found)).unwrap_or_default()
 }
 
-/// Whether PyTorch may be changing gradients or graphs under this frame, without the interpreter.
+/// Whether PyTorch may be changing gradients or graphs under this frame, without the GIL.
 ///
-/// A backward pass does. So does `tensor.grad = None`: it yields the interpreter while `grad` still points at the
+/// A backward pass does. So does `tensor.grad = None`: it yields the GIL while `grad` still points at the
 /// tensor that it is destroying, and reading that is a segmentation fault. `stores` are the opcodes that set attributes.
 pub fn disturbs_autograd(frame: &Object, stores: &[u8]) -> bool {
     let is_backward = matches!(&*code_text(frame, "co_name"), "_engine_run_backward" | "backward" | "grad")

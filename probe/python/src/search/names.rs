@@ -14,8 +14,8 @@ use vramscope_model::{
 };
 
 use super::{
-    frames,
-    raw::{self, Getter, Object},
+    frames, raw,
+    raw::{Getter, Object},
     walk::Walk,
 };
 
@@ -28,7 +28,7 @@ fn function_name(function: &Object) -> String {
 
 /// A function's name, a bound method's with its class, or any other object's type.
 pub fn title<'py>(walk: &Walk<'_, 'py>, object: &Object<'py>) -> String {
-    let types = &walk.scene.types;
+    let types = &walk.context.types;
     let part = |name| object.get_type().is(&types.method).then(|| object.getattr(name).ok()).flatten();
     match (part("__self__"), part("__func__")) {
         (Some(owner), Some(function)) if function.get_type().is(&types.function) => {
@@ -41,7 +41,7 @@ pub fn title<'py>(walk: &Walk<'_, 'py>, object: &Object<'py>) -> String {
 
 /// The hop from a root that has no syntax to its object.
 pub fn entry<'py>(walk: &Walk<'_, 'py>, object: &Object<'py>) -> Hop {
-    let (types, kind) = (&walk.scene.types, object.get_type());
+    let (types, kind) = (&walk.context.types, object.get_type());
     let is_called = kind.is(&types.function) || kind.is(&types.method);
     if is_called { Hop::Frame(title(walk, object)) } else { Hop::Via(title(walk, object)) }
 }
@@ -102,7 +102,7 @@ impl Namer for Walk<'_, '_> {
 
 impl<'py> Walk<'_, 'py> {
     fn name_builtin(&self, parent: &Object<'py>, open: &mut Open) -> PyResult<()> {
-        let (types, kind) = (&self.scene.types, parent.get_type());
+        let (types, kind) = (&self.context.types, parent.get_type());
         let all =
             |open: &mut Open, hop: Hop| raw::referents(parent).iter().for_each(|one| open.name(one, || hop.clone()));
         let attribute = |name: &str| Hop::Attribute(name.into());
@@ -156,19 +156,19 @@ impl<'py> Walk<'_, 'py> {
     }
 
     fn name_frames(&self, parent: &Object<'py>, open: &mut Open) {
-        for frame in raw::referents(parent).iter().filter(|one| one.get_type().is(&self.scene.types.frame)) {
+        for frame in raw::referents(parent).iter().filter(|one| one.get_type().is(&self.context.types.frame)) {
             open.name(frame, || Hop::Frame(frames::code_text(frame, "co_name")));
         }
     }
 
     /// `parent` is the frame, or the generator that owns it.
     fn name_variables(&self, parent: &Object<'py>, frame: &Object<'py>, open: &mut Open) -> PyResult<()> {
-        if !frame.get_type().is(&self.scene.types.frame) {
+        if !frame.get_type().is(&self.context.types.frame) {
             return Ok(());
         }
         let function = frames::code_text(frame, "co_name");
         let referents = raw::referents(parent);
-        let cells: Vec<_> = referents.iter().filter(|one| one.get_type().is(&self.scene.types.cell)).collect();
+        let cells: Vec<_> = referents.iter().filter(|one| one.get_type().is(&self.context.types.cell)).collect();
         for (name, value) in frames::variables(frame)? {
             let its_cells =
                 cells.iter().copied().filter(|cell| raw::referents(cell).iter().any(|inner| inner.is(&value)));
@@ -196,7 +196,7 @@ impl<'py> Walk<'_, 'py> {
         let mro = self.classes.mro.get(parent.get_type().as_any()).filter(|_| open.left > 0);
         let classes = mro.and_then(|mro| mro.cast_into::<PyTuple>().ok()).into_iter().flatten();
         let entries = classes.filter_map(|class| self.classes.dict(&class)).flatten();
-        for (name, member) in entries.filter(|(_, value)| value.get_type().is(&self.scene.types.member)) {
+        for (name, member) in entries.filter(|(_, value)| value.get_type().is(&self.context.types.member)) {
             if let Ok(value) = member.call_method1("__get__", (parent,)) {
                 open.name(&value, || Hop::Attribute(raw::text(&name).unwrap_or_default()));
             }

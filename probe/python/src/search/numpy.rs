@@ -10,8 +10,9 @@ use pyo3::{
 use vramscope_model::heap::{Array, path::Hop};
 
 use super::{
-    raw::{self, Classes, Object},
-    walk::{Found, Insides},
+    raw,
+    raw::{Classes, Object},
+    walk::{Found, HiddenParts},
 };
 
 const OWNS_DATA: c_int = 4;
@@ -69,11 +70,11 @@ pub fn array<'py>(
     ndarray: &Object<'py>,
     on_cpu: bool,
     classes: &Classes<'py>,
-) -> Option<Insides<'py>> {
+) -> Option<HiddenParts<'py>> {
     let py = array.py();
     let view = View::of(array)?;
-    let mut insides = Insides::default();
-    insides.links.extend(view.base.clone().map(|base| (Hop::Attribute("base".into()), base)));
+    let mut hidden = HiddenParts::default();
+    hidden.links.extend(view.base.clone().map(|base| (Hop::Attribute("base".into()), base)));
     if view.owns_data && !view.data.is_null() && view.descriptor.getattr("hasobject").ok()?.is_truthy().ok()? {
         let item_bytes: usize = view.descriptor.getattr("itemsize").ok()?.extract().ok()?;
         for offset in object_offsets(&view.descriptor).ok()? {
@@ -84,7 +85,7 @@ pub fn array<'py>(
                     view.data.byte_add(at as usize * item_bytes + offset).read_unaligned(),
                 )
             };
-            insides.links.extend((0..view.length()).filter_map(|at| Some((Hop::Index(at as i64), element(at)?))));
+            hidden.links.extend((0..view.length()).filter_map(|at| Some((Hop::Index(at as i64), element(at)?))));
         }
     }
     if on_cpu {
@@ -96,7 +97,7 @@ pub fn array<'py>(
         let is_bytes = |base: &Object| base.is_instance_of::<PyBytes>() || base.is_instance_of::<PyByteArray>();
         let size_bytes =
             owner.bytes().filter(|bytes| *bytes > 0 && (owner.owns_data || owner.base.iter().any(is_bytes)));
-        insides.found = size_bytes.and_then(|size_bytes| {
+        hidden.found = size_bytes.and_then(|size_bytes| {
             let dtype = classes.name(&view.descriptor.getattr("type").ok()?);
             let (library, address, own_bytes, shape) = ("numpy".into(), owner.data as u64, view.bytes()?, view.shape);
             Some(Found {
@@ -105,7 +106,7 @@ pub fn array<'py>(
             })
         });
     }
-    Some(insides)
+    Some(hidden)
 }
 
 /// Where an element of this type has objects: at its start, or in the fields of a record.

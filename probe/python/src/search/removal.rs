@@ -15,9 +15,11 @@ use vramscope_model::{
 };
 
 use super::{
-    raw::{self, Getter, Object},
+    raw,
+    raw::{Getter, Object},
     roots::Rooted,
-    usage::{self, Name, Usage},
+    usage,
+    usage::{Name, Usage},
     walk::Walk,
 };
 
@@ -56,7 +58,7 @@ impl<'py> Rooted<'py> {
             let Some(slot) = self.slots[at].first().filter(|_| is_variable || root.kind == HolderKind::Global) else {
                 continue;
             };
-            root.binding.is_users = slot.module.as_ref().is_none_or(|own| usage::is_users_module(walk.scene, own));
+            root.binding.is_users = slot.module.as_ref().is_none_or(|own| usage::is_users_module(walk.context, own));
             let value = walk.objects[slot.value as usize].clone();
             let text = slot.key.as_ref().and_then(raw::text).unwrap_or_default();
             // A variable that is no container is deleted whatever uses it, as `del` would.
@@ -98,7 +100,7 @@ fn is_plain_data<'py>(walk: &Walk<'_, 'py>, slot: &Slot<'py>) -> bool {
 
 fn describe(walk: &Walk, id: &str, name: &str, cuts: &[Cut]) -> String {
     let has = |method| cuts.iter().any(|cut| cut.method == method);
-    match walk.scene.library_losses.get(id) {
+    match walk.context.library_losses.get(id) {
         Some(what) => what.clone(),
         None if has(Method::RemoveKeys) || has(Method::RemoveItems) => {
             format!("the entries of {name} that hold memory")
@@ -110,7 +112,7 @@ fn describe(walk: &Walk, id: &str, name: &str, cuts: &[Cut]) -> String {
 
 /// By the exact type: a subclass may keep more state that has to agree with its entries.
 fn container_method(walk: &Walk, object: &Object) -> Option<Method> {
-    let (types, kind) = (&walk.scene.types, object.get_type());
+    let (types, kind) = (&walk.context.types, object.get_type());
     let is_collection = object.is_exact_instance_of::<PyList>() || object.is_exact_instance_of::<PySet>();
     match () {
         _ if types.mappings.iter().any(|mapping| kind.is(mapping)) => Some(Method::RemoveKeys),
@@ -145,7 +147,7 @@ impl<'py> Finder<'_, '_, 'py> {
             return Some(());
         }
         (self.seen.len() <= MAX_VISITS).then_some(())?;
-        let (walk, types) = (self.walk, &self.walk.scene.types);
+        let (walk, types) = (self.walk, &self.walk.context.types);
         let object = &walk.objects[node as usize];
         let kind = object.get_type();
         let values = |dict: Option<Bound<'py, PyDict>>| dict.into_iter().flatten().map(|(_, value)| value);
@@ -158,7 +160,7 @@ impl<'py> Finder<'_, '_, 'py> {
             let keywords = object.getattr("__kwdefaults__").ok().and_then(|found| found.cast_into().ok());
             let tuples = ["__closure__", "__defaults__"].into_iter().filter_map(|name| object.getattr(name).ok());
             let parts = tuples.chain(values(keywords)).chain(values(raw::attributes(object)));
-            self.cut_each(parts.collect(), Some(&Usage::of(walk.scene, object)), false)
+            self.cut_each(parts.collect(), Some(&Usage::of(walk.context, object)), false)
         } else if object.is_exact_instance_of::<PyTuple>() || types.wrappers.iter().any(|wrapper| kind.is(wrapper)) {
             // A wrapper's own dictionary has copies of its function's attributes.
             let own = raw::attributes(object);

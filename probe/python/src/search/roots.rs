@@ -13,18 +13,18 @@ use vramscope_model::{
 };
 
 use super::{
+    context::Identity,
     cycles,
     kinds::Role,
-    names,
-    raw::{self, Object},
+    names, raw,
+    raw::Object,
     removal::{Cut, Slot},
-    scene::Identity,
     walk::Walk,
 };
 
 const MAX_NAME: usize = 200;
 /// From this many on, such globals are one holder, which cannot be dropped.
-const CROWD: usize = 8;
+const MIN_FOLDED_GLOBALS: usize = 8;
 
 pub struct Rooted<'py> {
     pub heap: Heap,
@@ -80,15 +80,15 @@ impl<'py> Rooted<'py> {
                 kind: HolderKind::Thread,
                 name: format!("thread {thread}"),
             };
-            let at = rooted.add(walk.scene.threads.get(thread).cloned().unwrap_or_else(unnamed), hop.clone(), *node);
+            let at = rooted.add(walk.context.threads.get(thread).cloned().unwrap_or_else(unnamed), hop.clone(), *node);
             rooted.heap.roots[at].binding.is_users = !walk.held_by_libraries.contains(node);
         }
-        for (identity, handler) in &walk.scene.handlers {
+        for (identity, handler) in &walk.context.handlers {
             if let Some(node) = walk.node(handler).filter(|node| holds[*node as usize]) {
                 rooted.add(identity.clone(), names::entry(walk, handler), node);
             }
         }
-        rooted.spare_bystanders(walk, &holds);
+        rooted.spare_indirect_holders(walk, &holds);
         rooted.choose_removals(walk);
         rooted.add_native(walk, &holds);
         rooted.mark_movable(walk);
@@ -144,7 +144,7 @@ impl<'py> Rooted<'py> {
         for (key, value) in &namespace.dict {
             let Some(target) = walk.node(&value).filter(|target| holds[*target as usize]) else { continue };
             let name = raw::text(&key).unwrap_or_else(|| "?".into());
-            let claimed = walk.scene.claims.get(&(raw::address(&namespace.dict), raw::address(&key))).cloned();
+            let claimed = walk.context.claims.get(&(raw::address(&namespace.dict), raw::address(&key))).cloned();
             let Identity { id, kind, name: prefix } = &namespace.prefix;
             let identity = claimed.unwrap_or_else(|| Identity {
                 id: format!("{id}{name}"),
@@ -164,7 +164,7 @@ impl<'py> Rooted<'py> {
 
     /// `reset` keeps an import, and a variable that reaches memory only through a library's globals, as a logger may.
     /// Where many other globals do the same, they are folded into one.
-    fn spare_bystanders(&mut self, walk: &Walk, holds: &[bool]) {
+    fn spare_indirect_holders(&mut self, walk: &Walk, holds: &[bool]) {
         let mut globals: FxHashMap<Node, Vec<String>> = FxHashMap::default();
         for root in self.heap.roots.iter().filter(|root| root.kind == HolderKind::Global) {
             let names = root.name.rsplit_once('.').map(|(_, name)| name.to_owned());
@@ -183,7 +183,7 @@ impl<'py> Rooted<'py> {
             root.kind == HolderKind::Global && root.entries.iter().all(|(_, node)| !owns[*node as usize])
         };
         let remote: Vec<_> = self.heap.roots.iter_mut().filter(is_remote).collect();
-        if remote.len() >= CROWD {
+        if remote.len() >= MIN_FOLDED_GLOBALS {
             let name = format!("{} globals of other modules", remote.len());
             let identity = Identity { id: "libraries".into(), kind: HolderKind::Libraries, name };
             let entries: Vec<_> = remote.into_iter().flat_map(|root| std::mem::take(&mut root.entries)).collect();
@@ -204,9 +204,9 @@ impl<'py> Rooted<'py> {
         let mut native = Vec::new();
         for node in (0..holds.len() as Node).filter(|node| unreached[*node as usize]) {
             let object = &walk.objects[node as usize];
-            let ours = 1 + usize::from(walk.accounts.contains_key(&raw::address(object)));
+            let ours = 1 + usize::from(walk.described.contains_key(&raw::address(object)));
             // From 3.12 on, a running frame tells the value of a shared variable, and not its cell.
-            let is_frames_cell = object.get_type().is(&walk.scene.types.cell)
+            let is_frames_cell = object.get_type().is(&walk.context.types.cell)
                 && graph.successors(node).iter().any(|value| walk.locals.iter().any(|(.., local)| local == value));
             let is_explained = is_frames_cell || walk.hidden_references.contains_key(&node);
             if !is_explained && raw::reference_count(object) > ours + walk.seen_references[node as usize] as usize {
@@ -246,13 +246,13 @@ impl<'py> Rooted<'py> {
 
 /// The qualified name of a plain function.
 fn qualified_name<'py>(walk: &Walk<'_, 'py>, object: &Object<'py>) -> Option<String> {
-    raw::text(&object.get_type().is(&walk.scene.types.function).then(|| object.getattr("__qualname__").ok())??)
+    raw::text(&object.get_type().is(&walk.context.types.function).then(|| object.getattr("__qualname__").ok())??)
 }
 
 /// Whether it is a cache on a function that a module or a class defines. One around a closure or a bound method is a
 /// value like any other, and may hold more than its results.
 fn is_definitions_cache<'py>(walk: &Walk<'_, 'py>, object: &Object<'py>) -> bool {
     let wrapped = || raw::attributes(object)?.get_item("__wrapped__").ok()?;
-    object.get_type().is(&walk.scene.types.cache)
+    object.get_type().is(&walk.context.types.cache)
         && wrapped().and_then(|function| qualified_name(walk, &function)).is_some_and(|name| !name.contains('<'))
 }

@@ -6,16 +6,11 @@
 use pyo3::{prelude::*, types::PyWeakrefReference};
 use rustc_hash::{FxHashMap, FxHashSet};
 use vramscope_model::{
-    heap::{Array, Findings, Removal, Roots, graph::Node, path::Hop},
+    heap::{Array, Removal, Roots, SearchResult, graph::Node, path::Hop},
     holder::HolderKind,
 };
 
-use super::{
-    kinds::Role,
-    raw::{self, Object},
-    roots::Rooted,
-    walk::Walk,
-};
+use super::{kinds::Role, raw, raw::Object, roots::Rooted, walk::Walk};
 
 /// Each takes about 100 bytes of the program's RAM. Smaller arrays past this many go by their addresses.
 const MAX_WEAK_REFERENCES: usize = 100_000;
@@ -44,14 +39,14 @@ fn owner<'py>(walk: &Walk<'_, 'py>, array: &Array) -> Option<Object<'py>> {
 
 impl Shown {
     /// `values` has each root's objects.
-    pub fn new(walk: &Walk, findings: &Findings, values: &[Vec<Node>], roots: &Roots) -> Self {
+    pub fn new(walk: &Walk, search: &SearchResult, values: &[Vec<Node>], roots: &Roots) -> Self {
         let addresses = |at: usize| {
             values.get(at).into_iter().flatten().map(|node| raw::address(&walk.objects[*node as usize])).collect()
         };
-        let listed = roots.iter().map(|at| (findings.holders[*at].id.clone(), addresses(*at)));
+        let listed = roots.iter().map(|at| (search.holders[*at].id.clone(), addresses(*at)));
         let mut shown = Self { values: listed.collect(), ..Self::default() };
         let is_held =
-            |array: &&Array| findings.allocation_at(array.address).is_some_and(|at| findings.is_held_by(at, roots));
+            |array: &&Array| search.allocation_at(array.address).is_some_and(|at| search.is_held_by(at, roots));
         let mut arrays: Vec<&Array> = walk.arrays.iter().filter(is_held).collect();
         arrays.sort_by_key(|array| std::cmp::Reverse(array.size_bytes));
         for array in arrays {
@@ -66,7 +61,7 @@ impl Shown {
 
     /// The arrays that it did not show. Gradients are left out: a model is the same one after another step.
     pub fn new_arrays(&self, walk: &Walk) -> Vec<Node> {
-        let py = walk.scene.modules.py();
+        let py = walk.context.modules.py();
         let alive = self.owners.iter().filter_map(|reference| reference.bind(py).upgrade());
         let alive: FxHashSet<usize> = alive.map(|owner| raw::address(&owner)).collect();
         let gradients = walk.hidden.iter().filter(|(_, hop)| matches!(hop, Hop::Attribute(name) if name == "grad"));

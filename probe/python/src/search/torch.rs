@@ -1,6 +1,6 @@
 //! PyTorch's references that CPython cannot report: storages, gradients, view bases and autograd graphs.
 //!
-//! This part of the adapter is in Rust because it must not yield the interpreter: a backward pass that started in the
+//! This part of the adapter is in Rust because it must not yield the GIL: a backward pass that started in the
 //! middle would free the graph while it is being read.
 
 use pyo3::{
@@ -12,8 +12,9 @@ use rustc_hash::FxHashMap;
 use vramscope_model::heap::{Array, path::Hop};
 
 use super::{
-    raw::{self, Classes, Getter, Object},
-    walk::{Found, Insides},
+    raw,
+    raw::{Classes, Getter, Object},
+    walk::{Found, HiddenParts},
 };
 
 pub const LIBRARY: &str = "pytorch";
@@ -38,7 +39,7 @@ pub struct Torch<'py> {
     dispatches: Option<Getter<'py>>,
     /// For each type of autograd node, its attributes that give saved tensors without unpacking them.
     saved_names: FxHashMap<usize, Vec<String>>,
-    /// False while a backward pass runs, which changes gradients and graphs without the interpreter.
+    /// False while a backward pass runs, which changes gradients and graphs without the GIL.
     pub reads_autograd: bool,
 }
 
@@ -103,17 +104,17 @@ impl<'py> Torch<'py> {
         Some(Found { ordinal, array })
     }
 
-    pub fn tensor(&self, tensor: &Object<'py>) -> Insides<'py> {
-        let mut insides = Insides::default();
+    pub fn tensor(&self, tensor: &Object<'py>) -> HiddenParts<'py> {
+        let mut hidden = HiddenParts::default();
         match self.storage_of(tensor) {
-            Ok(storage) => insides.found = self.storage(&storage).and_then(|found| self.shaped(tensor, found)),
-            // A sparse tensor. Getting its parts is an operation, which yields the interpreter.
-            Err(_) => insides.needs_adapter = true,
+            Ok(storage) => hidden.found = self.storage(&storage).and_then(|found| self.shaped(tensor, found)),
+            // A sparse tensor. Getting its parts is an operation, which yields the GIL.
+            Err(_) => hidden.needs_adapter = true,
         }
         let base = self.base.get(tensor);
         let (grad, node) = match &base {
             _ if !self.reads_autograd => (None, None),
-            // A view's `grad_fn` takes a lock that the program may hold while it waits for the interpreter. Its graph
+            // A view's `grad_fn` takes a lock that the program may hold while it waits for the GIL. Its graph
             // is reached through its base.
             Some(base) => (self.grad_of_view(tensor, base), None),
             None => {
@@ -123,14 +124,14 @@ impl<'py> Torch<'py> {
                 (may_ask.then(|| self.grad.get(tensor)).flatten(), node)
             }
         };
-        insides.links.extend(base.map(|base| (Hop::Attribute("_base".into()), base)));
-        insides.links.extend(grad.map(|grad| (Hop::Attribute("grad".into()), grad)));
-        insides.links.extend(node.map(|node| (Hop::Graph, node)));
-        insides
+        hidden.links.extend(base.map(|base| (Hop::Attribute("_base".into()), base)));
+        hidden.links.extend(grad.map(|grad| (Hop::Attribute("grad".into()), grad)));
+        hidden.links.extend(node.map(|node| (Hop::Graph, node)));
+        hidden
     }
 
     /// Only that lock would tell whether a view is a leaf, so one that may be is asked with warnings ignored. The
-    /// interpreter is held until the filters are as they were.
+    /// GIL is held until the filters are as they were.
     fn grad_of_view(&self, view: &Object<'py>, base: &Object<'py>) -> Option<Object<'py>> {
         let may_be_leaf = self.requires_grad.is_true(view) && !self.requires_grad.is_true(base);
         let filters = self.warning_filters.as_ref().filter(|_| may_be_leaf || self.retains_grad.is_true(view))?;
@@ -158,10 +159,10 @@ impl<'py> Torch<'py> {
 
     /// An autograd node's inputs and saved tensors. `_saved_*` would run unpack hooks, and with them a checkpointed
     /// forward pass, so only `_raw_saved_*` is read.
-    pub fn node(&mut self, node: &Object<'py>, classes: &Classes<'py>) -> Insides<'py> {
+    pub fn node(&mut self, node: &Object<'py>, classes: &Classes<'py>) -> HiddenParts<'py> {
         let kind = node.get_type().into_any();
         if !self.reads_autograd {
-            return Insides::default();
+            return HiddenParts::default();
         }
         let is_custom = raw::is_subtype(&kind, &self.function_type);
         let names = self.saved_names.entry(raw::address(&kind)).or_insert_with(|| {
@@ -179,7 +180,7 @@ impl<'py> Torch<'py> {
         links.extend(get(node, "variable").filter(|_| !is_custom));
         let inputs = get(node, "next_functions").into_iter().flat_map(items);
         links.extend(inputs.filter_map(|pair| pair.get_item(0).ok()).filter(|next| !next.is_none()));
-        Insides { links: links.into_iter().map(|link| (Hop::Graph, link)).collect(), ..Insides::default() }
+        HiddenParts { links: links.into_iter().map(|link| (Hop::Graph, link)).collect(), ..HiddenParts::default() }
     }
 
     /// How many references C++ has to the tensor. Its Python object has one of them.

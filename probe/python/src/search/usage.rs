@@ -7,11 +7,7 @@ use pyo3::{
 use rustc_hash::{FxHashMap, FxHashSet};
 use vramscope_model::lines::is_installed;
 
-use super::{
-    raw::{self, Object},
-    scene::Scene,
-    walk::Walk,
-};
+use super::{context::SearchContext, raw, raw::Object, walk::Walk};
 
 /// Methods whose caller does not count on a container's having any one entry.
 const REFILLING_METHODS: [&str; 13] = [
@@ -41,9 +37,9 @@ pub struct Usage {
 
 impl Usage {
     /// Of a function's own code.
-    pub fn of(scene: &Scene, function: &Object) -> Self {
+    pub fn of(context: &SearchContext, function: &Object) -> Self {
         let mut usage = Self::default();
-        function.getattr("__code__").iter().flat_map(with_nested).for_each(|code| usage.add(scene, &code));
+        function.getattr("__code__").iter().flat_map(with_nested).for_each(|code| usage.add(context, &code));
         usage
     }
 
@@ -52,10 +48,11 @@ impl Usage {
         self.calls_refilling_method || (is_mapping && self.stores_items)
     }
 
-    fn add(&mut self, scene: &Scene, code: &Object) {
+    fn add(&mut self, context: &SearchContext, code: &Object) {
         let texts = |name| table(code, name).into_iter().filter_map(|item| raw::text(&item));
         self.calls_refilling_method |= texts("co_names").any(|name| REFILLING_METHODS.contains(&&*name));
-        self.stores_items |= instructions(scene, code).iter().any(|(opcode, _)| *opcode == scene.opcodes.store_item);
+        self.stores_items |=
+            instructions(context, code).iter().any(|(opcode, _)| *opcode == context.opcodes.store_item);
         self.constants.extend(texts("co_consts"));
     }
 }
@@ -69,11 +66,11 @@ pub struct Name<'py> {
 }
 
 /// Whether the module with these globals is one that the user wrote, and did not install.
-pub fn is_users_module(scene: &Scene, globals: &Bound<PyDict>) -> bool {
+pub fn is_users_module(context: &SearchContext, globals: &Bound<PyDict>) -> bool {
     match text_in(globals, "__file__") {
-        _ if globals.is(&scene.variables) => true,
+        _ if globals.is(&context.variables) => true,
         Some(file) => !is_installed(&file),
-        None => !package_of(globals).is_some_and(|package| scene.standard_modules.contains(&package)),
+        None => !package_of(globals).is_some_and(|package| context.standard_modules.contains(&package)),
     }
 }
 
@@ -87,10 +84,10 @@ fn text_in(dict: &Bound<PyDict>, key: &str) -> Option<String> {
 
 /// For each name, what the code that uses it does. `None` where no code does.
 pub fn of_names<'py>(walk: &Walk<'_, 'py>, names: &[Name<'py>]) -> Vec<Option<Usage>> {
-    let (scene, mut usages) = (walk.scene, vec![None; names.len()]);
+    let (context, mut usages) = (walk.context, vec![None; names.len()]);
     let mut by_text: FxHashMap<&str, Vec<usize>> = FxHashMap::default();
     names.iter().enumerate().for_each(|(at, name)| by_text.entry(&name.text).or_default().push(at));
-    let functions = walk.objects.iter().filter(|object| object.get_type().is(&scene.types.function));
+    let functions = walk.objects.iter().filter(|object| object.get_type().is(&context.types.function));
     let functions = functions.map(|function| (function, "__code__", "__globals__"));
     let frames = walk.unfinished_frames.iter().map(|frame| (frame, "f_code", "f_globals"));
     let packages: FxHashSet<&String> = names.iter().flat_map(|name| &name.package).collect();
@@ -102,20 +99,20 @@ pub fn of_names<'py>(walk: &Walk<'_, 'py>, names: &[Name<'py>]) -> Vec<Option<Us
         };
         let (is_users, package) = &*modules
             .entry(raw::address(&globals))
-            .or_insert_with(|| (is_users_module(scene, &globals), package_of(&globals)));
+            .or_insert_with(|| (is_users_module(context, &globals), package_of(&globals)));
         if !is_users && package.as_ref().is_none_or(|package| !packages.contains(package)) {
             continue;
         }
         for code in owner.getattr(code).iter().flat_map(with_nested) {
             let mut users = FxHashSet::default();
-            for (text, is_attribute) in loaded_names(scene, &code, |text| by_text.contains_key(text)) {
+            for (text, is_attribute) in loaded_names(context, &code, |text| by_text.contains_key(text)) {
                 let is_meant = |at: &&usize| match (is_attribute, &names[**at]) {
                     (true, name) => name.package.is_some() && (*is_users || name.package == *package),
                     (false, name) => globals.get_item(&text).ok().flatten().is_some_and(|own| own.is(&name.value)),
                 };
                 users.extend(by_text[&*text].iter().filter(is_meant));
             }
-            users.into_iter().for_each(|at: &usize| usages[*at].get_or_insert_with(Usage::default).add(scene, &code));
+            users.into_iter().for_each(|at: &usize| usages[*at].get_or_insert_with(Usage::default).add(context, &code));
         }
     }
     usages
@@ -136,28 +133,28 @@ fn with_nested<'py>(code: &Object<'py>) -> Vec<Object<'py>> {
 }
 
 /// Each opcode with its whole argument.
-fn instructions(scene: &Scene, code: &Object) -> Vec<(u8, usize)> {
+fn instructions(context: &SearchContext, code: &Object) -> Vec<(u8, usize)> {
     let Some(bytes) = code.getattr("co_code").ok().and_then(|bytes| bytes.cast_into::<PyBytes>().ok()) else {
         return Vec::new();
     };
     let mut high = 0;
     let decode = |&[opcode, low]: &[u8; 2]| {
         let argument = high << 8 | usize::from(low);
-        high = if opcode == scene.opcodes.extended_argument { argument } else { 0 };
+        high = if opcode == context.opcodes.extended_argument { argument } else { 0 };
         (opcode, argument)
     };
     bytes.as_bytes().as_chunks().0.iter().map(decode).collect()
 }
 
 /// The wanted names that the code loads, each with whether it does so as an attribute.
-fn loaded_names(scene: &Scene, code: &Object, is_wanted: impl Fn(&str) -> bool) -> Vec<(String, bool)> {
+fn loaded_names(context: &SearchContext, code: &Object, is_wanted: impl Fn(&str) -> bool) -> Vec<(String, bool)> {
     let texts: Vec<_> = table(code, "co_names").iter().map(|name| raw::text(name).filter(|t| is_wanted(t))).collect();
     if texts.iter().all(Option::is_none) {
         return Vec::new();
     }
     let loaded = |(opcode, argument): (u8, usize)| {
-        let (_, flag_bits, is_attribute) = scene.opcodes.loads.iter().find(|(load, ..)| *load == opcode)?;
+        let (_, flag_bits, is_attribute) = context.opcodes.loads.iter().find(|(load, ..)| *load == opcode)?;
         Some((texts.get(argument >> flag_bits)?.clone()?, *is_attribute))
     };
-    instructions(scene, code).into_iter().filter_map(loaded).collect()
+    instructions(context, code).into_iter().filter_map(loaded).collect()
 }

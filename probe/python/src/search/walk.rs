@@ -1,7 +1,7 @@
 //! Walks the whole heap into a graph, following what CPython reports and what the array libraries hide.
 //!
 //! From the first reference taken to the last let go, it runs no bytecode, so the graph is one moment's. Only PyTorch can
-//! yield the interpreter meanwhile, as it does over some of `torch.compile`'s tensors.
+//! yield the GIL meanwhile, as it does over some of `torch.compile`'s tensors.
 
 use std::time::Instant;
 
@@ -14,14 +14,14 @@ use vramscope_model::{
     heap::{Array, graph::Node, path::Hop},
     holder::HolderKind,
 };
-use vramscope_probe::guest::Quarry;
+use vramscope_probe::guest::SearchQuery;
 
 use super::{
+    context::{AdapterArrays, Identity, SearchContext},
     frames,
     kinds::{Kind, Kinds, Role},
-    numpy,
-    raw::{self, Classes, Object, Traversal},
-    scene::{Accounts, Identity, Scene},
+    numpy, raw,
+    raw::{Classes, Object, Traversal},
     torch::Torch,
     usage,
 };
@@ -40,7 +40,7 @@ pub struct Found {
 
 /// What a library's object has that CPython does not report.
 #[derive(Default)]
-pub struct Insides<'py> {
+pub struct HiddenParts<'py> {
     pub found: Option<Found>,
     pub links: Vec<(Hop, Object<'py>)>,
     pub needs_adapter: bool,
@@ -58,8 +58,8 @@ pub struct Namespace<'py> {
 }
 
 pub struct Walk<'a, 'py> {
-    pub scene: &'a Scene<'py>,
-    pub accounts: &'a Accounts<'py>,
+    pub context: &'a SearchContext<'py>,
+    pub described: &'a AdapterArrays<'py>,
     /// The devices searched. `None` is the CPU.
     ordinals: Option<&'a [u32]>,
     pub classes: Classes<'py>,
@@ -95,14 +95,14 @@ pub struct Walk<'a, 'py> {
 
 impl<'a, 'py> Walk<'a, 'py> {
     pub fn new(
-        scene: &'a Scene<'py>,
-        accounts: &'a Accounts<'py>,
-        quarry: &'a Quarry,
+        context: &'a SearchContext<'py>,
+        described: &'a AdapterArrays<'py>,
+        query: &'a SearchQuery,
         deadline: Instant,
     ) -> PyResult<Self> {
-        let py = scene.modules.py();
-        let everything = crate::quiet::gc(py)?.call_method0("get_objects")?.cast_into::<PyList>()?;
-        // One of these that is still being built must have no second owner, and PyTorch may yield the interpreter below.
+        let py = context.modules.py();
+        let everything = crate::gc_pause::gc(py)?.call_method0("get_objects")?.cast_into::<PyList>()?;
+        // One of these that is still being built must have no second owner, and PyTorch may yield the GIL below.
         // Those that are finished are reached through whatever holds them.
         for (at, object) in everything.iter().enumerate() {
             if object.is_instance_of::<PyTuple>() || object.is_exact_instance_of::<PyFrozenSet>() {
@@ -110,13 +110,13 @@ impl<'a, 'py> Walk<'a, 'py> {
             }
         }
         let running = frames::running(py)?;
-        let reads_autograd = !running.iter().any(|one| frames::disturbs_autograd(&one.frame, &scene.stores));
+        let reads_autograd = !running.iter().any(|one| frames::disturbs_autograd(&one.frame, &context.stores));
         let mut walk = Self {
-            scene,
-            accounts,
-            ordinals: quarry.ordinals.as_deref(),
+            context,
+            described,
+            ordinals: query.ordinals.as_deref(),
             classes: Classes::new(py)?,
-            torch: scene.torch.as_ref().map(|torch| Torch::new(torch, reads_autograd)).transpose()?,
+            torch: context.torch.as_ref().map(|torch| Torch::new(torch, reads_autograd)).transpose()?,
             objects: Vec::new(),
             index: FxHashMap::with_capacity_and_hasher(everything.len().min(USUAL_OBJECTS), Default::default()),
             kinds: Kinds::default(),
@@ -139,13 +139,13 @@ impl<'a, 'py> Walk<'a, 'py> {
         };
         walk.add_namespaces();
         for frames::Running { thread, frame } in running {
-            walk.add_frame(thread, frame, quarry.interrupts_main_thread)?;
+            walk.add_frame(thread, frame, query.interrupts_main_thread)?;
         }
-        scene.handlers.iter().for_each(|(_, handler)| _ = walk.add(handler));
+        context.handlers.iter().for_each(|(_, handler)| _ = walk.add(handler));
         // What has a name goes first, in case time runs out. It includes frozen objects, which the collector hides.
         walk.expand_all();
         if walk.is_whole {
-            everything.iter().for_each(|object| _ = walk.add_unless_barren(&object));
+            everything.iter().for_each(|object| _ = walk.add_unless_leaf(&object));
             walk.expand_all();
         }
         walk.add_storages();
@@ -177,8 +177,8 @@ impl<'a, 'py> Walk<'a, 'py> {
             Some(torch) if is(&torch.tensor_type) => Role::Tensor,
             Some(torch) if is(&torch.storage_type) => Role::Storage,
             Some(torch) if torch.is_node_type(&class, &self.classes) => Role::AutogradNode,
-            _ if self.scene.ndarray.iter().any(is) => Role::Ndarray,
-            _ if self.scene.array_types.iter().any(is) => Role::Foreign,
+            _ if self.context.ndarray.iter().any(is) => Role::Ndarray,
+            _ if self.context.array_types.iter().any(is) => Role::Foreign,
             _ => Role::Plain,
         };
         let traversal = Traversal::of(&class);
@@ -196,8 +196,8 @@ impl<'a, 'py> Walk<'a, 'py> {
         }))
     }
 
-    fn add_unless_barren(&mut self, object: &Object<'py>) -> Option<Node> {
-        if self.kinds.is_barren(object) { None } else { self.add(object) }
+    fn add_unless_leaf(&mut self, object: &Object<'py>) -> Option<Node> {
+        if self.kinds.is_leaf(object) { None } else { self.add(object) }
     }
 
     fn add_opaque(&mut self, object: &Object<'py>) {
@@ -206,11 +206,11 @@ impl<'a, 'py> Walk<'a, 'py> {
     }
 
     fn add_frame(&mut self, thread: u64, frame: Object<'py>, interrupts_main_thread: bool) -> PyResult<()> {
-        let (scene, identity) = (self.scene, self.scene.threads.get(&thread));
+        let (context, identity) = (self.context, self.context.threads.get(&thread));
         let is_main = identity.is_some_and(|identity| identity.id == "thread:main");
         let globals = frame.getattr("f_globals")?.cast_into::<PyDict>()?;
-        let is_users = usage::is_users_module(scene, &globals);
-        if !is_main && (is_users || scene.may_use_tensors(&globals)) {
+        let is_users = usage::is_users_module(context, &globals);
+        if !is_main && (is_users || context.may_use_tensors(&globals)) {
             self.other_thread = Some(identity.map_or_else(|| format!("thread {thread}"), |known| known.name.clone()));
         }
         self.add_opaque(&frame);
@@ -237,14 +237,14 @@ impl<'a, 'py> Walk<'a, 'py> {
     }
 
     fn add_namespaces(&mut self) {
-        let scene = self.scene;
+        let context = self.context;
         let variables = Identity { id: "var:".into(), kind: HolderKind::Variable, name: String::new() };
-        self.add_namespace(&scene.variables, None, None, variables);
-        for (dict, owner, prefix) in &scene.namespaces {
+        self.add_namespace(&context.variables, None, None, variables);
+        for (dict, owner, prefix) in &context.namespaces {
             self.add_opaque(owner);
             self.add_namespace(dict, None, None, prefix.clone());
         }
-        for (name, module) in scene.modules.iter().filter(|(_, module)| module.is_instance_of::<PyModule>()) {
+        for (name, module) in context.modules.iter().filter(|(_, module)| module.is_instance_of::<PyModule>()) {
             if let (Some(name), Some(dict)) = (raw::text(&name), raw::attributes(&module)) {
                 self.add_opaque(&module);
                 self.add_namespace(&dict, None, Some(dict.clone()), global(&name));
@@ -256,7 +256,7 @@ impl<'a, 'py> Walk<'a, 'py> {
     fn add_class(&mut self, class: &Object<'py>) -> Option<()> {
         let (dict, name) = (self.classes.dict(class)?, self.classes.name(class));
         let module_name = raw::text(&dict.get_item("__module__").ok()??)?;
-        let module = self.scene.modules.get_item(&module_name).ok()??;
+        let module = self.context.modules.get_item(&module_name).ok()??;
         let globals = raw::attributes(&module)?;
         globals.get_item(&name).ok()?.filter(|bound| bound.is(class))?;
         let name = if module_name == "__main__" { name } else { format!("{module_name}.{name}") };
@@ -278,7 +278,7 @@ impl<'a, 'py> Walk<'a, 'py> {
     }
 
     fn refer(&mut self, from: Node, object: &Object<'py>) {
-        if let Some(to) = self.add_unless_barren(object) {
+        if let Some(to) = self.add_unless_leaf(object) {
             self.edges.push((from, to));
             self.seen_references[to as usize] += 1;
         }
@@ -298,7 +298,7 @@ impl<'a, 'py> Walk<'a, 'py> {
             traversal.visit(&object, scratch, |referent| self.refer(node, referent));
         }
         let on_cpu = !self.on_gpu();
-        let insides = match (role, &mut self.torch, &self.scene.ndarray) {
+        let hidden = match (role, &mut self.torch, &self.context.ndarray) {
             (Role::Tensor, Some(torch), _) => torch.tensor(&object),
             (Role::AutogradNode, Some(torch), _) => {
                 self.autograd_nodes.insert(node);
@@ -307,23 +307,23 @@ impl<'a, 'py> Walk<'a, 'py> {
             (Role::Ndarray, _, Some(ndarray)) => {
                 numpy::array(&object, ndarray, on_cpu, &self.classes).unwrap_or_default()
             }
-            (Role::Foreign, ..) => Insides { needs_adapter: true, ..Insides::default() },
+            (Role::Foreign, ..) => HiddenParts { needs_adapter: true, ..HiddenParts::default() },
             _ => return,
         };
-        self.enter(node, insides);
+        self.enter(node, hidden);
     }
 
-    fn enter(&mut self, node: Node, mut insides: Insides<'py>) {
-        if insides.needs_adapter {
-            match self.accounts.get(&raw::address(&self.objects[node as usize])) {
-                Some(account) => {
-                    insides.found = account.found.clone();
-                    insides.links.extend(account.parts.iter().map(|part| (Hop::Hidden, part.clone())));
+    fn enter(&mut self, node: Node, mut hidden: HiddenParts<'py>) {
+        if hidden.needs_adapter {
+            match self.described.get(&raw::address(&self.objects[node as usize])) {
+                Some(array_info) => {
+                    hidden.found = array_info.found.clone();
+                    hidden.links.extend(array_info.parts.iter().map(|part| (Hop::Hidden, part.clone())));
                 }
                 None => self.undescribed.push(node),
             }
         }
-        for (hop, object) in insides.links {
+        for (hop, object) in hidden.links {
             let Some(to) = self.add(&object) else { continue };
             self.edges.push((node, to));
             self.hidden.insert((node, to), hop);
@@ -333,7 +333,7 @@ impl<'a, 'py> Walk<'a, 'py> {
             (Some(ordinal), Some(wanted)) => wanted.contains(&ordinal),
             (ordinal, wanted) => ordinal.is_none() && wanted.is_none(),
         };
-        self.arrays.extend(insides.found.filter(is_wanted).map(|found| Array { node, ..found.array }));
+        self.arrays.extend(hidden.found.filter(is_wanted).map(|found| Array { node, ..found.array }));
     }
 
     /// PyTorch keeps a storage's Python object for as long as the storage. It counts only where the program has it.
@@ -343,14 +343,14 @@ impl<'a, 'py> Walk<'a, 'py> {
             let is_held = self.seen_references[node as usize] > 0 || in_frames.contains(&node);
             if let Some(torch) = self.torch.as_ref().filter(|_| is_held && self.role(node) == Role::Storage) {
                 let found = torch.storage(&self.objects[node as usize]);
-                self.enter(node, Insides { found, ..Insides::default() });
+                self.enter(node, HiddenParts { found, ..HiddenParts::default() });
             }
         }
     }
 }
 
 impl Drop for Walk<'_, '_> {
-    /// The program's objects go first. Freeing a tensor's wrapper that the walk made yields the interpreter.
+    /// The program's objects go first. Freeing a tensor's wrapper that the walk made yields the GIL.
     fn drop(&mut self) {
         self.torch = None;
         self.namespaces.clear();

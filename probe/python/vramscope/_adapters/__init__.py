@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from .. import _native
 from .._signals import is_interrupt
 from . import base
-from .base import Account, Adapter, Conditions, Segment, Usage
+from .base import Description, Adapter, Conditions, Segment, Usage
 from .cupy import CuPy
 from .jax import Jax
 from .numba import Numba
@@ -99,7 +99,7 @@ def array_types() -> list[type]:
     return [kind for adapter in _active() for kind in _ask(adapter, adapter.array_types) or ()]
 
 
-def describe(array: object) -> Account:
+def describe(array: object) -> Description:
     """The search knows PyTorch's tensors by itself, and asks only about those that have no storage."""
     owners = (adapter for adapter in _active() if issubclass(type(array), tuple(adapter.array_types())))
     adapter = next(owners, _TORCH)

@@ -63,7 +63,7 @@ class Buffer(NamedTuple):
 
 
 # An array's memory, and the arrays that it is made of.
-Account = tuple[Buffer | None, list[Any]]
+Description = tuple[Buffer | None, list[Any]]
 
 
 class Conditions:
@@ -123,7 +123,7 @@ class Adapter:
     def array_types(self) -> list[type]:
         return []
 
-    def describe(self, array: Any) -> Account:
+    def describe(self, array: Any) -> Description:
         return None, []
 
     def empty_cache(self, ordinal: int) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .base import ASK_DRIVER, Account, Adapter, Buffer, Conditions, Usage, imported
+from .base import ASK_DRIVER, Description, Adapter, Buffer, Conditions, Usage, imported
 
 
 class CuPy(Adapter):
@@ -40,7 +40,7 @@ class CuPy(Adapter):
     def array_types(self) -> list[type]:
         return [self.module.ndarray.__base__, self.module.cuda.MemoryPointer]
 
-    def describe(self, array: Any) -> Account:
+    def describe(self, array: Any) -> Description:
         base = self.module.ndarray.__base__
         if issubclass(type(array), base):
             memory, own, shape, dtype = (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .base import ASK_DRIVER, Account, Adapter, Buffer, Usage, imported
+from .base import ASK_DRIVER, Description, Adapter, Buffer, Usage, imported
 
 _ARENA = (
     "JAX keeps its arena until the process ends. Set XLA_PYTHON_CLIENT_PREALLOCATE=false before it starts to take "
@@ -34,7 +34,7 @@ class Jax(Adapter):
     def array_types(self) -> list[type]:
         return [imported("jax._src.array").ArrayImpl]
 
-    def describe(self, array: Any) -> Account:
+    def describe(self, array: Any) -> Description:
         # Asking for the address of an array that is still being computed would wait for it.
         if array.is_deleted() or not array.is_ready():
             return None, []

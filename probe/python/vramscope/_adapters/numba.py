@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .base import ASK_DRIVER, FREE, IN_USE, Account, Adapter, Buffer, Segment, Usage, imported
+from .base import ASK_DRIVER, FREE, IN_USE, Description, Adapter, Buffer, Segment, Usage, imported
 
 
 def _address(handle: Any) -> int:
@@ -53,7 +53,7 @@ class Numba(Adapter):
         arrays = imported("numba.cuda.cudadrv.devicearray")
         return [arrays.DeviceNDArrayBase] if arrays else []
 
-    def describe(self, array: Any) -> Account:
+    def describe(self, array: Any) -> Description:
         fields = object.__getattribute__(array, "__dict__")
         pointer = fields["gpu_data"]
         # A slice points into its owner's allocation.

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from .. import _native
 from .._imports import after_import
-from .base import IN_USE, Account, Adapter, Buffer, Conditions, Segment, Usage, imported, is_dead
+from .base import IN_USE, Description, Adapter, Buffer, Conditions, Segment, Usage, imported, is_dead
 
 _EXTENSION = "pycuda._driver"
 
@@ -83,7 +83,7 @@ class PyCuda(Adapter):
         arrays = imported("pycuda.gpuarray")
         return [self.module.DeviceAllocation, *([arrays.GPUArray] if arrays else [])]
 
-    def describe(self, array: Any) -> Account:
+    def describe(self, array: Any) -> Description:
         fields: Any = {} if type(array) is self.module.DeviceAllocation else object.__getattribute__(array, "__dict__")
         owner: Any = fields.get("gpudata", array)
         viewed: Any = fields.get("base")

@@ -14,7 +14,7 @@ from typing import Any
 from .. import _failures, _native
 from .._imports import after_import
 from .._where import on_main_thread
-from .base import FREE, IN_USE, PENDING, PROGRAM, Account, Adapter, Conditions, Segment, Usage, is_dead
+from .base import FREE, IN_USE, PENDING, PROGRAM, Description, Adapter, Conditions, Segment, Usage, is_dead
 from .pytorch_counters import Counters
 from .pytorch_lock import LockGuard, has_frozen_objects, instances
 from .pytorch_stacks import Stacks
@@ -174,7 +174,7 @@ class PyTorch(Adapter):
     def array_types(self) -> list[type]:
         return [self.module._C.ScriptModule]
 
-    def describe(self, array: Any) -> Account:
+    def describe(self, array: Any) -> Description:
         """A TorchScript module is its parameters and buffers, and a sparse tensor its indices and values."""
         torch = self.module
         if type(array) is torch._C.ScriptModule:

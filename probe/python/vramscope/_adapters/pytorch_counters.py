@@ -1,4 +1,4 @@
-"""Finds where PyTorch keeps its counters, so that the probe's `counters.rs` can read them without the interpreter."""
+"""Finds where PyTorch keeps its counters, so that the probe's `counters.rs` can read them without the GIL."""
 
 from __future__ import annotations
 

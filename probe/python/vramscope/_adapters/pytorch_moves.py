@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from .._native import VramscopeError, host_room
+from .._native import VramscopeError, available_host_ram
 
 # Host RAM that a move leaves untouched, for the program to go on with.
 _HOST_MARGIN = 256 * 2**20
@@ -47,10 +47,10 @@ def compact(groups: list[list[Any]]) -> None:
 def _copy_to_host(torch: Any, groups: list[list[Any]]) -> list[Any]:
     """A failure here has changed nothing."""
     storages = [tensors[0].untyped_storage() for tensors in groups]
-    needed, room = sum(storage.nbytes() for storage in storages), host_room()
-    if room is not None and needed + _HOST_MARGIN > room:
+    needed, available = sum(storage.nbytes() for storage in storages), available_host_ram()
+    if available is not None and needed + _HOST_MARGIN > available:
         raise VramscopeError(
-            f"This needs {needed >> 20} MiB of host RAM, and {room >> 20} MiB is free. Nothing was moved. "
+            f"This needs {needed >> 20} MiB of host RAM, and {available >> 20} MiB is free. Nothing was moved. "
             "Free some, or move less at a time."
         )
     # This thread is new, so its device is 0, where `empty_cache` would create a context.
@@ -76,14 +76,14 @@ def _rebase(torch: Any, tensors: list[Any], storage: Any) -> None:
 
 def _bring_back(torch: Any, away: list[tuple[list[Any], Any, Any]]) -> int:
     """Refill each storage from its copy, and return how many had to stay on the host."""
-    homeless = []
+    left_on_host = []
     for tensors, storage, copy in away:
         try:
             storage.resize_(copy.nbytes()).copy_(copy)
         except Exception:
-            homeless.append((tensors, copy))
-    for tensors, copy in homeless:
+            left_on_host.append((tensors, copy))
+    for tensors, copy in left_on_host:
         _rebase(torch, tensors, copy)
     for device in {storage.device for _, storage, _ in away}:
         torch.cuda.synchronize(device)
-    return len(homeless)
+    return len(left_on_host)

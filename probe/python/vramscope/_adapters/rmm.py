@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .base import ASK_DRIVER, Account, Adapter, Buffer, Usage
+from .base import ASK_DRIVER, Description, Adapter, Buffer, Usage
 
 _ARENA = (
     "RMM's pool never shrinks. Give it a maximum_pool_size, or use rmm.mr.CudaAsyncMemoryResource, which can be "
@@ -34,6 +34,6 @@ class Rmm(Adapter):
     def array_types(self) -> list[type]:
         return [self.module.DeviceBuffer]
 
-    def describe(self, array: Any) -> Account:
+    def describe(self, array: Any) -> Description:
         size = array.size
         return Buffer(self.name, ASK_DRIVER, array.ptr, size, size, (size,), "uint8") if size else None, []

@@ -10,10 +10,10 @@ use vramscope_model::{
     text::{clip, size},
 };
 
-use super::{Engine, Planned, Scope, Setting, ordinals};
+use super::{Engine, Planned, RunContext, Scope, ordinals};
 use crate::guest::{
     driver::Driver,
-    program::{Gpu, Program, Quarry, Spared},
+    program::{Gpu, Program, SearchQuery, Spared},
     scan::POOL_LIBRARY,
 };
 
@@ -28,22 +28,22 @@ impl Engine {
         program: &dyn Program,
         request: &ActionRequest,
         planned: Planned,
-        setting: Setting,
+        context: RunContext,
         report: &mut Action,
     ) -> Result<()> {
         let Planned { scope, tasks, in_use_bytes, shown } = planned;
         let device = request.device.as_ref();
-        let by_nvml = if setting.beside_cell { None } else { self.nvml_bytes(&scope) };
+        let by_nvml = if context.beside_cell { None } else { self.nvml_bytes(&scope) };
         report.measured_by = Some(if by_nvml.is_some() { Meter::Nvml } else { Meter::Allocator });
         let start = match (by_nvml, &scope) {
             (Some(bytes), _) => Some(bytes),
             (None, None) => in_use_bytes,
             (None, Some(_)) => self.allocator_bytes(program, device),
         };
-        let quarry = Quarry { ordinals: ordinals(&scope), shown, ..setting.quarry() };
+        let query = SearchQuery { ordinals: ordinals(&scope), shown, ..context.query() };
         let mut held = start;
         for (at, task) in tasks.iter().enumerate().filter(|(_, task)| task.step.skipped.is_none()) {
-            let outcome = self.perform(program, scope.as_deref(), task, &quarry);
+            let outcome = self.perform(program, scope.as_deref(), task, &query);
             let after = if by_nvml.is_some() { self.nvml_bytes(&scope) } else { self.allocator_bytes(program, device) };
             let freed_since = |before: Option<u64>| Some(before?.saturating_sub(after?));
             (report.steps[at].freed_bytes, report.freed_bytes) = (freed_since(held), freed_since(start));
@@ -53,7 +53,7 @@ impl Engine {
                 Err(problem) => return Err(stop_short(report, &tasks[at..], problem)),
             }
         }
-        if let Err(problem) = self.explain_rest(program, request, setting, report) {
+        if let Err(problem) = self.explain_rest(program, request, context, report) {
             report.notes.push(format!("What holds the rest could not be read. {problem}"));
         }
         Ok(())
@@ -64,7 +64,7 @@ impl Engine {
         program: &dyn Program,
         gpus: Option<&[Gpu]>,
         task: &Task,
-        quarry: &Quarry,
+        query: &SearchQuery,
     ) -> Result<Vec<Spared>> {
         let step = task.step.step;
         let on_each = |step: StepKind| {
@@ -79,7 +79,7 @@ impl Engine {
                 on_each(step).and(on_each(StepKind::EmptyCache)).map(|()| Vec::new())
             }
             // The holders are gone even if their blocks then stay cached, which the step's figure shows.
-            _ => (program.perform(task, quarry), on_each(StepKind::EmptyCache)).0,
+            _ => (program.perform(task, query), on_each(StepKind::EmptyCache)).0,
         }
     }
 
@@ -94,8 +94,8 @@ impl Engine {
         match self.read(program, device).ok()? {
             (Some(_), shares) => Some(shares.iter().map(Share::reserved_bytes).sum()),
             (None, _) => {
-                let findings = self.situation(program, device, Some(Quarry::default())).ok()?.1.findings;
-                findings.incomplete.is_none().then(|| findings.in_use_bytes())
+                let search = self.memory_state(program, device, Some(SearchQuery::default())).ok()?.1.search;
+                search.incomplete.is_none().then(|| search.in_use_bytes())
             }
         }
     }
@@ -105,14 +105,14 @@ impl Engine {
         &mut self,
         program: &dyn Program,
         request: &ActionRequest,
-        setting: Setting,
+        context: RunContext,
         report: &mut Action,
     ) -> Result<()> {
         let (_, shares) = self.read(program, request.device.as_ref())?;
         let in_use: u64 = shares.iter().map(|share| share.in_use_bytes).sum();
         if request.action != ActionKind::EmptyCache {
-            let (_, now, _) = self.situation(program, request.device.as_ref(), Some(setting.quarry()))?;
-            let large = now.findings.ranked().into_iter().filter(|holder| holder.retained_bytes >= WORTH_NAMING);
+            let (_, now, _) = self.memory_state(program, request.device.as_ref(), Some(context.query()))?;
+            let large = now.search.ranked().into_iter().filter(|holder| holder.retained_bytes >= WORTH_NAMING);
             report.remaining = large.take(MAX_REMAINING).collect();
             report.remaining.iter_mut().for_each(|holder| (holder.blocks, holder.parts) = Default::default());
         } else if in_use >= WORTH_NAMING {

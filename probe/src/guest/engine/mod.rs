@@ -6,34 +6,35 @@ use std::collections::HashMap;
 
 use vramscope_model::{
     action::{Action, ActionKind, ActionRequest, StepKind},
-    heap::{Findings, LiveBlock, Roots},
+    heap::{LiveBlock, Roots, SearchResult},
     holder::{HolderKind, Holders, Offer},
     host::DeviceRef,
     ledger::{Ledger, Reading, Share},
     lines::by_line,
     map::{BlockState, Segment},
-    plan::{self, Conditions, Plan, Situation, Task},
+    plan,
+    plan::{Conditions, MemoryState, Plan, Task},
     problem::{Problem, Result},
 };
 
 use super::{
-    board::Agreement,
-    course::Course,
     driver::Driver,
-    program::{Gpu, Program, Quarry, Shown},
+    program::{Gpu, Program, SearchQuery, Shown},
     reader::{Effort, Reader},
+    recent::RecentHistory,
+    state::Agreement,
 };
 use crate::nvml::Sampler;
 
 /// The circumstances in which an action runs.
 #[derive(Clone, Copy)]
-pub struct Setting {
+pub struct RunContext {
     /// The main thread will do it, so it may run finalizers and move memory.
     pub on_main_thread: bool,
     /// A cell allocates meanwhile, which NVML would count against the action.
     pub beside_cell: bool,
     pub is_idle_kernel: bool,
-    /// See `Quarry`.
+    /// See `SearchQuery`.
     pub interrupts_main_thread: bool,
 }
 
@@ -43,7 +44,7 @@ type Scope = Option<Vec<Gpu>>;
 #[derive(Default)]
 pub struct Engine {
     pub reader: Reader,
-    pub course: Course,
+    pub recent: RecentHistory,
     /// Loaded by the first action, since it costs RAM that a probe which is only watched has no use for.
     nvml: Option<Option<Sampler>>,
     /// Each holder's bytes at the last search of a device.
@@ -96,52 +97,57 @@ impl Engine {
         Ok((Some(self.reader.gpus.iter().filter(|gpu| gpu.uuid.starts_with(&uuid)).cloned().collect()), shares))
     }
 
-    /// With a `quarry`, it also searches, and returns what that search was asked to remember.
-    fn situation(
+    /// With a `query`, it also searches, and returns what that search was asked to remember.
+    fn memory_state(
         &mut self,
         program: &dyn Program,
         device: Option<&DeviceRef>,
-        quarry: Option<Quarry>,
-    ) -> Result<(Scope, Situation, Option<Shown>)> {
+        query: Option<SearchQuery>,
+    ) -> Result<(Scope, MemoryState, Option<Shown>)> {
         let (scope, shares) = self.read(program, device)?;
         let gpus = scope.as_deref().unwrap_or_default();
-        let mut now = Situation {
+        let mut now = MemoryState {
             segments: gpus.iter().map(|gpu| self.reader.segments(gpu)).collect(),
             cached_bytes: shares.iter().map(|share| share.cached_bytes).sum(),
             unknown: gpus.iter().find_map(|gpu| self.reader.unknown(gpu)),
-            conditions: program.conditions(gpus, quarry.is_some())?,
-            ..Situation::default()
+            conditions: program.conditions(gpus, query.is_some())?,
+            ..MemoryState::default()
         };
         let mut shown = None;
-        if let Some(quarry) = quarry {
-            (now.findings, shown) = program.search(&Quarry {
+        if let Some(query) = query {
+            (now.search, shown) = program.search(&SearchQuery {
                 ordinals: ordinals(&scope),
                 live: now.segments.iter().flatten().flat_map(|segment| live_blocks(segment, &now.conditions)).collect(),
                 in_use_bytes: shares.iter().map(|share| share.in_use_bytes).sum(),
-                ..quarry
+                ..query
             })?;
         }
         Ok((scope, now, shown))
     }
 
-    pub fn holders(&mut self, program: &dyn Program, device: Option<DeviceRef>, setting: Setting) -> Result<Holders> {
-        let (scope, now, _) = self.situation(program, device.as_ref(), Some(setting.quarry()))?;
+    pub fn holders(
+        &mut self,
+        program: &dyn Program,
+        device: Option<DeviceRef>,
+        context: RunContext,
+    ) -> Result<Holders> {
+        let (scope, now, _) = self.memory_state(program, device.as_ref(), Some(context.query()))?;
         let offer = |action| {
             let mut plan = plan::plan(action, &Roots::default(), &|_| true, &now).ok()?;
-            restrict(&mut plan, setting);
+            restrict(&mut plan, context);
             now.unknown.is_none().then(|| Offer { action, predicted_bytes: plan.predicted_bytes() })
         };
         let on_gpu = scope.is_some().then_some([ActionKind::EmptyCache, ActionKind::Compact]).into_iter().flatten();
         let offers = on_gpu.chain([ActionKind::Reclaim, ActionKind::Reset]).filter_map(offer).collect();
 
-        let mut holders = now.findings.ranked();
+        let mut holders = now.search.ranked();
         let retained = holders.iter().map(|holder| (holder.id.clone(), holder.retained_bytes)).collect();
         if let Some(before) = self.retained.insert(device, retained) {
             for holder in &mut holders {
                 holder.growth_bytes = Some(holder.retained_bytes as i64 - *before.get(&holder.id).unwrap_or(&0) as i64);
             }
         }
-        let (in_use_bytes, seconds) = (now.findings.in_use_bytes(), now.findings.seconds);
+        let (in_use_bytes, seconds) = (now.search.in_use_bytes(), now.search.seconds);
         let lines = by_line(now.segments.iter().flatten());
         Ok(Holders {
             time: crate::now(),
@@ -149,7 +155,7 @@ impl Engine {
             holders,
             offers,
             lines,
-            incomplete: now.findings.incomplete,
+            incomplete: now.search.incomplete,
             seconds,
         })
     }
@@ -160,28 +166,28 @@ impl Engine {
         program: &dyn Program,
         request: &ActionRequest,
         agreement: Option<&Agreement>,
-        setting: Setting,
+        context: RunContext,
         report: &mut Action,
     ) -> Result<(Planned, Agreement)> {
         let is_asked = request.dry_run || agreement.is_some();
-        let concerned = |findings: &Findings| {
-            let named = request.holders.iter().flat_map(|typed| findings.named(typed, is_asked)).flatten();
-            plan::concerned(request.action, named.collect(), findings)
+        let concerned = |search: &SearchResult| {
+            let named = request.holders.iter().flat_map(|typed| search.named(typed, is_asked)).flatten();
+            plan::concerned(request.action, named.collect(), search)
         };
-        let quarry = (request.action != ActionKind::EmptyCache).then(|| Quarry {
+        let query = (request.action != ActionKind::EmptyCache).then(|| SearchQuery {
             shown: agreement.and_then(|agreement| agreement.shown.clone()),
             remember: agreement.is_none().then_some(&concerned),
-            ..setting.quarry()
+            ..context.query()
         });
-        let (scope, now, shown) = self.situation(program, request.device.as_ref(), quarry)?;
-        let findings = &now.findings;
+        let (scope, now, shown) = self.memory_state(program, request.device.as_ref(), query)?;
+        let search = &now.search;
         let elsewhere = scope.as_ref().is_some_and(Vec::is_empty).then(|| {
             let place = if request.device.is_some() { "that GPU" } else { "any GPU" };
             format!("It holds nothing on {place}. For CPU tensors and arrays, choose the device `cpu`.")
         });
         let mut named = Roots::default();
         for typed in &request.holders {
-            match findings.named(typed, is_asked) {
+            match search.named(typed, is_asked) {
                 Ok(roots) => named.extend(roots),
                 // It was there when the question was asked, and has gone by itself.
                 Err(_) if agreement.is_some() => {}
@@ -189,13 +195,13 @@ impl Engine {
             }
         }
         let agreed = |root: usize| {
-            agreement.filter(|_| setting.on_main_thread).is_none_or(|agreement| {
-                agreement.listed.contains(&findings.holders[root].id) && !findings.bindings[root].is_changed
+            agreement.filter(|_| context.on_main_thread).is_none_or(|agreement| {
+                agreement.listed.contains(&search.holders[root].id) && !search.bindings[root].is_changed
             })
         };
         let mut plan = plan::plan(request.action, &named, &agreed, &now)?;
-        restrict(&mut plan, setting);
-        if setting.on_main_thread && agreement.is_some_and(|agreement| !agreement.listed.contains(plan::POINTERS)) {
+        restrict(&mut plan, context);
+        if context.on_main_thread && agreement.is_some_and(|agreement| !agreement.listed.contains(plan::POINTERS)) {
             let moves =
                 plan.tasks.iter_mut().filter(|task| task.step.step == StepKind::Compact && task.step.skipped.is_none());
             moves.for_each(|task| {
@@ -204,7 +210,7 @@ impl Engine {
             plan.losses.retain(|loss| loss.id != plan::POINTERS);
         }
         if let Some(agreement) = agreement {
-            plan.keep_predictions(&agreement.steps, findings);
+            plan.keep_predictions(&agreement.steps, search);
         }
         let agreement = Agreement {
             listed: plan.losses.iter().map(|loss| loss.id.clone()).collect(),
@@ -215,14 +221,14 @@ impl Engine {
         (report.predicted_bytes, report.steps) = (Some(agreement.predicted_bytes), agreement.steps.clone());
         (report.losses, report.notes) = (plan.losses, plan.notes);
         report.notes.extend(elsewhere);
-        let in_use_bytes = findings.incomplete.is_none().then(|| findings.in_use_bytes());
+        let in_use_bytes = search.incomplete.is_none().then(|| search.in_use_bytes());
         Ok((Planned { scope, tasks: plan.tasks, in_use_bytes, shown: agreement.shown.clone() }, agreement))
     }
 }
 
-impl Setting {
-    fn quarry<'a>(self) -> Quarry<'a> {
-        Quarry { interrupts_main_thread: self.interrupts_main_thread, ..Quarry::default() }
+impl RunContext {
+    fn query<'a>(self) -> SearchQuery<'a> {
+        SearchQuery { interrupts_main_thread: self.interrupts_main_thread, ..SearchQuery::default() }
     }
 }
 
@@ -239,8 +245,8 @@ pub struct Planned {
 }
 
 /// Off the main thread, only returning cached blocks is safe.
-fn restrict(plan: &mut Plan, setting: Setting) {
-    if !setting.on_main_thread {
+fn restrict(plan: &mut Plan, context: RunContext) {
+    if !context.on_main_thread {
         for task in plan.tasks.iter_mut().filter(|task| task.step.step != StepKind::EmptyCache) {
             task.step.skipped =
                 Some("It must run on the main thread. Call vramscope.safe_point() in the program's loop.".into());

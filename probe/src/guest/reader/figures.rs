@@ -10,7 +10,8 @@ use vramscope_model::{
 use super::{Layout, Reader};
 use crate::guest::{
     program::{Gpu, Usage},
-    scan::{self, POOL_LIBRARY},
+    scan,
+    scan::POOL_LIBRARY,
 };
 
 impl Reader {

@@ -1,6 +1,6 @@
 //! Reads the libraries and the driver. `figures` makes ledger rows and maps of what was read.
 //!
-//! Counters are read every time, and where possible at a glance, which the program does not notice. Segments and the
+//! Counters are read every time, and where possible straight from memory, which the program does not notice. Segments and the
 //! driver's scan cost more, so they are read when something has moved and their budget allows.
 
 mod figures;
@@ -23,17 +23,17 @@ use vramscope_model::{
 use super::{
     budget::Budget,
     counters,
-    course::PERIOD_SECONDS,
     driver::{Driver, Pointer, Pool},
     program::{Gpu, Program, Usage},
+    recent::PERIOD_SECONDS,
     scan,
 };
 
-/// Reading segments holds the interpreter, so it gets a second in every 2,000.
+/// Reading segments holds the GIL, so it gets a second in every 2,000.
 const SEGMENT_SHARE: f64 = 0.0005;
 /// The scan holds only a driver lock, and briefly.
 const SCAN_SHARE: f64 = 0.005;
-/// Glances miss a library's first allocation if it does not move NVML's figure, so they go on no longer than this.
+/// Direct readings miss a library's first allocation if it does not move NVML's figure, so they go on no longer than this.
 const COUNT_PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -95,7 +95,7 @@ pub struct Reader {
     pub gpus: Vec<Gpu>,
     scanned: Vec<Pointer>,
     /// One live address in each pool that the scan found.
-    pool_witnesses: BTreeMap<usize, (u32, u64)>,
+    pool_addresses: BTreeMap<usize, (u32, u64)>,
     scan_key: Option<ScanKey>,
     last_key: ScanKey,
     segment_budget: Budget,
@@ -110,7 +110,7 @@ impl Default for Reader {
             devices: BTreeMap::new(),
             gpus: Vec::new(),
             scanned: Vec::new(),
-            pool_witnesses: BTreeMap::new(),
+            pool_addresses: BTreeMap::new(),
             scan_key: None,
             last_key: Vec::new(),
             segment_budget: Budget::new(SEGMENT_SHARE),
@@ -122,15 +122,15 @@ impl Default for Reader {
 impl Reader {
     pub fn read(&mut self, program: &dyn Program, effort: Effort) -> Vec<Reading> {
         let Some(driver) = Driver::get() else { return Vec::new() };
-        if matches!(effort, Effort::Fresh | Effort::Exact) || self.glance().is_none() {
+        if matches!(effort, Effort::Fresh | Effort::Exact) || self.read_counters_directly().is_none() {
             self.count(driver, program);
         }
         let key = self.key();
-        let at_rest = effort == Effort::Idle || key == self.last_key;
+        let is_steady = effort == Effort::Idle || key == self.last_key;
         // Without NVML's figure nothing tells when to scan, so the budget alone does.
         let moved = self.scan_key.as_ref() != Some(&key);
         let blind = key.iter().any(|(unexplained, _)| unexplained.is_none());
-        let is_allowed = effort == Effort::Fresh || self.scan_budget.allows(moved && at_rest);
+        let is_allowed = effort == Effort::Fresh || self.scan_budget.allows(moved && is_steady);
         if effort == Effort::Exact || ((moved || blind) && is_allowed) {
             self.rescan(driver, program);
         }
@@ -144,7 +144,7 @@ impl Reader {
     }
 
     /// Reads the counters with no call to a library or the driver, if all that have memory can be read so.
-    fn glance(&mut self) -> Option<()> {
+    fn read_counters_directly(&mut self) -> Option<()> {
         self.counted.as_ref().filter(|(then, totals)| then.elapsed() < COUNT_PERIOD && *totals == self.totals)?;
         let now = |last: &Usage| {
             let is_empty = last.reserved_bytes == 0 && last.unknown.is_none();
@@ -184,7 +184,7 @@ impl Reader {
     }
 
     fn pools(&self, driver: &Driver, gpu: &Gpu) -> Vec<Pool> {
-        let witnesses = self.pool_witnesses.values().filter(|(ordinal, _)| *ordinal == gpu.ordinal);
+        let witnesses = self.pool_addresses.values().filter(|(ordinal, _)| *ordinal == gpu.ordinal);
         let witnessed = witnesses.filter_map(|(_, address)| driver.pointer(*address)).map(|found| Pool(found.pool));
         let mut pools: Vec<Pool> = driver.device_pools(gpu).chain(witnessed).filter(|pool| pool.0 != 0).collect();
         pools.sort_by_key(|pool| pool.0);
@@ -207,7 +207,7 @@ impl Reader {
         let pools: Vec<_> = self.devices.values().flat_map(|state| &state.pools).copied().collect();
         self.scanned = self.scan_budget.spend(|| scan::scan(driver, &pools));
         let pooled = self.scanned.iter().filter(|pointer| pointer.pool != 0);
-        self.pool_witnesses = pooled.map(|pointer| (pointer.pool, (pointer.ordinal, pointer.address))).collect();
+        self.pool_addresses = pooled.map(|pointer| (pointer.pool, (pointer.ordinal, pointer.address))).collect();
         self.count(driver, program);
         self.scan_key = Some(self.key());
         for (ordinal, state) in &mut self.devices {
@@ -226,13 +226,13 @@ impl Reader {
         let Some(state) = self.devices.get_mut(&gpu.ordinal) else { return };
         state.layouts.retain(|library, _| state.usages.iter().any(|usage| usage.library == *library));
         let insist = effort == Effort::Exact;
-        let at_rest = state.moved.is_some_and(|moved| self.segment_budget.is_rest(moved.elapsed()));
+        let is_steady = state.moved.is_some_and(|moved| self.segment_budget.is_steady(moved.elapsed()));
         // Stacks were asked for, and only segments tell which line grows.
         let wants_lines = state.usages.iter().any(|usage| usage.stacks == Some(Stacks::On))
             && state.layouts.values().all(|layout| (crate::now() - layout.time).abs() >= PERIOD_SECONDS / 2.0);
         // A kernel that runs no cell may still train on a thread.
         let is_idle = effort == Effort::Idle && state.is_still;
-        let is_generous = is_idle || at_rest || wants_lines || !program.waits_for_segments();
+        let is_generous = is_idle || is_steady || wants_lines || !program.waits_for_segments();
         let allowed = insist || effort == Effort::Fresh || self.segment_budget.allows(is_generous);
         for usage in state.usages.iter().filter(|usage| allowed && !usage.pooled) {
             if !insist && state.layouts.get(&usage.library).is_some_and(|layout| layout.usage == *usage) {

@@ -11,7 +11,7 @@ use vramscope_model::{
     Time,
     action::{Action, ActionKind, ActionRequest, ActionState, Asked, Step, Waiting},
     cell::Meter,
-    event::Happening,
+    event::EventKind,
     finding::Finding,
     host::ProcessId,
     lines::Stacks,
@@ -19,7 +19,7 @@ use vramscope_model::{
     wire::{AdapterStatus, PROTOCOL, Status},
 };
 
-use super::{failure::Failures, program::Shown, rest::Rest};
+use super::{idle::IdleTracker, oom::OomState, program::Shown};
 
 /// A leak that no watcher has confirmed for this long is taken to be over.
 const LEAK_LIFE: Duration = Duration::from_secs(5);
@@ -78,7 +78,7 @@ impl Entry {
 }
 
 #[derive(Default)]
-pub struct Board {
+pub struct ProbeState {
     pub process: ProcessId,
     pub failure: Option<String>,
     pub name: Option<String>,
@@ -88,20 +88,20 @@ pub struct Board {
     pub(super) cells_started: u64,
     pub(super) cell: Option<Meter>,
     pub(super) stacks: Option<Stacks>,
-    pub(super) failures: Failures,
+    pub(super) oom: OomState,
     /// What a watcher last said it has seen, and when.
     pub(super) leaks: Option<(Instant, Vec<Finding>)>,
-    pub(super) rest: Rest,
+    pub(super) idle: IdleTracker,
     /// For the owner, oldest first.
-    pub announcements: VecDeque<(Time, Happening)>,
-    events: VecDeque<(Time, Happening)>,
+    pub announcements: VecDeque<(Time, EventKind)>,
+    events: VecDeque<(Time, EventKind)>,
     event_count: u64,
     entries: VecDeque<Entry>,
     action_count: u64,
 }
 
-impl Board {
-    pub(super) fn announce(&mut self, what: &Happening) {
+impl ProbeState {
+    pub(super) fn announce(&mut self, what: &EventKind) {
         self.announcements.extend(what.announcement().map(|_| (crate::now(), what.clone())));
         if self.announcements.len() > MAX_ANNOUNCEMENTS {
             // A nightly `empty-cache` must not push out the news that variables are gone.
@@ -110,7 +110,7 @@ impl Board {
         }
     }
 
-    pub fn note(&mut self, what: Happening) {
+    pub fn note(&mut self, what: EventKind) {
         self.announce(&what);
         if self.events.len() == MAX_EVENTS {
             self.events.pop_front();
@@ -127,7 +127,7 @@ impl Board {
         let new = self.event_count.saturating_sub(events_since) as usize;
         let mut events: Vec<_> = self.events.range(self.events.len().saturating_sub(new)..).cloned().collect();
         if let Some((time, _)) = events.first().filter(|_| new > events.len()) {
-            events.insert(0, (*time, Happening::Dropped { count: (new - events.len()) as u64 }));
+            events.insert(0, (*time, EventKind::Dropped { count: (new - events.len()) as u64 }));
         }
         let waiting = |entry: &Entry| {
             Some(Waiting {
@@ -146,9 +146,9 @@ impl Board {
             adapters: self.adapters.clone(),
             leaks: self.leaks(),
             stacks: self.stacks,
-            interpreter_seconds: super::budget::interpreter_seconds(),
+            interpreter_seconds: super::budget::gil_seconds(),
             knows_idleness: true,
-            idle_since: self.rest.since().filter(|_| !self.cell_running),
+            idle_since: self.idle.since().filter(|_| !self.cell_running),
             events,
             event_count: self.event_count,
         }
@@ -271,7 +271,7 @@ impl Board {
         done.action.error = outcome.err();
         done.action.skipped = done.action.why_nothing_was_done();
         if !done.action.dry_run && done.action.measured_by.is_some() {
-            self.note(Happening::of_action(&done.action, done.asked.clone()));
+            self.note(EventKind::of_action(&done.action, done.asked.clone()));
         }
         if let Ok(entry) = self.entry(&done.action.id) {
             *entry = Entry { followed: entry.followed, ..done };

@@ -1,4 +1,4 @@
-//! What Python tells the search before it starts. See `vramscope._scene`.
+//! What Python tells the search before it starts. See `vramscope._search_context`.
 //!
 //! It is copied into Rust values, and the Python containers die first. They would pass for holders otherwise.
 
@@ -9,10 +9,7 @@ use rustc_hash::FxHashMap;
 use vramscope_model::{heap::Array, holder::HolderKind};
 use vramscope_probe::guest::Driver;
 
-use super::{
-    raw::{self, Object},
-    walk::Found,
-};
+use super::{raw, raw::Object, walk::Found};
 
 /// A holder's id, kind and name.
 #[derive(Clone)]
@@ -33,7 +30,7 @@ impl<'py> FromPyObject<'_, 'py> for Identity {
 }
 
 #[derive(FromPyObject)]
-pub struct Scene<'py> {
+pub struct SearchContext<'py> {
     pub modules: Bound<'py, PyDict>,
     pub variables: Bound<'py, PyDict>,
     /// Other dictionaries whose keys are roots: the dictionary, its owner, and the kind and prefix of their names.
@@ -46,14 +43,14 @@ pub struct Scene<'py> {
     pub ndarray: Option<Object<'py>>,
     /// The types of arrays that an adapter describes.
     pub array_types: Vec<Object<'py>>,
-    /// `types`, `functools` and the like, by the names in `vramscope._scene.TYPES`.
+    /// `types`, `functools` and the like, by the names in `vramscope._search_context.TYPES`.
     pub types: Types<'py>,
     /// The opcodes that set or delete an attribute.
     pub stores: Vec<u8>,
     pub opcodes: Opcodes,
     pub standard_modules: std::collections::HashSet<String>,
     /// Other modules and packages whose threads leave the program's GPU tensors alone.
-    bystanders: Vec<String>,
+    unrelated_modules: Vec<String>,
     /// By holder id, what is lost where a library's table is more than a cache.
     pub library_losses: std::collections::HashMap<String, String>,
     seconds: f64,
@@ -86,13 +83,13 @@ pub struct Types<'py> {
     pub generators: Vec<(Object<'py>, String)>,
 }
 
-impl Scene<'_> {
+impl SearchContext<'_> {
     /// Whether the code of the installed module with these globals may.
     pub fn may_use_tensors(&self, globals: &Bound<PyDict>) -> bool {
         let name = globals.get_item("__name__").ok().flatten().and_then(|name| raw::text(&name)).unwrap_or_default();
         let is_in =
             |package: &String| name.strip_prefix(package).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'));
-        !self.standard_modules.iter().chain(&self.bystanders).any(is_in)
+        !self.standard_modules.iter().chain(&self.unrelated_modules).any(is_in)
     }
 
     pub fn budget(&self) -> Duration {
@@ -104,7 +101,7 @@ impl Scene<'_> {
 type PyBuffer = (String, Option<i64>, u64, u64, u64, Vec<u64>, String);
 
 /// An adapter's account of one array.
-pub struct Account<'py> {
+pub struct AdapterArray<'py> {
     object: Object<'py>,
     pub found: Option<Found>,
     /// The driver has yet to say which device has its memory, if any.
@@ -113,23 +110,23 @@ pub struct Account<'py> {
 }
 
 /// By the array's address.
-pub type Accounts<'py> = FxHashMap<usize, Account<'py>>;
+pub type AdapterArrays<'py> = FxHashMap<usize, AdapterArray<'py>>;
 
-pub fn account<'py>(bridge: &Bound<'py, PyModule>, object: Object<'py>) -> PyResult<Account<'py>> {
-    let mut account = Account { object, found: None, is_unplaced: false, parts: Vec::new() };
+pub fn describe_array<'py>(bridge: &Bound<'py, PyModule>, object: Object<'py>) -> PyResult<AdapterArray<'py>> {
+    let mut array_info = AdapterArray { object, found: None, is_unplaced: false, parts: Vec::new() };
     let buffer: Option<PyBuffer>;
-    (buffer, account.parts) = bridge.call_method1("describe", (&account.object,))?.extract()?;
-    account.is_unplaced = buffer.as_ref().is_some_and(|buffer| buffer.1.is_some_and(i64::is_negative));
-    account.found = buffer.map(|(library, ordinal, address, size_bytes, own_bytes, shape, dtype)| Found {
+    (buffer, array_info.parts) = bridge.call_method1("describe", (&array_info.object,))?.extract()?;
+    array_info.is_unplaced = buffer.as_ref().is_some_and(|buffer| buffer.1.is_some_and(i64::is_negative));
+    array_info.found = buffer.map(|(library, ordinal, address, size_bytes, own_bytes, shape, dtype)| Found {
         ordinal: ordinal.and_then(|ordinal| ordinal.try_into().ok()),
         array: Array { library, address, size_bytes, own_bytes, shape, dtype, ..Array::default() },
     });
-    Ok(account)
+    Ok(array_info)
 }
 
 /// Asks the driver, which takes a lock, about all arrays in one go. Giving the GIL up for each would take minutes.
-pub fn place(py: Python, accounts: &mut Accounts) {
-    let unplaced: Vec<_> = accounts.values_mut().filter(|one| one.is_unplaced).map(|one| &mut one.found).collect();
+pub fn place(py: Python, described: &mut AdapterArrays) {
+    let unplaced: Vec<_> = described.values_mut().filter(|one| one.is_unplaced).map(|one| &mut one.found).collect();
     py.detach(|| {
         let driver = Driver::get();
         for found in unplaced {
@@ -140,12 +137,12 @@ pub fn place(py: Python, accounts: &mut Accounts) {
     });
 }
 
-impl Drop for Account<'_> {
+impl Drop for AdapterArray<'_> {
     /// The program ran while the adapter did, and may have let go of the array. Its finalizer belongs on the main
     /// thread then: PyCUDA leaks a buffer that dies anywhere else.
     fn drop(&mut self) {
         extern "C" fn release(object: *mut std::ffi::c_void) -> std::ffi::c_int {
-            // SAFETY: the interpreter is held, and this is the reference that was handed over below.
+            // SAFETY: the GIL is held, and this is the reference that was handed over below.
             unsafe { pyo3::ffi::Py_DecRef(object.cast()) };
             0
         }

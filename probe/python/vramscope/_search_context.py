@@ -1,4 +1,4 @@
-"""Tells the search where roots are, and which references belong to one holder. The Rust side is `search/scene.rs`."""
+"""Tells the search where roots are, and which references belong to one holder. The Rust side is `search/context.rs`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from . import _adapters, _shell, _signals
 from ._native import VramscopeError
 from ._where import main_thread_id
 
-# For how long a search may hold the interpreter. It covers tens of millions of objects.
+# For how long a search may hold the GIL. It covers tens of millions of objects.
 _DEFAULT_SECONDS = 10.0
 
 # A holder's id, kind and name.
@@ -63,7 +63,7 @@ _OPCODES = types.SimpleNamespace(
 )
 
 # Besides the standard library: modules that keep a thread in most programs, and use no tensor that is on a GPU.
-_BYSTANDERS = [
+_UNRELATED_MODULES = [
     *("IPython", "ipykernel", "jupyter_client", "tornado", "traitlets", "zmq", "anyio", "prompt_toolkit"),
     *("debugpy", "pydevd", "_pydevd_bundle", "_pydev_bundle", "tqdm", "rich", "vramscope"),
     *("wandb", "sentry_sdk", "tensorboard", "tensorboardX"),
@@ -77,7 +77,7 @@ _LIBRARY_LOSSES = {
 }
 
 
-class Scene:
+class SearchContext:
     def __init__(self) -> None:
         shell = _shell.current()
         self.modules = sys.modules
@@ -96,7 +96,7 @@ class Scene:
         self.types = types.SimpleNamespace(**vars(TYPES) | {"weak_mapping": weak_mapping})
         self.opcodes = _OPCODES
         self.standard_modules = set(sys.stdlib_module_names)
-        self.bystanders = _BYSTANDERS
+        self.unrelated_modules = _UNRELATED_MODULES
         self.library_losses = _LIBRARY_LOSSES
         # Before 3.11, a frame may point at the prefix of the instruction that it runs.
         self.stores = [opcode.opmap[name] for name in ("STORE_ATTR", "DELETE_ATTR", "EXTENDED_ARG")]

@@ -10,15 +10,15 @@ use std::{
 use libc::clockid_t;
 use vramscope_model::Time;
 
-use crate::idle::Idleness;
+use crate::idle::IdleDetector;
 
 #[derive(Default)]
-pub struct Rest {
-    idleness: Idleness,
+pub struct IdleTracker {
+    idleness: IdleDetector,
     /// Of the probe's threads.
     own_clocks: Vec<clockid_t>,
     /// The CPU time that actions have taken on the program's threads, and the program's when the present one began.
-    forgiven: f64,
+    action_seconds: f64,
     acting_since: Option<f64>,
     /// The allocators' counters, as they have been since it came to rest. A job that wakes only to launch a kernel now
     /// and then uses next to no CPU, but it moves these.
@@ -33,13 +33,13 @@ fn seconds(clock: clockid_t) -> f64 {
     time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
 }
 
-impl Rest {
+impl IdleTracker {
     pub fn since(&self) -> Option<Time> {
         self.idleness.since
     }
 
     /// Each of the probe's threads calls it once.
-    pub fn leave_this_thread_out(&mut self) {
+    pub fn exclude_this_thread(&mut self) {
         let mut clock = 0;
         // SAFETY: it writes one clock id.
         let is_known = unsafe { libc::pthread_getcpuclockid(libc::pthread_self(), &mut clock) } == 0;
@@ -51,7 +51,7 @@ impl Rest {
     }
 
     pub fn observe(&mut self, is_working: bool) {
-        let cpu_seconds = self.acting_since.unwrap_or_else(|| self.programs_seconds()) - self.forgiven;
+        let cpu_seconds = self.acting_since.unwrap_or_else(|| self.programs_seconds()) - self.action_seconds;
         self.idleness.observe(Instant::now(), crate::now(), cpu_seconds, is_working);
         if self.since().is_none() {
             (self.counters, self.has_asked_for_counters) = (None, false);
@@ -75,7 +75,7 @@ impl Rest {
     }
 
     pub fn end_action(&mut self) {
-        self.forgiven += self.acting_since.take().map_or(0.0, |start| self.programs_seconds() - start);
+        self.action_seconds += self.acting_since.take().map_or(0.0, |start| self.programs_seconds() - start);
         (self.counters, self.has_asked_for_counters) = (None, false);
     }
 }

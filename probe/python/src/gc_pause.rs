@@ -1,7 +1,7 @@
 //! Keeps the probe's own allocations from starting a collection, which would run the user's finalizers on its thread.
 //!
 //! It raises the collector's threshold and leaves `gc.disable()` alone: the program may read or set that flag while
-//! the probe's Python code has yielded the interpreter.
+//! the probe's Python code has yielded the GIL.
 
 use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering::Relaxed};
 
@@ -20,7 +20,7 @@ pub fn gc(py: Python<'_>) -> PyResult<&Bound<'_, PyModule>> {
 
 /// Sets the threshold to what `choose` makes of the present one.
 fn adjust(py: Python, choose: impl FnOnce(i32) -> i32) -> PyResult<()> {
-    // SAFETY: the interpreter is held until the flag is as it was, so nobody sees it change.
+    // SAFETY: the GIL is held until the flag is as it was, so nobody sees it change.
     let was_enabled = unsafe { ffi::PyGC_Disable() } != 0;
     let outcome = gc(py).and_then(|gc| {
         let present = gc.call_method0("get_threshold")?.get_item(0)?.extract()?;
@@ -38,7 +38,7 @@ fn lower(py: Python) -> PyResult<()> {
     adjust(py, |present| if present == RAISED { USUAL.load(Relaxed) } else { present })
 }
 
-pub fn quietly<T>(py: Python, work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
+pub fn without_collection<T>(py: Python, work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
     struct Leave<'py>(Python<'py>);
     impl Drop for Leave<'_> {
         fn drop(&mut self) {

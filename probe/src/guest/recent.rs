@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, VecDeque};
 use vramscope_model::{
     Time,
     ledger::{Ledger, Reading},
-    lines::{self, Line},
+    lines,
+    lines::Line,
 };
 
 use super::reader::Reader;
@@ -24,13 +25,13 @@ struct Growth {
 }
 
 #[derive(Default)]
-pub struct Course {
+pub struct RecentHistory {
     pub ledgers: VecDeque<(Time, Vec<Ledger>)>,
     /// By device UUID.
     growth: BTreeMap<String, Growth>,
 }
 
-impl Course {
+impl RecentHistory {
     /// Takes the readings in, and names the growing line in each.
     pub fn follow(&mut self, reader: &Reader, readings: &mut [Reading]) {
         let now = crate::now();

@@ -18,24 +18,25 @@ use vramscope_model::{
     problem::{Problem, Result},
 };
 use vramscope_probe::{
-    host::{self, Reports, Target},
+    host,
+    host::{Reports, Target},
     park,
 };
 
 use crate::history::{History, OpenEntry, Outcome};
 
 /// Several times what the largest GPU takes to be parked, after a wait for its lock.
-const CHECKPOINT_PATIENCE: Duration = Duration::from_secs(480);
+const CHECKPOINT_TIMEOUT: Duration = Duration::from_secs(480);
 
 /// Who asks, as the log and the owner are told.
 #[derive(Clone)]
-pub struct Asker {
+pub struct Requester {
     by: String,
     /// The owner may not be looking.
     is_unattended: bool,
 }
 
-impl Asker {
+impl Requester {
     /// This process's user, by some way in.
     pub fn new(way: &str) -> Self {
         let user = vramscope_probe::user_name(geteuid().as_raw());
@@ -76,14 +77,14 @@ impl Checkpoint {
     }
 
     /// In a child, so that a server never starts CUDA, and Ctrl-C does not cut a restore in two.
-    fn perform_apart(&self) -> Result<Action> {
+    fn perform_in_child(&self) -> Result<Action> {
         let mut child = Command::new("/proc/self/exe");
         child.arg0("vramscope").arg("checkpoint").arg(serde_json::json!(self).to_string()).process_group(0);
         child.env_remove("CUDA_VISIBLE_DEVICES").env_remove("CUDA_INJECTION64_PATH").stdin(Stdio::null());
         let (sender, ended) = mpsc::channel();
         thread::spawn(move || sender.send(child.output()));
         let answer = ended
-            .recv_timeout(CHECKPOINT_PATIENCE)
+            .recv_timeout(CHECKPOINT_TIMEOUT)
             .ok()
             .and_then(|output| serde_json::from_slice(&output.ok()?.stdout).ok());
         answer.unwrap_or_else(|| {
@@ -95,12 +96,12 @@ impl Checkpoint {
     }
 }
 
-pub struct Deeds {
+pub struct ActionRunner {
     pub reports: Reports,
     pub history: History,
 }
 
-impl Deeds {
+impl ActionRunner {
     pub fn new(history: History) -> Self {
         Self { reports: Reports::default(), history }
     }
@@ -110,21 +111,21 @@ impl Deeds {
         &self,
         target: &Target,
         request: ActionRequest,
-        asker: &Asker,
+        requester: &Requester,
         go_on: impl FnMut(&Action) -> bool,
         unfinished: Unfinished,
     ) -> Result<Action> {
         request.check()?;
         if request.dry_run {
-            return see_through(target, self.start(target, request, None)?, go_on, unfinished);
+            return follow_or_cancel(target, self.start(target, request, None)?, go_on, unfinished);
         }
         let (process, action) = (&target.process, request.action);
         let is_its_own = getppid().is_some_and(|parent| parent.as_raw_pid() as u32 == process.pid);
         let is_anothers = process.user != vramscope_probe::user_name(geteuid().as_raw());
         let asked = Asked {
-            by: if is_its_own { "the process itself".into() } else { asker.by.clone() },
+            by: if is_its_own { "the process itself".into() } else { requester.by.clone() },
             entry: uuid::Uuid::new_v4().simple().to_string(),
-            is_announced: !is_its_own && (asker.is_unattended || is_anothers || !action.is_done_by_probe()),
+            is_announced: !is_its_own && (requester.is_unattended || is_anothers || !action.is_done_by_probe()),
         };
         let logged = Logged {
             time: vramscope_probe::now(),
@@ -142,7 +143,7 @@ impl Deeds {
             written = written.and_then(|()| self.history.log_accepted(&asked.entry, &action.id));
         }
         let is_accepted = started.is_ok();
-        let mut outcome = started.and_then(|action| see_through(target, action, go_on, unfinished));
+        let mut outcome = started.and_then(|action| follow_or_cancel(target, action, go_on, unfinished));
         // Its process does not answer, and may still do it.
         if !(is_accepted && outcome.as_ref().is_err_and(Problem::is_no_answer)) {
             written = written.and_then(|()| log_outcome(&self.history, &asked.entry, &logged, &outcome));
@@ -158,7 +159,7 @@ impl Deeds {
     }
 
     /// Finds out how the actions ended whose askers did not stay to see it.
-    pub fn settle_log(&self, find: impl Fn(ProcessId) -> Option<Target>) {
+    pub fn resolve_open_entries(&self, find: impl Fn(ProcessId) -> Option<Target>) {
         for OpenEntry { entry, action, logged } in self.history.open_entries().unwrap_or_default() {
             let unseen = |why: &str| Outcome::from(&Problem::refused(format!("{why} before its outcome was seen.")));
             let outcome = match action.filter(|_| logged.action.is_done_by_probe()) {
@@ -171,7 +172,7 @@ impl Deeds {
                     Some(Err(problem)) if problem.is_not_found() => unseen("Its probe forgot the action"),
                     _ => continue,
                 },
-                None if vramscope_probe::now() - logged.time > 2.0 * CHECKPOINT_PATIENCE.as_secs_f64() => {
+                None if vramscope_probe::now() - logged.time > 2.0 * CHECKPOINT_TIMEOUT.as_secs_f64() => {
                     unseen("The command that asked for it ended")
                 }
                 None => continue,
@@ -191,13 +192,13 @@ impl Deeds {
         let report = match request.action {
             ActionKind::Kill => host::kill(target, &request, plan),
             _ if request.dry_run => job.perform_here(target),
-            _ => job.perform_apart(),
+            _ => job.perform_in_child(),
         };
         Ok(self.reports.keep(report?))
     }
 }
 
-fn see_through(
+fn follow_or_cancel(
     target: &Target,
     action: Action,
     go_on: impl FnMut(&Action) -> bool,

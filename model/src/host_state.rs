@@ -20,7 +20,7 @@ const MAX_EXITED: usize = 100;
 const JUMP_SECONDS: f64 = 5.0;
 
 #[derive(Clone, Debug, Default)]
-pub struct World {
+pub struct HostState {
     pub hello: Hello,
     pub time: Time,
     pub devices: Vec<Device>,
@@ -33,12 +33,12 @@ pub struct World {
     pub holders: BTreeMap<ProcessId, Holders>,
 }
 
-impl World {
+impl HostState {
     pub fn state(&self) -> State {
         State { time: self.time, devices: self.devices.clone(), processes: self.processes.values().cloned().collect() }
     }
 
-    /// The change that turns this world into `state`.
+    /// The change that turns this state into `state`.
     pub fn diff(&self, state: &State) -> Change {
         let mut change = Change { time: state.time, ..Change::default() };
         change.devices = (state.devices != self.devices).then(|| state.devices.clone());
@@ -142,7 +142,7 @@ impl World {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{event::Happening, ledger::Ledger};
+    use crate::{event::EventKind, ledger::Ledger};
 
     fn state(time: Time, processes: &[(u32, &str, u64)]) -> State {
         let process = |&(pid, name, bytes): &(u32, &str, u64)| Process {
@@ -156,23 +156,23 @@ mod tests {
 
     #[test]
     fn changes_rebuild_the_state() {
-        let mut world = World::default();
-        world.apply(Record::State(state(1.0, &[(1, "a", 5), (2, "b", 5), (3, "c", 5), (4, "d", 5)])));
+        let mut host_state = HostState::default();
+        host_state.apply(Record::State(state(1.0, &[(1, "a", 5), (2, "b", 5), (3, "c", 5), (4, "d", 5)])));
         let next = state(2.0, &[(1, "a", 5), (2, "b", 6), (3, "renamed", 5), (5, "e", 5)]);
-        let change = world.diff(&next);
+        let change = host_state.diff(&next);
         assert_eq!((change.memory.len(), change.processes.len(), change.gone.len()), (1, 2, 1));
-        world.apply(serde_json::from_str(&Record::Change(change).to_json()).unwrap());
-        assert_eq!(world.state(), next);
+        host_state.apply(serde_json::from_str(&Record::Change(change).to_json()).unwrap());
+        assert_eq!(host_state.state(), next);
         let exited = Subject { process: Some(ProcessId { pid: 4, start: 1 }), device: Some(0) };
-        assert_eq!(world.timelines[&exited].at(2.0).unwrap().total_bytes, Some(0));
+        assert_eq!(host_state.timelines[&exited].at(2.0).unwrap().total_bytes, Some(0));
     }
 
     #[test]
     fn events_are_kept_once_and_in_order() {
-        let mut world = World::default();
+        let mut host_state = HostState::default();
         for time in [2.0, 1.0, 2.0] {
-            world.apply(Record::Event(Event { time, process: ProcessId::default(), what: Happening::Exit }));
+            host_state.apply(Record::Event(Event { time, process: ProcessId::default(), what: EventKind::Exit }));
         }
-        assert_eq!(world.events.iter().map(|event| event.time).collect::<Vec<_>>(), [1.0, 2.0]);
+        assert_eq!(host_state.events.iter().map(|event| event.time).collect::<Vec<_>>(), [1.0, 2.0]);
     }
 }

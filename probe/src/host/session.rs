@@ -1,7 +1,8 @@
 //! The monitor's standing connection to one probe: what it has asked, and the last answers.
 
 use std::{
-    io::{self, ErrorKind},
+    io,
+    io::ErrorKind,
     path::PathBuf,
     time::{Duration, Instant},
 };
@@ -16,7 +17,7 @@ use vramscope_model::{
 
 use super::link::{Link, MAX_ROUTINE_BYTES};
 
-pub struct Attachment {
+pub struct ProbeSession {
     pub link: Link,
     pub socket: PathBuf,
     pub status: Status,
@@ -33,7 +34,7 @@ pub struct Attachment {
     pub has_moved: bool,
 }
 
-impl Attachment {
+impl ProbeSession {
     pub fn new(link: Link, socket: PathBuf) -> Self {
         let (status, status_asked, read_asked, asked_totals, read_totals, readings, refusal) = Default::default();
         Self {

@@ -11,7 +11,7 @@ use std::{
 use vramscope_model::{
     MIB,
     action::ActionKind,
-    event::Happening,
+    event::EventKind,
     finding::Finding,
     holder::Holders,
     host::{DeviceRef, Process},
@@ -29,31 +29,31 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 /// The pause is also at least this many times what the last look took.
 const PAUSE_PER_COST: u32 = 100;
 /// How long the failing thread waits for the worker.
-const PATIENCE: Duration = Duration::from_millis(500);
+const ENGINE_TIMEOUT: Duration = Duration::from_millis(500);
 /// A process keeps its first file and its latest, so many in all.
 const MAX_FILES: usize = 5;
 
 /// The last error that was looked into.
 #[derive(Clone)]
-struct Case {
+struct OomReport {
     finding: Finding,
     file: Option<PathBuf>,
     cells_started: u64,
 }
 
 #[derive(Default)]
-pub struct Failures {
+pub struct OomState {
     /// When the next caught error may be looked into, and the pause that led there.
     pause: Option<(Instant, Duration)>,
-    case: Option<Case>,
-    /// No error has come since that case's.
+    report: Option<OomReport>,
+    /// No error has come since that report's.
     is_latest: bool,
     files: VecDeque<PathBuf>,
 }
 
-impl Failures {
+impl OomState {
     pub(super) fn wants_holders(&self) -> bool {
-        self.case.is_some()
+        self.report.is_some()
     }
 }
 
@@ -81,70 +81,68 @@ impl Explanation {
 
 impl Probe {
     /// Counts an error that the program may yet catch, and says whether to look into it. It costs next to nothing.
-    pub fn failure_is_due(&self) -> bool {
-        let failures = &mut self.board().failures;
-        failures.is_latest = false;
+    pub fn oom_is_due(&self) -> bool {
+        let oom = &mut self.state().oom;
+        oom.is_latest = false;
         let now = Instant::now();
-        let pause = match failures.pause {
+        let pause = match oom.pause {
             Some((until, _)) if now < until => return false,
             Some((until, pause)) if now < until + LONGEST_PAUSE => (2 * pause).min(LONGEST_PAUSE),
             _ => FIRST_PAUSE,
         };
-        failures.pause = Some((now + pause, pause));
+        oom.pause = Some((now + pause, pause));
         true
     }
 
     /// Keeps the evidence, on the thread that failed. `told` is what the library said, and its device is CUDA's number.
     pub fn failed(&self, told: Figures, line: Option<String>) {
         let started = Instant::now();
-        let case = self.try_engine(Some(PATIENCE), |engine, program| self.look_into(engine, program, told, line));
-        let failures = &mut self.board().failures;
-        (failures.is_latest, failures.case) = (case.is_ok(), case.ok());
-        failures
-            .pause
-            .iter_mut()
-            .for_each(|(until, _)| *until = (*until).max(started + PAUSE_PER_COST * started.elapsed()));
+        let report =
+            self.try_engine(Some(ENGINE_TIMEOUT), |engine, program| self.investigate(engine, program, told, line));
+        let oom = &mut self.state().oom;
+        (oom.is_latest, oom.report) = (report.is_ok(), report.ok());
+        oom.pause.iter_mut().for_each(|(until, _)| *until = (*until).max(started + PAUSE_PER_COST * started.elapsed()));
     }
 
     /// For an error that ended a cell or the program. `None` if it is not about GPU memory. Main thread only.
     pub fn explain_error(&self, message: &str, line: Option<String>) -> Option<Explanation> {
         let told = message::figures(message).ok()?;
         let is_known = {
-            let board = self.board();
-            let is_same = |case: &Case| {
-                let sizes = case.finding.requested_bytes.zip(told.requested);
-                case.cells_started == board.cells_started
+            let state = self.state();
+            let is_same = |report: &OomReport| {
+                let sizes = report.finding.requested_bytes.zip(told.requested);
+                report.cells_started == state.cells_started
                     && sizes.is_some_and(|(exact, said)| exact.abs_diff(said) <= exact / 100)
             };
-            board.failures.is_latest && board.failures.case.as_ref().is_some_and(is_same)
+            state.oom.is_latest && state.oom.report.as_ref().is_some_and(is_same)
         };
         if !is_known {
             self.failed(told.clone(), line);
         }
-        Some(self.close_case().unwrap_or_else(|| Explanation { finding: told.judge(), holders: None }))
+        Some(self.complete_oom_report().unwrap_or_else(|| Explanation { finding: told.judge(), holders: None }))
     }
 
     /// Adds the holders to the last evidence. Main thread only.
-    pub(super) fn close_case(&self) -> Option<Explanation> {
-        let Case { finding, file, .. } = self.board().failures.case.take()?;
+    pub(super) fn complete_oom_report(&self) -> Option<Explanation> {
+        let OomReport { finding, file, .. } = self.state().oom.report.take()?;
         let holders = finding.uuid.clone().and_then(|uuid| self.holders(Some(DeviceRef::Uuid(uuid)), true).ok());
         if let (Some(file), Some(holders)) = (file, &holders) {
-            let process = self.board().process;
+            let process = self.state().process;
             let _ = evidence::add_holders(&file, process, holders);
         }
         Some(Explanation { finding, holders })
     }
 
-    fn look_into(
+    fn investigate(
         &self,
         engine: &mut Engine,
         program: &dyn Program,
         told: Figures,
         line: Option<String>,
-    ) -> Result<Case> {
+    ) -> Result<OomReport> {
         let (id, name, leaks) = {
-            let board = self.board();
-            (board.process, board.name.clone(), board.leaks())
+            let state = self.state();
+            (state.process, state.name.clone(), state.leaks())
         };
         let state = evidence::state(engine, program, id, name);
         let uuid_of =
@@ -165,18 +163,18 @@ impl Probe {
             Finding { time: Some(state.time), uuid: ledger.map(|l| l.uuid.clone()), line, ..figures.judge() };
         let file = evidence::place(id, state.time);
         finding.evidence = file.as_ref().map(|file| file.display().to_string());
-        let events = self.board().status(0).events;
+        let events = self.state().status(0).events;
         let file = file.filter(|file| evidence::write(file, &finding, state, engine, events).is_ok());
         finding.evidence.take_if(|_| file.is_none());
 
-        let mut board = self.board();
-        board.note(Happening::Finding { finding: finding.clone().into() });
-        board.failures.files.extend(file.clone());
-        let surplus = (board.failures.files.len() > MAX_FILES).then(|| board.failures.files.remove(1)).flatten();
-        let cells_started = board.cells_started;
-        drop(board);
+        let mut state = self.state();
+        state.note(EventKind::Finding { finding: finding.clone().into() });
+        state.oom.files.extend(file.clone());
+        let surplus = (state.oom.files.len() > MAX_FILES).then(|| state.oom.files.remove(1)).flatten();
+        let cells_started = state.cells_started;
+        drop(state);
         surplus.into_iter().for_each(|file| _ = std::fs::remove_file(file));
-        Ok(Case { finding, file, cells_started })
+        Ok(OomReport { finding, file, cells_started })
     }
 }
 
@@ -189,7 +187,7 @@ fn with_ledger(told: Figures, ledger: &Ledger, state: &State) -> Figures {
     let (own, others): (Vec<&Share>, Vec<_>) =
         ledger.libraries.iter().partition(|share| Some(&share.library) == library.as_ref());
     let kept = |share: &&Share| share.cached_bytes + if share.note.is_some() { share.stranded_bytes } else { 0 };
-    let way_out = |share: &Share| share.note.clone().unwrap_or("`empty-cache` returns it to the driver.".into());
+    let remedy = |share: &Share| share.note.clone().unwrap_or("`empty-cache` returns it to the driver.".into());
     let held = |process: &Process| process.memory.iter().find(|other| other.uuid == ledger.uuid)?.total_bytes;
     let neighbours =
         state.processes[1..].iter().filter_map(|p| Some((format!("{} (PID {}, {})", p.name, p.pid, p.user), held(p)?)));
@@ -209,7 +207,7 @@ fn with_ledger(told: Figures, ledger: &Ledger, state: &State) -> Figures {
             .iter()
             .copied()
             .max_by_key(kept)
-            .map(|most| (others.iter().map(kept).sum(), way_out(most))),
+            .map(|most| (others.iter().map(kept).sum(), remedy(most))),
         is_first_hand: true,
         library,
         ..told

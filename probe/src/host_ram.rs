@@ -11,7 +11,7 @@ const HIERARCHIES: [[&str; 4]; 2] = [
 ];
 
 /// Less a `reserve`, which is a share of all the host's RAM.
-pub fn host_bytes(pid: u32, reserve: f64) -> Option<u64> {
+pub fn available_bytes(pid: u32, reserve: f64) -> Option<u64> {
     let available = procfs::Meminfo::current()
         .ok()
         .and_then(|info| Some(info.mem_available?.saturating_sub((reserve * info.mem_total as f64) as u64)));
@@ -21,13 +21,13 @@ pub fn host_bytes(pid: u32, reserve: f64) -> Option<u64> {
         .unwrap_or_default();
     let limits = groups.iter().flat_map(|group| Path::new(group.pathname.trim_start_matches('/')).ancestors());
     limits
-        .flat_map(|group| HIERARCHIES.map(|[mount, names @ ..]| room_in(&Path::new(mount).join(group), names)))
+        .flat_map(|group| HIERARCHIES.map(|[mount, names @ ..]| available_in(&Path::new(mount).join(group), names)))
         .flatten()
         .chain(available)
         .min()
 }
 
-fn room_in(group: &Path, [limit, used, evictable]: [&str; 3]) -> Option<u64> {
+fn available_in(group: &Path, [limit, used, evictable]: [&str; 3]) -> Option<u64> {
     let read = |name| fs::read_to_string(group.join(name)).ok();
     let number = |text: &str| text.trim().parse::<u64>().ok();
     let cache = read("memory.stat")?.lines().find_map(|line| number(line.strip_prefix(evictable)?)).unwrap_or(0);
@@ -45,11 +45,11 @@ mod tests {
         let [_, names @ ..] = HIERARCHIES[0];
         fs::write(group.join("memory.current"), "700\n").unwrap();
         fs::write(group.join("memory.stat"), "anon 500\ninactive_file 200\n").unwrap();
-        let room = ["1000\n", "max\n"].map(|limit| {
+        let available = ["1000\n", "max\n"].map(|limit| {
             fs::write(group.join("memory.max"), limit).unwrap();
-            room_in(&group, names)
+            available_in(&group, names)
         });
         fs::remove_dir_all(&group).unwrap();
-        assert_eq!(room, [Some(500), None]);
+        assert_eq!(available, [Some(500), None]);
     }
 }

@@ -34,7 +34,7 @@ pub enum Removal {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Findings {
+pub struct SearchResult {
     /// The roots, then the joint entries.
     pub holders: Vec<Holder>,
     /// One for each root.
@@ -51,10 +51,10 @@ pub struct Findings {
     pub seconds: f64,
 }
 
-/// Some of the roots, as indexes into `Findings::holders`.
+/// Some of the roots, as indexes into `SearchResult::holders`.
 pub type Roots = FxHashSet<usize>;
 
-impl Findings {
+impl SearchResult {
     pub fn roots(&self, wanted: impl Fn(&Holder, &Binding) -> bool) -> Roots {
         let holding = |at: &usize| self.holders[*at].reachable_bytes > 0;
         (0..self.bindings.len()).filter(holding).filter(|at| wanted(&self.holders[*at], &self.bindings[*at])).collect()

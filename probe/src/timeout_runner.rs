@@ -6,14 +6,15 @@ use std::{
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
-        mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError},
+        mpsc,
+        mpsc::{Receiver, RecvTimeoutError, Sender, TryRecvError},
     },
     thread,
     time::Duration,
 };
 
 /// A sound driver may keep a caller for a good part of this, while a process starts or exits.
-const PATIENCE: Duration = Duration::from_secs(1);
+const CALL_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Items, each with its place.
 type Batch<T> = Vec<(usize, T)>;
@@ -21,19 +22,19 @@ type Job<T> = Box<dyn FnOnce() -> Batch<T> + Send>;
 
 type Helper<T> = (Sender<Job<T>>, Receiver<Batch<T>>);
 
-pub struct Crew<T> {
+pub struct TimeoutRunner<T> {
     helper: Option<Helper<T>>,
     /// By item: where its stuck helper will answer, if it ever does.
     stuck: BTreeMap<usize, Receiver<Batch<T>>>,
 }
 
-impl<T> Default for Crew<T> {
+impl<T> Default for TimeoutRunner<T> {
     fn default() -> Self {
         Self { helper: None, stuck: BTreeMap::new() }
     }
 }
 
-impl<T: Clone + Send + 'static> Crew<T> {
+impl<T: Clone + Send + 'static> TimeoutRunner<T> {
     /// Applies `work` to each item, and returns those for which it hangs.
     pub fn on_each<'a>(
         &mut self,
@@ -67,7 +68,7 @@ impl<T: Clone + Send + 'static> Crew<T> {
             open
         }));
         loop {
-            match answers.recv_timeout(PATIENCE) {
+            match answers.recv_timeout(CALL_TIMEOUT) {
                 Ok(done) => {
                     done.into_iter().for_each(|(at, item)| items[at] = item);
                     break Ok(());
