@@ -6,7 +6,6 @@ pub mod datadir;
 pub mod guest;
 pub mod host;
 pub mod host_ram;
-mod idle;
 pub mod nvml;
 pub mod park;
 pub mod resident;
@@ -16,7 +15,7 @@ mod timeout_runner;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use procfs::process::Stat;
-use vramscope_model::{Time, host::ProcessId};
+use vramscope_protocol::{Time, process_id::ProcessId};
 
 pub fn now() -> Time {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0.0, |since| since.as_millis() as f64 / 1000.0)

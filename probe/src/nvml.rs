@@ -13,7 +13,7 @@ use nvml_wrapper::{
     Nvml, enum_wrappers::device::TemperatureSensor, enums::device::UsedGpuMemory, error::NvmlError,
     struct_wrappers::device::ProcessInfo,
 };
-use vramscope_model::host::Device;
+use vramscope_protocol::device::Device;
 
 use crate::timeout_runner::TimeoutRunner;
 

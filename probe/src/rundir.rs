@@ -12,7 +12,7 @@ use std::{
 };
 
 use rustix::process::geteuid;
-use vramscope_model::problem::{Problem, Result};
+use vramscope_protocol::problem::{Problem, Result};
 
 const VARIABLE: &str = "VRAMSCOPE_RUN_DIR";
 pub(crate) const PREFIX: &str = "vramscope-";

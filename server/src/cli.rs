@@ -10,7 +10,8 @@ use clap::{
     Arg, ArgAction, ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand,
     builder::{PossibleValue, TypedValueParser},
 };
-use vramscope_model::{MIB, action::ActionKind, cleanup::LADDER, host::DeviceRef};
+use vramscope_analysis::actions::ActionInfo;
+use vramscope_protocol::{MIB, action_kind::ActionKind, cleanup::LADDER, device::DeviceRef};
 
 const EXAMPLES: &str = "Examples:
   vramscope serve                  the dashboard, for every process on this host
@@ -288,6 +289,8 @@ fn duration(typed: &str) -> Result<Duration, String> {
 
 fn action_command(action: ActionKind) -> clap::Command {
     let command = Act::augment_args(clap::Command::new(action.command())).about(action.summary()).display_order(100);
+    let command =
+        command.after_help(format!("Examples:\n  vramscope {} {}", action.command(), action.definition().example));
     let holders = Arg::new("holder").required(true).action(ArgAction::Append).value_name("HOLDER");
     match action {
         ActionKind::EmptyCache => command.alias("empty_cache"),
@@ -319,8 +322,8 @@ pub fn grammar() -> clap::Command {
         command.after_help(format!("Examples:{own}"))
     };
     Command::augment_subcommands(Cli::command())
-        .subcommands(ActionKind::ALL.map(action_command))
         .mut_subcommands(with_examples)
+        .subcommands(ActionKind::ALL.map(action_command))
 }
 
 /// The command, and whether `--json` was given. It exits on a mistake or `--help`.

@@ -14,14 +14,15 @@ use liblzma::{
     bufread::XzDecoder,
     stream::{CONCATENATED, Stream},
 };
-use vramscope_model::{
-    report::Report,
+use vramscope_analysis::{
+    report::snapshot_report,
     snapshot,
     snapshot::{
         Trace,
         pickle::{Fault, MAX_BYTES},
     },
 };
+use vramscope_protocol::report::Report;
 
 use crate::{recording, recording::Recording};
 
@@ -65,7 +66,7 @@ pub fn read(name: &str, source: impl Read) -> Result<Contents> {
     }
     let mut snapshot = snapshot::read(unpacked)?;
     let (notes, traces) = (std::mem::take(&mut snapshot.notes), Trace::all(snapshot));
-    Ok(Contents::Snapshot(Analysed { report: Report::of_snapshot(name.into(), &traces, notes), traces }))
+    Ok(Contents::Snapshot(Analysed { report: snapshot_report(name.into(), &traces, notes), traces }))
 }
 
 pub fn name_of(path: &Path) -> String {

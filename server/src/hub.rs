@@ -10,14 +10,14 @@ use std::{
 
 use axum::extract::ws::Utf8Bytes;
 use tokio::sync::broadcast;
-use vramscope_model::{
+use vramscope_analysis::stream::host_state::HostState;
+use vramscope_probe::host::{Monitor, Sample, Target};
+use vramscope_protocol::{
     event::Event,
-    host::ProcessId,
-    host_state::HostState,
     problem::{Problem, Result},
+    process_id::ProcessId,
     record::Record,
 };
-use vramscope_probe::host::{Monitor, Sample, Target};
 
 use crate::history::{History, Recorder};
 

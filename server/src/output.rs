@@ -4,7 +4,7 @@ use std::io::{ErrorKind, Write, stderr, stdout};
 
 use anyhow::{Context, Result};
 use serde::Serialize;
-use vramscope_model::{problem::Problem, text::printable};
+use vramscope_protocol::{problem::Problem, text::printable};
 
 pub fn say(line: impl AsRef<str>) {
     let _ = writeln!(stdout(), "{}", printable(line.as_ref()));

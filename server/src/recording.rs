@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Result, anyhow, bail};
 use flate2::{Compression, write::GzEncoder};
-use vramscope_model::{
+use vramscope_protocol::{
     record::{FORMAT_VERSION, Record},
     text::size,
 };

@@ -11,16 +11,19 @@ use std::{
 
 use rustix::process::{geteuid, getppid};
 use serde::{Deserialize, Serialize};
-use vramscope_model::{
-    action::{Action, ActionKind, ActionRequest, ActionState, Asked},
-    host::{DeviceRef, ProcessId},
-    past::Logged,
-    problem::{Problem, Result},
-};
+use vramscope_analysis::actions::{ActionInfo, check_request};
 use vramscope_probe::{
     host,
     host::{Reports, Target},
     park,
+};
+use vramscope_protocol::{
+    action::{Action, ActionRequest, ActionState, Asked},
+    action_kind::ActionKind,
+    device::DeviceRef,
+    past::Logged,
+    problem::{Problem, Result},
+    process_id::ProcessId,
 };
 
 use crate::history::{History, OpenEntry, Outcome};
@@ -115,7 +118,7 @@ impl ActionRunner {
         go_on: impl FnMut(&Action) -> bool,
         unfinished: Unfinished,
     ) -> Result<Action> {
-        request.check()?;
+        check_request(&request)?;
         if request.dry_run {
             return follow_or_cancel(target, self.start(target, request, None)?, go_on, unfinished);
         }

@@ -1,4 +1,4 @@
-"""Records model/tests/trends.json.gz on a real GPU: `PYTHONPATH=tests python tests/gpu/record_trends.py FILE`.
+"""Records crates/analysis/tests/trends.json.gz on a real GPU: `PYTHONPATH=tests python tests/gpu/record_trends.py FILE`.
 
 Programs that leak, and programs that only seem to, run side by side. The model's tests replay their ledgers.
 """

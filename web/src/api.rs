@@ -3,7 +3,7 @@
 use gloo_net::http::{Method, RequestBuilder, Response};
 use leptos::prelude::*;
 use serde::de::DeserializeOwned;
-use vramscope_model::problem::{Problem, Result};
+use vramscope_protocol::problem::{Problem, Result};
 use wasm_bindgen::JsCast;
 use web_sys::HtmlDocument;
 

@@ -10,11 +10,12 @@ use leptos::{
     prelude::*,
     task::{spawn_local, spawn_local_scoped_with_cancellation},
 };
-use vramscope_model::{
+use vramscope_analysis::stream::host_state::HostState;
+use vramscope_protocol::{
+    device::Devices,
     event::Events,
-    host::{Devices, ProcessId},
-    host_state::HostState,
     past::PastProcesses,
+    process_id::ProcessId,
     record::Record,
     timeline::{History, Point},
 };

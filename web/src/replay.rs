@@ -1,7 +1,8 @@
 //! Plays a recording into the store, by the same `HostState::apply` as the live stream.
 
 use leptos::prelude::*;
-use vramscope_model::{Time, host_state::HostState, record::Record};
+use vramscope_analysis::stream::host_state::HostState;
+use vramscope_protocol::{Time, record::Record};
 
 use crate::store::{Connection, Store};
 

@@ -1,9 +1,6 @@
 //! The view, kept in the address's fragment so that a link brings it back.
 
-use vramscope_model::{
-    Time,
-    host::{DeviceRef, ProcessId},
-};
+use vramscope_protocol::{Time, device::DeviceRef, process_id::ProcessId};
 use web_sys::UrlSearchParams;
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -2,12 +2,9 @@
 
 use leptos::prelude::*;
 use serde::Deserialize;
-use vramscope_model::{
-    action::ActionKind,
-    event::EventKind,
-    host::{Process, ProcessId},
-    host_state::HostState,
-    text::size,
+use vramscope_analysis::{actions::ActionInfo, stream::host_state::HostState};
+use vramscope_protocol::{
+    action_kind::ActionKind, event::EventKind, process::Process, process_id::ProcessId, text::size,
 };
 use wasm_bindgen::prelude::*;
 

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use leptos::{ev, prelude::*};
-use vramscope_model::{Time, host_state::HostState};
+use vramscope_analysis::stream::host_state::HostState;
+use vramscope_protocol::{Time, process_id::ProcessId};
 use wasm_bindgen::JsValue;
 use web_sys::{HtmlElement, Url};
 
@@ -121,7 +122,7 @@ impl Store {
         self.token.set(token);
     }
 
-    pub fn href(self, process: Option<vramscope_model::host::ProcessId>) -> String {
+    pub fn href(self, process: Option<ProcessId>) -> String {
         self.route.read().to(process).href()
     }
 }

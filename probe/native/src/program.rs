@@ -6,18 +6,20 @@ use std::{
     time::{Duration, Instant},
 };
 
-use vramscope_model::{
-    action::StepKind,
+use vramscope_analysis::{
     heap,
     heap::{Heap, Namer, SearchResult, graph::Node, path::Hop},
-    lines::Stacks,
-    map::Segment,
-    plan::{Conditions, Task},
-    problem::{Problem, Result},
+    plans::{Conditions, Task},
     snapshot,
     snapshot::Snapshot,
 };
 use vramscope_probe::guest::{Gpu, Program, SearchQuery, Shown, Spared, Usage};
+use vramscope_protocol::{
+    action::StepKind,
+    lines::Stacks,
+    map::Segment,
+    problem::{Problem, Result},
+};
 
 use crate::{libtorch, libtorch::Libtorch};
 

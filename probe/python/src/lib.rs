@@ -16,15 +16,16 @@ use pyo3::{
     prelude::*,
     types::{PyDict, PyList, PyTuple},
 };
-use vramscope_model::{
-    action::{Action, ActionKind, ActionRequest},
-    oom::Figures,
-    print,
+use vramscope_analysis::{actions::ActionInfo, findings::oom::Figures};
+use vramscope_probe::guest::{Counters, Driver, Probe, SafePoints};
+use vramscope_protocol::{
+    action::{Action, ActionRequest},
+    action_kind::ActionKind,
     problem::{Problem, Result},
     text,
     wire::AdapterStatus,
 };
-use vramscope_probe::guest::{Counters, Driver, Probe, SafePoints};
+use vramscope_render::event::EventText;
 
 create_exception!(vramscope, VramscopeError, PyRuntimeError, "What went wrong, and the fix.");
 
@@ -201,13 +202,16 @@ mod _native {
     fn show_overview(py: Python, device: Option<&str>, all: bool) -> PyResult<Output> {
         let device = device.map(str::parse).transpose().map_err(raise)?;
         let overview = call(py, |probe| probe.overview(device, all))?;
-        Ok((plain(&overview.lines()), print::html::frame(overview.markup())))
+        Ok((plain(&overview.lines()), vramscope_render::html::frame(overview.markup())))
     }
 
     #[pyfunction]
     fn show_action(report: &str) -> PyResult<Output> {
         let report: Action = parse(report)?;
-        Ok((plain(&print::action::lines(&report)), print::html::frame(print::action::markup(&report))))
+        Ok((
+            plain(&vramscope_render::action::lines(&report)),
+            vramscope_render::html::frame(vramscope_render::action::markup(&report)),
+        ))
     }
 
     #[pyfunction]
@@ -236,7 +240,10 @@ mod _native {
         let line = program::line_of(&frames, &cells);
         Ok(tell(py, |probe| probe.explain_error(message, line))?.map(|explanation| {
             let (finding, more) = (&explanation.finding, explanation.remarks(how));
-            (plain(&print::finding::lines(finding, &more)), print::html::frame(print::finding::markup(finding, &more)))
+            (
+                plain(&vramscope_render::finding::lines(finding, &more)),
+                vramscope_render::html::frame(vramscope_render::finding::markup(finding, &more)),
+            )
         }))
     }
 

@@ -6,16 +6,19 @@ use pyo3::{
     prelude::*,
     types::{PyBytes, PyDict, PyList},
 };
-use vramscope_model::{
-    action::StepKind,
+use vramscope_analysis::{
     heap::SearchResult,
-    ledger::{Row, Unknown},
-    lines::{Frame, Stacks, own_line},
-    map::{BlockState, Segment},
-    plan::{CHANGED, Conditions, Task},
-    problem::{Problem, Result},
+    ledger::lines::{Frame, own_line},
+    plans::{CHANGED, Conditions, Task},
 };
 use vramscope_probe::guest::{Gpu, Program, SearchQuery, Shown, Spared, Usage, holding_gil, with_signals_blocked};
+use vramscope_protocol::{
+    action::StepKind,
+    ledger::{Row, Unknown},
+    lines::Stacks,
+    map::{BlockState, Segment},
+    problem::{Problem, Result},
+};
 
 use crate::{gc_pause, search};
 
@@ -242,6 +245,8 @@ impl Program for PythonProgram {
         self.call(|bridge| bridge.call_method1("perform_on", (gpu.ordinal, gpu.has_context, wire_name(step))).map(drop))
     }
 
+    // A step that had no arm of its own would do nothing, and report success.
+    #[deny(clippy::wildcard_enum_match_arm)]
     fn perform(&self, task: &Task, query: &SearchQuery) -> Result<Vec<Spared>> {
         let spared = match task.step.step {
             step @ (StepKind::Offload | StepKind::Compact) => self.call_off_main_thread(|bridge| {
@@ -251,8 +256,16 @@ impl Program for PythonProgram {
             StepKind::FreeOrphans => {
                 self.call(|bridge| bridge.call_method1("free_orphans", (&task.addresses,)).map(|_| Vec::new()))?
             }
-            _ if task.holders.is_empty() => Vec::new(),
-            _ => self.release(task, query)?,
+            StepKind::Collect if task.holders.is_empty() => Vec::new(),
+            StepKind::Collect | StepKind::Forget | StepKind::Drop | StepKind::Reset => self.release(task, query)?,
+            step @ (StepKind::EmptyCache
+            | StepKind::ClearWorkspaces
+            | StepKind::ClearCaches
+            | StepKind::Park
+            | StepKind::Wake
+            | StepKind::Kill) => {
+                return Err(Problem::invalid(format!("The step {} does not apply to objects.", wire_name(step))));
+            }
         };
         self.call(|bridge| gc_pause::gc(bridge.py())?.call_method0("collect").map(drop))?;
         Ok(spared)

@@ -2,12 +2,8 @@
 
 use std::time::Duration;
 
-use vramscope_model::{
-    Time,
-    cell::{Gauges, Meter},
-    event::EventKind,
-    text::clip,
-};
+use vramscope_analysis::ledger::cell::{Gauges, Meter};
+use vramscope_protocol::{Time, event::EventKind, text::clip};
 
 use super::{Probe, driver::Driver};
 

@@ -5,7 +5,7 @@
 //! an error and not a crash. Where anything fails, the adapter is asked instead.
 
 use libloading::os::unix::Library;
-use vramscope_model::MIB;
+use vramscope_protocol::MIB;
 
 use super::program::Usage;
 

@@ -10,13 +10,15 @@ use std::{
 };
 
 use rustix::fs::{Access, access};
-use vramscope_model::{
+use vramscope_analysis::ledger::{join_ledger, with_unattributed};
+use vramscope_protocol::{
     Time,
     event::{Event, EventKind},
     finding::Finding,
     holder::Holders,
-    host::{Process, ProcessId},
     ledger::Ledger,
+    process::Process,
+    process_id::ProcessId,
     record::{Change, FORMAT_VERSION, Hello, MemoryChange, Record, State},
 };
 
@@ -35,11 +37,11 @@ pub fn state(engine: &mut Engine, program: &dyn Program, id: ProcessId, name: Op
             pids.into_iter().filter(|pid| *pid != id.pid && host::may_use_gpu(*pid)).filter_map(crate::identify);
         state.processes.extend(others.map(|other| {
             let ledgers =
-                nvml.usage_of(other.pid).map(|(device, bytes)| Ledger::join(device.device, &device.uuid, bytes, None));
+                nvml.usage_of(other.pid).map(|(device, bytes)| join_ledger(device.device, &device.uuid, bytes, None));
             // Other users' command lines stay out of a file that may be attached to a bug report.
             Process { memory: ledgers.collect(), command: String::new(), ..host::describe(other) }
         }));
-        state.devices = nvml.cards.iter().map(|card| card.device.beside(&state.processes)).collect();
+        state.devices = nvml.cards.iter().map(|card| with_unattributed(&card.device, &state.processes)).collect();
     }
     state
 }

@@ -8,9 +8,8 @@ use std::{
 };
 
 use libc::clockid_t;
-use vramscope_model::Time;
-
-use crate::idle::IdleDetector;
+use vramscope_analysis::idle::IdleDetector;
+use vramscope_protocol::Time;
 
 #[derive(Default)]
 pub struct IdleTracker {

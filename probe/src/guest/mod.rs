@@ -45,15 +45,15 @@ pub use oom::Explanation;
 pub use program::{Gpu, Program, SearchQuery, Shown, Spared, Usage};
 pub use signals::with_signals_blocked;
 pub use state::{ProbeState, SafePoints};
-use vramscope_model::{
+use vramscope_protocol::{
     action::{Action, ActionRequest},
+    device::DeviceRef,
     holder::Holders,
-    host::DeviceRef,
     ledger::Ledger,
-    print::overview::Overview,
     problem::{Problem, Result},
     wire::Status,
 };
+use vramscope_render::overview::Overview;
 use worker::{Caller, Job};
 
 /// One for each watcher, and then some for actions.

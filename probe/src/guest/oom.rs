@@ -8,16 +8,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use vramscope_model::{
+use vramscope_analysis::findings::oom::{Figures, message};
+use vramscope_protocol::{
     MIB,
-    action::ActionKind,
+    action_kind::ActionKind,
+    device::DeviceRef,
     event::EventKind,
     finding::Finding,
     holder::Holders,
-    host::{DeviceRef, Process},
     ledger::{Ledger, Share},
-    oom::{Figures, message},
     problem::Result,
+    process::Process,
     record::State,
     text::size,
 };

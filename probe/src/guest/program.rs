@@ -2,15 +2,11 @@
 
 use std::{any::Any, sync::Arc};
 
-use vramscope_model::{
-    action::StepKind,
+use vramscope_analysis::{
     heap::{LiveBlock, Roots, SearchResult},
-    ledger::Unknown,
-    lines::Stacks,
-    map::Segment,
-    plan::{Conditions, Task},
-    problem::Result,
+    plans::{Conditions, Task},
 };
+use vramscope_protocol::{action::StepKind, ledger::Unknown, lines::Stacks, map::Segment, problem::Result};
 
 /// A device that the process uses.
 #[derive(Clone, Debug, PartialEq)]

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use vramscope_model::{
+use vramscope_analysis::ledger::lines;
+use vramscope_protocol::{
     Time,
     ledger::{Ledger, Reading},
-    lines,
     lines::Line,
 };
 

@@ -4,7 +4,7 @@
 
 use std::{collections::BTreeMap, fs, ops::Range};
 
-use vramscope_model::{
+use vramscope_protocol::{
     MIB,
     map::{Block, BlockState, Segment},
 };
@@ -130,6 +130,8 @@ pub fn unclaimed_segments<'a>(
 
 #[cfg(test)]
 mod tests {
+    use vramscope_analysis::ledger::segments::AllocatorRules;
+
     use super::*;
 
     #[test]

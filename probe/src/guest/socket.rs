@@ -22,7 +22,7 @@ use rustix::{
     net::{SendFlags, send},
     process::geteuid,
 };
-use vramscope_model::{
+use vramscope_protocol::{
     problem::{Problem, Result},
     wire::{MAX_REQUEST_BYTES, Reply, Request},
 };

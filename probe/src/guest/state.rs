@@ -7,17 +7,21 @@ use std::{
     time::{Duration, Instant},
 };
 
-use vramscope_model::{
+use vramscope_analysis::{
+    actions::{ActionInfo, check_request, why_nothing_was_done},
+    ledger::cell::Meter,
+};
+use vramscope_protocol::{
     Time,
-    action::{Action, ActionKind, ActionRequest, ActionState, Asked, Step, Waiting},
-    cell::Meter,
+    action::{Action, ActionRequest, ActionState, Asked, Step, Waiting},
     event::EventKind,
     finding::Finding,
-    host::ProcessId,
     lines::Stacks,
     problem::{Problem, Result},
+    process_id::ProcessId,
     wire::{AdapterStatus, PROTOCOL, Status},
 };
+use vramscope_render::event::EventText;
 
 use super::{idle::IdleTracker, oom::OomState, program::Shown};
 
@@ -168,7 +172,7 @@ impl ProbeState {
 
     /// Enters a request in the table, filled in from the plan that it names.
     pub(super) fn open(&mut self, mut request: ActionRequest, asked: Option<Asked>) -> Result<String> {
-        request.check()?;
+        check_request(&request)?;
         let mut agreement = None;
         if let Some(plan) = request.plan.take() {
             let stale =
@@ -269,7 +273,7 @@ impl ProbeState {
     pub(super) fn finish(&mut self, mut done: Entry, outcome: Result<()>) {
         done.action.state = if outcome.is_ok() { ActionState::Done } else { ActionState::Failed };
         done.action.error = outcome.err();
-        done.action.skipped = done.action.why_nothing_was_done();
+        done.action.skipped = why_nothing_was_done(&done.action);
         if !done.action.dry_run && done.action.measured_by.is_some() {
             self.note(EventKind::of_action(&done.action, done.asked.clone()));
         }
@@ -280,7 +284,7 @@ impl ProbeState {
 
     /// Whether the request must wait for the main thread.
     pub(super) fn must_queue(&self, request: &ActionRequest) -> bool {
-        !request.dry_run && request.action != ActionKind::EmptyCache && self.safe_points != SafePoints::Never
+        !request.dry_run && request.action.needs_main_thread() && self.safe_points != SafePoints::Never
     }
 
     /// Turns the probe off, and fails what was waiting on it.

@@ -9,7 +9,7 @@ use std::{
 };
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
-use vramscope_model::{
+use vramscope_protocol::{
     action::ActionState,
     problem::{Problem, Result},
     wire::{MAX_SNAPSHOT_BYTES, Reply, Request},

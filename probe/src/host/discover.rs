@@ -7,7 +7,7 @@ use std::{
 };
 
 use rustix::process::geteuid;
-use vramscope_model::host::ProcessId;
+use vramscope_protocol::process_id::ProcessId;
 
 use crate::{park::note, rundir};
 

@@ -7,10 +7,13 @@ use std::{
 };
 
 use rustix::process::{Pid, Signal, kill_process};
-use vramscope_model::{
-    action::{Action, ActionKind, ActionRequest, ActionState, Loss, Meter, Step, StepKind},
-    host::{DeviceRef, ProcessId},
+use vramscope_protocol::{
+    action::{Action, ActionRequest, ActionState, Meter, Step, StepKind},
+    action_kind::ActionKind,
+    device::DeviceRef,
+    holder::Loss,
     problem::{Problem, Result},
+    process_id::ProcessId,
 };
 
 use super::{

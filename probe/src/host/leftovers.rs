@@ -4,7 +4,7 @@
 use std::fs;
 
 use procfs::process::{Stat, StatFlags, all_processes};
-use vramscope_model::host::ProcessId;
+use vramscope_protocol::process_id::ProcessId;
 
 fn has_device_open(pid: i32) -> bool {
     let files = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();

@@ -14,7 +14,7 @@ use rustix::{
     net::{AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType, connect, send, socket_with},
     process::geteuid,
 };
-use vramscope_model::wire::{MAX_REQUEST_BYTES, Reply, Request};
+use vramscope_protocol::wire::{MAX_REQUEST_BYTES, Reply, Request};
 
 /// The map of several million blocks. A probe that sends more is broken.
 const MAX_REPLY_BYTES: usize = 256 << 20;

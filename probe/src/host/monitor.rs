@@ -8,11 +8,13 @@ use std::{
 };
 
 use rustix::event::PollFlags;
-use vramscope_model::{
+use vramscope_analysis::{findings, findings::leftover::leftover_finding, ledger::with_unattributed};
+use vramscope_protocol::{
     MIB,
+    device::Device,
     event::{Event, EventKind},
-    finding::{Finding, bare_contexts},
-    host::{Device, Process, ProcessId},
+    process::Process,
+    process_id::ProcessId,
     record::{FORMAT_VERSION, Hello, State},
 };
 
@@ -116,9 +118,10 @@ impl Monitor {
             watched.look_for_leaks(nvml, time, &mut self.events);
             processes.push(watched.process.clone());
         }
-        let bare: Vec<_> = processes.iter().map(|process| bare_contexts(process, &processes)).collect();
-        processes.iter_mut().zip(bare).for_each(|(process, found)| process.findings.extend(found));
-        let devices = nvml.into_iter().flat_map(|nvml| &nvml.cards).map(|card| card.device.beside(&processes));
+        let found: Vec<_> = processes.iter().map(|process| findings::detect(process, &processes)).collect();
+        processes.iter_mut().zip(found).for_each(|(process, found)| process.findings.extend(found));
+        let devices =
+            nvml.into_iter().flat_map(|nvml| &nvml.cards).map(|card| with_unattributed(&card.device, &processes));
         let devices: Vec<_> = devices.collect();
         self.add_leftovers(&devices, &mut processes);
         let probes = || self.watched.values().filter_map(|watched| Some((watched.process.id, watched.probe.as_ref()?)));
@@ -138,7 +141,7 @@ impl Monitor {
             return;
         }
         if last.is_none_or(|(then, before)| before.abs_diff(bytes) >= least && then.elapsed() >= period) {
-            let describe = |id: ProcessId| Process { findings: vec![Finding::leftover(id.pid)], ..names::describe(id) };
+            let describe = |id: ProcessId| Process { findings: vec![leftover_finding(id.pid)], ..names::describe(id) };
             (*found, *last) = (leftovers().into_iter().map(describe).collect(), Some((Instant::now(), bytes)));
         }
         for leftover in found.iter().filter(|leftover| crate::is_alive(leftover.id)) {

@@ -3,8 +3,9 @@
 use std::{collections::HashMap, ffi::OsString, fs};
 
 use rustix::process::geteuid;
-use vramscope_model::{
-    host::{Parent, Process, ProcessId, ProcessKind},
+use vramscope_protocol::{
+    process::{Parent, Process, ProcessKind},
+    process_id::ProcessId,
     text::clip,
 };
 

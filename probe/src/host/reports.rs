@@ -5,10 +5,10 @@ use std::{
     sync::{Mutex, PoisonError},
 };
 
-use vramscope_model::{
+use vramscope_protocol::{
     action::{Action, ActionRequest},
-    host::ProcessId,
     problem::{Problem, Result},
+    process_id::ProcessId,
 };
 
 /// A cleanup makes a dry run for each idle process before it acts on any.

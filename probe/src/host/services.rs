@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use vramscope_model::problem::{Problem, Result};
+use vramscope_protocol::problem::{Problem, Result};
 
 use super::names::{arguments, base_name};
 

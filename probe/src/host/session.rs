@@ -7,11 +7,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use vramscope_model::{
+use vramscope_analysis::ledger::{join_ledger, join_nearest};
+use vramscope_protocol::{
     event::Event,
     finding::Finding,
-    host::ProcessId,
     ledger::{Ledger, Reading},
+    process_id::ProcessId,
     wire::{Reply, Request, Status, Total},
 };
 
@@ -112,14 +113,10 @@ impl ProbeSession {
         let reading = self.reading(uuid);
         let then = self.read_totals.iter().find(|(other, _)| other == uuid).and_then(|(_, total)| *total);
         if then == total {
-            return Ledger::join(index, uuid, total, reading);
+            return join_ledger(index, uuid, total, reading);
         }
-        // Memory moved meanwhile. The context hardly ever does, so the figure that keeps it steady is the right one.
         let usual = last.and_then(|ledger| ledger.context_bytes).unwrap_or(0);
-        let candidates = [total, then].into_iter().flatten().filter(|_| self.is_fresh);
-        let joined = candidates.map(|total| Ledger::join(index, uuid, Some(total), reading));
-        let steadiest =
-            joined.filter_map(|l| Some((l.context_bytes?.abs_diff(usual), l))).min_by_key(|(drift, _)| *drift);
-        steadiest.map_or_else(|| Ledger::join(index, uuid, total, None), |(_, ledger)| ledger)
+        let totals: Vec<u64> = [total, then].into_iter().flatten().filter(|_| self.is_fresh).collect();
+        join_nearest(index, uuid, &totals, reading, usual).unwrap_or_else(|| join_ledger(index, uuid, total, None))
     }
 }

@@ -7,16 +7,19 @@ use std::{
 };
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use vramscope_model::{
+use vramscope_analysis::actions::why_nothing_was_done;
+use vramscope_protocol::{
     action::{Action, ActionRequest, Asked},
+    device::{Device, DeviceRef},
     event::EventKind,
     holder::Holders,
-    host::{Device, DeviceRef, Process},
     lines::Stacks,
     map::Map,
     problem::{Problem, Result},
+    process::Process,
     wire::{MAX_REQUEST_BYTES, Reply, Request, Status},
 };
+use vramscope_render::process::ProcessText;
 
 use super::link::Link;
 
@@ -152,7 +155,7 @@ impl Target {
     fn ask_about_action(&self, request: &Request) -> Result<Action> {
         let Reply::Action(action) = self.ask(request, STATUS_TIMEOUT)? else { return Err(unexpected_reply()) };
         // An older probe leaves `skipped` out.
-        let (id, skipped) = (format!("{}-{}", self.process.id, action.id), action.why_nothing_was_done());
+        let (id, skipped) = (format!("{}-{}", self.process.id, action.id), why_nothing_was_done(&action));
         Ok(Action { id, process: self.process.id, skipped, ..*action })
     }
 

@@ -7,19 +7,25 @@ use std::{
 };
 
 use procfs::process::Stat;
-use vramscope_model::{
+use vramscope_analysis::{
+    findings::trend::Trend,
+    idle::{Activity, IdleDetector},
+    ledger::join_ledger,
+};
+use vramscope_protocol::{
     MIB, Time,
-    action::{ActionKind, Waiting},
+    action::Waiting,
+    action_kind::ActionKind,
     event::{Event, EventKind},
     finding::Finding,
-    host::{Parked, Process, ProcessId},
     ledger::{Ledger, Reading, Row},
+    process::{Parked, Process},
+    process_id::ProcessId,
     text,
-    trend::Trend,
 };
 
 use super::{names, session::ProbeSession};
-use crate::{idle::IdleDetector, nvml::Sampler, park::note};
+use crate::{nvml::Sampler, park::note};
 
 /// A probe that owes an answer for this long is shown as not answering.
 const LATE: Duration = Duration::from_millis(1500);
@@ -83,12 +89,12 @@ impl WatchedProcess {
         });
         let ledger = |(uuid, (index, total)): (&str, _)| match probe {
             Some(probe) => probe.ledger(index, uuid, total, process.memory.iter().find(|last| last.uuid == uuid)),
-            None => Ledger::join(index, uuid, total, None),
+            None => join_ledger(index, uuid, total, None),
         };
         let mut memory: Vec<Ledger> = match &process.parked {
             Some(parked) if cards().all(|card| !card.usage.contains_key(&process.pid)) => {
                 let nothing = Reading { unclaimed_bytes: Some(0), ..Reading::default() };
-                parked.memory.iter().map(|was| Ledger::join(was.device, &was.uuid, Some(0), Some(&nothing))).collect()
+                parked.memory.iter().map(|was| join_ledger(was.device, &was.uuid, Some(0), Some(&nothing))).collect()
             }
             _ => read.chain(listed).collect::<BTreeMap<_, _>>().into_iter().map(ledger).collect(),
         };
@@ -119,7 +125,10 @@ impl WatchedProcess {
         // A probe sees the allocators, so where NVML does not say who works, its word stands.
         process.idle_since = match status.filter(|status| status.knows_idleness) {
             Some(_) if self.last_worked == Some(time) || process.probe_trouble.is_some() => None,
-            Some(status) => status.idle_since.map(|since| since.max(self.last_worked.unwrap_or(0.0))),
+            Some(status) => {
+                let by_nvml = self.last_worked.map_or(Activity::Unknown, Activity::IdleSince);
+                Activity::seen(status.idle_since).and(by_nvml).idle_since()
+            }
             None => self.idleness.since,
         };
         process.memory = memory;

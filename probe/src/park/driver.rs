@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_uint};
 
 use libloading::Library;
-use vramscope_model::problem::{Problem, Result};
+use vramscope_protocol::problem::{Problem, Result};
 
 /// How long the process's work in flight may take to finish. With 0 the driver would wait for ever.
 pub const LOCK_MILLISECONDS: u32 = 10_000;

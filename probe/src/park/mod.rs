@@ -8,13 +8,16 @@ mod wake;
 use std::{fs, path::PathBuf};
 
 use driver::{Checkpointer, LOCK_MILLISECONDS, State};
-use vramscope_model::{
+use vramscope_analysis::ledger::join_ledger;
+use vramscope_protocol::{
     MIB,
-    action::{Action, ActionKind, ActionState, Asked, Loss, Meter, Step, StepKind},
+    action::{Action, ActionState, Asked, Meter, Step, StepKind},
+    action_kind::ActionKind,
     event::EventKind,
-    host::{Parked, Process},
+    holder::Loss,
     ledger::Ledger,
     problem::{Problem, Result},
+    process::{Parked, Process},
     text::size,
 };
 pub use wake::{NO_ROOM, wake};
@@ -46,7 +49,7 @@ fn check(target: &Target, nvml: &mut Sampler) -> Result<Vec<Ledger>> {
     crate::host::refuse_service(target.process.pid)?;
     nvml.read_memory();
     let held: Vec<_> = nvml.usage_of(target.process.pid).collect();
-    let memory: Vec<_> = held.iter().map(|(on, bytes)| Ledger::join(on.device, &on.uuid, *bytes, None)).collect();
+    let memory: Vec<_> = held.iter().map(|(on, bytes)| join_ledger(on.device, &on.uuid, *bytes, None)).collect();
     let process = Process { memory, ..target.process.clone() };
     let version = nvml.driver_version().unwrap_or_default();
     if process.parked.is_some() {

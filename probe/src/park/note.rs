@@ -18,7 +18,7 @@ use rustix::{
     process::geteuid,
 };
 use serde::{Deserialize, Serialize};
-use vramscope_model::host::{Parked, ProcessId};
+use vramscope_protocol::{process::Parked, process_id::ProcessId};
 
 use crate::rundir;
 

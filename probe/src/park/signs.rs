@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use vramscope_model::{MIB, host::Process};
+use vramscope_protocol::{MIB, process::Process};
 
 /// Each context maps this much of the unified memory driver for its own use. More is managed memory.
 const OWN_UNIFIED_BYTES: u64 = 2 * MIB;

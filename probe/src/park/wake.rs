@@ -7,13 +7,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use vramscope_model::{
+use vramscope_analysis::ledger::join_ledger;
+use vramscope_protocol::{
     MIB,
-    action::{Action, ActionKind, ActionState, Asked},
+    action::{Action, ActionState, Asked},
+    action_kind::ActionKind,
+    device::DeviceRef,
     event::EventKind,
-    host::{DeviceRef, Parked},
     ledger::Ledger,
     problem::{Problem, Result},
+    process::Parked,
     text::size,
 };
 
@@ -97,7 +100,7 @@ fn at_most(target: &Target, device: Option<&DeviceRef>) -> Vec<Ledger> {
     let swapped = procfs::process::Process::new(target.process.pid as i32).and_then(|process| process.status());
     let bytes = swapped.map_or(u64::MAX / 2, |status| 1024 * (status.vmrss.unwrap_or(0) + status.vmswap.unwrap_or(0)));
     let chosen = target.devices.iter().filter(|one| device.is_none_or(|device| device.names(one.device, &one.uuid)));
-    chosen.map(|one| Ledger::join(one.device, &one.uuid, Some(bytes), None)).collect()
+    chosen.map(|one| join_ledger(one.device, &one.uuid, Some(bytes), None)).collect()
 }
 
 /// With nobody who `asked`, it is a dry run. Otherwise it starts CUDA in this process.

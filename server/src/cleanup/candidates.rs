@@ -4,17 +4,18 @@ use std::{collections::BTreeSet, time::Duration};
 
 use glob::Pattern;
 use regex_lite::RegexBuilder;
-use vramscope_model::{
+use vramscope_analysis::idle::Activity;
+use vramscope_probe::{host, identify};
+use vramscope_protocol::{
     Time,
     cleanup::{CleanupRequest, DEFAULT_IDLE_SECONDS},
-    host::{Process, ProcessId, ProcessKind},
+    process::{Process, ProcessKind},
+    process_id::ProcessId,
     text::duration,
 };
-use vramscope_probe::{host, identify};
 
-/// What a server has seen of a process: `None` if none has, or else since when it has been idle. With `true`, it must
-/// have looked since this call.
-pub type ServerIdleness<'a> = &'a dyn Fn(ProcessId, bool) -> Option<Option<Time>>;
+/// What a server has seen of a process. With `true`, it must have looked since this call.
+pub type ServerIdleness<'a> = &'a dyn Fn(ProcessId, bool) -> Activity;
 
 const MAX_ANCESTORS: usize = 8;
 /// Before a kill, the workers are watched for this long. One that takes more CPU than this meanwhile, or ends, is busy.
@@ -73,17 +74,21 @@ pub struct IdleCheck<'a> {
 impl IdleCheck<'_> {
     /// Since when it has been idle or, if that is not long enough, why the higher rungs must leave it alone.
     pub fn idleness(&self, request: &CleanupRequest, process: &Process) -> Result<Time, String> {
-        let probe_tracks_idleness = self.idle_tracking_probes.contains(&process.id);
-        let unseen = "Nothing tells whether it is idle: it has no probe that does, and no server is keeping history.";
-        let since = match (self.server_idleness)(process.id, self.must_be_fresh) {
-            _ if process.cell_running == Some(true) => return Err("It is running a cell.".into()),
-            _ if !host::uses_cuda(process.pid) => return Err("It is no CUDA program.".into()),
-            // A server may have seen GPU work that the probe could not.
-            Some(Some(seen)) if probe_tracks_idleness => process.idle_since.map(|since| since.max(seen)),
-            None if probe_tracks_idleness => process.idle_since,
-            seen => seen.ok_or(unseen)?,
+        if process.cell_running == Some(true) {
+            return Err("It is running a cell.".into());
+        } else if !host::uses_cuda(process.pid) {
+            return Err("It is no CUDA program.".into());
+        }
+        let by_probe = match self.idle_tracking_probes.contains(&process.id) {
+            true => Activity::seen(process.idle_since),
+            false => Activity::Unknown,
         };
-        let since = since.ok_or("It is not idle.")?;
+        let unseen = "Nothing tells whether it is idle: it has no probe that does, and no server is keeping history.";
+        let since = match by_probe.and((self.server_idleness)(process.id, self.must_be_fresh)) {
+            Activity::Unknown => return Err(unseen.into()),
+            Activity::Busy => return Err("It is not idle.".into()),
+            Activity::IdleSince(since) => since,
+        };
         let least = request.idle_seconds.unwrap_or(DEFAULT_IDLE_SECONDS);
         match self.now - since {
             idle if idle >= least => Ok(since),

@@ -12,15 +12,21 @@ use std::{
 
 use candidates::{IdleCheck, ServerIdleness, is_chosen, protection};
 pub use visible::VisibleDevices;
-use vramscope_model::{
-    action::ActionKind,
-    cleanup::{Cleanup, CleanupRequest, CleanupStep, Spared, choose},
-    host::{Device, Process, ProcessId},
-    ledger::Ledger,
-    problem::{Problem, Result},
-    text::size,
+use vramscope_analysis::{
+    actions::ActionInfo,
+    plans::cleanup::{choose, harm},
 };
 use vramscope_probe::host::{Monitor, Sample, resolve};
+use vramscope_protocol::{
+    action_kind::ActionKind,
+    cleanup::{Cleanup, CleanupRequest, CleanupStep, Spared},
+    device::Device,
+    ledger::Ledger,
+    problem::{Problem, Result},
+    process::Process,
+    process_id::ProcessId,
+    text::size,
+};
 
 use crate::runner::{ActionRunner, Requester};
 
@@ -203,7 +209,7 @@ impl<'a> Cleaner<'a> {
             scopes = vec![roomiest];
         }
         let plans = scopes.into_iter().map(|device| self.plan_on(&sample, device, rungs));
-        let mut plan = plans.min_by_key(Cleanup::harm).unwrap_or_default();
+        let mut plan = plans.min_by_key(harm).unwrap_or_default();
         if !plan.met {
             let reach = size(plan.free_bytes.unwrap_or(0) + plan.predicted_bytes);
             plan.steps.retain(|step| step.action == ActionKind::EmptyCache);

@@ -6,12 +6,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use vramscope_model::{
-    action::{Action, ActionKind, ActionRequest, ActionState},
-    cleanup::{CleanupStep, LADDER},
-    host::{Device, DeviceRef, Process, ProcessKind},
-};
+use vramscope_analysis::actions::ActionInfo;
 use vramscope_probe::host::Sample;
+use vramscope_protocol::{
+    action::{Action, ActionRequest, ActionState},
+    action_kind::ActionKind,
+    cleanup::{CleanupStep, LADDER},
+    device::{Device, DeviceRef},
+    process::{Process, ProcessKind},
+};
 
 use super::{
     Allowed, Cleaner, bytes_on,

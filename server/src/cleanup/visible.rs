@@ -2,8 +2,8 @@
 
 use std::env;
 
-use vramscope_model::{
-    host::Device,
+use vramscope_protocol::{
+    device::Device,
     problem::{Problem, Result},
 };
 

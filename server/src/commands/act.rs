@@ -6,12 +6,14 @@ use std::{
 };
 
 use anyhow::{Result, bail};
-use vramscope_model::{
-    action::{Action, ActionKind, ActionRequest, ActionState},
-    print::action::{lines, losses},
+use vramscope_analysis::actions::ActionInfo;
+use vramscope_probe::park::NO_ROOM;
+use vramscope_protocol::{
+    action::{Action, ActionRequest, ActionState},
+    action_kind::ActionKind,
     problem::Problem,
 };
-use vramscope_probe::park::NO_ROOM;
+use vramscope_render::action::{ActionText, lines, losses};
 
 use crate::{
     cli,

@@ -8,8 +8,9 @@ use anyhow::{Context, Result, anyhow, bail};
 use hmac::{Hmac, KeyInit, Mac};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use vramscope_model::{host::Process, problem::Problem};
 use vramscope_probe::host;
+use vramscope_protocol::{problem::Problem, process::Process};
+use vramscope_render::process::ProcessText;
 use zeromq::{DealerSocket, Socket, SocketRecv, SocketSend, ZmqMessage};
 
 use crate::{

@@ -6,11 +6,12 @@ use std::{
 };
 
 use anyhow::{Result, bail};
-use vramscope_model::{
-    action::ActionKind,
+use vramscope_analysis::idle::Activity;
+use vramscope_protocol::{
+    action_kind::ActionKind,
     cleanup::{Cleanup, CleanupRequest},
-    print::cleanup::{lines, steps},
 };
+use vramscope_render::cleanup::{lines, steps};
 
 use crate::{
     cleanup::{Cleaner, VisibleDevices},
@@ -41,11 +42,11 @@ pub fn cleanup(options: cli::Cleanup, json: bool) -> Result<()> {
     let server_idleness = |process, must_be_fresh: bool| {
         let (asked, deadline) = (vramscope_probe::now(), Instant::now() + STALE);
         loop {
-            let (seen, since) = runner.history.idleness(process).ok()??;
+            let Ok(Some((seen, since))) = runner.history.idleness(process) else { return Activity::Unknown };
             if (asked - seen).abs() > STALE.as_secs_f64() || Instant::now() > deadline {
-                return None;
+                return Activity::Unknown;
             } else if !must_be_fresh || seen >= asked {
-                return Some(since);
+                return Activity::seen(since);
             }
             thread::sleep(Duration::from_millis(50));
         }

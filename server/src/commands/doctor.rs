@@ -2,11 +2,12 @@
 
 use anyhow::{Result, bail};
 use serde::Serialize;
-use vramscope_model::{host::Process, print::columns, text::maybe_size};
 use vramscope_probe::{
     host::{Monitor, Sample},
     rundir,
 };
+use vramscope_protocol::{process::Process, text::maybe_size};
+use vramscope_render::columns;
 
 use crate::{output, output::say, package};
 

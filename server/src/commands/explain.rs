@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use vramscope_model::{oom::message, print};
+use vramscope_analysis::findings::oom::message;
 
 use crate::{
     output,
@@ -29,7 +29,7 @@ pub fn explain(file: Option<&Path>, json: bool) -> Result<()> {
     if json {
         output::json(&finding)
     } else {
-        print::finding::lines(&finding, &[]).into_iter().for_each(say)
+        vramscope_render::finding::lines(&finding, &[]).into_iter().for_each(say)
     }
     Ok(())
 }

@@ -1,7 +1,8 @@
 //! `vramscope holders`.
 
 use anyhow::Result;
-use vramscope_model::{host::DeviceRef, print, text::size};
+use vramscope_analysis::heap::growth::grown_since;
+use vramscope_protocol::{device::DeviceRef, text::size};
 
 use crate::{cli, output, output::say};
 
@@ -11,7 +12,7 @@ pub fn holders(options: cli::Holders, json: bool) -> Result<()> {
     let mut found = target.holders(options.chosen.device.clone())?;
     if let Some(time) = options.growth {
         std::thread::sleep(time);
-        found = target.holders(options.chosen.device)?.grown_since(&found);
+        found = grown_since(target.holders(options.chosen.device)?, &found);
     }
     if json {
         output::json(&found);
@@ -20,6 +21,6 @@ pub fn holders(options: cli::Holders, json: bool) -> Result<()> {
     let hint =
         if found.holders.is_empty() && !on_cpu { " For CPU tensors and arrays, add `--device cpu`." } else { "" };
     say(format!("PID {} has {} in use.{hint}", options.pid, size(found.in_use_bytes)));
-    print::holders::lines(&found, options.all).into_iter().for_each(say);
+    vramscope_render::holders::lines(&found, options.all).into_iter().for_each(say);
     Ok(())
 }

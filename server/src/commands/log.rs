@@ -3,11 +3,12 @@
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
-use vramscope_model::{
+use vramscope_analysis::actions::ActionInfo;
+use vramscope_protocol::{
     past::{Log, Logged},
-    print::columns,
     text::clip,
 };
+use vramscope_render::{columns, event::LoggedText};
 
 use crate::{cli, history::History, output, output::say, runner::ActionRunner};
 

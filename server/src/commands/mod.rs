@@ -22,11 +22,11 @@ use std::{
 };
 
 use anyhow::{Result, bail};
-use vramscope_model::problem::Problem;
 use vramscope_probe::{
     host,
     host::{Monitor, Target},
 };
+use vramscope_protocol::problem::Problem;
 
 use crate::cli::Command;
 

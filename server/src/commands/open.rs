@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use vramscope_model::record::{FORMAT_VERSION, Hello, Record, State};
+use vramscope_protocol::record::{FORMAT_VERSION, Hello, Record, State};
 
 use crate::{
     cli, files,

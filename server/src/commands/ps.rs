@@ -3,14 +3,15 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use vramscope_model::{
-    host::{DeviceRef, Parked, Process, Processes},
+use vramscope_analysis::actions::ActionInfo;
+use vramscope_probe::host::{Monitor, resolve};
+use vramscope_protocol::{
+    device::DeviceRef,
     ledger::{Ledger, Row},
-    print,
-    print::columns,
+    process::{Parked, Process, Processes},
     text::{clip, duration, maybe_size, size},
 };
-use vramscope_probe::host::{Monitor, resolve};
+use vramscope_render::{columns, ledger::RowStyle, process::ProcessText};
 
 use crate::{
     output,
@@ -59,7 +60,9 @@ pub fn ps(device: Option<DeviceRef>, json: bool) -> Result<()> {
         for finding in &process.findings {
             say(format!(
                 "PID {pid}: {}",
-                print::finding::lines(finding, &[]).join(" ").replace("holders PID", &format!("holders {pid}"))
+                vramscope_render::finding::lines(finding, &[])
+                    .join(" ")
+                    .replace("holders PID", &format!("holders {pid}"))
             ));
         }
         process

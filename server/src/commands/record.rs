@@ -8,12 +8,12 @@ use std::{
 };
 
 use anyhow::{Result, anyhow};
-use vramscope_model::{
-    host::ProcessId,
+use vramscope_probe::host::{Monitor, Target};
+use vramscope_protocol::{
     ledger::Ledger,
+    process_id::ProcessId,
     record::{Hello, Record},
 };
-use vramscope_probe::host::{Monitor, Target};
 
 use crate::{
     cli,

@@ -3,12 +3,14 @@
 use std::{fs, fs::File, io::Read, path::Path};
 
 use anyhow::{Context, Result, bail, ensure};
-use vramscope_model::{
+use vramscope_analysis::{
+    findings::trend,
+    report::{line_changes, recording_report},
+};
+use vramscope_protocol::{
     finding::FindingKind,
-    print,
     report::Report,
     text::{printable, size},
-    trend,
 };
 
 use crate::{cli, files, files::Contents, output, output::remark};
@@ -22,7 +24,7 @@ fn report_of(path: &Path, device: Option<u32>, may_differ: bool) -> Result<Repor
         Contents::Snapshot(analysed) => analysed.report,
         Contents::Recording(recording) => {
             let notes = recording.notes();
-            Report::of_recording(files::name_of(path), recording.records, notes)
+            recording_report(files::name_of(path), recording.records, notes)
         }
     };
     if let Some(device) = device.filter(|_| !may_differ || report.devices.len() != 1) {
@@ -41,21 +43,26 @@ pub fn report(mut options: cli::Report, json: bool) -> Result<()> {
     let file = options.file.take().or_else(|| options.html.as_mut()?.take()).context("Name the file to report on.")?;
     let mut report = report_of(&file, options.device, false)?;
     if let Some(earlier) = &options.against {
-        report.changes = Some(report.changes_since(&report_of(earlier, options.device, true)?));
+        report.changes = Some(line_changes(&report, &report_of(earlier, options.device, true)?));
     }
     if options.html == Some(Some("-".into())) {
-        output::whole(&print::report::page(&report))?;
+        output::whole(&vramscope_render::report::page(&report))?;
         return check(&report, &options);
     }
     if let Some(chosen) = options.html.clone() {
         let page = chosen.unwrap_or_else(|| format!("{}.html", report.name).into());
         check_replaceable(&page)?;
-        let written = fs::write(&page, print::report::page(&report));
+        let written = fs::write(&page, vramscope_render::report::page(&report));
         written.with_context(|| format!("Cannot write {}. Choose another place", page.display()))?;
         remark(format!("Wrote {}.", page.display()));
     }
-    let as_text =
-        || print::report::lines(&report).iter().map(|line| printable(line).to_string()).collect::<Vec<_>>().join("\n");
+    let as_text = || {
+        vramscope_render::report::lines(&report)
+            .iter()
+            .map(|line| printable(line).to_string())
+            .collect::<Vec<_>>()
+            .join("\n")
+    };
     output::whole(&if json { serde_json::to_string(&report)? } else { as_text() })?;
     check(&report, &options)
 }
@@ -66,7 +73,7 @@ fn check_replaceable(page: &Path) -> Result<()> {
         let mut start = Vec::new();
         let is_read = File::open(page).and_then(|file| file.take(PAGE_HEAD_BYTES).read_to_end(&mut start)).is_ok();
         ensure!(
-            is_read && print::report::is_page(&String::from_utf8_lossy(&start)),
+            is_read && vramscope_render::report::is_page(&String::from_utf8_lossy(&start)),
             "--html would overwrite {}, which is not one of vramscope's reports. Choose another name.",
             page.display()
         );

@@ -3,7 +3,7 @@
 use std::{env, ffi::OsString, io::ErrorKind, os::unix::process::CommandExt, process, process::Command};
 
 use anyhow::{Context, Result};
-use vramscope_model::lines::STACKS_COST;
+use vramscope_protocol::lines::STACKS_COST;
 
 use crate::{output::remark, package};
 

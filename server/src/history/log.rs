@@ -3,12 +3,14 @@
 use anyhow::Result;
 use rusqlite::{Connection, params};
 use serde::Serialize;
-use vramscope_model::{
-    action::{Action, ActionKind, ActionState, Asked},
+use vramscope_analysis::actions::ActionInfo;
+use vramscope_protocol::{
+    action::{Action, ActionState, Asked},
+    action_kind::ActionKind,
     event::{Event, EventKind},
-    host::Process,
     past::Logged,
     problem::Problem,
+    process::Process,
 };
 
 use super::{History, milliseconds, write::insert_event};

@@ -20,8 +20,8 @@ use anyhow::{Context, Result, bail};
 pub use log::{OpenEntry, Outcome};
 pub use recorder::Recorder;
 use rusqlite::{Connection, ErrorCode, TransactionBehavior, config::DbConfig, ffi};
-use vramscope_model::Time;
 use vramscope_probe::datadir;
+use vramscope_protocol::Time;
 
 const SCHEMA_VERSION: u32 = 1;
 /// "VRAM", in the file's header.

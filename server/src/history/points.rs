@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use rusqlite::{Connection, OptionalExtension, Row, params};
-use vramscope_model::{
+use vramscope_protocol::{
     Time,
     timeline::{Point, thin},
 };

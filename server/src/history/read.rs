@@ -3,11 +3,11 @@
 use anyhow::Result;
 use rusqlite::{Connection, OptionalExtension, Params, params};
 use serde::de::DeserializeOwned;
-use vramscope_model::{
+use vramscope_protocol::{
     Time,
     event::Event,
-    host::ProcessId,
     past::{Logged, PastProcess},
+    process_id::ProcessId,
     timeline::{Series, Subject, Timeline},
 };
 

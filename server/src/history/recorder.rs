@@ -3,10 +3,10 @@
 use std::{fs::File, thread, time::Duration};
 
 use anyhow::{Context, Result};
-use vramscope_model::{
+use vramscope_analysis::stream::host_state::HostState;
+use vramscope_protocol::{
     Time,
     event::Event,
-    host_state::HostState,
     timeline::{Point, Subject, Timeline},
 };
 

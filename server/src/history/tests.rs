@@ -1,7 +1,8 @@
-use vramscope_model::{
+use vramscope_analysis::ledger::join_ledger;
+use vramscope_protocol::{
     MIB,
-    host::{Process, ProcessId},
-    ledger::Ledger,
+    process::Process,
+    process_id::ProcessId,
     timeline::{Point, Subject},
 };
 
@@ -19,7 +20,7 @@ const PEAK: u64 = 99_000 * MIB;
 fn fill(history: &History, limit: u64, (devices, processes): (u32, u32), days: f64, end: f64) {
     let mut writer = Writer::open(history, limit).unwrap();
     let process = |pid: u32| {
-        let memory = vec![Ledger::join(pid % devices, "GPU-0", Some(MIB), None)];
+        let memory = vec![join_ledger(pid % devices, "GPU-0", Some(MIB), None)];
         Process { id: ProcessId { pid, start: 1 }, pid, name: format!("job-{pid}.py"), memory, ..Process::default() }
     };
     let processes: Vec<_> = (1..=processes).map(process).collect();

@@ -4,12 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use rusqlite::{Connection, TransactionBehavior, params};
-use vramscope_model::{
+use vramscope_protocol::{
     MIB, Time,
     event::Event,
-    host::{Process, ProcessId},
+    process::Process,
+    process_id::ProcessId,
     timeline::{Point, Subject},
 };
+use vramscope_render::event::EventText;
 
 use super::{History, damaged, log, milliseconds, points, points::TIERS, seconds};
 

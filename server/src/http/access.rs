@@ -13,7 +13,7 @@ use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
-use vramscope_model::{problem::Problem, text::clip};
+use vramscope_protocol::{problem::Problem, text::clip};
 
 use super::{State, error::Reply};
 

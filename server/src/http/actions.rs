@@ -11,12 +11,13 @@ use axum::{
     extract::{ConnectInfo, rejection::BytesRejection},
     http::StatusCode,
 };
-use vramscope_model::{
-    action::{Action, ActionRequest},
-    host::ProcessId,
-    problem::{Problem, Result},
-};
+use vramscope_analysis::actions::ActionInfo;
 use vramscope_probe::host::Target;
+use vramscope_protocol::{
+    action::{Action, ActionRequest},
+    problem::{Problem, Result},
+    process_id::ProcessId,
+};
 
 use super::{
     App, State,

@@ -5,7 +5,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use rust_embed::Embed;
-use vramscope_model::{problem::Problem, text::clip};
+use vramscope_protocol::{problem::Problem, text::clip};
 
 use super::error::Reply;
 

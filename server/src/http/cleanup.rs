@@ -1,7 +1,8 @@
 //! The route that makes room.
 
 use axum::{Json, body::Bytes, extract::rejection::BytesRejection};
-use vramscope_model::{
+use vramscope_analysis::idle::Activity;
+use vramscope_protocol::{
     cleanup::{Cleanup, CleanupRequest},
     problem::Problem,
 };
@@ -29,7 +30,9 @@ pub async fn cleanup(app: State, caller: Caller, body: Result<Bytes, BytesReject
     let work = move |app: &App| {
         let _alone =
             app.cleaning.try_lock().map_err(|_| Problem::busy("A cleanup is running. Try again when it ends."))?;
-        let server_idleness = |id, _| Some(app.hub.live().host_state.processes.get(&id)?.idle_since);
+        let server_idleness = |id, _| {
+            app.hub.live().host_state.processes.get(&id).map_or(Activity::Unknown, |one| Activity::seen(one.idle_since))
+        };
         Cleaner::new(request, &app.runner, requester("a cleanup through the API", caller), &server_idleness)
             .run(|_| Ok(()))
     };

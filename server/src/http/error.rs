@@ -17,7 +17,7 @@ use utoipa::{
     openapi,
     openapi::{Content, Ref, RefOr, ResponseBuilder},
 };
-use vramscope_model::{problem::Problem, text::clip, wire::MAX_REQUEST_BYTES};
+use vramscope_protocol::{problem::Problem, text::clip, wire::MAX_REQUEST_BYTES};
 
 const MEDIA_TYPE: &str = "application/problem+json";
 

@@ -4,12 +4,13 @@ use std::{cmp::Reverse, collections::BTreeMap};
 
 use axum::{http::header, response::IntoResponse};
 use prometheus::{GaugeVec, Opts, Registry, TEXT_FORMAT, TextEncoder};
-use vramscope_model::{
+use vramscope_protocol::{
+    device::Device,
     event::EventKind,
     finding::FindingKind,
-    host::{Device, Process},
     ledger::Row,
     problem::Problem,
+    process::Process,
     text::{clip, printable},
 };
 

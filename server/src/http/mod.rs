@@ -25,7 +25,7 @@ use utoipa::{
     openapi::security::{Http, HttpAuthScheme, SecurityScheme},
 };
 use utoipa_axum::{router::OpenApiRouter, routes};
-use vramscope_model::{
+use vramscope_protocol::{
     problem::{Problem, Result},
     record::Record,
     wire::MAX_REQUEST_BYTES,

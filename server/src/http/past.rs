@@ -6,14 +6,15 @@ use axum::{
 };
 use serde::Deserialize;
 use utoipa::IntoParams;
-use vramscope_model::{
+use vramscope_protocol::{
     Time,
     event::{Event, Events},
-    host::ProcessId,
     past::{Log, PastProcesses},
     problem::{Problem, Result},
+    process_id::ProcessId,
     timeline::{History, Series, Timeline, thin},
 };
+use vramscope_render::event::EventText;
 
 use super::{
     App, State,

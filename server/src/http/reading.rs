@@ -9,11 +9,12 @@ use axum::{
 };
 use serde::Deserialize;
 use utoipa::IntoParams;
-use vramscope_model::{
+use vramscope_protocol::{
+    device::{DeviceRef, Devices},
     holder::Holders,
-    host::{DeviceRef, Devices, Process, Processes},
     map::Map,
     problem::Problem,
+    process::{Process, Processes},
 };
 
 use super::{

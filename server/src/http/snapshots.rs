@@ -24,11 +24,11 @@ use serde::Deserialize;
 use tokio::sync::Semaphore;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 use utoipa::IntoParams;
-use vramscope_model::{
+use vramscope_analysis::snapshot::Trace;
+use vramscope_protocol::{
     Time,
     problem::{Problem, Result},
-    report::{OpenSnapshot, OpenSnapshots},
-    snapshot::{Moment, Trace},
+    report::{Moment, OpenSnapshot, OpenSnapshots},
     text::clip,
     timeline::Timeline,
 };

@@ -3,7 +3,7 @@
 use axum::{Json, body::Bytes, extract::rejection::BytesRejection};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
-use vramscope_model::lines::{STACKS_COST, Stacks};
+use vramscope_protocol::lines::{STACKS_COST, Stacks};
 
 use super::{
     State,

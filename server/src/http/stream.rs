@@ -15,7 +15,7 @@ use flate2::read::GzDecoder;
 use serde::Deserialize;
 use tokio::sync::broadcast::error::RecvError;
 use utoipa::IntoParams;
-use vramscope_model::{problem::Problem, record::Record};
+use vramscope_protocol::{problem::Problem, record::Record};
 
 use super::{
     MAX_VIEWERS, State,

@@ -1,6 +1,6 @@
 //! Round numbers for the axes.
 
-use vramscope_model::Time;
+use vramscope_protocol::Time;
 
 /// The height of a size axis that holds `peak`, and the step between its lines.
 pub fn size_axis(peak: u64) -> (u64, u64) {

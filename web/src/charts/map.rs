@@ -6,7 +6,7 @@ use std::{
 };
 
 use leptos::prelude::*;
-use vramscope_model::{
+use vramscope_protocol::{
     holder::Holders,
     ledger::Row,
     map::Segment,

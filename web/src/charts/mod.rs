@@ -13,7 +13,8 @@ use plotters::style::RGBColor;
 pub use pools::Key;
 pub use timeline::{FITTED_SECONDS, TimeControls, TimelineChart};
 pub use trace::TraceChart;
-use vramscope_model::ledger::Row;
+use vramscope_protocol::ledger::Row;
+use vramscope_render::ledger::RowStyle;
 use wasm_bindgen::JsCast;
 use web_sys::{CanvasRenderingContext2d, HtmlCanvasElement};
 

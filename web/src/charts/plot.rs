@@ -3,7 +3,7 @@
 use leptos::prelude::*;
 use plotters::prelude::*;
 use plotters_canvas::CanvasBackend;
-use vramscope_model::{
+use vramscope_protocol::{
     Time,
     ledger::Row,
     text::{maybe_size, size},

@@ -6,7 +6,9 @@ use std::{
     sync::Arc,
 };
 
-use vramscope_model::{ledger::Row, map::Segment};
+use vramscope_analysis::ledger::segments::AllocatorRules;
+use vramscope_protocol::{ledger::Row, map::Segment};
+use vramscope_render::ledger::RowStyle;
 
 use super::Spot;
 

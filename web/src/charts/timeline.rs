@@ -3,10 +3,15 @@
 use std::mem::discriminant;
 
 use leptos::prelude::*;
-use vramscope_model::{
+use vramscope_analysis::actions::ActionInfo;
+use vramscope_protocol::{
     Time,
     event::{Event, EventKind},
     timeline::{Subject, thin},
+};
+use vramscope_render::{
+    event::{CellText, EventText},
+    finding::FindingText,
 };
 
 use super::{

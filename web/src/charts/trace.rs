@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use gloo_timers::future::sleep;
 use leptos::{prelude::*, task::spawn_local_scoped_with_cancellation as spawn};
-use vramscope_model::{
+use vramscope_protocol::{
     Time,
     finding::{Finding, FindingKind},
-    report::DeviceReport,
-    snapshot::Moment,
+    report::{DeviceReport, Moment},
     text::{instant, size},
     timeline::{Timeline, thin},
 };
+use vramscope_render::finding::FindingText;
 
 use super::{
     Gesture, axis, percent,

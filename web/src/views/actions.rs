@@ -5,11 +5,14 @@ use std::time::Duration;
 use gloo_net::http::Method;
 use gloo_timers::future::sleep;
 use leptos::{html, prelude::*, task::spawn_local};
-use vramscope_model::{
-    action::{Action, ActionKind, ActionRequest, ActionState, Step, Waiting},
+use vramscope_analysis::actions::{ActionInfo, Offered};
+use vramscope_protocol::{
+    action::{Action, ActionRequest, ActionState, Step, Waiting},
+    action_kind::ActionKind,
     problem::{Problem, Result},
     text::{maybe_size, size},
 };
+use vramscope_render::action::{ActionText, StepLabel, StepText};
 
 use super::{
     common::{prose, warning},
@@ -109,9 +112,12 @@ pub fn Buttons(actions: Actions) -> impl IntoView {
         ActionKind::Kill => true,
         ActionKind::Wake => is_parked.get(),
         _ if is_parked.get() => false,
-        ActionKind::Park => subject.device.is_some(),
-        ActionKind::EmptyCache | ActionKind::Compact => is_attached.get() && subject.device.is_some(),
-        _ => is_attached.get() && !action.takes_holders(),
+        _ => match action.in_probe().map(|action| action.offered) {
+            None => subject.device.is_some() || !action.definition().needs_gpu,
+            Some(Offered::OnGpus) => is_attached.get() && subject.device.is_some(),
+            Some(Offered::OnEveryDevice) => is_attached.get(),
+            Some(Offered::ForEachHolder) => false,
+        },
     };
     // The least drastic button that frees all that can be had for nothing.
     let best = Memo::new(move |_| {
@@ -191,7 +197,7 @@ pub fn Question(actions: Actions) -> impl IntoView {
             actions.perform(ActionRequest { dry_run: false, plan: Some(plan.id), ..request });
         }
     };
-    let is_drastic = move || matches!(action(), ActionKind::Drop | ActionKind::Reset | ActionKind::Kill);
+    let is_drastic = move || action().definition().is_drastic;
     view! {
         <dialog node_ref=dialog aria-labelledby="question" on:close=move |_| question.set(None)>
             <h2 id="question">{move || format!("{}: {}", action().label(), subject.process.read().name)}</h2>

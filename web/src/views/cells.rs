@@ -1,10 +1,9 @@
 //! The cells that moved most memory. A click goes to the cell or, outside JupyterLab, to its place on the timeline.
 
 use leptos::prelude::*;
-use vramscope_model::{
-    cell::{CellMemory, ranked},
-    event::EventKind,
-};
+use vramscope_analysis::ledger::cell::ranked;
+use vramscope_protocol::event::{CellMemory, EventKind};
+use vramscope_render::event::{CellText, EventText};
 
 use super::{common::show_more, subject::Subject};
 use crate::{sidebar::Sidebar, store::store};

@@ -1,12 +1,13 @@
 //! Small pieces that several views use.
 
 use leptos::prelude::*;
-use vramscope_model::{
+use vramscope_protocol::{
     Time,
-    host::Process,
     ledger::Row,
+    process::Process,
     text::{duration, size},
 };
+use vramscope_render::ledger::RowStyle;
 
 use crate::charts::{WHOLE, colour, css};
 

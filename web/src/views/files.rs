@@ -3,7 +3,7 @@
 use futures::channel::oneshot;
 use gloo_net::http::Method;
 use leptos::{ev, html, prelude::*, task::spawn_local};
-use vramscope_model::{host::ProcessId, problem::Result, report::OpenSnapshot};
+use vramscope_protocol::{problem::Result, process_id::ProcessId, report::OpenSnapshot};
 use wasm_bindgen::prelude::*;
 use web_sys::{Blob, File, FileList, HtmlAnchorElement, ProgressEvent, Url, XmlHttpRequest};
 

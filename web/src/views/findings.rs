@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use gloo_timers::future::sleep;
 use leptos::{prelude::*, task::spawn_local_scoped_with_cancellation as spawn};
-use vramscope_model::{
+use vramscope_analysis::{findings::oom::message, heap::growth::grown_since};
+use vramscope_protocol::{
     event::EventKind,
     finding::{Finding, FindingKind},
     ledger::Row,
-    oom::message,
     text::{change, duration},
 };
+use vramscope_render::finding::FindingText;
 
 use super::{
     common::{prose, warning},
@@ -85,7 +86,7 @@ fn GrowingHolder(subject: Subject) -> impl IntoView {
     let compare = async move || {
         let before = subject.fetch_holders(store).await?;
         sleep(GROWTH_TIME).await;
-        subject.fetch_holders(store).await.map(|after| after.grown_since(&before))
+        subject.fetch_holders(store).await.map(|after| grown_since(after, &before))
     };
     let find = move |_| {
         is_busy.set(true);

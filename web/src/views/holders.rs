@@ -1,12 +1,13 @@
 //! The holders as a tree. Selecting one opens it, and lights up its blocks on the map.
 
 use leptos::prelude::*;
-use vramscope_model::{
-    action::ActionKind,
+use vramscope_analysis::{actions::ActionInfo, plans::advice::drop_warning};
+use vramscope_protocol::{
+    action_kind::ActionKind,
     holder::{Holder, Part},
-    plan::drop_warning,
     text::{change, count, size},
 };
+use vramscope_render::holders::HolderText;
 
 use super::{
     actions::Actions,

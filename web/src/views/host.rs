@@ -1,8 +1,8 @@
 //! The host: a card for each GPU, then the processes.
 
 use leptos::prelude::*;
-use vramscope_model::{
-    host::Device,
+use vramscope_protocol::{
+    device::Device,
     text::{maybe_size, size},
     timeline::Subject,
 };

@@ -2,8 +2,9 @@
 
 use gloo_net::http::Method;
 use leptos::{prelude::*, task::spawn_local};
-use vramscope_model::{
-    lines::{Line, STACKS_COST, Stacks, by_line},
+use vramscope_analysis::ledger::lines::by_line;
+use vramscope_protocol::{
+    lines::{Line, STACKS_COST, Stacks},
     problem::Result,
     text::{count, size},
 };

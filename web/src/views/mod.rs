@@ -18,7 +18,7 @@ mod table;
 use common::{Empty, loading};
 use leptos::{html, prelude::*};
 pub use panel::Panel;
-use vramscope_model::text::duration;
+use vramscope_protocol::text::duration;
 
 use crate::{
     route::{Route, Source},

@@ -1,7 +1,7 @@
 //! The sidebar's frame: the active notebook, then the others.
 
 use leptos::prelude::*;
-use vramscope_model::text::size;
+use vramscope_protocol::text::size;
 
 use super::{common::Empty, process::ProcessView};
 use crate::{

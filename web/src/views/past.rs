@@ -4,12 +4,14 @@ use std::time::Duration;
 
 use gloo_timers::future::sleep;
 use leptos::{prelude::*, task::spawn_local_scoped_with_cancellation as spawn};
-use vramscope_model::{
+use vramscope_analysis::actions::ActionInfo;
+use vramscope_protocol::{
     event::EventKind,
-    host::ProcessId,
     past::{Log, Logged, PastProcess, PastProcesses},
+    process_id::ProcessId,
     text::{duration, size},
 };
+use vramscope_render::event::{EventText, LoggedText};
 
 use super::common::{prose, show_more};
 use crate::{

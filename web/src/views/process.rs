@@ -1,13 +1,16 @@
 //! One process: the sentence, the buttons, the timeline, the holders and the map.
 
 use leptos::prelude::*;
-use vramscope_model::{
-    action::ActionKind,
-    host::{DeviceRef, Process, ProcessId},
+use vramscope_protocol::{
+    action_kind::ActionKind,
+    device::DeviceRef,
     ledger::Row,
+    process::Process,
+    process_id::ProcessId,
     text::{maybe_size, size},
     timeline,
 };
+use vramscope_render::{ledger::RowStyle, process::ProcessText};
 
 use super::{
     actions::{Actions, Buttons, Outcome, Question},

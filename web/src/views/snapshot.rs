@@ -3,15 +3,16 @@
 use std::sync::Arc;
 
 use leptos::{prelude::*, task::spawn_local_scoped_with_cancellation as spawn};
-use vramscope_model::{
+use vramscope_analysis::report::line_changes;
+use vramscope_protocol::{
+    device::DeviceRef,
     finding::Finding,
-    host::DeviceRef,
     ledger::Row,
     lines::NO_LINE,
-    report::{DeviceReport, LineChange, OpenSnapshots, Report},
-    snapshot::Moment,
+    report::{DeviceReport, LineChange, Moment, OpenSnapshots, Report},
     text::{change, count, maybe_size, size},
 };
+use vramscope_render::{ledger::RowStyle, report::DeviceReportText};
 
 use super::{
     common::{Empty, loading, prose},
@@ -87,7 +88,7 @@ fn Opened(id: u32, report: Report, earlier: Memo<Option<Report>>) -> impl IntoVi
     };
     let changes = move || {
         earlier.get().map(
-            |earlier| view! { <Changes changes=report.read_value().changes_since(&earlier) against=earlier.name /> },
+            |earlier| view! { <Changes changes=line_changes(&report.read_value(), &earlier) against=earlier.name /> },
         )
     };
     view! {

@@ -4,15 +4,16 @@ use std::{sync::Arc, time::Duration};
 
 use gloo_timers::future::sleep;
 use leptos::{prelude::*, task::spawn_local_scoped_with_cancellation as spawn};
-use vramscope_model::{
+use vramscope_protocol::{
     Time,
-    action::ActionKind,
+    action_kind::ActionKind,
+    device::DeviceRef,
     event::{Event, EventKind},
     holder::Holders,
-    host::{DeviceRef, Process},
     ledger::Ledger,
     map::{Map, Segment},
     problem::{Problem, Result},
+    process::Process,
 };
 
 use crate::{

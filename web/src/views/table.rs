@@ -3,11 +3,13 @@
 use std::{cmp::Ordering, collections::BTreeMap};
 
 use leptos::prelude::*;
-use vramscope_model::{
-    host::{Parent, Process, ProcessId},
+use vramscope_protocol::{
     ledger::Row,
+    process::{Parent, Process},
+    process_id::ProcessId,
     text::{count, maybe_size, size},
 };
+use vramscope_render::{finding::FindingText, ledger::RowStyle};
 
 use super::common::{activity, ledger_bar};
 use crate::{charts::named_swatch, store::store};

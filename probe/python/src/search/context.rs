@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use pyo3::{prelude::*, types::PyDict};
 use rustc_hash::FxHashMap;
-use vramscope_model::{heap::Array, holder::HolderKind};
+use vramscope_analysis::heap::Array;
 use vramscope_probe::guest::Driver;
+use vramscope_protocol::holder::HolderKind;
 
 use super::{raw, raw::Object, walk::Found};
 

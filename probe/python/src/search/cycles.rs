@@ -2,7 +2,7 @@
 
 use petgraph::{algo::kosaraju_scc, graph::DiGraph};
 use rustc_hash::FxHashMap;
-use vramscope_model::heap::{graph::Node, path::Hop};
+use vramscope_analysis::heap::{graph::Node, path::Hop};
 
 use super::{kinds::Role, raw, walk::Walk};
 

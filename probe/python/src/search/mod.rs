@@ -30,7 +30,7 @@ use raw::Object;
 use roots::Rooted;
 use shown::Shown;
 use targets::Release;
-use vramscope_model::{heap, heap::SearchResult, plan::Task};
+use vramscope_analysis::{heap, heap::SearchResult, plans::Task};
 use vramscope_probe::{
     guest,
     guest::{SearchQuery, Spared},

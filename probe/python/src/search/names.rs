@@ -8,10 +8,8 @@ use pyo3::{
     types::{PyDict, PyFrozenSet, PyInt, PyList, PySet, PyTuple},
 };
 use rustc_hash::FxHashMap;
-use vramscope_model::{
-    heap::{Namer, graph::Node, path::Hop},
-    text::clip,
-};
+use vramscope_analysis::heap::{Namer, graph::Node, path::Hop};
+use vramscope_protocol::text::clip;
 
 use super::{
     frames, raw,

@@ -7,7 +7,7 @@ use pyo3::{
     prelude::*,
     types::{PyByteArray, PyBytes},
 };
-use vramscope_model::heap::{Array, path::Hop};
+use vramscope_analysis::heap::{Array, path::Hop};
 
 use super::{
     raw,

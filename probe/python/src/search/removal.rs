@@ -9,10 +9,8 @@ use pyo3::{
     types::{PyDict, PyList, PySet, PyTuple},
 };
 use rustc_hash::FxHashSet;
-use vramscope_model::{
-    heap::{Removal, graph::Node},
-    holder::HolderKind,
-};
+use vramscope_analysis::heap::{Removal, graph::Node};
+use vramscope_protocol::holder::HolderKind;
 
 use super::{
     raw,

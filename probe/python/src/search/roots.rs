@@ -2,15 +2,12 @@
 
 use pyo3::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
-use vramscope_model::{
-    heap::{
-        AUTOGRAD_CYCLES, Heap, Root,
-        graph::{Graph, Node},
-        path::Hop,
-    },
-    holder::HolderKind,
-    text::clip,
+use vramscope_analysis::heap::{
+    AUTOGRAD_CYCLES, Heap, Root,
+    graph::{Graph, Node},
+    path::Hop,
 };
+use vramscope_protocol::{holder::HolderKind, text::clip};
 
 use super::{
     context::Identity,

@@ -5,10 +5,8 @@
 
 use pyo3::{prelude::*, types::PyWeakrefReference};
 use rustc_hash::{FxHashMap, FxHashSet};
-use vramscope_model::{
-    heap::{Array, Removal, Roots, SearchResult, graph::Node, path::Hop},
-    holder::HolderKind,
-};
+use vramscope_analysis::heap::{Array, Removal, Roots, SearchResult, graph::Node, path::Hop};
+use vramscope_protocol::holder::HolderKind;
 
 use super::{kinds::Role, raw, raw::Object, roots::Rooted, walk::Walk};
 

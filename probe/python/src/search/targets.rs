@@ -2,12 +2,12 @@
 
 use pyo3::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
-use vramscope_model::{
-    action::StepKind,
+use vramscope_analysis::{
     heap::{AUTOGRAD_CYCLES, Array, Removal, graph::Node},
-    plan::{CHANGED, GONE, NOT_FOUND, Task},
+    plans::{CHANGED, GONE, NOT_FOUND, Task},
 };
 use vramscope_probe::guest::Spared;
+use vramscope_protocol::action::StepKind;
 
 use super::{
     kinds::Role,

@@ -9,7 +9,7 @@ use pyo3::{
     types::{PyList, PyTuple},
 };
 use rustc_hash::FxHashMap;
-use vramscope_model::heap::{Array, path::Hop};
+use vramscope_analysis::heap::{Array, path::Hop};
 
 use super::{
     raw,

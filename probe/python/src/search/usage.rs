@@ -5,7 +5,7 @@ use pyo3::{
     types::{PyBytes, PyDict},
 };
 use rustc_hash::{FxHashMap, FxHashSet};
-use vramscope_model::lines::is_installed;
+use vramscope_analysis::ledger::lines::is_installed;
 
 use super::{context::SearchContext, raw, raw::Object, walk::Walk};
 

@@ -10,11 +10,9 @@ use pyo3::{
     types::{PyDict, PyFrozenSet, PyList, PyModule, PyTuple, PyType},
 };
 use rustc_hash::{FxHashMap, FxHashSet};
-use vramscope_model::{
-    heap::{Array, graph::Node, path::Hop},
-    holder::HolderKind,
-};
+use vramscope_analysis::heap::{Array, graph::Node, path::Hop};
 use vramscope_probe::guest::SearchQuery;
+use vramscope_protocol::holder::HolderKind;
 
 use super::{
     context::{AdapterArrays, Identity, SearchContext},

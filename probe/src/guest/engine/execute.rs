@@ -1,11 +1,12 @@
 //! Carries a plan out, measuring what each step frees.
 
-use vramscope_model::{
+use vramscope_analysis::{actions::ActionInfo, plans::Task};
+use vramscope_protocol::{
     MIB,
-    action::{Action, ActionKind, ActionRequest, Meter, StepKind},
-    host::DeviceRef,
+    action::{Action, ActionRequest, Meter, StepKind},
+    action_kind::ActionKind,
+    device::DeviceRef,
     ledger::Share,
-    plan::Task,
     problem::{Problem, Result},
     text::{clip, size},
 };
@@ -59,6 +60,8 @@ impl Engine {
         Ok(())
     }
 
+    // A new kind of step must be given a place here, and not fall into another's.
+    #[deny(clippy::wildcard_enum_match_arm)]
     fn perform(
         &mut self,
         program: &dyn Program,
@@ -79,7 +82,20 @@ impl Engine {
                 on_each(step).and(on_each(StepKind::EmptyCache)).map(|()| Vec::new())
             }
             // The holders are gone even if their blocks then stay cached, which the step's figure shows.
-            _ => (program.perform(task, query), on_each(StepKind::EmptyCache)).0,
+            StepKind::Collect
+            | StepKind::Forget
+            | StepKind::Drop
+            | StepKind::Reset
+            | StepKind::FreeOrphans
+            | StepKind::Offload
+            | StepKind::Compact => {
+                let outcome = program.perform(task, query);
+                let _ = on_each(StepKind::EmptyCache);
+                outcome
+            }
+            StepKind::Park | StepKind::Wake | StepKind::Kill => {
+                Err(Problem::invalid("That step is done from outside."))
+            }
         }
     }
 
@@ -110,7 +126,7 @@ impl Engine {
     ) -> Result<()> {
         let (_, shares) = self.read(program, request.device.as_ref())?;
         let in_use: u64 = shares.iter().map(|share| share.in_use_bytes).sum();
-        if request.action != ActionKind::EmptyCache {
+        if request.action.needs_main_thread() {
             let (_, now, _) = self.memory_state(program, request.device.as_ref(), Some(context.query()))?;
             let large = now.search.ranked().into_iter().filter(|holder| holder.retained_bytes >= WORTH_NAMING);
             report.remaining = large.take(MAX_REMAINING).collect();

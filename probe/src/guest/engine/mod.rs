@@ -4,16 +4,21 @@ mod execute;
 
 use std::collections::HashMap;
 
-use vramscope_model::{
-    action::{Action, ActionKind, ActionRequest, StepKind},
+use vramscope_analysis::{
+    actions,
+    actions::{ActionInfo, Offered, plan_action},
     heap::{LiveBlock, Roots, SearchResult},
+    ledger::{join_ledger, lines::by_line},
+    plans,
+    plans::{Conditions, MemoryState, Plan, Task},
+};
+use vramscope_protocol::{
+    action::{Action, ActionRequest, StepKind},
+    action_kind::ActionKind,
+    device::DeviceRef,
     holder::{HolderKind, Holders, Offer},
-    host::DeviceRef,
     ledger::{Ledger, Reading, Share},
-    lines::by_line,
     map::{BlockState, Segment},
-    plan,
-    plan::{Conditions, MemoryState, Plan, Task},
     problem::{Problem, Result},
 };
 
@@ -67,7 +72,7 @@ impl Engine {
     pub fn ledgers(&mut self, program: &dyn Program) -> Vec<Ledger> {
         let Some(nvml) = Driver::get().and_then(|_| self.nvml()) else {
             let readings = self.reader.read(program, Effort::Exact);
-            return readings.iter().map(|r| Ledger::join(r.ordinal, &r.uuid, None, Some(r))).collect();
+            return readings.iter().map(|r| join_ledger(r.ordinal, &r.uuid, None, Some(r))).collect();
         };
         let indexes: HashMap<_, _> = nvml.cards.iter().map(|c| (c.device.uuid.clone(), c.device.device)).collect();
         self.reader.totals =
@@ -133,12 +138,15 @@ impl Engine {
     ) -> Result<Holders> {
         let (scope, now, _) = self.memory_state(program, device.as_ref(), Some(context.query()))?;
         let offer = |action| {
-            let mut plan = plan::plan(action, &Roots::default(), &|_| true, &now).ok()?;
+            let mut plan = plan_action(action, &Roots::default(), &|_| true, &now).ok()?;
             restrict(&mut plan, context);
             now.unknown.is_none().then(|| Offer { action, predicted_bytes: plan.predicted_bytes() })
         };
-        let on_gpu = scope.is_some().then_some([ActionKind::EmptyCache, ActionKind::Compact]).into_iter().flatten();
-        let offers = on_gpu.chain([ActionKind::Reclaim, ActionKind::Reset]).filter_map(offer).collect();
+        let offered = |place| {
+            ActionKind::ALL.into_iter().filter(move |action| action.in_probe().is_some_and(|it| it.offered == place))
+        };
+        let on_gpu = offered(Offered::OnGpus).filter(|_| scope.is_some());
+        let offers = on_gpu.chain(offered(Offered::OnEveryDevice)).filter_map(offer).collect();
 
         let mut holders = now.search.ranked();
         let retained = holders.iter().map(|holder| (holder.id.clone(), holder.retained_bytes)).collect();
@@ -172,9 +180,9 @@ impl Engine {
         let is_asked = request.dry_run || agreement.is_some();
         let concerned = |search: &SearchResult| {
             let named = request.holders.iter().flat_map(|typed| search.named(typed, is_asked)).flatten();
-            plan::concerned(request.action, named.collect(), search)
+            actions::concerned(request.action, named.collect(), search)
         };
-        let query = (request.action != ActionKind::EmptyCache).then(|| SearchQuery {
+        let query = request.action.needs_main_thread().then(|| SearchQuery {
             shown: agreement.and_then(|agreement| agreement.shown.clone()),
             remember: agreement.is_none().then_some(&concerned),
             ..context.query()
@@ -199,15 +207,15 @@ impl Engine {
                 agreement.listed.contains(&search.holders[root].id) && !search.bindings[root].is_changed
             })
         };
-        let mut plan = plan::plan(request.action, &named, &agreed, &now)?;
+        let mut plan = plan_action(request.action, &named, &agreed, &now)?;
         restrict(&mut plan, context);
-        if context.on_main_thread && agreement.is_some_and(|agreement| !agreement.listed.contains(plan::POINTERS)) {
+        if context.on_main_thread && agreement.is_some_and(|agreement| !agreement.listed.contains(plans::POINTERS)) {
             let moves =
                 plan.tasks.iter_mut().filter(|task| task.step.step == StepKind::Compact && task.step.skipped.is_none());
             moves.for_each(|task| {
                 task.step.skipped = Some("Nothing was to move when the question was asked. Ask again.".into())
             });
-            plan.losses.retain(|loss| loss.id != plan::POINTERS);
+            plan.losses.retain(|loss| loss.id != plans::POINTERS);
         }
         if let Some(agreement) = agreement {
             plan.keep_predictions(&agreement.steps, search);

@@ -1,7 +1,11 @@
 //! Ledger rows, gauges and maps, from what was last read. The last exact figures correct the counters.
 
-use vramscope_model::{
+use vramscope_analysis::ledger::{
     cell::{Gauge, Gauges},
+    join_ledger,
+    segments::AllocatorRules,
+};
+use vramscope_protocol::{
     ledger::{Ledger, Reading, Row, Share, Unknown},
     lines::{Line, Stacks},
     map::{DeviceMap, Map, Segment},
@@ -18,7 +22,7 @@ impl Reader {
     /// The reading, joined with the figure that NVML gave before it. `index` is NVML's.
     pub fn ledger(&self, index: u32, reading: &Reading) -> Ledger {
         let total = self.totals.iter().find(|(uuid, _)| *uuid == reading.uuid).and_then(|total| total.1);
-        Ledger::join(index, &reading.uuid, total, Some(reading))
+        join_ledger(index, &reading.uuid, total, Some(reading))
     }
 
     pub fn lines(&self, ordinal: u32) -> Vec<Line> {

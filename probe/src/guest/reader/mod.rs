@@ -11,11 +11,11 @@ use std::{
 };
 
 use figures::share_of;
-use vramscope_model::{
+use vramscope_analysis::ledger::{cell::Gauges, lines::by_line};
+use vramscope_protocol::{
     Time,
-    cell::Gauges,
     ledger::{Reading, Share},
-    lines::{Line, Stacks, by_line},
+    lines::{Line, Stacks},
     map::Segment,
     wire::Total,
 };

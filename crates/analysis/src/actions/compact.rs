@@ -1,0 +1,80 @@
+//! `compact`: moves live tensors together, so that the segments which they pinned can be returned.
+
+use rustc_hash::FxHashSet;
+use vramscope_protocol::{
+    action::{Action, Step, StepKind},
+    holder::{HolderKind, Loss},
+    map::Block,
+    problem::{Problem, Result},
+};
+
+use super::{Definition, Offered, ProbeAction, Runs};
+use crate::{
+    heap::Roots,
+    plans::{MemoryState, POINTERS, planner::Planner, repack::repack},
+};
+
+pub const DEFINITION: Definition = Definition {
+    command: "compact",
+    label: "Compact",
+    summary: "Move live tensors together, so that stranded memory is returned",
+    example: "4121 --device 1",
+    asks: true,
+    takes_holders: false,
+    needs_gpu: true,
+    is_drastic: false,
+    loss_notice: Some("Your variables are kept."),
+    runs: Runs::InProbe(ProbeAction {
+        needs_main_thread: true,
+        offered: Offered::OnGpus,
+        concerned: |named, _| named,
+        plan,
+        is_essential,
+    }),
+};
+
+fn plan(planner: &mut Planner, _: &Roots) -> Result<()> {
+    let MemoryState { search, conditions, segments, .. } = planner.now;
+    if let Some(hazard) = &conditions.lock_hazard {
+        return Err(Problem::refused(format!("{hazard} Use `drop` or `offload`.")));
+    }
+    if conditions.graphs || conditions.process_group {
+        let (what, fix) = match conditions.graphs {
+            true => ("A CUDA graph", "Delete the graph first"),
+            false => ("A process group", "Call torch.distributed.destroy_process_group() first"),
+        };
+        return Err(Problem::refused(format!(
+            "{what} exists, and may point at the tensors that would move. {fix}, or start the program with \
+                 PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+        )));
+    }
+    if let Some(thread) = &search.other_thread {
+        return Err(Problem::refused(format!(
+            "The {thread} is running, and may use a tensor while it moves. Let it finish first."
+        )));
+    }
+    planner.clear_workspaces();
+    // Another thread may use its tensors at any moment.
+    let busy = search.roots(|holder, _| holder.kind == HolderKind::Thread && holder.id != "thread:main");
+    let movable = search.allocations.iter().filter(|a| a.movable && !search.is_held_by(a, &busy));
+    let movable: FxHashSet<u64> = movable.map(|allocation| allocation.address).collect();
+    let is_gone = |block: &Block| planner.gone.contains(&block.address);
+    let plans: Vec<_> = segments.iter().map(|s| repack(s, is_gone, |b| movable.contains(&b.address))).collect();
+
+    let moved: u64 = plans.iter().map(|plan| plan.moved_bytes).sum();
+    let task = planner.add(StepKind::Compact, Some(plans.iter().map(|plan| plan.freed_bytes).sum()));
+    task.holders = vec![POINTERS.into()];
+    task.addresses = plans.into_iter().flat_map(|plan| plan.addresses).collect();
+    if moved > 0 {
+        let what = "Raw pointers, such as a saved data_ptr(), into the tensors that move".into();
+        planner.plan.losses.push(Loss { id: POINTERS.into(), what, size_bytes: Some(moved) });
+    } else {
+        task.step.skipped = Some("Moving what can be moved would free nothing.".into());
+    }
+    Ok(())
+}
+
+/// Where moving would free nothing, skipping the move is what was asked for.
+fn is_essential(step: &Step, report: &Action) -> bool {
+    step.step == StepKind::Compact && (step.predicted_bytes != Some(0) || report.lacks_main_thread())
+}

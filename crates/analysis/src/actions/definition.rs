@@ -1,0 +1,66 @@
+//! What an action has to say about itself. No field has a default, so the compiler names any that is left out.
+
+use vramscope_protocol::{
+    action::{Action, Step},
+    problem::Result,
+};
+
+use crate::{
+    heap::{Roots, SearchResult},
+    plans::planner::Planner,
+};
+
+pub struct Definition {
+    /// The subcommand.
+    pub command: &'static str,
+    /// The button's text.
+    pub label: &'static str,
+    /// One line for `--help` and the button's tooltip, with no full stop.
+    pub summary: &'static str,
+    /// The arguments of the example under `--help`.
+    pub example: &'static str,
+    /// Whether it lists what will be lost, and waits for a yes.
+    pub asks: bool,
+    pub takes_holders: bool,
+    /// Whether it is refused on the `cpu` device.
+    pub needs_gpu: bool,
+    /// Whether the page's question has a red button.
+    pub is_drastic: bool,
+    /// What the owner is told when someone else has done it. `None` if nothing is lost by it.
+    pub loss_notice: Option<&'static str>,
+    pub runs: Runs,
+}
+
+pub enum Runs {
+    InProbe(ProbeAction),
+    OnHost(HostAction),
+}
+
+/// The actions that need no probe. The host crate's `ActionRunner` has an arm for each.
+#[derive(Clone, Copy)]
+pub enum HostAction {
+    Park,
+    Wake,
+    Kill,
+}
+
+pub struct ProbeAction {
+    /// Whether it searches the heap, collects garbage and waits for a safe point. Otherwise it runs at once.
+    pub needs_main_thread: bool,
+    pub offered: Offered,
+    /// Given the holders that the request names, all of which it may take something.
+    pub concerned: fn(Roots, &SearchResult) -> Roots,
+    /// Adds its steps, given the holders that the request names.
+    pub plan: fn(&mut Planner, &Roots) -> Result<()>,
+    /// Whether nothing that was asked for was done, if this step of the report was skipped.
+    pub is_essential: fn(&Step, &Action) -> bool,
+}
+
+/// Where a search predicts what the action would free, and the page has a button for it.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Offered {
+    OnGpus,
+    OnEveryDevice,
+    /// Its button is on each holder's row instead.
+    ForEachHolder,
+}

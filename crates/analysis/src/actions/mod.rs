@@ -1,0 +1,121 @@
+//! Actions: one module for each. The list of them is `for_each_action!`, in the protocol crate.
+//!
+//! An action's route, command, button, `%vram` word, question and report all follow from its `Definition`.
+
+mod definition;
+
+pub use definition::{Definition, HostAction, Offered, ProbeAction, Runs};
+use vramscope_protocol::{
+    action::{Action, ActionRequest, ActionState},
+    action_kind::ActionKind,
+    device::DeviceRef,
+    problem::{Problem, Result},
+};
+
+use crate::{
+    heap::{Roots, SearchResult},
+    plans::{MemoryState, Plan, planner::Planner},
+};
+
+macro_rules! register {
+    ($($(#[$attribute:meta])* $variant:ident => $module:ident,)*) => {
+        $(mod $module;)*
+
+        fn definition_of(action: ActionKind) -> &'static Definition {
+            match action {
+                $(ActionKind::$variant => &$module::DEFINITION,)*
+            }
+        }
+    };
+}
+
+vramscope_protocol::for_each_action!(register);
+
+/// Looks an action's definition up.
+pub trait ActionInfo: Copy {
+    fn definition(self) -> &'static Definition;
+
+    fn command(self) -> &'static str {
+        self.definition().command
+    }
+
+    fn label(self) -> &'static str {
+        self.definition().label
+    }
+
+    fn summary(self) -> &'static str {
+        self.definition().summary
+    }
+
+    fn asks(self) -> bool {
+        self.definition().asks
+    }
+
+    fn takes_holders(self) -> bool {
+        self.definition().takes_holders
+    }
+
+    /// `None` for one that is done from outside, and needs no probe.
+    fn in_probe(self) -> Option<&'static ProbeAction> {
+        match &self.definition().runs {
+            Runs::InProbe(action) => Some(action),
+            Runs::OnHost(_) => None,
+        }
+    }
+
+    fn is_done_by_probe(self) -> bool {
+        self.in_probe().is_some()
+    }
+
+    fn needs_main_thread(self) -> bool {
+        self.in_probe().is_some_and(|action| action.needs_main_thread)
+    }
+}
+
+impl ActionInfo for ActionKind {
+    fn definition(self) -> &'static Definition {
+        definition_of(self)
+    }
+}
+
+pub fn check_request(request: &ActionRequest) -> Result<()> {
+    let name = request.action.command();
+    let fault = match (request.action.takes_holders(), request.holders.is_empty()) {
+        (true, true) if request.plan.is_none() => format!("`{name}` needs a holder. `vramscope holders` lists them."),
+        (false, false) => format!("`{name}` takes no holders. Leave them out, or use `drop` or `offload`."),
+        _ if request.device == Some(DeviceRef::Cpu) && request.action.definition().needs_gpu => {
+            format!("`{name}` moves memory off a GPU, so it does not apply to `cpu`. Use `drop` there.")
+        }
+        _ => return Ok(()),
+    };
+    Err(Problem::invalid(fault))
+}
+
+/// The holders of which `action` may take something. `named` are those that the request names.
+pub fn concerned(action: ActionKind, named: Roots, search: &SearchResult) -> Roots {
+    action.in_probe().map(|action| (action.concerned)(named, search)).unwrap_or_default()
+}
+
+/// Plans `action`. Only holders that are `agreed` to are touched.
+pub fn plan_action(
+    action: ActionKind,
+    named: &Roots,
+    agreed: &dyn Fn(usize) -> bool,
+    now: &MemoryState,
+) -> Result<Plan> {
+    let Some(in_probe) = action.in_probe() else {
+        return Err(Problem::invalid(format!("That is done from outside. Run `vramscope {}`.", action.command())));
+    };
+    let mut planner = Planner::new(now, agreed);
+    if in_probe.needs_main_thread {
+        planner.collect_garbage();
+    }
+    (in_probe.plan)(&mut planner, named)?;
+    Ok(planner.finish())
+}
+
+/// The value for a report's `skipped`. An action that found nothing to do has done what was asked.
+pub fn why_nothing_was_done(report: &Action) -> Option<String> {
+    let action = report.action.in_probe().filter(|_| report.state == ActionState::Done)?;
+    report.steps.iter().filter(|step| (action.is_essential)(step, report)).find_map(|step| step.skipped.clone())
+}

@@ -1,0 +1,68 @@
+//! `offload`: moves the named holders' tensors to host RAM.
+
+use vramscope_protocol::{
+    action::StepKind,
+    problem::{Problem, Result},
+    text,
+};
+
+use super::{Definition, Offered, ProbeAction, Runs};
+use crate::{
+    heap::Roots,
+    plans::{CHANGED, MemoryState, planner::Planner, why_missing},
+};
+
+pub const DEFINITION: Definition = Definition {
+    command: "offload",
+    label: "Offload",
+    summary: "Move the named holders' tensors to host RAM, in place",
+    example: "4121 model",
+    asks: true,
+    takes_holders: true,
+    needs_gpu: true,
+    is_drastic: false,
+    loss_notice: Some("Some tensors are now on the CPU."),
+    runs: Runs::InProbe(ProbeAction {
+        needs_main_thread: true,
+        offered: Offered::ForEachHolder,
+        concerned: |named, _| named,
+        plan,
+        is_essential: |step, _| step.step == StepKind::Offload,
+    }),
+};
+
+fn plan(planner: &mut Planner, named: &Roots) -> Result<()> {
+    let MemoryState { search, conditions, unknown, .. } = planner.now;
+    if let Some((hazard, thread)) = conditions.lock_hazard.as_ref().zip(search.other_thread.as_ref()) {
+        return Err(Problem::refused(format!("{hazard} The {thread} could be allocating. Let it finish first.")));
+    }
+    let listed = planner.list(named, |holder| format!("{}: its tensors move to the CPU", holder.name));
+    let (moving, staying): (Vec<_>, Vec<_>) =
+        search.reached_by(&listed.iter().copied().collect()).into_iter().partition(|(_, whole)| *whole);
+    let predicted = planner.free(moving.iter().map(|(allocation, _)| *allocation));
+    let skipped = match (named.is_empty(), listed.is_empty()) {
+        _ if !moving.is_empty() => None,
+        (true, _) => Some(why_missing(search)),
+        (_, true) => Some(CHANGED),
+        _ => Some("None of its memory can move: it is not PyTorch's alone, or another holder has a view of it."),
+    };
+    if skipped.is_some() {
+        planner.plan.losses.clear();
+    }
+    let task = planner.add(StepKind::Offload, unknown.is_none().then_some(predicted));
+    task.holders = listed.iter().map(|at| search.holders[*at].id.clone()).collect();
+    task.addresses = moving.iter().map(|(allocation, _)| allocation.address).collect();
+    task.step.skipped = skipped.map(Into::into);
+    task.step.note = (!staying.is_empty()).then(|| {
+        let bytes = text::size(staying.iter().map(|(allocation, _)| allocation.size_bytes).sum());
+        format!("{bytes} stay: they are not PyTorch's alone, or another holder has a view of them. Name that one too.")
+    });
+    planner.warn_about_graphs();
+    if let Some(thread) = &search.other_thread {
+        planner
+            .plan
+            .notes
+            .push(format!("The {thread} is running. What it writes to these tensors during the move is lost."));
+    }
+    Ok(())
+}

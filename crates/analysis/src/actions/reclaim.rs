@@ -1,0 +1,60 @@
+//! `reclaim`: frees all that no variable needs.
+
+use vramscope_protocol::{
+    action::{Action, Step, StepKind},
+    holder::HolderKind,
+    problem::Result,
+};
+
+use super::{Definition, Offered, ProbeAction, Runs};
+use crate::{
+    heap::Roots,
+    plans::{MemoryState, planner::Planner},
+};
+
+pub const DEFINITION: Definition = Definition {
+    command: "reclaim",
+    label: "Reclaim",
+    summary: "Forget stored errors and outputs, and clear caches. Variables stay",
+    example: "4121 --dry-run",
+    asks: true,
+    takes_holders: false,
+    needs_gpu: false,
+    is_drastic: false,
+    loss_notice: Some("Your variables are kept. Stored errors and outputs that held GPU memory are gone."),
+    runs: Runs::InProbe(ProbeAction {
+        needs_main_thread: true,
+        offered: Offered::OnEveryDevice,
+        concerned: |_, search| search.roots(|holder, _| holder.kind.is_history()),
+        plan,
+        is_essential,
+    }),
+};
+
+pub(super) fn plan(planner: &mut Planner, _: &Roots) -> Result<()> {
+    let MemoryState { search, conditions, segments, .. } = planner.now;
+    planner.lose(StepKind::Forget, &search.roots(|holder, _| holder.kind.is_history()));
+    if !segments.is_empty() {
+        planner.clear_workspaces();
+        let unknown = conditions.hidden_caches || planner.unexplained_bytes() > 0;
+        let step = &mut planner.add(StepKind::ClearCaches, (!unknown).then_some(0)).step;
+        step.note = match conditions.graphs {
+            true => Some("PyTorch's FFT plans and autocast cache stay, as a CUDA graph may use them.".into()),
+            false if conditions.lock_hazard.is_some() => Some("PyTorch's caches stay, for the same reason.".into()),
+            false => unknown.then(|| "The libraries do not tell the size of these caches.".into()),
+        };
+    }
+    let listed = planner.list(&search.of_kind(HolderKind::Orphan), |holder| holder.name.clone());
+    if let Some(at) = listed.first() {
+        let (task, orphans) = (planner.release(StepKind::FreeOrphans, Roots::from_iter([*at])), &search.holders[*at]);
+        (task.holders, task.addresses) = (vec![orphans.id.clone()], orphans.blocks.clone());
+    }
+    Ok(())
+}
+
+/// Any one step may be skipped, as long as something was freed or taken.
+pub(super) fn is_essential(step: &Step, report: &Action) -> bool {
+    let freed = if report.dry_run { report.predicted_bytes } else { report.freed_bytes };
+    let had_no_effect = report.losses.is_empty() && freed.unwrap_or(0) == 0;
+    had_no_effect && matches!(step.step, StepKind::Collect | StepKind::Forget | StepKind::Reset | StepKind::FreeOrphans)
+}

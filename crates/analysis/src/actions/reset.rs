@@ -1,0 +1,33 @@
+//! `reset`: drops every variable that holds memory on the device, and then reclaims.
+
+use vramscope_protocol::{action::StepKind, problem::Result};
+
+use super::{Definition, Offered, ProbeAction, Runs, reclaim};
+use crate::{heap::Roots, plans::planner::Planner};
+
+pub const DEFINITION: Definition = Definition {
+    command: "reset",
+    label: "Reset",
+    summary: "Drop every variable that holds memory on the device. All else stays",
+    example: "4121 --yes",
+    asks: true,
+    takes_holders: false,
+    needs_gpu: false,
+    is_drastic: true,
+    loss_notice: Some("Variables that held GPU memory are gone."),
+    runs: Runs::InProbe(ProbeAction {
+        needs_main_thread: true,
+        offered: Offered::OnEveryDevice,
+        concerned: |_, search| search.roots(|holder, binding| holder.kind.is_history() || binding.resettable),
+        plan,
+        is_essential: reclaim::is_essential,
+    }),
+};
+
+fn plan(planner: &mut Planner, named: &Roots) -> Result<()> {
+    planner.forgets_history = true;
+    planner.lose(StepKind::Reset, &planner.now.search.roots(|_, binding| binding.resettable));
+    reclaim::plan(planner, named)?;
+    planner.warn_about_graphs();
+    Ok(())
+}

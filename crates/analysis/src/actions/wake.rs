@@ -1,0 +1,16 @@
+//! `wake`: undoes `park`.
+
+use super::{Definition, HostAction, Runs};
+
+pub const DEFINITION: Definition = Definition {
+    command: "wake",
+    label: "Wake",
+    summary: "Bring a parked process's GPU state back, if there is room",
+    example: "4121 --wait 1h",
+    asks: false,
+    takes_holders: false,
+    needs_gpu: false,
+    is_drastic: false,
+    loss_notice: None,
+    runs: Runs::OnHost(HostAction::Wake),
+};

@@ -1,0 +1,19 @@
+//! A forked worker that keeps the memory of a process which has ended. The host finds these in /proc.
+
+use vramscope_protocol::finding::{Finding, FindingKind};
+
+use super::Definition;
+
+pub const DEFINITION: Definition =
+    Definition { title: |_| "A leftover worker", line_intro: "It was asked for", detect: None };
+
+pub fn leftover_finding(pid: u32) -> Finding {
+    Finding {
+        kind: FindingKind::Leftover,
+        summary: "It was forked from a process that has ended, and keeps that one's GPU memory, which shows as \
+                      unattributed."
+            .into(),
+        advice: format!("`vramscope kill {pid}` ends it. The memory returns when the last such worker has gone."),
+        ..Finding::default()
+    }
+}

@@ -1,0 +1,360 @@
+//! Reads the figures out of an out-of-memory message, as people paste it.
+
+use vramscope_protocol::{
+    finding::Finding,
+    problem::{Problem, Result},
+    text::size,
+};
+
+use super::{CONTEXT_ALLOWANCE, Figures, GIB, RMM_POOL, fatal, paste::squeeze};
+
+pub const MAX_BYTES: usize = 16 << 20;
+/// One message of PyTorch's, with a long list of processes, is shorter than this.
+const LONGEST_MESSAGE: usize = 4000;
+/// Of a log that repeats itself, only so many messages are compared.
+const MAX_MESSAGES: usize = 64;
+/// PyTorch prints an unknown figure as 2^64.
+const NONSENSE: f64 = 1e18;
+
+/// A longer name comes before one that it ends in.
+const UNITS: [(&str, u32); 15] = [
+    ("bytes", 0),
+    ("kib", 1),
+    ("mib", 2),
+    ("gib", 3),
+    ("tib", 4),
+    ("pib", 5),
+    ("eib", 6),
+    ("kb", 1),
+    ("mb", 2),
+    ("gb", 3),
+    ("tb", 4),
+    ("eb", 6),
+    ("b", 0),
+    ("m", 2),
+    ("g", 3),
+];
+
+fn is_numeric(c: char) -> bool {
+    c.is_ascii_digit() || c == '.' || c == ','
+}
+
+fn bytes(number: &str, power: u32) -> Option<f64> {
+    Some(number.trim_matches(['.', ',']).replace(',', "").parse::<f64>().ok()? * 1024_f64.powi(power as i32))
+}
+
+/// The count of bytes with which `text` starts. At the very end it may have been cut short, and so it is none.
+fn leading_count(text: &str) -> Option<f64> {
+    let (number, rest) = text.split_at(text.find(|c| !is_numeric(c))?);
+    let is_cut_unit = UNITS.iter().any(|(name, _)| name.starts_with(rest));
+    bytes(number, 0).filter(|_| !is_cut_unit && !number.trim_end_matches('.').contains('.'))
+}
+
+/// The size with which `text` starts. Without its unit, as in a paste that was cut there, it is none.
+fn leading(text: &str) -> Option<f64> {
+    let (number, rest) = text.split_at(text.find(|c| !is_numeric(c))?);
+    // In `InUse: 123 MaxInUse`, the M is no unit.
+    let is_unit = |(name, _): &&(&str, u32)| {
+        rest.strip_prefix(name).is_some_and(|after| name.len() > 1 || !after.starts_with(char::is_alphabetic))
+    };
+    let (unit, power) = UNITS.iter().find(is_unit)?;
+    // `2.99GiB (3206250496B)` has the exact figure too.
+    let exact = rest[unit.len()..]
+        .strip_prefix('(')
+        .and_then(|rest| rest.trim_start_matches("roundedto").split_once([')', 'b']));
+    exact.and_then(|(exact, _)| exact.parse().ok()).filter(|_| *power > 0).or(bytes(number, *power))
+}
+
+fn trailing(text: &str) -> Option<f64> {
+    let (rest, power) = UNITS.iter().find_map(|(name, power)| Some((text.strip_suffix(name)?, *power)))?;
+    bytes(&rest[rest.trim_end_matches(is_numeric).len()..], power)
+}
+
+#[derive(Clone, Copy)]
+struct Text<'a>(&'a str);
+
+impl Text<'_> {
+    /// From the last of these phrases on.
+    fn since_last(self, phrases: &[&str]) -> Option<Self> {
+        Some(Self(&self.0[phrases.iter().filter_map(|phrase| self.0.rfind(phrase)).max()?..]))
+    }
+
+    fn has(self, phrases: &[&str]) -> bool {
+        phrases.iter().any(|phrase| self.0.contains(phrase))
+    }
+
+    /// The size that follows the first of these phrases to have one.
+    fn after(self, phrases: &[&str]) -> Option<u64> {
+        let after = |phrase: &&str| self.0.split(phrase).skip(1).find_map(leading);
+        phrases.iter().find_map(after).map(|bytes| bytes as u64)
+    }
+
+    /// An `InUse` that ends the text is whole if it has as many digits as the `limit`.
+    fn whole_last_line(self, limit: Option<u64>) -> Option<u64> {
+        let bytes: u64 = self.0.split_once("inuse:")?.1.parse().ok()?;
+        (bytes.checked_ilog10() == limit?.checked_ilog10()).then_some(bytes)
+    }
+
+    /// Like `after`, for a library that may leave the unit out.
+    fn count_after(self, phrases: &[&str]) -> Option<u64> {
+        let after = |phrase: &&str| self.0.split(phrase).skip(1).find_map(|rest| leading(rest).or(leading_count(rest)));
+        phrases.iter().find_map(after).map(|bytes| bytes as u64)
+    }
+
+    fn before(self, phrases: &[&str]) -> Option<u64> {
+        let before = |phrase: &&str| self.0.match_indices(phrase).find_map(|(at, _)| trailing(&self.0[..at]));
+        phrases.iter().find_map(before).map(|bytes| bytes as u64)
+    }
+}
+
+fn sane(bytes: Option<u64>) -> Option<u64> {
+    bytes.filter(|bytes| (*bytes as f64) < NONSENSE)
+}
+
+/// The wording of 1.0 to 2.0 has its figures in brackets, and that of 2.1 and later in sentences.
+fn pytorch(text: Text) -> Figures {
+    let spare = sane(text.before(&["isreservedbypytorchbutunallocated", "cached)"]));
+    let reserved = sane(text.before(&["reservedintotal"]));
+    let capacity = sane(text.after(&["totalcapacityof", "totalcapactyof"]).or(text.before(&["totalcapacity"])));
+    // Where the message is cut short or garbled there, the live bytes alone would hide fragmentation.
+    let in_use = sane(text.before(&["alreadyallocated", "isallocatedbypytorch", "allocatedbypytorch"]));
+    let is_full = |bytes: &u64| capacity.is_some_and(|all| *bytes >= all / 10 * 8);
+    let in_use = in_use.filter(|bytes| spare.or(reserved).is_some() || is_full(bytes));
+    let mut figures = Figures {
+        library: Some("pytorch".into()),
+        device: text
+            .0
+            .split_once("gpu")
+            .and_then(|(_, rest)| rest.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()),
+        requested: text.after(&["morethan"]).or(leading(text.0).map(|bytes| bytes as u64)),
+        capacity,
+        free: sane(text.before(&["isfree", "free;"])),
+        limit: sane(text.before(&["allowed;"])),
+        in_use,
+        reserved: reserved.or(in_use.zip(spare).map(|(live, spare)| live + spare)),
+        own: sane(text.after(&["thisprocesshas"])),
+        ..Figures::default()
+    };
+    let entry = |piece: &str| {
+        let (pid, rest) = piece.split_once("has")?;
+        Some((sane(Some(leading(rest)? as u64))?, pid.parse::<u32>().ok()?))
+    };
+    let mut listed: Vec<_> = text.0.split("process").filter_map(entry).collect();
+    listed.sort_unstable();
+    if figures.own.is_none() && !text.has(&["thisprocesshas"]) {
+        figures.own = itself(&figures, &listed).map(|at| listed.remove(at).0);
+    }
+    figures.neighbour = listed.last().map(|(bytes, pid)| (format!("PID {pid}"), *bytes));
+    figures
+}
+
+/// In a container NVML gives the host's PIDs, so PyTorch lists its own process as another. That is the smallest
+/// which has room for what PyTorch reserved, unless the device's figure leaves room for it beside the list.
+fn itself(figures: &Figures, listed: &[(u64, u32)]) -> Option<usize> {
+    let reserved = figures.reserved();
+    let at = listed.iter().position(|(bytes, _)| *bytes >= reserved - reserved / 100)?;
+    let used = figures.capacity?.saturating_sub(figures.free?);
+    let unlisted =
+        used.saturating_sub(listed.iter().map(|(bytes, _)| bytes).fold(0, |sum, bytes| sum.saturating_add(*bytes)));
+    let is_close = listed[at].0 <= reserved + CONTEXT_ALLOWANCE;
+    (is_close || unlisted < reserved + GIB / 4).then_some(at)
+}
+
+fn pytorch_async(text: Text) -> Figures {
+    Figures {
+        library: Some("pytorch".into()),
+        requested: text.after(&["requested:"]),
+        capacity: sane(text.after(&["devicelimit:"])),
+        free: sane(text.after(&["(accordingtocuda):"])),
+        limit: sane(text.after(&["memoryfraction):"])),
+        in_use: sane(text.after(&["currentlyallocated:"])),
+        ..Figures::default()
+    }
+}
+
+/// Before version 7, its `total` has the request in it.
+fn cupy(text: Text) -> Figures {
+    let requested = text.after(&["outofmemoryallocating", "outofmemorytoallocate"]);
+    let earlier = text.after(&["(total"]).zip(requested).map(|(total, requested)| total.saturating_sub(requested));
+    Figures {
+        library: Some("cupy".into()),
+        requested,
+        limit: sane(text.after(&["limitsetto:", "limitsetto"])),
+        in_use: sane(text.after(&["allocatedsofar:"]).or(earlier)),
+        ..Figures::default()
+    }
+}
+
+fn julia(text: Text) -> Figures {
+    let usage = text.0.split_once("effectivegpumemoryusage:").map_or(Text(""), |(_, rest)| Text(rest));
+    let (used, capacity) = (sane(usage.after(&["%("])), sane(usage.after(&["/"])));
+    Figures {
+        library: Some("CUDA.jl".into()),
+        requested: text.after(&["outofgpumemorytryingtoallocate"]),
+        capacity,
+        free: capacity.zip(used).map(|(capacity, used)| capacity.saturating_sub(used)),
+        limit: sane(text.after(&["hard=", "cappedat"])),
+        in_use: sane(text.after(&["memorypoolusage:", "allocatorusage:", "cuarraysgpumemoryusage:"])),
+        reserved: sane(text.before(&["reserved)"])),
+        ..Figures::default()
+    }
+}
+
+fn rmm(text: Text) -> Figures {
+    let requested = text.after(&["failedtoallocate", "toallocate"]);
+    let is_pool = text.has(&["maximumpoolsizeexceeded"]);
+    Figures { library: Some(if is_pool { RMM_POOL } else { "rmm" }.into()), requested, ..Figures::default() }
+}
+
+/// Its "has been allocated" is the whole device's figure, and so says nothing of the process.
+fn paddle(text: Text) -> Figures {
+    Figures {
+        library: Some("paddle".into()),
+        device: text.0.split(|c: char| !c.is_ascii_digit()).find(|part| !part.is_empty()).and_then(|n| n.parse().ok()),
+        requested: text.after(&["cannotallocate"]),
+        free: sane(text.after(&["availablememoryisonly"])),
+        ..Figures::default()
+    }
+}
+
+/// `shape[32,512] and type half`. Older messages name no type, and most tensors are floats.
+fn tensor_bytes(text: Text) -> Option<u64> {
+    let (shape, rest) =
+        text.0.split_once("tensorwithshape[").or(text.0.split_once("tensorofshape["))?.1.split_once(']')?;
+    let widths =
+        [("complex128", 16), ("complex64", 8), ("double", 8), ("64", 8), ("half", 2), ("16", 2), ("8", 1), ("bool", 1)];
+    let kind = rest.strip_prefix("andtype").map_or("", |rest| &rest[..rest.len().min(10)]);
+    let kind = kind.split_once("on").map_or(kind, |(kind, _)| kind);
+    let width = widths.iter().find(|(name, _)| kind.contains(name)).map_or(4, |found| found.1);
+    shape.split_terminator(',').try_fold(width, |bytes: u64, length| Some(bytes.saturating_mul(length.parse().ok()?)))
+}
+
+const PADDLE: [&str; 1] = ["outofmemoryerrorongpu"];
+const XLA_ERRORS: [&str; 4] =
+    ["resource_exhausted", "resourceexhausted", "oomwhenallocating", "outofmemorywhiletrying"];
+const XLA_WARNINGS: [&str; 2] = ["ranoutofmemory", "failedtoallocate"];
+/// TensorFlow's allocators for the host's RAM.
+const XLA_HOST: [&str; 5] = ["byallocatorcpu", "byallocatormklcpu", "allocator(mklcpu", "_host_bfc", "allocator(cpu"];
+
+/// JAX and TensorFlow share an allocator, which takes one arena and may log its figures above the error.
+fn xla(text: Text) -> Figures {
+    let is_jax = text.has(&["jax", "xlaruntimeerror"]) || !text.has(&["tensorflow", "allocatingtensor"]);
+    let asked = [
+        "whiletryingtoallocate",
+        "memorytryingtoallocate",
+        "allocaterequestfor",
+        "attemptingtoallocate",
+        "failedtoallocate",
+    ];
+    // A log has other limits, and warnings of requests that were no failure.
+    let is_stats =
+        |rest: &&str| rest.trim_start_matches(is_numeric).get(..10).is_some_and(|next| next.contains("inuse:"));
+    let stats = Text(text.0.split("limit:").skip(1).filter(is_stats).last().unwrap_or_default());
+    let limit = sane(leading(stats.0).or(leading_count(stats.0)).map(|bytes| bytes as u64));
+    let request = |text: Text| tensor_bytes(text).or(text.count_after(&asked));
+    let fatal = [&XLA_ERRORS[..], &XLA_WARNINGS].into_iter().filter_map(|phrases| text.since_last(phrases));
+    Figures {
+        library: Some(if is_jax { "jax" } else { "tensorflow" }.into()),
+        requested: fatal.chain([text]).find_map(request),
+        limit,
+        in_use: sane(stats.count_after(&["inuse:"]).or(stats.whole_last_line(limit))),
+        reserved: limit,
+        ..Figures::default()
+    }
+}
+
+/// Messages that have no figures, each with its library.
+const BARE: [(&str, Option<&str>); 17] = [
+    ("dsttensorisnotinitialized", Some("tensorflow")),
+    ("cudadrivererror:outofmemory", Some("pytorch")),
+    ("[cuda]:outofmemory", None),
+    ("cudafailure2'outofmemory", None),
+    ("cudafailure'outofmemory", None),
+    ("outofgpumemory", Some("CUDA.jl")),
+    (":allocationondevice", Some("pytorch")),
+    ("resultsincuda_error_out_of_memory", Some("numba")),
+    ("failed:outofmemory", Some("pycuda")),
+    ("cudaoutofmemory", Some("pytorch")),
+    ("cudaerror:outofmemory", None),
+    ("error(2):outofmemory", None),
+    ("cuda_error_out_of_memory", None),
+    ("error_out_of_memory", None),
+    ("cudaerrormemoryallocation", None),
+    ("_status_alloc_failed", None),
+    ("cufft_alloc_failed", None),
+];
+
+/// The figures of the error that ended the program.
+pub fn figures(pasted: &str) -> Result<Figures> {
+    if pasted.len() > MAX_BYTES {
+        return Err(Problem::invalid(format!(
+            "The text is over {}. Give only the part around the error.",
+            size(MAX_BYTES as u64)
+        )));
+    }
+    let ranks = squeeze(pasted);
+    fatal::choose(&ranks, fullest).ok_or_else(|| {
+        let whole = ranks.concat();
+        Problem::invalid(match () {
+            _ if whole.is_empty() => "The text is empty. Give the error's message, as in `vramscope explain < log`.",
+            _ if is_about_host(Text(&whole)) => {
+                "That error is about the host's RAM, and not a GPU's. See `free -h`, and the job's memory limit."
+            }
+            _ => "There is no GPU's out-of-memory message in that text. Give the error's last lines, whole.",
+        })
+    })
+}
+
+fn is_xla_on_host(text: Text) -> bool {
+    let last = text.since_last(&XLA_ERRORS).or(text.since_last(&XLA_WARNINGS[..1]));
+    last.is_some_and(|last| last.has(&XLA_HOST) || text.has(&XLA_HOST) && !text.has(&["gpu_0_bfc", "device:gpu"]))
+}
+
+/// GPU libraries raise `MemoryError` too, so only Python's own, which has no message, counts.
+fn is_about_host(text: Text) -> bool {
+    let is_pythons = text.0.rsplit_once("memoryerror").is_some_and(|(before, after)| {
+        !before.ends_with("outof") && !before.ends_with('.') && !after.starts_with(':') && !after.starts_with("on")
+    });
+    let signs = ["defaultcpuallocator", "memory:youtriedtoallocate", "foranarraywithshape", "arraymemoryerror"];
+    let of_kernel = ["oom-kill", "oom_kill", "outofmemory:kill", "[errno12]"];
+    is_pythons || is_xla_on_host(text) || text.has(&signs) || text.has(&of_kernel)
+}
+
+/// The figures of the fullest message. Among equals it is the last, since those before it were caught.
+fn fullest(squeezed: &str) -> Option<Figures> {
+    let text = Text(squeezed);
+    let on_host =
+        |before: &str| before.get(before.len().saturating_sub(40)..).is_some_and(|end| end.contains("memory:you"));
+    let pieces = |phrase| {
+        let found = squeezed.rmatch_indices(phrase).filter(|(at, _)| !on_host(&squeezed[..*at])).take(MAX_MESSAGES);
+        found.map(move |(at, phrase): (usize, &str)| {
+            let rest = &text.0[at + phrase.len()..];
+            let rest = &rest[..rest.len().min(LONGEST_MESSAGE)];
+            Text(rest.split_once(phrase).map_or(rest, |(own, _)| own))
+        })
+    };
+    // TensorFlow logs that it "tried to allocate 0 bytes", which is no failure.
+    let mut found: Vec<_> = pieces("triedtoallocate").map(pytorch).filter(|found| found.requested > Some(0)).collect();
+    found.extend(pieces("wouldexceedallowedmemory").map(pytorch_async));
+    found.extend(
+        text.since_last(&["outofmemoryallocating", "outofmemorytoallocate"])
+            .map(cupy)
+            .filter(|found| found.requested.is_some()),
+    );
+    found.extend(text.since_last(&["outofgpumemory"]).map(julia));
+    let last_of_xla = text.since_last(&XLA_ERRORS).or(text.since_last(&XLA_WARNINGS[..1]));
+    let is_xla = last_of_xla.is_some() && text.has(&["memory", "oomwhen", "allocat"])
+        || text.has(&["fromdevice:cuda_error_out_of_memory"]);
+    found.extend((is_xla && !is_xla_on_host(text) && !text.has(&PADDLE)).then(|| xla(text)));
+    found.extend(text.since_last(&PADDLE).map(paddle));
+    let of_rmm = text.since_last(&["bad_alloc:out_of_memory", "rmmfailureat"]);
+    found.extend(of_rmm.filter(|last| last.has(&["out_of_memory", "exceeded"]) || text.has(&["bad_alloc"])).map(rmm));
+    let bare = BARE.iter().find(|(phrase, _)| text.has(&[phrase]));
+    found.extend(bare.map(|(_, library)| Figures { library: library.map(Into::into), ..Figures::default() }));
+    let fullness = |f: &Figures| [f.requested, f.capacity.or(f.limit), f.in_use].iter().flatten().count();
+    found.into_iter().min_by_key(|found| std::cmp::Reverse(fullness(found)))
+}
+
+pub fn explain(pasted: &str) -> Result<Finding> {
+    Ok(figures(pasted)?.judge())
+}

@@ -1,0 +1,305 @@
+//! The verdict on an out-of-memory error. A pasted message, a probe and a snapshot each give figures, and all three
+//! are judged here.
+
+mod fatal;
+pub mod message;
+mod paste;
+
+use vramscope_protocol::{
+    MIB,
+    finding::{Cause, Finding, FindingKind},
+    text::size,
+};
+
+use super::Definition;
+
+pub const DEFINITION: Definition = Definition { title, line_intro: "It was asked for", detect: None };
+
+const GIB: u64 = 1024 * MIB;
+/// No GPU has this much.
+const BEYOND_ANY_GPU: u64 = 512 * GIB;
+/// No GPU that is still in use has less.
+const BELOW_ANY_GPU: u64 = 3 * GIB / 2;
+/// What a context with its loaded code and library handles may take, where no figure says.
+const CONTEXT_ALLOWANCE: u64 = 3 * GIB / 2;
+/// An allocator rounds a request up to a segment, and the driver keeps its last few pages.
+const ROUNDING: u64 = 64 * MIB;
+
+/// In place of a library: RMM, where it was its pool that could not grow.
+const RMM_POOL: &str = "rmm pool";
+
+/// What is known of the moment at which a request failed.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Figures {
+    /// As an adapter names it.
+    pub library: Option<String>,
+    pub device: Option<u32>,
+    pub requested: Option<u64>,
+    pub capacity: Option<u64>,
+    /// On the device.
+    pub free: Option<u64>,
+    /// The most that the library is allowed.
+    pub limit: Option<u64>,
+    /// The library's live bytes, and all that it took from the driver.
+    pub in_use: Option<u64>,
+    pub reserved: Option<u64>,
+    /// All that the process holds on the device.
+    pub own: Option<u64>,
+    /// The largest of the other processes, by name.
+    pub neighbour: Option<(String, u64)>,
+    /// Free memory that the process's other libraries keep, and how to get it back.
+    pub kept_elsewhere: Option<(u64, String)>,
+    pub leak: Option<Finding>,
+    /// They were read from the process, so what is outside the library is known to be in use too.
+    pub is_first_hand: bool,
+}
+
+struct Verdict(Cause, String, String);
+
+impl Figures {
+    pub fn judge(&self) -> Finding {
+        let Verdict(cause, why, advice) = self.verdict();
+        let asked =
+            self.requested.map_or("A request was refused.".into(), |bytes| format!("{} was refused.", size(bytes)));
+        Finding {
+            kind: FindingKind::Oom,
+            device: self.device,
+            summary: format!("{asked} {why}"),
+            advice,
+            cause: Some(cause),
+            requested_bytes: self.requested,
+            ..Finding::default()
+        }
+    }
+
+    fn is(&self, library: &str) -> bool {
+        self.library.as_deref() == Some(library)
+    }
+
+    fn reserved(&self) -> u64 {
+        self.reserved.max(self.in_use).unwrap_or(0)
+    }
+
+    /// The limit, where it and not the device is what refused the request.
+    fn binding_limit(&self) -> Option<u64> {
+        let is_below_device = |limit: &u64| self.capacity.is_none_or(|capacity| *limit < capacity);
+        self.limit.filter(is_below_device).filter(|limit| self.free.is_none_or(|free| *limit < self.reserved() + free))
+    }
+
+    /// What the library could still have taken from the driver.
+    fn available(&self) -> Option<u64> {
+        self.binding_limit().map(|limit| limit.saturating_sub(self.reserved())).or(self.free)
+    }
+
+    /// What other processes hold. Where the process's own figure is missing, that is a lower bound.
+    fn others(&self) -> u64 {
+        // A small GPU has fewer cores, and so a smaller context.
+        let context = CONTEXT_ALLOWANCE.min(self.capacity.unwrap_or(0) / 10 * 3);
+        let own = self.own.unwrap_or(self.reserved() + context);
+        let used = self.capacity.zip(self.free).map_or(0, |(capacity, free)| capacity.saturating_sub(free));
+        used.saturating_sub(own)
+    }
+
+    fn verdict(&self) -> Verdict {
+        if let Some(verdict) = self.too_large() {
+            return self.squeezed_out().unwrap_or(verdict);
+        }
+        let (Some(in_use), Some(available)) = (self.in_use, self.available()) else { return self.unsettled() };
+        let capacity = self.capacity.or(self.limit).unwrap_or(self.reserved() + available);
+        // With the request unknown, only a device that is all but full says anything.
+        let Some(requested) = self.requested.or((available < capacity / 20).then_some(available + 1)) else {
+            return self.unsettled();
+        };
+        if available >= requested + ROUNDING {
+            return Verdict(
+                Cause::Unknown,
+                format!("By these figures it should have fitted, as {} was free.", size(available)),
+                "Another process may have held the memory for a moment, or a limit applies that is not shown, as under \
+                 Windows, WSL or MIG. `vramscope record` during another run would show which."
+                    .into(),
+            );
+        }
+        let spare = self.reserved() - in_use;
+        let on_device = |bytes: u64| if self.binding_limit().is_some() { 0 } else { bytes };
+        let (others, elsewhere) =
+            (on_device(self.others()), on_device(self.kept_elsewhere.as_ref().map_or(0, |kept| kept.0)));
+        let would_fit = |more: u64| available + more >= requested;
+        // Every full allocator has some small holes. They are the cause only if they are a real share of it.
+        let is_fragmented = would_fit(spare) && (spare >= self.reserved() / 10 || spare >= requested.max(GIB));
+        let is_crowded = would_fit(others + spare) && others >= (capacity / 10).max(GIB.min(capacity / 4));
+        let outside = on_device(self.own.unwrap_or(0).saturating_sub(self.reserved() + elsewhere));
+        match (&self.leak, &self.kept_elsewhere) {
+            (_, Some((_, remedy))) if would_fit(elsewhere) && elsewhere > spare.max(capacity / 20) => Verdict(
+                Cause::Fragmentation,
+                format!("Other libraries in this process keep {} that is free, in their own pools.", size(elsewhere)),
+                remedy.clone(),
+            ),
+            (Some(leak), _) if !(is_fragmented && spare > in_use) => {
+                let grew = leak.growth_per_minute_bytes.map_or("steadily".into(), |rate| format!("{} a minute", size(rate)));
+                let at = leak.line.as_ref().map_or(String::new(), |line| format!(", at `{line}`"));
+                let why = format!("{} is in use, and memory had been growing {grew}{at}.", size(in_use));
+                Verdict(Cause::Leak, why, leak.advice.clone())
+            }
+            _ if is_crowded && !(is_fragmented && spare >= others) => self.crowded(others, capacity),
+            _ if is_fragmented && spare >= outside / 2 => self.fragmented(in_use, spare, available),
+            _ if outside >= (capacity / 4).max(2 * GIB) && !self.is_first_hand => Verdict(
+                Cause::Unknown,
+                format!("The process holds {} outside this library, and the message does not say for what.", size(outside)),
+                "JAX and TensorFlow take most of a GPU when they start, and NCCL and cuDNN keep buffers. Start it with \
+                 `vramscope run`, and `vramscope ps` splits that figure."
+                    .into(),
+            ),
+            _ if !self.is_first_hand && self.binding_limit().is_none() && self.reserved() + outside + requested < capacity / 2 => Verdict(
+                Cause::Unknown,
+                format!("The library held only {} of {}, and the message does not say what held the rest.", size(self.reserved()), size(capacity)),
+                "`vramscope ps` shows who holds the GPU now. Under `vramscope run`, the next error keeps the figures that settle it.".into(),
+            ),
+            _ => self.squeezed_out().unwrap_or_else(|| self.full(in_use, outside, available)),
+        }
+    }
+
+    /// Where the GPU's size is not known, and yet the program plainly had little of it.
+    fn squeezed_out(&self) -> Option<Verdict> {
+        let reach = self.reserved() + self.free.filter(|_| self.capacity.or(self.limit).is_none())?;
+        (self.is_first_hand && reach < BELOW_ANY_GPU && self.requested? <= BEYOND_ANY_GPU).then(|| {
+            let why = format!("Only {} of the GPU was within its reach, so something else held the rest.", size(reach));
+            let advice = "That may be another process, or another library in this one. `vramscope ps` shows which.";
+            Verdict(Cause::Unknown, why, advice.into())
+        })
+    }
+
+    fn too_large(&self) -> Option<Verdict> {
+        let requested = self.requested?;
+        let limit = self.limit.filter(|limit| self.capacity.is_none_or(|capacity| *limit < capacity));
+        // A context takes some of the device, whatever else is freed.
+        let usable = self.capacity.map(|capacity| capacity - (capacity / 100).min(GIB));
+        let (why, advice) = match (usable, limit) {
+            (Some(usable), _) if requested > usable => {
+                (format!("The GPU has {} in all.", size(self.capacity?)), String::new())
+            }
+            (None, _) if requested > BEYOND_ANY_GPU => ("That is more than any GPU has.".into(), String::new()),
+            (None, None) if self.is_first_hand && requested > self.reserved() + self.free? => (
+                format!("With all of its own memory freed, it would have had {}.", size(self.reserved() + self.free?)),
+                String::new(),
+            ),
+            (_, Some(limit)) if requested > limit => {
+                (format!("The process is limited to {}.", size(limit)), format!(" {}", self.how_to_raise_limit()))
+            }
+            _ => return None,
+        };
+        let advice = format!(
+            "Freeing memory cannot help. Look at the failing line for a shape that broadcasts by mistake, or work in \
+             chunks.{advice}"
+        );
+        Some(Verdict(Cause::TooLarge, why, advice))
+    }
+
+    fn how_to_raise_limit(&self) -> &'static str {
+        match self.library.as_deref() {
+            Some("pytorch") => "`torch.cuda.set_per_process_memory_fraction` sets the limit.",
+            Some("cupy") => "`CUPY_GPU_MEMORY_LIMIT` or the pool's `set_limit` sets the limit.",
+            Some("jax") => "`XLA_PYTHON_CLIENT_MEM_FRACTION` sets the limit.",
+            Some("CUDA.jl") => "`JULIA_CUDA_HARD_MEMORY_LIMIT` sets the limit.",
+            _ => "The limit is what was free when the library started, unless the program set one.",
+        }
+    }
+
+    fn unsettled(&self) -> Verdict {
+        let missing = match (self.in_use, self.free) {
+            _ if self.is(RMM_POOL) => "RMM's pool could not grow: it is at its maximum, or the GPU is full.".into(),
+            (None, Some(free)) if self.requested.is_some() => {
+                format!("Only {} was free, and the message does not say who held the rest.", size(free))
+            }
+            (Some(bytes), None) => {
+                format!("The library held {}, but nothing says what else was on the GPU.", size(bytes))
+            }
+            (_, Some(free)) => format!("{} was free, but nothing says how much was needed, or for what.", size(free)),
+            (None, None) => "The message does not say what was in use, or by whom.".into(),
+        };
+        let more = match self.library.as_deref() {
+            Some("jax" | "tensorflow") => {
+                " So may the allocator's `Limit` and `InUse` lines, from higher up in the log."
+            }
+            Some(RMM_POOL) => {
+                " If the GPU has room, raise the pool's `maximum_pool_size`. If not, hold less at a time."
+            }
+            Some("paddle") => " If no other process holds it, use a smaller batch.",
+            _ => "",
+        };
+        let advice = format!(
+            "`vramscope ps` shows who holds the GPU now. Under `vramscope run`, the next error keeps the figures that \
+             settle it.{more}"
+        );
+        Verdict(Cause::Unknown, missing, advice)
+    }
+
+    fn crowded(&self, others: u64, capacity: u64) -> Verdict {
+        let own = size(self.own.unwrap_or(self.reserved()));
+        let largest =
+            self.neighbour.as_ref().map(|(name, bytes)| format!(" The largest is {name}, with {}.", size(*bytes)));
+        let (who, doubt) = match self.own {
+            Some(_) => ("Other processes hold", ""),
+            None => ("Others hold at least", " If it lists none, another library in this process holds it."),
+        };
+        Verdict(
+            Cause::Neighbour,
+            format!("{who} {} of {}, and this one {own}.{}", size(others), size(capacity), largest.unwrap_or_default()),
+            format!(
+                "`vramscope ps` names them.{doubt} Free their memory, or choose another GPU with CUDA_VISIBLE_DEVICES."
+            ),
+        )
+    }
+
+    fn fragmented(&self, in_use: u64, spare: u64, available: u64) -> Verdict {
+        let advice = match self.library.as_deref() {
+            Some("pytorch") => {
+                "Start it with `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`, or run `compact` on the live process."
+            }
+            Some("jax") => "Start it with `XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async`, or keep shapes the same.",
+            Some("tensorflow") => "Start it with `TF_GPU_ALLOCATOR=cuda_malloc_async`, or keep shapes the same.",
+            Some("CUDA.jl") => "Call `GC.gc(); CUDA.reclaim()` before the large allocation.",
+            _ => "Allocate long-lived arrays first and the largest early, so that they do not pin freed blocks.",
+        };
+        let available = if available == 0 { "nothing".into() } else { format!("only {}", size(available)) };
+        let (in_use, spare) = (size(in_use), size(spare));
+        let why = format!(
+            "{in_use} is in use. {spare} more is reserved and free, but in pieces, and {available} could be added."
+        );
+        Verdict(Cause::Fragmentation, why, advice.into())
+    }
+
+    fn full(&self, in_use: u64, outside: u64, available: u64) -> Verdict {
+        let (of, limit) = match (self.binding_limit(), self.capacity) {
+            (Some(limit), _) => (format!(" of the {} allowed", size(limit)), format!(" {}", self.how_to_raise_limit())),
+            (None, Some(capacity)) => (format!(" of {}", size(capacity)), String::new()),
+            (None, None) => Default::default(),
+        };
+        let rest = if outside > CONTEXT_ALLOWANCE {
+            format!(", {} more outside this library", size(outside))
+        } else {
+            String::new()
+        };
+        let means = match self.is("pytorch") {
+            true => "a smaller batch, mixed precision, checkpointing, or `torch.no_grad()` for inference",
+            false => "a smaller batch, a narrower type, or fewer arrays alive at once",
+        };
+        let hint = if self.is_first_hand {
+            ""
+        } else {
+            " If it ran for long before it failed, it may be a leak: `vramscope run` tells."
+        };
+        let why = format!("{}{of} is in use{rest}, and {} is left.", size(in_use), size(available));
+        Verdict(Cause::LiveData, why, format!("Need less at a time: {means}.{limit}{hint}"))
+    }
+}
+
+fn title(finding: &Finding) -> &'static str {
+    match finding.cause {
+        Some(Cause::Fragmentation) => "Out of memory: fragmentation",
+        Some(Cause::Neighbour) => "Out of memory: a neighbour holds the room",
+        Some(Cause::Leak) => "Out of memory: a leak",
+        Some(Cause::LiveData) => "Out of memory: full of live data",
+        Some(Cause::TooLarge) => "Out of memory: the request is too large",
+        Some(Cause::Unknown) | None => "Out of memory: cause unknown",
+    }
+}

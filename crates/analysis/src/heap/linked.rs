@@ -1,0 +1,93 @@
+//! The heap as one graph with its roots and its allocations, cut into the regions that each root dominates.
+
+use rustc_hash::FxHashMap;
+use vramscope_protocol::holder::HolderKind;
+
+use super::{
+    Array, Heap, Root,
+    dominators::dominators,
+    graph::{Graph, NONE, Node},
+};
+
+/// The heap's objects, then a node for each root, then one for each allocation, then one above all roots.
+pub struct Linked<'a> {
+    pub graph: Graph,
+    heap: &'a Heap,
+    pub roots: &'a [Root],
+    pub first_allocation: Node,
+    /// For the node of each array: its index, and its allocation's.
+    arrays: FxHashMap<Node, (usize, usize)>,
+    /// For each node, its highest dominator below the top.
+    pub region: Vec<Node>,
+}
+
+impl<'a> Linked<'a> {
+    pub fn new(heap: &'a Heap, allocation_count: usize, allocation_of: &[usize]) -> Self {
+        let first_allocation = (heap.node_count + heap.roots.len()) as Node;
+        let top = first_allocation + allocation_count as Node;
+        let roots = || heap.roots.iter().zip(heap.node_count as Node..);
+        let stored =
+            heap.arrays.iter().zip(allocation_of).map(|(array, at)| (array.node, first_allocation + *at as Node));
+        let entries = roots().flat_map(|(root, node)| root.entries.iter().map(move |(_, to)| (node, *to)));
+        let whole = Graph::new(top as usize + 1, stored.chain(heap.edges.iter().copied()).chain(entries));
+
+        // Weak roots, and after them garbage, keep only the edges to what nobody before them reached.
+        let rank = |root: &Root| 1 + u8::from(root.weak) + u8::from(root.kind == HolderKind::Garbage);
+        let mut tier = vec![0; whole.node_count()];
+        for level in 1..=3 {
+            whole.flood(roots().filter(|(root, _)| rank(root) == level).map(|(_, node)| node), |node| {
+                let fresh = tier[node as usize] == 0;
+                tier[node as usize] = if fresh { level } else { tier[node as usize] };
+                fresh
+            });
+        }
+        let level = whole.edges().filter(|(from, to)| tier[*from as usize] == tier[*to as usize]);
+        let graph = Graph::new(top as usize + 1, level.chain(roots().map(|(_, node)| (top, node))));
+
+        let mut region = vec![NONE; graph.node_count()];
+        for (node, idom) in dominators(&graph, top) {
+            region[node as usize] = if idom == top { node } else { region[idom as usize] };
+        }
+        let arrays = heap.arrays.iter().enumerate().map(|(at, array)| (array.node, (at, allocation_of[at]))).collect();
+        Self { graph, heap, roots: &heap.roots, first_allocation, arrays, region }
+    }
+
+    pub fn root_node(&self, root: usize) -> Node {
+        (self.heap.node_count + root) as Node
+    }
+
+    pub fn allocation(&self, node: Node) -> Option<usize> {
+        node.checked_sub(self.first_allocation).map(|at| at as usize)
+    }
+
+    pub fn array(&self, node: Node) -> Option<(&'a Array, usize)> {
+        self.arrays.get(&node).map(|(at, allocation)| (&self.heap.arrays[*at], *allocation))
+    }
+
+    pub fn in_graph(&self, node: Node) -> bool {
+        self.heap.in_graph.contains(&node)
+    }
+
+    /// The roots that reach each region which has an array or an allocation in it.
+    pub fn reachers(&self) -> FxHashMap<Node, Vec<usize>> {
+        let region = |node: Node| self.region[node as usize];
+        let between = self.graph.edges().map(|(from, to)| (region(from), region(to)));
+        let regions = Graph::new(self.region.len(), between.filter(|(from, to)| from != to && *from != NONE));
+        let wanted = self.arrays.iter().flat_map(|(node, (_, at))| [*node, self.first_allocation + *at as Node]);
+        let mut reachers: FxHashMap<_, _> = wanted.map(|node| (region(node), Vec::new())).collect();
+        let mut seen = vec![usize::MAX; self.region.len()];
+        for root in 0..self.roots.len() {
+            regions.flood([self.root_node(root)], |head| {
+                let fresh = std::mem::replace(&mut seen[head as usize], root) != root;
+                reachers.get_mut(&head).filter(|_| fresh).into_iter().for_each(|roots| roots.push(root));
+                fresh
+            });
+        }
+        // Native roots that lead to each other are one holder to the user.
+        for roots in reachers.values_mut() {
+            let mut native = false;
+            roots.retain(|root| self.roots[*root].kind != HolderKind::Native || !std::mem::replace(&mut native, true));
+        }
+        reachers
+    }
+}

@@ -1,0 +1,136 @@
+//! What a search found, and the questions that actions ask of it.
+
+use rustc_hash::FxHashSet;
+use vramscope_protocol::{
+    holder::{Holder, HolderKind},
+    problem::{Problem, Result},
+    text,
+};
+
+use super::allocations::Allocation;
+
+/// What is remembered of a root beside its `Holder`.
+#[derive(Clone, Debug, Default)]
+pub struct Binding {
+    /// It has an object that the question did not show.
+    pub is_changed: bool,
+    /// Whether `reset` drops it.
+    pub resettable: bool,
+    /// Whether it is in code that the user wrote, and so can change.
+    pub is_users: bool,
+    pub removal: Removal,
+}
+
+/// How a root lets go.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Removal {
+    /// Its name is deleted, or it is forgotten or cleared, as its kind says.
+    #[default]
+    Whole,
+    /// Code uses its name. So the name stays, and what holds memory is taken out of its value. The text says what.
+    InPlace(String),
+    /// No way is known that leaves the code which uses it working.
+    Unsafe,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct SearchResult {
+    /// The roots, then the joint entries.
+    pub holders: Vec<Holder>,
+    /// One for each root.
+    pub bindings: Vec<Binding>,
+    /// In address order.
+    pub allocations: Vec<Allocation>,
+    /// Sets of roots, each in order.
+    pub(super) sets: Vec<Vec<usize>>,
+    /// Some memory is in a dictionary with weak keys, which lets go of it when a key dies.
+    pub has_weak_keys: bool,
+    /// A thread, other than the main one, that is in code which may use a tensor.
+    pub other_thread: Option<String>,
+    pub incomplete: Option<String>,
+    pub seconds: f64,
+}
+
+/// Some of the roots, as indexes into `SearchResult::holders`.
+pub type Roots = FxHashSet<usize>;
+
+impl SearchResult {
+    pub fn roots(&self, wanted: impl Fn(&Holder, &Binding) -> bool) -> Roots {
+        let holding = |at: &usize| self.holders[*at].reachable_bytes > 0;
+        (0..self.bindings.len()).filter(holding).filter(|at| wanted(&self.holders[*at], &self.bindings[*at])).collect()
+    }
+
+    pub fn of_kind(&self, kind: HolderKind) -> Roots {
+        self.roots(|holder, _| holder.kind == kind)
+    }
+
+    /// The roots that `typed` names: an id, a name or a path. A joint entry names all of its members. A path such as
+    /// `cfg.table` stands for all of `cfg`, so it counts only where the user `is_asked` about that.
+    pub fn named(&self, typed: &str, is_asked: bool) -> Result<Roots> {
+        let typed = typed.trim();
+        let holding = || self.holders.iter().filter(|holder| holder.reachable_bytes > 0);
+        let found = (holding().find(|holder| holder.kind == HolderKind::Variable && holder.name == typed))
+            .or_else(|| holding().find(|holder| holder.id == typed))
+            .or_else(|| holding().find(|holder| holder.name == typed));
+        let is_inside = |holder: &&Holder| {
+            holder.shared_by.is_empty()
+                && typed.strip_prefix(&holder.name).is_some_and(|rest| rest.starts_with(['.', '[']))
+        };
+        let by_path = || holding().find(|holder| holder.path == typed && (is_asked || !is_inside(holder)));
+        let Some(found) = found.or_else(by_path) else {
+            let typed = text::clip(typed, 80);
+            return Err(Problem::not_found(match holding().find(is_inside) {
+                Some(Holder { id, name, .. }) => {
+                    format!(
+                        "{typed:?} is a part of `{name}`. Name `{id}` for all of it, or delete that part in your code."
+                    )
+                }
+                None => match &self.incomplete {
+                    Some(why) => format!("The search stopped short before it found {typed:?}. {why}"),
+                    None => {
+                        format!("{typed:?} holds no memory on this device. `vramscope holders` lists those that do.")
+                    }
+                },
+            }));
+        };
+        Ok(self.roots(|holder, _| holder.id == found.id || found.shared_by.contains(&holder.id)))
+    }
+
+    /// The allocations that go when `roots` let go.
+    pub fn freed_by<'a>(&'a self, roots: &Roots) -> impl Iterator<Item = &'a Allocation> + use<'a> {
+        let gone: Vec<bool> = self.sets.iter().map(|set| set.iter().all(|root| roots.contains(root))).collect();
+        self.allocations.iter().filter(move |allocation| gone[allocation.set])
+    }
+
+    /// The allocations that `roots` reach, each with whether it can be offloaded. One cannot if an array outside
+    /// `roots` is on it, because the two would silently stop sharing their values.
+    pub fn reached_by(&self, roots: &Roots) -> Vec<(&Allocation, bool)> {
+        let touches = |set: usize| self.sets[set].iter().any(|root| roots.contains(root));
+        let is_garbage = |set: usize| self.sets[set].iter().all(|root| self.holders[*root].kind == HolderKind::Garbage);
+        let whole = |a: &Allocation| a.movable && a.array_sets.iter().all(|set| touches(*set) || is_garbage(*set));
+        self.allocations.iter().filter(|a| touches(a.set)).map(|a| (a, whole(a))).collect()
+    }
+
+    pub fn allocation_at(&self, address: u64) -> Option<&Allocation> {
+        let found = self.allocations.get(self.allocations.partition_point(|a| a.address + a.size_bytes <= address));
+        found.filter(|allocation| allocation.address <= address)
+    }
+
+    /// Whether one of `roots` reaches the allocation.
+    pub fn is_held_by(&self, allocation: &Allocation, roots: &Roots) -> bool {
+        self.sets[allocation.set].iter().any(|root| roots.contains(root))
+    }
+
+    pub fn in_use_bytes(&self) -> u64 {
+        self.holders.iter().map(|holder| holder.retained_bytes).sum()
+    }
+
+    /// The holders of anything, largest first.
+    pub fn ranked(&self) -> Vec<Holder> {
+        let mut holders: Vec<_> = self.holders.iter().filter(|holder| holder.reachable_bytes > 0).cloned().collect();
+        holders.sort_by(|a, b| {
+            (b.retained_bytes, b.reachable_bytes, &a.id).cmp(&(a.retained_bytes, a.reachable_bytes, &b.id))
+        });
+        holders
+    }
+}

@@ -1,0 +1,13 @@
+//! Pure judgement, with a folder for each subject. The probe, the host and the page all call the same functions.
+//!
+//! Nothing here does I/O or reads a clock, so all of it also runs in wasm, and its tests need no set-up.
+
+pub mod actions;
+pub mod findings;
+pub mod heap;
+pub mod idle;
+pub mod ledger;
+pub mod plans;
+pub mod report;
+pub mod snapshot;
+pub mod stream;

@@ -1,0 +1,33 @@
+//! Says which action frees a holder's memory, and what that would take.
+
+use vramscope_protocol::{
+    holder::{Holder, HolderKind, Loss},
+    text,
+};
+
+/// A row names so many of the things that its drop takes.
+const MAX_LOSSES_NAMED: usize = 12;
+
+/// The command that frees a holder's memory. `how` goes before an action's name, as `%vram `.
+pub fn remedy(holder: &Holder, how: &str) -> String {
+    match holder.kind {
+        HolderKind::Garbage | HolderKind::Workspace | HolderKind::Orphan => format!("`{how}reclaim` frees it."),
+        HolderKind::NoObject => format!("`{how}reclaim` frees it if it is in a library's cache."),
+        _ if holder.droppable => {
+            format!("`{how}drop {}` frees it.{}", holder.id, drop_warning(holder).unwrap_or_default())
+        }
+        _ if holder.offloadable => format!("`{how}offload {}` moves its tensors to host RAM.", holder.id),
+        _ => holder.prevention.as_ref().map_or("Only its owner can free it.".into(), |line| format!("Run: {line}")),
+    }
+}
+
+/// What a holder's drop takes, where that is not just what its row shows. It starts with a space.
+pub fn drop_warning(holder: &Holder) -> Option<String> {
+    let losses = &holder.drop_losses;
+    let is_plain = |loss: &Loss| holder.kind.is_history() || (loss.what == holder.path && holder.shared_by.is_empty());
+    let describe = |loss: &Loss| format!("{} ({})", loss.what, text::maybe_size(loss.size_bytes));
+    let more = losses.len().checked_sub(MAX_LOSSES_NAMED).filter(|more| *more > 0);
+    let more = more.map(|more| format!("and {more} more, which a dry run lists"));
+    let named: Vec<_> = losses.iter().take(MAX_LOSSES_NAMED).map(describe).chain(more).collect();
+    (!losses.iter().all(is_plain)).then(|| format!(" You would lose {}.", named.join(", ")))
+}

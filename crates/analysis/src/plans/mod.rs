@@ -1,0 +1,88 @@
+//! Plans: an action as steps, each with the bytes that it will free. Nothing here touches the process.
+
+pub mod advice;
+pub mod cleanup;
+pub mod planner;
+pub mod repack;
+
+use vramscope_protocol::{action::Step, holder::Loss, ledger::Unknown, map::Segment};
+
+use crate::heap::SearchResult;
+
+/// The id of what `compact` loses.
+pub const POINTERS: &str = "pointers";
+
+/// Why a step is skipped. None names a variable, since events quote them to those who may only look.
+pub const CHANGED: &str = "It is new or has changed since the question. Ask again.";
+pub const GONE: &str = "It no longer holds memory.";
+pub const NOT_FOUND: &str = "The search stopped short before it found it.";
+
+/// What the libraries say about themselves, beside their memory.
+#[derive(Clone, Debug, Default)]
+pub struct Conditions {
+    /// A CUDA graph exists. It may point at any storage or workspace.
+    pub graphs: bool,
+    pub process_group: bool,
+    /// Some library has a cache whose size it does not tell.
+    pub hidden_caches: bool,
+    /// The sizes that cuBLAS workspaces have.
+    pub workspace_sizes: Vec<u64>,
+    /// The addresses of proven orphans, in order.
+    pub orphans: Vec<u64>,
+    /// Why `cached` may promise too much.
+    pub cache_doubts: Vec<String>,
+    /// Why no call may be made that waits for PyTorch's allocator while it holds the GIL.
+    pub lock_hazard: Option<String>,
+}
+
+/// The state of the devices that an action is for.
+#[derive(Default)]
+pub struct MemoryState {
+    /// One list for each device. The `cpu` device has none.
+    pub segments: Vec<Vec<Segment>>,
+    pub cached_bytes: u64,
+    /// Rows that could not be read. There are no segments then.
+    pub unknown: Option<Unknown>,
+    pub search: SearchResult,
+    pub conditions: Conditions,
+}
+
+/// A step, with what it applies to.
+pub struct Task {
+    pub step: Step,
+    /// The ids of the holders to let go of.
+    pub holders: Vec<String>,
+    /// The allocations to move or free. Of a container that stays, only the entries that lead to these go.
+    pub addresses: Vec<u64>,
+}
+
+#[derive(Default)]
+pub struct Plan {
+    pub tasks: Vec<Task>,
+    pub losses: Vec<Loss>,
+    pub notes: Vec<String>,
+}
+
+impl Plan {
+    pub fn predicted_bytes(&self) -> u64 {
+        self.tasks.iter().filter(|task| task.step.skipped.is_none()).filter_map(|task| task.step.predicted_bytes).sum()
+    }
+
+    /// Gives each step the prediction that was agreed to, and keeps in sight a step that has nothing left to take.
+    pub fn keep_predictions(&mut self, agreed: &[Step], search: &SearchResult) {
+        for task in &mut self.tasks {
+            let same = agreed.iter().find(|step| step.step == task.step.step);
+            task.step.predicted_bytes = same.map_or(Some(0), |step| step.predicted_bytes);
+        }
+        for (at, step) in agreed.iter().enumerate() {
+            if self.tasks.iter().all(|task| task.step.step != step.step) {
+                let step = Step { skipped: Some(why_missing(search).into()), ..step.clone() };
+                self.tasks.insert(at.min(self.tasks.len()), Task { step, holders: Vec::new(), addresses: Vec::new() });
+            }
+        }
+    }
+}
+
+pub(crate) fn why_missing(search: &SearchResult) -> &'static str {
+    if search.incomplete.is_some() { NOT_FOUND } else { GONE }
+}

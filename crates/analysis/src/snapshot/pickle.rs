@@ -1,0 +1,413 @@
+//! Reads a pickle as data. It knows no opcode that names or calls anything, and it does not recurse.
+//!
+//! The libraries for this format build a tree with a string for every key, which takes more time and memory than
+//! Python does. Here a value is one word, and a dictionary keeps only the keys that a snapshot's reader asks for.
+
+use std::io::{ErrorKind, Read};
+
+use rustc_hash::FxHashMap;
+use vramscope_protocol::text::size;
+
+/// Unpacked.
+pub const MAX_BYTES: u64 = 4 << 30;
+/// A snapshot is nested eight deep.
+pub const MAX_DEPTH: u8 = 32;
+const MAX_STRING_BYTES: usize = 16 << 20;
+/// What may be built: this much, and so many times what was read. A real snapshot takes about its own size.
+const ALLOWANCE: (u64, u64) = (64 << 20, 3);
+const CHUNK_BYTES: usize = 256 << 10;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Fault {
+    #[error("is empty. Write a snapshot with torch.cuda.memory._dump_snapshot(FILE).")]
+    Empty,
+    #[error("is not a pickle of protocol 2 to 5. Write a snapshot with torch.cuda.memory._dump_snapshot(FILE).")]
+    Foreign,
+    #[error("ends too early, after {}. Copy it again, or let its writer finish.", size(*.0))]
+    Truncated(u64),
+    #[error(
+        "names a class or a function at byte {0}, and a snapshot is only data. Nothing was run. Do not unpickle it."
+    )]
+    Callable(u64),
+    #[error("is damaged at byte {0}. Copy it again.")]
+    Damaged(u64),
+    #[error("is nested more than {MAX_DEPTH} deep, which no snapshot is. Check that it is the right file.")]
+    TooDeep,
+    #[error("is over the limit of {} unpacked. Record fewer events, with max_entries.", size(MAX_BYTES))]
+    TooLarge,
+    #[error("expands to far more than its size, which no snapshot does. Check that it is the right file.")]
+    Inflated,
+    #[error("is a pickle, but has no segments in it. Write a snapshot with torch.cuda.memory._dump_snapshot(FILE).")]
+    NoSegments,
+    #[error("cannot be read: {0}. Copy it again.")]
+    Unreadable(std::io::Error),
+}
+
+macro_rules! keys {
+    ($($variant:ident $name:literal)*) => {
+        #[derive(Clone, Copy, PartialEq)]
+        pub enum Key { $($variant),* }
+        const KEYS: &[&str] = &[$($name),*];
+    };
+}
+
+keys! {
+    Segments "segments" Traces "device_traces" Settings "allocator_settings" MaxSplit "max_split_size"
+    Device "device" Address "address" TotalSize "total_size" AllocatedSize "allocated_size" Stream "stream"
+    SegmentType "segment_type" SegmentPool "segment_pool_id" IsExpandable "is_expandable" Blocks "blocks"
+    Size "size" State "state" History "history" Frames "frames" File "filename" Line "line" Name "name"
+    Action "action" Addr "addr" Time "time_us" DeviceFree "device_free" Pool "pool_id" Conf "PYTORCH_CUDA_ALLOC_CONF"
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    /// 0 is for whatever a snapshot's reader has no use for.
+    Int = 1,
+    Str,
+    List,
+    Dict,
+}
+
+/// Three bits of kind, six of a key, and a number or a place in a table. The key, counted from 1, is the one that it has
+/// in a dictionary or, outside one, the one that it spells.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct Value(u64);
+
+impl Value {
+    const SHIFT: u32 = 9;
+
+    fn new(kind: Kind, payload: u64) -> Self {
+        if payload >> (64 - Self::SHIFT) == 0 { Self(payload << Self::SHIFT | kind as u64) } else { Self::default() }
+    }
+
+    fn payload(self, kind: Kind) -> Option<usize> {
+        (self.0 & 7 == kind as u64).then_some((self.0 >> Self::SHIFT) as usize)
+    }
+
+    fn key(self) -> u64 {
+        self.0 >> 3 & 63
+    }
+
+    fn keyed(self, key: u64) -> Self {
+        Self(self.0 & !(63 << 3) | key << 3)
+    }
+
+    /// A negative number, or one of more than 55 bits, is none.
+    pub fn int(self) -> Option<u64> {
+        (self.0 & 7 == Kind::Int as u64).then_some(self.0 >> Self::SHIFT)
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Dict {
+    /// Its run of `entries`.
+    start: u32,
+    length: u8,
+    depth: u8,
+}
+
+#[derive(Default)]
+pub struct Heap {
+    pub root: Value,
+    /// The bytes that were read.
+    pub length: u64,
+    strings: Vec<Box<str>>,
+    lists: Vec<(Vec<Value>, u8)>,
+    dicts: Vec<Dict>,
+    entries: Vec<Value>,
+}
+
+impl Heap {
+    pub fn text(&self, value: Value) -> Option<&str> {
+        Some(&self.strings[value.payload(Kind::Str)?])
+    }
+
+    /// A tuple is a list too.
+    pub fn list(&self, value: Value) -> Option<&[Value]> {
+        Some(&self.lists[value.payload(Kind::List)?].0)
+    }
+
+    /// What is missing is a value of no kind.
+    pub fn get(&self, dict: Value, key: Key) -> Value {
+        let Some(Dict { start, length, .. }) = dict.payload(Kind::Dict).map(|at| self.dicts[at]) else {
+            return Value::default();
+        };
+        let found = self.entries[start as usize..][..length.into()].iter().find(|entry| entry.key() == key as u64 + 1);
+        found.map_or(Value::default(), |entry| entry.keyed(0))
+    }
+
+    /// The depth of a container that has these in it.
+    fn depth_around(&self, items: &[Value]) -> Result<u8, Fault> {
+        let mut depth = 0;
+        for item in items.iter().filter(|item| item.0 & 7 >= Kind::List as u64) {
+            let at = (item.0 >> Value::SHIFT) as usize;
+            depth =
+                depth.max(1 + if item.0 & 7 == Kind::List as u64 { self.lists[at].1 } else { self.dicts[at].depth });
+        }
+        if depth < MAX_DEPTH { Ok(depth) } else { Err(Fault::TooDeep) }
+    }
+
+    fn set(&mut self, at: usize, pairs: &[Value]) -> Result<(), Fault> {
+        let Dict { start, length, depth } = self.dicts[at];
+        let depth = depth.max(self.depth_around(pairs)?);
+        let old = start as usize..start as usize + usize::from(length);
+        let start = if old.end == self.entries.len() { old.start } else { self.entries.len() };
+        if start != old.start {
+            self.entries.extend_from_within(old);
+        }
+        let mut present = self.entries[start..].iter().fold(0_u64, |present, entry| present | 1 << entry.key());
+        for pair in pairs.chunks_exact(2).filter(|pair| pair[0].key() != 0) {
+            let (key, entry) = (pair[0].key(), pair[1].keyed(pair[0].key()));
+            match present >> key & 1 {
+                0 => self.entries.push(entry),
+                _ => {
+                    self.entries[start..].iter_mut().filter(|known| known.key() == key).for_each(|known| *known = entry)
+                }
+            }
+            present |= 1 << key;
+        }
+        let length = (self.entries.len() - start) as u8;
+        self.dicts[at] = Dict { start: start.try_into().map_err(|_| Fault::Inflated)?, length, depth };
+        Ok(())
+    }
+}
+
+struct Input<R> {
+    source: R,
+    buffer: Vec<u8>,
+    at: usize,
+    /// The bytes before the buffer.
+    passed: u64,
+}
+
+impl<R: Read> Input<R> {
+    fn position(&self) -> u64 {
+        self.passed + self.at as u64
+    }
+
+    #[inline(always)]
+    fn take(&mut self, count: usize) -> Result<&[u8], Fault> {
+        if self.buffer.len() - self.at < count {
+            self.refill(count)?;
+        }
+        self.at += count;
+        Ok(&self.buffer[self.at - count..self.at])
+    }
+
+    /// An unsigned number of `N` bytes.
+    #[inline(always)]
+    fn number<const N: usize>(&mut self) -> Result<u64, Fault> {
+        let mut bytes = [0; 8];
+        bytes[..N].copy_from_slice(self.take(N)?);
+        Ok(u64::from_le_bytes(bytes))
+    }
+
+    #[cold]
+    fn refill(&mut self, count: usize) -> Result<(), Fault> {
+        self.passed += self.buffer.drain(..self.at).len() as u64;
+        self.at = 0;
+        let read = self.source.by_ref().take(count.max(CHUNK_BYTES) as u64).read_to_end(&mut self.buffer);
+        let end = self.passed + self.buffer.len() as u64;
+        match read {
+            _ if end > MAX_BYTES => Err(Fault::TooLarge),
+            Err(error) if error.kind() != ErrorKind::UnexpectedEof => Err(Fault::Unreadable(error)),
+            Ok(_) if end == 0 => Err(Fault::Empty),
+            _ if self.buffer.len() < count => Err(Fault::Truncated(end)),
+            _ => Ok(()),
+        }
+    }
+}
+
+struct Machine<R> {
+    input: Input<R>,
+    heap: Heap,
+    stack: Vec<Value>,
+    marks: Vec<usize>,
+    memo: Vec<Value>,
+    interned: FxHashMap<Box<[u8]>, Value>,
+    /// Bytes in strings and in lists' items, which no table's length tells.
+    loose_bytes: u64,
+}
+
+pub fn load(source: impl Read) -> Result<Heap, Fault> {
+    let mut input = Input { source, buffer: Vec::new(), at: 0, passed: 0 };
+    if input.number::<1>()? != 0x80 || !(2..=5).contains(&input.number::<1>()?) {
+        return Err(Fault::Foreign);
+    }
+    let (heap, stack, marks, memo, interned) = Default::default();
+    let mut machine = Machine { input, heap, stack, marks, memo, interned, loose_bytes: 0 };
+    loop {
+        for _ in 0..256 {
+            machine.skim();
+            if let Some(root) = machine.step()? {
+                // A compressed file's checksum comes after the pickle's end.
+                std::io::copy(&mut machine.input.source.by_ref().take(CHUNK_BYTES as u64), &mut std::io::sink())
+                    .map_err(Fault::Unreadable)?;
+                return Ok(Heap { root, length: machine.input.position(), ..machine.heap });
+            }
+        }
+        machine.check_footprint()?;
+    }
+}
+
+impl<R: Read> Machine<R> {
+    fn damaged(&self) -> Fault {
+        Fault::Damaged(self.input.position())
+    }
+
+    fn check_footprint(&self) -> Result<(), Fault> {
+        let Heap { lists, dicts, entries, .. } = &self.heap;
+        let words = 4 * lists.len() + dicts.len() + entries.len() + self.stack.len() + self.memo.len();
+        let is_modest = 8 * words as u64 + self.loose_bytes <= ALLOWANCE.0 + ALLOWANCE.1 * self.input.position();
+        is_modest.then_some(()).ok_or(Fault::Inflated)
+    }
+
+    /// Where the last `count` values start or, with no count, those after the last mark.
+    fn operands(&mut self, count: Option<usize>) -> Result<usize, Fault> {
+        let start = count.map_or_else(|| self.marks.pop(), |count| self.stack.len().checked_sub(count));
+        start.filter(|start| *start <= self.stack.len()).ok_or_else(|| self.damaged())
+    }
+
+    /// Moves the operands into the container below them.
+    fn fill(&mut self, kind: Kind, count: Option<usize>) -> Result<(), Fault> {
+        let start = self.operands(count)?;
+        let target = start.checked_sub(1).and_then(|below| self.stack[below].payload(kind));
+        let (at, items) = (target.ok_or_else(|| self.damaged())?, &self.stack[start..]);
+        if kind == Kind::Dict {
+            self.heap.set(at, items)?;
+        } else {
+            let depth = self.heap.depth_around(items)?;
+            let list = &mut self.heap.lists[at];
+            list.0.extend_from_slice(items);
+            list.1 = list.1.max(depth);
+            self.loose_bytes += 8 * items.len() as u64;
+        }
+        self.stack.truncate(start);
+        Ok(())
+    }
+
+    fn list(&mut self, count: Option<usize>) -> Result<Value, Fault> {
+        let start = self.operands(count)?;
+        let items = self.stack.split_off(start);
+        let depth = self.heap.depth_around(&items)?;
+        self.loose_bytes += 8 * items.len() as u64;
+        self.heap.lists.push((items, depth));
+        Ok(Value::new(Kind::List, self.heap.lists.len() as u64 - 1))
+    }
+
+    fn string(&mut self, length: u64) -> Result<Value, Fault> {
+        let length =
+            usize::try_from(length).ok().filter(|length| *length <= MAX_STRING_BYTES).ok_or_else(|| self.damaged())?;
+        let bytes = self.input.take(length)?;
+        if let Some(known) = self.interned.get(bytes) {
+            return Ok(*known);
+        }
+        let (text, value) = (String::from_utf8_lossy(bytes), Value::new(Kind::Str, self.heap.strings.len() as u64));
+        let value = value.keyed(KEYS.iter().position(|key| *key == text).map_or(0, |at| at as u64 + 1));
+        self.heap.strings.push(text.into());
+        self.interned.insert(bytes.into(), value);
+        self.loose_bytes += 2 * length as u64 + 64;
+        Ok(value)
+    }
+
+    fn long(&mut self, length: u64) -> Result<Value, Fault> {
+        let bytes = self.input.take(length as usize)?;
+        let is_plain = bytes.len() <= 8 && bytes.last().is_none_or(|top| *top < 0x80);
+        let number = bytes.iter().rev().fold(0_u64, |number, byte| number << 8 | u64::from(*byte));
+        Ok(if is_plain { Value::new(Kind::Int, number) } else { Value::default() })
+    }
+
+    fn remember(&mut self, at: u64) -> Result<(), Fault> {
+        // Picklers number what they remember in order.
+        let top =
+            self.stack.last().copied().filter(|_| at <= self.memo.len() as u64 + 256).ok_or_else(|| self.damaged())?;
+        self.memo.resize(self.memo.len().max(at as usize + 1), Value::default());
+        self.memo[at as usize] = top;
+        Ok(())
+    }
+
+    fn recall(&self, at: u64) -> Result<Value, Fault> {
+        self.memo.get(at as usize).copied().ok_or_else(|| self.damaged())
+    }
+
+    /// Runs the opcodes that only push a number or a remembered value. Nine in ten are such, and here they are spared
+    /// the checks for the buffer's end.
+    #[inline(always)]
+    fn skim(&mut self) {
+        let (buffer, mut at) = (&self.input.buffer[..], self.input.at);
+        while let Some([opcode, operand @ ..]) = buffer[at..].first_chunk::<9>() {
+            let (word, int) = (u64::from_le_bytes(*operand), |number| Some(Value::new(Kind::Int, number)));
+            let (value, width) = match opcode {
+                b'j' => (self.memo.get(word as u32 as usize).copied(), 4),
+                b'h' => (self.memo.get(word as u8 as usize).copied(), 1),
+                b'K' => (int(word & 0xff), 1),
+                b'J' => (int(word as i32 as u64), 4),
+                // Addresses and times.
+                0x8a if matches!(operand[0], 1..=7) && operand[usize::from(operand[0])] < 0x80 => {
+                    (int(word >> 8 & ((1 << (8 * operand[0])) - 1)), 1 + usize::from(operand[0]))
+                }
+                _ => break,
+            };
+            let Some(value) = value else { break };
+            self.stack.push(value);
+            at += 1 + width;
+        }
+        self.input.at = at;
+    }
+
+    /// Runs one opcode. The last one gives the root.
+    #[inline(always)]
+    fn step(&mut self) -> Result<Option<Value>, Fault> {
+        let int = |number| Value::new(Kind::Int, number);
+        macro_rules! with {
+            ($method:ident, $width:literal) => {{
+                let number = self.input.number::<$width>()?;
+                self.$method(number)
+            }};
+        }
+        let pushed = match self.input.number::<1>()? as u8 {
+            b'h' => with!(recall, 1)?,
+            b'j' => with!(recall, 4)?,
+            b'K' => int(self.input.number::<1>()?),
+            b'M' => int(self.input.number::<2>()?),
+            b'J' => int(self.input.number::<4>()? as i32 as u64),
+            0x8a => with!(long, 1)?,
+            0x8c | b'U' | b'C' => with!(string, 1)?,
+            b'X' | b'T' | b'B' => with!(string, 4)?,
+            0x8d | 0x8e | 0x96 => with!(string, 8)?,
+            0x88 => int(1),
+            0x89 => int(0),
+            b'N' => Value::default(),
+            b'G' => self.input.take(8).map(|_| Value::default())?,
+            b']' | b')' | 0x8f => self.list(Some(0))?,
+            tuple @ 0x85..=0x87 => self.list(Some(usize::from(tuple - 0x84)))?,
+            b't' | b'l' | 0x91 => self.list(None)?,
+            b'}' => {
+                self.heap.dicts.push(Dict::default());
+                Value::new(Kind::Dict, self.heap.dicts.len() as u64 - 1)
+            }
+            b'.' => return self.stack.pop().ok_or_else(|| self.damaged()).map(Some),
+            other => {
+                match other {
+                    0x94 => self.memo.push(*self.stack.last().ok_or(Fault::Damaged(self.input.position()))?),
+                    b'q' => with!(remember, 1)?,
+                    b'r' => with!(remember, 4)?,
+                    b'(' if self.marks.len() >= usize::from(MAX_DEPTH) => return Err(Fault::TooDeep),
+                    b'(' => self.marks.push(self.stack.len()),
+                    b'a' => self.fill(Kind::List, Some(1))?,
+                    b'e' | 0x90 => self.fill(Kind::List, None)?,
+                    b's' => self.fill(Kind::Dict, Some(2))?,
+                    b'u' => self.fill(Kind::Dict, None)?,
+                    0x95 => _ = self.input.take(8)?,
+                    b'c' | b'i' | b'o' | b'R' | b'b' | b'P' | b'Q' | 0x81..=0x84 | 0x92 | 0x93 => {
+                        return Err(Fault::Callable(self.input.position() - 1));
+                    }
+                    _ => return Err(self.damaged()),
+                }
+                return Ok(None);
+            }
+        };
+        self.stack.push(pushed);
+        Ok(None)
+    }
+}

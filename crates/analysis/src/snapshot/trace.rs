@@ -1,0 +1,191 @@
+//! One device of a snapshot, after its replay: the timeline, and the map and the lines at any event.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use vramscope_protocol::{
+    Time,
+    lines::Line,
+    map::{BlockState, Segment},
+    report::Moment,
+    text::size,
+    timeline::Point,
+};
+
+use super::{
+    DeviceSnapshot, Move, Snapshot, Step,
+    replay::{Allocation, Level, Replay, replay},
+    runs::Run,
+};
+use crate::ledger::{
+    lines::{by_line, tally},
+    segments::AllocatorRules,
+};
+
+pub struct Trace {
+    pub device: u32,
+    /// Seconds since the epoch. Without it, each event counts as a second.
+    pub start_time: Option<Time>,
+    /// Their times are microseconds since the first.
+    pub(super) steps: Vec<Step>,
+    pub(super) replay: Replay,
+    pub(super) lines: Arc<[String]>,
+    /// The file's own segments, if it has any list of them.
+    last: Option<Vec<Segment>>,
+}
+
+fn level_of(segments: &[Segment]) -> Level {
+    let sum = |figure: fn(&Segment) -> u64| segments.iter().map(figure).sum::<u64>() as i64;
+    Level {
+        in_use: sum(Segment::live_bytes),
+        cached: sum(|one| one.returnable_bytes(|_| false)),
+        reserved: sum(|one| one.size_bytes),
+    }
+}
+
+impl Trace {
+    pub fn all(mut snapshot: Snapshot) -> Vec<Self> {
+        let lines: Arc<[String]> = std::mem::take(&mut snapshot.lines).into();
+        let parts = std::mem::take(&mut snapshot.devices);
+        let places: FxHashMap<&str, u32> = lines.iter().map(String::as_str).zip(0..).collect();
+        let trace = |mut part: DeviceSnapshot| {
+            let mut replay = replay(&part, &snapshot, |line| places.get(line).copied());
+            let last = (!part.lacks_segments).then_some(part.segments);
+            if let Some(segments) = &last {
+                replay.levels[part.steps.len()] = level_of(segments);
+            }
+            let first = part.steps.iter().map(|step| step.time).find(|time| *time > 0);
+            let mut latest = 0;
+            for (at, step) in (1..).zip(&mut part.steps) {
+                latest = first.map_or(at * 1_000_000, |first| step.time.saturating_sub(first).max(latest));
+                step.time = latest;
+            }
+            let (start_time, lines) = (first.map(|first| first as f64 / 1e6), lines.clone());
+            Self { device: part.device, start_time, steps: part.steps, replay, lines, last }
+        };
+        parts.into_iter().map(trace).collect()
+    }
+
+    pub fn event_count(&self) -> u32 {
+        self.steps.len() as u32
+    }
+
+    pub fn allocation_count(&self) -> usize {
+        self.replay.allocations.len()
+    }
+
+    pub(super) fn step(&self, event: u32) -> Option<&Step> {
+        self.steps.get(event.checked_sub(1)? as usize)
+    }
+
+    pub(super) fn line(&self, place: Option<u32>) -> Option<&str> {
+        self.lines.get(place? as usize).map(String::as_str)
+    }
+
+    /// The last event up to that time.
+    pub fn event_at(&self, time: Time) -> u32 {
+        self.steps.partition_point(|step| step.time as f64 / 1e6 <= time) as u32
+    }
+
+    /// A trace that leaves segments' events out may use more than it is known to have reserved.
+    pub fn figures(&self, event: u32) -> Point {
+        let Level { in_use, cached, reserved } = self.replay.levels[event as usize];
+        let (in_use, reserved) = (in_use.max(0), reserved.max(in_use).max(0));
+        let cached = cached.clamp(0, reserved - in_use);
+        Point {
+            in_use_bytes: Some(in_use as u64),
+            cached_bytes: Some(cached as u64),
+            stranded_bytes: Some((reserved - in_use - cached) as u64),
+            ..Point::total(self.step(event).map_or(0.0, |step| step.time as f64 / 1e6), Some(reserved as u64))
+        }
+    }
+
+    /// The first event at which most was in use.
+    pub fn peak(&self) -> u32 {
+        (0..=self.event_count()).rev().max_by_key(|event| self.replay.levels[*event as usize].in_use).unwrap_or(0)
+    }
+
+    /// For each of so many columns, the points at which least and most was in use, and the last.
+    pub fn timeline(&self, since: Time, until: Time, columns: u32) -> Vec<Point> {
+        let in_use = |event: &u32| self.replay.levels[*event as usize].in_use;
+        let mut events = vec![if since > 0.0 { self.event_at(since) } else { 0 }];
+        for column in 1..=columns {
+            let (last, edge) =
+                (events[events.len() - 1], since + (until - since) * f64::from(column) / f64::from(columns));
+            let within = last + 1..=self.event_at(if column == columns { until } else { edge });
+            let mut picked = [within.clone().min_by_key(in_use), within.clone().max_by_key(in_use), within.last()];
+            picked.sort_unstable();
+            events.extend(picked.into_iter().flatten());
+        }
+        events.dedup();
+        events.into_iter().map(|event| self.figures(event)).collect()
+    }
+
+    fn occupying(&self, event: u32) -> impl Iterator<Item = &Allocation> {
+        self.replay.allocations.iter().take_while(move |one| one.born <= event).filter(move |one| event < one.released)
+    }
+
+    /// It is empty where no block has a line.
+    pub fn lines_at(&self, event: u32) -> Vec<Line> {
+        let live = self.occupying(event).filter(|one| event < one.freed);
+        let lines = match by_line(self.last.iter().flatten()) {
+            lines if event == self.event_count() && !lines.is_empty() => lines,
+            _ => tally(live.map(|one| (self.line(one.line), one.size_bytes))),
+        };
+        if lines.iter().any(|line| line.line.is_some()) { lines } else { Vec::new() }
+    }
+
+    pub fn segments_at(&self, event: u32) -> Vec<Segment> {
+        if let Some(last) = self.last.as_ref().filter(|_| event == self.event_count()) {
+            return last.clone();
+        }
+        let mut runs = self.replay.first_runs.clone();
+        for (_, run, is_new) in self.replay.changes.iter().take_while(|change| change.0 <= event) {
+            if *is_new { runs.add(*run) } else { runs.remove(run.start, run.end) }
+        }
+        let mut blocks: Vec<_> = self.occupying(event).collect();
+        blocks.sort_unstable_by_key(|block| block.address);
+        let segment = |run: &Run| {
+            let (mut segment, mut at) =
+                (Segment { size_bytes: run.end - run.start, ..run.pool.segment(run.start) }, run.start);
+            let own = blocks[blocks.partition_point(|block| block.address < run.start)..].iter();
+            for block in own.take_while(|block| block.address < run.end) {
+                let (start, end) = (block.address.max(at), (block.address + block.size_bytes).clamp(at, run.end));
+                let state = if event < block.freed { BlockState::InUse } else { BlockState::Pending };
+                for (bytes, state, line) in [(start - at, BlockState::Free, None), (end - start, state, block.line)] {
+                    (bytes > 0).then(|| segment.push(bytes, state, self.line(line)));
+                }
+                at = end;
+            }
+            (at < run.end).then(|| segment.push(run.end - at, BlockState::Free, None));
+            segment
+        };
+        runs.iter().map(segment).collect()
+    }
+
+    pub fn moment(&self, event: u32) -> Moment {
+        let event = event.min(self.event_count());
+        let what = self.step(event).map_or("The start".into(), |step| {
+            let verb = match step.kind {
+                Move::Alloc => "allocated",
+                Move::Free => "freed",
+                Move::Release => "ready for reuse",
+                Move::Reserve | Move::Map => "taken from the driver",
+                Move::Return | Move::Unmap => "returned to the driver",
+                Move::Oom => "refused",
+            };
+            format!(
+                "{} {verb}{}",
+                size(step.size_bytes),
+                self.line(step.line).map_or(String::new(), |line| format!(" at `{line}`"))
+            )
+        });
+        Moment {
+            event,
+            what,
+            figures: self.figures(event),
+            lines: self.lines_at(event),
+            segments: self.segments_at(event),
+        }
+    }
+}

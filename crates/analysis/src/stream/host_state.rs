@@ -1,0 +1,182 @@
+//! The state that a record stream builds. The server, a live page and a replay all keep one.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use vramscope_protocol::{
+    Time,
+    device::Device,
+    event::Event,
+    holder::Holders,
+    map::Map,
+    process::Process,
+    process_id::ProcessId,
+    record::{Change, Hello, MemoryChange, Record, State},
+    timeline::{Point, Subject, Timeline},
+};
+
+/// A few busy notebooks' day of cells.
+const MAX_EVENTS: usize = 5000;
+/// Exited processes whose timelines are kept. More would let a host that runs short jobs grow without end.
+const MAX_EXITED: usize = 100;
+/// A step back of more than this is a clock that was set.
+const JUMP_SECONDS: f64 = 5.0;
+
+#[derive(Clone, Debug, Default)]
+pub struct HostState {
+    pub hello: Hello,
+    pub time: Time,
+    pub devices: Vec<Device>,
+    pub processes: BTreeMap<ProcessId, Process>,
+    /// As they were last seen, oldest first.
+    pub exited: VecDeque<Process>,
+    pub timelines: BTreeMap<Subject, Timeline>,
+    pub events: VecDeque<Event>,
+    pub maps: BTreeMap<ProcessId, Map>,
+    pub holders: BTreeMap<ProcessId, Holders>,
+}
+
+impl HostState {
+    pub fn state(&self) -> State {
+        State { time: self.time, devices: self.devices.clone(), processes: self.processes.values().cloned().collect() }
+    }
+
+    /// The change that turns this state into `state`.
+    pub fn diff(&self, state: &State) -> Change {
+        let mut change = Change { time: state.time, ..Change::default() };
+        change.devices = (state.devices != self.devices).then(|| state.devices.clone());
+        let mut unseen: BTreeMap<_, _> = self.processes.iter().collect();
+        for process in &state.processes {
+            match unseen.remove(&process.id) {
+                Some(old) if old == process => {}
+                Some(old) if (Process { memory: process.memory.clone(), ..old.clone() }) == *process => {
+                    change.memory.push(MemoryChange { id: process.id, memory: process.memory.clone() });
+                }
+                _ => change.processes.push(process.clone()),
+            }
+        }
+        change.gone = unseen.into_keys().copied().collect();
+        change
+    }
+
+    pub fn apply(&mut self, record: Record) {
+        match record {
+            Record::Hello(hello) => self.hello = hello,
+            Record::State(state) => self.change(self.diff(&state)),
+            Record::Change(change) => self.change(change),
+            Record::Event(event) => self.note(event),
+            Record::Map { process, map } => drop(self.maps.insert(process, map)),
+            Record::Holders { process, holders } => drop(self.holders.insert(process, holders)),
+            Record::Dropped { .. } | Record::End | Record::Other => {}
+        }
+    }
+
+    fn note(&mut self, event: Event) {
+        // A probe tells its whole ring to each watcher that connects, so an event may come twice, and late.
+        let at = self.events.partition_point(|other| other.time <= event.time);
+        if !self.events.range(..at).rev().take_while(|other| other.time == event.time).any(|other| *other == event) {
+            self.events.insert(at, event);
+        }
+        if self.events.len() > MAX_EVENTS {
+            self.events.pop_front();
+        }
+    }
+
+    fn change(&mut self, change: Change) {
+        let set_back = self.time - change.time;
+        if set_back > JUMP_SECONDS {
+            // Otherwise nothing new would show until the clock had caught up.
+            self.timelines.values_mut().flat_map(|timeline| &mut timeline.0).for_each(|point| point.time -= set_back);
+        }
+        self.time = change.time;
+        if let Some(devices) = change.devices {
+            for device in &devices {
+                self.plot(None, Some(device.device), Point::total(self.time, device.used_bytes));
+            }
+            self.devices = devices;
+        }
+        for MemoryChange { id, memory } in change.memory {
+            if let Some(process) = self.processes.get(&id) {
+                self.update(Process { memory, ..process.clone() });
+            }
+        }
+        for process in change.processes {
+            self.update(process);
+        }
+        for id in change.gone {
+            self.retire(id);
+        }
+    }
+
+    fn update(&mut self, process: Process) {
+        let id = Some(process.id);
+        let before = self.processes.remove(&process.id).map(|old| old.memory).unwrap_or_default();
+        for left in before.iter().filter(|old| process.memory.iter().all(|new| new.device != old.device)) {
+            self.plot(id, Some(left.device), Point::total(self.time, Some(0)));
+        }
+        for ledger in &process.memory {
+            self.plot(id, Some(ledger.device), Point::of(self.time, ledger));
+        }
+        self.plot(id, None, Point::total(self.time, process.host_bytes));
+        self.exited.retain(|old| old.id != process.id);
+        self.processes.insert(process.id, process);
+    }
+
+    fn retire(&mut self, id: ProcessId) {
+        let Some(process) = self.processes.remove(&id) else { return };
+        for device in process.memory.iter().map(|ledger| Some(ledger.device)).chain([None]) {
+            self.plot(Some(id), device, Point::total(self.time, Some(0)));
+        }
+        self.exited.push_back(process);
+        if self.exited.len() > MAX_EXITED
+            && let Some(oldest) = self.exited.pop_front()
+        {
+            self.timelines.retain(|subject, _| subject.process != Some(oldest.id));
+            self.maps.remove(&oldest.id);
+            self.holders.remove(&oldest.id);
+        }
+    }
+
+    fn plot(&mut self, process: Option<ProcessId>, device: Option<u32>, point: Point) {
+        self.timelines.entry(Subject { process, device }).or_default().push(point);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use vramscope_protocol::event::EventKind;
+
+    use super::*;
+    use crate::ledger::join_ledger;
+
+    fn state(time: Time, processes: &[(u32, &str, u64)]) -> State {
+        let process = |&(pid, name, bytes): &(u32, &str, u64)| Process {
+            id: ProcessId { pid, start: 1 },
+            name: name.into(),
+            memory: vec![join_ledger(0, "GPU-0", Some(bytes), None)],
+            ..Process::default()
+        };
+        State { time, devices: Vec::new(), processes: processes.iter().map(process).collect() }
+    }
+
+    #[test]
+    fn changes_rebuild_the_state() {
+        let mut host_state = HostState::default();
+        host_state.apply(Record::State(state(1.0, &[(1, "a", 5), (2, "b", 5), (3, "c", 5), (4, "d", 5)])));
+        let next = state(2.0, &[(1, "a", 5), (2, "b", 6), (3, "renamed", 5), (5, "e", 5)]);
+        let change = host_state.diff(&next);
+        assert_eq!((change.memory.len(), change.processes.len(), change.gone.len()), (1, 2, 1));
+        host_state.apply(serde_json::from_str(&Record::Change(change).to_json()).unwrap());
+        assert_eq!(host_state.state(), next);
+        let exited = Subject { process: Some(ProcessId { pid: 4, start: 1 }), device: Some(0) };
+        assert_eq!(host_state.timelines[&exited].at(2.0).unwrap().total_bytes, Some(0));
+    }
+
+    #[test]
+    fn events_are_kept_once_and_in_order() {
+        let mut host_state = HostState::default();
+        for time in [2.0, 1.0, 2.0] {
+            host_state.apply(Record::Event(Event { time, process: ProcessId::default(), what: EventKind::Exit }));
+        }
+        assert_eq!(host_state.events.iter().map(|event| event.time).collect::<Vec<_>>(), [1.0, 2.0]);
+    }
+}

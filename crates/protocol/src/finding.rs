@@ -1,0 +1,86 @@
+//! Findings: something that is wrong, the figures behind it, and its cure.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::{Time, ledger::Row};
+
+/// Calls the macro `$then` with every kind of finding, as `Variant => module`. The module is in the analysis crate's
+/// `findings`. A new kind is registered here and nowhere else.
+#[macro_export]
+macro_rules! for_each_finding {
+    ($then:ident) => {
+        $then! {
+            Leak => leak,
+            Oom => oom,
+            /// A rank holds a context, and nothing else, on another rank's GPU.
+            BareContext => bare_context,
+            /// A forked worker keeps the memory of a process that has ended.
+            Leftover => leftover,
+        }
+    };
+}
+
+macro_rules! declare_finding_kind {
+    ($($(#[$attribute:meta])* $variant:ident => $module:ident,)*) => {
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+        #[serde(rename_all = "snake_case")]
+        pub enum FindingKind {
+            $($(#[$attribute])* $variant,)*
+            #[default]
+            #[serde(other)]
+            Other,
+        }
+
+        impl FindingKind {
+            /// All that this version knows.
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+        }
+    };
+}
+
+for_each_finding!(declare_finding_kind);
+
+/// Why a request for memory failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    /// There was enough free memory, in pieces or pools that the request could not use.
+    Fragmentation,
+    /// Other processes held the room.
+    Neighbour,
+    Leak,
+    /// The program's own data filled the GPU, or its limit.
+    LiveData,
+    /// The request alone would not have fitted.
+    TooLarge,
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Finding {
+    pub kind: FindingKind,
+    pub time: Option<Time>,
+    /// In a snapshot, its place in the trace.
+    pub event: Option<u32>,
+    pub device: Option<u32>,
+    pub uuid: Option<String>,
+    /// What is wrong, with its figures.
+    pub summary: String,
+    /// The action or the setting that cures it.
+    pub advice: String,
+    /// The user's line of code that allocated it, where stacks were recorded.
+    pub line: Option<String>,
+    /// For an out-of-memory error, as are the next two.
+    pub cause: Option<Cause>,
+    pub requested_bytes: Option<u64>,
+    /// The file that `vramscope open` shows.
+    pub evidence: Option<String>,
+    /// For a leak, as are the next two.
+    pub growth_per_minute_bytes: Option<u64>,
+    pub full_in_seconds: Option<u64>,
+    /// The ledger row that grows. Without a probe it is unknown.
+    pub row: Option<Row>,
+}

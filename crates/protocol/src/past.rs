@@ -1,0 +1,46 @@
+//! What history keeps beside timelines and events: processes that have gone, and the log of actions.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::{Time, action::ActionState, action_kind::ActionKind, process::Process, process_id::ProcessId};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct PastProcess {
+    /// As it was last seen.
+    #[serde(flatten)]
+    pub process: Process,
+    pub first_seen: Time,
+    pub last_seen: Time,
+    pub peak_bytes: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct PastProcesses {
+    /// Latest first.
+    pub processes: Vec<PastProcess>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Logged {
+    pub time: Time,
+    pub process: ProcessId,
+    pub name: String,
+    /// The process's owner.
+    pub user: String,
+    pub action: ActionKind,
+    /// Who asked.
+    pub by: String,
+    pub state: ActionState,
+    pub freed_bytes: Option<u64>,
+    pub error: Option<String>,
+    /// Why nothing that was asked for was done, though its state is `done`.
+    #[serde(default)]
+    pub skipped: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Log {
+    /// Latest first.
+    pub actions: Vec<Logged>,
+}

@@ -1,0 +1,108 @@
+//! The record stream. The WebSocket carries one record a message, and a recording one a line.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::{
+    Time, device::Device, event::Event, holder::Holders, ledger::Ledger, map::Map, process::Process,
+    process_id::ProcessId,
+};
+
+pub const FORMAT_VERSION: u32 = 1;
+
+/// The first record of every stream.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Hello {
+    pub format_version: u32,
+    pub host: String,
+    pub driver: Option<String>,
+    /// Set in a recording: what it shows.
+    pub recording: Option<String>,
+    /// Why there are no devices, and the fix.
+    pub notice: Option<String>,
+    pub read_only: bool,
+    /// The process that a recording is about, at which the page opens.
+    pub focus: Option<ProcessId>,
+    /// Set where the server was started on snapshots: their ids.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub snapshots: Vec<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct MemoryChange {
+    pub id: ProcessId,
+    pub memory: Vec<Ledger>,
+}
+
+/// What differs from the records before. An empty one says that time has passed.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Change {
+    pub time: Time,
+    /// Every device, if any changed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub devices: Option<Vec<Device>>,
+    /// New and changed processes, each whole.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub processes: Vec<Process>,
+    /// Processes of which only the ledgers changed.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub memory: Vec<MemoryChange>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub gone: Vec<ProcessId>,
+}
+
+impl Change {
+    pub fn is_empty(&self) -> bool {
+        self.devices.is_none() && self.processes.is_empty() && self.memory.is_empty() && self.gone.is_empty()
+    }
+}
+
+/// Everything at one moment. It replaces what came before.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct State {
+    pub time: Time,
+    pub devices: Vec<Device>,
+    pub processes: Vec<Process>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Record {
+    Hello(Hello),
+    State(State),
+    Change(Change),
+    Event(Event),
+    /// This client was too slow and missed records. A full state follows.
+    Dropped {
+        count: u64,
+    },
+    /// In recordings only, as are `holders`. A live client asks the routes.
+    Map {
+        process: ProcessId,
+        map: Map,
+    },
+    Holders {
+        process: ProcessId,
+        holders: Holders,
+    },
+    /// A recording has been sent whole.
+    End,
+    #[serde(other)]
+    Other,
+}
+
+impl Record {
+    /// The time to which this record moves a replay.
+    pub fn time(&self) -> Option<Time> {
+        match self {
+            Self::State(State { time, .. }) | Self::Change(Change { time, .. }) => Some(*time),
+            _ => None,
+        }
+    }
+
+    pub fn to_json(&self) -> String {
+        serde_json::to_string(self).expect("records have only string keys")
+    }
+}

@@ -1,0 +1,120 @@
+//! What a watcher and a probe say to each other: one JSON object a line, over a Unix socket.
+//!
+//! Probes outlive upgrades. So a new field needs a default, and an old probe answers a new request with an error.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Time,
+    action::{Action, ActionRequest, Asked, Waiting},
+    device::DeviceRef,
+    event::EventKind,
+    finding::Finding,
+    holder::Holders,
+    ledger::Reading,
+    lines::Stacks,
+    map::Map,
+    problem::Problem,
+};
+
+pub const PROTOCOL: u32 = 1;
+
+/// Room for thousands of holders' ids, and little enough to buffer inside someone else's job.
+pub const MAX_REQUEST_BYTES: usize = 256 << 10;
+
+/// About two million events. It is held in the program's RAM three times over on its way.
+pub const MAX_SNAPSHOT_BYTES: usize = 180 << 20;
+
+/// NVML's figure for the process on the device with that UUID. The probe scans when the unexplained part of it moves.
+pub type Total = (String, Option<u64>);
+
+/// All that a probe can be asked. None of it is code.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "ask", rename_all = "snake_case")]
+pub enum Request {
+    /// Answered even while the GIL or the driver is stuck, as are `act`, `action` and `cancel`.
+    Status {
+        events_since: u64,
+    },
+    Read {
+        totals: Vec<Total>,
+        /// Set by a watcher that has no reading yet. It gets one that is up to date, whatever that costs.
+        #[serde(default)]
+        is_first: bool,
+        /// What the watcher has seen. The probe needs it for a verdict, and tells it to watchers that have just come.
+        #[serde(default)]
+        leaks: Vec<Finding>,
+    },
+    Map,
+    /// PyTorch's own snapshot, pickled.
+    Snapshot,
+    Holders {
+        device: Option<DeviceRef>,
+    },
+    /// Switches the recording of stacks, and answers with the status.
+    Stacks {
+        enabled: bool,
+    },
+    Act {
+        request: ActionRequest,
+        #[serde(default)]
+        asked: Option<Asked>,
+    },
+    /// What was done from outside, for the owner to be told of. It is answered with the status.
+    Announce {
+        what: EventKind,
+    },
+    Action {
+        id: String,
+    },
+    Cancel {
+        id: String,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply {
+    Status(Status),
+    Readings(Vec<Reading>),
+    Map(Map),
+    /// In base64.
+    Snapshot(String),
+    Holders(Holders),
+    Action(Box<Action>),
+    Error(Problem),
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    pub protocol: u32,
+    pub version: String,
+    /// Why the probe turned itself off.
+    pub failure: Option<String>,
+    /// The notebook's name, where only the kernel knows it.
+    pub name: Option<String>,
+    pub cell_running: Option<bool>,
+    pub waiting: Vec<Waiting>,
+    pub adapters: Vec<AdapterStatus>,
+    pub leaks: Vec<Finding>,
+    pub stacks: Option<Stacks>,
+    /// An older probe does not. It also does not wake its kernel.
+    pub knows_idleness: bool,
+    pub idle_since: Option<Time>,
+    /// For how long the probe has held the GIL, by the clock.
+    pub interpreter_seconds: f64,
+    pub events: Vec<(Time, EventKind)>,
+    /// The next `events_since`.
+    pub event_count: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AdapterStatus {
+    pub library: String,
+    /// Why the adapter turned itself off.
+    pub failure: Option<String>,
+    /// What an adapter that is on has given up, and why.
+    #[serde(default)]
+    pub limitation: Option<String>,
+}

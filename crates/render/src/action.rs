@@ -1,0 +1,144 @@
+//! An action's question and its report.
+
+use maud::{Markup, html};
+use vramscope_analysis::plans::advice::remedy;
+use vramscope_protocol::{
+    action::{Action, ActionState, Meter, Step, StepKind},
+    action_kind::ActionKind,
+    text,
+    text::{maybe_size, size},
+};
+
+use crate::{
+    columns,
+    html::{FAINT, figures, prose, section},
+};
+
+fn losses_title(report: &Action) -> &'static str {
+    if report.dry_run { "You would lose" } else { "Lost" }
+}
+
+pub fn losses(report: &Action) -> Vec<String> {
+    let rows = report.losses.iter().map(|loss| vec![format!("  {}", maybe_size(loss.size_bytes)), loss.what.clone()]);
+    let head = report.losses.first().map(|_| format!("{}:", losses_title(report)));
+    head.into_iter().chain(columns(rows, &[0])).collect()
+}
+
+pub fn lines(report: &Action) -> Vec<String> {
+    let row =
+        |step: &Step| vec![format!("  {}", step.figure()), step.step.label().into(), step.remark().unwrap_or_default()];
+    let mut lines = vec![report.headline()];
+    lines.extend(columns(report.steps.iter().map(row), &[0]).into_iter().chain(losses(report)));
+    lines.extend(report.remaining.first().map(|_| "Still held:".into()));
+    // That advice would be to do what has just been skipped.
+    let advice = |holder| if report.lacks_main_thread() { String::new() } else { remedy(holder, "") };
+    let rows =
+        report.remaining.iter().map(|h| vec![format!("  {}", size(h.retained_bytes)), h.path.clone(), advice(h)]);
+    lines.extend(columns(rows, &[0]).into_iter().chain(report.notes.clone()));
+    lines
+}
+
+pub fn markup(report: &Action) -> Markup {
+    let step = |step: &Step| {
+        (step.figure(), html! { (step.step.label()) " " span style=(FAINT) { (step.remark().unwrap_or_default()) } })
+    };
+    let losses = report.losses.iter().map(|loss| (maybe_size(loss.size_bytes), html! { (loss.what) }));
+    html! {
+        div style="font-size:1.15em;font-weight:600" { (report.headline()) }
+        (figures(report.steps.iter().filter(|step| step.is_worth_showing()).map(step)))
+        @if !report.losses.is_empty() { (section(losses_title(report))) (figures(losses)) }
+        @if !report.remaining.is_empty() { (section("Still held by")) (super::holders::markup(&report.remaining)) }
+        @for note in &report.notes { div style=(FAINT) { (prose(note)) } }
+    }
+}
+
+/// A report's words.
+pub trait ActionText {
+    /// The outcome in brief.
+    fn headline(&self) -> String;
+}
+
+impl ActionText for Action {
+    fn headline(&self) -> String {
+        let rest = if self.lacks_main_thread() { " The other steps need the program's main thread." } else { "" };
+        let open = self.steps.iter().any(|step| step.predicted_bytes.is_none() && step.skipped.is_none());
+        let predicted = match self.predicted_bytes {
+            Some(bytes) if open => format!("at least {}", text::size(bytes)),
+            Some(bytes) => text::size(bytes),
+            None => "an unknown amount".into(),
+        };
+        let meter = if self.measured_by == Some(Meter::Nvml) { "NVML's" } else { "the allocator's" };
+        match (self.state, self.freed_bytes) {
+            (ActionState::Waiting, _) => format!("Waits for {}.", self.waiting_for.as_deref().unwrap_or("its turn")),
+            (ActionState::Running, _) => self
+                .waiting_for
+                .as_ref()
+                .map_or("Running.".into(), |what| format!("It has begun, and waits for {what}.")),
+            (ActionState::Cancelled, _) => "Cancelled. Nothing was touched.".into(),
+            (ActionState::Failed, _) => self.error.as_ref().map_or("Failed.".into(), ToString::to_string),
+            (ActionState::Done, _) if self.action == ActionKind::Wake => {
+                let verb = if self.dry_run { "There is room for" } else { "It is awake, with" };
+                self.restored_bytes.map_or("It is awake.".into(), |bytes| format!("{verb} its {}.", text::size(bytes)))
+            }
+            (ActionState::Done, _) if self.dry_run => format!("Would free {predicted}.{rest}"),
+            (ActionState::Done, freed) if self.skipped.is_some() => {
+                let cached = freed.filter(|bytes| *bytes > 0).map(text::size);
+                let cached = cached.map(|size| format!(" Only {size} of cache and garbage was returned."));
+                format!("Nothing that was asked for was done.{}{rest}", cached.unwrap_or_default())
+            }
+            (ActionState::Done, Some(freed)) => {
+                format!("Freed {} by {meter} count (predicted: {predicted}).{rest}", text::size(freed))
+            }
+            (ActionState::Done, None) => "Done. What it freed could not be measured.".into(),
+        }
+    }
+}
+
+/// A step's line in a report.
+pub trait StepText {
+    /// Those bytes as a report shows them.
+    fn figure(&self) -> String;
+    /// Whether it did or would do something, or has a reason to give.
+    fn is_worth_showing(&self) -> bool;
+    /// Why it was skipped, or else its note.
+    fn remark(&self) -> Option<String>;
+}
+
+impl StepText for Step {
+    fn figure(&self) -> String {
+        if self.skipped.is_some() { "skipped".into() } else { text::maybe_size(self.bytes()) }
+    }
+
+    fn is_worth_showing(&self) -> bool {
+        self.bytes() != Some(0) || self.remark().is_some()
+    }
+
+    fn remark(&self) -> Option<String> {
+        self.skipped.as_ref().or(self.note.as_ref()).cloned()
+    }
+}
+
+/// A step's name in a report.
+pub trait StepLabel {
+    fn label(self) -> &'static str;
+}
+
+impl StepLabel for StepKind {
+    fn label(self) -> &'static str {
+        match self {
+            Self::EmptyCache => "Return cached blocks",
+            Self::Collect => "Collect garbage",
+            Self::Forget => "Forget errors and outputs",
+            Self::Drop => "Drop holders",
+            Self::Reset => "Drop variables",
+            Self::ClearWorkspaces => "Clear cuBLAS workspaces",
+            Self::ClearCaches => "Clear FFT, autocast and IPC caches",
+            Self::FreeOrphans => "Free proven orphans",
+            Self::Offload => "Move tensors to host RAM",
+            Self::Compact => "Move tensors together",
+            Self::Park => "Move the GPU state to host RAM",
+            Self::Wake => "Move the GPU state back",
+            Self::Kill => "End the process",
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Events and the log of actions, in words.
+
+use vramscope_analysis::actions::ActionInfo;
+use vramscope_protocol::{
+    action::ActionState,
+    action_kind::ActionKind,
+    event::{CellMemory, EventKind},
+    past::Logged,
+    text,
+    text::size,
+};
+
+use crate::finding::FindingText;
+
+/// An event's words.
+pub trait EventText {
+    /// Whether it is an action by which the owner lost nothing.
+    fn is_harmless(&self) -> bool;
+    /// What the owner is told of it, if someone else did it.
+    fn announcement(&self) -> Option<String>;
+    fn label(&self) -> String;
+}
+
+impl EventText for EventKind {
+    fn is_harmless(&self) -> bool {
+        matches!(self, Self::Action { action, skipped, .. } if skipped.is_some() || action.definition().loss_notice.is_none())
+    }
+
+    fn announcement(&self) -> Option<String> {
+        let Self::Action { action, freed_bytes, asked: Some(asked), failed, .. } = self else { return None };
+        let kept = match action.definition().loss_notice.filter(|_| !self.is_harmless()) {
+            None => "Nothing was lost.",
+            Some(_) if *failed => "It failed part of the way. `vramscope log` says what it had done by then.",
+            Some(notice) => notice,
+        };
+        let freed = freed_bytes.filter(|bytes| *bytes > 0).map(|bytes| format!(", which freed {}", text::size(bytes)));
+        let (by, action, freed) = (&asked.by, action.command(), freed.unwrap_or_default());
+        asked
+            .is_announced
+            .then(|| format!("`{action}` was run on this process{freed}. It was asked for by {by}. {kept}"))
+    }
+
+    fn label(&self) -> String {
+        match self {
+            Self::Cell { count: Some(count), .. } => format!("In [{count}]"),
+            Self::Cell { count: None, .. } => "A cell".into(),
+            Self::Error { name } => name.clone(),
+            Self::Action { action: ActionKind::Wake, .. } => "Woken".into(),
+            Self::Action { action, failed: true, .. } => format!("{} failed", action.label()),
+            Self::Action { action, skipped: Some(_), .. } => format!("{} was skipped", action.label()),
+            Self::Action { action, freed_bytes: Some(bytes), .. } => {
+                format!("{} freed {}", action.label(), text::size(*bytes))
+            }
+            Self::Action { action, freed_bytes: None, .. } => action.label().into(),
+            Self::Finding { finding } => finding.title().into(),
+            Self::Dropped { count } => format!("{count} earlier events were dropped"),
+            Self::Exit => "Exited".into(),
+            Self::Other => "An event from a newer version".into(),
+        }
+    }
+}
+
+/// A cell's two figures.
+pub trait CellText {
+    fn change(&self) -> String;
+    fn peak(&self) -> String;
+}
+
+impl CellText for CellMemory {
+    fn change(&self) -> String {
+        if self.change_bytes == 0 { "0 B".into() } else { text::change(self.change_bytes) }
+    }
+
+    fn peak(&self) -> String {
+        format!("{}{}", if self.peak_is_sampled { "≥ " } else { "" }, text::size(self.peak_bytes))
+    }
+}
+
+/// How a logged action ended.
+pub trait LoggedText {
+    fn outcome(&self) -> String;
+}
+
+impl LoggedText for Logged {
+    fn outcome(&self) -> String {
+        if let Some(why) = &self.skipped {
+            return format!("skipped: {why}");
+        }
+        match (self.state, self.freed_bytes.filter(|_| self.action != ActionKind::Wake)) {
+            (ActionState::Done, Some(bytes)) => format!("freed {}", size(bytes)),
+            (ActionState::Done, None) => "done".into(),
+            (ActionState::Cancelled, _) => "cancelled".into(),
+            (ActionState::Failed, _) => self.error.as_ref().map_or("failed".into(), |why| format!("failed: {why}")),
+            (ActionState::Waiting, _) => "waiting".into(),
+            (ActionState::Running, _) => "running".into(),
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! A finding, in a few lines.
+
+use maud::{Markup, html};
+use vramscope_analysis::findings;
+use vramscope_protocol::finding::Finding;
+
+use crate::html::{FAINT, prose};
+
+fn evidence(finding: &Finding) -> Option<String> {
+    finding.evidence.as_ref().map(|file| format!("`vramscope open` shows the evidence, which is in {file}"))
+}
+
+/// `more` goes between the account and the advice.
+pub fn lines(finding: &Finding, more: &[String]) -> Vec<String> {
+    let head = format!("{}. {}", finding.title(), finding.account());
+    [head].into_iter().chain(more.iter().cloned()).chain([finding.advice.clone()]).chain(evidence(finding)).collect()
+}
+
+pub fn markup(finding: &Finding, more: &[String]) -> Markup {
+    html! {
+        div style="margin:6px 0;padding:2px 0 2px 12px;border-left:3px solid #e69f00" {
+            div { b { (finding.title()) "." } " " (prose(&finding.account())) }
+            @for line in more.iter().chain([&finding.advice]) { div { (prose(line)) } }
+            @if let Some(evidence) = evidence(finding) { div style=(FAINT) { (prose(&evidence)) } }
+        }
+    }
+}
+
+/// A finding's words.
+pub trait FindingText {
+    fn title(&self) -> &'static str;
+    /// The summary, and the line where it is known.
+    fn account(&self) -> String;
+}
+
+impl FindingText for Finding {
+    fn title(&self) -> &'static str {
+        (findings::definition_of(self.kind).title)(self)
+    }
+
+    fn account(&self) -> String {
+        match &self.line {
+            Some(line) => format!("{} {} at `{line}`.", self.summary, findings::definition_of(self.kind).line_intro),
+            None => self.summary.clone(),
+        }
+    }
+}

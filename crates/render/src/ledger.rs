@@ -1,0 +1,37 @@
+//! The ledger's rows, which have the same names and colours everywhere.
+
+use vramscope_protocol::ledger::Row;
+
+/// A row's name, colour and tooltip.
+pub trait RowStyle {
+    fn label(self) -> &'static str;
+    /// From Okabe and Ito's palette, which colour-blind readers can tell apart. They are the same in both themes.
+    fn colour(self) -> [u8; 3];
+    fn meaning(self) -> &'static str;
+}
+
+impl RowStyle for Row {
+    fn label(self) -> &'static str {
+        ["In use", "Cached", "Stranded", "Unclaimed", "Context"][self as usize]
+    }
+
+    fn colour(self) -> [u8; 3] {
+        match self {
+            Row::InUse => [0x2b, 0x7f, 0xd0],
+            Row::Cached => [0x4c, 0xc9, 0xa6],
+            Row::Stranded => [0xe6, 0x9f, 0x00],
+            Row::Unclaimed => [0xcc, 0x79, 0xa7],
+            Row::Context => [0x98, 0xa2, 0xb3],
+        }
+    }
+
+    fn meaning(self) -> &'static str {
+        match self {
+            Row::InUse => "Live tensors and arrays",
+            Row::Cached => "Free, and can be returned now",
+            Row::Stranded => "Free, but its allocator cannot return it now",
+            Row::Unclaimed => "Allocated outside any known library",
+            Row::Context => "The CUDA context and loaded code",
+        }
+    }
+}

@@ -1,0 +1,27 @@
+//! Results as lines of text and as static HTML, for the terminal and for a cell's output.
+
+pub mod action;
+pub mod cleanup;
+pub mod event;
+pub mod finding;
+pub mod holders;
+pub mod html;
+pub mod ledger;
+pub mod overview;
+pub mod process;
+pub mod report;
+pub mod sketch;
+
+use comfy_table::{CellAlignment, Table, presets::NOTHING};
+use vramscope_protocol::text::printable;
+
+/// Lays `rows` out in columns. Those at `figures` are set to the right.
+pub fn columns(rows: impl IntoIterator<Item = Vec<String>>, figures: &[usize]) -> Vec<String> {
+    let mut table = Table::new();
+    table.load_style(NOTHING).add_rows(rows.into_iter().map(|row| row.into_iter().map(|cell| printable(&cell))));
+    for (at, column) in table.column_iter_mut().enumerate() {
+        column.set_padding((0, 2));
+        column.set_cell_alignment(if figures.contains(&at) { CellAlignment::Right } else { CellAlignment::Left });
+    }
+    table.lines().map(|line| line.trim_end().into()).collect()
+}

@@ -1,0 +1,28 @@
+//! Remarks on a process whose figures are not all there.
+
+use vramscope_protocol::process::{Process, ProcessKind};
+
+/// What to tell the user about a process's probe.
+pub trait ProcessText {
+    /// Why its figures are late or missing, although it has a probe.
+    fn limitation(&self) -> Option<String>;
+    /// What to tell someone who needs this process's probe and finds none.
+    fn how_to_attach(&self) -> String;
+}
+
+impl ProcessText for Process {
+    fn limitation(&self) -> Option<String> {
+        let unknown = self.memory.iter().find_map(|ledger| ledger.unknown_reason.as_ref());
+        self.probe_trouble.clone().or(unknown.map(|why| format!("Some rows are unknown. {why}")))
+    }
+
+    fn how_to_attach(&self) -> String {
+        match self.kind {
+            ProcessKind::Notebook => format!("Run `vramscope attach {}`.", self.pid),
+            ProcessKind::Script => {
+                "Start it with `vramscope run -- COMMAND`, or call `vramscope.start()` in it.".into()
+            }
+            ProcessKind::Program => "Start it with `vramscope run -- COMMAND`.".into(),
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! A report, for the terminal and as a page that needs no other file.
+
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+use vramscope_protocol::{
+    finding::{Finding, FindingKind},
+    ledger::Row,
+    lines::{Line, NO_LINE},
+    report::{DeviceReport, LineChange, Report},
+    text::{change, count, instant, maybe_size, size},
+    timeline::Point,
+};
+
+use crate::{
+    columns, finding,
+    holders::line_markup,
+    html::{FAINT, code, figures, fill, frame, legend, prose, section},
+    ledger::RowStyle,
+    sketch,
+};
+
+/// In the terminal, and on the page. `--json` has all.
+const SHOWN: (usize, usize) = (8, 30);
+const TITLE_END: &str = " · vramscope";
+const CHART: (f64, f64) = (760.0, 180.0);
+
+fn change_row(one: &LineChange) -> Vec<String> {
+    vec![change(one.change_bytes), change(one.peak_change_bytes), one.line.as_deref().unwrap_or(NO_LINE).into()]
+}
+
+pub fn lines(report: &Report) -> Vec<String> {
+    let mut lines = Vec::new();
+    for device in &report.devices {
+        let rows = device.rows().map(|(row, bytes)| format!("{} {}", row.label(), maybe_size(bytes))).join(", ");
+        lines.extend([device.headline(), format!("{rows}. {}", device.extent()).trim_end().into()]);
+        for (title, listed) in device.lists() {
+            let row = |line: &Line| {
+                vec![format!("  {}", size(line.size_bytes)), line.label().into(), count(line.block_count, "block")]
+            };
+            lines.extend([format!("{title}:")].into_iter().chain(columns(listed.iter().take(SHOWN.0).map(row), &[0])));
+        }
+        lines.push(String::new());
+    }
+    if let Some(changes) = &report.changes {
+        let head = ["AT THE END", "AT THE PEAK", "LINE"].map(String::from).into();
+        let table = columns([head].into_iter().chain(changes.iter().take(SHOWN.1).map(change_row)), &[0, 1]);
+        lines.extend(if changes.is_empty() { vec!["No line differs.".into()] } else { table });
+        lines.push(String::new());
+    }
+    let (findings, remark) = shown_findings(report, SHOWN.0);
+    lines.extend(findings.iter().flat_map(|one| finding::lines(one, &[])).chain(remark).chain(report.notes.clone()));
+    lines
+}
+
+fn chart(device: &DeviceReport) -> Markup {
+    let (points, (width, height)) = (&device.timeline, CHART);
+    let top = points.iter().map(Point::height).max().unwrap_or(0).max(1);
+    let area = |figure: &dyn Fn(&Point) -> u64| {
+        let step = |point: &Point| {
+            format!(
+                "H{:.1}V{:.1}",
+                width * point.time / device.seconds,
+                height - height * figure(point) as f64 / top as f64
+            )
+        };
+        format!("M0 {height}{}H{width}V{height}Z", points.iter().map(step).collect::<String>())
+    };
+    let stack = [Row::InUse, Row::Stranded, Row::Cached];
+    html! {
+        div style=(FAINT) { (size(top)) }
+        svg viewBox={ "0 0 " (width) " " (height) } role="img" aria-label="Memory over time" style="display:block" {
+            path d=(area(&Point::height)) fill=(fill(Row::Context)) {}
+            @for at in (0..stack.len()).rev() {
+                path d=(area(&|point| stack[..=at].iter().filter_map(|row| point.rows()[*row as usize]).sum())) fill=(fill(stack[at])) {}
+            }
+        }
+        div style={ "display:flex;justify-content:space-between;" (FAINT) } { span { "0" } span { (device.extent()) } }
+    }
+}
+
+/// Whether a file that starts so was written by `page`.
+pub fn is_page(start: &str) -> bool {
+    start.starts_with(DOCTYPE.0) && start.contains(&format!("{TITLE_END}</title>"))
+}
+
+pub fn page(report: &Report) -> String {
+    let (findings, remark) = shown_findings(report, SHOWN.1);
+    let changed = |one| {
+        (
+            change_row(one).remove(0),
+            html! { (code(&change_row(one)[2])) " " span style=(FAINT) { (change_row(one)[1]) " at the peak" } },
+        )
+    };
+    let body = html! {
+        h1 style="font-size:20px" { (report.name) }
+        @for one in &findings { (finding::markup(one, &[])) }
+        @for note in remark.iter().chain(&report.notes) { p { (prose(note)) } }
+        @if let Some(changes) = &report.changes { (section("Against the other file")) (figures(changes.iter().take(SHOWN.1).map(changed))) }
+        @for device in &report.devices {
+            h2 style="margin:24px 0 4px;font-size:15px" { (device.headline()) }
+            (legend(device.rows().into_iter().map(|(row, bytes)| (row, maybe_size(bytes)))))
+            @if device.seconds > 0.0 { (chart(device)) }
+            @for (title, listed) in device.lists() { (section(title)) (line_markup(listed, SHOWN.1)) }
+            @if !device.segments.is_empty() { (section("The segments that strand most")) (sketch::markup(&device.segments)) }
+        }
+    };
+    let page = html! {
+        (DOCTYPE)
+        meta charset="utf-8";
+        meta name="viewport" content="width=device-width";
+        meta name="color-scheme" content="light dark";
+        title { (report.name) (TITLE_END) }
+        body style="max-width:760px;margin:24px auto;padding:0 16px" { (PreEscaped(frame(body))) }
+    };
+    page.into_string()
+}
+
+/// A device's part of a report, in words.
+pub trait DeviceReportText {
+    fn rows(&self) -> [(Row, Option<u64>); 3];
+    /// A moment of its trace, in words.
+    fn when(&self, seconds: f64) -> String;
+    fn extent(&self) -> String;
+    fn headline(&self) -> String;
+    /// Each list with its title. Where there is no trace, the peak is the end.
+    fn lists(&self) -> impl Iterator<Item = (&'static str, &[Line])>;
+}
+
+impl DeviceReportText for DeviceReport {
+    fn rows(&self) -> [(Row, Option<u64>); 3] {
+        [(Row::InUse, self.in_use_bytes), (Row::Cached, self.cached_bytes), (Row::Stranded, self.stranded_bytes)]
+    }
+
+    fn when(&self, seconds: f64) -> String {
+        self.start_time.map_or(format!("event {seconds:.0}"), |_| instant(seconds, self.seconds / 500.0))
+    }
+
+    fn extent(&self) -> String {
+        let events =
+            format!("{}, {}", count(self.event_count as usize, "event"), count(self.allocation_count, "allocation"));
+        let length = self.start_time.map(|_| self.when(self.seconds));
+        [length, (self.event_count > 0).then_some(events)].into_iter().flatten().collect::<Vec<_>>().join(", ")
+    }
+
+    fn headline(&self) -> String {
+        let at = if self.event_count > 0 { format!(", at {}", self.when(self.peak_seconds)) } else { String::new() };
+        let peak = self.has_timeline().then(|| format!(" The peak in use is {}{at}.", size(self.peak_bytes)));
+        format!(
+            "GPU {}: {} reserved at the end.{}",
+            self.device,
+            maybe_size(self.reserved_bytes),
+            peak.unwrap_or_default()
+        )
+    }
+
+    fn lists(&self) -> impl Iterator<Item = (&'static str, &[Line])> {
+        let peak = (self.peak_lines != self.lines).then_some(("At the peak", &*self.peak_lines));
+        peak.into_iter().chain([("At the end", &*self.lines)]).filter(|(_, lines)| !lines.is_empty())
+    }
+}
+
+/// Every leak and the first errors, and a remark on the rest.
+fn shown_findings(report: &Report, most: usize) -> (Vec<Finding>, Option<String>) {
+    let (failures, others): (Vec<_>, Vec<_>) = report.findings.iter().partition(|one| one.kind == FindingKind::Oom);
+    let remark = match failures.len().saturating_sub(most) {
+        0 if report.devices.iter().all(|device| device.seconds == 0.0 && device.event_count == 0) => None,
+        0 if !report.findings.is_empty() => None,
+        0 if report.devices.iter().any(|device| device.can_tell_leaks) => {
+            Some("No leak and no out-of-memory error was found.".into())
+        }
+        0 => Some("It has no out-of-memory error, and too little in it to tell whether memory leaks.".into()),
+        rest => Some(format!("`--json` has {}.", count(rest, "more out-of-memory error"))),
+    };
+    let placed = |one: &Finding| match one.device.filter(|_| report.devices.len() > 1) {
+        Some(device) => Finding { summary: format!("GPU {device}: {}", one.summary), ..one.clone() },
+        None => one.clone(),
+    };
+    (failures.into_iter().take(most).chain(others).map(placed).collect(), remark)
+}
