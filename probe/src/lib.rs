@@ -1,52 +1,289 @@
-//! All that touches a GPU or a watched process.
+//! The probe inside a watched process: one thread for its socket, one worker for all else.
 //!
-//! `guest` runs inside the watched process, and `host` in whoever watches it. They meet in `rundir`.
+//! It creates no context, takes no signal, bounds its queues, and turns itself off if it fails.
+//! No lock here may be waited for while the GIL is held, except that of `ProbeState`.
 
-pub mod datadir;
-pub mod guest;
-pub mod host;
-pub mod host_ram;
-pub mod nvml;
-pub mod park;
-pub mod resident;
-pub mod rundir;
-mod timeout_runner;
+mod budget;
+mod cells;
+mod counters;
+mod descriptors;
+mod engine;
+mod evidence;
+mod idle;
+mod job;
+mod oom;
+mod oom_state;
+mod program;
+mod reader;
+mod recent;
+mod scan;
+mod signals;
+mod socket;
+mod state;
+mod worker;
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::{
+    cell::Cell,
+    fs::File,
+    panic::{AssertUnwindSafe, catch_unwind},
+    path::PathBuf,
+    sync::{
+        Mutex, MutexGuard, PoisonError, TryLockError,
+        atomic::{AtomicBool, Ordering::SeqCst},
+        mpsc,
+        mpsc::{SyncSender, TrySendError},
+    },
+    thread,
+    thread::JoinHandle,
+    time::{Duration, Instant},
+};
 
-use procfs::process::Stat;
-use vramscope_protocol::{Time, process_id::ProcessId};
+pub use budget::holding_gil;
+pub use counters::{Counters, find_counters, read_counters};
+use engine::Engine;
+use job::Job;
+pub use oom::Explanation;
+pub use program::{Program, SearchQuery, Shown, Spared, Usage};
+pub use signals::with_signals_blocked;
+pub use state::{ProbeState, SafePoints};
+use vramscope_protocol::{
+    action::{Action, ActionRequest},
+    device::DeviceRef,
+    holder::Holders,
+    ledger::Ledger,
+    problem::{Problem, Result},
+    wire::Status,
+};
+use vramscope_render::overview::Overview;
+use vramscope_system::{park_note, wait_until};
+use worker::Caller;
 
-pub fn now() -> Time {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0.0, |since| since.as_millis() as f64 / 1000.0)
+/// One for each watcher, and then some for actions.
+const MAX_JOBS: usize = descriptors::MAX_SOCKETS + 16;
+/// How long exit waits for the worker. Past that it is stuck in the driver, where it can do no harm.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long exit waits for a watcher to fetch the report of an action that it is following.
+const REPORT_TIMEOUT: Duration = Duration::from_millis(500);
+const EXIT_POLL_PERIOD: Duration = Duration::from_micros(200);
+
+pub struct Probe {
+    program: Box<dyn Program>,
+    path: PathBuf,
+    /// While this file exists, the process is parked.
+    note: PathBuf,
+    pid: u32,
+    state: Mutex<ProbeState>,
+    engine: Mutex<Engine>,
+    jobs: SyncSender<Job>,
+    /// Held while the socket's file is made again or removed.
+    listening: Mutex<()>,
+    has_queued: AtomicBool,
+    stopping: AtomicBool,
+    worker: Mutex<Option<JoinHandle<()>>>,
 }
 
-pub fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into()
+thread_local! {
+    /// A finalizer that an action runs may call back into the probe.
+    static IN_ENGINE: Cell<bool> = const { Cell::new(false) };
 }
 
-/// The kernel's record of a process, unless it has ended.
-pub(crate) fn stat(pid: u32) -> Option<Stat> {
-    let stat = procfs::process::Process::new(pid.try_into().ok()?).and_then(|process| process.stat()).ok()?;
-    // A zombie leader may have living threads, which still hold the GPU.
-    (!matches!(stat.state, 'Z' | 'X') || stat.num_threads > 1).then_some(stat)
+impl Probe {
+    /// A probe is never freed: a forked child could not tell which of its locks are held.
+    pub fn start(program: Box<dyn Program>) -> Result<&'static Self> {
+        let failed = |error: std::io::Error| Problem::refused(format!("The probe could not start: {error}."));
+        let pid = std::process::id();
+        let process =
+            vramscope_system::identify(pid).ok_or_else(|| Problem::refused("The probe needs /proc. Mount it."))?;
+        let path = vramscope_system::rundir::path().join(format!("{process}.sock"));
+        let ((jobs, inbox), (outbox, answers)) = (mpsc::sync_channel(MAX_JOBS), mpsc::channel());
+        let probe: &'static Self = Box::leak(Box::new(Self {
+            program,
+            note: park_note::beside(&path),
+            path,
+            pid,
+            state: Mutex::default(),
+            engine: Mutex::default(),
+            jobs,
+            listening: Mutex::default(),
+            has_queued: AtomicBool::new(false),
+            stopping: AtomicBool::new(false),
+            worker: Mutex::default(),
+        }));
+        probe.state().process = process;
+        let mut channels = Some((inbox, outbox));
+        let mut body = move || channels.take().into_iter().for_each(|(inbox, outbox)| probe.work(&inbox, &outbox));
+        let (started, listens) = mpsc::channel();
+        spawn("vramscope-sock", move || socket::serve(probe, &started, &answers)).map_err(failed)?;
+        listens.recv().map_err(|error| failed(std::io::Error::other(error)))??;
+        let worker = spawn("vramscope-work", move || probe.program.run_worker(&mut body));
+        *lock(&probe.worker) = Some(worker.map_err(failed).inspect_err(|_| probe.stop())?);
+        Ok(probe)
+    }
+
+    /// False in a forked child, which has this memory but none of the threads.
+    pub fn is_ours(&self) -> bool {
+        self.pid == std::process::id()
+    }
+
+    pub fn is_parked(&self) -> bool {
+        self.note.exists()
+    }
+
+    /// Whether a wake has failed, and its GPU state is gone.
+    pub fn is_lost(&self) -> bool {
+        File::open(&self.note).is_ok_and(|file| park_note::read(&file).is_lost)
+    }
+
+    fn judge_idleness(&self) {
+        let mut state = self.state();
+        let is_working = state.cell_running;
+        state.idle.observe(is_working);
+        if state.idle.wants_counters() {
+            let _ = self.submit(Job::Count);
+        }
+    }
+
+    fn expire_plans(&self) {
+        if self.state().expire_plans() {
+            let _ = self.submit(Job::Tidy);
+        }
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, ProbeState> {
+        lock(&self.state)
+    }
+
+    /// Stops the worker and waits for it, since it would abort the program if it entered Python during its shutdown.
+    /// The socket thread enters nothing, and ends with the process.
+    pub fn stop(&self) {
+        self.state().refuse_waiting(&Problem::refused("The program ended before this could run. Nothing was touched."));
+        wait_until(REPORT_TIMEOUT, EXIT_POLL_PERIOD, || !self.state().owes_report());
+        let listening = lock(&self.listening);
+        self.stopping.store(true, SeqCst);
+        let _ = std::fs::remove_file(&self.path);
+        drop(listening);
+        let _ = self.jobs.try_send(Job::Stop);
+        if let Some(worker) = lock(&self.worker).take()
+            && wait_until(EXIT_TIMEOUT, EXIT_POLL_PERIOD, || worker.is_finished())
+        {
+            let _ = worker.join();
+        }
+    }
+
+    fn is_stopping(&self) -> bool {
+        self.stopping.load(SeqCst)
+    }
+
+    fn submit(&self, job: Job) -> Result<()> {
+        self.jobs.try_send(job).map_err(|error| match error {
+            TrySendError::Full(_) => Problem::busy("The probe's queue is full, so it dropped this. Try again."),
+            TrySendError::Disconnected(_) => Problem::refused("The probe has stopped."),
+        })
+    }
+
+    fn with_engine<T>(&self, work: impl FnOnce(&mut Engine, &dyn Program) -> Result<T>) -> Result<T> {
+        self.try_engine(None, work)
+    }
+
+    /// Runs `work` alone on the engine, if that is free within `timeout`. A panic turns the probe off, and the
+    /// program goes on.
+    fn try_engine<T>(
+        &self,
+        timeout: Option<Duration>,
+        work: impl FnOnce(&mut Engine, &dyn Program) -> Result<T>,
+    ) -> Result<T> {
+        if let Some(why) = &self.state().failure {
+            return Err(Problem::refused(why));
+        }
+        if IN_ENGINE.replace(true) {
+            return Err(Problem::refused("vramscope was called from a finalizer that it is running. Call it later."));
+        }
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            let mut engine =
+                timeout.map_or_else(|| Some(lock(&self.engine)), |timeout| lock_within(&self.engine, timeout));
+            let engine = engine.as_mut().ok_or_else(|| Problem::busy("The probe is busy. Try again."))?;
+            // A call into the driver would block until it is woken, and might hold the GIL meanwhile.
+            match self.is_parked() {
+                true => Err(Problem::refused("It is parked. Run `vramscope wake` on it first.")),
+                false => work(engine, &*self.program),
+            }
+        }));
+        IN_ENGINE.set(false);
+        outcome.unwrap_or_else(|panic| {
+            let said = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+            let why =
+                format!("The probe turned itself off after a fault ({}). Please report it.", said.unwrap_or("a panic"));
+            self.state().fail(why.clone());
+            Err(Problem::refused(why))
+        })
+    }
+
+    /// Whether `safe_point` has work to do. It is cheap enough for an inner loop.
+    pub fn wants_safe_point(&self) -> bool {
+        self.has_queued.load(SeqCst) || self.state().oom.wants_holders()
+    }
+
+    /// Runs the actions that wait. Only the main thread may call it.
+    pub fn safe_point(&self) {
+        if !IN_ENGINE.get() {
+            self.complete_oom_report();
+        }
+        if !IN_ENGINE.get() && self.has_queued.swap(false, SeqCst) {
+            let next = || self.state().next_queued();
+            while let Some(id) = next() {
+                self.run(&id, Caller::Watcher, true);
+            }
+        }
+    }
+
+    /// Does an action that the program asks of itself.
+    pub fn act(&self, request: ActionRequest, on_main_thread: bool) -> Result<Action> {
+        let id = self.state().open(request, None)?;
+        self.run(&id, Caller::Program, on_main_thread);
+        self.state().action(&id)
+    }
+
+    /// Searches for the program itself.
+    pub fn holders(&self, device: Option<DeviceRef>, on_main_thread: bool) -> Result<Holders> {
+        let context = self.context(Caller::Program, on_main_thread || self.has_safe_points());
+        self.with_engine(|engine, program| engine.holders(program, device, context))
+    }
+
+    /// All that `%vram` shows. With no device given, that is every GPU in use or, if there is none, `cpu`.
+    pub fn overview(&self, device: Option<DeviceRef>, all: bool) -> Result<Overview> {
+        let mut ledgers = self.ledgers()?;
+        let holders = self.holders(device.clone().or(ledgers.is_empty().then_some(DeviceRef::Cpu)), true)?;
+        ledgers.retain(|ledger| device.as_ref().is_none_or(|device| device.names(ledger.device, &ledger.uuid)));
+        if let Some(device) = device.filter(|device| ledgers.is_empty() && *device != DeviceRef::Cpu) {
+            return Err(Problem::not_found(format!("This process holds nothing on GPU {device}. Leave --device out.")));
+        }
+        let map = self.with_engine(|engine, _| Ok(engine.reader.map()))?;
+        let Status { events, leaks, .. } = self.state().status(0);
+        Ok(Overview { ledgers, holders, map, events: events.into_iter().map(|(_, what)| what).collect(), leaks, all })
+    }
+
+    pub fn ledgers(&self) -> Result<Vec<Ledger>> {
+        self.with_engine(|engine, program| Ok(engine.ledgers(program)))
+    }
 }
 
-/// The id of the living process that has this PID.
-pub fn identify(pid: u32) -> Option<ProcessId> {
-    stat(pid).map(|stat| ProcessId { pid, start: stat.starttime })
+fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> std::io::Result<JoinHandle<()>> {
+    with_signals_blocked(|| thread::Builder::new().name(name.into()).spawn(body))
 }
 
-pub fn user_name(uid: u32) -> String {
-    uzers::get_user_by_uid(uid).map_or(uid.to_string(), |user| user.name().to_string_lossy().into())
+/// A poisoned lock is no reason to take the program down.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// The user whom the process runs as.
-pub(crate) fn owner(pid: u32) -> Option<u32> {
-    // Not the owner of its folder in /proc, which is root once it has changed its user.
-    Some(procfs::process::Process::new(pid.try_into().ok()?).and_then(|process| process.status()).ok()?.euid)
-}
-
-pub fn is_alive(id: ProcessId) -> bool {
-    identify(id.pid) == Some(id)
+fn lock_within<T>(mutex: &Mutex<T>, timeout: Duration) -> Option<MutexGuard<'_, T>> {
+    let deadline = Instant::now() + timeout;
+    loop {
+        match mutex.try_lock() {
+            Ok(guard) => return Some(guard),
+            Err(TryLockError::Poisoned(poisoned)) => return Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) if Instant::now() >= deadline => return None,
+            Err(TryLockError::WouldBlock) => thread::sleep(Duration::from_micros(200)),
+        }
+    }
 }

@@ -11,7 +11,10 @@ use std::{
 use axum::extract::ws::Utf8Bytes;
 use tokio::sync::broadcast;
 use vramscope_analysis::stream::host_state::HostState;
-use vramscope_probe::host::{Monitor, Sample, Target};
+use vramscope_host::{
+    monitor::{Monitor, Sample},
+    target::Target,
+};
 use vramscope_protocol::{
     event::Event,
     problem::{Problem, Result},

@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use axum::serve::ListenerExt;
-use vramscope_probe::datadir;
+use vramscope_system::datadir;
 
 use crate::{
     cli::Listen,
@@ -48,7 +48,7 @@ pub fn run(
         say(format!("To reach it from your own machine, run there: {command}"));
     }
     then(&url);
-    vramscope_probe::resident::unload_start_up_code();
+    crate::resident::unload_start_up_code();
     listener.set_nonblocking(true)?;
     crate::commands::runtime()?.block_on(async {
         let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| _ = stream.set_nodelay(true));

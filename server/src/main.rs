@@ -1,6 +1,5 @@
 //! The `vramscope` binary: the command line, and the server behind the page and the API.
 
-mod cleanup;
 mod cli;
 mod commands;
 mod files;
@@ -10,9 +9,8 @@ mod hub;
 mod huge_pages;
 mod listen;
 mod output;
-mod package;
 mod recording;
-mod runner;
+mod resident;
 
 use std::process::ExitCode;
 

@@ -12,6 +12,7 @@ pub mod holder;
 pub mod ledger;
 pub mod lines;
 pub mod map;
+pub mod park_note;
 pub mod past;
 pub mod problem;
 pub mod process;

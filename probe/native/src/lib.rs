@@ -6,7 +6,7 @@ mod program;
 use std::{ffi::c_int, sync::OnceLock};
 
 use libloading::os::unix::Library;
-use vramscope_probe::guest::Probe;
+use vramscope_probe::Probe;
 
 static PROBE: OnceLock<&'static Probe> = OnceLock::new();
 

@@ -13,7 +13,8 @@ use vramscope_analysis::{
     snapshot,
     snapshot::Snapshot,
 };
-use vramscope_probe::guest::{Gpu, Program, SearchQuery, Shown, Spared, Usage};
+use vramscope_gpu::Gpu;
+use vramscope_probe::{Program, SearchQuery, Shown, Spared, Usage};
 use vramscope_protocol::{
     action::StepKind,
     lines::Stacks,

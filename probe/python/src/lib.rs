@@ -3,6 +3,7 @@
 //! Every function that may wait for the engine, the driver or the dynamic loader releases the GIL first, since whoever
 //! has their lock may be waiting for it.
 
+mod enum_names;
 mod gc_pause;
 mod program;
 mod search;
@@ -17,7 +18,8 @@ use pyo3::{
     types::{PyDict, PyList, PyTuple},
 };
 use vramscope_analysis::{actions::ActionInfo, findings::oom::Figures};
-use vramscope_probe::guest::{Counters, Driver, Probe, SafePoints};
+use vramscope_gpu::loaded_driver;
+use vramscope_probe::{Counters, Probe, SafePoints};
 use vramscope_protocol::{
     action::{Action, ActionRequest},
     action_kind::ActionKind,
@@ -277,24 +279,24 @@ mod _native {
 
     #[pyfunction]
     fn find_counters(py: Python, ordinal: u32, values: Option<Counters>) -> Option<u64> {
-        py.detach(|| vramscope_probe::guest::find_counters(ordinal, values.as_ref()))
+        py.detach(|| vramscope_probe::find_counters(ordinal, values.as_ref()))
     }
 
     #[pyfunction]
     fn read_counters(address: u64) -> Option<Counters> {
-        vramscope_probe::guest::read_counters(address)
+        vramscope_probe::read_counters(address)
     }
 
     #[pyfunction]
     fn driver_in_use(py: Python) -> bool {
-        py.detach(|| Driver::get().is_some())
+        py.detach(|| loaded_driver().is_some())
     }
 
     /// (ordinal, bytes, buffer id) of the driver allocation at each address.
     #[pyfunction]
     fn allocations(py: Python, addresses: Vec<u64>) -> Vec<Option<(u32, u64, u64)>> {
         py.detach(|| {
-            let driver = Driver::get();
+            let driver = loaded_driver();
             let found = |address| driver?.pointer(address).map(|at| (at.ordinal, at.size_bytes, at.buffer_id));
             addresses.into_iter().map(found).collect()
         })
@@ -302,12 +304,12 @@ mod _native {
 
     #[pyfunction]
     fn free_orphan(py: Python, address: u64, buffer_id: u64) -> bool {
-        py.detach(|| Driver::get().is_some_and(|driver| driver.free_orphan(address, buffer_id)))
+        py.detach(|| loaded_driver().is_some_and(|driver| driver.free_orphan(address, buffer_id)))
     }
 
     /// The host RAM that can be taken without swapping or meeting a cgroup's limit.
     #[pyfunction]
     fn available_host_ram(py: Python) -> Option<u64> {
-        py.detach(|| vramscope_probe::host_ram::available_bytes(std::process::id(), 0.0))
+        py.detach(|| vramscope_system::host_ram::available_bytes(std::process::id(), 0.0))
     }
 }

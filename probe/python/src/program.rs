@@ -11,7 +11,8 @@ use vramscope_analysis::{
     ledger::lines::{Frame, own_line},
     plans::{CHANGED, Conditions, Task},
 };
-use vramscope_probe::guest::{Gpu, Program, SearchQuery, Shown, Spared, Usage, holding_gil, with_signals_blocked};
+use vramscope_gpu::Gpu;
+use vramscope_probe::{Program, SearchQuery, Shown, Spared, Usage, holding_gil, with_signals_blocked};
 use vramscope_protocol::{
     action::StepKind,
     ledger::{Row, Unknown},
@@ -20,7 +21,7 @@ use vramscope_protocol::{
     problem::{Problem, Result},
 };
 
-use crate::{gc_pause, search};
+use crate::{enum_names::wire_name, gc_pause, search};
 
 /// A signal handler may raise again and again, as a fast timer's does.
 const MAX_TRIES: usize = 5;
@@ -143,11 +144,6 @@ impl PythonProgram {
         spared.extend((!holders.is_empty()).then_some(Spared { holders, reason: CHANGED }));
         Ok(spared)
     }
-}
-
-/// The name that a variant has in JSON.
-pub fn wire_name(variant: impl serde::Serialize) -> String {
-    serde_json::json!(variant).as_str().unwrap_or_default().into()
 }
 
 /// The user's line in a list of PyTorch's frames. `cells` has the number of each file that is a notebook's cell.

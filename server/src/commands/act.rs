@@ -7,7 +7,10 @@ use std::{
 
 use anyhow::{Result, bail};
 use vramscope_analysis::actions::ActionInfo;
-use vramscope_probe::park::NO_ROOM;
+use vramscope_host::{
+    park::NO_ROOM,
+    runner::{ActionRunner, Checkpoint, Requester, Unfinished},
+};
 use vramscope_protocol::{
     action::{Action, ActionRequest, ActionState},
     action_kind::ActionKind,
@@ -20,7 +23,6 @@ use crate::{
     history::History,
     output,
     output::{remark, say},
-    runner::{ActionRunner, Checkpoint, Requester, Unfinished},
 };
 
 /// While a wake waits for room, it looks this often, and says who has it this often.

@@ -8,15 +8,15 @@ use anyhow::{Context, Result, anyhow, bail};
 use hmac::{Hmac, KeyInit, Mac};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use vramscope_probe::host;
+use vramscope_host::package;
 use vramscope_protocol::{problem::Problem, process::Process};
 use vramscope_render::process::ProcessText;
+use vramscope_system::names;
 use zeromq::{DealerSocket, Socket, SocketRecv, SocketSend, ZmqMessage};
 
 use crate::{
     output,
     output::{remark, say},
-    package,
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -78,8 +78,8 @@ fn connection_file(arguments: &[String]) -> Option<&str> {
 }
 
 fn connection(process: &Process) -> Result<Connection> {
-    let (pid, arguments) = (process.pid, host::arguments(process.pid));
-    if !host::is_kernel(&arguments) {
+    let (pid, arguments) = (process.pid, names::arguments(process.pid));
+    if !names::is_kernel(&arguments) {
         bail!(Problem::refused(format!(
             "PID {pid} is not a Jupyter kernel, so it cannot be attached to. {}",
             process.how_to_attach()
@@ -121,7 +121,7 @@ async fn evaluate(connection: &Connection, expression: &str, process: &Process) 
         let reply = loop {
             match tokio::time::timeout(POLL_PERIOD, socket.recv()).await {
                 Ok(Ok(reply)) => break reply,
-                _ if vramscope_probe::identify(process.pid) != Some(process.id) => {
+                _ if vramscope_system::identify(process.pid) != Some(process.id) => {
                     bail!("PID {} has exited.", process.pid)
                 }
                 Ok(Err(error)) => bail!("The kernel hung up: {error}. Try again."),

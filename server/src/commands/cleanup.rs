@@ -7,6 +7,10 @@ use std::{
 
 use anyhow::{Result, bail};
 use vramscope_analysis::idle::Activity;
+use vramscope_host::{
+    cleanup::{Cleaner, VisibleDevices},
+    runner::{ActionRunner, Requester},
+};
 use vramscope_protocol::{
     action_kind::ActionKind,
     cleanup::{Cleanup, CleanupRequest},
@@ -14,12 +18,10 @@ use vramscope_protocol::{
 use vramscope_render::cleanup::{lines, steps};
 
 use crate::{
-    cleanup::{Cleaner, VisibleDevices},
     cli,
     history::History,
     output,
     output::{remark, say},
-    runner::{ActionRunner, Requester},
 };
 
 /// A server writes every two seconds. One that has not for this long has stopped.
@@ -38,11 +40,12 @@ pub fn cleanup(options: cli::Cleanup, json: bool) -> Result<()> {
         device: options.device,
         dry_run: options.dry_run,
     };
-    let runner = ActionRunner::new(History::new(options.kept.data_dir.as_deref()));
+    let history = History::new(options.kept.data_dir.as_deref());
+    let runner = ActionRunner::new(history.clone());
     let server_idleness = |process, must_be_fresh: bool| {
-        let (asked, deadline) = (vramscope_probe::now(), Instant::now() + STALE);
+        let (asked, deadline) = (vramscope_system::now(), Instant::now() + STALE);
         loop {
-            let Ok(Some((seen, since))) = runner.history.idleness(process) else { return Activity::Unknown };
+            let Ok(Some((seen, since))) = history.idleness(process) else { return Activity::Unknown };
             if (asked - seen).abs() > STALE.as_secs_f64() || Instant::now() > deadline {
                 return Activity::Unknown;
             } else if !must_be_fresh || seen >= asked {

@@ -2,14 +2,15 @@
 
 use anyhow::{Result, bail};
 use serde::Serialize;
-use vramscope_probe::{
-    host::{Monitor, Sample},
-    rundir,
+use vramscope_host::{
+    monitor::{Monitor, Sample},
+    package,
 };
 use vramscope_protocol::{process::Process, text::maybe_size};
 use vramscope_render::columns;
+use vramscope_system::rundir;
 
-use crate::{output, output::say, package};
+use crate::{output, output::say};
 
 #[derive(Serialize)]
 struct Check {

@@ -4,13 +4,14 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
 use vramscope_analysis::actions::ActionInfo;
+use vramscope_host::runner::ActionRunner;
 use vramscope_protocol::{
     past::{Log, Logged},
     text::clip,
 };
 use vramscope_render::{columns, event::LoggedText};
 
-use crate::{cli, history::History, output, output::say, runner::ActionRunner};
+use crate::{cli, history::History, output, output::say};
 
 pub fn log(options: cli::Kept, json: bool) -> Result<()> {
     let history = History::new(options.data_dir.as_deref());

@@ -22,11 +22,9 @@ use std::{
 };
 
 use anyhow::{Result, bail};
-use vramscope_probe::{
-    host,
-    host::{Monitor, Target},
-};
+use vramscope_host::{monitor::Monitor, target::Target};
 use vramscope_protocol::problem::Problem;
+use vramscope_system::names;
 
 use crate::cli::Command;
 
@@ -61,10 +59,10 @@ pub fn dispatch(command: Command, json: bool) -> Result<()> {
 fn find(pid: u32) -> Result<Target> {
     let missing =
         || Problem::not_found(format!("There is no process with PID {pid}. `vramscope ps` lists those on a GPU."));
-    let id = vramscope_probe::identify(pid).ok_or_else(missing)?;
+    let id = vramscope_system::identify(pid).ok_or_else(missing)?;
     let sample = Monitor::default().sample(Duration::ZERO);
     let listed = sample.state.processes.iter().find(|process| process.id == id);
-    Ok(sample.target(&listed.cloned().unwrap_or_else(|| host::describe(id))))
+    Ok(sample.target(&listed.cloned().unwrap_or_else(|| names::describe(id))))
 }
 
 /// Fails unless the user answers with yes.

@@ -21,7 +21,7 @@ use crate::{
 
 pub fn open(options: cli::Open) -> Result<()> {
     let none = "No out-of-memory error has left evidence here. Name the file to open.";
-    let file = options.file.or_else(|| vramscope_probe::datadir::evidence().pop()).context(none)?;
+    let file = options.file.or_else(|| vramscope_system::datadir::evidence().pop()).context(none)?;
     let snapshots = SnapshotStore::default();
     let hub = match (files::read_file(&file)?, options.against.as_deref().map(files::read_file).transpose()?) {
         (Contents::Recording(mut recording), None) => {
@@ -51,5 +51,5 @@ pub fn open(options: cli::Open) -> Result<()> {
 fn hub_for(snapshots: Vec<u32>) -> Arc<Hub> {
     let hello =
         Hello { format_version: FORMAT_VERSION, recording: Some("A snapshot".into()), snapshots, ..Hello::default() };
-    Hub::replay(vec![Record::Hello(hello), Record::State(State { time: vramscope_probe::now(), ..State::default() })])
+    Hub::replay(vec![Record::Hello(hello), Record::State(State { time: vramscope_system::now(), ..State::default() })])
 }

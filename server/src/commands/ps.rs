@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use vramscope_analysis::actions::ActionInfo;
-use vramscope_probe::host::{Monitor, resolve};
+use vramscope_host::{monitor::Monitor, target::resolve};
 use vramscope_protocol::{
     device::DeviceRef,
     ledger::{Ledger, Row},

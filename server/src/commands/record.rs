@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Result, anyhow};
-use vramscope_probe::host::{Monitor, Target};
+use vramscope_host::{monitor::Monitor, target::Target};
 use vramscope_protocol::{
     ledger::Ledger,
     process_id::ProcessId,

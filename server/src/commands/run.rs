@@ -3,9 +3,10 @@
 use std::{env, ffi::OsString, io::ErrorKind, os::unix::process::CommandExt, process, process::Command};
 
 use anyhow::{Context, Result};
+use vramscope_host::package;
 use vramscope_protocol::lines::STACKS_COST;
 
-use crate::{output::remark, package};
+use crate::output::remark;
 
 /// The driver loads the library that this names. Profilers use it too.
 const INJECTION: &str = "CUDA_INJECTION64_PATH";

@@ -1,51 +1,22 @@
 //! The log of actions. An entry is on disk before its action starts, and gets the outcome afterwards.
 
+use std::path::Path;
+
 use anyhow::Result;
 use rusqlite::{Connection, params};
-use serde::Serialize;
 use vramscope_analysis::actions::ActionInfo;
+use vramscope_host::action_log::{ActionLog, OpenEntry, Outcome};
 use vramscope_protocol::{
-    action::{Action, ActionState, Asked},
+    action::{ActionState, Asked},
     action_kind::ActionKind,
     event::{Event, EventKind},
     past::Logged,
-    problem::Problem,
     process::Process,
 };
 
 use super::{History, milliseconds, write::insert_event};
 
 const IS_OPEN: &str = "body ->> 'state' IN ('waiting', 'running')";
-
-/// The fields of `Logged` that say how an action ended.
-#[derive(Clone, Default, Serialize)]
-pub struct Outcome {
-    pub state: ActionState,
-    pub freed_bytes: Option<u64>,
-    pub error: Option<String>,
-    pub skipped: Option<String>,
-}
-
-impl From<&Action> for Outcome {
-    fn from(report: &Action) -> Self {
-        let error = report.error.as_ref().map(ToString::to_string);
-        Self { state: report.state, freed_bytes: report.freed_bytes, error, skipped: report.skipped.clone() }
-    }
-}
-
-impl From<&Problem> for Outcome {
-    fn from(problem: &Problem) -> Self {
-        Self { state: ActionState::Failed, error: Some(problem.detail.clone()), ..Self::default() }
-    }
-}
-
-/// A row whose action was not seen to end.
-pub struct OpenEntry {
-    pub entry: String,
-    /// The action's id, once its probe has accepted it.
-    pub action: Option<String>,
-    pub logged: Logged,
-}
 
 fn insert(connection: &Connection, entry: &str, logged: &Logged) -> Result<()> {
     let row = params![entry, milliseconds(logged.time), serde_json::to_string(logged)?];
@@ -80,17 +51,27 @@ pub(super) fn note_event(connection: &Connection, event: &Event, process: Option
 }
 
 impl History {
-    pub fn log(&self, entry: &str, logged: &Logged) -> Result<()> {
+    pub fn log_cancelled(&self, action: &str) -> Result<()> {
+        let update =
+            format!("UPDATE log SET body = json_set(body, '$.state', 'cancelled') WHERE action = ? AND {IS_OPEN}");
+        Ok(self.connect()?.execute(&update, [action]).map(drop)?)
+    }
+}
+
+impl ActionLog for History {
+    fn location(&self) -> &Path {
+        self.path()
+    }
+
+    fn log(&self, entry: &str, logged: &Logged) -> Result<()> {
         insert(&self.connect()?, entry, logged)
     }
 
-    /// With its id, anyone can ask the probe how the action ended.
-    pub fn log_accepted(&self, entry: &str, action: &str) -> Result<()> {
+    fn log_accepted(&self, entry: &str, action: &str) -> Result<()> {
         Ok(self.connect()?.execute("UPDATE log SET action = ? WHERE entry = ?", [action, entry]).map(drop)?)
     }
 
-    /// `is_certain` is false for a guess, as when the process has gone. What a server saw happen then stands.
-    pub fn log_outcome(&self, entry: &str, logged: &Logged, outcome: &Outcome, is_certain: bool) -> Result<()> {
+    fn log_outcome(&self, entry: &str, logged: &Logged, outcome: &Outcome, is_certain: bool) -> Result<()> {
         let connection = self.connect()?;
         if (logged.action, outcome.state, is_certain) == (ActionKind::Kill, ActionState::Done, true) {
             // No probe is left to tell of it.
@@ -101,13 +82,7 @@ impl History {
         close(&connection, entry, outcome, is_certain && outcome.state.is_over())
     }
 
-    pub fn log_cancelled(&self, action: &str) -> Result<()> {
-        let update =
-            format!("UPDATE log SET body = json_set(body, '$.state', 'cancelled') WHERE action = ? AND {IS_OPEN}");
-        Ok(self.connect()?.execute(&update, [action]).map(drop)?)
-    }
-
-    pub fn open_entries(&self) -> Result<Vec<OpenEntry>> {
+    fn open_entries(&self) -> Result<Vec<OpenEntry>> {
         let Some(connection) = self.existing()? else { return Ok(Vec::new()) };
         let mut select = connection.prepare(&format!("SELECT entry, action, body FROM log WHERE {IS_OPEN}"))?;
         let rows = select.query_map([], |row| row.try_into())?.collect::<Result<Vec<(_, _, String)>, _>>()?;

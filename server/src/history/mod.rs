@@ -17,11 +17,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-pub use log::{OpenEntry, Outcome};
 pub use recorder::Recorder;
 use rusqlite::{Connection, ErrorCode, TransactionBehavior, config::DbConfig, ffi};
-use vramscope_probe::datadir;
 use vramscope_protocol::Time;
+use vramscope_system::datadir;
 
 const SCHEMA_VERSION: u32 = 1;
 /// "VRAM", in the file's header.
@@ -54,7 +53,7 @@ impl History {
     /// The host is in its name, since a home may be shared between hosts, and SQLite's locks are not.
     pub fn new(data_dir: Option<&Path>) -> Self {
         let folder = data_dir.map_or_else(datadir::path, Into::into);
-        Self { path: folder.join(format!("history-{}.sqlite", vramscope_probe::host_name())) }
+        Self { path: folder.join(format!("history-{}.sqlite", vramscope_system::host_name())) }
     }
 
     pub fn path(&self) -> &Path {
@@ -103,7 +102,7 @@ impl History {
 
     /// Renames the file, so that a new one is started. Returns its new name.
     fn set_aside(&self) -> Result<PathBuf> {
-        let aside = format!(".damaged-{}", milliseconds(vramscope_probe::now()));
+        let aside = format!(".damaged-{}", milliseconds(vramscope_system::now()));
         for ending in ["-wal", "-shm"] {
             let _ = fs::rename(self.beside(ending), self.beside(&format!("{aside}{ending}")));
         }

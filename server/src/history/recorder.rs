@@ -67,7 +67,7 @@ impl Recorder {
             self.history
                 .path
                 .parent()
-                .map(vramscope_probe::datadir::make)
+                .map(vramscope_system::datadir::make)
                 .transpose()
                 .context("its directory cannot be made")?;
             let file = File::create(self.history.beside(".lock"))?;

@@ -110,5 +110,5 @@ fn a_clock_that_jumps_a_year_ahead_and_back_loses_no_hours() {
 fn a_month_of_8_gpus_and_100_processes() {
     assert!(std::env::var_os("VRAMSCOPE_DATA_DIR").is_some());
     // No limit, so that the size is what the tiers alone leave.
-    fill(&History::new(None), u64::MAX, (8, 100), 31.0, vramscope_probe::now().floor());
+    fill(&History::new(None), u64::MAX, (8, 100), 31.0, vramscope_system::now().floor());
 }

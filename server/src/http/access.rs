@@ -72,7 +72,7 @@ impl Access {
             host_of(name)
                 .with_context(|| format!("--allow-host {name:?} is no host name. Write it as gpu1.example.org."))
         };
-        let machine = vramscope_probe::host_name().to_lowercase();
+        let machine = vramscope_system::host_name().to_lowercase();
         let own_names = (!listening.is_loopback()).then(|| [machine, given_host.to_lowercase()]);
         Ok(Self {
             look_only_token: look_only_token(&token),

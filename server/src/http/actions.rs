@@ -12,7 +12,10 @@ use axum::{
     http::StatusCode,
 };
 use vramscope_analysis::actions::ActionInfo;
-use vramscope_probe::host::Target;
+use vramscope_host::{
+    runner::{Requester, Unfinished},
+    target::Target,
+};
 use vramscope_protocol::{
     action::{Action, ActionRequest},
     problem::{Problem, Result},
@@ -25,7 +28,6 @@ use super::{
     error::{Failure, Reply, parse},
     reading::Id,
 };
-use crate::runner::{Requester, Unfinished};
 
 /// An action that runs for longer than this answers 202 as well.
 const ACTION_TIMEOUT: Duration = Duration::from_secs(20);
@@ -106,7 +108,7 @@ pub async fn cancel(app: State, id: Id) -> Reply<Json<Action>> {
     app.check_writable()?;
     let id = id?.0;
     app.0
-        .blocking(move |app| app.target_of(&id)?.cancel(&id).inspect(|_| _ = app.runner.history.log_cancelled(&id)))
+        .blocking(move |app| app.target_of(&id)?.cancel(&id).inspect(|_| _ = app.history.log_cancelled(&id)))
         .await
         .map(Json)
 }

@@ -2,6 +2,7 @@
 
 use axum::{Json, body::Bytes, extract::rejection::BytesRejection};
 use vramscope_analysis::idle::Activity;
+use vramscope_host::cleanup::Cleaner;
 use vramscope_protocol::{
     cleanup::{Cleanup, CleanupRequest},
     problem::Problem,
@@ -12,7 +13,6 @@ use super::{
     actions::{Caller, requester},
     error::{Failure, Reply, parse},
 };
-use crate::cleanup::Cleaner;
 
 /// Proxies give up on a request that takes much longer.
 const MAX_WAIT_SECONDS: f64 = 300.0;

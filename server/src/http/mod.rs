@@ -25,13 +25,14 @@ use utoipa::{
     openapi::security::{Http, HttpAuthScheme, SecurityScheme},
 };
 use utoipa_axum::{router::OpenApiRouter, routes};
+use vramscope_host::runner::ActionRunner;
 use vramscope_protocol::{
     problem::{Problem, Result},
     record::Record,
     wire::MAX_REQUEST_BYTES,
 };
 
-use crate::{history::History, hub::Hub, runner::ActionRunner};
+use crate::{history::History, hub::Hub};
 
 /// Requests that may wait on probes at once. Each takes a thread.
 const MAX_PENDING: usize = 32;
@@ -41,6 +42,7 @@ pub struct App {
     hub: Arc<Hub>,
     access: Access,
     runner: ActionRunner,
+    history: History,
     snapshots: SnapshotStore,
     /// Held by the one cleanup that may run.
     cleaning: Mutex<()>,
@@ -78,7 +80,8 @@ pub fn router(hub: Arc<Hub>, history: History, snapshots: SnapshotStore, access:
         hub,
         access,
         snapshots,
-        runner: ActionRunner::new(history),
+        runner: ActionRunner::new(history.clone()),
+        history,
         cleaning: Mutex::default(),
         pending,
         viewers,

@@ -49,7 +49,7 @@ impl Span {
 impl App {
     /// A recording has no history.
     fn stored<T>(&self, read: impl FnOnce(&crate::history::History) -> anyhow::Result<Vec<T>>) -> Result<Vec<T>> {
-        let history = &self.runner.history;
+        let history = &self.history;
         let unreadable = |error| Problem::refused(format!("Cannot read {}: {error:#}.", history.path().display()));
         if self.hub.replay.is_some() { Ok(Vec::new()) } else { read(history).map_err(unreadable) }
     }

@@ -7,10 +7,10 @@ use std::time::Duration;
 use pyo3::{prelude::*, types::PyDict};
 use rustc_hash::FxHashMap;
 use vramscope_analysis::heap::Array;
-use vramscope_probe::guest::Driver;
+use vramscope_gpu::loaded_driver;
 use vramscope_protocol::holder::HolderKind;
 
-use super::{raw, raw::Object, walk::Found};
+use super::{found::Found, raw, raw::Object};
 
 /// A holder's id, kind and name.
 #[derive(Clone)]
@@ -129,7 +129,7 @@ pub fn describe_array<'py>(bridge: &Bound<'py, PyModule>, object: Object<'py>) -
 pub fn place(py: Python, described: &mut AdapterArrays) {
     let unplaced: Vec<_> = described.values_mut().filter(|one| one.is_unplaced).map(|one| &mut one.found).collect();
     py.detach(|| {
-        let driver = Driver::get();
+        let driver = loaded_driver();
         for found in unplaced {
             *found = found.take().and_then(|Found { array, .. }| {
                 Some(Found { ordinal: Some(driver?.pointer(array.address)?.ordinal), array })

@@ -5,8 +5,10 @@
 
 mod context;
 mod cycles;
+mod found;
 mod frames;
 mod kinds;
+mod modules;
 mod names;
 mod numpy;
 mod raw;
@@ -31,10 +33,7 @@ use roots::Rooted;
 use shown::Shown;
 use targets::Release;
 use vramscope_analysis::{heap, heap::SearchResult, plans::Task};
-use vramscope_probe::{
-    guest,
-    guest::{SearchQuery, Spared},
-};
+use vramscope_probe::{SearchQuery, Spared};
 use walk::Walk;
 
 /// How long a search waits for a gap between backward passes, and how often it looks.
@@ -88,7 +87,7 @@ fn shown<'a>(query: &'a SearchQuery) -> Option<&'a Shown> {
     query.shown.as_ref()?.downcast_ref()
 }
 
-pub fn run(bridge: &Bound<PyModule>, query: &SearchQuery) -> PyResult<(SearchResult, Option<guest::Shown>)> {
+pub fn run(bridge: &Bound<PyModule>, query: &SearchQuery) -> PyResult<(SearchResult, Option<vramscope_probe::Shown>)> {
     let started = Instant::now();
     let (mut search, remembered) = walk(bridge, query, |walk| {
         let mut rooted = Rooted::new(walk);

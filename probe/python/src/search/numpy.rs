@@ -10,9 +10,9 @@ use pyo3::{
 use vramscope_analysis::heap::{Array, path::Hop};
 
 use super::{
+    found::{Found, HiddenParts},
     raw,
     raw::{Classes, Object},
-    walk::{Found, HiddenParts},
 };
 
 const OWNS_DATA: c_int = 4;

@@ -8,14 +8,13 @@ use pyo3::{
     prelude::*,
     types::{PyDict, PyList, PySet, PyTuple},
 };
-use rustc_hash::FxHashSet;
-use vramscope_analysis::heap::{Removal, graph::Node};
+use rustc_hash::{FxHashMap, FxHashSet};
+use vramscope_analysis::heap::{Removal, Root, graph::Node};
 use vramscope_protocol::holder::HolderKind;
 
 use super::{
-    raw,
+    modules, raw,
     raw::{Getter, Object},
-    roots::Rooted,
     usage,
     usage::{Name, Usage},
     walk::Walk,
@@ -47,43 +46,47 @@ pub struct Cut<'py> {
     pub entries: Vec<(Object<'py>, Vec<Node>)>,
 }
 
-impl<'py> Rooted<'py> {
-    /// Sets `is_users` and `removal` for each variable and global.
-    pub(super) fn choose_removals(&mut self, walk: &Walk<'_, 'py>) {
-        let (mut roots, mut names) = (Vec::new(), Vec::new());
-        for (at, root) in self.heap.roots.iter_mut().enumerate() {
-            let is_variable = root.kind == HolderKind::Variable;
-            let Some(slot) = self.slots[at].first().filter(|_| is_variable || root.kind == HolderKind::Global) else {
-                continue;
-            };
-            root.binding.is_users = slot.module.as_ref().is_none_or(|own| usage::is_users_module(walk.context, own));
-            let value = walk.objects[slot.value as usize].clone();
-            let text = slot.key.as_ref().and_then(raw::text).unwrap_or_default();
-            // A variable that is no container is deleted whatever uses it, as `del` would.
-            if !is_variable || container_method(walk, &value).is_some() {
-                let package = slot.module.as_ref().filter(|_| !is_variable).and_then(usage::package_of);
-                names.push(Name { text, value, package });
-                roots.push(at);
-            }
-        }
-        for (at, usage) in roots.into_iter().zip(usage::of_names(walk, &names)) {
-            let (root, slot) = (&self.heap.roots[at], &self.slots[at][0]);
-            let is_unused = root.binding.is_users && usage.is_none();
-            let is_variable = root.kind == HolderKind::Variable;
-            let mut finder = Finder { walk, holds: &self.holds, seen: FxHashSet::default(), cuts: Vec::new() };
-            // Nothing reads an unused container, so it can lose any entry. Later cells may still fill it.
-            let found =
-                (!is_unused || !is_variable).then(|| finder.cut(slot.value, usage.as_ref(), is_unused)).flatten();
-            let cuts = finder.cuts;
-            let removal = match found {
-                Some(()) if !cuts.is_empty() => Removal::InPlace(describe(walk, &root.id, &root.name, &cuts)),
-                _ if is_variable || (is_unused && is_plain_data(walk, slot)) => Removal::Whole,
-                _ => Removal::Unsafe,
-            };
-            self.cuts.extend(matches!(removal, Removal::InPlace(_)).then_some((at, cuts)));
-            self.heap.roots[at].binding.removal = removal;
+/// Sets `is_users` and `removal` for each variable and global. Returns the cuts of those that let go in place.
+pub fn choose_removals<'py>(
+    walk: &Walk<'_, 'py>,
+    all_roots: &mut [Root],
+    slots: &[Vec<Slot<'py>>],
+    holds: &[bool],
+) -> FxHashMap<usize, Vec<Cut<'py>>> {
+    let mut in_place = FxHashMap::default();
+    let (mut roots, mut names) = (Vec::new(), Vec::new());
+    for (at, root) in all_roots.iter_mut().enumerate() {
+        let is_variable = root.kind == HolderKind::Variable;
+        let Some(slot) = slots[at].first().filter(|_| is_variable || root.kind == HolderKind::Global) else {
+            continue;
+        };
+        root.binding.is_users = slot.module.as_ref().is_none_or(|own| modules::is_users_module(walk.context, own));
+        let value = walk.objects[slot.value as usize].clone();
+        let text = slot.key.as_ref().and_then(raw::text).unwrap_or_default();
+        // A variable that is no container is deleted whatever uses it, as `del` would.
+        if !is_variable || container_method(walk, &value).is_some() {
+            let package = slot.module.as_ref().filter(|_| !is_variable).and_then(modules::package_of);
+            names.push(Name { text, value, package });
+            roots.push(at);
         }
     }
+    for (at, usage) in roots.into_iter().zip(usage::of_names(walk, &names)) {
+        let (root, slot) = (&all_roots[at], &slots[at][0]);
+        let is_unused = root.binding.is_users && usage.is_none();
+        let is_variable = root.kind == HolderKind::Variable;
+        let mut finder = Finder { walk, holds, seen: FxHashSet::default(), cuts: Vec::new() };
+        // Nothing reads an unused container, so it can lose any entry. Later cells may still fill it.
+        let found = (!is_unused || !is_variable).then(|| finder.cut(slot.value, usage.as_ref(), is_unused)).flatten();
+        let cuts = finder.cuts;
+        let removal = match found {
+            Some(()) if !cuts.is_empty() => Removal::InPlace(describe(walk, &root.id, &root.name, &cuts)),
+            _ if is_variable || (is_unused && is_plain_data(walk, slot)) => Removal::Whole,
+            _ => Removal::Unsafe,
+        };
+        in_place.extend(matches!(removal, Removal::InPlace(_)).then_some((at, cuts)));
+        all_roots[at].binding.removal = removal;
+    }
+    in_place
 }
 
 /// False for what is used without its name being loaded: a method, or an attribute that a base class may read.

@@ -15,7 +15,7 @@ use super::{
     kinds::Role,
     names, raw,
     raw::Object,
-    removal::{Cut, Slot},
+    removal::{Cut, Slot, choose_removals},
     walk::Walk,
 };
 
@@ -31,7 +31,7 @@ pub struct Rooted<'py> {
     pub cuts: FxHashMap<usize, Vec<Cut<'py>>>,
     pub has_weak_keys: bool,
     /// Whether each object leads to an array.
-    pub(super) holds: Vec<bool>,
+    holds: Vec<bool>,
     backwards: Graph,
     by_id: FxHashMap<String, usize>,
 }
@@ -86,7 +86,7 @@ impl<'py> Rooted<'py> {
             }
         }
         rooted.spare_indirect_holders(walk, &holds);
-        rooted.choose_removals(walk);
+        rooted.cuts = choose_removals(walk, &mut rooted.heap.roots, &rooted.slots, &holds);
         rooted.add_native(walk, &holds);
         rooted.mark_movable(walk);
         rooted

@@ -6,7 +6,7 @@ use vramscope_analysis::{
     heap::{AUTOGRAD_CYCLES, Array, Removal, graph::Node},
     plans::{CHANGED, GONE, NOT_FOUND, Task},
 };
-use vramscope_probe::guest::Spared;
+use vramscope_probe::Spared;
 use vramscope_protocol::action::StepKind;
 
 use super::{
@@ -17,7 +17,7 @@ use super::{
     shown::Shown,
     walk::Walk,
 };
-use crate::program::wire_name;
+use crate::enum_names::wire_name;
 
 const ITERATED: &str = "A loop is running over it. Ask again when that has ended.";
 const NEW_ENTRIES: &str = "Entries that are new since the question were left alone.";

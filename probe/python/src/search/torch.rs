@@ -12,9 +12,9 @@ use rustc_hash::FxHashMap;
 use vramscope_analysis::heap::{Array, path::Hop};
 
 use super::{
+    found::{Found, HiddenParts},
     raw,
     raw::{Classes, Getter, Object},
-    walk::{Found, HiddenParts},
 };
 
 pub const LIBRARY: &str = "pytorch";

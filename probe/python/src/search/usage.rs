@@ -5,9 +5,14 @@ use pyo3::{
     types::{PyBytes, PyDict},
 };
 use rustc_hash::{FxHashMap, FxHashSet};
-use vramscope_analysis::ledger::lines::is_installed;
 
-use super::{context::SearchContext, raw, raw::Object, walk::Walk};
+use super::{
+    context::SearchContext,
+    modules::{is_users_module, package_of},
+    raw,
+    raw::Object,
+    walk::Walk,
+};
 
 /// Methods whose caller does not count on a container's having any one entry.
 const REFILLING_METHODS: [&str; 13] = [
@@ -63,23 +68,6 @@ pub struct Name<'py> {
     pub value: Object<'py>,
     /// The top-level package, if other modules can reach the name as an attribute.
     pub package: Option<String>,
-}
-
-/// Whether the module with these globals is one that the user wrote, and did not install.
-pub fn is_users_module(context: &SearchContext, globals: &Bound<PyDict>) -> bool {
-    match text_in(globals, "__file__") {
-        _ if globals.is(&context.variables) => true,
-        Some(file) => !is_installed(&file),
-        None => !package_of(globals).is_some_and(|package| context.standard_modules.contains(&package)),
-    }
-}
-
-pub fn package_of(globals: &Bound<PyDict>) -> Option<String> {
-    Some(text_in(globals, "__name__")?.split('.').next()?.into())
-}
-
-fn text_in(dict: &Bound<PyDict>, key: &str) -> Option<String> {
-    raw::text(&dict.get_item(key).ok()??)
 }
 
 /// For each name, what the code that uses it does. `None` where no code does.

@@ -11,38 +11,23 @@ use pyo3::{
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 use vramscope_analysis::heap::{Array, graph::Node, path::Hop};
-use vramscope_probe::guest::SearchQuery;
+use vramscope_probe::SearchQuery;
 use vramscope_protocol::holder::HolderKind;
 
 use super::{
     context::{AdapterArrays, Identity, SearchContext},
+    found::{Found, HiddenParts},
     frames,
     kinds::{Kind, Kinds, Role},
-    numpy, raw,
+    modules, numpy, raw,
     raw::{Classes, Object, Traversal},
     torch::Torch,
-    usage,
 };
 
 /// The clock is read once for so many objects.
 const CLOCK_STRIDE: usize = 4096;
 /// About what importing PyTorch leaves on the heap.
 const USUAL_OBJECTS: usize = 200_000;
-
-/// An array, and CUDA's number for its device, or none for the CPU.
-#[derive(Clone)]
-pub struct Found {
-    pub ordinal: Option<u32>,
-    pub array: Array,
-}
-
-/// What a library's object has that CPython does not report.
-#[derive(Default)]
-pub struct HiddenParts<'py> {
-    pub found: Option<Found>,
-    pub links: Vec<(Hop, Object<'py>)>,
-    pub needs_adapter: bool,
-}
 
 /// A dictionary whose keys are roots. Paths stop here, or every function would hold everything.
 pub struct Namespace<'py> {
@@ -207,7 +192,7 @@ impl<'a, 'py> Walk<'a, 'py> {
         let (context, identity) = (self.context, self.context.threads.get(&thread));
         let is_main = identity.is_some_and(|identity| identity.id == "thread:main");
         let globals = frame.getattr("f_globals")?.cast_into::<PyDict>()?;
-        let is_users = usage::is_users_module(context, &globals);
+        let is_users = modules::is_users_module(context, &globals);
         if !is_main && (is_users || context.may_use_tensors(&globals)) {
             self.other_thread = Some(identity.map_or_else(|| format!("thread {thread}"), |known| known.name.clone()));
         }

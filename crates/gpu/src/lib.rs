@@ -1,0 +1,38 @@
+//! The GPU's driver, behind three traits: `Sampler` looks from outside, `Driver` works inside a process that uses the
+//! GPU, and `Checkpointer` parks one. No other crate names a vendor's calls, so another vendor is another folder here.
+
+mod checkpointer;
+mod driver;
+mod nvidia;
+mod sampler;
+mod timeout_runner;
+
+pub use checkpointer::{CheckpointState, Checkpointer, LOCK_MILLISECONDS};
+pub use driver::{Driver, Gpu, Pointer, Pool};
+use nvidia::{checkpoint::CudaCheckpointer, cuda::CudaDriver, nvml::NvmlSampler};
+pub use nvidia::{
+    processes::{has_device_open, uses_cuda},
+    signs::parking_obstacle,
+};
+pub use sampler::{Card, Sampler};
+use vramscope_protocol::problem::Problem;
+
+/// The error says what is missing, and the fix.
+pub fn open_sampler() -> Result<Box<dyn Sampler>, String> {
+    Ok(Box::new(NvmlSampler::open()?))
+}
+
+/// Like `open_sampler`, but a device whose calls hang is left unknown until they return. It starts a thread.
+pub fn open_sampler_with_timeouts() -> Result<Box<dyn Sampler>, String> {
+    Ok(Box::new(NvmlSampler::open()?.with_call_timeouts()))
+}
+
+/// The driver, once this process has loaded and started it. It takes the dynamic loader's lock.
+pub fn loaded_driver() -> Option<&'static dyn Driver> {
+    Some(CudaDriver::get()?)
+}
+
+/// It starts the driver in this process, so only a short-lived one should call it.
+pub fn open_checkpointer(pid: u32) -> Result<Box<dyn Checkpointer>, Problem> {
+    Ok(Box::new(CudaCheckpointer::new(pid)?))
+}

@@ -1,0 +1,7 @@
+//! NVIDIA's NVML and CUDA driver.
+
+pub mod checkpoint;
+pub mod cuda;
+pub mod nvml;
+pub mod processes;
+pub mod signs;

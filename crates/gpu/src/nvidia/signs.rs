@@ -1,0 +1,48 @@
+//! Signs, from outside, of what the driver cannot checkpoint. Trying it anyway can hang the process or the GPU.
+
+use std::fs;
+
+use procfs::process::{MMapPath, MemoryMap};
+use vramscope_protocol::{MIB, process::Process};
+use vramscope_system::{maps_file, memory_maps};
+
+/// Each context maps this much of the unified memory driver for its own use. More is managed memory.
+const OWN_UNIFIED_BYTES: u64 = 2 * MIB;
+
+/// Why the process must not be parked. What cannot be read is a reason too.
+pub fn parking_obstacle(process: &Process) -> Option<&'static str> {
+    let folder = format!("/proc/{}", process.pid);
+    let Some(maps) = memory_maps(process.pid) else { return Some("hides what it has mapped") };
+    let tasks = fs::read_dir(format!("{folder}/task")).into_iter().flatten().flatten();
+    let threads: String = tasks.filter_map(|task| fs::read_to_string(task.path().join("comm")).ok()).collect();
+    judge(&maps, &threads.to_lowercase(), process.memory.len(), process.rank.is_some())
+}
+
+fn judge(maps: &[MemoryMap], threads: &str, gpus: usize, is_rank: bool) -> Option<&'static str> {
+    let is_unified = |map: &&MemoryMap| matches!(&map.pathname, MMapPath::Path(path) if path.to_string_lossy().ends_with("/dev/nvidia-uvm"));
+    let unified: u64 = maps.iter().filter(is_unified).map(|map| map.address.1 - map.address.0).sum();
+    // PyTorch loads NCCL whether it uses it or not, so the library alone is a sign only where there is a peer.
+    let has_peer = (gpus > 1 || is_rank) && maps_file(maps, "/libnccl");
+    let signs = [
+        (!maps_file(maps, "/libcuda.so"), "uses the GPU for graphics, and only CUDA can be parked"),
+        (threads.contains("nccl") || maps_file(maps, "/nccl-") || has_peer, "shows signs of NCCL"),
+        (maps_file(maps, "/cuda.shm."), "shares memory with another process by CUDA IPC"),
+        (unified > OWN_UNIFIED_BYTES * gpus as u64, "uses managed memory"),
+    ];
+    signs.into_iter().find_map(|(is_seen, why)| is_seen.then_some(why))
+}
+
+#[cfg(test)]
+mod tests {
+    use procfs::{FromBufRead, process::MemoryMaps};
+
+    use super::*;
+
+    #[test]
+    fn a_loaded_nccl_is_a_sign_only_beside_a_peer() {
+        let maps = "200000-400000 rw-s 0 00:05 9 /dev/nvidia-uvm\n1-2 r-xp 0 00:00 1 /lib/libcuda.so.1\n2-3 r-xp 0 00:00 2 /lib/libnccl.so.2\n";
+        let maps = &MemoryMaps::from_buf_read(maps.as_bytes()).unwrap().0;
+        assert_eq!(judge(maps, "python\n", 1, false), None);
+        assert_eq!([judge(maps, "", 2, false), judge(maps, "", 1, true)], [Some("shows signs of NCCL"); 2]);
+    }
+}

@@ -1,0 +1,114 @@
+//! Which processes a cleanup may touch.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use glob::Pattern;
+use regex_lite::RegexBuilder;
+use vramscope_analysis::idle::Activity;
+use vramscope_gpu::uses_cuda;
+use vramscope_protocol::{
+    Time,
+    cleanup::{CleanupRequest, DEFAULT_IDLE_SECONDS},
+    process::{Process, ProcessKind},
+    process_id::ProcessId,
+    text::duration,
+};
+use vramscope_system::{identify, names};
+
+use crate::services::service_role;
+
+/// What a server has seen of a process. With `true`, it must have looked since this call.
+pub type ServerIdleness<'a> = &'a dyn Fn(ProcessId, bool) -> Activity;
+
+const MAX_ANCESTORS: usize = 8;
+/// Before a kill, the workers are watched for this long. One that takes more CPU than this meanwhile, or ends, is busy.
+const FAMILY_WATCH: Duration = Duration::from_secs(2);
+const BUSY_SECONDS: f64 = 0.06;
+
+/// A pattern protects a process, so it is read in each way in which it may have been meant.
+fn matches(pattern: &str, text: &str) -> bool {
+    let (lower, text) = (pattern.trim().to_lowercase(), text.to_lowercase());
+    text.contains(&lower)
+        || Pattern::new(&format!("*{}*", lower.trim_matches('*'))).is_ok_and(|glob| glob.matches(&text))
+        || RegexBuilder::new(pattern.trim()).case_insensitive(true).build().is_ok_and(|regex| regex.is_match(&text))
+}
+
+/// Whether the request is about it at all.
+pub fn is_chosen(request: &CleanupRequest, process: &Process) -> bool {
+    (request.pids.is_empty() || request.pids.contains(&process.pid))
+        && (!request.notebooks || process.kind == ProcessKind::Notebook)
+        && (request.users.is_empty() || request.users.iter().any(|user| user.trim() == process.user))
+}
+
+/// Why no rung may touch it.
+pub fn protection(request: &CleanupRequest, process: &Process) -> Option<String> {
+    // A worker's own command says little, so it is protected with whatever started it.
+    let parent = |child: &Process| Some(names::describe(identify(child.parent.as_ref()?.pid)?));
+    let line: Vec<_> = std::iter::successors(Some(process.clone()), parent).take(MAX_ANCESTORS).collect();
+    let texts_of = |one: &Process| [one.name.clone(), names::arguments(one.pid).join(" "), one.command.clone()];
+    let texts: Vec<_> =
+        line.iter().flat_map(texts_of).chain([process.user.clone()]).chain(process.container.clone()).collect();
+    let protects = |pattern: &&String| {
+        line.iter().any(|one| pattern.trim() == one.pid.to_string()) || texts.iter().any(|text| matches(pattern, text))
+    };
+    let foreign = || (!process.permitted).then(|| format!("It belongs to {}. Run this as root.", process.user));
+    let excluded = request.exclude.iter().find(protects).map(|pattern| format!("It is excluded by {pattern:?}."));
+    service_role(process.pid).map(|role| format!("It is {role}.")).or(excluded).or_else(foreign)
+}
+
+/// The first of these that uses the CPU. A parent that waits for its workers looks idle itself.
+pub fn first_busy(family: &[ProcessId]) -> Option<ProcessId> {
+    let before: Vec<_> = family.iter().map(|member| vramscope_system::cpu_seconds(*member)).collect();
+    family.first().inspect(|_| std::thread::sleep(FAMILY_WATCH));
+    let is_busy = |(member, before): &(&ProcessId, Option<f64>)| {
+        vramscope_system::cpu_seconds(**member).zip(*before).is_none_or(|(now, before)| now - before > BUSY_SECONDS)
+    };
+    family.iter().zip(before).find(is_busy).map(|(member, _)| *member)
+}
+
+pub struct IdleCheck<'a> {
+    pub now: Time,
+    /// Those whose probe keeps its own account of idleness.
+    pub idle_tracking_probes: &'a BTreeSet<ProcessId>,
+    pub server_idleness: ServerIdleness<'a>,
+    pub must_be_fresh: bool,
+}
+
+impl IdleCheck<'_> {
+    /// Since when it has been idle or, if that is not long enough, why the higher rungs must leave it alone.
+    pub fn idleness(&self, request: &CleanupRequest, process: &Process) -> Result<Time, String> {
+        if process.cell_running == Some(true) {
+            return Err("It is running a cell.".into());
+        } else if !uses_cuda(process.pid) {
+            return Err("It is no CUDA program.".into());
+        }
+        let by_probe = match self.idle_tracking_probes.contains(&process.id) {
+            true => Activity::seen(process.idle_since),
+            false => Activity::Unknown,
+        };
+        let unseen = "Nothing tells whether it is idle: it has no probe that does, and no server is keeping history.";
+        let since = match by_probe.and((self.server_idleness)(process.id, self.must_be_fresh)) {
+            Activity::Unknown => return Err(unseen.into()),
+            Activity::Busy => return Err("It is not idle.".into()),
+            Activity::IdleSince(since) => since,
+        };
+        let least = request.idle_seconds.unwrap_or(DEFAULT_IDLE_SECONDS);
+        match self.now - since {
+            idle if idle >= least => Ok(since),
+            idle => Err(format!("It has been idle for {}, and {} is asked for.", duration(idle), duration(least))),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pattern_may_be_text_a_glob_or_a_regular_expression() {
+        for pattern in ["SERVE", " vllm ", "*.py", "vllm*8000", "triton|vllm", "^python .*serve", "[v1]"] {
+            assert!(matches(pattern, "python vllm/serve.py [v1] --port 8000"), "{pattern}");
+        }
+        assert!(!matches("*.ipynb", "python train.py"));
+    }
+}

@@ -1,0 +1,279 @@
+//! `cleanup`: plans on each GPU, takes the plan of least harm, and checks again before each of its steps.
+
+mod candidates;
+mod steps;
+mod visible;
+
+use std::{
+    collections::{HashMap, HashSet},
+    thread,
+    time::{Duration, Instant},
+};
+
+use candidates::{IdleCheck, ServerIdleness, is_chosen, protection};
+pub use visible::VisibleDevices;
+use vramscope_analysis::{
+    actions::ActionInfo,
+    plans::cleanup::{choose, harm},
+};
+use vramscope_protocol::{
+    action_kind::ActionKind,
+    cleanup::{Cleanup, CleanupRequest, CleanupStep, Spared},
+    device::Device,
+    ledger::Ledger,
+    problem::{Problem, Result},
+    process::Process,
+    process_id::ProcessId,
+    text::size,
+};
+
+use crate::{
+    monitor::{Monitor, Sample},
+    runner::{ActionRunner, Requester},
+    target::resolve,
+};
+
+/// How long a sample waits for a probe.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
+/// While it waits for room, it looks this often, and plans anew this often. A plan searches idle processes.
+const POLL_PERIOD: Duration = Duration::from_millis(500);
+const PLAN_PERIOD: Duration = Duration::from_secs(10);
+/// In a long wait, steps that were tried may be tried again after this.
+const RETRY_PERIOD: Duration = Duration::from_secs(300);
+
+type Step = (ProcessId, ActionKind);
+/// Or why the process is left alone.
+type Allowed<T> = std::result::Result<T, String>;
+
+pub struct Cleaner<'a> {
+    request: CleanupRequest,
+    runner: &'a ActionRunner,
+    requester: Requester,
+    server_idleness: ServerIdleness<'a>,
+    monitor: Monitor,
+    visible: Option<VisibleDevices>,
+    /// The dry run of each step that was offered, by GPU. The step touches nothing that was not on its list.
+    plans: HashMap<(Step, Option<String>), String>,
+    /// No step is tried twice, or a cache that is refilled at once would keep it on the first rung for ever.
+    tried: HashSet<Step>,
+}
+
+fn bytes_on(process: &Process, device: Option<&Device>, figure: fn(&Ledger) -> Option<u64>) -> u64 {
+    process
+        .memory
+        .iter()
+        .filter(|ledger| device.is_none_or(|device| device.uuid == ledger.uuid))
+        .filter_map(figure)
+        .sum()
+}
+
+impl<'a> Cleaner<'a> {
+    pub fn new(
+        request: CleanupRequest,
+        runner: &'a ActionRunner,
+        requester: Requester,
+        server_idleness: ServerIdleness<'a>,
+    ) -> Self {
+        let (monitor, plans, tried) = Default::default();
+        Self {
+            request,
+            runner,
+            requester: requester.unattended(),
+            server_idleness,
+            monitor,
+            visible: None,
+            plans,
+            tried,
+        }
+    }
+
+    /// A need then counts as met only on one of these, unless the request names a device.
+    pub fn among(self, visible: Option<VisibleDevices>) -> Self {
+        let applies = self.request.need_bytes.is_some() && self.request.device.is_none();
+        Self { visible: visible.filter(|_| applies), ..self }
+    }
+
+    /// `approve` sees each plan before it is carried out.
+    pub fn run<E: From<Problem>>(
+        mut self,
+        mut approve: impl FnMut(&Cleanup) -> std::result::Result<(), E>,
+    ) -> std::result::Result<Cleanup, E> {
+        let rungs = self.request.rungs()?;
+        if let Some(notice) = self.monitor.hello().notice {
+            return Err(Problem::refused(notice).into());
+        }
+        let wait = Duration::from_secs_f64(self.request.wait_seconds.min(u32::MAX.into()));
+        let (deadline, mut done, mut forgotten) = (Instant::now() + wait, Vec::new(), Instant::now());
+        loop {
+            let plan = self.plan(rungs)?;
+            if self.request.dry_run {
+                return Ok(plan);
+            }
+            let is_idle_turn = plan.steps.is_empty();
+            if !is_idle_turn {
+                approve(&plan)?;
+                for step in &plan.steps {
+                    if self.is_met(plan.uuid.as_ref())? {
+                        break;
+                    }
+                    let taken = self.take(step.clone(), plan.uuid.clone());
+                    let falls_short =
+                        taken.freed_bytes.unwrap_or(0) < taken.predicted_bytes - taken.predicted_bytes / 20;
+                    done.push(taken);
+                    // The rest of the plan may now be harm for nothing.
+                    if falls_short && self.request.need_bytes.is_some() {
+                        break;
+                    }
+                }
+            }
+            let is_late = is_idle_turn && Instant::now() >= deadline;
+            if self.request.need_bytes.is_none() || is_late || self.is_met(None)? {
+                return Ok(self.report(plan, done)?);
+            }
+            if is_idle_turn && forgotten.elapsed() >= RETRY_PERIOD {
+                (self.tried, forgotten) = (HashSet::new(), Instant::now());
+            }
+            let next_plan = deadline.min(Instant::now() + PLAN_PERIOD);
+            while is_idle_turn && Instant::now() < next_plan && !self.is_met(None)? {
+                thread::sleep(POLL_PERIOD);
+            }
+        }
+    }
+
+    /// The chosen GPUs, as they are now.
+    fn devices(&mut self) -> Result<Vec<Device>> {
+        let mut devices = self.monitor.sample(Duration::ZERO).state.devices;
+        if let Some(visible) = &self.visible {
+            devices = visible.select(&devices)?;
+        }
+        let chosen = resolve(self.request.device.clone(), &devices)?;
+        devices.retain(|one| chosen.as_ref().is_none_or(|chosen| chosen.names(one.device, &one.uuid)));
+        devices.retain(|one| one.free_bytes.is_some() || self.request.need_bytes.is_none());
+        let blind =
+            || Problem::refused("The driver does not say what is free, so no need can be judged. Leave it out.");
+        if devices.is_empty() { Err(blind()) } else { Ok(devices) }
+    }
+
+    /// On that GPU, or on any that is chosen.
+    fn is_met(&mut self, uuid: Option<&String>) -> Result<bool> {
+        let Some(need) = self.request.need_bytes else { return Ok(false) };
+        Ok(self.devices()?.iter().any(|one| uuid.is_none_or(|uuid| *uuid == one.uuid) && one.free_bytes >= Some(need)))
+    }
+
+    fn report(&mut self, plan: Cleanup, steps: Vec<CleanupStep>) -> Result<Cleanup> {
+        let need = self.request.need_bytes;
+        let rank = |one: &Device| (one.free_bytes >= need, Some(&one.uuid) == plan.uuid.as_ref(), one.free_bytes);
+        let devices = self.devices()?;
+        let crowded_first = devices.first().filter(|first| first.free_bytes < need).map(|first| first.device);
+        let best = devices.into_iter().max_by_key(rank).filter(|_| plan.uuid.is_some());
+        let met = need.is_none() || best.as_ref().and_then(|best| best.free_bytes) >= need;
+        let elsewhere = crowded_first.zip(best.as_ref()).map(|(first, best)| {
+            format!(
+                "GPU {first}, which a program takes by default, lacks the room. Start it with CUDA_VISIBLE_DEVICES={}.",
+                best.uuid
+            )
+        });
+        Ok(Cleanup {
+            dry_run: false,
+            met,
+            device: best.as_ref().map(|best| best.device),
+            free_bytes: best.as_ref().and_then(|best| best.free_bytes),
+            uuid: best.map(|best| best.uuid),
+            predicted_bytes: steps.iter().map(|step| step.predicted_bytes).sum(),
+            freed_bytes: Some(steps.iter().filter_map(|step| step.freed_bytes).sum()),
+            notes: if met && need.is_some() { elsewhere.into_iter().collect() } else { plan.notes },
+            steps,
+            ..plan
+        })
+    }
+
+    /// A reading may end a probe's idleness, which only its next status tells.
+    fn sample(&mut self) -> Sample {
+        self.monitor.sample(PROBE_TIMEOUT);
+        self.monitor.sample(PROBE_TIMEOUT)
+    }
+
+    fn idle_check<'b>(&'b self, sample: &'b Sample, must_be_fresh: bool) -> IdleCheck<'b> {
+        IdleCheck {
+            now: sample.state.time,
+            idle_tracking_probes: &sample.idle_tracking_probes,
+            server_idleness: self.server_idleness,
+            must_be_fresh,
+        }
+    }
+
+    fn plan(&mut self, rungs: &[ActionKind]) -> Result<Cleanup> {
+        let (devices, sample) = (self.devices()?, self.sample());
+        let is_per_device = self.request.need_bytes.is_some() || self.request.device.is_some();
+        let mut scopes: Vec<_> = if is_per_device { devices.iter().map(Some).collect() } else { vec![None] };
+        // One that has the room already needs no plan, and then the others need none.
+        let roomiest = devices.iter().max_by_key(|device| device.free_bytes);
+        if self.request.need_bytes.is_some_and(|need| roomiest.and_then(|device| device.free_bytes) >= Some(need)) {
+            scopes = vec![roomiest];
+        }
+        let plans = scopes.into_iter().map(|device| self.plan_on(&sample, device, rungs));
+        let mut plan = plans.min_by_key(harm).unwrap_or_default();
+        if !plan.met {
+            let reach = size(plan.free_bytes.unwrap_or(0) + plan.predicted_bytes);
+            plan.steps.retain(|step| step.action == ActionKind::EmptyCache);
+            plan.predicted_bytes = plan.steps.iter().map(|step| step.predicted_bytes).sum();
+            let top = self.request.up_to.command();
+            plan.notes.push(format!(
+                "Up to `{top}`, at most {reach} could be free. So nothing is done that would cost anyone."
+            ));
+        }
+        let unknown = self.request.pids.iter().filter(|pid| sample.state.processes.iter().all(|one| one.pid != **pid));
+        plan.notes
+            .extend(unknown.map(|pid| format!("PID {pid} holds no GPU memory. `vramscope ps` lists those that do.")));
+        Ok(plan)
+    }
+
+    fn plan_on(&mut self, sample: &Sample, device: Option<&Device>, rungs: &[ActionKind]) -> Cleanup {
+        let (need_bytes, free_bytes) = (self.request.need_bytes, device.and_then(|device| device.free_bytes));
+        let missing = need_bytes.map_or(u64::MAX, |need| need.saturating_sub(free_bytes.unwrap_or(0)));
+        let holds = |process: &&Process| bytes_on(process, device, |ledger| Some(ledger.known_bytes())) > 0;
+        let (mut spared, mut ranked) = (Vec::<Spared>::new(), Vec::new());
+        let mut spare = |process: &Process, reason: String| {
+            let one = Spared { pid: process.pid, name: process.name.clone(), reason };
+            spared.extend((!spared.contains(&one)).then_some(one));
+        };
+        for process in sample.state.processes.iter().filter(holds).filter(|process| is_chosen(&self.request, process)) {
+            match protection(&self.request, process) {
+                Some(reason) if missing > 0 => spare(process, reason),
+                Some(_) => {}
+                None => ranked.push((self.idle_check(sample, false).idleness(&self.request, process), process)),
+            }
+        }
+        ranked.sort_by_key(|(since, _)| since.as_ref().map_or(u64::MAX, |since| *since as u64));
+        let offers = |action: ActionKind| {
+            let offer = |(since, process): &(Allowed<f64>, &Process)| {
+                let predicted = match since {
+                    _ if self.tried.contains(&(process.id, action)) => Ok(0),
+                    _ if action == ActionKind::EmptyCache => {
+                        Ok(bytes_on(process, device, |ledger| ledger.cached_bytes))
+                    }
+                    Ok(_) => self.predict(sample, process, action, device),
+                    Err(reason) => Err(reason.clone()),
+                };
+                let predicted_bytes = predicted.map_err(|reason| spare(process, reason)).ok()?;
+                let Process { id, pid, name, user, .. } = (*process).clone();
+                Some(CleanupStep { process: id, pid, name, user, action, predicted_bytes, ..CleanupStep::default() })
+            };
+            ranked.iter().filter_map(offer).collect()
+        };
+        let steps = choose(missing, rungs, offers);
+        let predicted_bytes = steps.iter().map(|step| step.predicted_bytes).sum();
+        Cleanup {
+            dry_run: true,
+            need_bytes,
+            met: need_bytes.is_none() || predicted_bytes >= missing,
+            device: device.map(|device| device.device),
+            uuid: device.map(|device| device.uuid.clone()),
+            free_bytes,
+            predicted_bytes,
+            steps,
+            spared,
+            ..Cleanup::default()
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! One step of a cleanup: its dry run, the last checks, and the action itself.
+
+use std::{
+    process::{Command, Stdio},
+    thread,
+    time::{Duration, Instant},
+};
+
+use vramscope_analysis::actions::ActionInfo;
+use vramscope_protocol::{
+    action::{Action, ActionRequest, ActionState},
+    action_kind::ActionKind,
+    cleanup::{CleanupStep, LADDER},
+    device::{Device, DeviceRef},
+    process::{Process, ProcessKind},
+};
+
+use super::{
+    Allowed, Cleaner, bytes_on,
+    candidates::{first_busy, protection},
+};
+use crate::{monitor::Sample, runner::Unfinished};
+
+/// How long a step waits for an idle program's main thread.
+const STEP_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Gives a kernel a probe, without which its next cell would hang and nobody would be told why.
+fn attach(pid: u32) -> Allowed<()> {
+    let mut command = Command::new("/proc/self/exe");
+    command.args(["attach", &pid.to_string()]).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+    let (mut child, deadline) = (command.spawn().map_err(|error| error.to_string())?, Instant::now() + STEP_TIMEOUT);
+    while child.try_wait().is_ok_and(|status| status.is_none()) && Instant::now() < deadline {
+        thread::sleep(Duration::from_millis(20));
+    }
+    let _ = child.kill();
+    let failed = || format!("It could not wake by itself, as it took no probe. `vramscope attach {pid}` says why.");
+    child.wait().is_ok_and(|status| status.success()).then_some(()).ok_or_else(failed)
+}
+
+impl Cleaner<'_> {
+    fn perform(&self, sample: &Sample, process: &Process, request: ActionRequest) -> Allowed<Action> {
+        let deadline = Instant::now() + STEP_TIMEOUT;
+        // It must not wait behind a cell that has started, and then be done to a process that is in use.
+        let go_on = |action: &Action| {
+            action.state == ActionState::Running && action.waiting_for.is_none()
+                || Instant::now() < deadline && !action.waiting_for.as_ref().is_some_and(|what| what.contains("cell"))
+        };
+        match self.runner.perform(&sample.target(process), request, &self.requester, go_on, Unfinished::IsCancelled) {
+            Ok(action) if action.state == ActionState::Done => Ok(action),
+            Ok(_) => Err("Its main thread was not free.".into()),
+            Err(problem) => Err(problem.detail),
+        }
+    }
+
+    /// What the action would free by itself.
+    pub(super) fn predict(
+        &mut self,
+        sample: &Sample,
+        process: &Process,
+        action: ActionKind,
+        on: Option<&Device>,
+    ) -> Allowed<u64> {
+        if action.is_done_by_probe() && !process.attached {
+            return Ok(0);
+        }
+        let uuid = on.map(|device| device.uuid.clone());
+        let device = uuid.clone().map(DeviceRef::Uuid);
+        let plan =
+            self.perform(sample, process, ActionRequest { action, dry_run: true, device, ..ActionRequest::default() })?;
+        self.check_family(sample, process, &plan, false)?;
+        self.plans.insert(((process.id, action), uuid), plan.id);
+        Ok(if action.is_done_by_probe() {
+            plan.predicted_bytes.unwrap_or(0)
+        } else {
+            bytes_on(process, on, |l| l.total_bytes)
+        })
+    }
+
+    /// A kill also ends the process's workers, so each of them must be fair to end.
+    fn check_family(&self, sample: &Sample, process: &Process, plan: &Action, must_be_fresh: bool) -> Allowed<()> {
+        let is_hit =
+            |other: &&Process| other.id != process.id && plan.losses.iter().any(|loss| loss.id == other.id.to_string());
+        sample.state.processes.iter().filter(is_hit).try_for_each(|worker| {
+            let is_parked = worker.parked.is_some().then(|| "It is parked.".into());
+            let busy = || {
+                worker
+                    .memory
+                    .first()
+                    .and_then(|_| self.idle_check(sample, must_be_fresh).idleness(&self.request, worker).err())
+            };
+            let reason = protection(&self.request, worker).or(is_parked).or_else(busy);
+            reason.map_or(Ok(()), |reason| Err(format!("A kill would also end PID {}. {reason}", worker.pid)))
+        })
+    }
+
+    fn recheck(&self, sample: &Sample, process: &Process, plan: Option<&String>) -> Allowed<()> {
+        if let Some(listed) = plan.and_then(|id| self.runner.reports.find(id)) {
+            self.check_family(sample, process, &listed, true)?;
+            let workers = listed.losses.iter().filter_map(|loss| loss.id.parse().ok()).filter(|id| *id != process.id);
+            if let Some(busy) = first_busy(&workers.collect::<Vec<_>>()) {
+                return Err(format!("A kill would also end PID {}, which is not idle.", busy.pid));
+            }
+        }
+        self.idle_check(sample, true).idleness(&self.request, process).map(drop)
+    }
+
+    pub(super) fn take(&mut self, step: CleanupStep, uuid: Option<String>) -> CleanupStep {
+        let (id, action) = (step.process, step.action);
+        self.tried.insert((id, action));
+        let plan = self.plans.remove(&((id, action), uuid.clone()));
+        let attempt = || {
+            let find =
+                |sample: &Sample| sample.state.processes.iter().find(|one| one.id == id).cloned().ok_or("It has gone.");
+            let mut sample = self.sample();
+            let process = find(&sample)?;
+            if action != ActionKind::EmptyCache {
+                let needs_probe =
+                    action == ActionKind::Park && process.kind == ProcessKind::Notebook && !process.attached;
+                let checked = self
+                    .recheck(&sample, &process, plan.as_ref())
+                    .and_then(|()| if needs_probe { attach(id.pid) } else { Ok(()) });
+                // That it was in use for a moment is no reason to do worse to it later.
+                checked.inspect_err(|_| self.tried.extend(LADDER.map(|rung| (id, rung))))?;
+                sample = if needs_probe { self.sample() } else { sample };
+            }
+            let request = ActionRequest { action, device: uuid.map(DeviceRef::Uuid), plan, ..ActionRequest::default() };
+            self.perform(&sample, &find(&sample)?, request)
+        };
+        match attempt() {
+            Ok(action) => CleanupStep { freed_bytes: action.freed_bytes, skipped: action.skipped, ..step },
+            Err(reason) => CleanupStep { skipped: Some(reason), ..step },
+        }
+    }
+}

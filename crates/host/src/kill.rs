@@ -1,0 +1,118 @@
+//! The `kill` action. It needs no probe, and signals a PID only while it still has the start time that was listed.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use rustix::process::{Pid, Signal, kill_process};
+use vramscope_gpu::{Sampler, open_sampler};
+use vramscope_protocol::{
+    action::{Action, ActionRequest, ActionState, Meter, Step, StepKind},
+    action_kind::ActionKind,
+    device::DeviceRef,
+    holder::Loss,
+    problem::{Problem, Result},
+    process_id::ProcessId,
+};
+use vramscope_system::{is_alive, names, wait_until};
+
+use crate::{
+    services::refuse_service,
+    target::{Target, resolve},
+};
+
+/// Time to save a checkpoint after SIGTERM.
+const SIGTERM_TIMEOUT: Duration = Duration::from_secs(5);
+/// Time for the kernel and the driver to tear a process down.
+const TEARDOWN_TIMEOUT: Duration = Duration::from_secs(10);
+const POLL_PERIOD: Duration = Duration::from_millis(20);
+
+/// With a `plan`, it ends only what that dry run listed.
+pub fn kill(target: &Target, request: &ActionRequest, plan: Option<Action>) -> Result<Action> {
+    target.check_permission()?;
+    let id = target.process.id;
+    if id.pid == 1 || !is_alive(id) {
+        let why = if id.pid == 1 { "is init. Stop its container instead" } else { "has exited" };
+        return Err(Problem::refused(format!("PID {} {why}.", id.pid)));
+    }
+    let mut action = Action { process: id, action: ActionKind::Kill, dry_run: request.dry_run, ..Action::default() };
+    let mut victims = family(id);
+    if let Some(asked) = plan {
+        let listed: Vec<ProcessId> = asked.losses.iter().filter_map(|loss| loss.id.parse().ok()).collect();
+        let spared = victims.iter().filter(|victim| !listed.contains(victim));
+        action
+            .notes
+            .extend(spared.map(|new| format!("PID {} started after the question, and was left alone.", new.pid)));
+        victims = listed.into_iter().filter(|victim| is_alive(*victim)).collect();
+    }
+
+    victims.iter().try_for_each(|victim| refuse_service(victim.pid))?;
+
+    let device = resolve(request.device.clone(), &target.devices)?;
+    let mut nvml = open_sampler().ok();
+    let mut held = |victims: &[ProcessId]| held_bytes(nvml.as_deref_mut()?, victims, device.as_ref());
+    let before = held(&victims);
+    let loss = |victim: &ProcessId| Loss {
+        id: victim.to_string(),
+        what: format!("{} (PID {})", names::describe(*victim).name, victim.pid),
+        size_bytes: held(&[*victim]),
+    };
+    action.losses = victims.iter().map(loss).collect();
+    let mut step = Step::new(StepKind::Kill, before);
+    if !request.dry_run {
+        step.note = terminate(&victims)?;
+        wait_until(TEARDOWN_TIMEOUT, POLL_PERIOD, || held(&victims).is_none_or(|bytes| bytes == 0));
+        step.freed_bytes = before.zip(held(&victims)).map(|(before, after)| before.saturating_sub(after));
+        (action.freed_bytes, action.measured_by) = (step.freed_bytes, step.freed_bytes.map(|_| Meter::Nvml));
+    }
+    (action.predicted_bytes, action.steps, action.state) = (before, vec![step], ActionState::Done);
+
+    Ok(action)
+}
+
+fn held_bytes(nvml: &mut dyn Sampler, victims: &[ProcessId], chosen: Option<&DeviceRef>) -> Option<u64> {
+    nvml.read_memory();
+    let usage = victims.iter().flat_map(|victim| nvml.usage_of(victim.pid));
+    usage
+        .filter(|(device, _)| chosen.is_none_or(|chosen| chosen.names(device.device, &device.uuid)))
+        .map(|(_, bytes)| bytes)
+        .sum()
+}
+
+/// The process and its descendants, but never this one: `!vramscope kill` is a child of the kernel that it ends.
+fn family(root: ProcessId) -> Vec<ProcessId> {
+    let mut children: BTreeMap<u32, Vec<ProcessId>> = BTreeMap::new();
+    let all = procfs::process::all_processes().into_iter().flatten().flatten();
+    for stat in all.filter_map(|process| vramscope_system::stat(process.pid as u32)) {
+        children.entry(stat.ppid as u32).or_default().push(ProcessId { pid: stat.pid as u32, start: stat.starttime });
+    }
+    let mut family = vec![root];
+    let mut at = 0;
+    while let Some(member) = family.get(at) {
+        family
+            .extend(children.remove(&member.pid).into_iter().flatten().filter(|child| child.pid != std::process::id()));
+        at += 1;
+    }
+    family
+}
+
+/// Returns a remark if it took SIGKILL.
+fn terminate(victims: &[ProcessId]) -> Result<Option<String>> {
+    let send = |signal| {
+        let living = victims.iter().filter(|victim| is_alive(**victim));
+        living.filter_map(|victim| Pid::from_raw(victim.pid as i32)).for_each(|pid| _ = kill_process(pid, signal));
+    };
+    let all_gone = || !victims.iter().any(|victim| is_alive(*victim));
+    send(Signal::TERM);
+    // A stopped process would not see SIGTERM.
+    send(Signal::CONT);
+    if wait_until(SIGTERM_TIMEOUT, POLL_PERIOD, all_gone) {
+        return Ok(None);
+    }
+    send(Signal::KILL);
+    wait_until(TEARDOWN_TIMEOUT, POLL_PERIOD, all_gone);
+    match victims.iter().find(|victim| is_alive(**victim)) {
+        None => Ok(Some(format!("It took SIGKILL, {} s after SIGTERM.", SIGTERM_TIMEOUT.as_secs()))),
+        Some(ProcessId { pid, .. }) => Err(Problem::refused(format!(
+            "PID {pid} outlived SIGKILL. It belongs to another user, or is stuck in the driver: see `ps -o user,stat {pid}`."
+        ))),
+    }
+}

@@ -1,0 +1,18 @@
+//! What runs outside a watched process: finding processes and their probes, joining their figures with NVML's, passing
+//! requests on, parking, killing and cleaning up. The probe links none of it.
+
+pub mod action_log;
+pub mod cleanup;
+mod discover;
+mod kill;
+mod leftovers;
+mod link;
+pub mod monitor;
+pub mod package;
+pub mod park;
+mod reports;
+pub mod runner;
+mod services;
+mod session;
+pub mod target;
+mod watched;

@@ -1,0 +1,165 @@
+//! `park`: the checks that must come first, and the action itself. `wake` undoes it, from any step at which it was cut off.
+
+mod wake;
+
+use std::{fs, path::PathBuf};
+
+use vramscope_analysis::ledger::join_ledger;
+use vramscope_gpu::{
+    CheckpointState, Checkpointer, LOCK_MILLISECONDS, Sampler, open_checkpointer, open_sampler, parking_obstacle,
+};
+use vramscope_protocol::{
+    MIB,
+    action::{Action, ActionState, Asked, Meter, Step, StepKind},
+    action_kind::ActionKind,
+    event::EventKind,
+    holder::Loss,
+    ledger::Ledger,
+    problem::{Problem, Result},
+    process::{Parked, Process},
+    text::size,
+};
+use vramscope_system::{host_ram, park_note};
+pub use wake::{NO_ROOM, wake};
+
+use crate::{services::refuse_service, target::Target};
+
+const LEAST_DRIVER: u32 = 570;
+/// Host RAM that is left over, beyond a twentieth of the state.
+const HOST_MARGIN: u64 = 512 * MIB;
+/// This share of the host's RAM stays free, or the next job would have the kernel kill a parked one for its size.
+const HOST_RESERVE: f64 = 0.1;
+/// A process that leaves less of its GPU than this could never be woken with a margin.
+const LEAST_LEFT: u64 = 256 * MIB;
+
+/// The note that counts comes first.
+fn notes(target: &Target) -> Result<(u32, Vec<PathBuf>)> {
+    let id = target.process.id;
+    let gone = || Problem::not_found(format!("PID {} has exited.", id.pid));
+    let owner = vramscope_system::owner(id.pid).filter(|_| vramscope_system::is_alive(id)).ok_or_else(gone)?;
+    let mut paths: Vec<_> =
+        target.socket.as_deref().map(park_note::beside).into_iter().chain([park_note::on_host(id, owner)]).collect();
+    paths.dedup();
+    Ok((owner, paths))
+}
+
+/// What it holds on each device, if nothing speaks against parking it.
+fn check(target: &Target, nvml: &mut dyn Sampler) -> Result<Vec<Ledger>> {
+    let refuse = |why: String| Err(Problem::refused(format!("PID {} {why}", target.process.pid)));
+    refuse_service(target.process.pid)?;
+    nvml.read_memory();
+    let held: Vec<_> = nvml.usage_of(target.process.pid).collect();
+    let memory: Vec<_> = held.iter().map(|(on, bytes)| join_ledger(on.device, &on.uuid, *bytes, None)).collect();
+    let process = Process { memory, ..target.process.clone() };
+    let version = nvml.driver_version().unwrap_or_default();
+    if process.parked.is_some() {
+        return refuse("is parked already. `vramscope wake` brings it back.".into());
+    } else if held.is_empty() {
+        return refuse("holds no GPU memory that NVML lists, so there is nothing to park.".into());
+    } else if version.split('.').next().and_then(|major| major.parse().ok()) < Some(LEAST_DRIVER) {
+        return refuse(format!("cannot be parked by driver {version}. Upgrade to {LEAST_DRIVER} or newer."));
+    } else if held.iter().any(|(device, _)| nvml.has_mig(device.device)) {
+        return refuse("is on a GPU that is split by MIG, where parking is not safe. Use `offload` or `reset`.".into());
+    } else if let Some(why) = parking_obstacle(&process) {
+        return refuse(format!("{why}. Parking it could hang the GPU. Use `offload` or `reset`."));
+    }
+    let Some(bytes) = process.sum(|ledger| ledger.total_bytes) else {
+        return refuse("has no figure in NVML, so nothing could tell when there is room to wake it.".into());
+    };
+    let (needed, available) =
+        (bytes + bytes / 20 + HOST_MARGIN, host_ram::available_bytes(process.pid, HOST_RESERVE).unwrap_or(0));
+    if available < needed {
+        let (needed, available) = (size(needed), size(available));
+        return refuse(format!(
+            "needs {needed} of host RAM to be parked, and may take only {available}. Free some first."
+        ));
+    }
+    if held.iter().any(|(device, bytes)| device.capacity() < bytes.map(|bytes| bytes + LEAST_LEFT)) {
+        return refuse("fills its GPU, so it could not be woken with a margin. Run `empty-cache` on it first.".into());
+    }
+    if target.socket.is_some() && target.status()?.cell_running == Some(true) {
+        return refuse("is running a cell. Park it when that has ended.".into());
+    }
+    Ok(process.memory)
+}
+
+/// With nobody who `asked`, it is a dry run. Otherwise it starts CUDA in this process.
+pub fn park(target: &Target, asked: Option<Asked>) -> Result<Action> {
+    target.check_permission()?;
+    let (id, mut nvml) = (target.process.id, open_sampler().map_err(Problem::refused)?);
+    let mut memory = check(target, &mut *nvml)?;
+    let total = |memory: &[Ledger]| memory.iter().map(Ledger::known_bytes).sum::<u64>();
+    let mut step = Step::new(StepKind::Park, Some(total(&memory)));
+    let wakes_itself = target.status().is_ok_and(|status| status.knows_idleness && status.cell_running.is_some());
+    let until = match wakes_itself {
+        true => "Time: it wakes before its next cell, when its GPU has room".into(),
+        false => format!("Time: its next CUDA call waits until you run `vramscope wake {}`", id.pid),
+    };
+    let mut report = Action {
+        process: id,
+        action: ActionKind::Park,
+        state: ActionState::Done,
+        dry_run: asked.is_none(),
+        predicted_bytes: step.predicted_bytes,
+        ..Action::default()
+    };
+    if let Some(asked) = asked {
+        let driver = open_checkpointer(id.pid)?;
+        // Otherwise two would both count on the same free RAM.
+        let _alone = wake::lock_for_all("/")?;
+        // Starting CUDA took a while, and a busy process may have moved on.
+        memory = check(target, &mut *nvml)?;
+        let parked =
+            Parked { since: vramscope_system::now(), asked, size_bytes: total(&memory), memory, is_lost: false };
+        let held = move_out(target, &*driver, &mut *nvml, parked.clone())?;
+        nvml.read_memory();
+        let left: u64 = nvml.usage_of(id.pid).filter_map(|(_, bytes)| bytes).sum();
+        step.freed_bytes = Some(held.saturating_sub(left));
+        (report.freed_bytes, report.measured_by) = (step.freed_bytes, Some(Meter::Nvml));
+        report.notes.extend((!wakes_itself).then(|| format!("`vramscope wake {}` brings it back.", id.pid)));
+    } else {
+        report.losses.push(Loss { id: id.to_string(), what: until, size_bytes: step.predicted_bytes });
+    }
+    report.steps.push(step);
+    Ok(report)
+}
+
+/// Returns the bytes that it held.
+fn move_out(target: &Target, driver: &dyn Checkpointer, nvml: &mut dyn Sampler, mut parked: Parked) -> Result<u64> {
+    let (pid, (owner, paths)) = (target.process.pid, notes(target)?);
+    let unwritten =
+        |error| Problem::refused(format!("Cannot write {}: {error}. Nothing was touched.", paths[0].display()));
+    let first = park_note::write(&paths[0], owner, &parked).map_err(unwritten)?;
+    // In a container the process is found again by this one.
+    let _second = paths.get(1).map(|path| (fs::remove_file(path), park_note::write(path, owner, &parked)));
+    let mut attempt = || {
+        if target.socket.is_some() {
+            // This comes back once the probe has left the driver, and it sees the note before it goes in again.
+            let _ = target.map();
+            if target.status()?.cell_running == Some(true) {
+                return Err(Problem::refused(format!("PID {pid} has just started a cell.")));
+            }
+        }
+        let seconds = LOCK_MILLISECONDS / 1000;
+        driver.lock().map_err(|problem| {
+            Problem::refused(format!("{problem} Its GPU work may not have paused within {seconds} s."))
+        })?;
+        // Only now can it allocate no more, and it is this figure that a wake must find room for.
+        parked.memory = check(target, nvml)?;
+        parked.size_bytes = parked.memory.iter().map(Ledger::known_bytes).sum();
+        park_note::rewrite(&first, &parked).map_err(unwritten)?;
+        driver.checkpoint()
+    };
+    if let Err(problem) = attempt() {
+        let is_whole = match driver.state() {
+            Ok(CheckpointState::Locked) => driver.unlock().is_ok(),
+            state => state == Ok(CheckpointState::Running) || state.is_err(),
+        };
+        paths.iter().filter(|_| is_whole).for_each(|path| _ = fs::remove_file(path));
+        let outlook = if is_whole { "It runs on as it was.".into() } else { format!("Try `vramscope wake {pid}`.") };
+        return Err(Problem::refused(format!("{problem} {outlook}")));
+    }
+    let (freed_bytes, asked) = (Some(parked.size_bytes), Some(parked.asked));
+    target.announce(EventKind::done(ActionKind::Park, freed_bytes, asked));
+    Ok(parked.size_bytes)
+}

@@ -1,0 +1,159 @@
+//! `wake`. A restore that finds no room destroys the GPU state for good, so all here is about being sure of room.
+
+use std::{
+    fs,
+    fs::File,
+    thread,
+    time::{Duration, Instant},
+};
+
+use vramscope_analysis::ledger::join_ledger;
+use vramscope_gpu::{CheckpointState, Sampler, open_checkpointer, open_sampler};
+use vramscope_protocol::{
+    MIB,
+    action::{Action, ActionState, Asked},
+    action_kind::ActionKind,
+    device::DeviceRef,
+    event::EventKind,
+    ledger::Ledger,
+    problem::{Problem, Result},
+    process::Parked,
+    text::size,
+};
+use vramscope_system::{names::describe, park_note};
+
+use super::notes;
+use crate::target::Target;
+
+/// The title of the problem that waiting may solve.
+pub const NO_ROOM: &str = "No room";
+/// Beyond the state itself. For a process that nearly fills its GPU, it is half of what that leaves.
+const MARGIN: u64 = 512 * MIB;
+/// Room is measured at both ends of this time. It must last for this many times as long, at the rate at which it shrank.
+const STEADY: (Duration, u64) = (Duration::from_millis(400), 25);
+/// Longer than parking or waking the largest GPU takes.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(120);
+
+fn lock(file: &File) -> Result<()> {
+    let deadline = Instant::now() + LOCK_TIMEOUT;
+    while file.try_lock().is_err() {
+        if Instant::now() >= deadline {
+            return Err(Problem::busy("Another park or wake has not finished in two minutes. `lslocks` names it."));
+        }
+        thread::sleep(Duration::from_millis(50));
+    }
+    Ok(())
+}
+
+/// A lock for all users of the host. It is on a directory that exists anyway, so that nobody can plant or remove it.
+pub(super) fn lock_for_all(directory: &str) -> Result<File> {
+    let file = File::open(directory).map_err(|error| Problem::refused(format!("Cannot open {directory}: {error}.")))?;
+    lock(&file).map(|()| file)
+}
+
+/// Returns what is free beyond the need, on each device.
+fn check_free_memory(nvml: &mut dyn Sampler, pid: u32, needs: &[Ledger]) -> Result<Vec<u64>> {
+    nvml.read_memory();
+    let mut spare = Vec::new();
+    for need in needs {
+        let missing = || Problem::refused(format!("PID {pid} was parked from {}, which is not here.", need.uuid));
+        let card = nvml.cards().iter().find(|card| card.device.uuid == need.uuid).ok_or_else(missing)?;
+        let (bytes, free) = (need.known_bytes(), card.device.free_bytes.unwrap_or(0));
+        let needed = bytes + MARGIN.min(card.device.capacity().unwrap_or(0).saturating_sub(bytes) / 2);
+        if free < needed {
+            let mut users: Vec<_> = card
+                .usage
+                .iter()
+                .filter_map(|(pid, bytes)| Some(((*bytes)?, vramscope_system::identify(*pid)?)))
+                .collect();
+            users.sort_unstable();
+            let name = |(bytes, id): (u64, _)| {
+                let process = describe(id);
+                format!(" {} (PID {}, {}) has {}.", process.name, id.pid, process.user, size(bytes))
+            };
+            let (who, index) = (users.into_iter().rev().take(3).map(name).collect::<String>(), card.device.device);
+            let (needed, free) = (size(needed), size(free));
+            let detail = format!("PID {pid} stays parked: it needs {needed} on GPU {index}, and {free} is free.{who}");
+            return Err(Problem::new(409, NO_ROOM, detail));
+        }
+        spare.push(free - needed);
+    }
+    Ok(spare)
+}
+
+fn check_free_memory_lasts(nvml: &mut dyn Sampler, pid: u32, needs: &[Ledger]) -> Result<()> {
+    let before = check_free_memory(nvml, pid, needs)?;
+    thread::sleep(STEADY.0);
+    let lasts = |(before, now): (u64, u64)| before.saturating_sub(now) * STEADY.1 <= now;
+    let shrinking = || format!("PID {pid} stays parked: another process is taking the room on its GPU.");
+    before
+        .into_iter()
+        .zip(check_free_memory(nvml, pid, needs)?)
+        .all(lasts)
+        .then_some(())
+        .ok_or_else(|| Problem::new(409, NO_ROOM, shrinking()))
+}
+
+/// With its note lost, the state is at most the process's host RAM, on any GPU that `device` does not rule out.
+fn at_most(target: &Target, device: Option<&DeviceRef>) -> Vec<Ledger> {
+    let swapped = procfs::process::Process::new(target.process.pid as i32).and_then(|process| process.status());
+    let bytes = swapped.map_or(u64::MAX / 2, |status| 1024 * (status.vmrss.unwrap_or(0) + status.vmswap.unwrap_or(0)));
+    let chosen = target.devices.iter().filter(|one| device.is_none_or(|device| device.names(one.device, &one.uuid)));
+    chosen.map(|one| join_ledger(one.device, &one.uuid, Some(bytes), None)).collect()
+}
+
+/// With nobody who `asked`, it is a dry run. Otherwise it starts CUDA in this process.
+pub fn wake(target: &Target, device: Option<&DeviceRef>, asked: Option<Asked>) -> Result<Action> {
+    target.check_permission()?;
+    let (id, (owner, paths)) = (target.process.id, notes(target)?);
+    let mut nvml = open_sampler().map_err(Problem::refused)?;
+    let file = park_note::open_existing(&paths[0], owner, asked.is_some());
+    file.iter().filter(|_| asked.is_some()).try_for_each(lock)?;
+    let parked = file.as_ref().map(park_note::read).unwrap_or_default();
+    let (mut needs, size_bytes) = (parked.memory.clone(), parked.size_bytes);
+    let loss = |why: &str| Problem::refused(format!("{why} The GPU state of PID {} is lost. Restart it.", id.pid));
+    if parked.is_lost {
+        return Err(loss("An earlier wake failed."));
+    }
+    let mut report = Action {
+        process: id,
+        action: ActionKind::Wake,
+        state: ActionState::Done,
+        dry_run: asked.is_none(),
+        predicted_bytes: Some(0),
+        restored_bytes: Some(size_bytes).filter(|bytes| *bytes > 0),
+        ..Action::default()
+    };
+    if asked.is_none() {
+        nvml.read_memory();
+        // One that NVML lists was cut off before it left the GPU.
+        let is_off_gpu = nvml.usage_of(id.pid).next().is_none();
+        return if is_off_gpu { check_free_memory(&mut *nvml, id.pid, &needs).map(|_| report) } else { Ok(report) };
+    }
+    if needs.is_empty() {
+        needs = at_most(target, device);
+    }
+    let driver = open_checkpointer(id.pid)?;
+    let _alone = lock_for_all("/tmp")?;
+    let never = |_| Problem::refused(format!("PID {} is not parked: the driver does not know it.", id.pid));
+    let state = if file.is_some() { driver.state()? } else { driver.state().map_err(never)? };
+    let lost = |why: &str| {
+        // Its kernel then lets cells run, so that what is on the host can be saved.
+        file.iter().for_each(|file| _ = park_note::rewrite(file, &Parked { is_lost: true, ..parked.clone() }));
+        loss(why)
+    };
+    match state {
+        CheckpointState::Checkpointed => {
+            check_free_memory_lasts(&mut *nvml, id.pid, &needs)?;
+            driver.restore().map_err(|problem| lost(&problem.detail)).and_then(|()| driver.unlock())?;
+        }
+        CheckpointState::Locked => driver.unlock()?,
+        CheckpointState::Running => report.restored_bytes = None,
+        CheckpointState::Failed => return Err(lost("The driver says that a checkpoint has failed.")),
+    }
+    paths.iter().for_each(|path| _ = fs::remove_file(path));
+    if state != CheckpointState::Running {
+        target.announce(EventKind::done(ActionKind::Wake, None, asked));
+    }
+    Ok(Action { freed_bytes: Some(0), ..report })
+}

@@ -1,0 +1,185 @@
+//! Requests to one process's probe. The command line and the routes both go through here.
+
+use std::{
+    io::ErrorKind,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use vramscope_analysis::actions::why_nothing_was_done;
+use vramscope_protocol::{
+    action::{Action, ActionRequest, Asked},
+    device::{Device, DeviceRef},
+    event::EventKind,
+    holder::Holders,
+    lines::Stacks,
+    map::Map,
+    problem::{Problem, Result},
+    process::Process,
+    wire::{MAX_REQUEST_BYTES, Reply, Request, Status},
+};
+use vramscope_render::process::ProcessText;
+
+use crate::link::Link;
+
+/// For what the socket thread answers.
+const STATUS_TIMEOUT: Duration = Duration::from_secs(3);
+/// For what needs the GIL, which the program may hold for a while.
+const WORKER_TIMEOUT: Duration = Duration::from_secs(30);
+const POLL_PERIOD: Duration = Duration::from_millis(10);
+const STOPPED: &str = "the process, which is stopped or does not answer";
+
+#[derive(Clone)]
+pub struct Target {
+    pub process: Process,
+    pub socket: Option<PathBuf>,
+    pub devices: Vec<Device>,
+}
+
+impl Target {
+    pub fn check_permission(&self) -> Result<()> {
+        let Process { pid, user, permitted, .. } = &self.process;
+        let refusal =
+            || Problem::forbidden(format!("PID {pid} belongs to {user}. Run vramscope as that user, or with sudo."));
+        permitted.then_some(()).ok_or_else(refusal)
+    }
+
+    fn ask(&self, request: &Request, timeout: Duration) -> Result<Reply> {
+        self.check_permission()?;
+        let pid = self.process.pid;
+        let bare = || Problem::refused(format!("PID {pid} has no probe. {}", self.process.how_to_attach()));
+        let socket = self.socket.as_ref().ok_or_else(bare)?;
+        let reply = Link::connect(socket).and_then(|mut link| {
+            match link.pid == pid && vramscope_system::is_alive(self.process.id) {
+                true => link.ask(request, Instant::now() + timeout),
+                false => Err(ErrorKind::NotFound.into()),
+            }
+        });
+        match reply {
+            Ok(Reply::Error(problem)) => Err(problem),
+            Ok(reply) => Ok(reply),
+            Err(_) if !vramscope_system::is_alive(self.process.id) => {
+                Err(Problem::not_found(format!("PID {pid} has exited.")))
+            }
+            Err(error) if error.kind() == ErrorKind::ArgumentListTooLong => {
+                Err(Problem::invalid(format!("A request may have {MAX_REQUEST_BYTES} bytes. Name fewer holders.")))
+            }
+            Err(error) => {
+                let detail = format!(
+                    "The probe of PID {pid} did not answer ({error}). The process may be stopped, or busy in native \
+                     code. Try again when it runs."
+                );
+                let is_late = matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::WouldBlock);
+                Err(if is_late { Problem::no_answer(detail) } else { Problem::refused(detail) })
+            }
+        }
+    }
+
+    pub fn status(&self) -> Result<Status> {
+        match self.ask(&Request::Status { events_since: u64::MAX }, STATUS_TIMEOUT)? {
+            Reply::Status(status) => Ok(status),
+            _ => Err(unexpected_reply()),
+        }
+    }
+
+    /// For the owner's next cell. Without a probe there is nobody to tell.
+    pub fn announce(&self, what: EventKind) {
+        let _ = self.ask(&Request::Announce { what }, STATUS_TIMEOUT);
+    }
+
+    pub fn record_stacks(&self, enabled: bool) -> Result<Option<Stacks>> {
+        let Reply::Status(status) = self.ask(&Request::Stacks { enabled }, WORKER_TIMEOUT)? else {
+            return Err(unexpected_reply());
+        };
+        Ok(status.stacks)
+    }
+
+    pub fn map(&self) -> Result<Map> {
+        let Reply::Map(mut map) = self.ask(&Request::Map, WORKER_TIMEOUT)? else { return Err(unexpected_reply()) };
+        for part in &mut map.devices {
+            part.device = self.devices.iter().find(|device| device.uuid == part.uuid).map_or(part.device, |d| d.device);
+        }
+        Ok(map)
+    }
+
+    pub fn snapshot(&self) -> Result<Vec<u8>> {
+        let Reply::Snapshot(encoded) = self.ask(&Request::Snapshot, 4 * WORKER_TIMEOUT)? else {
+            return Err(unexpected_reply());
+        };
+        BASE64_STANDARD.decode(encoded).map_err(|_| unexpected_reply())
+    }
+
+    pub fn holders(&self, device: Option<DeviceRef>) -> Result<Holders> {
+        match self.ask(&Request::Holders { device: resolve(device, &self.devices)? }, WORKER_TIMEOUT)? {
+            Reply::Holders(holders) => Ok(holders),
+            _ => Err(unexpected_reply()),
+        }
+    }
+
+    /// Hands an action to the probe. `follow` sees it through.
+    pub fn start(&self, request: ActionRequest, asked: Option<Asked>) -> Result<Action> {
+        if let Process { pid, parked: Some(_), permitted: true, .. } = self.process {
+            return Err(Problem::refused(format!("PID {pid} is parked. Run `vramscope wake {pid}` first.")));
+        }
+        let plan = request.plan.as_deref().map(|id| self.local(id));
+        let request = ActionRequest { device: resolve(request.device, &self.devices)?, plan, ..request };
+        self.check_running()?;
+        self.ask_about_action(&Request::Act { request, asked })
+    }
+
+    /// Watches an action until it is over, or until `go_on` says no. One that failed is an error.
+    pub fn follow(&self, mut action: Action, mut go_on: impl FnMut(&Action) -> bool) -> Result<Action> {
+        while !action.state.is_over() && go_on(&action) {
+            std::thread::sleep(if action.waiting_for.is_some() { 10 * POLL_PERIOD } else { POLL_PERIOD });
+            action = match self.action(&action.id) {
+                // The probe has accepted it, and will go on with it when the process does.
+                Err(problem) if problem.is_no_answer() => Action { waiting_for: Some(STOPPED.into()), ..action },
+                latest => latest?,
+            };
+        }
+        action.error.take().map_or(Ok(action), Err)
+    }
+
+    pub fn action(&self, id: &str) -> Result<Action> {
+        self.ask_about_action(&Request::Action { id: self.local(id) })
+    }
+
+    pub fn cancel(&self, id: &str) -> Result<Action> {
+        self.check_running()?;
+        self.ask_about_action(&Request::Cancel { id: self.local(id) })
+    }
+
+    /// A request to a stopped process stays in its socket, and an older probe serves it whenever the process continues.
+    fn check_running(&self) -> Result<()> {
+        self.status().map(drop)
+    }
+
+    fn ask_about_action(&self, request: &Request) -> Result<Action> {
+        let Reply::Action(action) = self.ask(request, STATUS_TIMEOUT)? else { return Err(unexpected_reply()) };
+        // An older probe leaves `skipped` out.
+        let (id, skipped) = (format!("{}-{}", self.process.id, action.id), why_nothing_was_done(&action));
+        Ok(Action { id, process: self.process.id, skipped, ..*action })
+    }
+
+    /// The probe's own number for an action. Outside, the process's id goes before it, which the probe may not know:
+    /// in a container it has another PID.
+    fn local(&self, id: &str) -> String {
+        id.strip_prefix(&format!("{}-", self.process.id)).unwrap_or(id).into()
+    }
+}
+
+/// Names a GPU by its UUID, since a probe may be in a container where indexes differ.
+pub fn resolve(device: Option<DeviceRef>, devices: &[Device]) -> Result<Option<DeviceRef>> {
+    let Some(wanted) = device.as_ref().filter(|device| **device != DeviceRef::Cpu) else { return Ok(device) };
+    let missing = || {
+        let choices: String = devices.iter().map(|device| format!("{}, ", device.device)).collect();
+        Problem::not_found(format!("There is no GPU {wanted}. The devices here are: {choices}cpu."))
+    };
+    let found = devices.iter().find(|device| wanted.names(device.device, &device.uuid)).ok_or_else(missing)?;
+    Ok(Some(DeviceRef::Uuid(found.uuid.clone())))
+}
+
+fn unexpected_reply() -> Problem {
+    Problem::refused("The probe's answer made no sense. Restart the process to give it a new probe.")
+}

@@ -1,0 +1,198 @@
+//! PyTorch's counters, read where they lie in memory, so that the program gives up neither the GIL nor a lock.
+//!
+//! No layout is taken on trust: the place is the one that holds exactly what PyTorch has just reported or, where PyTorch
+//! must not be asked, the one whose figures add up as only these do. The kernel does the reading, so a wrong address is
+//! an error and not a crash. Where anything fails, the adapter is asked instead.
+
+use libloading::os::unix::Library;
+use vramscope_protocol::MIB;
+
+use crate::program::Usage;
+
+const WORD: u64 = size_of::<u64>() as u64;
+const PAGE_WORDS: usize = 512;
+const PAGE: u64 = PAGE_WORDS as u64 * WORD;
+/// How far the search goes into the allocator, and into one device's, which starts with them.
+const ALLOCATOR_PAGES: u64 = 16;
+const DEVICE_PAGES: u64 = 2;
+const MAX_DEVICES: u64 = 128;
+/// A reading in the middle of an allocation does not add up, and is repeated so many times.
+const MAX_READS: usize = 20;
+/// PyTorch's smallest block.
+const BLOCK_BYTES: u64 = 512;
+
+/// The start of `DeviceStats`: eight statistics, each for all pools, the small one and the large one, and each of those
+/// as its present amount, its peak, all that was added and all that was taken away.
+pub type Counters = [[[u64; 4]; 3]; 8];
+
+/// Fills `words` from `address` on, if all of that is mapped.
+fn read(address: u64, words: &mut [u64]) -> Option<()> {
+    let length = size_of_val(words);
+    let into = libc::iovec { iov_base: words.as_mut_ptr().cast(), iov_len: length };
+    let from = libc::iovec { iov_base: address as *mut _, iov_len: length };
+    // SAFETY: it writes only to `words`, and the kernel checks the other address.
+    (unsafe { libc::process_vm_readv(libc::getpid(), &into, 1, &from, 1, 0) } == length as isize).then_some(())
+}
+
+/// The words from `address` to the end of that many pages, or of those that are mapped.
+fn words_from(address: u64, pages: u64) -> Vec<u64> {
+    let page = |at: u64| {
+        let mut words = [0; PAGE_WORDS];
+        read((address / PAGE + at).checked_mul(PAGE)?, &mut words).map(|()| words)
+    };
+    (0..pages).map_while(page).flatten().skip((address % PAGE / WORD) as usize).collect()
+}
+
+fn pointer_at(address: u64) -> Option<u64> {
+    let mut word = [0];
+    read(address, &mut word).map(|()| word[0])
+}
+
+/// Whether each statistic agrees with itself, and the eight with each other, as those of an allocator with memory do.
+fn adds_up(counters: &Counters) -> bool {
+    let is_sound = |[now, peak, added, removed]: &[u64; 4]| added.checked_sub(*removed) == Some(*now) && now <= peak;
+    let has_parts = |[all, small, large]: &[[u64; 4]; 3]| small[2].checked_add(large[2]) == Some(all[2]);
+    let [blocks, _, active_blocks, _, in_use, reserved, active, _] = counters.map(|[all, ..]| all[0]);
+    let are_sizes = [in_use, active, reserved].iter().all(|bytes| bytes % BLOCK_BYTES == 0) && reserved >= MIB;
+    counters.iter().all(|statistic| statistic.iter().all(is_sound) && has_parts(statistic))
+        && are_sizes
+        && [blocks, active_blocks, active / BLOCK_BYTES].is_sorted()
+        && [blocks.saturating_mul(BLOCK_BYTES), in_use, active, reserved].is_sorted()
+}
+
+fn from_words(words: &[u64]) -> Counters {
+    let mut counters = Counters::default();
+    counters.as_flattened_mut().as_flattened_mut().copy_from_slice(words);
+    counters
+}
+
+/// The address at which that device's counters now have these values or, with none given, add up. It takes the dynamic
+/// loader's lock.
+pub fn find_counters(ordinal: u32, values: Option<&Counters>) -> Option<u64> {
+    // SAFETY: with RTLD_NOLOAD nothing is loaded, and only the symbol's address is taken.
+    let allocator = unsafe {
+        let library = Library::open(Some("libc10_cuda.so"), libc::RTLD_NOLOAD | libc::RTLD_LAZY).ok()?;
+        library.get::<*const ()>("_ZN3c104cuda20CUDACachingAllocator9allocatorE").ok()?.into_raw()
+    };
+    find_in(pointer_at(allocator as u64)?, ordinal, values)
+}
+
+/// The allocator has a vector of pointers, one for each device. A vector is its start, then its end.
+fn find_in(allocator: u64, ordinal: u32, values: Option<&Counters>) -> Option<u64> {
+    let offset = u64::from(ordinal) * WORD;
+    // Zeros would be found anywhere.
+    let is_theirs = |found: Counters| {
+        values.map_or_else(|| adds_up(&found), |values| found == *values && found != Counters::default())
+    };
+    let words = words_from(allocator, ALLOCATOR_PAGES);
+    let vectors =
+        words.windows(2).filter(|ends| (offset + 1..=MAX_DEVICES * WORD).contains(&ends[1].saturating_sub(ends[0])));
+    vectors.filter_map(|ends| pointer_at(ends[0] + offset)).find_map(|device| {
+        let words = words_from(device, DEVICE_PAGES);
+        let at =
+            words.windows(size_of::<Counters>() / WORD as usize).position(|window| is_theirs(from_words(window)))?;
+        Some(device + at as u64 * WORD)
+    })
+}
+
+/// Where allocations never pause, the last try stands, and one of them may be counted in part.
+pub fn read_counters(address: u64) -> Option<Counters> {
+    let mut counters = Counters::default();
+    for _ in 0..MAX_READS {
+        read(address, counters.as_flattened_mut().as_flattened_mut())?;
+        if adds_up(&counters) {
+            break;
+        }
+    }
+    Some(counters)
+}
+
+/// `last`, as it is now.
+pub fn refreshed(last: &Usage) -> Option<Usage> {
+    let counters = read_counters(last.counters_address?)?;
+    let [[_, _, allocations, frees], _, _, _, [in_use_bytes, peak, taken, _], reserved, _, split] =
+        counters.map(|[all, ..]| all);
+    Some(Usage {
+        reserved_bytes: reserved[0],
+        in_use_bytes,
+        stranded_bytes: split[0],
+        activity: allocations.wrapping_add(frees),
+        peak_bytes: Some(peak),
+        taken_bytes: Some(taken),
+        ..last.clone()
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{array::from_fn, hint::black_box, ptr::from_ref};
+
+    use super::*;
+
+    #[repr(C)]
+    struct Device {
+        lock: [u64; 5],
+        counters: Counters,
+    }
+
+    fn address<T>(value: &T) -> u64 {
+        black_box(from_ref(value)).expose_provenance() as u64
+    }
+
+    /// Each word is its own place, as decimal digits.
+    fn numbered() -> Counters {
+        from_fn(|statistic| from_fn(|pool| from_fn(|part| (100 * statistic + 10 * pool + part) as u64)))
+    }
+
+    #[test]
+    fn each_device_is_found_by_its_own_values_past_pointers_that_lead_nowhere() {
+        let devices = [numbered(), numbered(), Counters::default()].map(|counters| Device { lock: [0; 5], counters });
+        let devices = devices.map(|device| Box::new((device, [1_u64; 2 * PAGE_WORDS])));
+        let pointers = devices.each_ref().map(|device| address(&device.0));
+        let strays = [u64::MAX - 7; 3];
+        let mut allocator = vec![0; 3000];
+        allocator.extend([8, 32, u64::MAX - 24, u64::MAX, address(&strays), address(&strays) + 24]);
+        allocator.extend([address(&pointers), address(&pointers) + 24]);
+        let find = |ordinal, values| find_in(address(&allocator[0]), ordinal, Some(&values));
+
+        assert_eq!(find(0, numbered()), Some(address(&devices[0].0.counters)));
+        assert_eq!(find(1, numbered()), Some(address(&devices[1].0.counters)));
+        assert_eq!(find(2, Counters::default()), None);
+        let mut stale = numbered();
+        stale[7][2][3] += 1;
+        assert_eq!(find(0, stale), None);
+    }
+
+    #[test]
+    fn with_no_values_to_look_for_the_place_is_the_one_that_adds_up() {
+        let statistic =
+            |small: u64, large: u64| [small + large, small, large].map(|now| [now, 2 * now, 3 * now, 2 * now]);
+        let (in_use, reserved) = (statistic(512, 12 * MIB), statistic(2 * MIB, 20 * MIB));
+        let counts = statistic(1, 1);
+        let counters = [counts, counts, counts, counts, in_use, reserved, in_use, statistic(2 * MIB - 512, 8 * MIB)];
+        // The statistic after them is sound too, so a window that starts one later must not pass.
+        let mut device = vec![0; 17];
+        device.extend(counters.iter().chain([&in_use]).flatten().flatten().chain(&[0; 2 * PAGE_WORDS]));
+        let pointers = [address(&device[0])];
+        let allocator = [vec![address(&pointers), address(&pointers) + WORD], vec![0; PAGE_WORDS]].concat();
+        assert_eq!(find_in(address(&allocator[0]), 0, None), Some(address(&device[17])));
+        assert!((0..200).filter(|at| *at != 17).all(|at| !adds_up(&from_words(&device[at..at + 96]))));
+    }
+
+    #[test]
+    fn the_figures_come_from_their_places_and_a_wrong_address_gives_none() {
+        let counters = numbered();
+        let last = Usage { library: "pytorch".into(), counters_address: Some(address(&counters)), ..Usage::default() };
+        let now = Usage {
+            reserved_bytes: 500,
+            in_use_bytes: 400,
+            stranded_bytes: 700,
+            activity: 2 + 3,
+            peak_bytes: Some(401),
+            taken_bytes: Some(402),
+            ..last.clone()
+        };
+        assert_eq!(refreshed(&last), Some(now));
+        assert_eq!(refreshed(&Usage { counters_address: Some(8), ..last }), None);
+    }
+}

@@ -1,0 +1,182 @@
+//! Carries a plan out, measuring what each step frees.
+
+use vramscope_analysis::{actions::ActionInfo, plans::Task};
+use vramscope_gpu::{Gpu, loaded_driver};
+use vramscope_protocol::{
+    MIB,
+    action::{Action, ActionRequest, Meter, StepKind},
+    action_kind::ActionKind,
+    device::DeviceRef,
+    ledger::Share,
+    problem::{Problem, Result},
+    text::{clip, size},
+};
+
+use super::{Engine, Planned, RunContext, Scope, ordinals};
+use crate::{
+    program::{Program, SearchQuery, Spared},
+    scan::POOL_LIBRARY,
+};
+
+/// How many of the remaining holders a report names, and the least that is worth naming.
+const MAX_REMAINING: usize = 5;
+const WORTH_NAMING: u64 = MIB;
+
+impl Engine {
+    /// Only a step can fail it. A figure that cannot be read afterwards is unknown, since the step was done all the same.
+    pub fn execute(
+        &mut self,
+        program: &dyn Program,
+        request: &ActionRequest,
+        planned: Planned,
+        context: RunContext,
+        report: &mut Action,
+    ) -> Result<()> {
+        let Planned { scope, tasks, in_use_bytes, shown } = planned;
+        let device = request.device.as_ref();
+        let by_nvml = if context.beside_cell { None } else { self.nvml_bytes(&scope) };
+        report.measured_by = Some(if by_nvml.is_some() { Meter::Nvml } else { Meter::Allocator });
+        let start = match (by_nvml, &scope) {
+            (Some(bytes), _) => Some(bytes),
+            (None, None) => in_use_bytes,
+            (None, Some(_)) => self.allocator_bytes(program, device),
+        };
+        let query = SearchQuery { ordinals: ordinals(&scope), shown, ..context.query() };
+        let mut held = start;
+        for (at, task) in tasks.iter().enumerate().filter(|(_, task)| task.step.skipped.is_none()) {
+            let outcome = self.perform(program, scope.as_deref(), task, &query);
+            let after = if by_nvml.is_some() { self.nvml_bytes(&scope) } else { self.allocator_bytes(program, device) };
+            let freed_since = |before: Option<u64>| Some(before?.saturating_sub(after?));
+            (report.steps[at].freed_bytes, report.freed_bytes) = (freed_since(held), freed_since(start));
+            held = after;
+            match outcome {
+                Ok(spared) => note_spared(report, at, task, spared),
+                Err(problem) => return Err(stop_short(report, &tasks[at..], problem)),
+            }
+        }
+        if let Err(problem) = self.explain_rest(program, request, context, report) {
+            report.notes.push(format!("What holds the rest could not be read. {problem}"));
+        }
+        Ok(())
+    }
+
+    // A new kind of step must be given a place here, and not fall into another's.
+    #[deny(clippy::wildcard_enum_match_arm)]
+    fn perform(
+        &mut self,
+        program: &dyn Program,
+        gpus: Option<&[Gpu]>,
+        task: &Task,
+        query: &SearchQuery,
+    ) -> Result<Vec<Spared>> {
+        let step = task.step.step;
+        let on_each = |step: StepKind| {
+            let Some(driver) = loaded_driver() else { return Ok(()) };
+            gpus.into_iter().flatten().try_for_each(|gpu| {
+                driver.bound(gpu, |gpu| program.perform_on(gpu, step).map(|()| self.reader.trim(driver, gpu)))
+            })
+        };
+        match step {
+            StepKind::EmptyCache => on_each(step).map(|()| Vec::new()),
+            StepKind::ClearWorkspaces | StepKind::ClearCaches => {
+                on_each(step).and(on_each(StepKind::EmptyCache)).map(|()| Vec::new())
+            }
+            // The holders are gone even if their blocks then stay cached, which the step's figure shows.
+            StepKind::Collect
+            | StepKind::Forget
+            | StepKind::Drop
+            | StepKind::Reset
+            | StepKind::FreeOrphans
+            | StepKind::Offload
+            | StepKind::Compact => {
+                let outcome = program.perform(task, query);
+                let _ = on_each(StepKind::EmptyCache);
+                outcome
+            }
+            StepKind::Park | StepKind::Wake | StepKind::Kill => {
+                Err(Problem::invalid("That step is done from outside."))
+            }
+        }
+    }
+
+    fn nvml_bytes(&mut self, scope: &Scope) -> Option<u64> {
+        let gpus = scope.as_ref().filter(|gpus| !gpus.is_empty())?;
+        let nvml = self.nvml()?;
+        let bytes = |gpu: &Gpu| nvml.usage_of(std::process::id()).find(|(device, _)| device.uuid == gpu.uuid)?.1;
+        gpus.iter().map(bytes).sum()
+    }
+
+    fn allocator_bytes(&mut self, program: &dyn Program, device: Option<&DeviceRef>) -> Option<u64> {
+        match self.read(program, device).ok()? {
+            (Some(_), shares) => Some(shares.iter().map(Share::reserved_bytes).sum()),
+            (None, _) => {
+                let search = self.memory_state(program, device, Some(SearchQuery::default())).ok()?.1.search;
+                search.incomplete.is_none().then(|| search.in_use_bytes())
+            }
+        }
+    }
+
+    /// Says what holds the memory that did not come back.
+    fn explain_rest(
+        &mut self,
+        program: &dyn Program,
+        request: &ActionRequest,
+        context: RunContext,
+        report: &mut Action,
+    ) -> Result<()> {
+        let (_, shares) = self.read(program, request.device.as_ref())?;
+        let in_use: u64 = shares.iter().map(|share| share.in_use_bytes).sum();
+        if request.action.needs_main_thread() {
+            let (_, now, _) = self.memory_state(program, request.device.as_ref(), Some(context.query()))?;
+            let large = now.search.ranked().into_iter().filter(|holder| holder.retained_bytes >= WORTH_NAMING);
+            report.remaining = large.take(MAX_REMAINING).collect();
+            report.remaining.iter_mut().for_each(|holder| (holder.blocks, holder.parts) = Default::default());
+        } else if in_use >= WORTH_NAMING {
+            report.notes.push(format!("{} is still in use. `holders` names what keeps it.", size(in_use)));
+        }
+        for share in shares {
+            let Share { library, stranded_bytes, cached_bytes, .. } = &share;
+            if *stranded_bytes >= 32 * WORTH_NAMING {
+                let fix = match (&share.note, library.as_str(), request.action) {
+                    (Some(note), ..) => note,
+                    (None, "pytorch", action) if action != ActionKind::Compact => "`compact` may return it.",
+                    _ => "It shares its segments with live blocks, or is in a private pool.",
+                };
+                report.notes.push(format!("{} is stranded in {library}. {fix}", size(*stranded_bytes)));
+            }
+            if library == POOL_LIBRARY && *cached_bytes > 0 {
+                let bytes = size(*cached_bytes);
+                report
+                    .notes
+                    .push(format!("The driver keeps {bytes} in its pools until the program next synchronizes."));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Takes what a step spared off the list of losses, and says why.
+fn note_spared(report: &mut Action, at: usize, task: &Task, spared: Vec<Spared>) {
+    let is_spared = |id: &String| spared.iter().any(|one| one.holders.contains(id));
+    if task.holders.iter().all(is_spared) {
+        report.steps[at].skipped = spared.iter().find(|one| !one.holders.is_empty()).map(|one| one.reason.into());
+    }
+    for Spared { holders, reason } in spared {
+        let kept = report.losses.extract_if(.., |loss| holders.contains(&loss.id));
+        let names = kept.map(|loss| loss.what).collect::<Vec<_>>().join(", ");
+        report.notes.push(match names.is_empty() {
+            true => reason.into(),
+            false => format!("Left alone: {}. {reason}", clip(&names, 200)),
+        });
+    }
+}
+
+/// Leaves only what was really lost in the report, and names that in the error. `undone` starts with the step that failed.
+fn stop_short(report: &mut Action, undone: &[Task], mut problem: Problem) -> Problem {
+    report.losses.retain(|loss| !undone.iter().any(|task| task.holders.contains(&loss.id)));
+    let lost: Vec<_> = report.losses.iter().map(|loss| &*loss.what).collect();
+    if !lost.is_empty() {
+        problem.detail += &format!(" Earlier steps had already taken: {}.", clip(&lost.join(", "), 200));
+    }
+    problem
+}

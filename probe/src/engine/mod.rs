@@ -1,0 +1,277 @@
+//! Searches, and plans actions. `execute` carries them out.
+
+mod execute;
+
+use std::collections::HashMap;
+
+use vramscope_analysis::{
+    actions,
+    actions::{ActionInfo, Offered, plan_action},
+    heap::{LiveBlock, Roots, SearchResult},
+    ledger::{join_ledger, lines::by_line},
+    plans,
+    plans::{Conditions, MemoryState, Plan, Task},
+};
+use vramscope_gpu::{Gpu, Sampler, loaded_driver, open_sampler};
+use vramscope_protocol::{
+    action::{Action, ActionRequest, StepKind},
+    action_kind::ActionKind,
+    device::DeviceRef,
+    holder::{HolderKind, Holders, Offer},
+    ledger::{Ledger, Reading, Share},
+    map::{BlockState, Segment},
+    problem::{Problem, Result},
+};
+
+use crate::{
+    program::{Program, SearchQuery, Shown},
+    reader::{Effort, Reader},
+    recent::RecentHistory,
+    state::Agreement,
+};
+
+/// The circumstances in which an action runs.
+#[derive(Clone, Copy)]
+pub struct RunContext {
+    /// The main thread will do it, so it may run finalizers and move memory.
+    pub on_main_thread: bool,
+    /// A cell allocates meanwhile, which NVML would count against the action.
+    pub beside_cell: bool,
+    pub is_idle_kernel: bool,
+    /// See `SearchQuery`.
+    pub interrupts_main_thread: bool,
+}
+
+/// The chosen GPUs. `None` is the `cpu` device.
+type Scope = Option<Vec<Gpu>>;
+
+#[derive(Default)]
+pub struct Engine {
+    pub reader: Reader,
+    pub recent: RecentHistory,
+    /// Loaded by the first action, since it costs RAM that a probe which is only watched has no use for.
+    nvml: Option<Option<Box<dyn Sampler>>>,
+    /// Each holder's bytes at the last search of a device.
+    retained: HashMap<Option<DeviceRef>, HashMap<String, u64>>,
+}
+
+impl Engine {
+    fn nvml(&mut self) -> Option<&dyn Sampler> {
+        let sampler = self.nvml.get_or_insert_with(|| open_sampler().ok()).as_deref_mut()?;
+        sampler.read_memory();
+        Some(sampler)
+    }
+
+    /// As it was last read.
+    pub fn loaded_nvml(&self) -> Option<&dyn Sampler> {
+        self.nvml.as_ref()?.as_deref()
+    }
+
+    /// This process's ledgers, with no watcher.
+    pub fn ledgers(&mut self, program: &dyn Program) -> Vec<Ledger> {
+        let Some(nvml) = loaded_driver().and_then(|_| self.nvml()) else {
+            let readings = self.reader.read(program, Effort::Exact);
+            return readings.iter().map(|r| join_ledger(r.ordinal, &r.uuid, None, Some(r))).collect();
+        };
+        let indexes: HashMap<_, _> = nvml.cards().iter().map(|c| (c.device.uuid.clone(), c.device.device)).collect();
+        self.reader.totals =
+            nvml.usage_of(std::process::id()).map(|(device, bytes)| (device.uuid.clone(), bytes)).collect();
+        let readings = self.reader.read(program, Effort::Exact);
+        let ledger =
+            |reading: &Reading| self.reader.ledger(*indexes.get(&reading.uuid).unwrap_or(&reading.ordinal), reading);
+        readings.iter().map(ledger).collect()
+    }
+
+    /// Reads the chosen devices exactly.
+    fn read(&mut self, program: &dyn Program, device: Option<&DeviceRef>) -> Result<(Scope, Vec<Share>)> {
+        let uuid = match device {
+            Some(DeviceRef::Cpu) => return Ok((None, Vec::new())),
+            Some(DeviceRef::Uuid(uuid)) => uuid.clone(),
+            Some(DeviceRef::Index(index)) => {
+                let card = self.nvml().and_then(|nvml| nvml.cards().iter().find(|card| card.device.device == *index));
+                let missing =
+                    || Problem::not_found(format!("There is no GPU {index}. `vramscope ps` shows the devices."));
+                card.ok_or_else(missing)?.device.uuid.clone()
+            }
+            None => String::new(),
+        };
+        let readings = self.reader.read(program, Effort::Exact);
+        let shares =
+            readings.into_iter().filter(|reading| reading.uuid.starts_with(&uuid)).flat_map(|r| r.shares).collect();
+        Ok((Some(self.reader.gpus.iter().filter(|gpu| gpu.uuid.starts_with(&uuid)).cloned().collect()), shares))
+    }
+
+    /// With a `query`, it also searches, and returns what that search was asked to remember.
+    fn memory_state(
+        &mut self,
+        program: &dyn Program,
+        device: Option<&DeviceRef>,
+        query: Option<SearchQuery>,
+    ) -> Result<(Scope, MemoryState, Option<Shown>)> {
+        let (scope, shares) = self.read(program, device)?;
+        let gpus = scope.as_deref().unwrap_or_default();
+        let mut now = MemoryState {
+            segments: gpus.iter().map(|gpu| self.reader.segments(gpu)).collect(),
+            cached_bytes: shares.iter().map(|share| share.cached_bytes).sum(),
+            unknown: gpus.iter().find_map(|gpu| self.reader.unknown(gpu)),
+            conditions: program.conditions(gpus, query.is_some())?,
+            ..MemoryState::default()
+        };
+        let mut shown = None;
+        if let Some(query) = query {
+            (now.search, shown) = program.search(&SearchQuery {
+                ordinals: ordinals(&scope),
+                live: now.segments.iter().flatten().flat_map(|segment| live_blocks(segment, &now.conditions)).collect(),
+                in_use_bytes: shares.iter().map(|share| share.in_use_bytes).sum(),
+                ..query
+            })?;
+        }
+        Ok((scope, now, shown))
+    }
+
+    pub fn holders(
+        &mut self,
+        program: &dyn Program,
+        device: Option<DeviceRef>,
+        context: RunContext,
+    ) -> Result<Holders> {
+        let (scope, now, _) = self.memory_state(program, device.as_ref(), Some(context.query()))?;
+        let offer = |action| {
+            let mut plan = plan_action(action, &Roots::default(), &|_| true, &now).ok()?;
+            restrict(&mut plan, context);
+            now.unknown.is_none().then(|| Offer { action, predicted_bytes: plan.predicted_bytes() })
+        };
+        let offered = |place| {
+            ActionKind::ALL.into_iter().filter(move |action| action.in_probe().is_some_and(|it| it.offered == place))
+        };
+        let on_gpu = offered(Offered::OnGpus).filter(|_| scope.is_some());
+        let offers = on_gpu.chain(offered(Offered::OnEveryDevice)).filter_map(offer).collect();
+
+        let mut holders = now.search.ranked();
+        let retained = holders.iter().map(|holder| (holder.id.clone(), holder.retained_bytes)).collect();
+        if let Some(before) = self.retained.insert(device, retained) {
+            for holder in &mut holders {
+                holder.growth_bytes = Some(holder.retained_bytes as i64 - *before.get(&holder.id).unwrap_or(&0) as i64);
+            }
+        }
+        let (in_use_bytes, seconds) = (now.search.in_use_bytes(), now.search.seconds);
+        let lines = by_line(now.segments.iter().flatten());
+        Ok(Holders {
+            time: vramscope_system::now(),
+            in_use_bytes,
+            holders,
+            offers,
+            lines,
+            incomplete: now.search.incomplete,
+            seconds,
+        })
+    }
+
+    /// Plans the request into `report`, and returns what the plan lists.
+    pub fn plan(
+        &mut self,
+        program: &dyn Program,
+        request: &ActionRequest,
+        agreement: Option<&Agreement>,
+        context: RunContext,
+        report: &mut Action,
+    ) -> Result<(Planned, Agreement)> {
+        let is_asked = request.dry_run || agreement.is_some();
+        let concerned = |search: &SearchResult| {
+            let named = request.holders.iter().flat_map(|typed| search.named(typed, is_asked)).flatten();
+            actions::concerned(request.action, named.collect(), search)
+        };
+        let query = request.action.needs_main_thread().then(|| SearchQuery {
+            shown: agreement.and_then(|agreement| agreement.shown.clone()),
+            remember: agreement.is_none().then_some(&concerned),
+            ..context.query()
+        });
+        let (scope, now, shown) = self.memory_state(program, request.device.as_ref(), query)?;
+        let search = &now.search;
+        let elsewhere = scope.as_ref().is_some_and(Vec::is_empty).then(|| {
+            let place = if request.device.is_some() { "that GPU" } else { "any GPU" };
+            format!("It holds nothing on {place}. For CPU tensors and arrays, choose the device `cpu`.")
+        });
+        let mut named = Roots::default();
+        for typed in &request.holders {
+            match search.named(typed, is_asked) {
+                Ok(roots) => named.extend(roots),
+                // It was there when the question was asked, and has gone by itself.
+                Err(_) if agreement.is_some() => {}
+                Err(problem) => return Err(elsewhere.map_or(problem, Problem::not_found)),
+            }
+        }
+        let agreed = |root: usize| {
+            agreement.filter(|_| context.on_main_thread).is_none_or(|agreement| {
+                agreement.listed.contains(&search.holders[root].id) && !search.bindings[root].is_changed
+            })
+        };
+        let mut plan = plan_action(request.action, &named, &agreed, &now)?;
+        restrict(&mut plan, context);
+        if context.on_main_thread && agreement.is_some_and(|agreement| !agreement.listed.contains(plans::POINTERS)) {
+            let moves =
+                plan.tasks.iter_mut().filter(|task| task.step.step == StepKind::Compact && task.step.skipped.is_none());
+            moves.for_each(|task| {
+                task.step.skipped = Some("Nothing was to move when the question was asked. Ask again.".into())
+            });
+            plan.losses.retain(|loss| loss.id != plans::POINTERS);
+        }
+        if let Some(agreement) = agreement {
+            plan.keep_predictions(&agreement.steps, search);
+        }
+        let agreement = Agreement {
+            listed: plan.losses.iter().map(|loss| loss.id.clone()).collect(),
+            shown: shown.or_else(|| agreement?.shown.clone()),
+            steps: plan.tasks.iter().map(|task| task.step.clone()).collect(),
+            predicted_bytes: agreement.map_or(plan.predicted_bytes(), |agreement| agreement.predicted_bytes),
+        };
+        (report.predicted_bytes, report.steps) = (Some(agreement.predicted_bytes), agreement.steps.clone());
+        (report.losses, report.notes) = (plan.losses, plan.notes);
+        report.notes.extend(elsewhere);
+        let in_use_bytes = search.incomplete.is_none().then(|| search.in_use_bytes());
+        Ok((Planned { scope, tasks: plan.tasks, in_use_bytes, shown: agreement.shown.clone() }, agreement))
+    }
+}
+
+impl RunContext {
+    fn query<'a>(self) -> SearchQuery<'a> {
+        SearchQuery { interrupts_main_thread: self.interrupts_main_thread, ..SearchQuery::default() }
+    }
+}
+
+fn ordinals(scope: &Scope) -> Option<Vec<u32>> {
+    scope.as_ref().map(|gpus| gpus.iter().map(|gpu| gpu.ordinal).collect())
+}
+
+pub struct Planned {
+    scope: Scope,
+    tasks: Vec<Task>,
+    /// Unknown after a search that stopped short.
+    in_use_bytes: Option<u64>,
+    shown: Option<Shown>,
+}
+
+/// Off the main thread, only returning cached blocks is safe.
+fn restrict(plan: &mut Plan, context: RunContext) {
+    if !context.on_main_thread {
+        for task in plan.tasks.iter_mut().filter(|task| task.step.step != StepKind::EmptyCache) {
+            task.step.skipped =
+                Some("It must run on the main thread. Call vramscope.safe_point() in the program's loop.".into());
+        }
+        plan.losses.clear();
+    }
+}
+
+fn live_blocks<'a>(segment: &'a Segment, conditions: &'a Conditions) -> impl Iterator<Item = LiveBlock> + 'a {
+    let placed = segment.blocks.iter().filter(|block| block.state == BlockState::InUse && segment.address != 0);
+    placed.map(|block| {
+        let otherwise = if conditions.orphans.binary_search(&block.address).is_ok() {
+            HolderKind::Orphan
+        } else if conditions.workspace_sizes.contains(&block.size_bytes) {
+            HolderKind::Workspace
+        } else {
+            HolderKind::NoObject
+        };
+        LiveBlock { address: block.address, size_bytes: block.size_bytes, library: segment.library.clone(), otherwise }
+    })
+}

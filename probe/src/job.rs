@@ -1,0 +1,24 @@
+//! What passes between the socket thread and the worker.
+
+use vramscope_protocol::{
+    problem::Result,
+    wire::{Reply, Request},
+};
+
+pub enum Job {
+    Answer(u64, Request),
+    Act(String),
+    Count,
+    /// Only enters the program, which lets go of what expired plans remembered of it.
+    Tidy,
+    Stop,
+}
+
+/// A watcher's number, and a line for it.
+pub type Answer = (u64, Vec<u8>);
+
+pub fn encode(reply: Result<Reply>) -> Vec<u8> {
+    let mut line = serde_json::to_vec(&reply.unwrap_or_else(Reply::Error)).unwrap_or_default();
+    line.push(b'\n');
+    line
+}

@@ -1,0 +1,93 @@
+//! What the probe needs from the program around it: its libraries, its objects and its main thread.
+
+use std::{any::Any, sync::Arc};
+
+use vramscope_analysis::{
+    heap::{LiveBlock, Roots, SearchResult},
+    plans::{Conditions, Task},
+};
+use vramscope_gpu::Gpu;
+use vramscope_protocol::{action::StepKind, ledger::Unknown, lines::Stacks, map::Segment, problem::Result};
+
+/// One library's counters for one device. Reading them must be cheap: it happens ten times a second.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Usage {
+    pub library: String,
+    pub reserved_bytes: u64,
+    pub in_use_bytes: u64,
+    /// The library's own idea. Its segments correct that, where it has any.
+    pub stranded_bytes: u64,
+    /// Differs whenever the segments may have changed.
+    pub activity: u64,
+    /// Its memory comes from a driver pool, which counts it too.
+    pub pooled: bool,
+    /// Set for an arena that cannot shrink: the setting that prevents it.
+    pub arena: Option<String>,
+    /// See `cell::Gauge`.
+    pub peak_bytes: Option<u64>,
+    pub taken_bytes: Option<u64>,
+    /// The most that the library will take, where it has such a setting.
+    pub limit_bytes: Option<u64>,
+    /// Set by a library that can record stacks.
+    pub stacks: Option<Stacks>,
+    /// Where `counters` can read these figures again, without the library's help.
+    pub counters_address: Option<u64>,
+    /// The rows that the library cannot tell now.
+    pub unknown: Option<Unknown>,
+}
+
+/// The program's own record of the objects that a question showed. It keeps none of them alive.
+pub type Shown = Arc<dyn Any + Send + Sync>;
+
+/// What a search looks for.
+#[derive(Default)]
+pub struct SearchQuery<'a> {
+    /// CUDA's numbers for the devices. `None` is the `cpu` device.
+    pub ordinals: Option<Vec<u32>>,
+    pub live: Vec<LiveBlock>,
+    pub in_use_bytes: u64,
+    /// The main thread is in the middle of code that did not ask for this, and goes on with it afterwards.
+    pub interrupts_main_thread: bool,
+    /// What an earlier question showed. Holders that have anything else are marked as changed.
+    pub shown: Option<Shown>,
+    /// Chooses the holders whose objects are to be remembered.
+    pub remember: Option<&'a (dyn Fn(&SearchResult) -> Roots + Sync)>,
+}
+
+/// What a step left alone, since the program changed between the plan and the step.
+pub struct Spared {
+    /// The ids of the holders of which nothing was taken. It is empty where only a part was spared.
+    pub holders: Vec<String>,
+    pub reason: &'static str,
+}
+
+/// Methods that take a `Gpu` are called with that device bound, if it has a context.
+pub trait Program: Send + Sync {
+    /// Runs the worker's whole life.
+    fn run_worker(&self, body: &mut (dyn FnMut() + Send));
+    fn usage(&self, gpu: &Gpu) -> Vec<Usage>;
+    /// `None` if the library does not tell or, unless `insist`, if asking would stall the program.
+    fn segments(&self, gpu: &Gpu, library: &str, insist: bool) -> Option<Vec<Segment>>;
+    /// Whether the program stands still while `segments` runs.
+    fn waits_for_segments(&self) -> bool {
+        true
+    }
+    /// Unless `thorough`, only what is known without a look at the heap.
+    fn conditions(&self, gpus: &[Gpu], thorough: bool) -> Result<Conditions>;
+    fn search(&self, query: &SearchQuery) -> Result<(SearchResult, Option<Shown>)>;
+    /// Does the part of a step that concerns one device.
+    fn perform_on(&self, gpu: &Gpu, step: StepKind) -> Result<()>;
+    /// Does a step that concerns objects, then collects garbage. It is called on the main thread.
+    fn perform(&self, task: &Task, query: &SearchQuery) -> Result<Vec<Spared>>;
+    /// PyTorch's own snapshot, pickled. `None` where PyTorch has nothing on a GPU, or keeps no snapshots.
+    fn snapshot(&self) -> Result<Option<Vec<u8>>>;
+    fn record_stacks(&self, enabled: bool) -> Result<()>;
+    /// Whether it waits for a library to start, and so wants its counters read though nobody watches.
+    fn awaits_library(&self) -> bool {
+        false
+    }
+    /// Looks for a notebook shell that has started since the last look.
+    fn notice_shell(&self);
+    /// Asks an idle main thread to call `Probe::safe_point`.
+    fn wake(&self);
+}

@@ -1,0 +1,174 @@
+//! Ledger rows, gauges and maps, from what was last read. The last exact figures correct the counters.
+
+use vramscope_analysis::ledger::{
+    cell::{Gauge, Gauges},
+    join_ledger,
+    segments::AllocatorRules,
+};
+use vramscope_gpu::Gpu;
+use vramscope_protocol::{
+    ledger::{Ledger, Reading, Row, Share, Unknown},
+    lines::{Line, Stacks},
+    map::{DeviceMap, Map, Segment},
+};
+
+use super::{Layout, Reader};
+use crate::{program::Usage, scan, scan::POOL_LIBRARY};
+
+impl Reader {
+    /// The reading, joined with the figure that NVML gave before it. `index` is NVML's.
+    pub fn ledger(&self, index: u32, reading: &Reading) -> Ledger {
+        let total = self.totals.iter().find(|(uuid, _)| *uuid == reading.uuid).and_then(|total| total.1);
+        join_ledger(index, &reading.uuid, total, Some(reading))
+    }
+
+    pub fn lines(&self, ordinal: u32) -> Vec<Line> {
+        self.devices[&ordinal].layouts.values().flat_map(|layout| &layout.lines).cloned().collect()
+    }
+
+    /// Figures that move when the program allocates or frees.
+    pub fn activity(&self) -> Vec<u64> {
+        let libraries =
+            self.devices.values().flat_map(|state| &state.usages).flat_map(|u| [u.activity, u.in_use_bytes]);
+        libraries.chain(self.devices.values().flat_map(|state| &state.pools).map(|pool| pool.2)).collect()
+    }
+
+    pub fn stacks(&self) -> Option<Stacks> {
+        self.devices.values().flat_map(|state| &state.usages).find_map(|usage| usage.stacks)
+    }
+
+    pub fn unknown(&self, gpu: &Gpu) -> Option<Unknown> {
+        self.devices[&gpu.ordinal].usages.iter().find_map(|usage| usage.unknown.clone())
+    }
+
+    pub fn limit(&self, uuid: &str, library: &str) -> Option<u64> {
+        let state = &self.devices[&self.gpus.iter().find(|gpu| gpu.uuid == uuid)?.ordinal];
+        state.usages.iter().find(|usage| usage.library == library)?.limit_bytes
+    }
+
+    /// What is in use, as of the last reading.
+    pub fn gauges(&self) -> Gauges {
+        let on_device = |gpu: &Gpu| {
+            let state = &self.devices[&gpu.ordinal];
+            let gauge = |&Usage { ref library, in_use_bytes, peak_bytes, taken_bytes, .. }| {
+                (library.clone(), Gauge { in_use_bytes, peak_bytes, taken_bytes })
+            };
+            let claimed = state.usages.iter().filter(|usage| usage.pooled).map(|usage| usage.in_use_bytes).sum();
+            let in_use_bytes = state.pools.iter().map(|pool| pool.2).sum::<u64>().saturating_sub(claimed);
+            let has_pool = state.pools.iter().any(|pool| pool.1 > 0);
+            let pools = has_pool.then(|| (POOL_LIBRARY.into(), Gauge { in_use_bytes, ..Gauge::default() }));
+            (gpu.uuid.clone(), state.usages.iter().map(gauge).chain(pools).collect())
+        };
+        self.gpus.iter().map(on_device).collect()
+    }
+
+    fn pool_segments(&self, gpu: &Gpu) -> Vec<Segment> {
+        let segments = |(handle, reserved, _): &(usize, u64, u64)| {
+            scan::pool_segments(self.scanned.iter().filter(|pointer| pointer.pool == *handle), *reserved)
+        };
+        self.devices[&gpu.ordinal].pools.iter().flat_map(segments).collect()
+    }
+
+    pub(crate) fn reading(&self, gpu: &Gpu) -> Reading {
+        let state = &self.devices[&gpu.ordinal];
+        let (reserved, mut used) = state.pools.iter().fold((0, 0), |sum, pool| (sum.0 + pool.1, sum.1 + pool.2));
+        let free = u64::saturating_sub(reserved, used);
+        let cached_bytes = share_of(POOL_LIBRARY, &self.pool_segments(gpu)).cached_bytes.min(free);
+        let mut shares = Vec::new();
+        for usage in &state.usages {
+            shares.push(if usage.pooled {
+                let in_use_bytes = usage.in_use_bytes.min(used);
+                used -= in_use_bytes;
+                Share { library: usage.library.clone(), in_use_bytes, ..Share::default() }
+            } else {
+                estimate(usage, state.layouts.get(&usage.library))
+            });
+        }
+        let stranded_bytes = free - cached_bytes;
+        shares.push(Share {
+            library: POOL_LIBRARY.into(),
+            in_use_bytes: used,
+            cached_bytes,
+            stranded_bytes,
+            note: None,
+        });
+        shares.retain(|share| share.reserved_bytes() > 0);
+        let unknown = self.unknown(gpu);
+        // What a library cannot count would pass for a stranger's.
+        let is_uncounted = unknown.as_ref().is_some_and(|unknown| unknown.rows.contains(&Row::Unclaimed));
+        Reading {
+            uuid: gpu.uuid.clone(),
+            ordinal: gpu.ordinal,
+            shares,
+            unclaimed_bytes: state.unclaimed_bytes.filter(|_| !is_uncounted),
+            growing_line: None,
+            unknown,
+        }
+    }
+
+    /// The device's segments as of the last `read`.
+    pub fn segments(&self, gpu: &Gpu) -> Vec<Segment> {
+        let state = &self.devices[&gpu.ordinal];
+        // A map that lacks a library's segments would show them as unclaimed, or its free memory as cached.
+        if self.unknown(gpu).is_some() {
+            return Vec::new();
+        }
+        let of_library =
+            |usage: &Usage| state.layouts.get(&usage.library).map_or_else(|| amounts(usage), |l| l.segments.clone());
+        let mut segments: Vec<_> = state.usages.iter().filter(|usage| !usage.pooled).flat_map(of_library).collect();
+        let direct = self.scanned.iter().filter(|pointer| pointer.ordinal == gpu.ordinal && pointer.pool == 0);
+        let unclaimed = scan::unclaimed_segments(direct, &segments, state.unclaimed_bytes.unwrap_or(0));
+        segments.extend(self.pool_segments(gpu).into_iter().chain(unclaimed));
+        segments
+    }
+
+    pub fn map(&self) -> Map {
+        let stale =
+            self.devices.values().flat_map(|s| s.layouts.values().filter(|layout| !s.usages.contains(&layout.usage)));
+        let device =
+            |gpu: &Gpu| DeviceMap { device: gpu.ordinal, uuid: gpu.uuid.clone(), segments: self.segments(gpu) };
+        Map {
+            time: stale.map(|layout| layout.time).fold(vramscope_system::now(), f64::min),
+            devices: self.gpus.iter().map(device).collect(),
+        }
+    }
+}
+
+pub(crate) fn share_of(library: &str, segments: &[Segment]) -> Share {
+    Share {
+        library: library.into(),
+        in_use_bytes: segments.iter().map(Segment::live_bytes).sum(),
+        cached_bytes: segments.iter().map(|segment| segment.returnable_bytes(|_| false)).sum(),
+        stranded_bytes: segments.iter().map(Segment::stranded_bytes).sum(),
+        note: None,
+    }
+}
+
+/// The share by the counters, corrected by how far off they were when the segments were last read.
+fn estimate(usage: &Usage, layout: Option<&Layout>) -> Share {
+    let error = layout.map_or(0, |layout| layout.share.stranded_bytes as i64 - layout.usage.stranded_bytes as i64);
+    let free = usage.reserved_bytes.saturating_sub(usage.in_use_bytes);
+    let stranded_bytes = usage.stranded_bytes.saturating_add_signed(error).min(free);
+    let (library, note) = (usage.library.clone(), usage.arena.clone());
+    Share {
+        library,
+        in_use_bytes: usage.reserved_bytes - free,
+        cached_bytes: free - stranded_bytes,
+        stranded_bytes,
+        note,
+    }
+}
+
+/// Stand-ins for the segments of a library that tells only amounts.
+fn amounts(usage: &Usage) -> Vec<Segment> {
+    let share = estimate(usage, None);
+    let blank = Segment { library: usage.library.clone(), ..Segment::default() };
+    let kept = Segment {
+        size_bytes: share.in_use_bytes + share.stranded_bytes,
+        pinned: usage.arena.is_some(),
+        ..blank.clone()
+    };
+    let segments =
+        [kept.with_live([(0, share.in_use_bytes)]), Segment { size_bytes: share.cached_bytes, ..blank }.with_live([])];
+    segments.into_iter().filter(|segment| segment.size_bytes > 0).collect()
+}
