@@ -1,15 +1,12 @@
 //! Opens what people have: a snapshot or a recording, plain, gzipped or in xz, under any name.
 
 use std::{
-    fs::File,
     io,
     io::{BufRead, BufReader, Read},
-    path::Path,
 };
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::Result;
 use flate2::bufread::MultiGzDecoder;
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use liblzma::{
     bufread::XzDecoder,
     stream::{CONCATENATED, Stream},
@@ -17,10 +14,7 @@ use liblzma::{
 use vramscope_analysis::{
     report::snapshot_report,
     snapshot,
-    snapshot::{
-        Trace,
-        pickle::{Fault, MAX_BYTES},
-    },
+    snapshot::{Trace, pickle::Fault},
 };
 use vramscope_protocol::report::Report;
 
@@ -67,24 +61,4 @@ pub fn read(name: &str, source: impl Read) -> Result<Contents> {
     let mut snapshot = snapshot::read(unpacked)?;
     let (notes, traces) = (std::mem::take(&mut snapshot.notes), Trace::all(snapshot));
     Ok(Contents::Snapshot(Analysed { report: snapshot_report(name.into(), &traces, notes), traces }))
-}
-
-pub fn name_of(path: &Path) -> String {
-    path.file_name().unwrap_or_default().to_string_lossy().into()
-}
-
-/// With a progress bar, where standard error is a terminal.
-pub fn read_file(path: &Path) -> Result<Contents> {
-    let unreadable = || format!("Cannot read {}. Check its name and permissions", path.display());
-    let file = File::open(path).with_context(unreadable)?;
-    let (length, is_folder) = file.metadata().map(|about| (about.len(), about.is_dir())).with_context(unreadable)?;
-    if is_folder {
-        bail!("{} is a folder. Name the snapshot or the recording in it.", path.display());
-    }
-    if length > MAX_BYTES {
-        bail!("{} {}", path.display(), Fault::TooLarge);
-    }
-    let style = ProgressStyle::with_template("Reading {wide_bar} {percent:>3}%")?;
-    let bar = ProgressBar::new(length).with_style(style).with_finish(ProgressFinish::AndClear);
-    read(&name_of(path), bar.wrap_read(file)).map_err(|error| anyhow!("{} {error:#}", path.display()))
 }

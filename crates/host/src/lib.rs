@@ -4,6 +4,7 @@
 pub mod action_log;
 pub mod cleanup;
 mod discover;
+pub mod jupyter;
 mod kill;
 mod leftovers;
 mod link;

@@ -14,7 +14,7 @@ use vramscope_protocol::{
     process::Process,
 };
 
-use super::{History, milliseconds, write::insert_event};
+use super::{History, events::insert_event, milliseconds};
 
 const IS_OPEN: &str = "body ->> 'state' IN ('waiting', 'running')";
 

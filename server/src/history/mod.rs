@@ -2,6 +2,7 @@
 //!
 //! Nothing that goes wrong here may stop the live view or an action.
 
+mod events;
 mod log;
 mod points;
 mod read;

@@ -11,9 +11,8 @@ use vramscope_protocol::{
     process_id::ProcessId,
     timeline::{Point, Subject},
 };
-use vramscope_render::event::EventText;
 
-use super::{History, damaged, log, milliseconds, points, points::TIERS, seconds};
+use super::{History, damaged, events::insert_event, log, milliseconds, points, points::TIERS, seconds};
 
 /// A process's row is rewritten this often, and whenever its idleness changes.
 const REWRITE_SECONDS: f64 = 60.0;
@@ -58,12 +57,6 @@ fn series_key(connection: &Connection, subject: &Subject) -> Result<i64> {
     Ok(connection
         .prepare_cached("SELECT key FROM series WHERE process = ? AND device = ?")?
         .query_row(names, |row| row.get(0))?)
-}
-
-pub(super) fn insert_event(connection: &Connection, event: &Event) -> Result<()> {
-    let row = (event.process.to_string(), milliseconds(event.time), event.what.label(), serde_json::to_string(event)?);
-    connection.prepare_cached("INSERT OR IGNORE INTO events VALUES (?, ?, ?, ?)")?.execute(row)?;
-    Ok(())
 }
 
 impl Writer {

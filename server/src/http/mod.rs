@@ -12,10 +12,13 @@ pub mod snapshots;
 mod stacks;
 mod stream;
 
-use std::sync::{Arc, Mutex};
+use std::{
+    net::SocketAddr,
+    sync::{Arc, Mutex},
+};
 
 use access::Access;
-use axum::{Json, Router, extract::DefaultBodyLimit, middleware, routing::get};
+use axum::{Json, Router, extract::DefaultBodyLimit, middleware, routing::get, serve::ListenerExt};
 use error::{Failure, Reply};
 use snapshots::SnapshotStore;
 use tokio::sync::Semaphore;
@@ -122,4 +125,13 @@ pub fn router(hub: Arc<Hub>, history: History, snapshots: SnapshotStore, access:
         .layer(CompressionLayer::new().quality(CompressionLevel::Precise(4)))
         .layer(middleware::from_fn_with_state(app.clone(), access::require_own_site))
         .with_state(app)
+}
+
+/// Serves on the calling thread, until the process ends.
+pub fn serve(listener: std::net::TcpListener, router: Router) -> std::io::Result<()> {
+    listener.set_nonblocking(true)?;
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| _ = stream.set_nodelay(true));
+        axum::serve(listener, router.into_make_service_with_connect_info::<SocketAddr>()).await
+    })
 }

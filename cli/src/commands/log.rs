@@ -10,10 +10,11 @@ use vramscope_protocol::{
     text::clip,
 };
 use vramscope_render::{columns, event::LoggedText};
+use vramscope_server::history::History;
 
-use crate::{cli, history::History, output, output::say};
+use crate::{arguments, output, output::say};
 
-pub fn log(options: cli::Kept, json: bool) -> Result<()> {
+pub fn log(options: arguments::Kept, json: bool) -> Result<()> {
     let history = History::new(options.data_dir.as_deref());
     ActionRunner::new(history.clone()).resolve_open_entries(|process| super::find(process.pid).ok());
     let unreadable =

@@ -8,22 +8,19 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use vramscope_protocol::record::{FORMAT_VERSION, Hello, Record, State};
+use vramscope_server::{files::Contents, history::History, http::snapshots::SnapshotStore, hub::Hub};
 
 use crate::{
-    cli, files,
-    files::Contents,
-    history::History,
-    http::snapshots::SnapshotStore,
-    hub::Hub,
+    arguments, input,
     listen::{bind, run, token},
     output::remark,
 };
 
-pub fn open(options: cli::Open) -> Result<()> {
+pub fn open(options: arguments::Open) -> Result<()> {
     let none = "No out-of-memory error has left evidence here. Name the file to open.";
     let file = options.file.or_else(|| vramscope_system::datadir::evidence().pop()).context(none)?;
     let snapshots = SnapshotStore::default();
-    let hub = match (files::read_file(&file)?, options.against.as_deref().map(files::read_file).transpose()?) {
+    let hub = match (input::read_file(&file)?, options.against.as_deref().map(input::read_file).transpose()?) {
         (Contents::Recording(mut recording), None) => {
             recording.notes().into_iter().for_each(remark);
             if let Some(Record::Hello(hello)) = recording.records.first_mut() {

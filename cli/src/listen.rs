@@ -11,15 +11,16 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use axum::serve::ListenerExt;
-use vramscope_system::datadir;
-
-use crate::{
-    cli::Listen,
+use vramscope_server::{
     history::History,
     http,
     http::{access::Access, snapshots::SnapshotStore},
     hub::Hub,
+};
+use vramscope_system::datadir;
+
+use crate::{
+    arguments::Listen,
     output::{remark, say},
 };
 
@@ -49,11 +50,7 @@ pub fn run(
     }
     then(&url);
     crate::resident::unload_start_up_code();
-    listener.set_nonblocking(true)?;
-    crate::commands::runtime()?.block_on(async {
-        let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| _ = stream.set_nodelay(true));
-        Ok(axum::serve(listener, router.into_make_service_with_connect_info::<SocketAddr>()).await?)
-    })
+    Ok(http::serve(listener, router)?)
 }
 
 pub fn bind(listen: &Listen) -> Result<TcpListener> {

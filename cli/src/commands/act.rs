@@ -17,11 +17,10 @@ use vramscope_protocol::{
     problem::Problem,
 };
 use vramscope_render::action::{ActionText, lines, losses};
+use vramscope_server::history::History;
 
 use crate::{
-    cli,
-    history::History,
-    output,
+    arguments, output,
     output::{remark, say},
 };
 
@@ -32,7 +31,7 @@ const REMINDER_PERIOD: Duration = Duration::from_secs(60);
 /// Room that has just appeared may have been made for a job that is about to start. It must stay for this long.
 const SETTLING: Duration = Duration::from_secs(10);
 
-pub fn act(action: ActionKind, options: cli::Act, holders: Vec<String>, json: bool) -> Result<()> {
+pub fn act(action: ActionKind, options: arguments::Act, holders: Vec<String>, json: bool) -> Result<()> {
     let target = super::find(options.pid)?;
     let mut request = ActionRequest { action, dry_run: true, device: options.chosen.device, holders, plan: None };
     let (runner, requester) = (ActionRunner::new(History::new(None)), Requester::new("the command line"));

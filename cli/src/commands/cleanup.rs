@@ -16,18 +16,17 @@ use vramscope_protocol::{
     cleanup::{Cleanup, CleanupRequest},
 };
 use vramscope_render::cleanup::{lines, steps};
+use vramscope_server::history::History;
 
 use crate::{
-    cli,
-    history::History,
-    output,
+    arguments, output,
     output::{remark, say},
 };
 
 /// A server writes every two seconds. One that has not for this long has stopped.
 const STALE: Duration = Duration::from_secs(8);
 
-pub fn cleanup(options: cli::Cleanup, json: bool) -> Result<()> {
+pub fn cleanup(options: arguments::Cleanup, json: bool) -> Result<()> {
     let request = CleanupRequest {
         need_bytes: options.need,
         idle_seconds: Some(options.idle.as_secs_f64()),

@@ -12,19 +12,20 @@ use vramscope_protocol::{
     report::Report,
     text::{printable, size},
 };
+use vramscope_server::files::Contents;
 
-use crate::{cli, files, files::Contents, output, output::remark};
+use crate::{arguments, input, output, output::remark};
 
 /// Enough of a page to have its title, whatever the name in it.
 const PAGE_HEAD_BYTES: u64 = 4096;
 
 /// With `may_differ`, a file of one GPU is taken whatever that one's number.
 fn report_of(path: &Path, device: Option<u32>, may_differ: bool) -> Result<Report> {
-    let mut report = match files::read_file(path)? {
+    let mut report = match input::read_file(path)? {
         Contents::Snapshot(analysed) => analysed.report,
         Contents::Recording(recording) => {
             let notes = recording.notes();
-            recording_report(files::name_of(path), recording.records, notes)
+            recording_report(input::name_of(path), recording.records, notes)
         }
     };
     if let Some(device) = device.filter(|_| !may_differ || report.devices.len() != 1) {
@@ -38,7 +39,7 @@ fn report_of(path: &Path, device: Option<u32>, may_differ: bool) -> Result<Repor
     Ok(report)
 }
 
-pub fn report(mut options: cli::Report, json: bool) -> Result<()> {
+pub fn report(mut options: arguments::Report, json: bool) -> Result<()> {
     // In `report --html FILE`, the one name is that of the file to read.
     let file = options.file.take().or_else(|| options.html.as_mut()?.take()).context("Name the file to report on.")?;
     let mut report = report_of(&file, options.device, false)?;
@@ -82,7 +83,7 @@ fn check_replaceable(page: &Path) -> Result<()> {
 }
 
 /// The checks that fail a CI job.
-fn check(report: &Report, options: &cli::Report) -> Result<()> {
+fn check(report: &Report, options: &arguments::Report) -> Result<()> {
     let mut faults = Vec::new();
     if options.fail_on_leak && report.findings.iter().any(|finding| finding.kind == FindingKind::Leak) {
         faults.push("There is a leak, and --fail-on-leak was given.".into());

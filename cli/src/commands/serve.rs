@@ -2,17 +2,19 @@
 
 use anyhow::Result;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-
-use crate::{
-    cli,
+use vramscope_server::{
     history::History,
     http::{access::look_only_token, snapshots::SnapshotStore},
     hub::Hub,
+};
+
+use crate::{
+    arguments,
     listen::{bind, run, token},
     output::say,
 };
 
-pub fn serve(options: cli::Serve) -> Result<()> {
+pub fn serve(options: arguments::Serve) -> Result<()> {
     // It keeps a socket open for each probe and each viewer, and 1,024 is the usual soft limit.
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });

@@ -1,21 +1,17 @@
-//! The `vramscope` binary: the command line, and the server behind the page and the API.
+//! The `vramscope` binary: the command line. It starts the server for `serve` and `open`, and needs none otherwise.
 
-mod cli;
+mod arguments;
 mod commands;
-mod files;
-mod history;
-mod http;
-mod hub;
 mod huge_pages;
+mod input;
 mod listen;
 mod output;
-mod recording;
 mod resident;
 
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    let (command, json) = cli::parse();
+    let (command, json) = arguments::parse();
     match commands::dispatch(command, json) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

@@ -14,13 +14,12 @@ use vramscope_protocol::{
     process_id::ProcessId,
     record::{Hello, Record},
 };
-
-use crate::{
-    cli,
+use vramscope_server::{
     hub::{Live, PERIOD, SAMPLE_TIMEOUT},
-    output::remark,
     recording::Writer,
 };
+
+use crate::{arguments, output::remark};
 
 /// Maps are most of a recording, so a process's is taken at most this often. The file is flushed as often.
 const DETAIL_PERIOD: Duration = Duration::from_secs(1);
@@ -32,7 +31,7 @@ struct Details {
     asking: Option<JoinHandle<Vec<Record>>>,
 }
 
-pub fn record(options: cli::Record) -> Result<()> {
+pub fn record(options: arguments::Record) -> Result<()> {
     let is_interrupted = super::catch_interrupts()?;
     let mut writer = Writer::create(&options.file)?;
     let mut monitor = Monitor::default();

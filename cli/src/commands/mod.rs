@@ -26,7 +26,7 @@ use vramscope_host::{monitor::Monitor, target::Target};
 use vramscope_protocol::problem::Problem;
 use vramscope_system::names;
 
-use crate::cli::Command;
+use crate::arguments::Command;
 
 pub fn dispatch(command: Command, json: bool) -> Result<()> {
     match command {
@@ -44,7 +44,7 @@ pub fn dispatch(command: Command, json: bool) -> Result<()> {
         Command::Report(options) => report::report(options, json),
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut crate::cli::grammar(), "vramscope", &mut script);
+            clap_complete::generate(shell, &mut crate::arguments::grammar(), "vramscope", &mut script);
             String::from_utf8_lossy(&script).lines().for_each(crate::output::say);
             Ok(())
         }
@@ -84,8 +84,4 @@ fn catch_interrupts() -> Result<impl Fn() -> bool> {
     static INTERRUPTED: AtomicBool = AtomicBool::new(false);
     ctrlc::set_handler(|| INTERRUPTED.store(true, SeqCst))?;
     Ok(|| INTERRUPTED.load(SeqCst))
-}
-
-pub fn runtime() -> Result<tokio::runtime::Runtime> {
-    Ok(tokio::runtime::Builder::new_current_thread().enable_all().build()?)
 }

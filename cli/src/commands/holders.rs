@@ -4,9 +4,9 @@ use anyhow::Result;
 use vramscope_analysis::heap::growth::grown_since;
 use vramscope_protocol::{device::DeviceRef, text::size};
 
-use crate::{cli, output, output::say};
+use crate::{arguments, output, output::say};
 
-pub fn holders(options: cli::Holders, json: bool) -> Result<()> {
+pub fn holders(options: arguments::Holders, json: bool) -> Result<()> {
     let on_cpu = options.chosen.device == Some(DeviceRef::Cpu);
     let target = super::find(options.pid)?;
     let mut found = target.holders(options.chosen.device.clone())?;
