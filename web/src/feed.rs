@@ -1,8 +1,10 @@
-//! Keeps the WebSocket open, reconnecting by itself, and puts its records into the store.
+//! Gives the record stream a WebSocket to run on, and puts what comes into the store.
+
+use std::time::Duration;
 
 use futures::{
     StreamExt,
-    future::{AbortHandle, Abortable},
+    future::{AbortHandle, Abortable, Either, pending, select},
 };
 use gloo_net::websocket::{Message, futures::WebSocket};
 use gloo_timers::future::sleep;
@@ -10,29 +12,23 @@ use leptos::{
     prelude::*,
     task::{spawn_local, spawn_local_scoped_with_cancellation},
 };
-use vramscope_analysis::stream::host_state::HostState;
+use vramscope_analysis::stream::{
+    follow,
+    follow::{Interruption, StreamUpdate, Transport},
+    host_state::HostState,
+};
 use vramscope_protocol::{
-    device::Devices,
-    event::Events,
-    past::PastProcesses,
-    process_id::ProcessId,
-    record::Record,
-    timeline::{History, Point},
+    device::Devices, event::Events, past::PastProcesses, process_id::ProcessId, timeline::History,
 };
 
 use crate::{
     api,
-    charts::FITTED_SECONDS,
-    route::Source,
+    route::{FITTED_SECONDS, Source},
     store::{Connection, Store, TICK, change},
 };
 
-const RETRY: std::time::Duration = std::time::Duration::from_secs(1);
-/// The server sends something every second. After this many in silence, a tunnel has probably died without closing.
-const SILENCE_SECONDS: f64 = 10.0;
-
 /// History is fetched when a zoom or a pan has rested for this long.
-const SETTLE: std::time::Duration = std::time::Duration::from_millis(150);
+const SETTLE: Duration = Duration::from_millis(150);
 
 fn browser_seconds() -> f64 {
     js_sys::Date::now() / 1000.0
@@ -40,9 +36,8 @@ fn browser_seconds() -> f64 {
 
 pub fn follow(store: Store) {
     let is_demo = Memo::new(move |_| store.route.read().source == Some(Source::Demo));
-    let (heard, restart) = (StoredValue::new(browser_seconds()), Trigger::new());
+    let heard = StoredValue::new(browser_seconds());
     Effect::new(move |last: Option<(AbortHandle, bool)>| {
-        restart.track();
         store.token.track();
         let (is_demo, (handle, registration)) = (is_demo.get(), AbortHandle::new_pair());
         last.iter().for_each(|(handle, _)| handle.abort());
@@ -50,15 +45,14 @@ pub fn follow(store: Store) {
             store.connection.set(Connection::Loading);
             store.host_state.set(HostState::default());
         }
-        spawn_local(async move { _ = Abortable::new(stay_connected(store, is_demo, heard), registration).await });
+        let following = async move {
+            follow::follow(&Browser { store, is_demo }, |update| show(store, is_demo, heard, update)).await
+        };
+        spawn_local(async move { _ = Abortable::new(following, registration).await });
         (handle, is_demo)
     });
 
     let tick = move || match (store.connection.get_untracked(), browser_seconds() - heard.get_value()) {
-        (Connection::Live, silence) if silence > SILENCE_SECONDS => {
-            lose(store, Connection::Disconnected);
-            restart.notify();
-        }
         (Connection::Live, silence) => store.now.set(store.host_state.read_untracked().time + silence),
         (Connection::Replay, _) => store.player.advance(store, TICK.as_secs_f64()),
         _ => {}
@@ -84,61 +78,65 @@ pub fn follow(store: Store) {
     });
 }
 
-async fn stay_connected(store: Store, is_demo: bool, heard: StoredValue<f64>) {
-    loop {
-        if listen(store, is_demo, heard).await.is_some() {
-            return;
+struct Browser {
+    store: Store,
+    is_demo: bool,
+}
+
+impl Transport for Browser {
+    type Socket = WebSocket;
+
+    async fn connect(&self) -> Option<WebSocket> {
+        let token = js_sys::encode_uri_component(&self.store.token.read_untracked());
+        let url = self.store.url(&format!("stream?demo={}&token={token}", self.is_demo));
+        WebSocket::open(&url.replacen("http", "ws", 1)).ok()
+    }
+
+    async fn receive(&self, socket: &mut WebSocket, timeout: Option<Duration>) -> Result<String, Interruption> {
+        let deadline = timeout.map_or(Either::Right(pending()), |timeout| Either::Left(sleep(timeout)));
+        match select(socket.next(), deadline).await {
+            Either::Left((Some(Ok(Message::Text(text))), _)) => Ok(text),
+            Either::Left(_) => Err(Interruption::Closed),
+            Either::Right(_) => Err(Interruption::TimedOut),
         }
-        // A WebSocket does not tell why it was refused.
-        let is_locked = api::get::<Devices>(store, "devices").await.is_err_and(|problem| problem.status == 401);
-        lose(store, if is_locked { Connection::Locked } else { Connection::Disconnected });
-        sleep(RETRY).await;
+    }
+
+    async fn is_token_refused(&self) -> bool {
+        api::get::<Devices>(self.store, "devices").await.is_err_and(|problem| problem.status == 401)
+    }
+
+    async fn sleep(&self, duration: Duration) {
+        sleep(duration).await;
     }
 }
 
-/// What was not seen is a gap in the timelines, and not a flat line.
+/// `heard` is when the last record came, by the browser's clock.
+fn show(store: Store, is_demo: bool, heard: StoredValue<f64>, update: StreamUpdate) {
+    let (hello, record) = match update {
+        StreamUpdate::Connected { hello, first } => (Some(*hello), first),
+        StreamUpdate::Record(record) => (None, record),
+        StreamUpdate::Recording(records) => return store.player.load(store, records, is_demo),
+        StreamUpdate::Unreachable => return lose(store, Connection::Disconnected),
+        StreamUpdate::TokenRefused => return lose(store, Connection::Locked),
+    };
+    heard.set_value(browser_seconds());
+    store.host_state.update(|host_state| {
+        if let Some(hello) = hello {
+            host_state.reconnect(hello);
+        }
+        host_state.apply(record);
+        store.now.set(host_state.time);
+    });
+    if store.connection.get_untracked() != Connection::Live {
+        begin(store);
+    }
+}
+
 fn lose(store: Store, connection: Connection) {
     if store.connection.get_untracked() == Connection::Live {
-        let unknown = Point::total(store.now.get_untracked(), None);
-        store.host_state.write().timelines.values_mut().for_each(|timeline| timeline.push(unknown));
+        store.host_state.write().mark_gap(store.now.get_untracked());
     }
     change(store.connection, connection);
-}
-
-/// Returns `None` when the connection is lost, and `Some` when a recording has come whole.
-async fn listen(store: Store, is_demo: bool, heard: StoredValue<f64>) -> Option<()> {
-    let token = js_sys::encode_uri_component(&store.token.read_untracked());
-    let url = store.url(&format!("stream?demo={is_demo}&token={token}"));
-    let mut socket = WebSocket::open(&url.replacen("http", "ws", 1)).ok()?;
-    let mut next = async || match socket.next().await? {
-        Ok(Message::Text(text)) => Some(serde_json::from_str(&text).unwrap_or(Record::Other)),
-        _ => None,
-    };
-    let Record::Hello(hello) = next().await? else { return None };
-    if hello.recording.is_some() {
-        let mut records = vec![Record::Hello(hello)];
-        while let Some(record) = Some(next().await?).filter(|record| !matches!(record, Record::End)) {
-            records.push(record);
-        }
-        store.player.load(store, records, is_demo);
-        return Some(());
-    }
-    let mut hello = Some(hello);
-    loop {
-        let record = next().await?;
-        heard.set_value(browser_seconds());
-        store.host_state.update(|host_state| {
-            // Starting from nothing gives every timeline a fresh point.
-            if let Some(hello) = hello.take() {
-                (host_state.hello, host_state.devices, host_state.processes) = (hello, Vec::new(), Default::default());
-            }
-            host_state.apply(record);
-            store.now.set(host_state.time);
-        });
-        if store.connection.get_untracked() != Connection::Live {
-            begin(store);
-        }
-    }
 }
 
 /// A machine with no GPU and no probe has nothing to show, so it gets the recording.
@@ -170,13 +168,6 @@ async fn catch_up(store: Store, process: Option<ProcessId>, query: String) {
         }
     }
     if let (Ok(history), Connection::Live) = (history, store.connection.get_untracked()) {
-        store.host_state.update(|host_state| {
-            for series in history.series {
-                host_state.timelines.entry(series.subject).or_default().merge(series.points);
-            }
-            events.into_iter().for_each(|event| host_state.apply(Record::Event(event)));
-            gone.retain(|past| host_state.exited.iter().all(|known| known.id != past.process.id));
-            host_state.exited.extend(gone.into_iter().map(|past| past.process));
-        });
+        store.host_state.write().add_history(history.series, events, gone);
     }
 }

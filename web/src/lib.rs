@@ -3,6 +3,7 @@
 mod api;
 mod charts;
 mod feed;
+mod lab;
 mod replay;
 mod route;
 mod sidebar;

@@ -1,33 +1,21 @@
-//! Plays a recording into the store, by the same `HostState::apply` as the live stream.
+//! The page's controls for a recording: loading, playing and pausing.
 
 use leptos::prelude::*;
-use vramscope_analysis::stream::host_state::HostState;
+use vramscope_analysis::stream::playback::Playback;
 use vramscope_protocol::{Time, record::Record};
 
-use crate::store::{Connection, Store};
+use crate::store::{Connection, Player, Store};
 
 /// The demo starts this far in, so that its first picture has something in it.
 const DEMO_START: f64 = 0.3;
 
-#[derive(Clone, Copy, Default)]
-pub struct Player {
-    records: StoredValue<Vec<Record>>,
-    applied: StoredValue<usize>,
-    /// The recording's first and last moment.
-    pub range: RwSignal<(Time, Time)>,
-    pub is_playing: RwSignal<bool>,
-    /// Why the demo is shown, and not this machine.
-    pub notice: RwSignal<Option<String>>,
-}
-
 impl Player {
     /// The demo plays by itself. A user's recording opens at its end, with all of its timeline in view.
     pub fn load(self, store: Store, records: Vec<Record>, is_demo: bool) {
-        let times = || records.iter().filter_map(Record::time);
-        let (start, end) = (times().next().unwrap_or(0.0), times().fold(0.0, f64::max));
-        self.range.set((start, end.max(start)));
-        self.records.set_value(records);
-        self.rewind(store);
+        let playback = Playback::new(records);
+        let (start, end) = playback.range;
+        self.range.set(playback.range);
+        self.playback.set_value(playback);
         let linked = store.route.read_untracked().at;
         self.seek(store, linked.unwrap_or(if is_demo { start + DEMO_START * (end - start) } else { end }));
         if let (Some(focus), None) =
@@ -41,27 +29,9 @@ impl Player {
         store.connection.set(Connection::Replay);
     }
 
-    fn rewind(self, store: Store) {
-        self.applied.set_value(0);
-        store.host_state.set(HostState::default());
-    }
-
     fn seek(self, store: Store, time: Time) {
-        let (start, end) = self.range.get_untracked();
-        let time = time.clamp(start, end);
-        if time < store.host_state.read_untracked().time {
-            self.rewind(store);
-        }
-        let records = self.records.read_value();
-        let due =
-            records[self.applied.get_value()..].iter().take_while(|record| record.time().is_none_or(|at| at <= time));
-        store.host_state.update(|host_state| {
-            for record in due {
-                host_state.apply(record.clone());
-                *self.applied.write_value() += 1;
-            }
-        });
-        store.now.set(time);
+        let reached = self.playback.write_value().seek(&mut store.host_state.write(), time);
+        store.now.set(reached);
     }
 
     pub fn advance(self, store: Store, seconds: f64) {

@@ -85,3 +85,6 @@ impl Route {
         Self { source: self.source, at: self.at, sort: self.sort.clone(), process, ..Self::default() }
     }
 }
+
+/// The longest span that a live timeline shows when none is chosen.
+pub const FITTED_SECONDS: f64 = 600.0;

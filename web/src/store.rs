@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use leptos::{ev, prelude::*};
-use vramscope_analysis::stream::host_state::HostState;
+use vramscope_analysis::stream::{host_state::HostState, playback::Playback};
 use vramscope_protocol::{Time, process_id::ProcessId};
 use wasm_bindgen::JsValue;
 use web_sys::{HtmlElement, Url};
 
-use crate::{replay::Player, route, route::Route};
+use crate::{route, route::Route};
 
 /// How often the charts move on while no record comes.
 pub const TICK: Duration = Duration::from_millis(200);
@@ -125,4 +125,15 @@ impl Store {
     pub fn href(self, process: Option<ProcessId>) -> String {
         self.route.read().to(process).href()
     }
+}
+
+/// The state of a replay. `replay` moves it.
+#[derive(Clone, Copy, Default)]
+pub struct Player {
+    pub playback: StoredValue<Playback>,
+    /// The recording's first and last moment.
+    pub range: RwSignal<(Time, Time)>,
+    pub is_playing: RwSignal<bool>,
+    /// Why the demo is shown, and not this machine.
+    pub notice: RwSignal<Option<String>>,
 }

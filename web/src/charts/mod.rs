@@ -11,7 +11,7 @@ use leptos::{ev, html, prelude::*};
 pub use map::FragmentationMap;
 use plotters::style::RGBColor;
 pub use pools::Key;
-pub use timeline::{FITTED_SECONDS, TimeControls, TimelineChart};
+pub use timeline::{TimeControls, TimelineChart};
 pub use trace::TraceChart;
 use vramscope_protocol::ledger::Row;
 use vramscope_render::ledger::RowStyle;

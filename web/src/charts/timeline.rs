@@ -19,13 +19,14 @@ use super::{
     plot::{Frame, Plot},
 };
 use crate::{
-    sidebar::Sidebar,
+    lab::Sidebar,
+    route::FITTED_SECONDS,
     store::{Connection, store},
 };
 
 /// With no zoom chosen, a live chart shows what there is, within these many seconds.
 const DEFAULT_SPAN: (f64, f64) = (30.0, FITTED_SECONDS);
-pub const FITTED_SECONDS: f64 = 600.0;
+
 const ZOOM_LIMITS: (f64, f64) = (2.0, 31.0 * 86400.0);
 /// More marks than this would be a smear. The latest are kept.
 const MAX_MARKS: usize = 150;

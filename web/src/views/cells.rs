@@ -6,7 +6,7 @@ use vramscope_protocol::event::{CellMemory, EventKind};
 use vramscope_render::event::{CellText, EventText};
 
 use super::{common::show_more, subject::Subject};
-use crate::{sidebar::Sidebar, store::store};
+use crate::{lab::Sidebar, store::store};
 
 /// Cells that are listed at first, and added by each "Show more".
 const PAGE: usize = 5;

@@ -5,7 +5,7 @@ use vramscope_protocol::text::size;
 
 use super::{common::Empty, process::ProcessView};
 use crate::{
-    sidebar::Sidebar,
+    lab::Sidebar,
     store::{Connection, store},
 };
 

@@ -25,7 +25,7 @@ use super::{
 };
 use crate::{
     charts::{FragmentationMap, TimeControls, TimelineChart, WHOLE, css, named_swatch},
-    sidebar::Sidebar,
+    lab::Sidebar,
     store::{Connection, store},
 };
 

@@ -8,10 +8,11 @@ use vramscope_protocol::{
     event::Event,
     holder::Holders,
     map::Map,
+    past::PastProcess,
     process::Process,
     process_id::ProcessId,
     record::{Change, Hello, MemoryChange, Record, State},
-    timeline::{Point, Subject, Timeline},
+    timeline::{Point, Series, Subject, Timeline},
 };
 
 /// A few busy notebooks' day of cells.
@@ -67,6 +68,33 @@ impl HostState {
             Record::Map { process, map } => drop(self.maps.insert(process, map)),
             Record::Holders { process, holders } => drop(self.holders.insert(process, holders)),
             Record::Dropped { .. } | Record::End | Record::Other => {}
+        }
+    }
+
+    /// Starts again from a new stream's `hello`. With no devices or processes left, every timeline gets a fresh point.
+    pub fn reconnect(&mut self, hello: Hello) {
+        (self.hello, self.devices, self.processes) = (hello, Vec::new(), BTreeMap::new());
+    }
+
+    /// What was not seen from `time` on is a gap in the timelines, and not a flat line.
+    pub fn mark_gap(&mut self, time: Time) {
+        for timeline in self.timelines.values_mut() {
+            timeline.push(Point::total(time, None));
+        }
+    }
+
+    /// Adds what a server's history has of the time before this viewer was listening.
+    pub fn add_history(&mut self, series: Vec<Series>, events: Vec<Event>, gone: Vec<PastProcess>) {
+        for one in series {
+            self.timelines.entry(one.subject).or_default().merge(one.points);
+        }
+        for event in events {
+            self.note(event);
+        }
+        for past in gone {
+            if self.exited.iter().all(|known| known.id != past.process.id) {
+                self.exited.push_back(past.process);
+            }
         }
     }
 
