@@ -7,10 +7,7 @@ use std::{
 
 use anyhow::{Result, bail};
 use vramscope_analysis::actions::ActionInfo;
-use vramscope_host::{
-    park::NO_ROOM,
-    runner::{ActionRunner, Checkpoint, Requester, Unfinished},
-};
+use vramscope_host::runner::{ActionRunner, Checkpoint, Requester, Unfinished};
 use vramscope_protocol::{
     action::{Action, ActionRequest, ActionState},
     action_kind::ActionKind,
@@ -90,7 +87,7 @@ fn when_there_is_room(
         let is_late = started.elapsed() >= wait;
         let is_settled = is_late || crowded.is_none_or(|last| last.elapsed() >= SETTLING);
         match wake(true).and_then(|plan| if is_settled { wake(false) } else { Ok(plan) }) {
-            Err(problem) if problem.title == NO_ROOM && !is_late => {
+            Err(problem) if problem.is_no_room() && !is_late => {
                 crowded = Some(Instant::now());
                 if reminded.is_none_or(|last| last.elapsed() >= REMINDER_PERIOD) {
                     reminded = crowded;

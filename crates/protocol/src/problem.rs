@@ -12,15 +12,25 @@ pub struct Problem {
     pub title: String,
     /// The cause and the fix.
     pub detail: String,
+    /// Set for the problems that a caller may want to wait out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub code: Option<ProblemCode>,
 }
 
-const NO_ANSWER: &str = "No answer";
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ProblemCode {
+    NoAnswer,
+    NoRoom,
+    #[serde(other)]
+    Other,
+}
 
 pub type Result<T> = std::result::Result<T, Problem>;
 
 impl Problem {
     pub fn new(status: u16, title: &str, detail: impl Into<String>) -> Self {
-        Self { status, title: title.into(), detail: detail.into() }
+        Self { status, title: title.into(), detail: detail.into(), code: None }
     }
 
     pub fn invalid(detail: impl Into<String>) -> Self {
@@ -42,11 +52,20 @@ impl Problem {
 
     /// The probe is there, and did not answer in time. What it has accepted before still stands.
     pub fn no_answer(detail: impl Into<String>) -> Self {
-        Self::new(409, NO_ANSWER, detail)
+        Self { code: Some(ProblemCode::NoAnswer), ..Self::new(409, "No answer", detail) }
     }
 
     pub fn is_no_answer(&self) -> bool {
-        self.title == NO_ANSWER
+        self.code == Some(ProblemCode::NoAnswer)
+    }
+
+    /// A parked process cannot wake until its GPU has more free memory.
+    pub fn no_room(detail: impl Into<String>) -> Self {
+        Self { code: Some(ProblemCode::NoRoom), ..Self::new(409, "No room", detail) }
+    }
+
+    pub fn is_no_room(&self) -> bool {
+        self.code == Some(ProblemCode::NoRoom)
     }
 
     pub fn is_not_found(&self) -> bool {

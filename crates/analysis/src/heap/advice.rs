@@ -26,8 +26,7 @@ pub fn advise(
     found: &Description,
 ) -> (Option<String>, Option<String>) {
     let (kind, name, removal) = (holder.kind, &*holder.name, binding.map(|binding| &binding.removal));
-    let path = found.path.trim_end_matches(" → autograd graph");
-    let expression = path.rsplit(" → ").next().unwrap_or(path);
+    let expression = &*found.expression;
     // Several tensors under one path: the cure goes where each is stored.
     let cure = |method: &str, is_one: bool| match is_one {
         true => format!("{expression} = {expression}.{method}()"),
@@ -37,13 +36,13 @@ pub fn advise(
     let (why, prevention) = match kind {
         _ if written_by_user && found.graph_bytes * 2 > bytes => (
             "It keeps an autograd graph, with every tensor that was saved for the backward pass.".into(),
-            cure("detach", path.len() < found.path.len()),
+            cure("detach", found.ends_in_graph),
         ),
         _ if written_by_user && found.shown_bytes < bytes / 2 => (
             format!("It keeps views, which show {} of the {} behind them.", size(found.shown_bytes), size(bytes)),
             cure("clone", found.tensor_count == 1),
         ),
-        HolderKind::Global if found.path.contains("() → ") && written_by_user => (
+        HolderKind::Global if found.passes_function && written_by_user => (
             "It keeps a function's variables alive, through a closure or a stored error.".into(),
             format!("{name} = None  # of an error, store str(error)"),
         ),

@@ -95,6 +95,18 @@ pub fn render(root: &str, hops: &[Hop]) -> String {
     format!("{root}{}", pieces.concat())
 }
 
+/// The end of a path as the user could type it: from the last variable on, and without an autograd graph after it.
+pub fn expression(root: &str, hops: &[Hop]) -> String {
+    let hops = hops.strip_suffix(&[Hop::Graph]).unwrap_or(hops);
+    let start = hops.iter().enumerate().rev().find_map(|(at, hop)| match hop {
+        Hop::Local { name, .. } | Hop::Via(name) => Some((name.as_str(), at + 1)),
+        _ => None,
+    });
+    let (name, after) = start.unwrap_or((root, 0));
+    let is_syntax = |hop: &&Hop| !matches!(hop, Hop::Frame(_) | Hop::Closure { .. });
+    render(name, &hops[after..].iter().filter(is_syntax).cloned().collect::<Vec<_>>())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

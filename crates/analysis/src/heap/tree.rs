@@ -7,7 +7,7 @@ use super::{
     Namer,
     graph::{NONE, Node},
     linked::Linked,
-    path::{Hop, render},
+    path::{Hop, expression, render},
 };
 
 /// Hops that are named at each end of an unbranched chain. Naming one costs a look at its object.
@@ -24,6 +24,11 @@ const FOLD_NAMES: usize = 9;
 #[derive(Default)]
 pub struct Description {
     pub path: String,
+    /// The last part of the path that is Python's syntax, without the frames before it or an autograd graph after it.
+    pub expression: String,
+    pub ends_in_graph: bool,
+    /// Whether the path goes through a function's variable.
+    pub passes_function: bool,
     pub parts: Vec<Part>,
     pub tensor_count: usize,
     pub shapes: Vec<Shape>,
@@ -102,7 +107,12 @@ impl<'a> Describer<'a> {
         };
         description.shapes = shapes.into_iter().take(MAX_SHAPES).map(shape).collect();
         let start = || Branch { visits: vec![0], hops: Vec::new(), count: 1 };
-        description.path = self.headline(start());
+        let main = self.headline(start());
+        let root_name = &self.linked.roots[root].name;
+        description.path = render(root_name, &main.hops);
+        description.expression = expression(root_name, &main.hops);
+        description.ends_in_graph = main.hops.last() == Some(&Hop::Graph);
+        description.passes_function = main.hops.iter().any(|hop| matches!(hop, Hop::Local { .. }));
         let top = self.part(start(), 0);
         description.parts = if top.parts.is_empty() && top.count > 1 { vec![top] } else { top.parts };
         description
@@ -207,7 +217,7 @@ impl<'a> Describer<'a> {
 
     /// Follows the memory for as long as at least half of it goes one way. One item of a container must have two thirds,
     /// or one of two like layers would stand for both.
-    fn headline(&self, mut branch: Branch) -> String {
+    fn headline(&self, mut branch: Branch) -> Branch {
         let half = self.bytes(&branch).div_ceil(2);
         while let Some(next) = self.split(&mut branch).into_iter().next() {
             let least = match next.hops.last() {
@@ -220,7 +230,7 @@ impl<'a> Describer<'a> {
             }
             branch = next;
         }
-        self.render(&branch)
+        branch
     }
 
     fn part(&self, mut branch: Branch, depth: usize) -> Part {

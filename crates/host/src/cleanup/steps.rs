@@ -41,11 +41,13 @@ impl Cleaner<'_> {
     fn perform(&self, sample: &Sample, process: &Process, request: ActionRequest) -> Allowed<Action> {
         let deadline = Instant::now() + STEP_TIMEOUT;
         // It must not wait behind a cell that has started, and then be done to a process that is in use.
-        let go_on = |action: &Action| {
-            action.state == ActionState::Running && action.waiting_for.is_none()
-                || Instant::now() < deadline && !action.waiting_for.as_ref().is_some_and(|what| what.contains("cell"))
+        let target = sample.target(process);
+        let runs_cell = || target.status().is_ok_and(|status| status.cell_running == Some(true));
+        let go_on = |action: &Action| match action.waiting_for {
+            None => action.state == ActionState::Running || Instant::now() < deadline,
+            Some(_) => Instant::now() < deadline && (action.dry_run || !runs_cell()),
         };
-        match self.runner.perform(&sample.target(process), request, &self.requester, go_on, Unfinished::IsCancelled) {
+        match self.runner.perform(&target, request, &self.requester, go_on, Unfinished::IsCancelled) {
             Ok(action) if action.state == ActionState::Done => Ok(action),
             Ok(_) => Err("Its main thread was not free.".into()),
             Err(problem) => Err(problem.detail),

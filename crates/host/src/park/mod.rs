@@ -20,7 +20,7 @@ use vramscope_protocol::{
     text::size,
 };
 use vramscope_system::{host_ram, park_note};
-pub use wake::{NO_ROOM, wake};
+pub use wake::wake;
 
 use crate::{services::refuse_service, target::Target};
 

@@ -25,8 +25,6 @@ use vramscope_system::{names::describe, park_note};
 use super::notes;
 use crate::target::Target;
 
-/// The title of the problem that waiting may solve.
-pub const NO_ROOM: &str = "No room";
 /// Beyond the state itself. For a process that nearly fills its GPU, it is half of what that leaves.
 const MARGIN: u64 = 512 * MIB;
 /// Room is measured at both ends of this time. It must last for this many times as long, at the rate at which it shrank.
@@ -74,7 +72,7 @@ fn check_free_memory(nvml: &mut dyn Sampler, pid: u32, needs: &[Ledger]) -> Resu
             let (who, index) = (users.into_iter().rev().take(3).map(name).collect::<String>(), card.device.device);
             let (needed, free) = (size(needed), size(free));
             let detail = format!("PID {pid} stays parked: it needs {needed} on GPU {index}, and {free} is free.{who}");
-            return Err(Problem::new(409, NO_ROOM, detail));
+            return Err(Problem::no_room(detail));
         }
         spare.push(free - needed);
     }
@@ -91,7 +89,7 @@ fn check_free_memory_lasts(nvml: &mut dyn Sampler, pid: u32, needs: &[Ledger]) -
         .zip(check_free_memory(nvml, pid, needs)?)
         .all(lasts)
         .then_some(())
-        .ok_or_else(|| Problem::new(409, NO_ROOM, shrinking()))
+        .ok_or_else(|| Problem::no_room(shrinking()))
 }
 
 /// With its note lost, the state is at most the process's host RAM, on any GPU that `device` does not rule out.
