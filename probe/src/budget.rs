@@ -47,7 +47,8 @@ impl Budget {
         let result = work();
         self.last_cost = cpu_seconds() - start;
         // The debt is that of one reading at most. Otherwise a burst of readings at rest would block those to come.
-        (self.balance, self.settled) = (self.balance().max(0.0) - self.last_cost, Instant::now());
+        self.balance = self.balance().max(0.0) - self.last_cost;
+        self.settled = Instant::now();
         result
     }
 }

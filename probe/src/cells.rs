@@ -35,6 +35,8 @@ impl Probe {
         let mut state = self.state();
         state.idle.observe(true);
         state.note(EventKind::Cell { count, start, id: id.map(|id| clip(id, MAX_TEXT)), memory });
-        error.into_iter().for_each(|name| state.note(EventKind::Error { name: clip(name, MAX_TEXT) }));
+        if let Some(name) = error {
+            state.note(EventKind::Error { name: clip(name, MAX_TEXT) });
+        }
     }
 }

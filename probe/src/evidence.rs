@@ -79,7 +79,9 @@ pub fn write(
     };
     let index_of = |uuid: &str| state.devices.iter().find(|device| device.uuid == uuid).map(|device| device.device);
     let mut map = engine.reader.map();
-    map.devices.iter_mut().for_each(|part| part.device = index_of(&part.uuid).unwrap_or(part.device));
+    for part in &mut map.devices {
+        part.device = index_of(&part.uuid).unwrap_or(part.device);
+    }
 
     let mut records = vec![Record::Hello(hello)];
     let start = engine.recent.ledgers.front().map_or(time - 1.0, |(start, _)| *start);

@@ -42,7 +42,9 @@ impl IdleTracker {
         let mut clock = 0;
         // SAFETY: it writes one clock id.
         let is_known = unsafe { libc::pthread_getcpuclockid(libc::pthread_self(), &mut clock) } == 0;
-        self.own_clocks.extend(is_known.then_some(clock));
+        if is_known {
+            self.own_clocks.push(clock);
+        }
     }
 
     fn programs_seconds(&self) -> f64 {
@@ -53,7 +55,8 @@ impl IdleTracker {
         let cpu_seconds = self.acting_since.unwrap_or_else(|| self.programs_seconds()) - self.action_seconds;
         self.idleness.observe(Instant::now(), vramscope_system::now(), cpu_seconds, is_working);
         if self.since().is_none() {
-            (self.counters, self.has_asked_for_counters) = (None, false);
+            self.counters = None;
+            self.has_asked_for_counters = false;
         }
     }
 
@@ -75,6 +78,7 @@ impl IdleTracker {
 
     pub fn end_action(&mut self) {
         self.action_seconds += self.acting_since.take().map_or(0.0, |start| self.programs_seconds() - start);
-        (self.counters, self.has_asked_for_counters) = (None, false);
+        self.counters = None;
+        self.has_asked_for_counters = false;
     }
 }

@@ -95,7 +95,8 @@ impl Probe {
         let process =
             vramscope_system::identify(pid).ok_or_else(|| Problem::refused("The probe needs /proc. Mount it."))?;
         let path = vramscope_system::rundir::path().join(format!("{process}.sock"));
-        let ((jobs, inbox), (outbox, answers)) = (mpsc::sync_channel(MAX_JOBS), mpsc::channel());
+        let (jobs, inbox) = mpsc::sync_channel(MAX_JOBS);
+        let (outbox, answers) = mpsc::channel();
         let probe: &'static Self = Box::leak(Box::new(Self {
             program,
             note: park_note::beside(&path),

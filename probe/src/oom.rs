@@ -73,8 +73,11 @@ impl Probe {
         let report =
             self.try_engine(Some(ENGINE_TIMEOUT), |engine, program| self.investigate(engine, program, told, line));
         let oom = &mut self.state().oom;
-        (oom.is_latest, oom.report) = (report.is_ok(), report.ok());
-        oom.pause.iter_mut().for_each(|(until, _)| *until = (*until).max(started + PAUSE_PER_COST * started.elapsed()));
+        oom.is_latest = report.is_ok();
+        oom.report = report.ok();
+        if let Some((until, _)) = &mut oom.pause {
+            *until = (*until).max(started + PAUSE_PER_COST * started.elapsed());
+        }
     }
 
     /// For an error that ended a cell or the program. `None` if it is not about GPU memory. Main thread only.
@@ -146,7 +149,9 @@ impl Probe {
         let surplus = (state.oom.files.len() > MAX_FILES).then(|| state.oom.files.remove(1)).flatten();
         let cells_started = state.cells_started;
         drop(state);
-        surplus.into_iter().for_each(|file| _ = std::fs::remove_file(file));
+        if let Some(file) = surplus {
+            let _ = std::fs::remove_file(file);
+        }
         Ok(OomReport { finding, file, cells_started })
     }
 }

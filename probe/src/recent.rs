@@ -55,7 +55,9 @@ impl Growth {
     fn measure(&mut self, now: Time, lines: Vec<Line>) {
         let bytes_now =
             |name: &Option<String>| lines.iter().find(|line| line.line == *name).map_or(0, |line| line.size_bytes);
-        self.newer.1.iter_mut().for_each(|floor| floor.size_bytes = floor.size_bytes.min(bytes_now(&floor.line)));
+        for floor in &mut self.newer.1 {
+            floor.size_bytes = floor.size_bytes.min(bytes_now(&floor.line));
+        }
         let grown =
             lines::growth(&self.older, &self.newer.1).into_iter().find(|(line, bytes)| line.is_some() && *bytes > 0);
         if lines.is_empty() {

@@ -60,7 +60,8 @@ fn sweep(driver: &dyn Driver, range: Range<u64>, step: u64, found: &mut BTreeMap
 /// The memory that is really behind `at`. For an expandable segment the driver's range is the whole reservation.
 fn backed(mut pointer: Pointer, at: u64) -> Option<Pointer> {
     if pointer.context == 0 && pointer.pool == 0 {
-        (pointer.address, pointer.size_bytes) = (pointer.mapping_address, pointer.mapping_bytes);
+        pointer.address = pointer.mapping_address;
+        pointer.size_bytes = pointer.mapping_bytes;
     }
     (pointer.address..pointer.address + pointer.size_bytes).contains(&at).then_some(pointer)
 }
@@ -85,7 +86,9 @@ pub fn pool_segments<'a>(live: impl Iterator<Item = &'a Pointer>, reserved_bytes
     }
     let mut segments: Vec<_> = runs.into_iter().map(|(run, blocks)| run.with_live(blocks)).collect();
     let size_bytes = reserved_bytes.saturating_sub(segments.iter().map(|segment| segment.size_bytes).sum());
-    segments.extend((size_bytes > 0).then(|| Segment { size_bytes, ..blank }.with_live([])));
+    if size_bytes > 0 {
+        segments.push(Segment { size_bytes, ..blank }.with_live([]));
+    }
     segments
 }
 
@@ -116,7 +119,9 @@ pub fn unclaimed_segments<'a>(
             segments.push(segment(pointer.address, pointer.size_bytes));
         }
     }
-    segments.extend((rest > 0).then(|| segment(0, rest)));
+    if rest > 0 {
+        segments.push(segment(0, rest));
+    }
     segments
 }
 

@@ -147,7 +147,9 @@ impl Watcher {
 
     /// Always false, for `retain`.
     fn hang_up(&mut self, probe: &Probe) -> bool {
-        self.unconfirmed.take().into_iter().for_each(|id| _ = probe.state().cancel(&id));
+        if let Some(id) = self.unconfirmed.take() {
+            let _ = probe.state().cancel(&id);
+        }
         false
     }
 
@@ -192,7 +194,8 @@ impl Watcher {
                 Err(error) => return Err(error.into()),
             }
         }
-        (self.output, self.written) = (Vec::new(), 0);
+        self.output = Vec::new();
+        self.written = 0;
         Ok(())
     }
 

@@ -76,7 +76,9 @@ pub struct Entry {
 
 impl Entry {
     fn end_untouched(&mut self, state: ActionState, error: Option<Problem>) {
-        (self.action.state, self.action.error, self.agreement) = (state, error, None);
+        self.action.state = state;
+        self.action.error = error;
+        self.agreement = None;
         self.action.losses.clear();
     }
 }

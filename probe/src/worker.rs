@@ -84,7 +84,9 @@ impl Probe {
                 let mut readings = engine.reader.read(program, if is_first { Effort::Fresh } else { effort });
                 engine.recent.follow(&engine.reader, &mut readings);
                 let mut state = self.state();
-                state.cell.iter_mut().for_each(|meter| meter.sample(&engine.reader.gauges()));
+                if let Some(meter) = &mut state.cell {
+                    meter.sample(&engine.reader.gauges());
+                }
                 state.stacks = engine.reader.stacks();
                 state.idle.counted(engine.reader.activity());
                 if !leaks.is_empty() {
@@ -157,7 +159,9 @@ impl Probe {
         if let Ok(waiting) = self.state().entry(id)
             && waiting.action.state == ActionState::Waiting
         {
-            (waiting.action, waiting.agreement, waiting.queued) = (entry.action, entry.agreement, true);
+            waiting.action = entry.action;
+            waiting.agreement = entry.agreement;
+            waiting.queued = true;
         }
         self.has_queued.store(true, SeqCst);
         self.program.wake();
@@ -165,7 +169,8 @@ impl Probe {
 
     pub(crate) fn run(&self, id: &str, caller: Caller, on_main_thread: bool) {
         let Some(mut entry) = self.state().start(id) else { return };
-        let (context, is_real_run) = (self.context(caller, on_main_thread), !entry.request.dry_run);
+        let context = self.context(caller, on_main_thread);
+        let is_real_run = !entry.request.dry_run;
         let outcome = self.with_engine(|engine, program| {
             if is_real_run {
                 self.count(engine, program);
@@ -179,7 +184,9 @@ impl Probe {
                 false => engine.execute(program, &entry.request, planned, context, &mut entry.action),
             }
         });
-        is_real_run.then(|| self.state().idle.end_action());
+        if is_real_run {
+            self.state().idle.end_action();
+        }
         self.state().finish(entry, outcome);
     }
 }

@@ -54,8 +54,11 @@ impl Live {
         self.unsaved.extend(sample.events.iter().take(MAX_UNSAVED - self.unsaved.len()).cloned());
         let events = sample.events.into_iter().map(Record::Event);
         let records: Vec<_> = is_news.then_some(Record::Change(change)).into_iter().chain(events).collect();
-        records.iter().cloned().for_each(|record| self.host_state.apply(record));
-        (self.sockets, self.state_text) = (sample.sockets, None);
+        for record in records.iter().cloned() {
+            self.host_state.apply(record);
+        }
+        self.sockets = sample.sockets;
+        self.state_text = None;
         records
     }
 
@@ -89,7 +92,9 @@ impl Hub {
                 let sample = monitor.sample(SAMPLE_TIMEOUT);
                 // Sent under the lock, so that no record falls between a new viewer's state and its feed.
                 let mut live = fed.live();
-                live.advance(sample).iter().for_each(|record| _ = fed.feed.send(record.to_json().into()));
+                for record in &live.advance(sample) {
+                    let _ = fed.feed.send(record.to_json().into());
+                }
                 drop(live);
                 thread::sleep(next.saturating_duration_since(Instant::now()));
             }
@@ -115,7 +120,9 @@ impl Hub {
     pub fn replay(records: Vec<Record>) -> Arc<Self> {
         let replay = Some(records.iter().chain([&Record::End]).map(|record| record.to_json().into()).collect());
         let mut live = Live::default();
-        records.into_iter().for_each(|record| live.host_state.apply(record));
+        for record in records {
+            live.host_state.apply(record);
+        }
         live.host_state.hello.read_only = true;
         Arc::new(Self { live: Mutex::new(live), feed: broadcast::Sender::new(1), replay })
     }

@@ -40,7 +40,9 @@ pub fn follow(store: Store) {
     Effect::new(move |last: Option<(AbortHandle, bool)>| {
         store.token.track();
         let (is_demo, (handle, registration)) = (is_demo.get(), AbortHandle::new_pair());
-        last.iter().for_each(|(handle, _)| handle.abort());
+        if let Some((handle, _)) = &last {
+            handle.abort();
+        }
         if last.is_some_and(|(_, was_demo)| was_demo != is_demo) {
             store.connection.set(Connection::Loading);
             store.host_state.set(HostState::default());
@@ -64,7 +66,8 @@ pub fn follow(store: Store) {
         let (process, span, end) = view.get();
         if store.connection.get() == Connection::Live && store.route.read_untracked().snapshot.is_none() {
             // With a margin on both sides, so that a pan shows something at once.
-            let (span, end) = (span.unwrap_or(FITTED_SECONDS), end.unwrap_or(store.now.get_untracked()));
+            let span = span.unwrap_or(FITTED_SECONDS);
+            let end = end.unwrap_or(store.now.get_untracked());
             let whose = process.map_or(String::new(), |id| format!("&process={id}"));
             let query = format!("?since={}&until={}{whose}", end - 1.25 * span, end + 0.25 * span);
             spawn_local_scoped_with_cancellation(async move {

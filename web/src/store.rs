@@ -55,7 +55,13 @@ pub fn remember(key: &str, value: &str) {
 
 /// Sets a signal only to a new value, so that nothing is drawn again for the same one.
 pub fn change<T: PartialEq + Send + Sync + 'static>(signal: RwSignal<T>, value: T) {
-    signal.maybe_update(|old| (*old != value).then(|| *old = value).is_some());
+    signal.maybe_update(|old| {
+        let is_new = *old != value;
+        if is_new {
+            *old = value;
+        }
+        is_new
+    });
 }
 
 impl Store {

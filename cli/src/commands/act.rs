@@ -31,7 +31,8 @@ const SETTLING: Duration = Duration::from_secs(10);
 pub fn act(action: ActionKind, options: arguments::Act, holders: Vec<String>, json: bool) -> Result<()> {
     let target = super::find(options.pid)?;
     let mut request = ActionRequest { action, dry_run: true, device: options.chosen.device, holders, plan: None };
-    let (runner, requester) = (ActionRunner::new(History::new(None)), Requester::new("the command line"));
+    let runner = ActionRunner::new(History::new(None));
+    let requester = Requester::new("the command line");
     let mut told = None;
     let mut perform = |request: &ActionRequest, is_interrupted: &dyn Fn() -> bool| {
         let go_on = |report: &Action| {
@@ -67,7 +68,9 @@ pub fn act(action: ActionKind, options: arguments::Act, holders: Vec<String>, js
     request.dry_run = false;
     let report = perform(&request, &super::catch_interrupts()?)?;
     if report.state == ActionState::Cancelled {
-        json.then(|| output::json(&report));
+        if json {
+            output::json(&report);
+        }
         bail!(report.headline());
     }
     show(&report, json);
@@ -82,7 +85,9 @@ fn when_there_is_room(
     wait: Duration,
     mut wake: impl FnMut(bool) -> Result<Action, Problem>,
 ) -> Result<Action, Problem> {
-    let (started, mut reminded, mut crowded) = (Instant::now(), None::<Instant>, None::<Instant>);
+    let started = Instant::now();
+    let mut reminded = None::<Instant>;
+    let mut crowded = None::<Instant>;
     loop {
         let is_late = started.elapsed() >= wait;
         let is_settled = is_late || crowded.is_none_or(|last| last.elapsed() >= SETTLING);

@@ -54,10 +54,9 @@ pub fn cleanup(options: arguments::Cleanup, json: bool) -> Result<()> {
         }
     };
     let approve = |plan: &Cleanup| {
-        ["The plan:".into()]
-            .into_iter()
-            .chain(steps(plan))
-            .for_each(|line| if json { remark(line) } else { say(line) });
+        for line in ["The plan:".into()].into_iter().chain(steps(plan)) {
+            if json { remark(line) } else { say(line) }
+        }
         let is_harmless = plan.steps.iter().all(|step| step.action == ActionKind::EmptyCache);
         if options.yes || is_harmless { Ok(()) } else { super::confirm("cleanup") }
     };

@@ -22,7 +22,9 @@ pub fn explain(file: Option<&Path>, json: bool) -> Result<()> {
             format!("Cannot read {}. Name a log, or send the message to standard input", path.display())
         })?;
     } else {
-        stdin().is_terminal().then(|| remark("Paste the message, then press Enter and Ctrl-D."));
+        if stdin().is_terminal() {
+            remark("Paste the message, then press Enter and Ctrl-D.");
+        }
         stdin().take(most).read_to_end(&mut pasted)?;
     }
     let finding = message::explain(&String::from_utf8_lossy(&pasted))?;

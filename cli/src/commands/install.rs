@@ -27,8 +27,8 @@ fn ipython_directory() -> Result<PathBuf> {
         });
     }
     let home = home?;
-    let (usual, old) =
-        (home.join(".ipython"), variable("XDG_CONFIG_HOME").unwrap_or(home.join(".config")).join("ipython"));
+    let usual = home.join(".ipython");
+    let old = variable("XDG_CONFIG_HOME").unwrap_or(home.join(".config")).join("ipython");
     Ok(if !usual.exists() && old.is_dir() && !old.is_symlink() { old } else { usual })
 }
 
@@ -71,7 +71,9 @@ pub fn uninstall(json: bool) -> Result<()> {
     for (made, file) in &ours {
         fs::remove_file(file).with_context(|| format!("Cannot remove {}. Remove it by hand", file.display()))?;
         // One that IPython or the user has put something in since then stays.
-        file.ancestors().skip(1).take(*made).for_each(|folder| _ = fs::remove_dir(folder));
+        for folder in file.ancestors().skip(1).take(*made) {
+            let _ = fs::remove_dir(folder);
+        }
     }
     let outcome =
         if ours.is_empty() { "It was not installed." } else { "Running kernels keep their probes until they restart." };

@@ -24,10 +24,14 @@ pub const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 pub fn ps(device: Option<DeviceRef>, json: bool) -> Result<()> {
     let mut monitor = Monitor::default();
     let mut state = monitor.sample(PROBE_TIMEOUT).state;
-    monitor.hello().notice.into_iter().for_each(remark);
+    if let Some(notice) = monitor.hello().notice {
+        remark(notice);
+    }
     if let Some(chosen) = resolve(device, &state.devices)? {
         state.devices.retain(|device| chosen.names(device.device, &device.uuid));
-        state.processes.iter_mut().for_each(|process| process.memory.retain(|l| chosen.names(l.device, &l.uuid)));
+        for process in &mut state.processes {
+            process.memory.retain(|l| chosen.names(l.device, &l.uuid));
+        }
         state.processes.retain(|process| !process.memory.is_empty() || (process.attached && chosen == DeviceRef::Cpu));
     }
     if json {
@@ -49,7 +53,9 @@ pub fn ps(device: Option<DeviceRef>, json: bool) -> Result<()> {
     state.devices.first().map(|_| String::new()).into_iter().chain(lines).for_each(say);
     for process in &state.processes {
         let pid = process.pid;
-        process.limitation().into_iter().for_each(|trouble| say(format!("PID {pid}: {trouble}")));
+        if let Some(trouble) = process.limitation() {
+            say(format!("PID {pid}: {trouble}"));
+        }
         if let Some(Parked { size_bytes, since, asked, .. }) = &process.parked {
             let (bytes, age) = (size(*size_bytes), duration(state.time - since));
             say(format!(
@@ -65,10 +71,9 @@ pub fn ps(device: Option<DeviceRef>, json: bool) -> Result<()> {
                     .replace("holders PID", &format!("holders {pid}"))
             ));
         }
-        process
-            .waiting
-            .iter()
-            .for_each(|w| say(format!("PID {pid}: {} waits for {}.", w.action.command(), w.waiting_for)));
+        for w in &process.waiting {
+            say(format!("PID {pid}: {} waits for {}.", w.action.command(), w.waiting_for));
+        }
     }
     if let Some(bare) =
         state.processes.iter().find(|process| !process.attached && process.permitted && process.known_bytes() > 0)

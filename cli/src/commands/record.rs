@@ -36,7 +36,9 @@ pub fn record(options: arguments::Record) -> Result<()> {
     let mut writer = Writer::create(&options.file)?;
     let mut monitor = Monitor::default();
     let hello = monitor.hello();
-    hello.notice.iter().for_each(remark);
+    if let Some(notice) = &hello.notice {
+        remark(notice);
+    }
     let label = options.label.unwrap_or_else(|| format!("Recorded on {}", hello.host));
     let mut live = Live::default();
     let events = live
@@ -66,8 +68,8 @@ pub fn record(options: arguments::Record) -> Result<()> {
                 let events = live.host_state.events.iter().filter(|event| event.process == process.id).count();
                 let now = Some((process.memory.clone(), process.cell_running, events));
                 if entry.asking.is_none() && entry.seen != now {
-                    let (target, holders) =
-                        (live.target(process.id)?, options.holders && process.cell_running == Some(false));
+                    let target = live.target(process.id)?;
+                    let holders = options.holders && process.cell_running == Some(false);
                     *entry = Details { seen: now, asking: Some(thread::spawn(move || ask(&target, holders))) };
                 }
             }

@@ -15,7 +15,8 @@ const SYMBOLS: &str = "TORCH_SYMBOLIZE_MODE";
 
 pub fn run(command: &[OsString], stacks: bool) -> Result<()> {
     let package = package::folder()?;
-    let (site, library) = (format!("{package}/_site"), format!("{package}/libvramscope.so"));
+    let site = format!("{package}/_site");
+    let library = format!("{package}/libvramscope.so");
     let before = env::var_os("PYTHONPATH").filter(|paths| !paths.is_empty());
     let paths = env::join_paths([site.into()].into_iter().chain(before.iter().flat_map(env::split_paths)))
         .context("vramscope is installed under a path that PYTHONPATH cannot hold. Install it elsewhere")?;

@@ -20,7 +20,8 @@ pub fn serve(options: arguments::Serve) -> Result<()> {
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
     let token = token(options.data_dir.as_deref())?;
     let listener = bind(&options.listen)?;
-    let (hub, history) = (Hub::watch(options.read_only), History::new(options.data_dir.as_deref()));
+    let hub = Hub::watch(options.read_only);
+    let history = History::new(options.data_dir.as_deref());
     tracing_subscriber::fmt().with_target(false).with_writer(std::io::stderr).log_internal_errors(false).init();
     if options.history_limit > 0 {
         hub.keep_history(history.clone(), options.history_limit);
@@ -37,7 +38,9 @@ pub fn serve(options: arguments::Serve) -> Result<()> {
     };
     let looking = look_only_token(&token);
     let greet = |_: &str| {
-        notice.map(replays).into_iter().for_each(say);
+        if let Some(notice) = notice.map(replays) {
+            say(notice);
+        }
         say(format!("This token can only look, as Prometheus needs to: {looking}"));
     };
     run((hub, history, SnapshotStore::default()), listener, &options.listen, token, greet)

@@ -147,7 +147,8 @@ pub fn recording_report(name: String, records: Vec<Record>, mut notes: Vec<Strin
         let segments: Vec<_> =
             living.filter(|part| part.device == device).flat_map(|part| part.segments.clone()).collect();
         let (start, end) = (points[0].time, points[points.len() - 1]);
-        let (seconds, relative) = (host_state.time - start, |point: Point| Point { time: point.time - start, ..point });
+        let seconds = host_state.time - start;
+        let relative = |point: Point| Point { time: point.time - start, ..point };
         DeviceReport {
             peak_bytes,
             can_tell_leaks: longest_seconds >= Some(trend::LEAST_SECONDS),
@@ -160,8 +161,11 @@ pub fn recording_report(name: String, records: Vec<Record>, mut notes: Vec<Strin
             ..ending_in(device, end)
         }
     };
-    notes.extend(histories.is_empty().then(|| "No process held GPU memory while it was recorded.".into()));
-    let (devices, findings) = (histories.into_iter().map(device).collect(), findings.into_iter().map(named).collect());
+    if histories.is_empty() {
+        notes.push("No process held GPU memory while it was recorded.".into());
+    }
+    let devices = histories.into_iter().map(device).collect();
+    let findings = findings.into_iter().map(named).collect();
     Report { name, devices, findings, notes, changes: None }
 }
 
@@ -173,8 +177,12 @@ pub fn line_changes(later: &Report, earlier: &Report) -> Vec<LineChange> {
         lines::growth(&before, &after)
     };
     let mut both = BTreeMap::<_, (i64, i64)>::new();
-    growth(|device| &device.lines).into_iter().for_each(|(line, bytes)| both.entry(line).or_default().0 = bytes);
-    growth(|device| &device.peak_lines).into_iter().for_each(|(line, bytes)| both.entry(line).or_default().1 = bytes);
+    for (line, bytes) in growth(|device| &device.lines) {
+        both.entry(line).or_default().0 = bytes;
+    }
+    for (line, bytes) in growth(|device| &device.peak_lines) {
+        both.entry(line).or_default().1 = bytes;
+    }
     let change = |(line, (change_bytes, peak_change_bytes))| LineChange { line, change_bytes, peak_change_bytes };
     let mut changes: Vec<_> = both.into_iter().filter(|(_, bytes)| *bytes != (0, 0)).map(change).collect();
     changes.sort_by_key(|one| {

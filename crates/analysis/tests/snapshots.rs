@@ -11,8 +11,8 @@ use vramscope_analysis::{
 use vramscope_protocol::map::Segment;
 
 fn sample(name: &str) -> Vec<u8> {
-    let (path, mut bytes) =
-        (format!("{}/../../tests/snapshots/{name}.pickle.gz", env!("CARGO_MANIFEST_DIR")), Vec::new());
+    let path = format!("{}/../../tests/snapshots/{name}.pickle.gz", env!("CARGO_MANIFEST_DIR"));
+    let mut bytes = Vec::new();
     flate2::read::GzDecoder::new(File::open(path).unwrap()).read_to_end(&mut bytes).unwrap();
     bytes
 }
@@ -67,10 +67,14 @@ fn a_file_that_is_cut_anywhere_is_refused_as_cut() {
 
 #[test]
 fn a_file_with_any_bytes_changed_is_refused_or_adds_up() {
-    let (mut random, whole, mut read) = (fastrand::Rng::with_seed(3), sample("graphs-streams"), 0);
+    let mut random = fastrand::Rng::with_seed(3);
+    let whole = sample("graphs-streams");
+    let mut read = 0;
     for _ in 0..5000 {
         let mut bytes = whole.clone();
-        (0..random.usize(1..4)).for_each(|_| bytes[random.usize(..whole.len())] = random.u8(..));
+        for _ in 0..random.usize(1..4) {
+            bytes[random.usize(..whole.len())] = random.u8(..);
+        }
         let Ok(snapshot) = snapshot::read(&*bytes) else { continue };
         read += 1;
         // Its figures are then the trace's alone, which may not agree with itself.

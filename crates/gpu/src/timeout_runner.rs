@@ -70,7 +70,9 @@ impl<T: Clone + Send + 'static> TimeoutRunner<T> {
         loop {
             match answers.recv_timeout(CALL_TIMEOUT) {
                 Ok(done) => {
-                    done.into_iter().for_each(|(at, item)| items[at] = item);
+                    for (at, item) in done {
+                        items[at] = item;
+                    }
                     break Ok(());
                 }
                 Err(RecvTimeoutError::Timeout) if current.load(Relaxed) != seen => seen = current.load(Relaxed),

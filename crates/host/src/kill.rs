@@ -61,9 +61,12 @@ pub fn kill(target: &Target, request: &ActionRequest, plan: Option<Action>) -> R
         step.note = terminate(&victims)?;
         wait_until(TEARDOWN_TIMEOUT, POLL_PERIOD, || held(&victims).is_none_or(|bytes| bytes == 0));
         step.freed_bytes = before.zip(held(&victims)).map(|(before, after)| before.saturating_sub(after));
-        (action.freed_bytes, action.measured_by) = (step.freed_bytes, step.freed_bytes.map(|_| Meter::Nvml));
+        action.freed_bytes = step.freed_bytes;
+        action.measured_by = step.freed_bytes.map(|_| Meter::Nvml);
     }
-    (action.predicted_bytes, action.steps, action.state) = (before, vec![step], ActionState::Done);
+    action.predicted_bytes = before;
+    action.steps = vec![step];
+    action.state = ActionState::Done;
 
     Ok(action)
 }
@@ -98,7 +101,9 @@ fn family(root: ProcessId) -> Vec<ProcessId> {
 fn terminate(victims: &[ProcessId]) -> Result<Option<String>> {
     let send = |signal| {
         let living = victims.iter().filter(|victim| is_alive(**victim));
-        living.filter_map(|victim| Pid::from_raw(victim.pid as i32)).for_each(|pid| _ = kill_process(pid, signal));
+        for pid in living.filter_map(|victim| Pid::from_raw(victim.pid as i32)) {
+            let _ = kill_process(pid, signal);
+        }
     };
     let all_gone = || !victims.iter().any(|victim| is_alive(*victim));
     send(Signal::TERM);

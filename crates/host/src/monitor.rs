@@ -127,7 +127,9 @@ impl Monitor {
             processes.push(watched.process.clone());
         }
         let found: Vec<_> = processes.iter().map(|process| findings::detect(process, &processes)).collect();
-        processes.iter_mut().zip(found).for_each(|(process, found)| process.findings.extend(found));
+        for (process, found) in processes.iter_mut().zip(found) {
+            process.findings.extend(found);
+        }
         let devices =
             nvml.into_iter().flat_map(|nvml| nvml.cards()).map(|card| with_unattributed(&card.device, &processes));
         let devices: Vec<_> = devices.collect();
@@ -150,7 +152,8 @@ impl Monitor {
         }
         if last.is_none_or(|(then, before)| before.abs_diff(bytes) >= least && then.elapsed() >= period) {
             let describe = |id: ProcessId| Process { findings: vec![leftover_finding(id.pid)], ..names::describe(id) };
-            (*found, *last) = (leftovers().into_iter().map(describe).collect(), Some((Instant::now(), bytes)));
+            *found = leftovers().into_iter().map(describe).collect();
+            *last = Some((Instant::now(), bytes));
         }
         for leftover in found.iter().filter(|leftover| vramscope_system::is_alive(leftover.id)) {
             match processes.iter_mut().find(|listed| listed.id == leftover.id) {
@@ -209,11 +212,14 @@ impl Monitor {
             let bare =
                 pids.into_iter().filter(|pid| self.watched.get(pid).is_none_or(|watched| watched.probe.is_none()));
             self.directories.extend(bare.flat_map(discover::container_directories));
-            (self.searched, self.failed_sockets) = (Some(Instant::now()), BTreeSet::new());
+            self.searched = Some(Instant::now());
+            self.failed_sockets = BTreeSet::new();
         }
         let entries = self.directories.iter().flat_map(|directory| discover::entries(directory));
         let (notes, sockets): (Vec<_>, _) = entries.partition(|entry| discover::is_note(entry));
-        notes.iter().for_each(|note| discover::sweep(note));
+        for note in &notes {
+            discover::sweep(note);
+        }
         let living =
             |note: PathBuf| Some((discover::process_of(&note).filter(|id| vramscope_system::is_alive(*id))?.pid, note));
         self.notes = notes.into_iter().filter_map(living).collect();

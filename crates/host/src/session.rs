@@ -37,17 +37,16 @@ pub struct ProbeSession {
 
 impl ProbeSession {
     pub fn new(link: Link, socket: PathBuf) -> Self {
-        let (status, status_asked, read_asked, asked_totals, read_totals, readings, refusal) = Default::default();
         Self {
             link,
             socket,
-            status,
-            status_asked,
-            read_asked,
-            asked_totals,
-            read_totals,
-            readings,
-            refusal,
+            status: Status::default(),
+            status_asked: Option::default(),
+            read_asked: Option::default(),
+            asked_totals: Vec::default(),
+            read_totals: Vec::default(),
+            readings: Option::default(),
+            refusal: Option::default(),
             is_fresh: false,
             has_moved: false,
         }
@@ -59,7 +58,8 @@ impl ProbeSession {
         self.is_fresh = false;
         if let Some(totals) = totals.filter(|_| self.read_asked.is_none()) {
             self.link.send(&Request::Read { totals: totals.clone(), is_first: self.readings.is_none(), leaks }, now)?;
-            (self.read_asked, self.asked_totals) = (Some(now), totals);
+            self.read_asked = Some(now);
+            self.asked_totals = totals;
         }
         if self.status_asked.is_none() {
             self.link.send(&Request::Status { events_since: self.status.event_count }, now)?;
@@ -78,11 +78,14 @@ impl ProbeSession {
                 Reply::Readings(readings) if self.read_asked.take().is_some() => {
                     let taken = |reading: &Reading| (reading.reserved_bytes(), reading.unclaimed_bytes);
                     self.has_moved = !readings.iter().map(taken).eq(self.readings.iter().flatten().map(taken));
-                    (self.readings, self.refusal, self.is_fresh) = (Some(readings), None, true);
+                    self.readings = Some(readings);
+                    self.refusal = None;
+                    self.is_fresh = true;
                     self.read_totals = std::mem::take(&mut self.asked_totals);
                 }
                 Reply::Error(problem) if self.read_asked.take().is_some() => {
-                    (self.readings, self.refusal) = (None, Some(problem.detail));
+                    self.readings = None;
+                    self.refusal = Some(problem.detail);
                 }
                 _ => return Err(ErrorKind::InvalidData.into()),
             }

@@ -158,7 +158,8 @@ impl Target {
     fn ask_about_action(&self, request: &Request) -> Result<Action> {
         let Reply::Action(action) = self.ask(request, STATUS_TIMEOUT)? else { return Err(unexpected_reply()) };
         // An older probe leaves `skipped` out.
-        let (id, skipped) = (format!("{}-{}", self.process.id, action.id), why_nothing_was_done(&action));
+        let id = format!("{}-{}", self.process.id, action.id);
+        let skipped = why_nothing_was_done(&action);
         Ok(Action { id, process: self.process.id, skipped, ..*action })
     }
 

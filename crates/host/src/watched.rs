@@ -51,9 +51,19 @@ pub struct WatchedProcess {
 
 impl WatchedProcess {
     pub fn new(id: ProcessId, stat: Stat) -> Self {
-        let (probe, leaks, idleness, last_worked, trends) = Default::default();
-        let (process, owner) = (names::describe(id), vramscope_system::owner(id.pid).unwrap_or(0));
-        Self { process, stat, probe, leaks, owner, idleness, last_worked, since: Instant::now(), trends }
+        let process = names::describe(id);
+        let owner = vramscope_system::owner(id.pid).unwrap_or(0);
+        Self {
+            process,
+            stat,
+            probe: Option::default(),
+            leaks: Vec::default(),
+            owner,
+            idleness: IdleDetector::default(),
+            last_worked: Option::default(),
+            since: Instant::now(),
+            trends: BTreeMap::default(),
+        }
     }
 
     /// `found` is its note in a run directory, if there is one.
@@ -129,11 +139,13 @@ impl WatchedProcess {
     }
 
     pub fn look_for_leaks(&mut self, nvml: Option<&dyn Sampler>, time: f64, events: &mut Vec<Event>) {
-        let (process, probe, age) = (&mut self.process, self.probe.as_ref(), self.since.elapsed());
+        let process = &mut self.process;
+        let probe = self.probe.as_ref();
+        let age = self.since.elapsed();
         let leak = |ledger: &Ledger| {
             let card = nvml.and_then(|nvml| nvml.cards().iter().find(|card| card.device.uuid == ledger.uuid));
-            let (trend, free) =
-                (self.trends.entry(ledger.uuid.clone()).or_default(), card.and_then(|c| c.device.free_bytes));
+            let trend = self.trends.entry(ledger.uuid.clone()).or_default();
+            let free = card.and_then(|c| c.device.free_bytes);
             let found = trend.observe(age.as_secs_f64(), ledger, probe.is_some(), free)?;
             let line = probe.and_then(|probe| probe.reading(&ledger.uuid)?.growing_line.clone());
             let found = Finding { line: line.filter(|_| found.row == Some(Row::InUse)), ..found };
@@ -158,6 +170,7 @@ impl WatchedProcess {
         }));
         // A watcher that has just come, such as `ps`, has seen nothing yet. The probe tells what another has.
         let heard = probe.filter(|_| leaks.is_empty() && age < TOO_YOUNG).map(|probe| probe.status.leaks.clone());
-        (process.findings, self.leaks) = (heard.unwrap_or_else(|| leaks.clone()), leaks);
+        process.findings = heard.unwrap_or_else(|| leaks.clone());
+        self.leaks = leaks;
     }
 }

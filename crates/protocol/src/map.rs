@@ -76,9 +76,13 @@ impl Segment {
     pub fn push(&mut self, size_bytes: u64, state: BlockState, line: Option<&str>) {
         let place = |line: &str| {
             let known = self.lines.iter().rposition(|known| known == line);
-            known.unwrap_or_else(|| (self.lines.push(line.into()), self.lines.len() - 1).1) as u32
+            if known.is_none() {
+                self.lines.push(line.into());
+            }
+            known.unwrap_or(self.lines.len() - 1) as u32
         };
-        let (line, address) = (line.map(place), self.blocks.last().map_or(self.address, Block::end));
+        let line = line.map(place);
+        let address = self.blocks.last().map_or(self.address, Block::end);
         self.blocks.push(Block { address, size_bytes, state, line });
     }
 

@@ -37,7 +37,8 @@ impl CleanupText for Cleanup {
         };
         let (Some(need), Some(device)) = (self.need_bytes, self.device) else { return done };
         let (verb, more) = if self.freed_bytes.is_some() { ("has", 0) } else { ("would have", self.predicted_bytes) };
-        let (free, verdict) = (self.free_bytes.map(|free| free + more), if self.met { "meets" } else { "is short of" });
+        let free = self.free_bytes.map(|free| free + more);
+        let verdict = if self.met { "meets" } else { "is short of" };
         format!("{done} GPU {device} {verb} {} free, which {verdict} the need of {}.", maybe_size(free), size(need))
     }
 }

@@ -24,7 +24,9 @@ pub fn lines(found: &Holders, all: bool) -> Vec<String> {
     for (at, holder) in listed.iter().enumerate() {
         let matters = at < DETAILED && holder.retained_bytes >= found.in_use_bytes / 1000;
         let is_detailed = holder.retained_bytes > 0 && (all || matters);
-        rows.extend((is_detailed || was_detailed).then(|| vec![String::new()]));
+        if is_detailed || was_detailed {
+            rows.push(vec![String::new()]);
+        }
         was_detailed = is_detailed;
         rows.push(vec![size(holder.retained_bytes), title(holder)]);
         let details = is_detailed.then(|| details(holder)).into_iter().flatten();

@@ -36,7 +36,9 @@ fn cells(segment: &Segment, width: usize) -> Vec<Row> {
         |address: u64| address.saturating_sub(segment.address) as f64 / segment.size_bytes as f64 * width as f64;
     for (address, bytes, row) in segment.spans() {
         let touched = cells.iter_mut().take(place(address + bytes).ceil() as usize).skip(place(address) as usize);
-        touched.filter(|cell| **cell != Row::InUse).for_each(|cell| *cell = row);
+        for cell in touched.filter(|cell| **cell != Row::InUse) {
+            *cell = row;
+        }
     }
     cells
 }

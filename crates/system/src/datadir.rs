@@ -46,5 +46,7 @@ pub fn evidence() -> Vec<PathBuf> {
 }
 
 pub fn prune_evidence() {
-    evidence().iter().rev().skip(MAX_EVIDENCE).for_each(|file| _ = fs::remove_file(file));
+    for file in evidence().iter().rev().skip(MAX_EVIDENCE) {
+        let _ = fs::remove_file(file);
+    }
 }

@@ -67,8 +67,8 @@ pub fn addressed<T>(socket: &Path, with: impl FnOnce(&Path) -> io::Result<T>) ->
 
 /// Who is at the other end. Its PID is 0 if it is outside this PID namespace, which rustix's type for this cannot hold.
 pub fn peer(socket: &impl AsRawFd) -> io::Result<libc::ucred> {
-    let (mut peer, mut length) =
-        (libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX }, size_of::<libc::ucred>() as u32);
+    let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
+    let mut length = size_of::<libc::ucred>() as u32;
     // SAFETY: it writes at most `length` bytes.
     let status = unsafe {
         libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut length)

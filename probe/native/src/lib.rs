@@ -18,7 +18,9 @@ fn runs_python() -> bool {
 
 /// Registered after the program's libraries were loaded, so it runs before they are torn down.
 extern "C" fn stop() {
-    PROBE.get().filter(|probe| probe.is_ours()).into_iter().for_each(|probe| probe.stop());
+    if let Some(probe) = PROBE.get().filter(|probe| probe.is_ours()) {
+        probe.stop();
+    }
 }
 
 /// The driver is still starting, so this only starts threads. It reports success whatever happens.
@@ -31,8 +33,11 @@ pub extern "C" fn InitializeInjection() -> c_int {
             return;
         }
         match Probe::start(Box::new(program::Native::new())) {
-            // SAFETY: the driver never unloads this library.
-            Ok(probe) => _ = (PROBE.set(probe), unsafe { libc::atexit(stop) }),
+            Ok(probe) => {
+                let _ = PROBE.set(probe);
+                // SAFETY: the driver never unloads this library.
+                unsafe { libc::atexit(stop) };
+            }
             Err(problem) => eprintln!("vramscope: this process gets no probe. {problem}"),
         }
     });

@@ -108,9 +108,9 @@ impl Libtorch {
 
     /// C++ stacks of live blocks, and a trace of one event.
     pub fn record(&self, enabled: bool) {
-        // SAFETY: see `Record`. Three null pointers are an empty vector.
-        self.record
-            .into_iter()
-            .for_each(|record| unsafe { record(enabled, enabled, 1, false, enabled, false, false, false, &[0; 3]) });
+        if let Some(record) = self.record {
+            // SAFETY: see `Record`. Three null pointers are an empty vector.
+            unsafe { record(enabled, enabled, 1, false, enabled, false, false, false, &[0; 3]) };
+        }
     }
 }

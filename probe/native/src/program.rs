@@ -90,7 +90,9 @@ impl State {
     }
 
     fn switch(&mut self, enabled: bool) {
-        self.libtorch().into_iter().for_each(|libtorch| libtorch.record(enabled));
+        if let Some(libtorch) = self.libtorch() {
+            libtorch.record(enabled);
+        }
         self.is_recording = enabled;
     }
 
@@ -134,7 +136,9 @@ impl Program for Native {
 
     fn usage(&self, gpu: &Gpu) -> Vec<Usage> {
         let mut state = self.state();
-        gpu.has_context.then(|| state.refresh(false));
+        if gpu.has_context {
+            state.refresh(false);
+        }
         let segments = state.segments(gpu);
         let (reserved_bytes, in_use_bytes) =
             segments.iter().fold((0, 0), |sum, one| (sum.0 + one.size_bytes, sum.1 + one.live_bytes()));
@@ -182,7 +186,9 @@ impl Program for Native {
     fn record_stacks(&self, enabled: bool) -> Result<()> {
         let mut state = self.state();
         // The program may have started its own recording since the last look.
-        state.last.is_some().then(|| state.refresh(true));
+        if state.last.is_some() {
+            state.refresh(true);
+        }
         let refusal = match state.stacks() {
             None => "Only libtorch 2.1 and newer record stacks, and this process has allocated nothing with one.",
             Some(Stacks::Program) => "The program records its own memory history, and that is left alone.",

@@ -131,7 +131,9 @@ mod _native {
     #[pyfunction]
     fn shell_state(cell_running: bool, name: Option<String>) {
         if let Some(mut state) = running().map(Probe::state) {
-            (state.safe_points, state.cell_running, state.name) = (SafePoints::BetweenCells, cell_running, name);
+            state.safe_points = SafePoints::BetweenCells;
+            state.cell_running = cell_running;
+            state.name = name;
         }
     }
 
@@ -224,7 +226,10 @@ mod _native {
     /// Takes what PyTorch gives an observer: the device, and the bytes asked for, allowed and free.
     #[pyfunction]
     fn failed(py: Python, told: (u32, u64, u64, u64), frames: Bound<PyList>, cells: Bound<PyDict>) -> PyResult<()> {
-        let (device, requested, limit, free) = (Some(told.0), Some(told.1), Some(told.2), Some(told.3));
+        let device = Some(told.0);
+        let requested = Some(told.1);
+        let limit = Some(told.2);
+        let free = Some(told.3);
         let figures = Figures { library: Some("pytorch".into()), device, requested, limit, free, ..Figures::default() };
         let line = program::line_of(&frames, &cells);
         tell(py, |probe| probe.failed(figures, line))

@@ -141,7 +141,9 @@ impl PythonProgram {
         // The last references go here, on the main thread, also after a failure.
         self.call(|bridge| releases.bind(bridge.py()).call_method0("clear").map(drop))?;
         let holders: Vec<String> = rebound?;
-        spared.extend((!holders.is_empty()).then_some(Spared { holders, reason: CHANGED }));
+        if !holders.is_empty() {
+            spared.push(Spared { holders, reason: CHANGED });
+        }
         Ok(spared)
     }
 }

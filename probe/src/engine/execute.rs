@@ -47,7 +47,8 @@ impl Engine {
             let outcome = self.perform(program, scope.as_deref(), task, &query);
             let after = if by_nvml.is_some() { self.nvml_bytes(&scope) } else { self.allocator_bytes(program, device) };
             let freed_since = |before: Option<u64>| Some(before?.saturating_sub(after?));
-            (report.steps[at].freed_bytes, report.freed_bytes) = (freed_since(held), freed_since(start));
+            report.steps[at].freed_bytes = freed_since(held);
+            report.freed_bytes = freed_since(start);
             held = after;
             match outcome {
                 Ok(spared) => note_spared(report, at, task, spared),
@@ -130,7 +131,9 @@ impl Engine {
             let (_, now, _) = self.memory_state(program, request.device.as_ref(), Some(context.query()))?;
             let large = now.search.ranked().into_iter().filter(|holder| holder.retained_bytes >= WORTH_NAMING);
             report.remaining = large.take(MAX_REMAINING).collect();
-            report.remaining.iter_mut().for_each(|holder| (holder.blocks, holder.parts) = Default::default());
+            for holder in &mut report.remaining {
+                (holder.blocks, holder.parts) = Default::default();
+            }
         } else if in_use >= WORTH_NAMING {
             report.notes.push(format!("{} is still in use. `holders` names what keeps it.", size(in_use)));
         }

@@ -211,9 +211,9 @@ impl Engine {
         if context.on_main_thread && agreement.is_some_and(|agreement| !agreement.listed.contains(plans::POINTERS)) {
             let moves =
                 plan.tasks.iter_mut().filter(|task| task.step.step == StepKind::Compact && task.step.skipped.is_none());
-            moves.for_each(|task| {
+            for task in moves {
                 task.step.skipped = Some("Nothing was to move when the question was asked. Ask again.".into())
-            });
+            }
             plan.losses.retain(|loss| loss.id != plans::POINTERS);
         }
         if let Some(agreement) = agreement {
@@ -225,8 +225,10 @@ impl Engine {
             steps: plan.tasks.iter().map(|task| task.step.clone()).collect(),
             predicted_bytes: agreement.map_or(plan.predicted_bytes(), |agreement| agreement.predicted_bytes),
         };
-        (report.predicted_bytes, report.steps) = (Some(agreement.predicted_bytes), agreement.steps.clone());
-        (report.losses, report.notes) = (plan.losses, plan.notes);
+        report.predicted_bytes = Some(agreement.predicted_bytes);
+        report.steps = agreement.steps.clone();
+        report.losses = plan.losses;
+        report.notes = plan.notes;
         report.notes.extend(elsewhere);
         let in_use_bytes = search.incomplete.is_none().then(|| search.in_use_bytes());
         Ok((Planned { scope, tasks: plan.tasks, in_use_bytes, shown: agreement.shown.clone() }, agreement))

@@ -180,7 +180,9 @@ impl Reader {
 
     /// Reads the counters alone.
     pub fn recount(&mut self, program: &dyn Program) -> Gauges {
-        loaded_driver().into_iter().for_each(|driver| self.count(driver, program));
+        if let Some(driver) = loaded_driver() {
+            self.count(driver, program);
+        }
         self.gauges()
     }
 
@@ -258,6 +260,8 @@ impl Reader {
 
     /// Returns the free memory of the driver's pools. Call it with the device bound.
     pub fn trim(&self, driver: &dyn Driver, gpu: &Gpu) {
-        self.pools(driver, gpu).into_iter().for_each(|pool| driver.trim(pool));
+        for pool in self.pools(driver, gpu) {
+            driver.trim(pool);
+        }
     }
 }

@@ -72,7 +72,8 @@ pub fn view(connection: &Connection, series: i64, since: Time, until: Time) -> R
         let first = of_each_tier(connection, series, start, "time >= ? ORDER BY time")?.into_iter().min_by(by_time);
         start = first.map_or(end, |first| milliseconds(first.time));
     }
-    let (step, marks) = (seconds(end.saturating_sub(start)) / VIEW_STEPS, marks(connection)?);
+    let step = seconds(end.saturating_sub(start)) / VIEW_STEPS;
+    let marks = marks(connection)?;
     let fine_enough = TIERS.iter().rposition(|tier| tier.0 <= step).unwrap_or(0);
     let old_enough = marks.iter().position(|(kept_from, _)| *kept_from <= start).unwrap_or(TIERS.len() - 1);
     let mut points = Vec::new();

@@ -95,7 +95,8 @@ impl Recorder {
         // Someone may have removed the file, to make room.
         self.writer.take_if(|_| !self.history.path.exists());
         if self.writer.is_none() {
-            (self.writer, self.restated) = (Some(Writer::open(&self.history, self.limit_bytes)?), 0.0);
+            self.writer = Some(Writer::open(&self.history, self.limit_bytes)?);
+            self.restated = 0.0;
         }
         let mut batch = Batch::default();
         take(&mut |host_state, events| {

@@ -42,8 +42,11 @@ fn fill(history: &History, limit: u64, (devices, processes): (u32, u32), days: f
                 [9000, 70_000, 40_000][(3.0 * at / step) as usize % 3] * MIB + count % 999 * MIB
             };
             let row = Some(bytes / 5).filter(|_| subject.process.is_some() && subject.device.is_some());
-            let (in_use_bytes, cached_bytes, stranded_bytes, unclaimed_bytes, context_bytes) =
-                (row, row, row, row, row);
+            let in_use_bytes = row;
+            let cached_bytes = row;
+            let stranded_bytes = row;
+            let unclaimed_bytes = row;
+            let context_bytes = row;
             Point {
                 time: at,
                 total_bytes: Some(bytes),

@@ -101,7 +101,8 @@ impl Writer {
                     "INSERT INTO processes VALUES (?1, ?2, ?3, ?4, 0, ?5) \
                      ON CONFLICT DO UPDATE SET last_seen = ?3, idle_since = ?4, body = ?5",
                 )?;
-                let (last_seen, idle) = ((!is_living).then_some(now), process.idle_since.map(milliseconds));
+                let last_seen = (!is_living).then_some(now);
+                let idle = process.idle_since.map(milliseconds);
                 upsert.execute(params![id, now, last_seen, idle, serde_json::to_string(process)?])?;
                 self.written.insert(process.id, (batch.time, process.idle_since));
             }

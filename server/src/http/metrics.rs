@@ -83,20 +83,24 @@ fn gather(live: &Live) -> prometheus::Result<Registry> {
         info.with_label_values(&[gpu, &device.uuid, &device.name]).set(1.0);
         let figures = [device.total_bytes, device.used_bytes, device.free_bytes, device.unattributed_bytes];
         for (whole, bytes) in wholes.iter().zip(figures) {
-            bytes.into_iter().for_each(|bytes| whole.with_label_values(&[gpu]).set(bytes as f64));
+            if let Some(bytes) = bytes {
+                whole.with_label_values(&[gpu]).set(bytes as f64);
+            }
         }
         let is_failure = |what: &EventKind| matches!(what, EventKind::Finding { finding } if finding.kind == FindingKind::Oom && finding.uuid.as_ref() == Some(&device.uuid));
         let last = host_state.events.iter().rev().find(|event| is_failure(&event.what));
-        last.into_iter().for_each(|event| failed.with_label_values(&[gpu]).set(event.time));
+        if let Some(event) = last {
+            failed.with_label_values(&[gpu]).set(event.time);
+        }
 
         for ([user, name], processes) in programs(device, host_state.processes.values()) {
             let labels = [gpu, &user, &name];
             for ledger in processes.iter().flat_map(|process| &process.memory).filter(|l| l.uuid == device.uuid) {
                 let unknown = ledger.in_use_bytes.is_none().then_some(("unknown", ledger.total_bytes));
                 for (row, bytes) in ROWS.into_iter().zip(Row::ALL.map(|row| ledger.row(row))).chain(unknown) {
-                    bytes
-                        .into_iter()
-                        .for_each(|bytes| rows.with_label_values(&[gpu, &user, &name, row]).add(bytes as f64));
+                    if let Some(bytes) = bytes {
+                        rows.with_label_values(&[gpu, &user, &name, row]).add(bytes as f64);
+                    }
                 }
             }
             let seconds = processes
@@ -104,16 +108,16 @@ fn gather(live: &Live) -> prometheus::Result<Registry> {
                 .map(|process| process.idle_since.map_or(0.0, |since| (host_state.time - since).max(0.0)));
             idle.with_label_values(&labels).set(seconds.fold(f64::INFINITY, f64::min));
             let stored = processes.iter().flat_map(|process| &process.parked).flat_map(|parked| &parked.memory);
-            stored
-                .filter(|was| was.uuid == device.uuid)
-                .for_each(|was| parked.with_label_values(&labels).add(was.known_bytes() as f64));
+            for was in stored.filter(|was| was.uuid == device.uuid) {
+                parked.with_label_values(&labels).add(was.known_bytes() as f64);
+            }
             let found = processes
                 .iter()
                 .flat_map(|process| &process.findings)
                 .filter(|one| one.uuid.as_ref() == Some(&device.uuid));
-            found
-                .filter_map(|one| one.growth_per_minute_bytes)
-                .for_each(|rate| leaks.with_label_values(&labels).add(rate as f64 / 60.0));
+            for rate in found.filter_map(|one| one.growth_per_minute_bytes) {
+                leaks.with_label_values(&labels).add(rate as f64 / 60.0);
+            }
         }
     }
     Ok(registry)

@@ -64,7 +64,11 @@ impl App {
         let full =
             |_| Problem::busy(format!("{MAX_PENDING} requests are waiting on probes already. Try again shortly."));
         let permit = self.pending.clone().try_acquire_owned().map_err(full)?;
-        let done = tokio::task::spawn_blocking(move || (work(&self), permit).0).await;
+        let done = tokio::task::spawn_blocking(move || {
+            let _permit = permit;
+            work(&self)
+        })
+        .await;
         Ok(done.map_err(|error| Problem::new(500, "Internal error", format!("{error}. Please report it.")))??)
     }
 }
@@ -78,7 +82,8 @@ impl App {
 struct Document;
 
 pub fn router(hub: Arc<Hub>, history: History, snapshots: SnapshotStore, access: Access) -> Router {
-    let (pending, viewers) = (Arc::new(Semaphore::new(MAX_PENDING)), Arc::new(Semaphore::new(MAX_VIEWERS)));
+    let pending = Arc::new(Semaphore::new(MAX_PENDING));
+    let viewers = Arc::new(Semaphore::new(MAX_VIEWERS));
     let app = Arc::new(App {
         hub,
         access,

@@ -75,7 +75,8 @@ pub async fn history(app: State, span: Asked) -> Reply<Json<History>> {
                 series.len() - 1
             });
             let points = &mut series[at].points;
-            let (first, last) = (points.0.first().map(|point| point.time), points.0.last().map(|point| point.time));
+            let first = points.0.first().map(|point| point.time);
+            let last = points.0.last().map(|point| point.time);
             let recent = timeline.between(last.map_or(since, |last| last.min(now - RECENT_SECONDS).max(since)), until);
             let length = until.min(now) - first.unwrap_or(now).max(since);
             points.merge(Timeline(thin(recent, if length > STEPS { length / STEPS } else { 0.0 })));
@@ -127,6 +128,8 @@ pub async fn log(app: State, right: Extension<Right>, span: Asked) -> Reply<Json
     };
     let mut actions = app.0.blocking(read).await?;
     // An error may name a variable.
-    actions.iter_mut().filter(|_| *right == Right::Look).for_each(|logged| logged.error = None);
+    for logged in actions.iter_mut().filter(|_| *right == Right::Look) {
+        logged.error = None;
+    }
     Ok(Json(Log { actions }))
 }

@@ -116,7 +116,8 @@ pub async fn upload(app: State, named: Asked<Named>, body: Body) -> Reply<Json<O
     });
     let mut source = SyncIoBridge::new(StreamReader::new(Box::pin(chunks.fuse())));
     let read = move |app: &super::App| {
-        let contents = (files::read(&name, &mut source), permit).0;
+        let contents = files::read(&name, &mut source);
+        drop(permit);
         // A browser reads no answer before it has sent the whole file.
         let mut rest = source.into_inner();
         tokio::spawn(async move { tokio::io::copy(&mut rest, &mut tokio::io::sink()).await });

@@ -64,7 +64,10 @@ pub async fn stream(
         ),
         false => app.hub.clone(),
     };
-    Ok(upgrade.on_upgrade(move |socket| async move { drop((feed(socket, &hub, right).await, permit)) }))
+    Ok(upgrade.on_upgrade(move |socket| async move {
+        feed(socket, &hub, right).await;
+        drop(permit);
+    }))
 }
 
 async fn send(socket: &mut WebSocket, text: impl Into<Utf8Bytes>) -> Option<()> {

@@ -91,7 +91,9 @@ fn GroupMap(
     /// The id and the path of the holder of the block at an address.
     holder_of: impl Fn(u64) -> Option<(String, String)> + Copy + Send + Sync + 'static,
 ) -> impl IntoView {
-    let (store, canvas, pointer) = (store(), NodeRef::<leptos::html::Canvas>::new(), RwSignal::new(None));
+    let store = store();
+    let canvas = NodeRef::<leptos::html::Canvas>::new();
+    let pointer = RwSignal::new(None);
     let windows = RwSignal::new((Window::WHOLE, Window::WHOLE));
     let height = Memo::new(move |_| {
         let (group, total) = (group.read(), total.get().max(1));
@@ -99,7 +101,8 @@ fn GroupMap(
         fair.min(MAX_ROW_HEIGHT * group.rows.len() as f64).max(MIN_GROUP_HEIGHT).round()
     });
     let lens = move || {
-        let ((across, down), width) = (windows.get(), canvas.get().map_or(0, |canvas| canvas.client_width()));
+        let (across, down) = windows.get();
+        let width = canvas.get().map_or(0, |canvas| canvas.client_width());
         Lens { across, down, columns: group.read().columns((width.into(), height.get()), down.zoom) }
     };
     Effect::new(move || {

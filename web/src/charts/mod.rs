@@ -69,7 +69,8 @@ fn Surface(
 ) -> impl IntoView {
     let spot = move |event: &ev::MouseEvent| {
         let area = canvas.get_untracked()?.get_bounding_client_rect();
-        let (x, y) = (f64::from(event.client_x()) - area.left(), f64::from(event.client_y()) - area.top());
+        let x = f64::from(event.client_x()) - area.left();
+        let y = f64::from(event.client_y()) - area.top();
         Some((x / area.width(), y / area.height()))
     };
     // Where the pointer was last, and whether it has moved since it went down.
@@ -95,7 +96,9 @@ fn Surface(
     let wheel = move |event: ev::WheelEvent| {
         event.prevent_default();
         let factor = (-event.delta_y().clamp(-120.0, 120.0) / 400.0).exp();
-        spot(&event).into_iter().for_each(|at| on_gesture(Gesture::Zoom(factor, at)));
+        if let Some(at) = spot(&event) {
+            on_gesture(Gesture::Zoom(factor, at));
+        }
     };
     let key = move |event: ev::KeyboardEvent| {
         on_gesture(match event.key().as_str() {

@@ -102,7 +102,9 @@ pub fn Plot(
     let (store, canvas, pointer) = (store(), NodeRef::new(), RwSignal::new(None::<Spot>));
     Effect::new(move || {
         let backend = prepare(store, canvas).and_then(|(canvas, _)| CanvasBackend::with_canvas_object(canvas));
-        canvas.get().into_iter().for_each(|canvas| change(width, canvas.client_width().max(1).into()));
+        if let Some(canvas) = canvas.get() {
+            change(width, canvas.client_width().max(1).into());
+        }
         backend.and_then(|backend| draw(backend, &frame.read()));
     });
     let sizes = Memo::new(move |_| frame.with(|frame| (frame.top, frame.step)));

@@ -135,13 +135,15 @@ impl Group {
             let edge = |bytes: u64| {
                 (lens.down.to_shown(bytes as f64 / self.size_bytes as f64) * lens.columns * height).round()
             };
-            let (from, to) = (edge(row.above).max(0.0), edge(row.above + row.size_bytes).min(lens.columns * height));
+            let from = edge(row.above).max(0.0);
+            let to = edge(row.above + row.size_bytes).min(lens.columns * height);
             if from >= to {
                 continue;
             }
             row.paint(&mut strip, lens.across, lit);
             for column in ((from / height) as u32..(to / height).ceil() as u32).map(f64::from) {
-                let (top, bottom) = ((from - column * height).max(0.0), (to - column * height).min(height));
+                let top = (from - column * height).max(0.0);
+                let bottom = (to - column * height).min(height);
                 let origin = ((column * pitch).round() as usize).min(width as usize - strip.len());
                 for y in top as usize..bottom as usize - usize::from(bottom - top >= 3.0) {
                     picture[y * width as usize + origin..][..strip.len()].copy_from_slice(&strip);
@@ -161,12 +163,14 @@ impl MapRow {
         let mut claimed = 0;
         let first = self.spans.partition_point(|(address, bytes, _)| edge(address + bytes) < 0.0);
         for (address, bytes, kind) in self.spans[first..].iter().take_while(|span| edge(span.0) <= width as f64) {
-            let (left, right) = ((edge(*address) as usize).min(width - 1), (edge(address + bytes) as usize).min(width));
+            let left = (edge(*address) as usize).min(width - 1);
+            let right = (edge(address + bytes) as usize).min(width);
             let gap = usize::from(right >= left + 4 && right < width);
             // A small block that pins a large segment is the very thing to see, so it gets a pixel, and keeps it.
             let (left, right) = (left.max(claimed), (right - gap).max(left + usize::from(*kind == Row::InUse)));
             if left < right {
-                let ([red, green, blue], is_lit) = (kind.colour(), lit.is_none_or(|lit| lit.contains(address)));
+                let [red, green, blue] = kind.colour();
+                let is_lit = lit.is_none_or(|lit| lit.contains(address));
                 strip[left..right].fill([red, green, blue, if is_lit { u8::MAX } else { FADED }]);
                 claimed = if *kind == Row::InUse && is_lit { right } else { claimed };
             }

@@ -37,7 +37,9 @@ const LABEL_PIXELS: f64 = 90.0;
 pub fn TimelineChart(subject: Subject, label: &'static str) -> impl IntoView {
     let (store, width) = (store(), RwSignal::new(1000.0));
     let frame = Memo::new(move |_| {
-        let (host_state, route, now) = (store.host_state.read(), store.route.read(), store.now.get());
+        let host_state = store.host_state.read();
+        let route = store.route.read();
+        let now = store.now.get();
         let timeline = host_state.timelines.get(&subject);
         let (first, last) = store.player.range.get();
         let (fitted, last) = match store.connection.get() {
@@ -47,8 +49,8 @@ pub fn TimelineChart(subject: Subject, label: &'static str) -> impl IntoView {
                 now,
             ),
         };
-        let (end, span) =
-            (route.end.unwrap_or(last), route.span.map_or(fitted, |span| span.clamp(ZOOM_LIMITS.0, ZOOM_LIMITS.1)));
+        let end = route.end.unwrap_or(last);
+        let span = route.span.map_or(fitted, |span| span.clamp(ZOOM_LIMITS.0, ZOOM_LIMITS.1));
         let points = timeline.map_or(Vec::new(), |t| thin(t.between(end - span, end), span / width.get()));
         // Otherwise the few mebibytes of an empty GPU would fill its chart.
         let whole =
@@ -58,14 +60,15 @@ pub fn TimelineChart(subject: Subject, label: &'static str) -> impl IntoView {
     });
 
     let on_gesture = move |gesture| {
-        let (frame, is_replay) = (frame.get_untracked(), store.connection.get_untracked() == Connection::Replay);
+        let frame = frame.get_untracked();
+        let is_replay = store.connection.get_untracked() == Connection::Replay;
         let latest = if is_replay { store.player.range.get_untracked().1 } else { store.now.get_untracked() };
         match (gesture, frame.after(gesture, ZOOM_LIMITS)) {
             (Gesture::Click((x, _)), _) if is_replay => store.player.pause_at(store, frame.time(x)),
             (Gesture::Click(_), _) => {}
             (_, view) => store.route.update(|route| {
-                (route.span, route.end) =
-                    (view.map(|(span, _)| span), view.map(|(_, end)| end).filter(|end| *end < latest));
+                route.span = view.map(|(span, _)| span);
+                route.end = view.map(|(_, end)| end).filter(|end| *end < latest);
             }),
         }
     };
@@ -127,7 +130,8 @@ fn mark<F: Fn() -> bool + Send + Sync + 'static>(
     is_covered: F,
 ) -> impl IntoView + use<F> {
     let (start, end, sidebar) = (began(&event), event.time, use_context::<Sidebar>());
-    let (left, right) = (move || frame.read().share(start), move || frame.read().share(end));
+    let left = move || frame.read().share(start);
+    let right = move || frame.read().share(end);
     let (class, text) = match &event.what {
         EventKind::Cell { .. } => ("cell", event.what.label()),
         EventKind::Action { action, .. } => ("action", action.label().into()),

@@ -43,10 +43,13 @@ pub fn TraceChart(
         let end = route.end.unwrap_or(limits.1).clamp(span, limits.1);
         (end - span, end)
     });
-    let (overview, detail) = (RwSignal::new(Timeline::default()), RwSignal::new(Timeline::default()));
+    let overview = RwSignal::new(Timeline::default());
+    let detail = RwSignal::new(Timeline::default());
     let fetch = move |query: String, into: RwSignal<Timeline>| async move {
         let fetched = api::get(store, &format!("snapshots/{id}/timeline?device={index}&{query}")).await;
-        fetched.into_iter().for_each(|points| into.set(points));
+        if let Ok(points) = fetched {
+            into.set(points);
+        }
     };
     spawn(fetch(format!("columns={OVERVIEW_COLUMNS}"), overview));
     Effect::new(move || {
@@ -74,10 +77,9 @@ pub fn TraceChart(
         Gesture::Click((x, _)) => {
             let path = format!("snapshots/{id}/moment?device={index}&time={}", frame.read_untracked().time(x));
             leptos::task::spawn_local(async move {
-                api::get::<Moment>(store, &path)
-                    .await
-                    .into_iter()
-                    .for_each(|moment| store.route.write().event = Some(moment.event));
+                if let Ok(moment) = api::get::<Moment>(store, &path).await {
+                    store.route.write().event = Some(moment.event);
+                }
             });
         }
         _ => {

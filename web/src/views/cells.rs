@@ -13,7 +13,9 @@ const PAGE: usize = 5;
 
 #[component]
 pub fn Cells(subject: Subject) -> impl IntoView {
-    let (store, sidebar, limit) = (store(), use_context::<Sidebar>(), RwSignal::new(PAGE));
+    let store = store();
+    let sidebar = use_context::<Sidebar>();
+    let limit = RwSignal::new(PAGE);
     let id = subject.process.read_untracked().id;
     let cells = Memo::new(move |_| {
         let (host_state, ledger) = (store.host_state.read(), subject.ledger.read());
@@ -36,7 +38,8 @@ pub fn Cells(subject: Subject) -> impl IntoView {
         _ => {}
     };
     let line = move |(cell, memory): (EventKind, CellMemory)| {
-        let (label, source) = (cell.label(), sidebar.and_then(|sidebar| sidebar.first_line(&cell)));
+        let label = cell.label();
+        let source = sidebar.and_then(|sidebar| sidebar.first_line(&cell));
         let why = if memory.peak_is_sampled { "Sampled: the true peak may have been higher" } else { "Exact" };
         view! {
             <li>

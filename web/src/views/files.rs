@@ -21,7 +21,8 @@ pub struct Upload(RwSignal<Option<(String, Result<f64>)>>);
 
 /// `fetch` tells no progress. The server reads the file as it comes, so the upload's is the reading's.
 async fn post(store: Store, file: &File, progress: impl Fn(f64) + 'static) -> Result<OpenSnapshot> {
-    let (request, (sender, ended)) = (XmlHttpRequest::new().map_err(lost)?, oneshot::channel());
+    let request = XmlHttpRequest::new().map_err(lost)?;
+    let (sender, ended) = oneshot::channel();
     request
         .open("POST", &store.url(&format!("snapshots?name={}", js_sys::encode_uri_component(&file.name()))))
         .map_err(lost)?;
@@ -65,7 +66,9 @@ impl Upload {
 /// Takes a drop anywhere on the page, and shows how the reading goes.
 #[component]
 pub fn DropZone() -> impl IntoView {
-    let (store, upload, is_over) = (store(), expect_context::<Upload>(), RwSignal::new(false));
+    let store = store();
+    let upload = expect_context::<Upload>();
+    let is_over = RwSignal::new(false);
     let has_files =
         |event: &ev::DragEvent| event.data_transfer().is_some_and(|data| data.types().includes(&"Files".into(), 0));
     window_event_listener(ev::dragover, move |event| {
@@ -98,12 +101,14 @@ pub fn DropZone() -> impl IntoView {
 
 #[component]
 pub fn Choose(label: &'static str, #[prop(optional)] as_earlier: bool) -> impl IntoView {
-    let (store, upload, input) = (store(), expect_context::<Upload>(), NodeRef::<html::Input>::new());
+    let store = store();
+    let upload = expect_context::<Upload>();
+    let input = NodeRef::<html::Input>::new();
     let chosen = move |_| {
-        input.get().into_iter().for_each(|input| {
+        if let Some(input) = input.get() {
             upload.open(store, input.files(), as_earlier);
             input.set_value("");
-        })
+        }
     };
     view! {
         <input node_ref=input type="file" hidden on:change=chosen />

@@ -54,8 +54,8 @@ pub fn Findings(subject: Subject) -> impl IntoView {
     });
     let failure_card = move || {
         let finding = failure.get()?;
-        let (time, file) =
-            (finding.time, finding.evidence.clone().filter(|_| store.connection.get() == Connection::Live));
+        let time = finding.time;
+        let file = finding.evidence.clone().filter(|_| store.connection.get() == Connection::Live);
         let age = move || time.map(|time| format!("{} ago. ", duration(store.now.get() - time)));
         Some(view! {
             <FindingCard finding>

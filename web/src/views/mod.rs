@@ -91,7 +91,9 @@ fn SignIn() -> impl IntoView {
     let (store, input) = (store(), NodeRef::<html::Input>::new());
     let submit = move |event: leptos::ev::SubmitEvent| {
         event.prevent_default();
-        input.get().into_iter().for_each(|input| store.sign_in(&input.value()));
+        if let Some(input) = input.get() {
+            store.sign_in(&input.value());
+        }
     };
     view! {
         <Empty title="This page needs a token" text="Paste the link that `vramscope serve` printed, or its token.">

@@ -28,7 +28,9 @@ const PAGE: usize = 6;
 
 #[component]
 pub fn Past() -> impl IntoView {
-    let (store, gone, log) = (store(), RwSignal::new(Vec::new()), RwSignal::new(Vec::new()));
+    let store = store();
+    let gone = RwSignal::new(Vec::new());
+    let log = RwSignal::new(Vec::new());
     let news = Memo::new(move |_| {
         let host_state = store.host_state.read();
         let last = host_state.events.iter().rev().find(|event| matches!(event.what, EventKind::Action { .. }));
@@ -71,8 +73,8 @@ pub fn Past() -> impl IntoView {
         view! { <li><time>{moment(last_seen)}</time><span><a href=view.href()>{process.name}</a><small>{about}</small></span></li> }.into_any()
     };
     let action = |one: Logged| {
-        let (about, what) =
-            (format!("{} · {}", one.outcome(), one.by), format!("{}: {}", one.action.label(), one.name));
+        let about = format!("{} · {}", one.outcome(), one.by);
+        let what = format!("{}: {}", one.action.label(), one.name);
         view! { <li><time>{moment(one.time)}</time><span><b>{what}</b><small>{about}</small></span></li> }.into_any()
     };
     view! {

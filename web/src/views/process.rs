@@ -70,10 +70,10 @@ fn OnDevice(process: Memo<Process>, device: Option<u32>) -> impl IntoView {
     let actions = Actions::new(store, subject);
     if let Some(Sidebar { pressed, .. }) = use_context() {
         Effect::new(move || {
-            pressed.get().into_iter().for_each(|action| {
+            if let Some(action) = pressed.get() {
                 pressed.set(None);
                 untrack(|| actions.press(action, Vec::new()));
-            })
+            }
         });
     }
     let is_gone = Memo::new(move |_| !store.host_state.read().processes.contains_key(&id));
@@ -229,8 +229,8 @@ fn Legend(subject: Subject) -> impl IntoView {
         libraries.into_iter().filter_map(|share| share.note).map(|note| view! { <p>{note}</p> }).collect_view()
     };
     let host = move || view! { <div><dt>"Host RAM"</dt><dd>{move || maybe_size(subject.process.read().host_bytes)}</dd></div> };
-    let (store, line) =
-        (store(), timeline::Subject { process: Some(subject.process.read_untracked().id), device: subject.device });
+    let store = store();
+    let line = timeline::Subject { process: Some(subject.process.read_untracked().id), device: subject.device };
     let has_bare_totals = Memo::new(move |_| {
         let is_bare = |point: &timeline::Point| point.in_use_bytes.is_none() && point.height() > 0;
         line.device.is_some()

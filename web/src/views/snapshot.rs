@@ -42,7 +42,8 @@ pub fn SnapshotView(id: u32) -> impl IntoView {
         spawn(async move { store::change(open, Some(api::get::<OpenSnapshots>(store, "snapshots").await)) });
     });
     let find = move |id: u32| Some(open.get()?.ok()?.snapshots.into_iter().find(|one| one.id == id)?.report);
-    let (report, earlier) = (Memo::new(move |_| find(id)), Memo::new(move |_| find(against.get()?)));
+    let report = Memo::new(move |_| find(id));
+    let earlier = Memo::new(move |_| find(against.get()?));
     let trouble = Memo::new(move |_| {
         Some(
             open.get()?
@@ -135,7 +136,11 @@ fn OnDevice(id: u32, device: DeviceReport, findings: Vec<Finding>) -> impl IntoV
     let event = Memo::new(move |_| store.route.read().event.unwrap_or(first).min(last));
     Effect::new(move || {
         let path = format!("snapshots/{id}/moment?device={index}&event={}", event.get());
-        spawn(async move { api::get(store, &path).await.into_iter().for_each(|moment| fetched.set(Some(moment))) });
+        spawn(async move {
+            if let Ok(moment) = api::get(store, &path).await {
+                fetched.set(Some(moment));
+            }
+        });
     });
     let moment = Memo::new(move |_| fetched.get());
     let segments =
@@ -143,7 +148,9 @@ fn OnDevice(id: u32, device: DeviceReport, findings: Vec<Finding>) -> impl IntoV
     let lines = Memo::new(move |_| moment.read().as_ref().map(|moment| moment.lines.clone()).unwrap_or_default());
     let go = move |to: u32| store.route.write().event = Some(to);
 
-    let (limit, total, listed) = (RwSignal::new(FIRST_FINDINGS), findings.len(), findings.clone());
+    let limit = RwSignal::new(FIRST_FINDINGS);
+    let total = findings.len();
+    let listed = findings.clone();
     let card = move |finding: &Finding| {
         let (finding, at) = (finding.clone(), finding.event.unwrap_or(last));
         view! { <FindingCard finding><p class="follow-up"><button class="small" on:click=move |_| go(at)>"Show that moment"</button></p></FindingCard> }

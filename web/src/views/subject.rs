@@ -48,7 +48,8 @@ pub struct Subject {
 impl Subject {
     pub fn new(store: Store, process: Memo<Process>, device: Option<u32>) -> Self {
         let id = process.read_untracked().id;
-        let (map, holders) = (RwSignal::new(None::<Map>), RwSignal::new(None::<Arc<Holders>>));
+        let map = RwSignal::new(None::<Map>);
+        let holders = RwSignal::new(None::<Arc<Holders>>);
         let segments_of = move |map: Option<&Map>| {
             let part = map.into_iter().flat_map(|map| &map.devices).find(|part| Some(part.device) == device);
             Arc::new(part.map(|part| part.segments.clone()).unwrap_or_default())
@@ -101,7 +102,8 @@ impl Subject {
     }
 
     async fn keep_map(self, store: Store, is_reachable: Memo<bool>, map: RwSignal<Option<Map>>) {
-        let (path, mut mapped) = (format!("processes/{}/map", self.process.read_untracked().id), None);
+        let path = format!("processes/{}/map", self.process.read_untracked().id);
+        let mut mapped = None;
         loop {
             let ledger =
                 Some((self.ledger.get_untracked(), self.holders.read_untracked().as_ref().map(|found| found.time)));

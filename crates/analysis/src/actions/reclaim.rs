@@ -46,8 +46,10 @@ pub(super) fn plan(planner: &mut Planner, _: &Roots) -> Result<()> {
     }
     let listed = planner.list(&search.of_kind(HolderKind::Orphan), |holder| holder.name.clone());
     if let Some(at) = listed.first() {
-        let (task, orphans) = (planner.release(StepKind::FreeOrphans, Roots::from_iter([*at])), &search.holders[*at]);
-        (task.holders, task.addresses) = (vec![orphans.id.clone()], orphans.blocks.clone());
+        let task = planner.release(StepKind::FreeOrphans, Roots::from_iter([*at]));
+        let orphans = &search.holders[*at];
+        task.holders = vec![orphans.id.clone()];
+        task.addresses = orphans.blocks.clone();
     }
     Ok(())
 }

@@ -35,7 +35,8 @@ pub fn steady_rise(floors: &[f64; WINDOW], least_growth: f64) -> Option<f64> {
         return None;
     }
     let steps = || floors.windows(2).map(|pair| pair[1] - pair[0]);
-    let (middle, mean) = ((WINDOW - 1) as f64 / 2.0, floors.iter().sum::<f64>() / WINDOW as f64);
+    let middle = (WINDOW - 1) as f64 / 2.0;
+    let mean = floors.iter().sum::<f64>() / WINDOW as f64;
     let offsets = || floors.iter().enumerate().map(|(at, floor)| (at as f64 - middle, floor - mean));
     let slope = offsets().map(|(x, y)| x * y).sum::<f64>() / offsets().map(|(x, _)| x * x).sum::<f64>();
     let (early, late) = (floors[3] - floors[0], floors[WINDOW - 1] - floors[WINDOW - 4]);
@@ -61,7 +62,9 @@ impl Scale {
         match self.open {
             Some((open, floor)) if open == number => return self.open = Some((open, floor.min(bytes))),
             Some((open, floor)) if (1..=MAX_GAP + 1).contains(&(number - open)) => {
-                (open..number).for_each(|_| self.close(floor));
+                for _ in open..number {
+                    self.close(floor);
+                }
             }
             _ => *self = Self::default(),
         }
@@ -124,7 +127,9 @@ impl Trend {
             let level = scales[0].floors.back().copied();
             for (scale, span) in scales.iter_mut().zip(SPANS) {
                 let number = (seconds / span).floor() as i64;
-                bytes.into_iter().for_each(|bytes| scale.observe(number, bytes));
+                if let Some(bytes) = bytes {
+                    scale.observe(number, bytes);
+                }
                 // A row that is unknown for a moment keeps its alarm.
                 let latest =
                     bytes.or(scale.open.filter(|open| number - open.0 <= 1 && span == SPANS[0]).map(|open| open.1));

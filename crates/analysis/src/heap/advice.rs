@@ -25,7 +25,9 @@ pub fn advise(
     bytes: u64,
     found: &Description,
 ) -> (Option<String>, Option<String>) {
-    let (kind, name, removal) = (holder.kind, &*holder.name, binding.map(|binding| &binding.removal));
+    let kind = holder.kind;
+    let name = &*holder.name;
+    let removal = binding.map(|binding| &binding.removal);
     let expression = &*found.expression;
     // Several tensors under one path: the cure goes where each is stored.
     let cure = |method: &str, is_one: bool| match is_one {

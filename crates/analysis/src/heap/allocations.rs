@@ -31,7 +31,7 @@ pub struct Allocation {
 pub fn merge(arrays: &[Array], live: &[LiveBlock]) -> (Vec<Allocation>, Vec<usize>) {
     let blocks = live.iter().map(|b| (b.address, None, b.size_bytes, &b.library, b.otherwise));
     let seen =
-        arrays.iter().enumerate().map(|(n, a)| (a.address, Some(n), a.size_bytes, &a.library, Default::default()));
+        arrays.iter().enumerate().map(|(n, a)| (a.address, Some(n), a.size_bytes, &a.library, HolderKind::default()));
     let mut ranges: Vec<_> = blocks.chain(seen).collect();
     ranges.sort_by_key(|range| (range.0, range.1));
 

@@ -79,7 +79,9 @@ impl<'a> Linked<'a> {
         for root in 0..self.roots.len() {
             regions.flood([self.root_node(root)], |head| {
                 let fresh = std::mem::replace(&mut seen[head as usize], root) != root;
-                reachers.get_mut(&head).filter(|_| fresh).into_iter().for_each(|roots| roots.push(root));
+                if let Some(roots) = reachers.get_mut(&head).filter(|_| fresh) {
+                    roots.push(root);
+                }
                 fresh
             });
         }

@@ -125,7 +125,8 @@ pub fn attribute(mut heap: Heap, live: &[LiveBlock], in_use_bytes: u64, namer: &
     }
     for allocation in allocations.iter_mut().filter(|allocation| allocation.array_sets.is_empty()) {
         let at = heap.roots[first_fixed..].iter().position(|root| root.kind == allocation.otherwise).unwrap_or(0);
-        (allocation.set, allocation.movable) = (intern(&[first_fixed + at]), false);
+        allocation.set = intern(&[first_fixed + at]);
+        allocation.movable = false;
     }
 
     let bindings = heap.roots.iter().map(|root| root.binding.clone()).collect();
@@ -160,7 +161,9 @@ fn tally(search: &mut SearchResult, roots: &[Root]) -> Vec<(usize, Option<usize>
     holders.extend(roots.iter().map(|root| holder(&root.id, root.kind, &root.name)));
     let mut entry_sets: Vec<_> = (0..roots.len()).map(|at| (at, None)).collect();
     let mut by_set: Vec<Vec<&Allocation>> = vec![Vec::new(); sets.len()];
-    allocations.iter().for_each(|allocation| by_set[allocation.set].push(allocation));
+    for allocation in allocations.iter() {
+        by_set[allocation.set].push(allocation);
+    }
 
     for (set, held) in by_set.iter().enumerate().filter(|(_, held)| !held.is_empty()) {
         let members = &sets[set];
@@ -190,7 +193,8 @@ fn tally(search: &mut SearchResult, roots: &[Root]) -> Vec<(usize, Option<usize>
         let losses = members.iter().map(|root| roots[*root].loss(holders[*root].reachable_bytes));
         let mut losses: Vec<_> = losses.collect::<Option<_>>().unwrap_or_default();
         losses.sort_by_key(|loss| std::cmp::Reverse(loss.size_bytes));
-        (holders[*at].droppable, holders[*at].drop_losses) = (!losses.is_empty(), losses);
+        holders[*at].droppable = !losses.is_empty();
+        holders[*at].drop_losses = losses;
     }
     entry_sets.retain(|(at, _)| holders[*at].reachable_bytes > 0 || holders[*at].kind == HolderKind::NoObject);
     entry_sets
@@ -230,6 +234,8 @@ fn describe(search: &mut SearchResult, describer: &mut Describer, at: usize, set
     let bytes = if set.is_some() { holder.retained_bytes } else { holder.reachable_bytes };
     (holder.why, holder.prevention) = advice::advise(holder, bindings.get(at), bytes, &found);
     holder.prevention = holder.prevention.take().or(joint_cure);
-    (holder.path, holder.parts) = (found.path, found.parts);
-    (holder.tensor_count, holder.shapes) = (found.tensor_count, found.shapes);
+    holder.path = found.path;
+    holder.parts = found.parts;
+    holder.tensor_count = found.tensor_count;
+    holder.shapes = found.shapes;
 }

@@ -121,7 +121,9 @@ impl<'a> Describer<'a> {
     fn search(&mut self, root: usize, alone: bool) {
         let start = self.linked.root_node(root);
         let visit = |node, parent| Visit { node, parent, bytes: 0, first_child: NONE, next_sibling: NONE };
-        (self.root, self.round, self.visits) = (root, self.round + 1, vec![visit(start, NONE)]);
+        self.root = root;
+        self.round += 1;
+        self.visits = vec![visit(start, NONE)];
         let mut at = 0;
         while at < self.visits.len() {
             for next in self.linked.graph.successors(self.visits[at].node) {
@@ -192,7 +194,9 @@ impl<'a> Describer<'a> {
             }
             let kind = |child: &u32| self.namer.kind(self.visits[*child as usize].node);
             let mut alike: FxHashMap<usize, usize> = FxHashMap::default();
-            children.iter().for_each(|child| *alike.entry(kind(child)).or_default() += 1);
+            for child in &children {
+                *alike.entry(kind(child)).or_default() += 1;
+            }
             for (child, hop) in children.iter().zip(self.hops(*visit, &children)) {
                 let hop = match (hop.after(branch.hops.last()), alike[&kind(child)]) {
                     (Hop::Index(_) | Hop::Key(_), FOLD_INDEXES..) | (Hop::Name(_), FOLD_NAMES..) => Hop::Every,

@@ -48,7 +48,8 @@ impl Meter {
 
     pub fn finish(mut self, end: &Gauges) -> Vec<CellMemory> {
         self.sample(end);
-        let (none, unused) = (BTreeMap::new(), Gauge { in_use_bytes: 0, peak_bytes: Some(0), taken_bytes: Some(0) });
+        let none = BTreeMap::new();
+        let unused = Gauge { in_use_bytes: 0, peak_bytes: Some(0), taken_bytes: Some(0) };
         let on_device = |(uuid, after): (&String, &BTreeMap<String, Gauge>)| {
             let before = self.start.get(uuid).unwrap_or(&none);
             let libraries: BTreeSet<_> = before.keys().chain(after.keys()).collect();
@@ -102,7 +103,9 @@ mod tests {
 
     fn cell(start: Gauges, sample: Option<Gauges>, end: Gauges) -> (i64, u64, bool) {
         let mut meter = Meter::new(start);
-        sample.iter().for_each(|sample| meter.sample(sample));
+        if let Some(sample) = &sample {
+            meter.sample(sample);
+        }
         let memory = &meter.finish(&end)[0];
         (memory.change_bytes, memory.peak_bytes, memory.peak_is_sampled)
     }

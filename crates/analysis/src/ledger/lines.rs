@@ -87,7 +87,10 @@ impl<S: AsRef<str>> Frame<S> {
 
 /// The innermost frame that is the user's. Where the user's code is installed too, it is the innermost outside PyTorch.
 pub fn own_line<S: AsRef<str>>(innermost_first: impl IntoIterator<Item = Frame<S>>) -> Option<String> {
-    let (mut installed, mut outermost, mut native, mut is_foreign) = (None, None, None, false);
+    let mut installed = None;
+    let mut outermost = None;
+    let mut native = None;
+    let mut is_foreign = false;
     for frame in innermost_first {
         let function = frame.function.as_ref();
         if frame.is_python() {

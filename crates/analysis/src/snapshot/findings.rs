@@ -35,7 +35,8 @@ impl Trace {
             true => format!("The GPU had {} free, so it was a limit that refused.", size(free)),
             false => "A snapshot does not say what other processes held.".into(),
         };
-        let (summary, line) = (format!("{summary} {rest}"), self.line(step.line).map(Into::into));
+        let summary = format!("{summary} {rest}");
+        let line = self.line(step.line).map(Into::into);
         Finding { kind, summary, advice, cause, requested_bytes, line, ..self.finding_at(event) }
     }
 

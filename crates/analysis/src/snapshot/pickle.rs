@@ -3,7 +3,10 @@
 //! The libraries for this format build a tree with a string for every key, which takes more time and memory than
 //! Python does. Here a value is one word, and a dictionary keeps only the keys that a snapshot's reader asks for.
 
-use std::io::{ErrorKind, Read};
+use std::{
+    collections::HashMap,
+    io::{ErrorKind, Read},
+};
 
 use rustc_hash::FxHashMap;
 use vramscope_protocol::text::size;
@@ -161,7 +164,9 @@ impl Heap {
             match present >> key & 1 {
                 0 => self.entries.push(entry),
                 _ => {
-                    self.entries[start..].iter_mut().filter(|known| known.key() == key).for_each(|known| *known = entry)
+                    for known in self.entries[start..].iter_mut().filter(|known| known.key() == key) {
+                        *known = entry;
+                    }
                 }
             }
             present |= 1 << key;
@@ -234,8 +239,15 @@ pub fn load(source: impl Read) -> Result<Heap, Fault> {
     if input.number::<1>()? != 0x80 || !(2..=5).contains(&input.number::<1>()?) {
         return Err(Fault::Foreign);
     }
-    let (heap, stack, marks, memo, interned) = Default::default();
-    let mut machine = Machine { input, heap, stack, marks, memo, interned, loose_bytes: 0 };
+    let mut machine = Machine {
+        input,
+        heap: Heap::default(),
+        stack: Vec::default(),
+        marks: Vec::default(),
+        memo: Vec::default(),
+        interned: HashMap::default(),
+        loose_bytes: 0,
+    };
     loop {
         for _ in 0..256 {
             machine.skim();
@@ -302,7 +314,8 @@ impl<R: Read> Machine<R> {
         if let Some(known) = self.interned.get(bytes) {
             return Ok(*known);
         }
-        let (text, value) = (String::from_utf8_lossy(bytes), Value::new(Kind::Str, self.heap.strings.len() as u64));
+        let text = String::from_utf8_lossy(bytes);
+        let value = Value::new(Kind::Str, self.heap.strings.len() as u64);
         let value = value.keyed(KEYS.iter().position(|key| *key == text).map_or(0, |at| at as u64 + 1));
         self.heap.strings.push(text.into());
         self.interned.insert(bytes.into(), value);
@@ -336,7 +349,8 @@ impl<R: Read> Machine<R> {
     fn skim(&mut self) {
         let (buffer, mut at) = (&self.input.buffer[..], self.input.at);
         while let Some([opcode, operand @ ..]) = buffer[at..].first_chunk::<9>() {
-            let (word, int) = (u64::from_le_bytes(*operand), |number| Some(Value::new(Kind::Int, number)));
+            let word = u64::from_le_bytes(*operand);
+            let int = |number| Some(Value::new(Kind::Int, number));
             let (value, width) = match opcode {
                 b'j' => (self.memo.get(word as u32 as usize).copied(), 4),
                 b'h' => (self.memo.get(word as u8 as usize).copied(), 1),

@@ -1,7 +1,7 @@
 //! Turns a snapshot's pickle into segments and steps. Nearly every key is optional, since versions differ.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashMap},
     hash::{Hash, Hasher},
     io::Read,
 };
@@ -69,16 +69,24 @@ pub fn read(mut source: impl Read) -> Result<Snapshot, Fault> {
 #[inline(never)]
 fn read_any(source: &mut dyn Read) -> Result<Snapshot, Fault> {
     let heap = pickle::load(source)?;
-    let (snapshot, origins, line_places, uneven) = Default::default();
-    let mut reader = Reader { heap: &heap, snapshot, origins, line_places, items_left: SHARING * heap.length, uneven };
-    let (listed, traces) = (heap.get(heap.root, Key::Segments), heap.get(heap.root, Key::Traces));
+    let mut reader = Reader {
+        heap: &heap,
+        snapshot: Snapshot::default(),
+        origins: HashMap::default(),
+        line_places: HashMap::default(),
+        items_left: SHARING * heap.length,
+        uneven: Default::default(),
+    };
+    let listed = heap.get(heap.root, Key::Segments);
+    let traces = heap.get(heap.root, Key::Traces);
     let listed = if heap.list(heap.root).is_some() { heap.root } else { listed };
     heap.list(listed).or(heap.list(traces)).ok_or(Fault::NoSegments)?;
 
     let (mut devices, mut reserved) = (BTreeMap::<u32, DeviceSnapshot>::new(), 0);
     for segment in reader.items(listed)? {
         let device = heap.get(*segment, Key::Device).int().unwrap_or(0).min(MAX_DEVICES) as u32;
-        let (part, (segment, pool)) = (devices.entry(device).or_default(), reader.segment(*segment)?);
+        let part = devices.entry(device).or_default();
+        let (segment, pool) = reader.segment(*segment)?;
         reserved = Some(reserved + segment.size_bytes).filter(|bytes| *bytes <= MAX_RESERVED).ok_or(Fault::Inflated)?;
         part.segments.push(segment);
         part.pools.push(pool);
@@ -100,25 +108,30 @@ fn read_any(source: &mut dyn Read) -> Result<Snapshot, Fault> {
     let is_unplaced = |part: &DeviceSnapshot| {
         !part.steps.is_empty() && part.segments.iter().filter(|one| one.address == 0).count() > 1
     };
-    snapshot.notes.extend(
-        lacks_segments
-            .then(|| "It has no segments, so it lacks what was allocated before its trace and never freed.".into()),
-    );
-    snapshot.notes.extend(
-        snapshot.devices.iter().any(is_unplaced).then(|| {
+    if lacks_segments {
+        snapshot
+            .notes
+            .push("It has no segments, so it lacks what was allocated before its trace and never freed.".into());
+    }
+    if snapshot.devices.iter().any(is_unplaced) {
+        snapshot.notes.push({
             "Its segments have no addresses, so figures before the end, such as the peak, are too high.".into()
-        }),
-    );
+        });
+    }
     snapshot.max_split_bytes = heap.get(heap.get(heap.root, Key::Settings), Key::MaxSplit).int();
     let settings = heap.text(heap.get(heap.get(heap.root, Key::Settings), Key::Conf)).unwrap_or_default();
-    snapshot.notes.extend(settings.contains("roundup_power2").then(|| {
-        "Under roundup_power2_divisions the trace does not tell blocks' sizes, so figures before the end are low."
-            .into()
-    }));
-    snapshot.notes.extend((segments > 0).then(|| {
+    if settings.contains("roundup_power2") {
+        snapshot.notes.push({
+            "Under roundup_power2_divisions the trace does not tell blocks' sizes, so figures before the end are low."
+                .into()
+        });
+    }
+    if segments > 0 {
+        snapshot.notes.push( {
         let (segments, bytes) = (count(segments, "segment"), size(bytes));
         format!("In {segments}, the blocks do not add up to the segment's size: they are {bytes} off. Figures go by the blocks.")
-    }));
+    });
+    }
     Ok(snapshot)
 }
 
@@ -176,7 +189,8 @@ impl<'a> Reader<'a> {
 
     fn segment(&mut self, dict: Value) -> Result<(Segment, Pool), Fault> {
         let heap = self.heap;
-        let (blocks, stated) = (self.items(heap.get(dict, Key::Blocks))?, self.size(dict, Key::TotalSize));
+        let blocks = self.items(heap.get(dict, Key::Blocks))?;
+        let stated = self.size(dict, Key::TotalSize);
         if blocks.is_empty() && stated.is_none() {
             return Err(Fault::NoSegments);
         }

@@ -3,7 +3,7 @@
 //! A trace has sizes as they were asked for, and is a ring, so it may begin anywhere. What there was at its start is
 //! found by going back from the segments at its end.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, hash_map::Entry};
 
 use rustc_hash::FxHashMap;
 use vramscope_protocol::{MIB, map::BlockState};
@@ -100,10 +100,9 @@ impl Allocator {
             let mut block = self.allocations[at];
             self.book(&mut block, -1, None);
             self.allocations[at].freed = moment;
-            self.just_freed
-                .replace((address, at))
-                .into_iter()
-                .for_each(|(address, at)| _ = self.pending.insert(address, at));
+            if let Some((address, at)) = self.just_freed.replace((address, at)) {
+                let _ = self.pending.insert(address, at);
+            }
         }
         let waiting = |this: &mut Self| {
             this.just_freed
@@ -177,9 +176,10 @@ pub fn replay(part: &DeviceSnapshot, snapshot: &Snapshot, line_of: impl Fn(&str)
             Move::Alloc => _ = latest.insert(step.address, moment),
             Move::Free | Move::Release => {
                 has_releases |= step.kind == Move::Release;
-                latest
-                    .entry(step.address)
-                    .or_insert_with(|| (earlier.push((block(step.address, step.size_bytes, 0, None), max_split)), 0).1);
+                if let Entry::Vacant(unseen) = latest.entry(step.address) {
+                    unseen.insert(0);
+                    earlier.push((block(step.address, step.size_bytes, 0, None), max_split));
+                }
             }
             _ => {}
         }
@@ -200,11 +200,16 @@ pub fn replay(part: &DeviceSnapshot, snapshot: &Snapshot, line_of: impl Fn(&str)
     }
 
     let mut allocator = Allocator { runs: first_runs.clone(), ..Allocator::default() };
-    first_runs.iter().for_each(|run| allocator.book_run(*run, 1));
+    for run in first_runs.iter() {
+        allocator.book_run(*run, 1);
+    }
     // From the top down, so that each block has the one after it in place.
     earlier.sort_by_key(|(block, _)| std::cmp::Reverse(block.address));
-    earlier.into_iter().for_each(|(block, max_split)| allocator.allocate(block, max_split));
-    let (mut levels, mut due) = (Vec::with_capacity(part.steps.len() + 1), changes.iter());
+    for (block, max_split) in earlier {
+        allocator.allocate(block, max_split);
+    }
+    let mut levels = Vec::with_capacity(part.steps.len() + 1);
+    let mut due = changes.iter();
     levels.push(allocator.level);
     for (moment, step) in (1..).zip(&part.steps) {
         match step.kind {
@@ -221,14 +226,16 @@ pub fn replay(part: &DeviceSnapshot, snapshot: &Snapshot, line_of: impl Fn(&str)
                 allocator.free(step.address, moment, step.kind == Move::Release || !has_releases)
             }
             Move::Oom => {}
-            _ => due.next().into_iter().for_each(|&(_, run, is_new)| {
-                if is_new {
-                    allocator.runs.add(run)
-                } else {
-                    allocator.runs.remove(run.start, run.end)
+            _ => {
+                if let Some(&(_, run, is_new)) = due.next() {
+                    if is_new {
+                        allocator.runs.add(run)
+                    } else {
+                        allocator.runs.remove(run.start, run.end)
+                    }
+                    allocator.book_run(run, if is_new { 1 } else { -1 });
                 }
-                allocator.book_run(run, if is_new { 1 } else { -1 });
-            }),
+            }
         }
         levels.push(allocator.level);
     }

@@ -110,8 +110,8 @@ impl Trace {
         let in_use = |event: &u32| self.replay.levels[*event as usize].in_use;
         let mut events = vec![if since > 0.0 { self.event_at(since) } else { 0 }];
         for column in 1..=columns {
-            let (last, edge) =
-                (events[events.len() - 1], since + (until - since) * f64::from(column) / f64::from(columns));
+            let last = events[events.len() - 1];
+            let edge = since + (until - since) * f64::from(column) / f64::from(columns);
             let within = last + 1..=self.event_at(if column == columns { until } else { edge });
             let mut picked = [within.clone().min_by_key(in_use), within.clone().max_by_key(in_use), within.last()];
             picked.sort_unstable();
@@ -146,18 +146,23 @@ impl Trace {
         let mut blocks: Vec<_> = self.occupying(event).collect();
         blocks.sort_unstable_by_key(|block| block.address);
         let segment = |run: &Run| {
-            let (mut segment, mut at) =
-                (Segment { size_bytes: run.end - run.start, ..run.pool.segment(run.start) }, run.start);
+            let mut segment = Segment { size_bytes: run.end - run.start, ..run.pool.segment(run.start) };
+            let mut at = run.start;
             let own = blocks[blocks.partition_point(|block| block.address < run.start)..].iter();
             for block in own.take_while(|block| block.address < run.end) {
-                let (start, end) = (block.address.max(at), (block.address + block.size_bytes).clamp(at, run.end));
+                let start = block.address.max(at);
+                let end = (block.address + block.size_bytes).clamp(at, run.end);
                 let state = if event < block.freed { BlockState::InUse } else { BlockState::Pending };
                 for (bytes, state, line) in [(start - at, BlockState::Free, None), (end - start, state, block.line)] {
-                    (bytes > 0).then(|| segment.push(bytes, state, self.line(line)));
+                    if bytes > 0 {
+                        segment.push(bytes, state, self.line(line));
+                    }
                 }
                 at = end;
             }
-            (at < run.end).then(|| segment.push(run.end - at, BlockState::Free, None));
+            if at < run.end {
+                segment.push(run.end - at, BlockState::Free, None);
+            }
             segment
         };
         runs.iter().map(segment).collect()

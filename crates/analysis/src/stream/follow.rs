@@ -130,7 +130,8 @@ mod tests {
 
     #[test]
     fn it_reconnects_after_a_refusal_a_silence_and_half_a_recording() {
-        let (live, recorded) = (Ok(r#"{"type":"hello"}"#), Ok(r#"{"type":"hello","recording":"r"}"#));
+        let live = Ok(r#"{"type":"hello"}"#);
+        let recorded = Ok(r#"{"type":"hello","recording":"r"}"#);
         let (dropped, end) = (Ok(r#"{"type":"dropped","count":1}"#), Ok(r#"{"type":"end"}"#));
         let connections = [
             None,

@@ -73,7 +73,9 @@ impl HostState {
 
     /// Starts again from a new stream's `hello`. With no devices or processes left, every timeline gets a fresh point.
     pub fn reconnect(&mut self, hello: Hello) {
-        (self.hello, self.devices, self.processes) = (hello, Vec::new(), BTreeMap::new());
+        self.hello = hello;
+        self.devices = Vec::new();
+        self.processes = BTreeMap::new();
     }
 
     /// What was not seen from `time` on is a gap in the timelines, and not a flat line.
@@ -113,7 +115,9 @@ impl HostState {
         let set_back = self.time - change.time;
         if set_back > JUMP_SECONDS {
             // Otherwise nothing new would show until the clock had caught up.
-            self.timelines.values_mut().flat_map(|timeline| &mut timeline.0).for_each(|point| point.time -= set_back);
+            for point in self.timelines.values_mut().flat_map(|timeline| &mut timeline.0) {
+                point.time -= set_back;
+            }
         }
         self.time = change.time;
         if let Some(devices) = change.devices {

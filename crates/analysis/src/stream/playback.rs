@@ -23,7 +23,8 @@ impl Playback {
     pub fn seek(&mut self, state: &mut HostState, time: Time) -> Time {
         let time = time.clamp(self.range.0, self.range.1);
         if self.applied == 0 || time < state.time {
-            (*state, self.applied) = (HostState::default(), 0);
+            *state = HostState::default();
+            self.applied = 0;
         }
         while let Some(record) =
             self.records.get(self.applied).filter(|record| record.time().is_none_or(|at| at <= time))

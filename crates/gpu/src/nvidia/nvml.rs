@@ -73,8 +73,11 @@ impl Card {
     /// Its processes stay listed, with no figures.
     fn forget(&mut self) {
         let Device { device, uuid, name, .. } = self.device.clone();
-        (self.device, self.working) = (Device { device, uuid, name, ..Device::default() }, None);
-        self.usage.values_mut().for_each(|bytes| *bytes = None);
+        self.device = Device { device, uuid, name, ..Device::default() };
+        self.working = None;
+        for bytes in self.usage.values_mut() {
+            *bytes = None;
+        }
     }
 }
 
@@ -84,7 +87,8 @@ impl NvmlSampler {
         let nvml = Nvml::init().map_err(explain)?;
         let card = |index| {
             let handle = nvml.device_by_index(index).ok()?;
-            let (uuid, name) = (handle.uuid().ok()?, handle.name().unwrap_or_else(|_| "NVIDIA GPU".into()));
+            let uuid = handle.uuid().ok()?;
+            let name = handle.name().unwrap_or_else(|_| "NVIDIA GPU".into());
             Some(Card { device: Device { device: index, uuid, name, ..Device::default() }, ..Card::default() })
         };
         let cards: Vec<_> = (0..nvml.device_count().map_err(explain)?).filter_map(card).collect();
@@ -114,7 +118,9 @@ impl NvmlSampler {
         let highest = self.cards.iter().filter_map(|card| card.usage.keys().next_back().copied()).max();
         if self.is_in_namespace && highest.is_some_and(is_foreign) {
             // The rest may by chance be the numbers of processes here. All of it shows as unattributed.
-            self.cards.iter_mut().for_each(|card| card.usage.clear());
+            for card in &mut self.cards {
+                card.usage.clear();
+            }
         }
     }
 }
@@ -170,9 +176,12 @@ impl Sampler for NvmlSampler {
     }
 
     fn read_what_is_due(&mut self) {
-        let (gauges, rare) = (is_due(&mut self.gauged, GAUGE_PERIOD), is_due(&mut self.drawn, RARE_PERIOD));
+        let gauges = is_due(&mut self.gauged, GAUGE_PERIOD);
+        let rare = is_due(&mut self.drawn, RARE_PERIOD);
         self.on_each_card(move |nvml, card| {
-            (gauges || rare).then(|| card.read_gauges(nvml, rare));
+            if gauges || rare {
+                card.read_gauges(nvml, rare);
+            }
             card.read_memory(nvml, gauges || rare);
         });
         self.forget_foreign_pids();

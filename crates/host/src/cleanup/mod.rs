@@ -74,16 +74,15 @@ impl<'a> Cleaner<'a> {
         requester: Requester,
         server_idleness: ServerIdleness<'a>,
     ) -> Self {
-        let (monitor, plans, tried) = Default::default();
         Self {
             request,
             runner,
             requester: requester.unattended(),
             server_idleness,
-            monitor,
+            monitor: Monitor::default(),
             visible: None,
-            plans,
-            tried,
+            plans: HashMap::default(),
+            tried: HashSet::default(),
         }
     }
 
@@ -103,7 +102,9 @@ impl<'a> Cleaner<'a> {
             return Err(Problem::refused(notice).into());
         }
         let wait = Duration::from_secs_f64(self.request.wait_seconds.min(u32::MAX.into()));
-        let (deadline, mut done, mut forgotten) = (Instant::now() + wait, Vec::new(), Instant::now());
+        let deadline = Instant::now() + wait;
+        let mut done = Vec::new();
+        let mut forgotten = Instant::now();
         loop {
             let plan = self.plan(rungs)?;
             if self.request.dry_run {
@@ -131,7 +132,8 @@ impl<'a> Cleaner<'a> {
                 return Ok(self.report(plan, done)?);
             }
             if is_idle_turn && forgotten.elapsed() >= RETRY_PERIOD {
-                (self.tried, forgotten) = (HashSet::new(), Instant::now());
+                self.tried = HashSet::new();
+                forgotten = Instant::now();
             }
             let next_plan = deadline.min(Instant::now() + PLAN_PERIOD);
             while is_idle_turn && Instant::now() < next_plan && !self.is_met(None)? {
@@ -229,13 +231,16 @@ impl<'a> Cleaner<'a> {
     }
 
     fn plan_on(&mut self, sample: &Sample, device: Option<&Device>, rungs: &[ActionKind]) -> Cleanup {
-        let (need_bytes, free_bytes) = (self.request.need_bytes, device.and_then(|device| device.free_bytes));
+        let need_bytes = self.request.need_bytes;
+        let free_bytes = device.and_then(|device| device.free_bytes);
         let missing = need_bytes.map_or(u64::MAX, |need| need.saturating_sub(free_bytes.unwrap_or(0)));
         let holds = |process: &&Process| bytes_on(process, device, |ledger| Some(ledger.known_bytes())) > 0;
         let (mut spared, mut ranked) = (Vec::<Spared>::new(), Vec::new());
         let mut spare = |process: &Process, reason: String| {
             let one = Spared { pid: process.pid, name: process.name.clone(), reason };
-            spared.extend((!spared.contains(&one)).then_some(one));
+            if !spared.contains(&one) {
+                spared.push(one);
+            }
         };
         for process in sample.state.processes.iter().filter(holds).filter(|process| is_chosen(&self.request, process)) {
             match protection(&self.request, process) {

@@ -28,7 +28,8 @@ const STEP_TIMEOUT: Duration = Duration::from_secs(10);
 fn attach(pid: u32) -> Allowed<()> {
     let mut command = Command::new("/proc/self/exe");
     command.args(["attach", &pid.to_string()]).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-    let (mut child, deadline) = (command.spawn().map_err(|error| error.to_string())?, Instant::now() + STEP_TIMEOUT);
+    let mut child = command.spawn().map_err(|error| error.to_string())?;
+    let deadline = Instant::now() + STEP_TIMEOUT;
     while child.try_wait().is_ok_and(|status| status.is_none()) && Instant::now() < deadline {
         thread::sleep(Duration::from_millis(20));
     }

@@ -66,8 +66,8 @@ fn check(target: &Target, nvml: &mut dyn Sampler) -> Result<Vec<Ledger>> {
     let Some(bytes) = process.sum(|ledger| ledger.total_bytes) else {
         return refuse("has no figure in NVML, so nothing could tell when there is room to wake it.".into());
     };
-    let (needed, available) =
-        (bytes + bytes / 20 + HOST_MARGIN, host_ram::available_bytes(process.pid, HOST_RESERVE).unwrap_or(0));
+    let needed = bytes + bytes / 20 + HOST_MARGIN;
+    let available = host_ram::available_bytes(process.pid, HOST_RESERVE).unwrap_or(0);
     if available < needed {
         let (needed, available) = (size(needed), size(available));
         return refuse(format!(
@@ -115,8 +115,11 @@ pub fn park(target: &Target, asked: Option<Asked>) -> Result<Action> {
         nvml.read_memory();
         let left: u64 = nvml.usage_of(id.pid).filter_map(|(_, bytes)| bytes).sum();
         step.freed_bytes = Some(held.saturating_sub(left));
-        (report.freed_bytes, report.measured_by) = (step.freed_bytes, Some(Meter::Nvml));
-        report.notes.extend((!wakes_itself).then(|| format!("`vramscope wake {}` brings it back.", id.pid)));
+        report.freed_bytes = step.freed_bytes;
+        report.measured_by = Some(Meter::Nvml);
+        if !wakes_itself {
+            report.notes.push(format!("`vramscope wake {}` brings it back.", id.pid));
+        }
     } else {
         report.losses.push(Loss { id: id.to_string(), what: until, size_bytes: step.predicted_bytes });
     }
@@ -155,7 +158,9 @@ fn move_out(target: &Target, driver: &dyn Checkpointer, nvml: &mut dyn Sampler, 
             Ok(CheckpointState::Locked) => driver.unlock().is_ok(),
             state => state == Ok(CheckpointState::Running) || state.is_err(),
         };
-        paths.iter().filter(|_| is_whole).for_each(|path| _ = fs::remove_file(path));
+        for path in paths.iter().filter(|_| is_whole) {
+            let _ = fs::remove_file(path);
+        }
         let outlook = if is_whole { "It runs on as it was.".into() } else { format!("Try `vramscope wake {pid}`.") };
         return Err(Problem::refused(format!("{problem} {outlook}")));
     }

@@ -69,7 +69,8 @@ fn check_free_memory(nvml: &mut dyn Sampler, pid: u32, needs: &[Ledger]) -> Resu
                 let process = describe(id);
                 format!(" {} (PID {}, {}) has {}.", process.name, id.pid, process.user, size(bytes))
             };
-            let (who, index) = (users.into_iter().rev().take(3).map(name).collect::<String>(), card.device.device);
+            let who = users.into_iter().rev().take(3).map(name).collect::<String>();
+            let index = card.device.device;
             let (needed, free) = (size(needed), size(free));
             let detail = format!("PID {pid} stays parked: it needs {needed} on GPU {index}, and {free} is free.{who}");
             return Err(Problem::no_room(detail));
@@ -137,7 +138,9 @@ pub fn wake(target: &Target, device: Option<&DeviceRef>, asked: Option<Asked>) -
     let state = if file.is_some() { driver.state()? } else { driver.state().map_err(never)? };
     let lost = |why: &str| {
         // Its kernel then lets cells run, so that what is on the host can be saved.
-        file.iter().for_each(|file| _ = park_note::rewrite(file, &Parked { is_lost: true, ..parked.clone() }));
+        if let Some(file) = &file {
+            let _ = park_note::rewrite(file, &Parked { is_lost: true, ..parked.clone() });
+        }
         loss(why)
     };
     match state {
@@ -149,7 +152,9 @@ pub fn wake(target: &Target, device: Option<&DeviceRef>, asked: Option<Asked>) -
         CheckpointState::Running => report.restored_bytes = None,
         CheckpointState::Failed => return Err(lost("The driver says that a checkpoint has failed.")),
     }
-    paths.iter().for_each(|path| _ = fs::remove_file(path));
+    for path in &paths {
+        let _ = fs::remove_file(path);
+    }
     if state != CheckpointState::Running {
         target.announce(EventKind::done(ActionKind::Wake, None, asked));
     }

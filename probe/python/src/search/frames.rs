@@ -47,7 +47,8 @@ pub fn disturbs_autograd(frame: &Object, stores: &[u8]) -> bool {
     let is_backward = matches!(&*code_text(frame, "co_name"), "_engine_run_backward" | "backward" | "grad")
         && code_text(frame, "co_filename").contains("torch/autograd/");
     let is_storing = || -> PyResult<bool> {
-        let (code, at) = (frame.getattr("f_code")?, frame.getattr("f_lasti")?.extract::<isize>()?);
+        let code = frame.getattr("f_code")?;
+        let at = frame.getattr("f_lasti")?.extract::<isize>()?;
         let opcode: u8 = code.getattr("co_code")?.get_item(at.max(0))?.extract()?;
         let says = |table, word| {
             code.getattr(table).map(|all| raw::items(&all).any(|one| raw::text(&one).as_deref() == Some(word)))

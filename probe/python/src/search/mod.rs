@@ -91,12 +91,15 @@ pub fn run(bridge: &Bound<PyModule>, query: &SearchQuery) -> PyResult<(SearchRes
     let started = Instant::now();
     let (mut search, remembered) = walk(bridge, query, |walk| {
         let mut rooted = Rooted::new(walk);
-        shown(query).map(|shown| shown.mark_changes(walk, &mut rooted));
+        if let Some(shown) = shown(query) {
+            shown.mark_changes(walk, &mut rooted);
+        }
         let Rooted { heap, has_weak_keys, .. } = rooted;
         let values: Vec<Vec<_>> =
             heap.roots.iter().map(|root| root.entries.iter().map(|entry| entry.1).collect()).collect();
         let mut search = heap::attribute(heap, &query.live, query.in_use_bytes, walk);
-        (search.has_weak_keys, search.other_thread) = (has_weak_keys, walk.other_thread.clone());
+        search.has_weak_keys = has_weak_keys;
+        search.other_thread = walk.other_thread.clone();
         if !walk.is_whole {
             let seconds = walk.context.budget().as_secs_f64();
             let fix = "Raise VRAMSCOPE_SEARCH_SECONDS in the process";

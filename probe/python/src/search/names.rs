@@ -59,7 +59,9 @@ impl Open {
     }
 
     fn number<'py>(&mut self, items: impl Iterator<Item = Object<'py>>) {
-        items.enumerate().for_each(|(at, item)| self.name(&item, || Hop::Index(at as i64)));
+        for (at, item) in items.enumerate() {
+            self.name(&item, || Hop::Index(at as i64));
+        }
     }
 }
 
@@ -176,10 +178,9 @@ impl<'py> Walk<'_, 'py> {
         }
         self.name_frames(parent, open);
         // What is left of dictionaries is a debugger's copy of the variables, or the namespace of an `exec`.
-        referents
-            .iter()
-            .filter(|one| one.is_exact_instance_of::<PyDict>())
-            .for_each(|dict| open.name(dict, || Hop::Attributes));
+        for dict in referents.iter().filter(|one| one.is_exact_instance_of::<PyDict>()) {
+            open.name(dict, || Hop::Attributes);
+        }
         Ok(())
     }
 

@@ -99,7 +99,10 @@ pub fn array<'py>(
             owner.bytes().filter(|bytes| *bytes > 0 && (owner.owns_data || owner.base.iter().any(is_bytes)));
         hidden.found = size_bytes.and_then(|size_bytes| {
             let dtype = classes.name(&view.descriptor.getattr("type").ok()?);
-            let (library, address, own_bytes, shape) = ("numpy".into(), owner.data as u64, view.bytes()?, view.shape);
+            let library = "numpy".into();
+            let address = owner.data as u64;
+            let own_bytes = view.bytes()?;
+            let shape = view.shape;
             Some(Found {
                 ordinal: None,
                 array: Array { library, address, size_bytes, own_bytes, shape, dtype, ..Array::default() },

@@ -80,7 +80,9 @@ impl Traversal {
         // SAFETY: `object` keeps each referent alive, and no Python code runs.
         unsafe {
             self.run(object.as_ptr(), push, std::ptr::from_mut(found).cast());
-            found.iter().filter_map(|at| Borrowed::from_ptr_or_opt(object.py(), *at as *mut _)).for_each(|r| each(&r));
+            for r in found.iter().filter_map(|at| Borrowed::from_ptr_or_opt(object.py(), *at as *mut _)) {
+                each(&r);
+            }
         }
     }
 }

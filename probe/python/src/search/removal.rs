@@ -83,7 +83,9 @@ pub fn choose_removals<'py>(
             _ if is_variable || (is_unused && is_plain_data(walk, slot)) => Removal::Whole,
             _ => Removal::Unsafe,
         };
-        in_place.extend(matches!(removal, Removal::InPlace(_)).then_some((at, cuts)));
+        if matches!(removal, Removal::InPlace(_)) {
+            in_place.insert(at, cuts);
+        }
         all_roots[at].binding.removal = removal;
     }
     in_place

@@ -1,5 +1,7 @@
 //! Finds the roots of a walk, and cuts its graph down to what leads to an array.
 
+use std::collections::HashMap;
+
 use pyo3::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 use vramscope_analysis::heap::{
@@ -65,12 +67,21 @@ impl<'py> Rooted<'py> {
             .values()
             .map(|one| walk.classes.name_of(one))
             .any(|name| name.starts_with("Weak") && name.ends_with("KeyDictionary"));
-        let (slots, cuts, by_id) = Default::default();
-        let mut rooted = Self { heap, slots, cuts, has_weak_keys, holds: holds.clone(), backwards, by_id };
+        let mut rooted = Self {
+            heap,
+            slots: Vec::default(),
+            cuts: HashMap::default(),
+            has_weak_keys,
+            holds: holds.clone(),
+            backwards,
+            by_id: HashMap::default(),
+        };
 
         let mut ends: Vec<Node> = ends.into_iter().collect();
         ends.sort_unstable();
-        ends.into_iter().for_each(|node| rooted.add_named(walk, node, &holds));
+        for node in ends {
+            rooted.add_named(walk, node, &holds);
+        }
         for (thread, hop, node) in walk.locals.iter().filter(|(.., node)| holds[*node as usize]) {
             let unnamed = || Identity {
                 id: format!("thread:{thread}"),
@@ -166,7 +177,9 @@ impl<'py> Rooted<'py> {
         for root in self.heap.roots.iter().filter(|root| root.kind == HolderKind::Global) {
             let names = root.name.rsplit_once('.').map(|(_, name)| name.to_owned());
             let objects = root.entries.iter().filter(|(_, node)| walk.role(*node) == Role::Plain);
-            objects.for_each(|(_, node)| globals.entry(*node).or_default().extend(names.clone()));
+            for (_, node) in objects {
+                globals.entry(*node).or_default().extend(names.clone());
+            }
         }
         let mut owns = vec![false; holds.len()];
         self.backwards.flood(walk.arrays.iter().map(|array| array.node), |node| {
@@ -185,8 +198,12 @@ impl<'py> Rooted<'py> {
             let identity = Identity { id: "libraries".into(), kind: HolderKind::Libraries, name };
             let entries: Vec<_> = remote.into_iter().flat_map(|root| std::mem::take(&mut root.entries)).collect();
             let folded = self.slots.iter_mut().zip(&self.heap.roots).filter(|(_, root)| root.entries.is_empty());
-            folded.for_each(|(slots, _)| slots.clear());
-            entries.into_iter().for_each(|(hop, node)| _ = self.add(identity.clone(), hop, node));
+            for (slots, _) in folded {
+                slots.clear();
+            }
+            for (hop, node) in entries {
+                let _ = self.add(identity.clone(), hop, node);
+            }
         }
     }
 
@@ -214,7 +231,9 @@ impl<'py> Rooted<'py> {
         graph.flood(native, |node| std::mem::take(&mut unreached[node as usize]));
         let (loose, held): (Vec<_>, _) =
             cycles::tensors(walk, &self.heap.edges, &unreached).into_iter().partition(|(_, is_loose)| *is_loose);
-        held.iter().for_each(|(node, _)| self.add_native_root(walk, *node));
+        for (node, _) in &held {
+            self.add_native_root(walk, *node);
+        }
         graph.flood(held.iter().map(|(node, _)| *node), |node| std::mem::take(&mut unreached[node as usize]));
         for (node, _) in loose.into_iter().filter(|(node, _)| unreached[*node as usize]) {
             let name = "cycles through autograd graphs".into();
@@ -233,7 +252,9 @@ impl<'py> Rooted<'py> {
     fn mark_movable(&mut self, walk: &Walk<'_, 'py>) {
         let Some(torch) = walk.torch.as_ref().filter(|torch| torch.reads_autograd && walk.on_gpu()) else { return };
         let mut siblings: FxHashMap<u64, usize> = FxHashMap::default();
-        self.heap.arrays.iter().for_each(|array| *siblings.entry(array.address).or_default() += 1);
+        for array in &self.heap.arrays {
+            *siblings.entry(array.address).or_default() += 1;
+        }
         for array in self.heap.arrays.iter_mut().filter(|array| walk.role(array.node) == Role::Tensor) {
             let links = walk.hidden_references.get(&array.node).copied().unwrap_or(0);
             array.movable = torch.is_accounted_for(&walk.objects[array.node as usize], links, siblings[&array.address]);

@@ -95,7 +95,9 @@ pub fn tensors<'py>(walk: &Walk<'_, 'py>, task: &Task, shown: Option<&Shown>) ->
     let new = shown.filter(|_| !is_compact).map(|shown| shown.new_arrays(walk));
     let new: FxHashSet<Node> = new.into_iter().flatten().collect();
     let mut by_address: FxHashMap<u64, Vec<&Array>> = FxHashMap::default();
-    rooted.heap.arrays.iter().for_each(|array| by_address.entry(array.address).or_default().push(array));
+    for array in &rooted.heap.arrays {
+        by_address.entry(array.address).or_default().push(array);
+    }
     let can_move = |a: &&Array| a.movable && walk.role(a.node) == Role::Tensor && !new.contains(&a.node);
     let group = |address: &u64| {
         let arrays = by_address.get(address).filter(|arrays| arrays.iter().all(can_move))?;

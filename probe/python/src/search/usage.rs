@@ -44,7 +44,9 @@ impl Usage {
     /// Of a function's own code.
     pub fn of(context: &SearchContext, function: &Object) -> Self {
         let mut usage = Self::default();
-        function.getattr("__code__").iter().flat_map(with_nested).for_each(|code| usage.add(context, &code));
+        for code in function.getattr("__code__").iter().flat_map(with_nested) {
+            usage.add(context, &code);
+        }
         usage
     }
 
@@ -74,7 +76,9 @@ pub struct Name<'py> {
 pub fn of_names<'py>(walk: &Walk<'_, 'py>, names: &[Name<'py>]) -> Vec<Option<Usage>> {
     let (context, mut usages) = (walk.context, vec![None; names.len()]);
     let mut by_text: FxHashMap<&str, Vec<usize>> = FxHashMap::default();
-    names.iter().enumerate().for_each(|(at, name)| by_text.entry(&name.text).or_default().push(at));
+    for (at, name) in names.iter().enumerate() {
+        by_text.entry(&name.text).or_default().push(at);
+    }
     let functions = walk.objects.iter().filter(|object| object.get_type().is(&context.types.function));
     let functions = functions.map(|function| (function, "__code__", "__globals__"));
     let frames = walk.unfinished_frames.iter().map(|frame| (frame, "f_code", "f_globals"));
@@ -92,7 +96,7 @@ pub fn of_names<'py>(walk: &Walk<'_, 'py>, names: &[Name<'py>]) -> Vec<Option<Us
             continue;
         }
         for code in owner.getattr(code).iter().flat_map(with_nested) {
-            let mut users = FxHashSet::default();
+            let mut users = FxHashSet::<&usize>::default();
             for (text, is_attribute) in loaded_names(context, &code, |text| by_text.contains_key(text)) {
                 let is_meant = |at: &&usize| match (is_attribute, &names[**at]) {
                     (true, name) => name.package.is_some() && (*is_users || name.package == *package),
@@ -100,7 +104,9 @@ pub fn of_names<'py>(walk: &Walk<'_, 'py>, names: &[Name<'py>]) -> Vec<Option<Us
                 };
                 users.extend(by_text[&*text].iter().filter(is_meant));
             }
-            users.into_iter().for_each(|at: &usize| usages[*at].get_or_insert_with(Usage::default).add(context, &code));
+            for at in users {
+                usages[*at].get_or_insert_with(Usage::default).add(context, &code);
+            }
         }
     }
     usages

@@ -9,7 +9,7 @@ use pyo3::{
     prelude::*,
     types::{PyDict, PyFrozenSet, PyList, PyModule, PyTuple, PyType},
 };
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use vramscope_analysis::heap::{Array, graph::Node, path::Hop};
 use vramscope_probe::SearchQuery;
 use vramscope_protocol::holder::HolderKind;
@@ -101,7 +101,7 @@ impl<'a, 'py> Walk<'a, 'py> {
             classes: Classes::new(py)?,
             torch: context.torch.as_ref().map(|torch| Torch::new(torch, reads_autograd)).transpose()?,
             objects: Vec::new(),
-            index: FxHashMap::with_capacity_and_hasher(everything.len().min(USUAL_OBJECTS), Default::default()),
+            index: FxHashMap::with_capacity_and_hasher(everything.len().min(USUAL_OBJECTS), FxBuildHasher),
             kinds: Kinds::default(),
             expanded: 0,
             edges: Vec::new(),
@@ -124,11 +124,15 @@ impl<'a, 'py> Walk<'a, 'py> {
         for frames::Running { thread, frame } in running {
             walk.add_frame(thread, frame, query.interrupts_main_thread)?;
         }
-        context.handlers.iter().for_each(|(_, handler)| _ = walk.add(handler));
+        for (_, handler) in &context.handlers {
+            let _ = walk.add(handler);
+        }
         // What has a name goes first, in case time runs out. It includes frozen objects, which the collector hides.
         walk.expand_all();
         if walk.is_whole {
-            everything.iter().for_each(|object| _ = walk.add_unless_leaf(&object));
+            for object in everything.iter() {
+                let _ = walk.add_unless_leaf(&object);
+            }
             walk.expand_all();
         }
         walk.add_storages();
@@ -203,7 +207,9 @@ impl<'a, 'py> Walk<'a, 'py> {
             self.locals.extend(node.map(|node| (thread, Hop::Local { function: function.clone(), name }, node)));
             self.held_by_libraries.extend(node.filter(|_| !is_users));
         }
-        self.unfinished_frames.extend((!is_main || interrupts_main_thread).then_some(frame));
+        if !is_main || interrupts_main_thread {
+            self.unfinished_frames.push(frame);
+        }
         Ok(())
     }
 

@@ -345,7 +345,9 @@ fn fullest(squeezed: &str) -> Option<Figures> {
     let last_of_xla = text.since_last(&XLA_ERRORS).or(text.since_last(&XLA_WARNINGS[..1]));
     let is_xla = last_of_xla.is_some() && text.has(&["memory", "oomwhen", "allocat"])
         || text.has(&["fromdevice:cuda_error_out_of_memory"]);
-    found.extend((is_xla && !is_xla_on_host(text) && !text.has(&PADDLE)).then(|| xla(text)));
+    if is_xla && !is_xla_on_host(text) && !text.has(&PADDLE) {
+        found.push(xla(text));
+    }
     found.extend(text.since_last(&PADDLE).map(paddle));
     let of_rmm = text.since_last(&["bad_alloc:out_of_memory", "rmmfailureat"]);
     found.extend(of_rmm.filter(|last| last.has(&["out_of_memory", "exceeded"]) || text.has(&["bad_alloc"])).map(rmm));

@@ -121,8 +121,8 @@ impl Figures {
         }
         let spare = self.reserved() - in_use;
         let on_device = |bytes: u64| if self.binding_limit().is_some() { 0 } else { bytes };
-        let (others, elsewhere) =
-            (on_device(self.others()), on_device(self.kept_elsewhere.as_ref().map_or(0, |kept| kept.0)));
+        let others = on_device(self.others());
+        let elsewhere = on_device(self.kept_elsewhere.as_ref().map_or(0, |kept| kept.0));
         let would_fit = |more: u64| available + more >= requested;
         // Every full allocator has some small holes. They are the cause only if they are a real share of it.
         let is_fragmented = would_fit(spare) && (spare >= self.reserved() / 10 || spare >= requested.max(GIB));
