@@ -5,7 +5,7 @@ use std::{fs::File, path::Path};
 use anyhow::{Context, Result, anyhow, bail};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use vramscope_analysis::snapshot::pickle::{Fault, MAX_BYTES};
-use vramscope_server::{files, files::Contents};
+use vramscope_server::files::{self, Contents};
 
 pub fn name_of(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into()

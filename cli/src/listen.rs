@@ -1,8 +1,8 @@
 //! Starts the server: its port, its token, and the address that it prints.
 
 use std::{
-    env, fs,
-    fs::OpenOptions,
+    env,
+    fs::{self, OpenOptions},
     io::{ErrorKind, Write},
     net::{Ipv4Addr, SocketAddr, TcpListener},
     os::unix::fs::OpenOptionsExt,
@@ -13,8 +13,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use vramscope_server::{
     history::History,
-    http,
-    http::{access::Access, snapshots::SnapshotStore},
+    http::{self, access::Access, snapshots::SnapshotStore},
     hub::Hub,
 };
 use vramscope_system::datadir;

@@ -3,8 +3,7 @@
 use std::{
     collections::BTreeSet,
     fs::OpenOptions,
-    io,
-    io::{BufWriter, Write},
+    io::{self, BufWriter, Write},
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
 };

@@ -7,6 +7,7 @@ mod budget;
 mod cells;
 mod counters;
 mod descriptors;
+mod diagnostics;
 mod engine;
 mod evidence;
 mod idle;
@@ -28,18 +29,17 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind},
     path::PathBuf,
     sync::{
-        Mutex, MutexGuard, PoisonError, TryLockError,
+        Mutex, MutexGuard, PoisonError,
         atomic::{AtomicBool, Ordering::SeqCst},
-        mpsc,
-        mpsc::{SyncSender, TrySendError},
+        mpsc::{self, SyncSender, TrySendError},
     },
-    thread,
-    thread::JoinHandle,
-    time::{Duration, Instant},
+    thread::{self, JoinHandle},
+    time::Duration,
 };
 
 pub use budget::holding_gil;
 pub use counters::{Counters, find_counters, read_counters};
+pub use diagnostics::init_diagnostics;
 use engine::Engine;
 use job::Job;
 pub use oom::Explanation;
@@ -52,6 +52,7 @@ use vramscope_protocol::{
     holder::Holders,
     ledger::Ledger,
     problem::{Problem, Result},
+    process_id::ProcessId,
     wire::Status,
 };
 use vramscope_render::overview::Overview;
@@ -73,7 +74,7 @@ pub struct Probe {
     note: PathBuf,
     pid: u32,
     state: Mutex<ProbeState>,
-    engine: Mutex<Engine>,
+    engine: parking_lot::Mutex<Engine>,
     jobs: SyncSender<Job>,
     /// Held while the socket's file is made again or removed.
     listening: Mutex<()>,
@@ -91,34 +92,38 @@ impl Probe {
     /// A probe is never freed: a forked child could not tell which of its locks are held.
     pub fn start(program: Box<dyn Program>) -> Result<&'static Self> {
         let failed = |error: std::io::Error| Problem::refused(format!("The probe could not start: {error}."));
-        let pid = std::process::id();
-        let process =
-            vramscope_system::identify(pid).ok_or_else(|| Problem::refused("The probe needs /proc. Mount it."))?;
+        let process = vramscope_system::identify(std::process::id())
+            .ok_or_else(|| Problem::refused("The probe needs /proc. Mount it."))?;
         let path = vramscope_system::rundir::path().join(format!("{process}.sock"));
         let (jobs, inbox) = mpsc::sync_channel(MAX_JOBS);
         let (outbox, answers) = mpsc::channel();
-        let probe: &'static Self = Box::leak(Box::new(Self {
-            program,
-            note: park_note::beside(&path),
-            path,
-            pid,
-            state: Mutex::default(),
-            engine: Mutex::default(),
-            jobs,
-            listening: Mutex::default(),
-            has_queued: AtomicBool::new(false),
-            stopping: AtomicBool::new(false),
-            worker: Mutex::default(),
-        }));
-        probe.state().process = process;
-        let mut channels = Some((inbox, outbox));
-        let mut body = move || channels.take().into_iter().for_each(|(inbox, outbox)| probe.work(&inbox, &outbox));
+        log::info!("probe {} starts, at {}", env!("CARGO_PKG_VERSION"), path.display());
+        let probe: &'static Self = Box::leak(Box::new(Self::new(program, process, path, jobs)));
+        let mut body = move || probe.work(&inbox, &outbox);
         let (started, listens) = mpsc::channel();
         spawn("vramscope-sock", move || socket::serve(probe, &started, &answers)).map_err(failed)?;
         listens.recv().map_err(|error| failed(std::io::Error::other(error)))??;
         let worker = spawn("vramscope-work", move || probe.program.run_worker(&mut body));
         *lock(&probe.worker) = Some(worker.map_err(failed).inspect_err(|_| probe.stop())?);
         Ok(probe)
+    }
+
+    fn new(program: Box<dyn Program>, process: ProcessId, path: PathBuf, jobs: SyncSender<Job>) -> Self {
+        let mut state = ProbeState::default();
+        state.process = process;
+        Self {
+            program,
+            note: park_note::beside(&path),
+            path,
+            pid: process.pid,
+            state: Mutex::new(state),
+            engine: parking_lot::Mutex::default(),
+            jobs,
+            listening: Mutex::default(),
+            has_queued: AtomicBool::new(false),
+            stopping: AtomicBool::new(false),
+            worker: Mutex::default(),
+        }
     }
 
     /// False in a forked child, which has this memory but none of the threads.
@@ -157,6 +162,7 @@ impl Probe {
     /// Stops the worker and waits for it, since it would abort the program if it entered Python during its shutdown.
     /// The socket thread enters nothing, and ends with the process.
     pub fn stop(&self) {
+        log::info!("probe stops");
         self.state().refuse_waiting(&Problem::refused("The program ended before this could run. Nothing was touched."));
         wait_until(REPORT_TIMEOUT, EXIT_POLL_PERIOD, || !self.state().owes_report());
         let listening = lock(&self.listening);
@@ -186,8 +192,7 @@ impl Probe {
         self.try_engine(None, work)
     }
 
-    /// Runs `work` alone on the engine, if that is free within `timeout`. A panic turns the probe off, and the
-    /// program goes on.
+    /// Runs `work` alone on the engine, if that is free within `timeout`.
     fn try_engine<T>(
         &self,
         timeout: Option<Duration>,
@@ -199,21 +204,31 @@ impl Probe {
         if IN_ENGINE.replace(true) {
             return Err(Problem::refused("vramscope was called from a finalizer that it is running. Call it later."));
         }
-        let outcome = catch_unwind(AssertUnwindSafe(|| {
-            let mut engine =
-                timeout.map_or_else(|| Some(lock(&self.engine)), |timeout| lock_within(&self.engine, timeout));
-            let engine = engine.as_mut().ok_or_else(|| Problem::busy("The probe is busy. Try again."))?;
+        let outcome = self.catch_fault(|| {
+            let mut engine = match timeout {
+                Some(timeout) => {
+                    self.engine.try_lock_for(timeout).ok_or_else(|| Problem::busy("The probe is busy. Try again."))?
+                }
+                None => self.engine.lock(),
+            };
             // A call into the driver would block until it is woken, and might hold the GIL meanwhile.
-            match self.is_parked() {
-                true => Err(Problem::refused("It is parked. Run `vramscope wake` on it first.")),
-                false => work(engine, &*self.program),
+            if self.is_parked() {
+                return Err(Problem::refused("It is parked. Run `vramscope wake` on it first."));
             }
-        }));
+            work(&mut engine, &*self.program)
+        });
         IN_ENGINE.set(false);
-        outcome.unwrap_or_else(|panic| {
-            let said = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-            let why =
-                format!("The probe turned itself off after a fault ({}). Please report it.", said.unwrap_or("a panic"));
+        outcome
+    }
+
+    /// A panic turns the probe off, and the program goes on.
+    fn catch_fault<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+            let why = format!(
+                "The probe turned itself off after a fault ({}). Please report it.",
+                diagnostics::describe_panic(&*panic)
+            );
+            log::error!("{why}");
             self.state().fail(why.clone());
             Err(Problem::refused(why))
         })
@@ -275,16 +290,4 @@ fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> std::io::Result<Jo
 /// A poisoned lock is no reason to take the program down.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-fn lock_within<T>(mutex: &Mutex<T>, timeout: Duration) -> Option<MutexGuard<'_, T>> {
-    let deadline = Instant::now() + timeout;
-    loop {
-        match mutex.try_lock() {
-            Ok(guard) => return Some(guard),
-            Err(TryLockError::Poisoned(poisoned)) => return Some(poisoned.into_inner()),
-            Err(TryLockError::WouldBlock) if Instant::now() >= deadline => return None,
-            Err(TryLockError::WouldBlock) => thread::sleep(Duration::from_micros(200)),
-        }
-    }
 }

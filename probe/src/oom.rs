@@ -72,6 +72,10 @@ impl Probe {
         let started = Instant::now();
         let report =
             self.try_engine(Some(ENGINE_TIMEOUT), |engine, program| self.investigate(engine, program, told, line));
+        match &report {
+            Ok(report) => log::warn!("out of memory: {}", report.finding.summary),
+            Err(problem) => log::warn!("out of memory, and no evidence was kept: {problem}"),
+        }
         let oom = &mut self.state().oom;
         oom.is_latest = report.is_ok();
         oom.report = report.ok();

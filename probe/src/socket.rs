@@ -5,8 +5,8 @@
 
 use std::{
     collections::BTreeMap,
-    fs, io,
-    io::{ErrorKind, Read},
+    fs,
+    io::{self, ErrorKind, Read},
     os::{
         fd::AsFd,
         unix::net::{UnixListener, UnixStream},
@@ -29,8 +29,8 @@ use vramscope_protocol::{
 use vramscope_system::rundir;
 
 use crate::{
-    Probe, descriptors,
-    descriptors::OwnSocket,
+    Probe,
+    descriptors::{self, OwnSocket},
     job::{Answer, Job, encode},
 };
 
@@ -74,7 +74,7 @@ pub fn serve(probe: &Probe, started: &Sender<Result<()>>, answers: &Receiver<Ans
     descriptors::use_private_table();
     let first = listen(&probe.path);
     let _ = started.send(first.as_ref().map(drop).map_err(Clone::clone));
-    let Ok(mut listener) = first else { return };
+    let Ok(mut listener) = first.inspect_err(|problem| log::error!("{problem}")) else { return };
     let mut watchers: BTreeMap<u64, Watcher> = BTreeMap::new();
     let (mut numbers, mut checked) = (0_u64.., Instant::now());
     probe.state().idle.exclude_this_thread();
@@ -113,6 +113,7 @@ pub fn serve(probe: &Probe, started: &Sender<Result<()>>, answers: &Receiver<Ans
             if listener.get().is_none() || !probe.path.exists() {
                 let _alone = super::lock(&probe.listening);
                 if !probe.is_stopping() {
+                    log::warn!("the socket was closed or removed, and is made again");
                     listener = listen(&probe.path).unwrap_or(listener);
                 }
             }
@@ -174,7 +175,7 @@ impl Watcher {
             let end = self.input.iter().position(|byte| *byte == b'\n').filter(|_| self.output.is_empty());
             let Some(end) = end else { break };
             let line: Vec<u8> = self.input.drain(..=end).collect();
-            if let Some(reply) = self.answer(number, &line, probe).transpose() {
+            if let Some(reply) = probe.catch_fault(|| self.answer(number, &line, probe)).transpose() {
                 self.output = encode(reply);
             }
         }

@@ -21,7 +21,7 @@ use vramscope_protocol::{
     process_id::ProcessId,
     wire::{AdapterStatus, PROTOCOL, Status},
 };
-use vramscope_render::event::EventText;
+use vramscope_render::{action::ActionText, event::EventText};
 
 use crate::{idle::IdleTracker, oom_state::OomState, program::Shown};
 
@@ -276,6 +276,7 @@ impl ProbeState {
         done.action.state = if outcome.is_ok() { ActionState::Done } else { ActionState::Failed };
         done.action.error = outcome.err();
         done.action.skipped = why_nothing_was_done(&done.action);
+        log::info!("action {}, {}: {}", done.action.id, done.action.action.command(), done.action.headline());
         if !done.action.dry_run && done.action.measured_by.is_some() {
             self.note(EventKind::of_action(&done.action, done.asked.clone()));
         }

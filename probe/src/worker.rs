@@ -12,6 +12,7 @@ use base64::prelude::{BASE64_STANDARD, Engine as _};
 use vramscope_protocol::{
     action::ActionState,
     problem::{Problem, Result},
+    text::size,
     wire::{MAX_SNAPSHOT_BYTES, Reply, Request},
 };
 
@@ -58,14 +59,21 @@ impl Probe {
             match job {
                 Job::Stop => return,
                 Job::Tidy => self.program.notice_shell(),
-                Job::Act(id) => self.dispatch(&id),
+                Job::Act(id) => {
+                    let _ = self.catch_fault(|| {
+                        self.dispatch(&id);
+                        Ok(())
+                    });
+                }
                 Job::Count => {
                     let _ = self.with_engine(|engine, program| {
                         self.count(engine, program);
                         Ok(())
                     });
                 }
-                Job::Answer(watcher, request) => _ = outbox.send((watcher, encode(self.answer(request)))),
+                Job::Answer(watcher, request) => {
+                    _ = outbox.send((watcher, encode(self.catch_fault(|| self.answer(request)))))
+                }
             }
         }
     }
@@ -111,7 +119,9 @@ impl Probe {
             }),
             Request::Holders { device } => {
                 let context = self.context(Caller::Watcher, self.has_safe_points());
-                self.with_engine(|engine, program| engine.holders(program, device, context)).map(Reply::Holders)
+                let found = self.with_engine(|engine, program| engine.holders(program, device, context))?;
+                log::info!("a search took {:.3} s, and found {} in use", found.seconds, size(found.in_use_bytes));
+                Ok(Reply::Holders(found))
             }
             Request::Stacks { enabled } => self.with_engine(|engine, program| {
                 program.record_stacks(enabled)?;
@@ -140,7 +150,7 @@ impl Probe {
     }
 
     /// Runs a watcher's action on the worker, or queues it for the main thread.
-    fn dispatch(&self, id: &str) {
+    pub(crate) fn dispatch(&self, id: &str) {
         let Ok(mut entry) = self.state().entry(id).cloned() else { return };
         if !self.state().must_queue(&entry.request) {
             return self.run(id, Caller::Watcher, entry.request.dry_run && self.has_safe_points());

@@ -1,9 +1,6 @@
 //! Opens what people have: a snapshot or a recording, plain, gzipped or in xz, under any name.
 
-use std::{
-    io,
-    io::{BufRead, BufReader, Read},
-};
+use std::io::{self, BufRead, BufReader, Read};
 
 use anyhow::Result;
 use flate2::bufread::MultiGzDecoder;
@@ -13,12 +10,11 @@ use liblzma::{
 };
 use vramscope_analysis::{
     report::snapshot_report,
-    snapshot,
-    snapshot::{Trace, pickle::Fault},
+    snapshot::{self, Trace, pickle::Fault},
 };
 use vramscope_protocol::report::Report;
 
-use crate::{recording, recording::Recording};
+use crate::recording::{self, Recording};
 
 const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
 const XZ_MAGIC: &[u8] = b"\xfd7zXZ\0";

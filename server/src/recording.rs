@@ -2,8 +2,7 @@
 
 use std::{
     fs::OpenOptions,
-    io,
-    io::{BufReader, BufWriter, ErrorKind, Read, Write},
+    io::{self, BufReader, BufWriter, ErrorKind, Read, Write},
     os::unix::fs::OpenOptionsExt,
     path::Path,
 };

@@ -13,8 +13,7 @@ use leptos::{
     task::{spawn_local, spawn_local_scoped_with_cancellation},
 };
 use vramscope_analysis::stream::{
-    follow,
-    follow::{Interruption, StreamUpdate, Transport},
+    follow::{self, Interruption, StreamUpdate, Transport},
     host_state::HostState,
 };
 use vramscope_protocol::{

@@ -8,7 +8,7 @@ use vramscope_protocol::{Time, process_id::ProcessId};
 use wasm_bindgen::JsValue;
 use web_sys::{HtmlElement, Url};
 
-use crate::{route, route::Route};
+use crate::route::{self, Route};
 
 /// How often the charts move on while no record comes.
 pub const TICK: Duration = Duration::from_millis(200);

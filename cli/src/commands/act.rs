@@ -17,8 +17,8 @@ use vramscope_render::action::{ActionText, lines, losses};
 use vramscope_server::history::History;
 
 use crate::{
-    arguments, output,
-    output::{remark, say},
+    arguments,
+    output::{self, remark, say},
 };
 
 /// While a wake waits for room, it looks this often, and says who has it this often.

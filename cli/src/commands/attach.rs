@@ -3,10 +3,7 @@
 use anyhow::{Result, bail};
 use vramscope_host::jupyter;
 
-use crate::{
-    output,
-    output::{remark, say},
-};
+use crate::output::{self, remark, say};
 
 pub fn attach(pid: u32, as_json: bool) -> Result<()> {
     let mut target = super::find(pid)?;

@@ -19,8 +19,8 @@ use vramscope_render::cleanup::{lines, steps};
 use vramscope_server::history::History;
 
 use crate::{
-    arguments, output,
-    output::{remark, say},
+    arguments,
+    output::{self, remark, say},
 };
 
 /// A server writes every two seconds. One that has not for this long has stopped.

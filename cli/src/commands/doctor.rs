@@ -10,7 +10,7 @@ use vramscope_protocol::{process::Process, text::maybe_size};
 use vramscope_render::columns;
 use vramscope_system::rundir;
 
-use crate::{output, output::say};
+use crate::output::{self, say};
 
 #[derive(Serialize)]
 struct Check {

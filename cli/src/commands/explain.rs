@@ -9,10 +9,7 @@ use std::{
 use anyhow::{Context, Result};
 use vramscope_analysis::findings::oom::message;
 
-use crate::{
-    output,
-    output::{remark, say},
-};
+use crate::output::{self, remark, say};
 
 pub fn explain(file: Option<&Path>, json: bool) -> Result<()> {
     let (mut pasted, most) = (Vec::new(), message::MAX_BYTES as u64 + 1);

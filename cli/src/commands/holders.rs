@@ -4,7 +4,10 @@ use anyhow::Result;
 use vramscope_analysis::heap::growth::grown_since;
 use vramscope_protocol::{device::DeviceRef, text::size};
 
-use crate::{arguments, output, output::say};
+use crate::{
+    arguments,
+    output::{self, say},
+};
 
 pub fn holders(options: arguments::Holders, json: bool) -> Result<()> {
     let on_cpu = options.chosen.device == Some(DeviceRef::Cpu);

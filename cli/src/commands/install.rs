@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use vramscope_host::package;
 
-use crate::{output, output::say};
+use crate::output::{self, say};
 
 /// It sorts first, so the user's own start-up files can use `%vram`.
 const FILE: &str = "startup/00-vramscope.py";

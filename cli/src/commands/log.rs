@@ -12,7 +12,10 @@ use vramscope_protocol::{
 use vramscope_render::{columns, event::LoggedText};
 use vramscope_server::history::History;
 
-use crate::{arguments, output, output::say};
+use crate::{
+    arguments,
+    output::{self, say},
+};
 
 pub fn log(options: arguments::Kept, json: bool) -> Result<()> {
     let history = History::new(options.data_dir.as_deref());

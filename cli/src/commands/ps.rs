@@ -13,10 +13,7 @@ use vramscope_protocol::{
 };
 use vramscope_render::{columns, ledger::RowStyle, process::ProcessText};
 
-use crate::{
-    output,
-    output::{remark, say},
-};
+use crate::output::{self, remark, say};
 
 /// How long to wait for a probe whose program holds the GIL.
 pub const PROBE_TIMEOUT: Duration = Duration::from_secs(2);

@@ -2,8 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    thread,
-    thread::JoinHandle,
+    thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
 

@@ -1,6 +1,10 @@
 //! `vramscope report`.
 
-use std::{fs, fs::File, io::Read, path::Path};
+use std::{
+    fs::{self, File},
+    io::Read,
+    path::Path,
+};
 
 use anyhow::{Context, Result, bail, ensure};
 use vramscope_analysis::{
@@ -14,7 +18,10 @@ use vramscope_protocol::{
 };
 use vramscope_server::files::Contents;
 
-use crate::{arguments, input, output, output::remark};
+use crate::{
+    arguments, input,
+    output::{self, remark},
+};
 
 /// Enough of a page to have its title, whatever the name in it.
 const PAGE_HEAD_BYTES: u64 = 4096;

@@ -1,6 +1,12 @@
 //! `vramscope run`. It becomes the command, so the PID, the signals and the exit status are the command's own.
 
-use std::{env, ffi::OsString, io::ErrorKind, os::unix::process::CommandExt, process, process::Command};
+use std::{
+    env,
+    ffi::OsString,
+    io::ErrorKind,
+    os::unix::process::CommandExt,
+    process::{self, Command},
+};
 
 use anyhow::{Context, Result};
 use vramscope_host::package;

@@ -16,7 +16,7 @@ use vramscope_protocol::{
 
 use crate::{
     findings::trend,
-    ledger::{lines, lines::by_line},
+    ledger::lines::{self, by_line},
     snapshot::Trace,
     stream::host_state::HostState,
 };

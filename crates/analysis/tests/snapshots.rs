@@ -5,8 +5,7 @@ use std::{fs::File, io::Read};
 use vramscope_analysis::{
     ledger::segments::AllocatorRules,
     report::snapshot_report,
-    snapshot,
-    snapshot::{Trace, pickle::Fault},
+    snapshot::{self, Trace, pickle::Fault},
 };
 use vramscope_protocol::map::Segment;
 

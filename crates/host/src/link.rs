@@ -1,8 +1,7 @@
 //! One connection to a probe. It never blocks past a deadline, since the probe's process may be stopped.
 
 use std::{
-    io,
-    io::{ErrorKind, Read},
+    io::{self, ErrorKind, Read},
     net::Shutdown,
     os::{fd::AsFd, unix::net::UnixStream},
     path::Path,

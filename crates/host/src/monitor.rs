@@ -8,7 +8,10 @@ use std::{
 };
 
 use rustix::event::PollFlags;
-use vramscope_analysis::{findings, findings::leftover::leftover_finding, ledger::with_unattributed};
+use vramscope_analysis::{
+    findings::{self, leftover::leftover_finding},
+    ledger::with_unattributed,
+};
 use vramscope_gpu::{Sampler, open_sampler_with_timeouts};
 use vramscope_protocol::{
     MIB,
@@ -21,7 +24,12 @@ use vramscope_protocol::{
 use vramscope_system::names;
 
 use crate::{
-    discover, leftovers::leftovers, link, link::Link, session::ProbeSession, target::Target, watched::WatchedProcess,
+    discover,
+    leftovers::leftovers,
+    link::{self, Link},
+    session::ProbeSession,
+    target::Target,
+    watched::WatchedProcess,
 };
 
 /// How often /tmp is searched for run directories, and a socket that failed is tried again.

@@ -1,8 +1,7 @@
 //! The monitor's standing connection to one probe: what it has asked, and the last answers.
 
 use std::{
-    io,
-    io::ErrorKind,
+    io::{self, ErrorKind},
     path::PathBuf,
     time::{Duration, Instant},
 };

@@ -5,8 +5,7 @@ use vramscope_analysis::plans::advice::remedy;
 use vramscope_protocol::{
     action::{Action, ActionState, Meter, Step, StepKind},
     action_kind::ActionKind,
-    text,
-    text::{maybe_size, size},
+    text::{self, maybe_size, size},
 };
 
 use crate::{

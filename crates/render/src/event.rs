@@ -6,8 +6,7 @@ use vramscope_protocol::{
     action_kind::ActionKind,
     event::{CellMemory, EventKind},
     past::Logged,
-    text,
-    text::size,
+    text::{self, size},
 };
 
 use crate::finding::FindingText;

@@ -5,8 +5,7 @@ use vramscope_analysis::plans::advice::remedy;
 use vramscope_protocol::{
     holder::{Holder, Holders, Part},
     lines::Line,
-    text,
-    text::{count, size},
+    text::{self, count, size},
 };
 
 use crate::{

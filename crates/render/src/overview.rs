@@ -15,8 +15,8 @@ use vramscope_protocol::{
 use crate::{
     columns,
     event::{CellText, EventText},
-    finding, holders,
-    holders::HolderText,
+    finding,
+    holders::{self, HolderText},
     html::{FAINT, bar, figures, legend, prose, section},
     ledger::RowStyle,
     sketch,

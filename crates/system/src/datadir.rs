@@ -1,8 +1,8 @@
 //! Where this user's lasting files are: history, and the evidence of out-of-memory errors.
 
 use std::{
-    env, fs,
-    fs::DirBuilder,
+    env,
+    fs::{self, DirBuilder},
     io,
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},

@@ -5,10 +5,8 @@
 //! nothing here follows a link.
 
 use std::{
-    fs,
-    fs::File,
-    io,
-    io::{ErrorKind, Read},
+    fs::{self, File},
+    io::{self, ErrorKind, Read},
     os::unix::fs::{FileExt, MetadataExt, fchown, lchown},
     path::{Path, PathBuf},
 };

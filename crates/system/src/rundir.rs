@@ -1,8 +1,7 @@
 //! Where probes listen: a directory that only its user can enter, with one socket, `PID-START.sock`, for each.
 
 use std::{
-    fs,
-    fs::{DirBuilder, File},
+    fs::{self, DirBuilder, File},
     io,
     os::{
         fd::AsRawFd,

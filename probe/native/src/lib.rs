@@ -27,11 +27,11 @@ extern "C" fn stop() {
 #[unsafe(no_mangle)]
 #[allow(non_snake_case)]
 pub extern "C" fn InitializeInjection() -> c_int {
-    std::panic::set_hook(Box::new(|_| {}));
     let _ = std::panic::catch_unwind(|| {
         if PROBE.get().is_some() || runs_python() {
             return;
         }
+        vramscope_probe::init_diagnostics();
         match Probe::start(Box::new(program::Native::new())) {
             Ok(probe) => {
                 let _ = PROBE.set(probe);

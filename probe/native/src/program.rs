@@ -7,11 +7,9 @@ use std::{
 };
 
 use vramscope_analysis::{
-    heap,
-    heap::{Heap, Namer, SearchResult, graph::Node, path::Hop},
+    heap::{self, Heap, Namer, SearchResult, graph::Node, path::Hop},
     plans::{Conditions, Task},
-    snapshot,
-    snapshot::Snapshot,
+    snapshot::{self, Snapshot},
 };
 use vramscope_gpu::Gpu;
 use vramscope_probe::{Program, SearchQuery, Shown, Spared, Usage};
@@ -22,7 +20,7 @@ use vramscope_protocol::{
     problem::{Problem, Result},
 };
 
-use crate::{libtorch, libtorch::Libtorch};
+use crate::libtorch::{self, Libtorch};
 
 const LIBRARY: &str = "pytorch";
 const NO_TRIM: &str = "libtorch exports no call that empties its cache. Call \

@@ -77,8 +77,7 @@ mod _native {
 
     #[pymodule_init]
     fn init(module: &Bound<PyModule>) -> PyResult<()> {
-        // A fault is reported through the probe's status, not on the program's standard error.
-        std::panic::set_hook(Box::new(|_| {}));
+        vramscope_probe::init_diagnostics();
         module.add("VramscopeError", module.py().get_type::<VramscopeError>())
     }
 
@@ -170,6 +169,12 @@ mod _native {
     #[pyfunction]
     fn adapters_changed(adapters: Vec<(String, Option<String>, Option<String>)>) {
         if let Some(probe) = running() {
+            for (library, failure, limitation) in &adapters {
+                log::info!(
+                    "adapter {library}: {}",
+                    failure.as_ref().or(limitation.as_ref()).map_or("on", String::as_str)
+                );
+            }
             let status = |(library, failure, limitation)| AdapterStatus { library, failure, limitation };
             probe.state().adapters = adapters.into_iter().map(status).collect();
         }

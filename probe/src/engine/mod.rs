@@ -5,12 +5,10 @@ mod execute;
 use std::collections::HashMap;
 
 use vramscope_analysis::{
-    actions,
-    actions::{ActionInfo, Offered, plan_action},
+    actions::{self, ActionInfo, Offered, plan_action},
     heap::{LiveBlock, Roots, SearchResult},
     ledger::{join_ledger, lines::by_line},
-    plans,
-    plans::{Conditions, MemoryState, Plan, Task},
+    plans::{self, Conditions, MemoryState, Plan, Task},
 };
 use vramscope_gpu::{Gpu, Sampler, loaded_driver, open_sampler};
 use vramscope_protocol::{

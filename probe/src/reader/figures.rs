@@ -13,7 +13,10 @@ use vramscope_protocol::{
 };
 
 use super::{Layout, Reader};
-use crate::{program::Usage, scan, scan::POOL_LIBRARY};
+use crate::{
+    program::Usage,
+    scan::{self, POOL_LIBRARY},
+};
 
 impl Reader {
     /// The reading, joined with the figure that NVML gave before it. `index` is NVML's.

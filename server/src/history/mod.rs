@@ -10,8 +10,7 @@ mod recorder;
 mod write;
 
 use std::{
-    fs,
-    fs::OpenOptions,
+    fs::{self, OpenOptions},
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
     time::Duration,

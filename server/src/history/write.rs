@@ -12,7 +12,13 @@ use vramscope_protocol::{
     timeline::{Point, Subject},
 };
 
-use super::{History, damaged, events::insert_event, log, milliseconds, points, points::TIERS, seconds};
+use super::{
+    History, damaged,
+    events::insert_event,
+    log, milliseconds,
+    points::{self, TIERS},
+    seconds,
+};
 
 /// A process's row is rewritten this often, and whenever its idleness changes.
 const REWRITE_SECONDS: f64 = 60.0;

@@ -13,10 +13,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use serde::de::DeserializeOwned;
-use utoipa::{
-    openapi,
-    openapi::{Content, Ref, RefOr, ResponseBuilder},
-};
+use utoipa::openapi::{self, Content, Ref, RefOr, ResponseBuilder};
 use vramscope_protocol::{problem::Problem, text::clip, wire::MAX_REQUEST_BYTES};
 
 const MEDIA_TYPE: &str = "application/problem+json";

@@ -39,10 +39,7 @@ use super::{
     error::{Failure, Reply},
     reading::Id,
 };
-use crate::{
-    files,
-    files::{Analysed, Contents},
-};
+use crate::files::{self, Analysed, Contents};
 
 /// Each takes about as much RAM as its file has bytes. The oldest is closed.
 const MAX_OPEN: usize = 4;

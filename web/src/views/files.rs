@@ -9,8 +9,7 @@ use web_sys::{Blob, File, FileList, HtmlAnchorElement, ProgressEvent, Url, XmlHt
 
 use super::common::{prose, warning};
 use crate::{
-    api,
-    api::lost,
+    api::{self, lost},
     route::Route,
     store::{Store, store},
 };

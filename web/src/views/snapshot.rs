@@ -23,8 +23,7 @@ use super::{
 use crate::{
     api,
     charts::{FragmentationMap, TraceChart, axis, named_swatch},
-    store,
-    store::store,
+    store::{self, store},
 };
 
 /// Findings at first, and changed lines. "Show all" has the rest.

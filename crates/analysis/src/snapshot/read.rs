@@ -14,8 +14,8 @@ use vramscope_protocol::{
 };
 
 use super::{
-    DeviceSnapshot, Move, Pool, Snapshot, Step, pickle,
-    pickle::{Fault, Heap, Key, Value},
+    DeviceSnapshot, Move, Pool, Snapshot, Step,
+    pickle::{self, Fault, Heap, Key, Value},
 };
 use crate::ledger::lines::{Frame, own_line};
 

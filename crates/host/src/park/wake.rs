@@ -1,8 +1,7 @@
 //! `wake`. A restore that finds no room destroys the GPU state for good, so all here is about being sure of room.
 
 use std::{
-    fs,
-    fs::File,
+    fs::{self, File},
     thread,
     time::{Duration, Instant},
 };

@@ -10,7 +10,10 @@ use vramscope_analysis::heap::Array;
 use vramscope_gpu::loaded_driver;
 use vramscope_protocol::holder::HolderKind;
 
-use super::{found::Found, raw, raw::Object};
+use super::{
+    found::Found,
+    raw::{self, Object},
+};
 
 /// A holder's id, kind and name.
 #[derive(Clone)]

@@ -32,7 +32,10 @@ use raw::Object;
 use roots::Rooted;
 use shown::Shown;
 use targets::Release;
-use vramscope_analysis::{heap, heap::SearchResult, plans::Task};
+use vramscope_analysis::{
+    heap::{self, SearchResult},
+    plans::Task,
+};
 use vramscope_probe::{SearchQuery, Spared};
 use walk::Walk;
 

@@ -12,8 +12,8 @@ use vramscope_analysis::heap::{Namer, graph::Node, path::Hop};
 use vramscope_protocol::text::clip;
 
 use super::{
-    frames, raw,
-    raw::{Getter, Object},
+    frames,
+    raw::{self, Getter, Object},
     walk::Walk,
 };
 

@@ -11,8 +11,7 @@ use vramscope_analysis::heap::{Array, path::Hop};
 
 use super::{
     found::{Found, HiddenParts},
-    raw,
-    raw::{Classes, Object},
+    raw::{self, Classes, Object},
 };
 
 const OWNS_DATA: c_int = 4;

@@ -13,10 +13,9 @@ use vramscope_analysis::heap::{Removal, Root, graph::Node};
 use vramscope_protocol::holder::HolderKind;
 
 use super::{
-    modules, raw,
-    raw::{Getter, Object},
-    usage,
-    usage::{Name, Usage},
+    modules,
+    raw::{self, Getter, Object},
+    usage::{self, Name, Usage},
     walk::Walk,
 };
 

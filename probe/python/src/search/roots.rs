@@ -15,8 +15,8 @@ use super::{
     context::Identity,
     cycles,
     kinds::Role,
-    names, raw,
-    raw::Object,
+    names,
+    raw::{self, Object},
     removal::{Cut, Slot, choose_removals},
     walk::Walk,
 };

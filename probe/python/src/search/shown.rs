@@ -8,7 +8,12 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use vramscope_analysis::heap::{Array, Removal, Roots, SearchResult, graph::Node, path::Hop};
 use vramscope_protocol::holder::HolderKind;
 
-use super::{kinds::Role, raw, raw::Object, roots::Rooted, walk::Walk};
+use super::{
+    kinds::Role,
+    raw::{self, Object},
+    roots::Rooted,
+    walk::Walk,
+};
 
 /// Each takes about 100 bytes of the program's RAM. Smaller arrays past this many go by their addresses.
 const MAX_WEAK_REFERENCES: usize = 100_000;

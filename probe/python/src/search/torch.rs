@@ -13,8 +13,7 @@ use vramscope_analysis::heap::{Array, path::Hop};
 
 use super::{
     found::{Found, HiddenParts},
-    raw,
-    raw::{Classes, Getter, Object},
+    raw::{self, Classes, Getter, Object},
 };
 
 pub const LIBRARY: &str = "pytorch";

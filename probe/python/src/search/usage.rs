@@ -9,8 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::{
     context::SearchContext,
     modules::{is_users_module, package_of},
-    raw,
-    raw::Object,
+    raw::{self, Object},
     walk::Walk,
 };
 

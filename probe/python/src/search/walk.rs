@@ -19,8 +19,8 @@ use super::{
     found::{Found, HiddenParts},
     frames,
     kinds::{Kind, Kinds, Role},
-    modules, numpy, raw,
-    raw::{Classes, Object, Traversal},
+    modules, numpy,
+    raw::{self, Classes, Object, Traversal},
     torch::Torch,
 };
 
