@@ -60,7 +60,8 @@ def test_prometheus_scrapes_the_ledger_and_every_shipped_query_has_an_answer(sta
     }
     assert rows[0]["metric"]["name"] == 'a"b\\c\\n{x}\\u{1b}[2J.ipynb'
     for panel in json.loads((DEPLOY / "grafana.json").read_text())["panels"]:
-        until(lambda panel=panel: query(panel["targets"][0]["expr"].replace("$instance", ".*")), 60)
+        expression = panel["targets"][0]["expr"].replace("$instance", ".*")
+        until(lambda expression=expression: query(expression), 60, f"the answer for the panel {panel['title']!r}")
     names = set(re.findall(r"alert: (\w+)", rules))
     until(lambda: {one["metric"]["alertname"] for one in query('ALERTS{alertstate="firing"}')} == names)
 

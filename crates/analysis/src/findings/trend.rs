@@ -25,8 +25,35 @@ const KEPT: usize = 60;
 const MAX_GAP: i64 = 3;
 /// Less than this in a window is not worth an alarm.
 const LEAST_GROWTH: f64 = (32 * MIB) as f64;
-/// The rows that can leak. `None` is the total of a process that has no probe.
-const SERIES: [Option<Row>; 4] = [Some(Row::InUse), Some(Row::Unclaimed), Some(Row::Context), None];
+
+const SERIES: [Series; 5] = [
+    Series::Row(Row::InUse),
+    Series::Row(Row::Unclaimed),
+    Series::Row(Row::Context),
+    Series::OutsideLibraries,
+    Series::Total,
+];
+
+/// A figure that can leak.
+#[derive(Clone, Copy, PartialEq)]
+enum Series {
+    Row(Row),
+    /// Unclaimed memory and the context together. New memory counts as context until the probe next scans for it, which
+    /// may be seconds later. So a steady leak makes each row move in jumps, and only their sum rise steadily.
+    OutsideLibraries,
+    /// Of a process that has no probe.
+    Total,
+}
+
+impl Series {
+    fn bytes(self, ledger: &Ledger, has_probe: bool) -> Option<u64> {
+        match self {
+            Self::Row(row) => ledger.row(row),
+            Self::OutsideLibraries => Some(ledger.unclaimed_bytes? + ledger.context_bytes?),
+            Self::Total => ledger.total_bytes.filter(|_| !has_probe),
+        }
+    }
+}
 
 /// The rise for each span, if these floors rise steadily.
 pub fn steady_rise(floors: &[f64; WINDOW], least_growth: f64) -> Option<f64> {
@@ -107,8 +134,22 @@ pub struct Trend {
     series: [[Scale; SPANS.len()]; SERIES.len()],
 }
 
-fn figure(ledger: &Ledger, row: Option<Row>, has_probe: bool) -> Option<f64> {
-    row.map_or(ledger.total_bytes.filter(|_| !has_probe), |row| ledger.row(row)).map(|bytes| bytes as f64)
+/// Takes a sample into each of one series' scales. Returns the bytes a second by which it leaks, and the scale that says so.
+fn leak_rate(scales: &mut [Scale; SPANS.len()], seconds: f64, bytes: Option<f64>) -> Option<(f64, usize)> {
+    let level = scales[0].floors.back().copied();
+    let mut found = None;
+    for (at, (scale, span)) in scales.iter_mut().zip(SPANS).enumerate() {
+        let number = (seconds / span).floor() as i64;
+        if let Some(bytes) = bytes {
+            scale.observe(number, bytes);
+        }
+        // A row that is unknown for a moment keeps its alarm.
+        let latest = bytes.or(scale.open.filter(|open| number - open.0 <= 1 && at == 0).map(|open| open.1));
+        let rise = latest.and_then(|bytes| scale.rise(bytes));
+        let goes_on = |rise: &f64| at == 0 || level.is_some_and(|level| scale.goes_on(level, *rise));
+        found = found.or(rise.filter(goes_on).map(|rise| (rise / span, at)));
+    }
+    found
 }
 
 impl Trend {
@@ -120,33 +161,39 @@ impl Trend {
         has_probe: bool,
         free_bytes: Option<u64>,
     ) -> Option<Finding> {
-        let mut fastest = None::<(f64, Option<Row>)>;
-        for (scales, row) in self.series.iter_mut().zip(SERIES) {
-            let bytes = figure(ledger, row, has_probe);
-            let mut rate = None;
-            let level = scales[0].floors.back().copied();
-            for (scale, span) in scales.iter_mut().zip(SPANS) {
-                let number = (seconds / span).floor() as i64;
-                if let Some(bytes) = bytes {
-                    scale.observe(number, bytes);
-                }
-                // A row that is unknown for a moment keeps its alarm.
-                let latest =
-                    bytes.or(scale.open.filter(|open| number - open.0 <= 1 && span == SPANS[0]).map(|open| open.1));
-                let rise = latest.and_then(|bytes| scale.rise(bytes));
-                let goes_on = |rise: &f64| span == SPANS[0] || level.is_some_and(|level| scale.goes_on(level, *rise));
-                rate = rate.or(rise.filter(goes_on).map(|rise| rise / span));
-            }
-            if let Some(rate) = rate.filter(|rate| fastest.is_none_or(|(best, _)| *rate > best)) {
-                fastest = Some((rate, row));
+        let mut fastest = None::<(f64, usize, Series)>;
+        for (scales, series) in self.series.iter_mut().zip(SERIES) {
+            let bytes = series.bytes(ledger, has_probe).map(|bytes| bytes as f64);
+            if let Some((rate, scale)) = leak_rate(scales, seconds, bytes)
+                && fastest.is_none_or(|(best, ..)| rate > best)
+            {
+                fastest = Some((rate, scale, series));
             }
         }
-        fastest.map(|(rate, row)| leak_finding(ledger, row, rate, free_bytes))
+        let (rate, scale, series) = fastest?;
+        let row = match series {
+            Series::Row(row) => Some(row),
+            Series::OutsideLibraries if self.growth(Row::Context, scale) > self.growth(Row::Unclaimed, scale) => {
+                Some(Row::Context)
+            }
+            Series::OutsideLibraries => Some(Row::Unclaimed),
+            Series::Total => None,
+        };
+        Some(leak_finding(ledger, row, rate, free_bytes))
+    }
+
+    /// How far a row's floor has risen over the window of one scale.
+    fn growth(&self, row: Row, scale: usize) -> f64 {
+        let at = SERIES.iter().position(|series| *series == Series::Row(row));
+        let floors = at.map(|at| &self.series[at][scale].floors);
+        floors.and_then(|floors| Some(floors.back()? - floors.iter().nth_back(WINDOW - 1)?)).unwrap_or(0.0)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use vramscope_protocol::ledger::Reading;
+
     use super::*;
     use crate::ledger::join_ledger;
 
@@ -167,6 +214,22 @@ mod tests {
         let found = alarms(100, |time| 50.0 * time.min(60.0) + if random.bool() { 4000.0 } else { 0.0 });
         assert!(found[0].0 < 23.0 && found[found.len() - 1].0 < 70.0, "{:?}", found.last());
         assert!(found.iter().all(|(time, rate)| *time > 60.0 || (rate - 50.0).abs() < 2.5));
+    }
+
+    #[test]
+    fn a_leak_is_found_in_time_however_seldom_the_probe_scans() {
+        for (ticks_between_scans, row) in
+            [(1, Row::Unclaimed), (35, Row::Unclaimed), (90, Row::Unclaimed), (9999, Row::Context)]
+        {
+            let mut trend = Trend::default();
+            let found = (0..240).find_map(|tick: u64| {
+                let scanned = 4 * MIB * (tick - tick % ticks_between_scans);
+                let reading = Reading { unclaimed_bytes: Some(scanned), ..Reading::default() };
+                let ledger = join_ledger(0, "GPU-0", Some((500 + 4 * tick) * MIB), Some(&reading));
+                trend.observe(tick as f64 / 10.0, &ledger, true, None)
+            });
+            assert_eq!(found.map(|leak| (leak.row, leak.growth_per_minute_bytes)), Some((Some(row), Some(2400 * MIB))));
+        }
     }
 
     #[test]
