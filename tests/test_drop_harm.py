@@ -178,3 +178,11 @@ report = vramscope.reclaim("cpu"); wanted.backward()
     assert forker(code, "[report['predicted_bytes'], report['freed_bytes'], weight.grad.item()]") == [8 * MIB] * 2 + [
         2**21
     ]
+
+
+def test_a_library_that_pip_put_in_any_folder_is_not_taken_for_the_users_code(lab):
+    (lab.folder / "target/pond-1.0.dist-info").mkdir(parents=True)
+    (lab.folder / "target/pond.py").write_text("import numpy; TABLE = numpy.ones(2**20)")
+    script = lab.script("import pond", PYTHONPATH=str(lab.folder / "target"))
+    (holder,) = [holder for holder in lab.holders(script.pid) if holder["id"] == "global:pond.TABLE"]
+    assert (holder["droppable"], holder["prevention"]) == (False, None)

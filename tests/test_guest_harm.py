@@ -27,7 +27,7 @@ def test_a_daemon_that_closes_every_descriptor_keeps_its_files_and_its_probe(lab
     script, server = lab.script(prefix=prefix), lab.serve()
     server.process_of(script.pid)
     script.run("import os; os.closerange(3, 4096); files = [open(f'data{n}', 'r+b', 0) for n in range(8)]")
-    assert until(lambda: lab.listed(script.pid))["attached"]
+    until(lambda: (lab.listed(script.pid) or {}).get("attached"))
     script.run("child = os.fork() or os._exit(sum(os.pread(file.fileno(), 1, 0) == b'0' for file in files))")
     assert script.value("[os.waitpid(child, 0)[1] >> 8, [file.tell() for file in files]]") == [8, [0] * 8]
     script.process.stdin.close()

@@ -32,7 +32,8 @@ def test_cleanup_parks_an_idle_kernel_which_wakes_for_its_next_cell(gpu):
     kernel.run(FILL.format(2**28) + "; before = digest(); torch.ones(2**28, device='cuda')")
     until(lambda: time.time() - (gpu.listed(kernel.pid)["idle_since"] or time.time()) > 1)
     arguments = ("cleanup", "--pid", kernel.pid, "--idle", "1s", "--yes", "--up-to")
-    assert [step["action"] for step in gpu.json(*arguments, "reclaim")["steps"]][-1] == "reclaim"
+    report = gpu.json(*arguments, "reclaim")
+    assert [step["action"] for step in report["steps"]][-1] == "reclaim", report
     assert [(step["action"], step["skipped"]) for step in gpu.json(*arguments, "park")["steps"]] == [("park", None)]
     assert gpu.nvml(kernel.pid) == 0
     shown = kernel.show("print(digest() == before)")

@@ -125,8 +125,8 @@ def test_compact_refuses_beside_a_thread_that_is_inside_a_library(gpu):
     script = gpu.script(FRAGMENT)
     script.run("""
 import queue, threading
-class Waiting(torch.utils.data.IterableDataset): pass
-Waiting.__iter__ = staticmethod(__import__("functools").partial(iter, queue.Queue().get, None))
+class Waiting(torch.utils.data.IterableDataset):
+    __iter__ = staticmethod(__import__("functools").partial(iter, queue.Queue().get, None))
 threading.Thread(target=list, args=[torch.utils.data.DataLoader(Waiting())], daemon=True).start()
 """)
     with pytest.raises(AssertionError, match="Let it finish first"):

@@ -10,6 +10,7 @@ import opcode
 import os
 import sys
 import types
+from contextlib import suppress
 from typing import Any
 
 from . import _adapters, _shell, _signals
@@ -96,6 +97,7 @@ class SearchContext:
         self.types = types.SimpleNamespace(**vars(TYPES) | {"weak_mapping": weak_mapping})
         self.opcodes = _OPCODES
         self.standard_modules = set(sys.stdlib_module_names)
+        self.install_folders = _install_folders()
         self.unrelated_modules = _UNRELATED_MODULES
         self.library_losses = _LIBRARY_LOSSES
         # Before 3.11, a frame may point at the prefix of the instruction that it runs.
@@ -163,6 +165,25 @@ class SearchContext:
         self.claim(self.variables, ours)
         if (result := shell.last_execution_result) is not None:
             self.claim(vars(result), {"result": by_value.get(id(result.result), last)})
+
+
+def _install_folders() -> list[str]:
+    """Where packages are installed under another name than `site-packages`, as by `pip install --target`."""
+    script = getattr(sys.modules["__main__"], "__dict__", {}).get("__file__")
+    own = {os.path.dirname(script)} if type(script) is str else set()
+    with suppress(OSError):
+        own.add(os.getcwd())
+    folders = [folder.rstrip("/") for folder in list(sys.path) if type(folder) is str and os.path.isabs(folder)]
+    found = [folder for folder in folders if folder not in own and _has_distributions(folder)]
+    return [os.fsencode(folder).decode(errors="replace") + "/" for folder in found]
+
+
+@functools.cache
+def _has_distributions(folder: str) -> bool:
+    try:
+        return any(name.endswith(".dist-info") for name in os.listdir(folder))
+    except (OSError, ValueError):
+        return False
 
 
 def _output(number: object) -> Identity:

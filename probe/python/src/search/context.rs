@@ -53,6 +53,8 @@ pub struct SearchContext<'py> {
     pub stores: Vec<u8>,
     pub opcodes: Opcodes,
     pub standard_modules: std::collections::HashSet<String>,
+    /// Folders of installed packages, besides those that `is_installed` knows by their names.
+    pub install_folders: Vec<String>,
     /// Other modules and packages whose threads leave the program's GPU tensors alone.
     unrelated_modules: Vec<String>,
     /// By holder id, what is lost where a library's table is more than a cache.

@@ -9,7 +9,7 @@ use super::{context::SearchContext, raw};
 pub fn is_users_module(context: &SearchContext, globals: &Bound<PyDict>) -> bool {
     match text_in(globals, "__file__") {
         _ if globals.is(&context.variables) => true,
-        Some(file) => !is_installed(&file),
+        Some(file) => !is_installed(&file) && !context.install_folders.iter().any(|folder| file.starts_with(folder)),
         None => !package_of(globals).is_some_and(|package| context.standard_modules.contains(&package)),
     }
 }
