@@ -4,9 +4,11 @@ PYTHON ?= python3
 BUILD_ENV := .tools/build
 TEST_ENV := .tools/venv
 INSTALLED := build/installed
+# A macro declares these modules, so `cargo fmt` does not find them.
+LISTED_MODULES = $(wildcard $(addprefix crates/analysis/src/,actions/*.rs findings/*.rs findings/*/mod.rs))
 PIP = -m pip --disable-pip-version-check --quiet
 
-.PHONY: run wheel installed test lint gpu-test bench fuzz
+.PHONY: run wheel installed test quick lint format dev dev-test page reference gpu-test bench fuzz
 
 run: installed
 	$(INSTALLED)/bin/vramscope serve $(ARGS)
@@ -20,13 +22,34 @@ installed: wheel
 	rm -rf $(INSTALLED)
 	$(BUILD_ENV)/bin/python $(PIP) install --no-index --root-user-action=ignore --target $(INSTALLED) dist/*.whl
 
-test: lint installed
-	cargo test --locked --workspace
+test: quick installed
 	cargo build --locked --package standin-driver
 	PYTHONPATH="$(CURDIR)/$(INSTALLED)" $(TEST_ENV)/bin/python -m pytest -n 2 $(ARGS)
 
+quick: lint
+	cargo test --locked --workspace --quiet --tests
+
+dev:
+	$(PYTHON) tools/editable.py
+
+# It builds nothing. After a change to Rust, run `make dev` first.
+dev-test: $(TEST_ENV)/ready
+	PYTHONPATH="$(CURDIR)/build/dev" $(TEST_ENV)/bin/python -m pytest $(ARGS)
+
+page:
+	$(PYTHON) tools/page.py
+
+reference:
+	$(PYTHON) tools/python_reference.py >docs/python.md
+
+format: $(TEST_ENV)/ready
+	cargo fmt --all
+	rustfmt --edition 2024 $(LISTED_MODULES)
+	$(TEST_ENV)/bin/ruff format
+
 lint: $(TEST_ENV)/ready
 	cargo fmt --all --check
+	rustfmt --edition 2024 --check $(LISTED_MODULES)
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
 	$(TEST_ENV)/bin/ruff format --check
 	$(TEST_ENV)/bin/ruff check

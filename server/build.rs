@@ -1,5 +1,6 @@
-//! The page is embedded, so the binary is stale when it changes.
+//! A release build embeds the page, so it is stale when that changes. A debug build reads the page from web/dist.
 
 fn main() {
-    println!("cargo::rerun-if-changed=../web/dist");
+    let is_embedded = std::env::var_os("CARGO_CFG_DEBUG_ASSERTIONS").is_none();
+    println!("cargo::rerun-if-changed={}", if is_embedded { "../web/dist" } else { "build.rs" });
 }

@@ -1,4 +1,7 @@
-"""Builds the page into web/dist, from where the binary embeds it. It gets Rust's wasm target by itself."""
+"""Builds the page into web/dist, from where the binary embeds it.
+
+It gets Rust's wasm target from rustup or, where that cannot supply it, from conda-forge.
+"""
 
 import gzip
 import os
@@ -33,10 +36,9 @@ def conda_environment(name: str, packages: list[str], otherwise: str) -> dict[st
     """An environment that has these packages of conda-forge on its PATH."""
     prefix = ROOT / ".tools" / name
     if not (prefix / "bin").exists():
-        conda = next(filter(shutil.which, ["micromamba", "mamba", "conda"]), None)
-        if conda is None:
+        if shutil.which("micromamba") is None:
             sys.exit(f"{otherwise}, or micromamba, with which the build gets it by itself.")
-        subprocess.run([conda, "create", "-qy", "-p", prefix, "-c", "conda-forge", *packages], check=True)
+        subprocess.run(["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", *packages], check=True)
     return {**os.environ, "PATH": f"{prefix / 'bin'}{os.pathsep}{os.environ['PATH']}"}
 
 

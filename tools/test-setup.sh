@@ -26,9 +26,9 @@ for version in 3.10 3.15; do
     fi
 done
 
-# These two come from conda-forge where they can, since Debian's packages would start services.
+# These come from conda-forge where they can, since Debian's packages would start services.
 if command -v micromamba >/dev/null && [ ! -d .tools/servers ]; then
-    micromamba create -qy -p "$PWD/.tools/servers" -c conda-forge prometheus nginx openssl
+    micromamba create -qy -p "$PWD/.tools/servers" -c conda-forge prometheus nginx openssl curl
 fi
 PATH=$PWD/.tools/servers/bin:$PATH:/usr/sbin
 missing=
@@ -37,11 +37,11 @@ for program in prometheus nginx openssl curl; do
     command -v $program >/dev/null || missing="$missing $program"
 done
 if [ -n "$missing" ]; then
-    if ! command -v apt-get >/dev/null; then
-        echo "The tests need these programs: $missing. Set CHROMIUM if that command has another name." >&2
+    if [ "$(id -u)" != 0 ] || ! command -v apt-get >/dev/null; then
+        echo "The tests need these programs: $missing. Install them with your system's package manager." >&2
+        echo "With micromamba, all but Chromium come from conda-forge. Set CHROMIUM if that has another name." >&2
         exit 1
     fi
-    [ "$(id -u)" = 0 ] && as_root= || as_root=sudo
-    $as_root apt-get update -qq
-    $as_root apt-get install -qq -y --no-install-recommends $missing
+    apt-get update -qq
+    apt-get install -qq -y --no-install-recommends $missing
 fi

@@ -1,7 +1,21 @@
 """See where this process's GPU memory is, name what holds it, and get it back.
 
-Results are the dictionaries that the HTTP API returns. A ``device`` is NVML's index, a UUID or ``"cpu"``. By default
-it is every GPU that the process uses. Calling an action answers its question with yes.
+    import vramscope
+
+    for holder in vramscope.holders():
+        print(holder["retained_bytes"], holder["path"])
+    vramscope.reset(dry_run=True)["losses"]  # what a reset would delete
+    vramscope.offload("model", "optimizer", device=0)
+
+Results are the dictionaries that the HTTP API returns, with sizes in bytes and ``None`` for unknown. A failure raises
+``vramscope.VramscopeError``, whose message names the cause and the fix. The readings and the actions start the probe if
+it is not running yet.
+
+A ``device`` is the index that ``nvidia-smi`` shows, a UUID or ``"cpu"``. By default it is every GPU that the process uses.
+
+Calling an action answers its question with yes. It returns a report with ``freed_bytes``, ``steps``, ``losses`` and,
+if nothing that was asked for could be done, the reason in ``skipped``. With ``dry_run=True`` it touches nothing, and the
+report has ``predicted_bytes``. Call actions on the main thread: on any other, only cached memory is returned.
 """
 
 from __future__ import annotations
@@ -40,14 +54,22 @@ def safe_point() -> None:
 
 
 def ledger() -> list[dict[str, Any]]:
-    """Return the ledger of each GPU that this process uses."""
+    """Return the ledger of each GPU that this process uses.
+
+    Each has ``total_bytes``, and the five rows that add up to it: ``in_use_bytes``, ``cached_bytes``,
+    ``stranded_bytes``, ``unclaimed_bytes`` and ``context_bytes``.
+    """
     start()
     found: list[dict[str, Any]] = _parse(_native.ledgers())
     return found
 
 
 def holders(device: _Device = None) -> list[dict[str, Any]]:
-    """Return what keeps memory alive, largest first. A search that stops short gives a warning."""
+    """Return what keeps memory alive, largest first.
+
+    Each holder has an ``id`` that ``drop`` and ``offload`` take, a ``path`` to its memory, and ``retained_bytes``, which
+    is what dropping it alone would free. The search pauses the program, and gives a warning if it stops short.
+    """
     start()
     answer = _parse(_native.holders(None if device is None else str(device), _where.on_main_thread()))
     if answer["incomplete"]:
