@@ -75,6 +75,19 @@ mod tests {
     use super::*;
 
     #[test]
+    fn two_observers_agree_on_the_later_work() {
+        use Activity::{Busy, IdleSince, Unknown};
+        for (one, other, both) in [
+            (IdleSince(1.0), IdleSince(2.0), IdleSince(2.0)),
+            (IdleSince(1.0), Busy, Busy),
+            (Unknown, IdleSince(1.0), IdleSince(1.0)),
+            (Unknown, Unknown, Unknown),
+        ] {
+            assert_eq!([one.and(other), other.and(one)], [both; 2]);
+        }
+    }
+
+    #[test]
     fn work_cpu_and_gaps_each_end_idleness() {
         let (start, mut idleness) = (Instant::now(), IdleDetector::default());
         let mut see = |second: u64, cpu, is_working| {

@@ -98,6 +98,25 @@ mod tests {
     }
 
     #[test]
+    fn a_node_is_cut_off_by_removing_exactly_its_dominators() {
+        let mut random = fastrand::Rng::with_seed(8);
+        for _ in 0..500 {
+            let nodes = random.u32(1..12);
+            let edges: Vec<_> = (0..random.u32(0..25)).map(|_| (random.u32(..nodes), random.u32(..nodes))).collect();
+            let graph = Graph::new(nodes as usize, edges.iter().copied());
+            let immediate: std::collections::BTreeMap<_, _> = dominators(&graph, 0).into_iter().collect();
+            for removed in 0..nodes {
+                let mut reached = vec![false; nodes as usize];
+                graph.flood([0], |node| node != removed && !std::mem::replace(&mut reached[node as usize], true));
+                for node in immediate.keys() {
+                    let mut chain = std::iter::successors(Some(*node), |node| immediate.get(node).copied());
+                    assert_eq!(chain.any(|dominator| dominator == removed), !reached[*node as usize], "{edges:?}");
+                }
+            }
+        }
+    }
+
+    #[test]
     fn a_million_links_that_share_one_object() {
         let last = 1_000_000;
         let edges = (0..last - 1).flat_map(|n| [(n, last), (n, n + 1)]);

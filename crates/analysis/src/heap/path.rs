@@ -135,6 +135,13 @@ mod tests {
     }
 
     #[test]
+    fn an_expression_starts_at_the_last_variable_and_leaves_the_graph_out() {
+        let local = Hop::Local { function: "fit".into(), name: "losses".into() };
+        assert_eq!(expression("x", &[Hop::Index(1), local, Hop::Index(0), Hop::Graph]), "losses[0]");
+        assert_eq!(expression("x", &[Hop::Attribute("a".into())]), "x.a");
+    }
+
+    #[test]
     fn long_paths_fold_in_the_middle() {
         assert_eq!(path((0..20).map(Hop::Index)), "x[0][1][2][3] … [16][17][18][19]");
     }

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from .. import _native
 from .._signals import is_interrupt
 from . import base
-from .base import Description, Adapter, Conditions, Segment, Usage
+from .base import Adapter, Conditions, Description, Segment, Usage
 from .cupy import CuPy
 from .jax import Jax
 from .numba import Numba

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .base import ASK_DRIVER, Description, Adapter, Buffer, Conditions, Usage, imported
+from .base import ASK_DRIVER, Adapter, Buffer, Conditions, Description, Usage, imported
 
 
 class CuPy(Adapter):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .base import ASK_DRIVER, Description, Adapter, Buffer, Usage, imported
+from .base import ASK_DRIVER, Adapter, Buffer, Description, Usage, imported
 
 _ARENA = (
     "JAX keeps its arena until the process ends. Set XLA_PYTHON_CLIENT_PREALLOCATE=false before it starts to take "

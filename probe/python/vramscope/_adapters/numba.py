@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .base import ASK_DRIVER, FREE, IN_USE, Description, Adapter, Buffer, Segment, Usage, imported
+from .base import ASK_DRIVER, FREE, IN_USE, Adapter, Buffer, Description, Segment, Usage, imported
 
 
 def _address(handle: Any) -> int:

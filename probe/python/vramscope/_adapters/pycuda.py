@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from .. import _native
 from .._imports import after_import
-from .base import IN_USE, Description, Adapter, Buffer, Conditions, Segment, Usage, imported, is_dead
+from .base import IN_USE, Adapter, Buffer, Conditions, Description, Segment, Usage, imported, is_dead
 
 _EXTENSION = "pycuda._driver"
 

@@ -14,7 +14,7 @@ from typing import Any
 from .. import _failures, _native
 from .._imports import after_import
 from .._where import on_main_thread
-from .base import FREE, IN_USE, PENDING, PROGRAM, Description, Adapter, Conditions, Segment, Usage, is_dead
+from .base import FREE, IN_USE, PENDING, PROGRAM, Adapter, Conditions, Description, Segment, Usage, is_dead
 from .pytorch_counters import Counters
 from .pytorch_lock import LockGuard, has_frozen_objects, instances
 from .pytorch_stacks import Stacks

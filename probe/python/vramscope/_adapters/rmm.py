@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .base import ASK_DRIVER, Description, Adapter, Buffer, Usage
+from .base import ASK_DRIVER, Adapter, Buffer, Description, Usage
 
 _ARENA = (
     "RMM's pool never shrinks. Give it a maximum_pool_size, or use rmm.mr.CudaAsyncMemoryResource, which can be "

@@ -276,3 +276,6 @@ impl Monitor {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;
