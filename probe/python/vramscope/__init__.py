@@ -11,11 +11,12 @@ Results are the dictionaries that the HTTP API returns, with sizes in bytes and 
 ``vramscope.VramscopeError``, whose message names the cause and the fix. The readings and the actions start the probe if
 it is not running yet.
 
-A ``device`` is the index that ``nvidia-smi`` shows, a UUID or ``"cpu"``. By default it is every GPU that the process uses.
+A ``device`` is the index that ``nvidia-smi`` shows, a UUID or ``"cpu"``. By default it is every GPU that the process
+uses.
 
 Calling an action answers its question with yes. It returns a report with ``freed_bytes``, ``steps``, ``losses`` and,
-if nothing that was asked for could be done, the reason in ``skipped``. With ``dry_run=True`` it touches nothing, and the
-report has ``predicted_bytes``. Call actions on the main thread: on any other, only cached memory is returned.
+if nothing that was asked for could be done, the reason in ``skipped``. With ``dry_run=True`` it touches nothing, and
+the report has ``predicted_bytes``. Call actions on the main thread: on any other, only cached memory is returned.
 """
 
 from __future__ import annotations
@@ -67,8 +68,8 @@ def ledger() -> list[dict[str, Any]]:
 def holders(device: _Device = None) -> list[dict[str, Any]]:
     """Return what keeps memory alive, largest first.
 
-    Each holder has an ``id`` that ``drop`` and ``offload`` take, a ``path`` to its memory, and ``retained_bytes``, which
-    is what dropping it alone would free. The search pauses the program, and gives a warning if it stops short.
+    Each holder has an ``id`` that ``drop`` and ``offload`` take, a ``path`` to its memory, and ``retained_bytes``,
+    which is what dropping it alone would free. The search pauses the program, and gives a warning if it stops short.
     """
     start()
     answer = _parse(_native.holders(None if device is None else str(device), _where.on_main_thread()))
