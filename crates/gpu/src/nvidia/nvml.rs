@@ -64,7 +64,10 @@ impl Card {
         }
         self.device.utilization_percent = handle.utilization_rates().ok().map(|rates| rates.gpu);
         self.working = (self.device.utilization_percent == Some(0)).then(HashSet::new).or_else(|| {
-            let samples = handle.process_utilization_stats(self.last_work_stamp).ok()?;
+            // The driver keeps many seconds of samples, and a first look must not take the old ones for present work.
+            let recent = ((vramscope_system::now() - GAUGE_PERIOD.as_secs_f64()) * 1e6) as u64;
+            let since = if self.last_work_stamp == 0 { recent } else { self.last_work_stamp };
+            let samples = handle.process_utilization_stats(since).ok()?;
             self.last_work_stamp = samples.iter().map(|sample| sample.timestamp).max()?;
             Some(samples.iter().filter(|sample| sample.sm_util > 0).map(|sample| sample.pid).collect())
         });
