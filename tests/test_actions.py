@@ -156,15 +156,10 @@ def test_a_waiting_action_can_be_cancelled_even_through_a_restarted_server(lab, 
     kernel.run("data.sum()")
 
 
-def test_a_script_without_safe_points_is_told_what_was_skipped(lab):
-    script = lab.script(SETUP + "data = big()")
-    command = lab.command("reset", script.pid, *CPU, "--yes")
-    output = command.communicate()[0]
-    assert command.returncode == 1
-    assert "skipped  Drop variables" in output
-    assert "vramscope.safe_point()" in output
-    assert output.splitlines()[0].endswith("The other steps need the program's main thread.")
-    assert "frees it" not in output
+def test_a_thread_that_calls_an_action_is_told_what_was_skipped(lab):
+    script = lab.script(SETUP + "import vramscope; from concurrent.futures import ThreadPoolExecutor; data = big()")
+    report = script.value("ThreadPoolExecutor().submit(vramscope.reset, 'cpu').result()")
+    assert ("main thread" in report["skipped"], report["losses"]) == (True, [])
     assert has(script, "data") == ["data"]
 
 
@@ -241,12 +236,10 @@ def test_a_widgets_failing_callback_is_no_running_cell(lab, kernel):
     assert lab.json("reset", kernel.pid, *CPU, "--yes")["freed_bytes"] == 8 * MIB
 
 
-def test_a_path_into_a_variable_never_drops_all_of_it_unasked(lab, kernel):
+def test_a_path_into_a_variable_never_drops_all_of_it(kernel):
     kernel.run("import types, vramscope; cfg = types.SimpleNamespace(table=big()); data = {'a': big(), 'b': big()}")
-    for path, name in [("cfg.table", "cfg"), ("data['b']", "data")]:
-        assert f"Name `var:{name}`" in kernel.run(f"vramscope.drop({path!r}, device='cpu')", may_fail=True)["evalue"]
-    assert has(kernel, "cfg", "data") == ["cfg", "data"]
-    assert [loss["what"] for loss in lab.json("drop", kernel.pid, "cfg.table", *CPU, "--yes")["losses"]] == ["cfg"]
+    kernel.run("""vramscope.drop('cfg.table', "data['b']", device='cpu');""")
+    assert kernel.value("[vars(cfg), list(data)]") == [{"table": None}, ["a"]]
 
 
 def test_one_of_two_like_items_does_not_stand_for_both(lab, kernel):

@@ -1,12 +1,8 @@
 """The holder search, on the `cpu` device: the ways in which memory is held, and the names that they get."""
 
-import glob
-import os
-import shutil
-import sys
-
 import pytest
 from harness import MIB
+from harness.awkward import pythons
 
 # Code that holds 8 MiB, and the path by which it does.
 WAYS = {
@@ -126,14 +122,7 @@ def test_a_search_that_runs_out_of_time_says_so(lab):
     assert "stopped short" in lab.cli("holders", script.pid, "--device", "cpu")
 
 
-def other_pythons():
-    pyenv = glob.glob(os.path.join(os.environ.get("PYENV_ROOT", os.path.expanduser("~/.pyenv")), "versions/3.1?.*"))
-    versions = {os.path.basename(folder).rpartition(".")[0]: f"{folder}/bin/python" for folder in pyenv}
-    found = {f"3.{minor}": shutil.which(f"python3.{minor}") for minor in range(10, 20)} | versions
-    return {version: path for version, path in found.items() if path and "shims" not in path} or {"own": sys.executable}
-
-
-@pytest.mark.parametrize("python", other_pythons().values(), ids=other_pythons())
+@pytest.mark.parametrize("python", pythons().values(), ids=pythons())
 def test_frames_are_read_on_every_python_at_hand(lab, python):
     """Frames differ most between versions. These environments have no NumPy, so an adapter supplies the arrays."""
     script = lab.script(python=python)

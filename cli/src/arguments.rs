@@ -15,7 +15,7 @@ use vramscope_protocol::{MIB, action_kind::ActionKind, cleanup::LADDER, device::
 
 const EXAMPLES: &str = "Examples:
   vramscope serve                  the dashboard, for every process on this host
-  vramscope attach 4121            put a probe in a running notebook kernel
+  vramscope attach 4121            put a probe in a running program
   vramscope run -- python train.py start a script with a probe
   vramscope holders 4121           what keeps its memory alive
   vramscope reclaim 4121           free what no variable needs";
@@ -37,10 +37,13 @@ pub enum Command {
     Ps(Chosen),
     /// Name what keeps a process's memory alive
     Holders(Holders),
-    /// Put a probe in a running Jupyter kernel. It waits for a running cell
+    /// Put a probe in a running Python or CUDA program
     Attach {
         #[arg(value_parser = pid)]
         pid: u32,
+        /// Never use ptrace. Only a Jupyter kernel can then be attached to, once its cell has ended
+        #[arg(long)]
+        no_trace: bool,
     },
     /// Run a command with a probe in every process of it that uses Python or CUDA
     Run {
@@ -57,7 +60,11 @@ pub enum Command {
     #[command(hide = true)]
     Checkpoint { job: String },
     /// Load the probe and %vram into every IPython kernel that this user starts from now on
-    Install,
+    Install {
+        /// Instead, give every program of this Python environment a probe once it imports a GPU library
+        #[arg(long)]
+        scripts: bool,
+    },
     /// Undo `install`
     Uninstall,
     /// Record this host to a file until interrupted
@@ -297,7 +304,7 @@ fn action_command(action: ActionKind) -> clap::Command {
         ActionKind::Wake => command.arg(
             Arg::new("wait").long("wait").value_name("TIME").value_parser(duration).help("Wait this long for room"),
         ),
-        _ if action.takes_holders() => command.arg(holders.help("A holder's id, or a variable's name")),
+        _ if action.takes_holders() => command.arg(holders.help("A variable, a part such as model._cache, or an id")),
         _ => command,
     }
 }

@@ -2,23 +2,26 @@
 
 use vramscope_protocol::{
     problem::Result,
-    wire::{Reply, Request},
+    wire::{Reply, Request, Versioned},
 };
 
 pub enum Job {
-    Answer(u64, Request),
+    /// With the watcher's number.
+    Answer(u64, Versioned<Request>),
     Act(String),
     Count,
     /// Only enters the program, which lets go of what expired plans remembered of it.
     Tidy,
+    /// Only wakes the worker, which then sees to the actions that wait.
+    Attend,
     Stop,
 }
 
 /// A watcher's number, and a line for it.
 pub type Answer = (u64, Vec<u8>);
 
-pub fn encode(reply: Result<Reply>) -> Vec<u8> {
-    let mut line = serde_json::to_vec(&reply.unwrap_or_else(Reply::Error)).unwrap_or_default();
+pub fn encode(reply: Result<Reply>, protocol: u32) -> Vec<u8> {
+    let mut line = serde_json::to_vec(&reply.unwrap_or_else(Reply::Error).in_protocol(protocol)).unwrap_or_default();
     line.push(b'\n');
     line
 }

@@ -3,6 +3,7 @@
 //! It creates no context, takes no signal, bounds its queues, and turns itself off if it fails.
 //! No lock here may be waited for while the GIL is held, except that of `ProbeState`.
 
+mod actions;
 mod budget;
 mod cells;
 mod counters;
@@ -37,13 +38,15 @@ use std::{
     time::Duration,
 };
 
+use actions::Caller;
 pub use budget::holding_gil;
 pub use counters::{Counters, find_counters, read_counters};
 pub use diagnostics::init_diagnostics;
 use engine::Engine;
+pub use engine::Moment;
 use job::Job;
 pub use oom::Explanation;
-pub use program::{Program, SearchQuery, Shown, Spared, Usage};
+pub use program::{Named, Program, SearchQuery, Shown, Spared, Usage};
 pub use signals::with_signals_blocked;
 pub use state::{ProbeState, SafePoints};
 use vramscope_protocol::{
@@ -57,7 +60,6 @@ use vramscope_protocol::{
 };
 use vramscope_render::overview::Overview;
 use vramscope_system::{park_note, wait_until};
-use worker::Caller;
 
 /// One for each watcher, and then some for actions.
 const MAX_JOBS: usize = descriptors::MAX_SOCKETS + 16;
@@ -239,29 +241,17 @@ impl Probe {
         self.has_queued.load(SeqCst) || self.state().oom.wants_holders()
     }
 
-    /// Runs the actions that wait. Only the main thread may call it.
-    pub fn safe_point(&self) {
-        if !IN_ENGINE.get() {
-            self.complete_oom_report();
-        }
-        if !IN_ENGINE.get() && self.has_queued.swap(false, SeqCst) {
-            let next = || self.state().next_queued();
-            while let Some(id) = next() {
-                self.run(&id, Caller::Watcher, true);
-            }
-        }
-    }
-
     /// Does an action that the program asks of itself.
     pub fn act(&self, request: ActionRequest, on_main_thread: bool) -> Result<Action> {
         let id = self.state().open(request, None)?;
-        self.run(&id, Caller::Program, on_main_thread);
+        self.run(&id, Caller::Program, if on_main_thread { Moment::Chosen } else { Moment::Aside });
         self.state().action(&id)
     }
 
     /// Searches for the program itself.
     pub fn holders(&self, device: Option<DeviceRef>, on_main_thread: bool) -> Result<Holders> {
-        let context = self.context(Caller::Program, on_main_thread || self.has_safe_points());
+        let context =
+            self.context(Caller::Program, if on_main_thread { Moment::Chosen } else { self.expected_moment() });
         self.with_engine(|engine, program| engine.holders(program, device, context))
     }
 

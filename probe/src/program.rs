@@ -7,7 +7,9 @@ use vramscope_analysis::{
     plans::{Conditions, Task},
 };
 use vramscope_gpu::Gpu;
-use vramscope_protocol::{action::StepKind, ledger::Unknown, lines::Stacks, map::Segment, problem::Result};
+use vramscope_protocol::{
+    action::StepKind, action_kind::ActionKind, ledger::Unknown, lines::Stacks, map::Segment, problem::Result,
+};
 
 /// One library's counters for one device. Reading them must be cheap: it happens ten times a second.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -39,6 +41,13 @@ pub struct Usage {
 /// The program's own record of the objects that a question showed. It keeps none of them alive.
 pub type Shown = Arc<dyn Any + Send + Sync>;
 
+/// The holders and parts that a request names.
+#[derive(Clone, Copy)]
+pub struct Named<'a> {
+    pub action: ActionKind,
+    pub texts: &'a [String],
+}
+
 /// What a search looks for.
 #[derive(Default)]
 pub struct SearchQuery<'a> {
@@ -48,6 +57,9 @@ pub struct SearchQuery<'a> {
     pub in_use_bytes: u64,
     /// The main thread is in the middle of code that did not ask for this, and goes on with it afterwards.
     pub interrupts_main_thread: bool,
+    pub named: Option<Named<'a>>,
+    /// Whether each row is to say what would free it, which takes a while.
+    pub wants_remedies: bool,
     /// What an earlier question showed. Holders that have anything else are marked as changed.
     pub shown: Option<Shown>,
     /// Chooses the holders whose objects are to be remembered.
@@ -77,7 +89,7 @@ pub trait Program: Send + Sync {
     fn search(&self, query: &SearchQuery) -> Result<(SearchResult, Option<Shown>)>;
     /// Does the part of a step that concerns one device.
     fn perform_on(&self, gpu: &Gpu, step: StepKind) -> Result<()>;
-    /// Does a step that concerns objects, then collects garbage. It is called on the main thread.
+    /// Does a step that concerns objects, then collects garbage.
     fn perform(&self, task: &Task, query: &SearchQuery) -> Result<Vec<Spared>>;
     /// PyTorch's own snapshot, pickled. `None` where PyTorch has nothing on a GPU, or keeps no snapshots.
     fn snapshot(&self) -> Result<Option<Vec<u8>>>;
@@ -90,4 +102,22 @@ pub trait Program: Send + Sync {
     fn notice_shell(&self);
     /// Asks an idle main thread to call `Probe::safe_point`.
     fn wake(&self);
+
+    /// Whether an action can run though the program names no safe point.
+    fn can_be_interrupted(&self) -> bool {
+        false
+    }
+
+    /// Asks a running main thread to call `Probe::safe_point` between two instructions.
+    fn interrupt(&self) {}
+
+    /// Has it do so after each step of an optimizer, or no longer. False if the program has none.
+    fn watch_optimizers(&self, _is_wanted: bool) -> bool {
+        false
+    }
+
+    /// Whether the tasks that a step cancelled have ended. If so, it collects garbage.
+    fn have_tasks_ended(&self) -> bool {
+        true
+    }
 }

@@ -23,7 +23,7 @@ use vramscope_protocol::{
 };
 use vramscope_render::{action::ActionText, event::EventText};
 
-use crate::{idle::IdleTracker, oom_state::OomState, program::Shown};
+use crate::{engine::Settling, idle::IdleTracker, oom_state::OomState, program::Shown};
 
 /// A leak that no watcher has confirmed for this long is taken to be over.
 const LEAK_LIFE: Duration = Duration::from_secs(5);
@@ -68,13 +68,17 @@ pub struct Entry {
     pub agreement: Option<Agreement>,
     /// It is checked, and waits only for a safe point.
     pub queued: bool,
-    opened: Instant,
+    pub opened: Instant,
     asked: Option<Asked>,
     /// When a watcher was last told that it is not over.
     followed: Option<Instant>,
 }
 
 impl Entry {
+    pub(crate) fn needs_step_end(&self) -> bool {
+        self.request.action.in_probe().is_some_and(|action| action.needs_step_end)
+    }
+
     fn end_untouched(&mut self, state: ActionState, error: Option<Problem>) {
         self.action.state = state;
         self.action.error = error;
@@ -103,6 +107,8 @@ pub struct ProbeState {
     events: VecDeque<(Time, EventKind)>,
     event_count: u64,
     entries: VecDeque<Entry>,
+    /// Actions that have cancelled tasks, and wait for them to end.
+    pub(crate) settling: Vec<(Entry, Settling)>,
     action_count: u64,
 }
 
@@ -166,6 +172,7 @@ impl ProbeState {
             (true, SafePoints::BetweenCells) if self.cell_running => "the running cell to finish",
             _ if entry.opened.elapsed() < PROMPT => return None,
             (true, SafePoints::WhenCalled) => "the program's next call of vramscope.safe_point()",
+            (true, SafePoints::Never) if entry.needs_step_end() => "the end of an optimizer's step",
             (true, _) => "the program's main thread",
             (false, _) => "the program to let go of the interpreter",
         };
@@ -267,9 +274,9 @@ impl ProbeState {
         Some(entry.clone())
     }
 
-    pub(crate) fn next_queued(&self) -> Option<String> {
-        let queued = self.entries.iter().find(|entry| entry.queued && entry.action.state == ActionState::Waiting);
-        queued.map(|entry| entry.action.id.clone())
+    /// The actions that wait for a safe point, oldest first.
+    pub(crate) fn queued(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.iter().filter(|entry| entry.queued && entry.action.state == ActionState::Waiting)
     }
 
     pub(crate) fn finish(&mut self, mut done: Entry, outcome: Result<()>) {
@@ -283,11 +290,6 @@ impl ProbeState {
         if let Ok(entry) = self.entry(&done.action.id) {
             *entry = Entry { followed: entry.followed, ..done };
         }
-    }
-
-    /// Whether the request must wait for the main thread.
-    pub(crate) fn must_queue(&self, request: &ActionRequest) -> bool {
-        !request.dry_run && request.action.needs_main_thread() && self.safe_points != SafePoints::Never
     }
 
     /// Turns the probe off, and fails what was waiting on it.

@@ -21,7 +21,7 @@ use vramscope_protocol::{
     process_id::ProcessId,
 };
 
-use crate::{Probe, Program, SafePoints, SearchQuery, Shown, Spared, Usage};
+use crate::{Moment, Probe, Program, SafePoints, SearchQuery, Shown, Spared, Usage};
 
 /// Each variable's bytes, by its id. Dropping `fails` is an error, and dropping `panics` a panic.
 #[derive(Clone, Default)]
@@ -149,7 +149,7 @@ fn in_any_order_of_requests_only_what_was_listed_goes_and_the_reports_say_so() {
                     }
                 }
                 _ => {
-                    probe.safe_point();
+                    probe.safe_point(Moment::Chosen);
                     let mut expected = before;
                     for question in waiting.drain(..) {
                         let done = report(&probe, &question.id);
@@ -173,13 +173,13 @@ fn in_any_order_of_requests_only_what_was_listed_goes_and_the_reports_say_so() {
 }
 
 #[test]
-fn without_safe_points_a_drop_is_skipped_and_says_why() {
+fn in_a_program_that_cannot_be_interrupted_a_drop_is_skipped_and_says_why() {
     let variables = Variables::default();
     variables.bind("a", MIB);
     let probe = probe_of(&variables, SafePoints::Never);
     let done = report(&probe, &ask(&probe, ActionKind::Drop, &["a"]));
     assert_eq!((done.state, done.losses.len(), variables.now().len()), (ActionState::Done, 0, 1));
-    assert!(done.skipped.unwrap().contains("safe_point()"));
+    assert!(done.skipped.unwrap().contains("main thread"));
 }
 
 #[test]
@@ -188,7 +188,7 @@ fn a_step_that_fails_lists_no_loss_and_leaves_the_probe_on() {
     variables.bind("fails", MIB);
     let probe = probe_of(&variables, SafePoints::WhenCalled);
     let id = ask(&probe, ActionKind::Drop, &["fails"]);
-    probe.safe_point();
+    probe.safe_point(Moment::Chosen);
     let failed = report(&probe, &id);
     assert_eq!((failed.state, failed.losses.len()), (ActionState::Failed, 0));
     assert_eq!(probe.holders(Some(DeviceRef::Cpu), true).unwrap().in_use_bytes, MIB);
@@ -203,7 +203,7 @@ fn a_panic_turns_the_probe_off_and_its_status_gives_the_place() {
     let ids = ["panics", "b"].map(|name| ask(&probe, ActionKind::Drop, &[name]));
     let usual_hook = std::panic::take_hook();
     crate::init_diagnostics();
-    probe.safe_point();
+    probe.safe_point(Moment::Chosen);
     std::panic::set_hook(usual_hook);
     let failure = probe.state().status(0).failure.unwrap();
     assert!(failure.contains(&format!("(a bug, at {}:", file!())), "{failure}");

@@ -5,9 +5,22 @@ from pathlib import Path
 
 from harness.lab import Lab
 
-from . import endings, footprint, history, latency, left_open, load, overhead, page, search, snapshots, startup
+from . import (
+    attaching,
+    endings,
+    footprint,
+    history,
+    latency,
+    left_open,
+    load,
+    overhead,
+    page,
+    search,
+    snapshots,
+    startup,
+)
 
-MODULES = (search, startup, history, snapshots, page, left_open, load, endings, latency, overhead, footprint)
+MODULES = (search, startup, attaching, history, snapshots, page, left_open, load, endings, latency, overhead, footprint)
 BENCHMARKS = {module.__name__.rpartition(".")[2]: module.run for module in MODULES}
 ON_GPU = ("latency", "overhead", "footprint")
 

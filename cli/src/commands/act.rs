@@ -29,7 +29,10 @@ const REMINDER_PERIOD: Duration = Duration::from_secs(60);
 const SETTLING: Duration = Duration::from_secs(10);
 
 pub fn act(action: ActionKind, options: arguments::Act, holders: Vec<String>, json: bool) -> Result<()> {
-    let target = super::find(options.pid)?;
+    let target = match action.is_done_by_probe() {
+        true => super::attach::find_or_offer(options.pid, json)?,
+        false => super::find(options.pid)?,
+    };
     let mut request = ActionRequest { action, dry_run: true, device: options.chosen.device, holders, plan: None };
     let runner = ActionRunner::new(History::new(None));
     let requester = Requester::new("the command line");
@@ -67,7 +70,7 @@ pub fn act(action: ActionKind, options: arguments::Act, holders: Vec<String>, js
     }
     request.dry_run = false;
     let report = perform(&request, &super::catch_interrupts()?)?;
-    if report.state == ActionState::Cancelled {
+    if report.state != ActionState::Done {
         if json {
             output::json(&report);
         }

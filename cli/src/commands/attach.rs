@@ -1,23 +1,17 @@
-//! `vramscope attach`.
+//! `vramscope attach`, and the offer of it that other commands make.
 
-use anyhow::{Result, bail};
-use vramscope_host::jupyter;
+use std::io::{IsTerminal, stderr, stdin};
+
+use anyhow::Result;
+use vramscope_host::{attach::load_probe, target::Target};
+use vramscope_protocol::problem::Problem;
 
 use crate::output::{self, remark, say};
 
-pub fn attach(pid: u32, as_json: bool) -> Result<()> {
-    let mut target = super::find(pid)?;
-    let was_attached = target.process.attached;
-    if !was_attached {
-        target.check_permission()?;
-        jupyter::load_probe(&target.process, || remark("Waiting for the running cell to finish."))?;
-        target = super::find(pid)?;
-        if !target.process.attached {
-            bail!(
-                "The kernel has a probe, but in another run directory. Give vramscope the kernel's VRAMSCOPE_RUN_DIR."
-            );
-        }
-    }
+pub fn attach(pid: u32, may_trace: bool, as_json: bool) -> Result<()> {
+    let found = super::find(pid)?;
+    let was_attached = found.process.attached;
+    let target = if was_attached { found } else { give_probe(&found, may_trace)? };
     match as_json {
         true => output::json(&target.process),
         false => say(format!(
@@ -27,4 +21,28 @@ pub fn attach(pid: u32, as_json: bool) -> Result<()> {
         )),
     }
     Ok(())
+}
+
+fn give_probe(target: &Target, may_trace: bool) -> Result<Target> {
+    target.check_permission()?;
+    load_probe(&target.process, may_trace, &|text| remark(text))?;
+    let attached = super::find(target.process.pid)?;
+    let elsewhere = "It has a probe, but in another run directory. Give vramscope that process's VRAMSCOPE_RUN_DIR.";
+    if attached.process.attached { Ok(attached) } else { Err(Problem::refused(elsewhere).into()) }
+}
+
+/// If the process has no probe and someone is at the terminal, they are asked whether to attach. `--yes` is no answer.
+pub fn find_or_offer(pid: u32, as_json: bool) -> Result<Target> {
+    let target = super::find(pid)?;
+    let process = &target.process;
+    let can_ask = !as_json && stdin().is_terminal() && stderr().is_terminal();
+    if !process.attached
+        && process.permitted
+        && process.parked.is_none()
+        && can_ask
+        && super::ask(&format!("PID {pid} has no probe. Attach to it now?"))?
+    {
+        return give_probe(&target, true);
+    }
+    Ok(target)
 }

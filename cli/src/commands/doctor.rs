@@ -6,7 +6,7 @@ use vramscope_host::{
     monitor::{Monitor, Sample},
     package,
 };
-use vramscope_protocol::{process::Process, text::maybe_size};
+use vramscope_protocol::{process::Process, text::maybe_size, wire::PROTOCOL};
 use vramscope_render::columns;
 use vramscope_system::rundir;
 
@@ -74,8 +74,10 @@ fn probe_checks(sample: &Sample, process: &Process) -> Vec<Check> {
         Ok(status) => status,
         Err(problem) => return vec![check(name, Err(problem.detail))],
     };
+    let older =
+        if status.protocol < PROTOCOL { ", from before `clear` and parts. A restart gives it a new one" } else { "" };
     let trouble = status.failure.or(process.probe_trouble.clone());
-    let probe = check(&name, trouble.map_or(Ok(format!("{} has probe {}", process.name, status.version)), Err));
+    let probe = check(&name, trouble.map_or(Ok(format!("{} has probe {}{older}", process.name, status.version)), Err));
     let off = |why| {
         Err(format!("The adapter is off, so its bytes show as unclaimed. {why}. Upgrade vramscope, or report it."))
     };

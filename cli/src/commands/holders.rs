@@ -3,6 +3,7 @@
 use anyhow::Result;
 use vramscope_analysis::heap::growth::grown_since;
 use vramscope_protocol::{device::DeviceRef, text::size};
+use vramscope_render::holders::least_loss;
 
 use crate::{
     arguments,
@@ -11,7 +12,7 @@ use crate::{
 
 pub fn holders(options: arguments::Holders, json: bool) -> Result<()> {
     let on_cpu = options.chosen.device == Some(DeviceRef::Cpu);
-    let target = super::find(options.pid)?;
+    let target = super::attach::find_or_offer(options.pid, json)?;
     let mut found = target.holders(options.chosen.device.clone())?;
     if let Some(time) = options.growth {
         std::thread::sleep(time);
@@ -23,7 +24,8 @@ pub fn holders(options: arguments::Holders, json: bool) -> Result<()> {
     }
     let hint =
         if found.holders.is_empty() && !on_cpu { " For CPU tensors and arrays, add `--device cpu`." } else { "" };
-    say(format!("PID {} has {} in use.{hint}", options.pid, size(found.in_use_bytes)));
+    let part = least_loss(&found).map(|(sentence, _)| format!(" {sentence}")).unwrap_or_default();
+    say(format!("PID {} has {} in use.{hint}{part}", options.pid, size(found.in_use_bytes)));
     vramscope_render::holders::lines(&found, options.all).into_iter().for_each(say);
     Ok(())
 }

@@ -1,4 +1,5 @@
-//! `vramscope install` and `uninstall`: one start-up file in each of this user's IPython profiles.
+//! `vramscope install` and `uninstall`: one start-up file in each of this user's IPython profiles, or the
+//! hook for scripts.
 
 use std::{
     env, fs,
@@ -6,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use vramscope_host::package;
+use vramscope_host::{package, script_hook};
 
 use crate::output::{self, say};
 
@@ -66,6 +67,13 @@ pub fn install(json: bool) -> Result<()> {
     Ok(())
 }
 
+pub fn install_for_scripts(json: bool) -> Result<()> {
+    let outcome =
+        "Every program of this environment that starts from now on gets a probe once it imports a GPU library.";
+    report(&[script_hook::install()?], json, "Wrote", outcome);
+    Ok(())
+}
+
 pub fn uninstall(json: bool) -> Result<()> {
     let ours: Vec<_> = places()?.into_iter().filter_map(|file| Some((folders_made(&file)?, file))).collect();
     for (made, file) in &ours {
@@ -75,9 +83,13 @@ pub fn uninstall(json: bool) -> Result<()> {
             let _ = fs::remove_dir(folder);
         }
     }
-    let outcome =
-        if ours.is_empty() { "It was not installed." } else { "Running kernels keep their probes until they restart." };
-    report(&ours.into_iter().map(|(_, file)| file).collect::<Vec<_>>(), json, "Removed", outcome);
+    let files: Vec<_> = ours.into_iter().map(|(_, file)| file).chain(script_hook::uninstall()?).collect();
+    let outcome = if files.is_empty() {
+        "It was not installed."
+    } else {
+        "Running programs keep their probes until they restart."
+    };
+    report(&files, json, "Removed", outcome);
     Ok(())
 }
 

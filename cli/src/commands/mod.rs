@@ -34,7 +34,7 @@ pub fn dispatch(command: Command, json: bool) -> Result<()> {
         Command::Open(options) => open::open(options),
         Command::Ps(chosen) => ps::ps(chosen.device, json),
         Command::Holders(options) => holders::holders(options, json),
-        Command::Attach { pid } => attach::attach(pid, json),
+        Command::Attach { pid, no_trace } => attach::attach(pid, !no_trace, json),
         Command::Run { stacks, command } => run::run(&command, stacks),
         Command::Explain { file } => explain::explain(file.as_deref(), json),
         Command::Record(options) => record::record(options),
@@ -48,7 +48,8 @@ pub fn dispatch(command: Command, json: bool) -> Result<()> {
             String::from_utf8_lossy(&script).lines().for_each(crate::output::say);
             Ok(())
         }
-        Command::Install => install::install(json),
+        Command::Install { scripts: false } => install::install(json),
+        Command::Install { scripts: true } => install::install_for_scripts(json),
         Command::Uninstall => install::uninstall(json),
         Command::Doctor => doctor::doctor(json),
         Command::Act(action, options, holders) => act::act(action, options, holders, json),
@@ -60,7 +61,7 @@ fn find(pid: u32) -> Result<Target> {
     let missing =
         || Problem::not_found(format!("There is no process with PID {pid}. `vramscope ps` lists those on a GPU."));
     let id = vramscope_system::identify(pid).ok_or_else(missing)?;
-    let sample = Monitor::default().sample(Duration::ZERO);
+    let sample = Monitor::also_for(pid).sample(Duration::ZERO);
     let listed = sample.state.processes.iter().find(|process| process.id == id);
     Ok(sample.target(&listed.cloned().unwrap_or_else(|| names::describe(id))))
 }
@@ -70,13 +71,17 @@ fn confirm(command: &str) -> Result<()> {
     if !stdin().is_terminal() {
         bail!("`{command}` asks first, and there is no terminal to ask at. Add --yes to agree.");
     }
-    eprint!("Go ahead? [y/N] ");
-    let mut answer = String::new();
-    stdin().read_line(&mut answer)?;
-    if !["y", "yes"].contains(&answer.trim().to_lowercase().as_str()) {
+    if !ask("Go ahead?")? {
         bail!("Nothing was touched.");
     }
     Ok(())
+}
+
+fn ask(question: &str) -> Result<bool> {
+    eprint!("{question} [y/N] ");
+    let mut answer = String::new();
+    stdin().read_line(&mut answer)?;
+    Ok(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()))
 }
 
 /// From now on SIGINT, SIGTERM and SIGHUP only make the returned function true.

@@ -2,9 +2,9 @@
 //! requests on, parking, killing and cleaning up. The probe links none of it.
 
 pub mod action_log;
+pub mod attach;
 pub mod cleanup;
 mod discover;
-pub mod jupyter;
 mod kill;
 mod leftovers;
 mod link;
@@ -13,7 +13,9 @@ pub mod package;
 pub mod park;
 mod reports;
 pub mod runner;
+pub mod script_hook;
 mod services;
 mod session;
 pub mod target;
+mod versions;
 mod watched;

@@ -13,7 +13,7 @@ use rustix::{
     net::{AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType, connect, send, socket_with},
     process::geteuid,
 };
-use vramscope_protocol::wire::{MAX_REQUEST_BYTES, Reply, Request};
+use vramscope_protocol::wire::{MAX_REQUEST_BYTES, PROTOCOL, Reply, Request, Versioned};
 
 /// The map of several million blocks. A probe that sends more is broken.
 const MAX_REPLY_BYTES: usize = 256 << 20;
@@ -42,7 +42,7 @@ impl Link {
     }
 
     pub fn send(&mut self, request: &Request, deadline: Instant) -> io::Result<()> {
-        let mut line = serde_json::to_vec(request)?;
+        let mut line = serde_json::to_vec(&Versioned { protocol: PROTOCOL, request })?;
         line.push(b'\n');
         if line.len() > MAX_REQUEST_BYTES {
             return Err(ErrorKind::ArgumentListTooLong.into());

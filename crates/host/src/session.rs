@@ -15,7 +15,10 @@ use vramscope_protocol::{
     wire::{Reply, Request, Status, Total},
 };
 
-use crate::link::{Link, MAX_ROUTINE_BYTES};
+use crate::{
+    link::{Link, MAX_ROUTINE_BYTES},
+    versions,
+};
 
 pub struct ProbeSession {
     pub link: Link,
@@ -106,7 +109,7 @@ impl ProbeSession {
         match (is_late(self.status_asked), is_late(self.read_asked)) {
             (true, _) => Some("Its probe does not answer. If the process is stopped, send it SIGCONT.".into()),
             (_, true) => Some("Its probe is waiting for the interpreter or the driver.".into()),
-            _ => self.refusal.clone(),
+            _ => versions::mismatch(&self.status).or_else(|| self.refusal.clone()),
         }
     }
 

@@ -21,7 +21,7 @@ use vramscope_protocol::{
 };
 use vramscope_render::process::ProcessText;
 
-use crate::link::Link;
+use crate::{link::Link, versions};
 
 /// For what the socket thread answers.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(3);
@@ -124,7 +124,8 @@ impl Target {
         }
         let plan = request.plan.as_deref().map(|id| self.local(id));
         let request = ActionRequest { device: resolve(request.device, &self.devices)?, plan, ..request };
-        self.check_running()?;
+        // A request to a stopped process would stay in its socket, so this also checks that it runs.
+        versions::check(&request, &self.status()?, || self.holders(request.device.clone()))?;
         self.ask_about_action(&Request::Act { request, asked })
     }
 

@@ -15,6 +15,7 @@ use crate::{
 // A misspelt "dry_run" must not turn a question into a real action.
 #[serde(deny_unknown_fields)]
 pub struct ActionRequest {
+    #[serde(deserialize_with = "ActionKind::known")]
     pub action: ActionKind,
     #[serde(default)]
     pub dry_run: bool,
@@ -22,7 +23,7 @@ pub struct ActionRequest {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<serde_json::Value>)]
     pub device: Option<DeviceRef>,
-    /// For `drop` and `offload`: holders' ids, or variables' names.
+    /// For `drop`, `clear` and `offload`: holders or parts of them, each by its id or as it is written in Python.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub holders: Vec<String>,
     /// The id of a dry run. Nothing is touched that was not on its list.
@@ -39,6 +40,9 @@ pub enum ActionState {
     Done,
     Cancelled,
     Failed,
+    /// From a newer version.
+    #[serde(other)]
+    Unknown,
 }
 
 impl ActionState {
@@ -63,6 +67,7 @@ pub enum StepKind {
     Collect,
     Forget,
     Drop,
+    Clear,
     Reset,
     ClearWorkspaces,
     ClearCaches,
@@ -72,6 +77,9 @@ pub enum StepKind {
     Park,
     Wake,
     Kill,
+    /// From a newer version.
+    #[serde(other)]
+    Unknown,
 }
 
 /// Each step returns what it frees to the driver, so that it gets the credit.
@@ -111,6 +119,7 @@ pub struct Action {
     pub freed_bytes: Option<u64>,
     /// For `wake`: what goes back to the GPU.
     pub restored_bytes: Option<u64>,
+    #[serde(default, deserialize_with = "crate::lenient::or_none")]
     pub measured_by: Option<Meter>,
     pub steps: Vec<Step>,
     pub losses: Vec<Loss>,

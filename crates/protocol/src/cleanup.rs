@@ -23,6 +23,7 @@ pub struct CleanupRequest {
     /// Above the first rung, only processes that have been idle for this long are touched. The default is an hour.
     pub idle_seconds: Option<f64>,
     /// The highest rung: empty_cache, reclaim, park, reset or kill.
+    #[serde(deserialize_with = "ActionKind::known")]
     pub up_to: ActionKind,
     /// For how long to wait for room, if the need cannot be met at once.
     pub wait_seconds: f64,

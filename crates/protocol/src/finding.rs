@@ -82,5 +82,6 @@ pub struct Finding {
     pub growth_per_minute_bytes: Option<u64>,
     pub full_in_seconds: Option<u64>,
     /// The ledger row that grows. Without a probe it is unknown.
+    #[serde(default, deserialize_with = "crate::lenient::or_none")]
     pub row: Option<Row>,
 }

@@ -22,6 +22,8 @@ pub enum HolderKind {
     Cache,
     /// The running frames of a thread.
     Thread,
+    /// The frames of an asyncio task that waits.
+    Task,
     SignalHandler,
     /// An attribute of the IPython shell.
     Shell,
@@ -35,14 +37,16 @@ pub enum HolderKind {
     /// Freed only when all of `shared_by` are dropped.
     Joint,
     #[default]
-    #[serde(other)]
     NoObject,
+    /// From a newer version.
+    #[serde(other)]
+    Unknown,
 }
 
 impl HolderKind {
     /// Whether a holder of this kind can be dropped at all. One global can be, and another not.
     pub fn droppable(self) -> bool {
-        matches!(self, Self::Variable | Self::Output | Self::Traceback | Self::Global | Self::Cache)
+        matches!(self, Self::Variable | Self::Output | Self::Traceback | Self::Global | Self::Cache | Self::Task)
     }
 
     /// Whether `reclaim` forgets it.
@@ -65,12 +69,30 @@ impl std::fmt::Display for Shape {
     }
 }
 
+/// An action that would work on a row of a holder's tree.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Remedy {
+    pub action: ActionKind,
+    /// What to name to the action. It is the row, or the container or entry that the row's path ends in.
+    pub part: String,
+    /// What would no longer be in use.
+    pub size_bytes: u64,
+    /// Whether every parameter and buffer stays.
+    pub keeps_weights: bool,
+}
+
 /// A branch of a holder.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
 pub struct Part {
+    /// What `drop`, `clear` and `offload` take. Null for a row that stands for several, or lies past a `…`.
+    pub id: Option<String>,
     /// `[*]` stands for many like siblings.
     pub path: String,
     pub size_bytes: u64,
+    /// What freeing it alone returns. Null where that was not worked out.
+    pub retained_bytes: Option<u64>,
+    pub remedies: Vec<Remedy>,
     /// How many like siblings were folded into this line.
     pub count: usize,
     #[schema(no_recursion)]
@@ -85,20 +107,30 @@ pub struct Holder {
     pub kind: HolderKind,
     /// The root alone.
     pub name: String,
-    /// From the root to most of its memory.
+    /// From the root to most of its memory, in at most 100 characters.
     pub path: String,
+    /// The whole chain, and that of each member of a joint entry, where `path` is shorter.
+    pub full_path: Option<String>,
+    /// Whether it is a library's own, and not in the user's code.
+    pub in_library: bool,
     /// What dropping it alone frees.
     pub retained_bytes: u64,
     /// That, and what it shares with other holders.
     pub reachable_bytes: u64,
-    /// The change in `retained_bytes` since the last search. Null in the first one.
+    /// How much its memory has grown since the last search, whoever shared it then. Null in the first search.
     pub growth_bytes: Option<i64>,
     pub droppable: bool,
     /// All that `drop` of this holder takes, which may be more than its path shows.
     pub drop_losses: Vec<Loss>,
     pub offloadable: bool,
+    /// Those for the container or the part that has all of its memory.
+    pub remedies: Vec<Remedy>,
+    /// The way to free much of it with the least loss, where that is not to drop it.
+    pub best_remedy: Option<Remedy>,
     /// The members of a joint entry.
     pub shared_by: Vec<String>,
+    /// How much of its memory is the parameters and buffers of PyTorch's modules.
+    pub weight_bytes: u64,
     pub tensor_count: usize,
     /// The shapes that take the most memory.
     pub shapes: Vec<Shape>,
@@ -109,6 +141,8 @@ pub struct Holder {
     pub parts: Vec<Part>,
     /// The addresses of the blocks that it retains.
     pub blocks: Vec<u64>,
+    /// The size of each of those.
+    pub block_sizes: Vec<u64>,
 }
 
 /// What an action would free, by the same search.

@@ -39,6 +39,7 @@ impl Share {
 /// Rows that a probe cannot read, and why.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Unknown {
+    #[serde(deserialize_with = "crate::lenient::known_items")]
     pub rows: Vec<Row>,
     pub reason: String,
 }

@@ -82,6 +82,7 @@ pub struct Process {
     /// Its leaks and bare contexts. Out-of-memory errors are events.
     pub findings: Vec<Finding>,
     /// Null where it has no probe that can record them.
+    #[serde(default, deserialize_with = "crate::lenient::or_none")]
     pub stacks: Option<Stacks>,
     pub parked: Option<Parked>,
 }

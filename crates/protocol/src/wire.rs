@@ -17,7 +17,8 @@ use crate::{
     problem::Problem,
 };
 
-pub const PROTOCOL: u32 = 1;
+/// Version 2 adds `clear`, parts of holders, and tasks. A probe answers in the watcher's version if that is lower.
+pub const PROTOCOL: u32 = 2;
 
 /// Room for thousands of holders' ids, and little enough to buffer inside someone else's job.
 pub const MAX_REQUEST_BYTES: usize = 256 << 10;
@@ -27,6 +28,19 @@ pub const MAX_SNAPSHOT_BYTES: usize = 180 << 20;
 
 /// NVML's figure for the process on the device with that UUID. The probe scans when the unexplained part of it moves.
 pub type Total = (String, Option<u64>);
+
+/// A request, with the highest version that its watcher knows.
+#[derive(Serialize, Deserialize)]
+pub struct Versioned<R> {
+    #[serde(default = "first_version")]
+    pub protocol: u32,
+    #[serde(flatten)]
+    pub request: R,
+}
+
+fn first_version() -> u32 {
+    1
+}
 
 /// All that a probe can be asked. None of it is code.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -98,6 +112,7 @@ pub struct Status {
     pub waiting: Vec<Waiting>,
     pub adapters: Vec<AdapterStatus>,
     pub leaks: Vec<Finding>,
+    #[serde(default, deserialize_with = "crate::lenient::or_none")]
     pub stacks: Option<Stacks>,
     /// An older probe does not. It also does not wake its kernel.
     pub knows_idleness: bool,

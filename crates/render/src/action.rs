@@ -73,6 +73,7 @@ impl ActionText for Action {
                 .waiting_for
                 .as_ref()
                 .map_or("Running.".into(), |what| format!("It has begun, and waits for {what}.")),
+            (ActionState::Unknown, _) => "Its state is unknown to this version. Upgrade vramscope to follow it.".into(),
             (ActionState::Cancelled, _) => "Cancelled. Nothing was touched.".into(),
             (ActionState::Failed, _) => self.error.as_ref().map_or("Failed.".into(), ToString::to_string),
             (ActionState::Done, _) if self.action == ActionKind::Wake => {
@@ -129,6 +130,7 @@ impl StepLabel for StepKind {
             Self::Collect => "Collect garbage",
             Self::Forget => "Forget errors and outputs",
             Self::Drop => "Drop holders",
+            Self::Clear => "Empty containers",
             Self::Reset => "Drop variables",
             Self::ClearWorkspaces => "Clear cuBLAS workspaces",
             Self::ClearCaches => "Clear FFT, autocast and IPC caches",
@@ -138,6 +140,7 @@ impl StepLabel for StepKind {
             Self::Park => "Move the GPU state to host RAM",
             Self::Wake => "Move the GPU state back",
             Self::Kill => "End the process",
+            Self::Unknown => "An unknown step",
         }
     }
 }

@@ -90,6 +90,7 @@ impl LoggedText for Logged {
             (ActionState::Done, None) => "done".into(),
             (ActionState::Cancelled, _) => "cancelled".into(),
             (ActionState::Failed, _) => self.error.as_ref().map_or("failed".into(), |why| format!("failed: {why}")),
+            (ActionState::Unknown, _) => "unknown".into(),
             (ActionState::Waiting, _) => "waiting".into(),
             (ActionState::Running, _) => "running".into(),
         }

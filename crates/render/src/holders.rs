@@ -1,9 +1,13 @@
 //! The list of holders.
 
 use maud::{Markup, html};
-use vramscope_analysis::plans::advice::remedy;
+use vramscope_analysis::{
+    actions::ActionInfo,
+    plans::advice::{command, remedy},
+};
 use vramscope_protocol::{
-    holder::{Holder, Holders, Part},
+    MIB,
+    holder::{Holder, Holders, Part, Remedy},
     lines::Line,
     text::{self, count, size},
 };
@@ -16,9 +20,10 @@ use crate::{
 /// Without `all`: how many holders are listed, and how many of those in full.
 pub const LISTED: usize = 15;
 const DETAILED: usize = 5;
+const PARTS: usize = 4;
 
 pub fn lines(found: &Holders, all: bool) -> Vec<String> {
-    let (listed, rest) = found.holders.split_at(found.holders.len().min(if all { usize::MAX } else { LISTED }));
+    let (listed, rest) = fold(&found.holders, if all { usize::MAX } else { LISTED }, all);
     let (mut rows, mut was_detailed) = (Vec::new(), true);
     for (at, holder) in listed.iter().enumerate() {
         let matters = at < DETAILED && holder.retained_bytes >= found.in_use_bytes / 1000;
@@ -28,12 +33,12 @@ pub fn lines(found: &Holders, all: bool) -> Vec<String> {
         }
         was_detailed = is_detailed;
         rows.push(vec![size(holder.retained_bytes), title(holder)]);
-        let details = is_detailed.then(|| details(holder)).into_iter().flatten();
+        let details = is_detailed.then(|| details(holder, all)).into_iter().flatten();
         rows.extend(details.map(|line| vec![String::new(), format!("  {line}")]));
     }
     if !rest.is_empty() {
         let bytes = rest.iter().map(|holder| holder.retained_bytes).sum();
-        rows.push(vec![size(bytes), format!("{} more, which --all lists", rest.len())]);
+        rows.push(vec![size(bytes), format!("{}, which --all lists", describe_folded(&rest))]);
     }
     let incomplete = found.incomplete.iter().map(|why| format!("The search stopped short. {why}"));
     let by_line = found.lines.first().map(|_| [String::new(), "By the line that allocated it:".into()]);
@@ -53,14 +58,14 @@ pub fn line_markup(lines: &[Line], most: usize) -> Markup {
 }
 
 /// For a cell's output.
-pub fn markup(holders: &[Holder]) -> Markup {
+pub fn markup<'a>(holders: impl IntoIterator<Item = &'a Holder>) -> Markup {
     let row = |holder: &Holder| {
         let aside = holder.asides().into_iter().chain((holder.retained_bytes > 0).then(|| remedy(holder, "%vram ")));
         let what =
             html! { (code(&holder.path)) br; span style=(FAINT) { (prose(&aside.collect::<Vec<_>>().join(" · "))) } };
         (size(holder.retained_bytes), what)
     };
-    figures(holders.iter().map(row))
+    figures(holders.into_iter().map(row))
 }
 
 fn title(holder: &Holder) -> String {
@@ -68,27 +73,86 @@ fn title(holder: &Holder) -> String {
     if asides.is_empty() { holder.path.clone() } else { format!("{}  ({})", holder.path, asides.join(", ")) }
 }
 
-fn details(holder: &Holder) -> Vec<String> {
+fn details(holder: &Holder, all: bool) -> Vec<String> {
     let shapes: Vec<_> = holder.shapes.iter().map(ToString::to_string).collect();
     let tensors =
         (holder.tensor_count > 0).then(|| format!("{}: {}", count(holder.tensor_count, "tensor"), shapes.join(", ")));
-    let part = |part: &Part| format!("{} in {}", size(part.size_bytes), part.path);
-    let parts = holder.parts.iter().filter(|_| holder.parts.len() > 1).take(4).map(part);
+    let chain = holder.full_path.iter().filter(|_| all).map(|path| format!("In full: {path}"));
+    let parts = part_lines(&holder.parts, all).into_iter().filter(|_| all || holder.parts.len() > 1);
     let prevention = holder.prevention.iter().map(|line| format!("To prevent it: {line}"));
-    tensors.into_iter().chain(parts).chain(holder.why.clone()).chain([remedy(holder, "")]).chain(prevention).collect()
+    chain.chain(tensors).chain(parts).chain(holder.why.clone()).chain([remedy(holder, "")]).chain(prevention).collect()
+}
+
+fn part_lines(parts: &[Part], all: bool) -> Vec<String> {
+    let lines = |part: &Part| {
+        let offer = |remedy: &Remedy| match part.path == remedy.part
+            || part.path.ends_with(remedy.part.trim_end_matches(".grad"))
+        {
+            true => remedy.action.command().into(),
+            false => command(remedy),
+        };
+        let asides: Vec<String> = part.alone().into_iter().chain(part.remedies.iter().map(offer)).collect();
+        let asides = if asides.is_empty() { String::new() } else { format!("  ({})", asides.join(", ")) };
+        let below = if all { part_lines(&part.parts, all) } else { Vec::new() };
+        let own = format!("{} in {}{asides}", size(part.size_bytes), part.path);
+        [own].into_iter().chain(below.into_iter().map(|line| format!("  {line}")))
+    };
+    parts.iter().take(if all { usize::MAX } else { PARTS }).flat_map(lines).collect()
+}
+
+/// The first `most` holders that are worth a line, or with `all` any, and the rest.
+pub fn fold(holders: &[Holder], most: usize, all: bool) -> (Vec<&Holder>, Vec<&Holder>) {
+    let mut places = 0..most;
+    holders.iter().partition(|holder| (all || !holder.is_minor()) && places.next().is_some())
+}
+
+/// `3 more`, or what they have in common.
+pub fn describe_folded(rest: &[&Holder]) -> String {
+    let kinds = match (rest.iter().any(|one| one.retained_bytes == 0), rest.iter().any(|one| one.retained_bytes > 0)) {
+        _ if !rest.iter().all(|holder| holder.is_minor()) => "",
+        (true, false) => " with only shared memory",
+        (false, true) => " with tiny arrays",
+        _ => " with tiny arrays or only shared memory",
+    };
+    format!("{} more{kinds}", rest.len())
+}
+
+/// The part that frees the most for the least loss, as `2.0 GiB is in `model._cache`; the weights stay.`
+pub fn least_loss(found: &Holders) -> Option<(String, &Remedy)> {
+    let offered = found.holders.iter().filter_map(|holder| Some((holder, holder.best_remedy.as_ref()?)));
+    let (holder, remedy) = offered.max_by_key(|(_, remedy)| remedy.size_bytes)?;
+    let stays = if holder.weight_bytes > 0 { "; the weights stay" } else { "" };
+    let place = match remedy.part.strip_suffix(".grad") {
+        Some(model) => format!("the gradients of `{model}`"),
+        None => format!("`{}`", text::clip(&remedy.part, 100)),
+    };
+    let is_worthwhile = remedy.size_bytes >= MIB.max(found.in_use_bytes / 20);
+    is_worthwhile.then(|| (format!("{} is in {place}{stays}.", size(remedy.size_bytes)), remedy))
+}
+
+pub trait PartText {
+    /// What freeing it alone returns, where that is less than it has.
+    fn alone(&self) -> Option<String>;
+}
+
+impl PartText for Part {
+    fn alone(&self) -> Option<String> {
+        let retained = self.retained_bytes.filter(|bytes| *bytes < self.size_bytes)?;
+        Some(format!("{} alone", size(retained)))
+    }
 }
 
 /// How a list shows a holder.
 pub trait HolderText {
-    /// Libraries keep a few tiny arrays of their own, which a short list leaves out.
-    fn is_tiny(&self) -> bool;
+    /// Libraries keep many tiny arrays of their own. A short list folds those, and rows of 0 B, into one line.
+    fn is_minor(&self) -> bool;
     /// What it shares, and how it has grown.
     fn asides(&self) -> Vec<String>;
 }
 
 impl HolderText for Holder {
-    fn is_tiny(&self) -> bool {
-        self.reachable_bytes < 4096
+    fn is_minor(&self) -> bool {
+        self.retained_bytes == 0 || (self.in_library && self.retained_bytes < MIB)
     }
 
     fn asides(&self) -> Vec<String> {

@@ -15,8 +15,7 @@ use vramscope_protocol::{
 use crate::{
     columns,
     event::{CellText, EventText},
-    finding,
-    holders::{self, HolderText},
+    finding, holders,
     html::{FAINT, bar, figures, legend, prose, section},
     ledger::RowStyle,
     sketch,
@@ -45,10 +44,10 @@ impl Overview {
             true => format!("Holds {total}."),
             false => format!("Holds at least {total}."),
         };
-        match self.holders.offer(ActionKind::Reclaim).filter(|bytes| *bytes > 0) {
-            Some(bytes) => format!("{holds} `%vram reclaim` frees {} without losing a variable.", size(bytes)),
-            None => holds,
-        }
+        let reclaim = self.holders.offer(ActionKind::Reclaim).filter(|bytes| *bytes > 0);
+        let reclaim = reclaim.map(|bytes| format!("`%vram reclaim` frees {} without losing a variable.", size(bytes)));
+        let part = holders::least_loss(&self.holders).map(|(sentence, _)| sentence);
+        [holds].into_iter().chain(reclaim).chain(part).collect::<Vec<_>>().join(" ")
     }
 
     fn segments(&self, ledger: &Ledger) -> &[Segment] {
@@ -83,9 +82,8 @@ impl Overview {
     }
 
     pub fn markup(&self) -> Markup {
-        let all = &self.holders.holders;
-        let notable = all.iter().take(holders::LISTED).take_while(|holder| !holder.is_tiny()).count();
-        let (listed, rest) = all.split_at(if self.all { all.len() } else { notable });
+        let most = if self.all { usize::MAX } else { holders::LISTED };
+        let (listed, rest) = holders::fold(&self.holders.holders, most, self.all);
         html! {
             div style="font-size:1.15em;font-weight:600" { (prose(&self.headline())) }
             @for leak in &self.leaks { (finding::markup(leak, &[])) }
@@ -96,7 +94,7 @@ impl Overview {
                 @if let Some(why) = &ledger.unknown_reason { div style=(FAINT) { (prose(why)) } }
             }
             @if !listed.is_empty() { (section("Holders")) (holders::markup(listed)) }
-            @if !rest.is_empty() { div style=(FAINT) { (rest.len()) (prose(" more, which `%vram --all` lists")) } }
+            @if !rest.is_empty() { div style=(FAINT) { (holders::describe_folded(&rest)) (prose(", which `%vram --all` lists")) } }
             @if !self.holders.lines.is_empty() { (section("By the line that allocated it")) (holders::line_markup(&self.holders.lines, holders::LISTED)) }
             @if let Some(why) = &self.holders.incomplete { div style=(FAINT) { "The search stopped short. " (why) } }
             @for ledger in &self.ledgers {

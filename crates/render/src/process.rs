@@ -1,6 +1,6 @@
 //! Remarks on a process whose figures are not all there.
 
-use vramscope_protocol::process::{Process, ProcessKind};
+use vramscope_protocol::process::Process;
 
 /// What to tell the user about a process's probe.
 pub trait ProcessText {
@@ -17,12 +17,6 @@ impl ProcessText for Process {
     }
 
     fn how_to_attach(&self) -> String {
-        match self.kind {
-            ProcessKind::Notebook => format!("Run `vramscope attach {}`.", self.pid),
-            ProcessKind::Script => {
-                "Start it with `vramscope run -- COMMAND`, or call `vramscope.start()` in it.".into()
-            }
-            ProcessKind::Program => "Start it with `vramscope run -- COMMAND`.".into(),
-        }
+        format!("Run `vramscope attach {}`.", self.pid)
     }
 }

@@ -1,45 +1,120 @@
-//! The probe for programs with no Python. The driver loads it at `cuInit`, as CUDA_INJECTION64_PATH tells it to.
+//! The probe as a plain library, for programs with no Python.
+//!
+//! The driver loads it at `cuInit`, as CUDA_INJECTION64_PATH tells it to. `vramscope attach` loads it into any running
+//! program, and in one that has Python it starts the Python probe instead.
 
 mod libtorch;
 mod program;
+mod python;
 
-use std::{ffi::c_int, sync::OnceLock};
+use std::{
+    ffi::{CStr, CString, c_int},
+    mem::MaybeUninit,
+    sync::{Mutex, OnceLock, atomic::Ordering::SeqCst},
+    time::Duration,
+};
 
-use libloading::os::unix::Library;
+use python::Python;
 use vramscope_probe::Probe;
+use vramscope_protocol::{
+    loading::{FAILED, LoadReport, MESSAGE_BYTES, STARTED, STARTING},
+    problem::{Problem, Result},
+};
+use vramscope_system::wait_until;
 
-static PROBE: OnceLock<&'static Probe> = OnceLock::new();
+/// A Python that has not started after this long is taken to be only linked in.
+const PYTHON_START_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// Python has its own probe, which knows more.
-fn runs_python() -> bool {
-    // SAFETY: that is the function's signature, and it may be called at any time.
-    unsafe { Library::this().get::<unsafe extern "C" fn() -> c_int>("Py_IsInitialized").is_ok_and(|is| is() != 0) }
-}
+/// A forked child has its parent's, which is not its own.
+static PROBE: Mutex<Option<&'static Probe>> = Mutex::new(None);
 
 /// Registered after the program's libraries were loaded, so it runs before they are torn down.
 extern "C" fn stop() {
-    if let Some(probe) = PROBE.get().filter(|probe| probe.is_ours()) {
+    if let Some(probe) = PROBE.try_lock().ok().and_then(|probe| *probe).filter(|probe| probe.is_ours()) {
         probe.stop();
     }
+}
+
+fn start() -> Result<()> {
+    let start = || {
+        let mut known = PROBE.try_lock().map_err(|_| Problem::busy("Its probe is starting already."))?;
+        if known.is_none_or(|probe| !probe.is_ours()) {
+            vramscope_probe::init_diagnostics();
+            *known = Some(Probe::start(Box::new(program::Native::new()))?);
+            // SAFETY: nothing unloads this library.
+            unsafe { libc::atexit(stop) };
+        }
+        Ok(())
+    };
+    std::panic::catch_unwind(start).unwrap_or_else(|_| Err(Problem::refused("It met a fault of its own.")))
 }
 
 /// The driver is still starting, so this only starts threads. It reports success whatever happens.
 #[unsafe(no_mangle)]
 #[allow(non_snake_case)]
 pub extern "C" fn InitializeInjection() -> c_int {
-    let _ = std::panic::catch_unwind(|| {
-        if PROBE.get().is_some() || runs_python() {
-            return;
-        }
-        vramscope_probe::init_diagnostics();
-        match Probe::start(Box::new(program::Native::new())) {
-            Ok(probe) => {
-                let _ = PROBE.set(probe);
-                // SAFETY: the driver never unloads this library.
-                unsafe { libc::atexit(stop) };
-            }
-            Err(problem) => eprintln!("vramscope: this process gets no probe. {problem}"),
-        }
-    });
+    // Python has its own probe, which knows more.
+    if !Python::find().is_some_and(Python::is_running)
+        && let Err(problem) = start()
+    {
+        eprintln!("vramscope: this process gets no probe. {problem}");
+    }
     1
+}
+
+/// Where this library is, which is in the Python package.
+#[inline(never)]
+fn package_folder() -> &'static CStr {
+    static FOLDER: OnceLock<CString> = OnceLock::new();
+    FOLDER.get_or_init(|| {
+        let mut about = MaybeUninit::<libc::Dl_info>::zeroed();
+        // SAFETY: the address is in this library, so the call fills in its file's name.
+        let file = unsafe {
+            libc::dladdr(stop as *const _, about.as_mut_ptr());
+            CStr::from_ptr(about.assume_init().dli_fname).to_bytes()
+        };
+        CString::new(&file[..file.iter().rposition(|byte| *byte == b'/').unwrap_or(0)]).unwrap_or_default()
+    })
+}
+
+/// # Safety
+/// `report` must stay valid, and nothing else may write its message.
+unsafe fn finish(report: *mut LoadReport, failure: &[u8]) {
+    // SAFETY: the last byte of the message stays zero.
+    unsafe {
+        std::ptr::copy_nonoverlapping(
+            failure.as_ptr(),
+            (&raw mut (*report).message).cast(),
+            failure.len().min(MESSAGE_BYTES - 1),
+        );
+        (*report).state.store(if failure.is_empty() { STARTED } else { FAILED }, SeqCst);
+    }
+}
+
+/// It is apart so that its destructors are not in a frame which Python may unwind.
+#[inline(never)]
+unsafe fn start_and_report(report: *mut LoadReport) {
+    // SAFETY: as for `finish`.
+    unsafe { finish(report, start().err().map(|problem| problem.detail).unwrap_or_default().as_bytes()) };
+}
+
+/// The whole life of the thread that `vramscope attach` starts.
+///
+/// # Safety
+/// `report` must stay valid, and the thread must be new.
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn vramscope_attach(report: *mut LoadReport) {
+    let has_started =
+        |python: &Python| wait_until(PYTHON_START_TIMEOUT, Duration::from_millis(1), || python.is_running());
+    let folder = package_folder();
+    // SAFETY: the caller vouches for both.
+    unsafe {
+        libc::pthread_detach(libc::pthread_self());
+        match Python::find().filter(has_started) {
+            Some(python) => {
+                python.boot(folder, || (*report).state.store(STARTING, SeqCst), |failure| finish(report, failure))
+            }
+            None => start_and_report(report),
+        }
+    }
 }

@@ -5,10 +5,11 @@
 
 mod enum_names;
 mod gc_pause;
+mod moments;
 mod program;
 mod search;
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, PoisonError, atomic::Ordering::SeqCst};
 
 use program::PythonProgram;
 use pyo3::{
@@ -19,7 +20,7 @@ use pyo3::{
 };
 use vramscope_analysis::{actions::ActionInfo, findings::oom::Figures};
 use vramscope_gpu::loaded_driver;
-use vramscope_probe::{Counters, Probe, SafePoints};
+use vramscope_probe::{Counters, Moment, Probe, SafePoints};
 use vramscope_protocol::{
     action::{Action, ActionRequest},
     action_kind::ActionKind,
@@ -60,6 +61,24 @@ fn tell<T: Default + Send>(py: Python, work: impl FnOnce(&Probe) -> T + Send) ->
     running().map_or(Ok(T::default()), |_| call(py, |probe| Ok(work(probe))))
 }
 
+/// Runs the actions that wait, if the main thread is where it can.
+fn at_moment(py: Python, moment: Moment) -> PyResult<()> {
+    match running() {
+        Some(probe) if moments::is_safe(py).unwrap_or(false) => py.detach(|| probe.safe_point(moment)),
+        _ => {}
+    }
+    program::resume_interrupt()
+}
+
+/// The interpreter calls it on the main thread, between two instructions.
+extern "C" fn on_interrupt(_: *mut std::ffi::c_void) -> std::ffi::c_int {
+    program::IS_INTERRUPT_PENDING.store(false, SeqCst);
+    // What a signal handler raised meanwhile goes to the program, as if the handler had run here.
+    let raised =
+        Python::try_attach(|py| at_moment(py, Moment::Interrupted).map_err(|error| error.restore(py)).is_err());
+    if raised == Some(true) { -1 } else { 0 }
+}
+
 fn parse<T: serde::de::DeserializeOwned>(json: &str) -> PyResult<T> {
     serde_json::from_str(json).map_err(|error| VramscopeError::new_err(error.to_string()))
 }
@@ -87,7 +106,7 @@ mod _native {
         if running().is_some() {
             return Ok(false);
         }
-        let (py, program) = (bridge.py(), PythonProgram::new(bridge)?);
+        let (py, program) = (bridge.py(), PythonProgram::new(bridge, on_interrupt)?);
         let probe = match py.detach(|| Probe::start(Box::new(program))) {
             // Another thread has started one meanwhile.
             Err(_) if running().is_some() => return Ok(false),
@@ -117,9 +136,18 @@ mod _native {
             probe.state().safe_points = SafePoints::WhenCalled;
         }
         if probe.wants_safe_point() {
-            py.detach(|| probe.safe_point());
+            py.detach(|| probe.safe_point(Moment::Chosen));
         }
         program::resume_interrupt()
+    }
+
+    /// PyTorch calls it on whichever thread made the step.
+    #[pyfunction]
+    #[pyo3(signature = (*_arguments))]
+    fn after_optimizer_step(py: Python, _arguments: Bound<PyTuple>) -> PyResult<()> {
+        // SAFETY: neither call can fail.
+        let is_main = unsafe { libc::syscall(libc::SYS_gettid) == libc::c_long::from(libc::getpid()) };
+        if is_main { at_moment(py, Moment::StepEnd) } else { Ok(()) }
     }
 
     #[pyfunction]

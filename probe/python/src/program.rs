@@ -1,6 +1,10 @@
 //! The probe's way into a Python program: each method calls its namesake in `vramscope._bridge`.
 
-use std::{cell::Cell, mem::ManuallyDrop};
+use std::{
+    cell::Cell,
+    mem::ManuallyDrop,
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
+};
 
 use pyo3::{
     prelude::*,
@@ -81,18 +85,25 @@ struct PyConditions {
     orphans: Vec<u64>,
     cache_doubts: Vec<String>,
     lock_hazard: Option<String>,
+    thread_bound: Option<String>,
 }
 
 pub struct PythonProgram {
     bridge: Py<PyModule>,
+    on_interrupt: PendingCall,
 }
 
+type PendingCall = extern "C" fn(*mut std::ffi::c_void) -> std::ffi::c_int;
+
+/// The interpreter's queue is short, and a blocked main thread does not empty it.
+pub static IS_INTERRUPT_PENDING: AtomicBool = AtomicBool::new(false);
+
 impl PythonProgram {
-    pub fn new(bridge: Bound<PyModule>) -> PyResult<Self> {
+    pub fn new(bridge: Bound<PyModule>, on_interrupt: PendingCall) -> PyResult<Self> {
         // The import happens now, on the program's own thread.
         gc_pause::gc(bridge.py())?;
         bridge.py().detach(search::prepare);
-        Ok(Self { bridge: bridge.unbind() })
+        Ok(Self { bridge: bridge.unbind(), on_interrupt })
     }
 
     /// `work` is done again if a signal handler raises inside it, so that a step is never left half done.
@@ -230,9 +241,26 @@ impl Program for PythonProgram {
 
     fn conditions(&self, gpus: &[Gpu], thorough: bool) -> Result<Conditions> {
         let devices: Vec<_> = gpus.iter().map(|gpu| (gpu.ordinal, gpu.has_context)).collect();
-        let PyConditions { graphs, process_group, hidden_caches, workspace_sizes, orphans, cache_doubts, lock_hazard } =
-            self.call(|bridge| bridge.call_method1("conditions", (&devices, thorough))?.extract())?;
-        Ok(Conditions { graphs, process_group, hidden_caches, workspace_sizes, orphans, cache_doubts, lock_hazard })
+        let PyConditions {
+            graphs,
+            process_group,
+            hidden_caches,
+            workspace_sizes,
+            orphans,
+            cache_doubts,
+            lock_hazard,
+            thread_bound,
+        } = self.call(|bridge| bridge.call_method1("conditions", (&devices, thorough))?.extract())?;
+        Ok(Conditions {
+            graphs,
+            process_group,
+            hidden_caches,
+            workspace_sizes,
+            orphans,
+            cache_doubts,
+            lock_hazard,
+            thread_bound,
+        })
     }
 
     fn search(&self, query: &SearchQuery) -> Result<(SearchResult, Option<Shown>)> {
@@ -255,17 +283,20 @@ impl Program for PythonProgram {
                 self.call(|bridge| bridge.call_method1("free_orphans", (&task.addresses,)).map(|_| Vec::new()))?
             }
             StepKind::Collect if task.holders.is_empty() => Vec::new(),
-            StepKind::Collect | StepKind::Forget | StepKind::Drop | StepKind::Reset => self.release(task, query)?,
+            StepKind::Collect | StepKind::Forget | StepKind::Drop | StepKind::Clear | StepKind::Reset => {
+                self.release(task, query)?
+            }
             step @ (StepKind::EmptyCache
             | StepKind::ClearWorkspaces
             | StepKind::ClearCaches
             | StepKind::Park
             | StepKind::Wake
-            | StepKind::Kill) => {
+            | StepKind::Kill
+            | StepKind::Unknown) => {
                 return Err(Problem::invalid(format!("The step {} does not apply to objects.", wire_name(step))));
             }
         };
-        self.call(|bridge| gc_pause::gc(bridge.py())?.call_method0("collect").map(drop))?;
+        self.call(|bridge| bridge.call_method0("collect").map(drop))?;
         Ok(spared)
     }
 
@@ -285,5 +316,31 @@ impl Program for PythonProgram {
 
     fn wake(&self) {
         let _ = self.call(|bridge| bridge.call_method0("wake").map(drop));
+    }
+
+    fn can_be_interrupted(&self) -> bool {
+        true
+    }
+
+    fn interrupt(&self) {
+        if !IS_INTERRUPT_PENDING.swap(true, SeqCst) {
+            // With the GIL: before 3.13, the main thread notices the call only when it takes that back.
+            // SAFETY: the function takes no argument.
+            let status = Python::try_attach(|_| unsafe {
+                pyo3::ffi::Py_AddPendingCall(Some(self.on_interrupt), std::ptr::null_mut())
+            });
+            if status != Some(0) {
+                IS_INTERRUPT_PENDING.store(false, SeqCst);
+            }
+        }
+    }
+
+    fn watch_optimizers(&self, is_wanted: bool) -> bool {
+        self.call(|bridge| bridge.call_method1("watch_optimizers", (is_wanted,))?.extract()).unwrap_or(false)
+    }
+
+    fn have_tasks_ended(&self) -> bool {
+        let have_ended = self.call(|bridge| bridge.call_method0("have_tasks_ended")?.extract()).unwrap_or(true);
+        have_ended && self.call(|bridge| bridge.call_method0("collect").map(drop)).is_ok()
     }
 }

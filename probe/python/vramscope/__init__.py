@@ -28,6 +28,7 @@ from ._native import VramscopeError
 
 __all__ = [
     "VramscopeError",
+    "clear",
     "compact",
     "drop",
     "empty_cache",
@@ -49,7 +50,7 @@ def start() -> None:
 
 
 def safe_point() -> None:
-    """Run the actions that wait for the main thread. Call it in a script's loop, where no tensor is half used."""
+    """Run the actions that wait. Once a script has called this, actions run only here, and no longer interrupt it."""
     if _where.on_main_thread():
         _native.safe_point(True)
 
@@ -68,7 +69,7 @@ def ledger() -> list[dict[str, Any]]:
 def holders(device: _Device = None) -> list[dict[str, Any]]:
     """Return what keeps memory alive, largest first.
 
-    Each holder has an ``id`` that ``drop`` and ``offload`` take, a ``path`` to its memory, and ``retained_bytes``,
+    Each holder has an ``id`` that ``drop``, ``clear`` and ``offload`` take, a ``path`` to its memory, and ``retained_bytes``,
     which is what dropping it alone would free. The search pauses the program, and gives a warning if it stops short.
     """
     start()
@@ -102,12 +103,17 @@ def reset(device: _Device = None, *, dry_run: bool = False) -> dict[str, Any]:
 
 
 def drop(*holders: str, device: _Device = None, dry_run: bool = False) -> dict[str, Any]:
-    """Let go of holders, each given by its id or as a variable's name."""
+    """Let go of holders or their parts, each given by its id or as it is written: ``"model._cache"``."""
     return _act("drop", device, dry_run, holders)
 
 
+def clear(*holders: str, device: _Device = None, dry_run: bool = False) -> dict[str, Any]:
+    """Empty lists, dictionaries, sets, deques, function caches or PyTorch's containers, in place."""
+    return _act("clear", device, dry_run, holders)
+
+
 def offload(*holders: str, device: _Device = None, dry_run: bool = False) -> dict[str, Any]:
-    """Move the holders' PyTorch tensors to host RAM, in place."""
+    """Move the PyTorch tensors of holders or their parts to host RAM, in place."""
     return _act("offload", device, dry_run, holders)
 
 

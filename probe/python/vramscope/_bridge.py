@@ -10,10 +10,11 @@ import os
 import sys
 
 from . import _adapters, _native, _shell
-from ._adapters import conditions, describe, free_orphans, perform_on, pickled_snapshot, record_stacks, segments, usage
+from ._adapters import describe, free_orphans, perform_on, pickled_snapshot, record_stacks, segments, usage
 from ._adapters.pytorch_moves import compact, offload
 from ._failures import cell_files, explain_uncaught
-from ._release import release
+from ._release import have_tasks_ended, release
+from ._moments import collect, conditions, watch_optimizers
 from ._search_context import SearchContext
 from ._shell import notice_shell, wake
 from ._signals import is_interrupt
@@ -21,10 +22,12 @@ from ._signals import is_interrupt
 __all__ = [
     "SearchContext",
     "cell_files",
+    "collect",
     "compact",
     "conditions",
     "describe",
     "free_orphans",
+    "have_tasks_ended",
     "is_interrupt",
     "notice_shell",
     "offload",
@@ -35,6 +38,7 @@ __all__ = [
     "segments",
     "usage",
     "wake",
+    "watch_optimizers",
 ]
 
 _has_started = False

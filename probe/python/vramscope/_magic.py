@@ -47,7 +47,9 @@ def _grammar() -> argparse.ArgumentParser:
     )
     names = [name for name, _, _ in actions]
     parser.add_argument("action", nargs="?", type=_spelling, choices=names, metavar="ACTION", help="one of the above")
-    parser.add_argument("holders", nargs="*", metavar="HOLDER", help="a variable's name, or a holder's id")
+    parser.add_argument(
+        "holders", nargs="*", metavar="HOLDER", help="a variable, a part such as model._cache, or an id"
+    )
     parser.add_argument("--device", help="NVML's index, a UUID or cpu (default: every GPU in use, or else cpu)")
     parser.add_argument("--dry-run", action="store_true", help="say what would be freed and lost, and touch nothing")
     parser.add_argument("-y", "--yes", action="store_true", help="answer the question with yes")
@@ -60,13 +62,22 @@ def _spelling(typed: str) -> str:
     return typed.lower().replace("_", "-")
 
 
+def _words(line: str) -> list[str]:
+    """Split it as a shell would, but leave what is in brackets as Python has it: ``cache["a b"]``."""
+    import re
+    import shlex
+
+    bare_brackets = r"""("[^"]*"|'[^']*')|(\[[^]]*])"""
+    return shlex.split(re.sub(bare_brackets, lambda found: found[1] or shlex.quote(found[2]), line), comments=True)
+
+
 def _run(shell: Any, line: str) -> None:
     import json
-    import shlex
+    import re
 
     parser = _grammar()
     try:
-        options = parser.parse_intermixed_args(shlex.split(line, comments=True))
+        options = parser.parse_intermixed_args(_words(line))
     except ValueError as error:
         parser.error(str(error))
     if options.help:
@@ -82,11 +93,11 @@ def _run(shell: Any, line: str) -> None:
     is_on_cpu = options.device is None and options.action not in ("compact", "offload") and _native.ledgers() == "[]"
     request = {
         "action": options.action.replace("-", "_"),
-        "holders": [name for word in options.holders for name in word.split(",") if name],
+        "holders": [name for word in options.holders for name in re.split(r",(?![^[]*])", word) if name],
         "device": "cpu" if is_on_cpu else options.device,
     }
     # Typing an action agrees to it. Only one that takes something which was not typed asks.
-    if options.action in ("reset", "drop", "offload") and not (options.yes or options.dry_run):
+    if options.action in ("reset", "drop", "clear", "offload") and not (options.yes or options.dry_run):
         plan = json.loads(question := act(dry_run=True))
         if not all(_was_typed(loss["id"], request["holders"]) for loss in plan["losses"]):
             display(shell, _native.show_action(question))

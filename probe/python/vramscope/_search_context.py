@@ -13,7 +13,7 @@ import types
 from contextlib import suppress
 from typing import Any
 
-from . import _adapters, _shell, _signals
+from . import _adapters, _opcodes, _shell, _signals
 from ._native import VramscopeError
 from ._where import main_thread_id
 
@@ -46,23 +46,6 @@ TYPES = types.SimpleNamespace(
         (types.AsyncGeneratorType, "ag_frame"),
     ],
 )
-# From these versions on, the low bit of the argument is a flag.
-_FLAG_SINCE = {"LOAD_GLOBAL": (3, 11), "LOAD_ATTR": (3, 12)}
-_OPCODES = types.SimpleNamespace(
-    loads=[
-        (opcode.opmap[name], int(sys.version_info >= _FLAG_SINCE.get(name, (4,))), is_attribute)
-        for name, is_attribute in [
-            ("LOAD_NAME", False),
-            ("LOAD_GLOBAL", False),
-            ("LOAD_ATTR", True),
-            ("LOAD_METHOD", True),
-        ]
-        if opcode.opmap.get(name, 256) < 256
-    ],
-    store_item=opcode.opmap["STORE_SUBSCR"],
-    extended_argument=opcode.EXTENDED_ARG,
-)
-
 # Besides the standard library: modules that keep a thread in most programs, and use no tensor that is on a GPU.
 _UNRELATED_MODULES = [
     *("IPython", "ipykernel", "jupyter_client", "tornado", "traitlets", "zmq", "anyio", "prompt_toolkit"),
@@ -95,7 +78,11 @@ class SearchContext:
         self.array_types = _adapters.array_types()
         weak_mapping = getattr(sys.modules.get("weakref"), "WeakKeyDictionary", None)
         self.types = types.SimpleNamespace(**vars(TYPES) | {"weak_mapping": weak_mapping})
-        self.opcodes = _OPCODES
+        self.opcodes = _opcodes.kinds()
+        self.stack_effect = vars(opcode)["stack_effect"]
+        self.model_types = _model_types(self.torch)
+        self.task_types = _task_types()
+        self.is_launched = shell is None and _is_launched()
         self.standard_modules = set(sys.stdlib_module_names)
         self.install_folders = _install_folders()
         self.unrelated_modules = _UNRELATED_MODULES
@@ -165,6 +152,28 @@ class SearchContext:
         self.claim(self.variables, ours)
         if (result := shell.last_execution_result) is not None:
             self.claim(vars(result), {"result": by_value.get(id(result.result), last)})
+
+
+def _model_types(torch: Any) -> types.SimpleNamespace | None:
+    if (nn := getattr(torch, "nn", None)) is None:
+        return None
+    return types.SimpleNamespace(
+        module=nn.Module,
+        sequences=[nn.Sequential, nn.ModuleList, nn.ParameterList],
+        mappings=[nn.ModuleDict, nn.ParameterDict],
+    )
+
+
+def _task_types() -> list[type]:
+    """The one in C, and the one in Python, which nest_asyncio uses."""
+    tasks = getattr(sys.modules.get("asyncio.tasks"), "__dict__", {})
+    return [tasks[name] for name in ("_CTask", "_PyTask") if name in tasks]
+
+
+def _is_launched() -> bool:
+    """Whether `__main__` is a launcher such as uvicorn, so that the user's program is in a module."""
+    script = getattr(sys.modules["__main__"], "__dict__", {}).get("__file__")
+    return type(script) is str and (not script.endswith(".py") or "-packages/" in script)
 
 
 def _install_folders() -> list[str]:

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import os
 import sys
-from _thread import get_ident
+from _thread import get_ident, get_native_id
 from typing import Any
 
-# For a program that has not imported `threading`, and so most likely has one thread.
-_first_thread_id = get_ident()
+
+def _threadings_main() -> Any:
+    return getattr(sys.modules.get("threading"), "_main_thread", None)
 
 
 def main_thread_id() -> int:
-    main = getattr(sys.modules.get("threading"), "_main_thread", None)
-    return _first_thread_id if main is None else int(main.ident)
+    """The interpreter lists its threads newest first."""
+    main = _threadings_main()
+    return int(main.ident if main else get_ident() if on_main_thread() else list(sys._current_frames())[-1])
 
 
 def on_main_thread() -> bool:
-    return get_ident() == main_thread_id()
+    main = _threadings_main()
+    return bool(get_ident() == main.ident if main else get_native_id() == os.getpid())
 
 
 def ipython() -> Any:

@@ -1,10 +1,12 @@
 //! Carries a plan out, measuring what each step frees.
 
+use std::time::Instant;
+
 use vramscope_analysis::{actions::ActionInfo, plans::Task};
 use vramscope_gpu::{Gpu, loaded_driver};
 use vramscope_protocol::{
     MIB,
-    action::{Action, ActionRequest, Meter, StepKind},
+    action::{Action, ActionRequest, Meter, Step, StepKind},
     action_kind::ActionKind,
     device::DeviceRef,
     ledger::Share,
@@ -14,7 +16,7 @@ use vramscope_protocol::{
 
 use super::{Engine, Planned, RunContext, Scope, ordinals};
 use crate::{
-    program::{Program, SearchQuery, Spared},
+    program::{Named, Program, SearchQuery, Spared},
     scan::POOL_LIBRARY,
 };
 
@@ -22,7 +24,18 @@ use crate::{
 const MAX_REMAINING: usize = 5;
 const WORTH_NAMING: u64 = MIB;
 
+/// An action that waits for the tasks which it has cancelled.
+pub struct Settling {
+    scope: Scope,
+    held: Option<u64>,
+    by_nvml: bool,
+    context: RunContext,
+    pub since: Instant,
+}
+
 impl Engine {
+    /// Returns what is left to do if it has cancelled a task, whose loop must run before the memory is free.
+    ///
     /// Only a step can fail it. A figure that cannot be read afterwards is unknown, since the step was done all the same.
     pub fn execute(
         &mut self,
@@ -31,7 +44,7 @@ impl Engine {
         planned: Planned,
         context: RunContext,
         report: &mut Action,
-    ) -> Result<()> {
+    ) -> Result<Option<Settling>> {
         let Planned { scope, tasks, in_use_bytes, shown } = planned;
         let device = request.device.as_ref();
         let by_nvml = if context.beside_cell { None } else { self.nvml_bytes(&scope) };
@@ -41,7 +54,8 @@ impl Engine {
             (None, None) => in_use_bytes,
             (None, Some(_)) => self.allocator_bytes(program, device),
         };
-        let query = SearchQuery { ordinals: ordinals(&scope), shown, ..context.query() };
+        let named = Some(Named { action: request.action, texts: &request.holders });
+        let query = SearchQuery { ordinals: ordinals(&scope), shown, named, ..context.query() };
         let mut held = start;
         for (at, task) in tasks.iter().enumerate().filter(|(_, task)| task.step.skipped.is_none()) {
             let outcome = self.perform(program, scope.as_deref(), task, &query);
@@ -55,10 +69,33 @@ impl Engine {
                 Err(problem) => return Err(stop_short(report, &tasks[at..], problem)),
             }
         }
+        if report.losses.iter().any(|loss| loss.id.starts_with("task:")) {
+            return Ok(Some(Settling { scope, held, by_nvml: by_nvml.is_some(), context, since: Instant::now() }));
+        }
+        self.explain(program, request, context, report);
+        Ok(None)
+    }
+
+    /// Credits the last step with what cancelled tasks have let go of since.
+    pub fn settle(&mut self, program: &dyn Program, request: &ActionRequest, settling: Settling, report: &mut Action) {
+        let Settling { scope, held, by_nvml, context, .. } = settling;
+        let empty = Task { step: Step::new(StepKind::EmptyCache, None), holders: Vec::new(), addresses: Vec::new() };
+        let _ = self.perform(program, scope.as_deref(), &empty, &context.query());
+        let after =
+            if by_nvml { self.nvml_bytes(&scope) } else { self.allocator_bytes(program, request.device.as_ref()) };
+        let more = held.zip(after).map(|(before, after)| before.saturating_sub(after));
+        for freed in
+            report.steps.last_mut().map(|step| &mut step.freed_bytes).into_iter().chain([&mut report.freed_bytes])
+        {
+            *freed = freed.zip(more).map(|(before, more)| before + more);
+        }
+        self.explain(program, request, context, report);
+    }
+
+    fn explain(&mut self, program: &dyn Program, request: &ActionRequest, context: RunContext, report: &mut Action) {
         if let Err(problem) = self.explain_rest(program, request, context, report) {
             report.notes.push(format!("What holds the rest could not be read. {problem}"));
         }
-        Ok(())
     }
 
     // A new kind of step must be given a place here, and not fall into another's.
@@ -86,6 +123,7 @@ impl Engine {
             StepKind::Collect
             | StepKind::Forget
             | StepKind::Drop
+            | StepKind::Clear
             | StepKind::Reset
             | StepKind::FreeOrphans
             | StepKind::Offload
@@ -94,7 +132,7 @@ impl Engine {
                 let _ = on_each(StepKind::EmptyCache);
                 outcome
             }
-            StepKind::Park | StepKind::Wake | StepKind::Kill => {
+            StepKind::Park | StepKind::Wake | StepKind::Kill | StepKind::Unknown => {
                 Err(Problem::invalid("That step is done from outside."))
             }
         }
@@ -128,11 +166,12 @@ impl Engine {
         let (_, shares) = self.read(program, request.device.as_ref())?;
         let in_use: u64 = shares.iter().map(|share| share.in_use_bytes).sum();
         if request.action.needs_main_thread() {
-            let (_, now, _) = self.memory_state(program, request.device.as_ref(), Some(context.query()))?;
+            let query = SearchQuery { wants_remedies: true, ..context.query() };
+            let (_, now, _) = self.memory_state(program, request.device.as_ref(), Some(query))?;
             let large = now.search.ranked().into_iter().filter(|holder| holder.retained_bytes >= WORTH_NAMING);
             report.remaining = large.take(MAX_REMAINING).collect();
             for holder in &mut report.remaining {
-                (holder.blocks, holder.parts) = Default::default();
+                (holder.blocks, holder.block_sizes, holder.parts) = Default::default();
             }
         } else if in_use >= WORTH_NAMING {
             report.notes.push(format!("{} is still in use. `holders` names what keeps it.", size(in_use)));

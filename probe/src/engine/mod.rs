@@ -1,44 +1,35 @@
 //! Searches, and plans actions. `execute` carries them out.
 
 mod execute;
+mod moment;
 
 use std::collections::HashMap;
 
+pub use execute::Settling;
+pub use moment::{Moment, RunContext};
 use vramscope_analysis::{
     actions::{self, ActionInfo, Offered, plan_action},
-    heap::{LiveBlock, Roots, SearchResult},
+    heap::{LiveBlock, Roots, SearchResult, growth},
     ledger::{join_ledger, lines::by_line},
-    plans::{self, Conditions, MemoryState, Plan, Task},
+    plans::{self, Conditions, MemoryState, Task},
 };
 use vramscope_gpu::{Gpu, Sampler, loaded_driver, open_sampler};
 use vramscope_protocol::{
     action::{Action, ActionRequest, StepKind},
     action_kind::ActionKind,
     device::DeviceRef,
-    holder::{HolderKind, Holders, Offer},
+    holder::{Holder, HolderKind, Holders, Offer},
     ledger::{Ledger, Reading, Share},
     map::{BlockState, Segment},
     problem::{Problem, Result},
 };
 
 use crate::{
-    program::{Program, SearchQuery, Shown},
+    program::{Named, Program, SearchQuery, Shown},
     reader::{Effort, Reader},
     recent::RecentHistory,
     state::Agreement,
 };
-
-/// The circumstances in which an action runs.
-#[derive(Clone, Copy)]
-pub struct RunContext {
-    /// The main thread will do it, so it may run finalizers and move memory.
-    pub on_main_thread: bool,
-    /// A cell allocates meanwhile, which NVML would count against the action.
-    pub beside_cell: bool,
-    pub is_idle_kernel: bool,
-    /// See `SearchQuery`.
-    pub interrupts_main_thread: bool,
-}
 
 /// The chosen GPUs. `None` is the `cpu` device.
 type Scope = Option<Vec<Gpu>>;
@@ -49,8 +40,8 @@ pub struct Engine {
     pub recent: RecentHistory,
     /// Loaded by the first action, since it costs RAM that a probe which is only watched has no use for.
     nvml: Option<Option<Box<dyn Sampler>>>,
-    /// Each holder's bytes at the last search of a device.
-    retained: HashMap<Option<DeviceRef>, HashMap<String, u64>>,
+    /// Each holder's blocks at the last search of a device.
+    last_holders: HashMap<Option<DeviceRef>, Vec<Holder>>,
 }
 
 impl Engine {
@@ -133,10 +124,12 @@ impl Engine {
         device: Option<DeviceRef>,
         context: RunContext,
     ) -> Result<Holders> {
-        let (scope, now, _) = self.memory_state(program, device.as_ref(), Some(context.query()))?;
+        let query = SearchQuery { wants_remedies: true, ..context.query() };
+        let (scope, now, _) = self.memory_state(program, device.as_ref(), Some(query))?;
         let offer = |action| {
             let mut plan = plan_action(action, &Roots::default(), &|_| true, &now).ok()?;
-            restrict(&mut plan, context);
+            let context = context.for_action(action);
+            context.restrict(&mut plan, &now);
             now.unknown.is_none().then(|| Offer { action, predicted_bytes: plan.predicted_bytes() })
         };
         let offered = |place| {
@@ -146,11 +139,8 @@ impl Engine {
         let offers = on_gpu.chain(offered(Offered::OnEveryDevice)).filter_map(offer).collect();
 
         let mut holders = now.search.ranked();
-        let retained = holders.iter().map(|holder| (holder.id.clone(), holder.retained_bytes)).collect();
-        if let Some(before) = self.retained.insert(device, retained) {
-            for holder in &mut holders {
-                holder.growth_bytes = Some(holder.retained_bytes as i64 - *before.get(&holder.id).unwrap_or(&0) as i64);
-            }
+        if let Some(before) = self.last_holders.insert(device, growth::baseline(&holders)) {
+            growth::set_growth(&mut holders, &before);
         }
         let (in_use_bytes, seconds) = (now.search.in_use_bytes(), now.search.seconds);
         let lines = by_line(now.segments.iter().flatten());
@@ -174,14 +164,15 @@ impl Engine {
         context: RunContext,
         report: &mut Action,
     ) -> Result<(Planned, Agreement)> {
-        let is_asked = request.dry_run || agreement.is_some();
         let concerned = |search: &SearchResult| {
-            let named = request.holders.iter().flat_map(|typed| search.named(typed, is_asked)).flatten();
+            let named = request.holders.iter().flat_map(|typed| search.named(typed)).flatten();
             actions::concerned(request.action, named.collect(), search)
         };
         let query = request.action.needs_main_thread().then(|| SearchQuery {
             shown: agreement.and_then(|agreement| agreement.shown.clone()),
             remember: agreement.is_none().then_some(&concerned),
+            named: Some(Named { action: request.action, texts: &request.holders }),
+            wants_remedies: context.interrupts_main_thread,
             ..context.query()
         });
         let (scope, now, shown) = self.memory_state(program, request.device.as_ref(), query)?;
@@ -192,21 +183,23 @@ impl Engine {
         });
         let mut named = Roots::default();
         for typed in &request.holders {
-            match search.named(typed, is_asked) {
+            match search.named(typed) {
                 Ok(roots) => named.extend(roots),
                 // It was there when the question was asked, and has gone by itself.
-                Err(_) if agreement.is_some() => {}
+                Err(problem) if agreement.is_some() && problem.is_not_found() => {}
                 Err(problem) => return Err(elsewhere.map_or(problem, Problem::not_found)),
             }
         }
         let agreed = |root: usize| {
-            agreement.filter(|_| context.on_main_thread).is_none_or(|agreement| {
+            agreement.filter(|_| context.moment != Moment::Aside).is_none_or(|agreement| {
                 agreement.listed.contains(&search.holders[root].id) && !search.bindings[root].is_changed
             })
         };
         let mut plan = plan_action(request.action, &named, &agreed, &now)?;
-        restrict(&mut plan, context);
-        if context.on_main_thread && agreement.is_some_and(|agreement| !agreement.listed.contains(plans::POINTERS)) {
+        context.restrict(&mut plan, &now);
+        if context.moment != Moment::Aside
+            && agreement.is_some_and(|agreement| !agreement.listed.contains(plans::POINTERS))
+        {
             let moves =
                 plan.tasks.iter_mut().filter(|task| task.step.step == StepKind::Compact && task.step.skipped.is_none());
             for task in moves {
@@ -233,12 +226,6 @@ impl Engine {
     }
 }
 
-impl RunContext {
-    fn query<'a>(self) -> SearchQuery<'a> {
-        SearchQuery { interrupts_main_thread: self.interrupts_main_thread, ..SearchQuery::default() }
-    }
-}
-
 fn ordinals(scope: &Scope) -> Option<Vec<u32>> {
     scope.as_ref().map(|gpus| gpus.iter().map(|gpu| gpu.ordinal).collect())
 }
@@ -249,17 +236,6 @@ pub struct Planned {
     /// Unknown after a search that stopped short.
     in_use_bytes: Option<u64>,
     shown: Option<Shown>,
-}
-
-/// Off the main thread, only returning cached blocks is safe.
-fn restrict(plan: &mut Plan, context: RunContext) {
-    if !context.on_main_thread {
-        for task in plan.tasks.iter_mut().filter(|task| task.step.step != StepKind::EmptyCache) {
-            task.step.skipped =
-                Some("It must run on the main thread. Call vramscope.safe_point() in the program's loop.".into());
-        }
-        plan.losses.clear();
-    }
 }
 
 fn live_blocks<'a>(segment: &'a Segment, conditions: &'a Conditions) -> impl Iterator<Item = LiveBlock> + 'a {

@@ -3,6 +3,7 @@
 pub mod access;
 mod actions;
 mod assets;
+mod attach;
 mod cleanup;
 mod error;
 mod metrics;
@@ -107,6 +108,7 @@ pub fn router(hub: Arc<Hub>, history: History, snapshots: SnapshotStore, access:
         .routes(routes!(cleanup::cleanup))
         .routes(routes!(actions::start))
         .routes(routes!(actions::follow, actions::cancel))
+        .routes(routes!(attach::attach))
         .routes(routes!(stacks::switch))
         .routes(routes!(snapshots::list, snapshots::upload))
         .routes(routes!(snapshots::timeline))

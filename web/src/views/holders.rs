@@ -4,10 +4,10 @@ use leptos::prelude::*;
 use vramscope_analysis::{actions::ActionInfo, plans::advice::drop_warning};
 use vramscope_protocol::{
     action_kind::ActionKind,
-    holder::{Holder, Part},
+    holder::{Holder, Part, Remedy},
     text::{change, count, size},
 };
-use vramscope_render::holders::HolderText;
+use vramscope_render::holders::{PartText, fold};
 
 use super::{
     actions::Actions,
@@ -25,11 +25,9 @@ pub fn HolderTree(actions: Actions) -> impl IntoView {
     let selected = Memo::new(move |_| store.route.read().holder.clone());
     let shown = Memo::new(move |_| {
         let found = subject.holders.get().unwrap_or_default();
-        let wanted = |(at, holder): &(usize, &Holder)| {
-            (*at < limit.get() && (limit.get() > PAGE || !holder.is_tiny()))
-                || selected.read().as_ref() == Some(&holder.id)
-        };
-        found.holders.iter().enumerate().filter(wanted).map(|(_, holder)| holder.id.clone()).collect::<Vec<_>>()
+        let (listed, rest) = fold(&found.holders, limit.get(), limit.get() > PAGE);
+        let chosen = rest.into_iter().filter(|holder| selected.read().as_ref() == Some(&holder.id));
+        listed.into_iter().chain(chosen).map(|holder| holder.id.clone()).collect::<Vec<_>>()
     });
     let hidden = move || {
         subject.holders.read().as_ref().map_or(0, |found| found.holders.len().saturating_sub(shown.read().len()))
@@ -88,6 +86,11 @@ fn HolderRow(actions: Actions, id: String, selected: Memo<Option<String>>) -> im
         let growth = growth_bytes.filter(|bytes| *bytes != 0 && bytes.unsigned_abs() != retained_bytes).map(change);
         shared.into_iter().chain(growth).map(|text| view! { <span class="tag">{text}</span> }).collect_view()
     };
+    // A best remedy that is further down has its button on its own row, and in the sentence above.
+    let first_remedy = move || {
+        let is_offered = |remedy: &&Remedy| remedy.action == ActionKind::Clear && remedy.keeps_weights;
+        holder.read().remedies.iter().find(is_offered).cloned()
+    };
     let button = move |action: ActionKind, applies: fn(&Holder) -> bool| {
         let label = move || format!("{} {}", action.label(), holder.read().name);
         let press = move |_| actions.press(action, vec![id.get_value()]);
@@ -101,16 +104,17 @@ fn HolderRow(actions: Actions, id: String, selected: Memo<Option<String>>) -> im
                     <span class="what"><span><code>{move || holder.read().path.clone()}</code>{asides}</span><i style:width=share /></span>
                 </button>
                 <div class="ways">
+                    {move || first_remedy().map(|remedy| remedy_button(actions, remedy))}
                     {subject.device.map(|_| button(ActionKind::Offload, |holder| holder.offloadable))}
                     {button(ActionKind::Drop, |holder| holder.droppable)}
                 </div>
             </div>
-            {move || is_open().then(|| details(holder.get()))}
+            {move || is_open().then(|| details(actions, holder.get()))}
         </li>
     }
 }
 
-fn details(holder: Holder) -> impl IntoView {
+fn details(actions: Actions, holder: Holder) -> impl IntoView {
     let shapes =
         holder.shapes.iter().map(|shape| view! { <span class="tag">{shape.to_string()}</span> }).collect_view();
     let tensors = (holder.tensor_count > 0)
@@ -119,7 +123,8 @@ fn details(holder: Holder) -> impl IntoView {
     view! {
         <div class="details">
             {holder.why.map(|why| view! { <p>{prose(&why)}</p> })}
-            {parts(holder.parts, &holder.name, true)}
+            {parts(actions, holder.parts, &holder.name, true)}
+            {holder.full_path.map(|path| view! { <p class="aside">"In full: "<code>{path}</code></p> })}
             {tensors}
             {losses}
             {holder.prevention.map(|line| view! { <p class="aside">"To prevent it: "<code>{line}</code></p> })}
@@ -127,21 +132,37 @@ fn details(holder: Holder) -> impl IntoView {
     }
 }
 
+pub fn remedy_button(actions: Actions, remedy: Remedy) -> impl IntoView {
+    let Remedy { action, part, size_bytes, .. } = remedy;
+    let label = format!("{} {part}", action.label());
+    let title = format!("{label}, which frees {}", size(size_bytes));
+    let press = move |event: web_sys::MouseEvent| {
+        // A button in a row's summary would otherwise open that row too.
+        event.prevent_default();
+        actions.press(action, vec![part.clone()]);
+    };
+    view! { <button aria-label=label title=title disabled=move || actions.is_blocked() on:click=press>{action.label()}</button> }
+}
+
 /// Each part is shown from where its parent's path ends.
-fn parts(all: Vec<Part>, above: &str, is_top: bool) -> AnyView {
-    let part = |Part { path, size_bytes, count, parts: below }: Part| {
+fn parts(actions: Actions, all: Vec<Part>, above: &str, is_top: bool) -> AnyView {
+    let part = |part: Part| {
+        let alone = part.alone().map(|text| view! { <span class="tag" title="What freeing only this returns. The rest is shared.">{text}</span> });
+        let Part { path, size_bytes, count, parts: below, remedies, .. } = part;
         let own = path
             .strip_prefix(above)
             .filter(|rest| rest.starts_with([' ', '.', '[']))
             .unwrap_or(&path)
             .trim()
             .to_owned();
-        let line = view! { <b>{size(size_bytes)}</b><code>{own}</code>{(count > 1).then(|| view! { <small>{format!("× {count}")}</small> })} };
+        let count = (count > 1).then(|| view! { <small>{format!("× {count}")}</small> });
+        let buttons = remedies.into_iter().map(|remedy| remedy_button(actions, remedy)).collect_view();
+        let line = view! { <b>{size(size_bytes)}</b><span class="name"><code>{own}</code>" "{count}" "{alone}</span><span class="remedies">{buttons}</span> };
         match below.is_empty() {
             true => view! { <div class="part">{line}</div> }.into_any(),
             false => {
-                let is_open = is_top && below.len() <= 3;
-                view! { <details open=is_open><summary class="part">{line}</summary>{parts(below, &path, false)}</details> }.into_any()
+                let is_open = is_top && below.len() <= 3 && !path.contains(" of ");
+                view! { <details open=is_open><summary class="part">{line}</summary>{parts(actions, below, &path, false)}</details> }.into_any()
             }
         }
     };

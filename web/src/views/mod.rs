@@ -1,6 +1,7 @@
 //! The page's frame, and one file for each view in it.
 
 mod actions;
+mod attach;
 mod cells;
 mod common;
 mod files;

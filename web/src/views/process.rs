@@ -10,15 +10,16 @@ use vramscope_protocol::{
     text::{maybe_size, size},
     timeline,
 };
-use vramscope_render::{ledger::RowStyle, process::ProcessText};
+use vramscope_render::{holders::least_loss, ledger::RowStyle, process::ProcessText};
 
 use super::{
     actions::{Actions, Buttons, Outcome, Question},
+    attach::AttachOffer,
     cells::Cells,
     common::{Empty, activity, as_of, prose},
     files::Save,
     findings::Findings,
-    holders::HolderTree,
+    holders::{HolderTree, remedy_button},
     lines::Lines,
     past::Announcement,
     subject::Subject,
@@ -95,10 +96,17 @@ fn OnDevice(process: Memo<Process>, device: Option<u32>) -> impl IntoView {
                 "It belongs to {}, so only its total can be seen. Serve as that user or as root to do more.",
                 process.user
             )),
-            (_, false) => Some(format!("It has no probe, so only its total is known. {}", process.how_to_attach())),
             _ => process.limitation(),
         }
     });
+    let is_bare = Memo::new(move |_| {
+        process.with(|own| own.permitted && !own.attached && own.parked.is_none()) && !is_gone.get()
+    });
+    let part_to_free = move || {
+        let found = subject.holders.get().filter(|_| is_probed.get())?;
+        let (sentence, remedy) = least_loss(&found)?;
+        Some(view! { <div class="least-loss"><p>{prose(&sentence)}</p>{remedy_button(actions, remedy.clone())}</div> })
+    };
     let has_map = Memo::new(move |_| !subject.segments.read().is_empty());
     let map_age = move || as_of(subject.stale_map.get()?, store.now.get());
     let map_remark = move || match map_age() {
@@ -124,10 +132,14 @@ fn OnDevice(process: Memo<Process>, device: Option<u32>) -> impl IntoView {
             <DeviceTabs subject />
         </nav>
         <section class="card hero">
-            <p class="sentence">{move || sentence(subject, is_gone.get())}</p>
+            <div>
+                <p class="sentence">{move || sentence(subject, is_gone.get())}</p>
+                {part_to_free}
+            </div>
             <Show when=move || process.read().permitted && !is_gone.get()><Buttons actions /></Show>
         </section>
         {move || obstacle.get().map(|text| view! { <p class="notice">{prose(&text)}</p> })}
+        <Show when=move || is_bare.get()><AttachOffer actions /></Show>
         <Announcement id />
         <Outcome actions />
         <Question actions />

@@ -26,6 +26,7 @@ pub const DEFINITION: Definition = Definition {
     loss_notice: Some("Your variables are kept."),
     runs: Runs::InProbe(ProbeAction {
         needs_main_thread: true,
+        needs_step_end: true,
         offered: Offered::OnGpus,
         concerned: |named, _| named,
         plan,

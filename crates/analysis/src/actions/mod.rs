@@ -3,6 +3,7 @@
 //! An action's route, command, button, `%vram` word, question and report all follow from its `Definition`.
 
 mod definition;
+mod unknown;
 
 pub use definition::{Definition, HostAction, Offered, ProbeAction, Runs};
 use vramscope_protocol::{
@@ -24,6 +25,7 @@ macro_rules! register {
         fn definition_of(action: ActionKind) -> &'static Definition {
             match action {
                 $(ActionKind::$variant => &$module::DEFINITION,)*
+                ActionKind::Unknown => &unknown::DEFINITION,
             }
         }
     };
@@ -82,7 +84,7 @@ pub fn check_request(request: &ActionRequest) -> Result<()> {
     let name = request.action.command();
     let fault = match (request.action.takes_holders(), request.holders.is_empty()) {
         (true, true) if request.plan.is_none() => format!("`{name}` needs a holder. `vramscope holders` lists them."),
-        (false, false) => format!("`{name}` takes no holders. Leave them out, or use `drop` or `offload`."),
+        (false, false) => format!("`{name}` takes no holders. Leave them out, or use `drop`, `clear` or `offload`."),
         _ if request.device == Some(DeviceRef::Cpu) && request.action.definition().needs_gpu => {
             format!("`{name}` moves memory off a GPU, so it does not apply to `cpu`. Use `drop` there.")
         }

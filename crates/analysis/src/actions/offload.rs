@@ -9,13 +9,13 @@ use vramscope_protocol::{
 use super::{Definition, Offered, ProbeAction, Runs};
 use crate::{
     heap::Roots,
-    plans::{CHANGED, MemoryState, planner::Planner, why_missing},
+    plans::{CHANGED, IN_USE, MemoryState, advice::offer, planner::Planner, why_missing},
 };
 
 pub const DEFINITION: Definition = Definition {
     command: "offload",
     label: "Offload",
-    summary: "Move the named holders' tensors to host RAM, in place",
+    summary: "Move the tensors of the named holders or parts to host RAM, in place",
     example: "4121 model",
     asks: true,
     takes_holders: true,
@@ -24,6 +24,7 @@ pub const DEFINITION: Definition = Definition {
     loss_notice: Some("Some tensors are now on the CPU."),
     runs: Runs::InProbe(ProbeAction {
         needs_main_thread: true,
+        needs_step_end: false,
         offered: Offered::ForEachHolder,
         concerned: |named, _| named,
         plan,
@@ -37,13 +38,21 @@ fn plan(planner: &mut Planner, named: &Roots) -> Result<()> {
         return Err(Problem::refused(format!("{hazard} The {thread} could be allocating. Let it finish first.")));
     }
     let listed = planner.list(named, |holder| format!("{}: its tensors move to the CPU", holder.name));
-    let (moving, staying): (Vec<_>, Vec<_>) =
-        search.reached_by(&listed.iter().copied().collect()).into_iter().partition(|(_, whole)| *whole);
+    let reached = search.reached_by(&listed.iter().copied().collect());
+    let (in_use, unused): (Vec<_>, Vec<_>) = reached.into_iter().partition(|(allocation, _)| allocation.is_in_use);
+    let (moving, staying): (Vec<_>, Vec<_>) = unused.into_iter().partition(|(_, whole)| *whole);
+    if !in_use.is_empty() {
+        let bytes = text::size(in_use.iter().map(|(allocation, _)| allocation.size_bytes).sum());
+        let offers = named.iter().filter_map(|at| offer(&search.holders[*at], ""));
+        let offers: String = offers.map(|offer| format!(" {offer}")).collect();
+        planner.plan.notes.push(format!("{bytes} stay on the GPU, as running code still uses them.{offers}"));
+    }
     let predicted = planner.free(moving.iter().map(|(allocation, _)| *allocation));
     let skipped = match (named.is_empty(), listed.is_empty()) {
         _ if !moving.is_empty() => None,
         (true, _) => Some(why_missing(search)),
         (_, true) => Some(CHANGED),
+        _ if !in_use.is_empty() => Some(IN_USE),
         _ => Some("None of its memory can move: it is not PyTorch's alone, or another holder has a view of it."),
     };
     if skipped.is_some() {

@@ -24,6 +24,7 @@ pub const DEFINITION: Definition = Definition {
     loss_notice: Some("Your variables are kept. Stored errors and outputs that held GPU memory are gone."),
     runs: Runs::InProbe(ProbeAction {
         needs_main_thread: true,
+        needs_step_end: false,
         offered: Offered::OnEveryDevice,
         concerned: |_, search| search.roots(|holder, _| holder.kind.is_history()),
         plan,

@@ -17,6 +17,7 @@ pub const DEFINITION: Definition = Definition {
     loss_notice: Some("Variables that held GPU memory are gone."),
     runs: Runs::InProbe(ProbeAction {
         needs_main_thread: true,
+        needs_step_end: false,
         offered: Offered::OnEveryDevice,
         concerned: |_, search| search.roots(|holder, binding| holder.kind.is_history() || binding.resettable),
         plan,

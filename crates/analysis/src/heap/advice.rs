@@ -8,8 +8,18 @@ use vramscope_protocol::{
 use super::{
     AUTOGRAD_CYCLES,
     result::{Binding, Removal},
-    tree::Description,
+    tree::Summary,
 };
+
+#[derive(Default)]
+pub struct Description {
+    /// The last part of the path that is Python's syntax, without the frames before it or an autograd graph after it.
+    pub expression: String,
+    pub ends_in_graph: bool,
+    /// Whether the path goes through a function's variable.
+    pub passes_function: bool,
+    pub summary: Summary,
+}
 
 /// Whether `del` of its name is advice that the user can follow, and that breaks nothing.
 fn may_delete(holder: &Holder, binding: &Binding) -> bool {
@@ -36,13 +46,17 @@ pub fn advise(
     };
     let written_by_user = binding.is_some_and(|binding| binding.is_users);
     let (why, prevention) = match kind {
-        _ if written_by_user && found.graph_bytes * 2 > bytes => (
+        _ if written_by_user && found.summary.graph_bytes * 2 > bytes => (
             "It keeps an autograd graph, with every tensor that was saved for the backward pass.".into(),
             cure("detach", found.ends_in_graph),
         ),
-        _ if written_by_user && found.shown_bytes < bytes / 2 => (
-            format!("It keeps views, which show {} of the {} behind them.", size(found.shown_bytes), size(bytes)),
-            cure("clone", found.tensor_count == 1),
+        _ if written_by_user && found.summary.shown_bytes < bytes / 2 => (
+            format!(
+                "It keeps views, which show {} of the {} behind them.",
+                size(found.summary.shown_bytes),
+                size(bytes)
+            ),
+            cure("clone", found.summary.tensor_count == 1),
         ),
         HolderKind::Global if found.passes_function && written_by_user => (
             "It keeps a function's variables alive, through a closure or a stored error.".into(),
@@ -51,6 +65,9 @@ pub fn advise(
         _ if binding.is_some_and(|binding| may_delete(holder, binding)) => (String::new(), format!("del {name}")),
         HolderKind::Variable | HolderKind::Global => {
             let why = match removal {
+                Some(Removal::Unsafe) if binding.is_some_and(|binding| binding.is_in_use) => {
+                    "Running code still uses it."
+                }
                 Some(Removal::Unsafe) => {
                     "Code uses this name, and no way is known to free it that keeps that code working."
                 }
@@ -104,6 +121,8 @@ pub fn advise(
             String::new(),
         ),
         HolderKind::Libraries => ("They reach it through an object that they all share.".into(), String::new()),
+        HolderKind::Task => ("A task that waits keeps the variables of its coroutines.".into(), "task.cancel()".into()),
+        HolderKind::Unknown => Default::default(),
         HolderKind::Joint => ("It is freed only when all of them let go.".into(), String::new()),
     };
     let said = |text: String| (!text.is_empty()).then_some(text);

@@ -2,7 +2,7 @@
 
 use vramscope_protocol::holder::HolderKind;
 
-use super::Array;
+use super::graph::Node;
 
 /// A block that an allocator lists as in use.
 pub struct LiveBlock {
@@ -21,6 +21,8 @@ pub struct Allocation {
     pub library: String,
     /// Whether every array on it can be moved without anyone else's pointer going stale.
     pub movable: bool,
+    pub is_in_use: bool,
+    pub(super) purpose: Purpose,
     pub(super) otherwise: HolderKind,
     /// The holders that reach it, and those that reach each of its arrays, as indexes of sets.
     pub(super) set: usize,
@@ -49,6 +51,8 @@ pub fn merge(arrays: &[Array], live: &[LiveBlock]) -> (Vec<Allocation>, Vec<usiz
                     size_bytes,
                     library,
                     movable: true,
+                    is_in_use: false,
+                    purpose: Purpose::Other,
                     otherwise,
                     set: 0,
                     array_sets,
@@ -58,8 +62,35 @@ pub fn merge(arrays: &[Array], live: &[LiveBlock]) -> (Vec<Allocation>, Vec<usiz
         if let Some(array) = array {
             let at = allocations.len() - 1;
             allocation_of[array] = at;
+            allocations[at].is_in_use |= arrays[array].is_in_use;
             allocations[at].movable &= arrays[array].movable && allocations[at].address == address;
         }
     }
     (allocations, allocation_of)
+}
+
+/// An object that has memory on the device.
+#[derive(Clone, Debug, Default)]
+pub struct Array {
+    pub node: Node,
+    pub library: String,
+    /// Of the whole storage.
+    pub address: u64,
+    pub size_bytes: u64,
+    /// What its shape and type amount to.
+    pub own_bytes: u64,
+    pub shape: Vec<u64>,
+    pub dtype: String,
+    pub movable: bool,
+    /// Whether code that goes on running after an action can reach it.
+    pub is_in_use: bool,
+}
+
+/// What an allocation is to a model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Purpose {
+    Other,
+    Gradient,
+    /// A parameter or a buffer.
+    Weight,
 }

@@ -1,6 +1,6 @@
 //! The heap as one graph with its roots and its allocations, cut into the regions that each root dominates.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use vramscope_protocol::holder::HolderKind;
 
 use super::{
@@ -12,7 +12,9 @@ use super::{
 /// The heap's objects, then a node for each root, then one for each allocation, then one above all roots.
 pub struct Linked<'a> {
     pub graph: Graph,
-    heap: &'a Heap,
+    pub heap: &'a Heap,
+    /// The tensors that are a module's parameters or buffers.
+    pub weights: FxHashSet<Node>,
     pub roots: &'a [Root],
     pub first_allocation: Node,
     /// For the node of each array: its index, and its allocation's.
@@ -49,7 +51,8 @@ impl<'a> Linked<'a> {
             region[node as usize] = if idom == top { node } else { region[idom as usize] };
         }
         let arrays = heap.arrays.iter().enumerate().map(|(at, array)| (array.node, (at, allocation_of[at]))).collect();
-        Self { graph, heap, roots: &heap.roots, first_allocation, arrays, region }
+        let weights = heap.weights.iter().map(|(_, tensor)| *tensor).collect();
+        Self { graph, heap, weights, roots: &heap.roots, first_allocation, arrays, region }
     }
 
     pub fn root_node(&self, root: usize) -> Node {

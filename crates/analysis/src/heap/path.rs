@@ -1,7 +1,12 @@
 //! Paths, written as their user would write them.
 
+use vramscope_protocol::text::clip;
+
 /// Pieces kept at each end of a long path.
 const ENDS: usize = 4;
+/// In characters.
+pub const MAX_PATH: usize = 100;
+const MAX_KEY: usize = 60;
 
 /// One reference.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -16,6 +21,11 @@ pub enum Hop {
     Key(String),
     /// Into a dictionary whose keys read as attributes.
     Attributes,
+    /// Into a dictionary that an object serves as its own attributes or items, as a module does `_modules`.
+    Table {
+        name: String,
+        has_attributes: bool,
+    },
     /// Into a `threading.local`'s table of such dictionaries.
     Threads,
     /// Into a function's tuple of cells.
@@ -44,7 +54,7 @@ impl Hop {
     /// What this hop means when it follows `before`.
     pub fn after(self, before: Option<&Hop>) -> Hop {
         match (before, self) {
-            (Some(Hop::Attributes), Hop::Name(name)) => match name.parse() {
+            (Some(Hop::Attributes | Hop::Table { has_attributes: true, .. }), Hop::Name(name)) => match name.parse() {
                 Ok(index) => Hop::Index(index),
                 Err(_) => Hop::Attribute(name).after(None),
             },
@@ -53,18 +63,32 @@ impl Hop {
                 Hop::Local { function: function.clone(), name: names[at as usize].clone() }
             }
             // torch.nn.Module serves these dictionaries' keys as its own attributes.
-            (_, Hop::Attribute(name)) if ["_modules", "_parameters", "_buffers"].contains(&&*name) => Hop::Attributes,
+            (_, Hop::Attribute(name)) if ["_modules", "_parameters", "_buffers"].contains(&&*name) => {
+                Hop::Table { name, has_attributes: true }
+            }
             (_, hop) => hop,
         }
+    }
+
+    /// Whether it adds nothing to a path that goes on after it.
+    pub fn is_silent(&self) -> bool {
+        matches!(
+            self,
+            Hop::Hidden | Hop::Attributes | Hop::Table { .. } | Hop::Threads | Hop::Frame(_) | Hop::Closure { .. }
+        )
     }
 
     fn text(&self, is_last: bool) -> Option<String> {
         Some(match self {
             Hop::Frame(function) | Hop::Closure { function, .. } if is_last => format!(" → {function}()"),
-            Hop::Hidden | Hop::Attributes | Hop::Threads | Hop::Frame(_) | Hop::Closure { .. } => return None,
-            Hop::Attribute(name) => format!(".{name}"),
+            Hop::Hidden | Hop::Attributes | Hop::Table { .. } | Hop::Threads | Hop::Frame(_) | Hop::Closure { .. } => {
+                return None;
+            }
+            Hop::Attribute(name) if is_word(name) => format!(".{name}"),
             Hop::Index(index) => format!("[{index}]"),
-            Hop::Name(name) => format!("['{}']", name.replace('\'', "\\'")),
+            Hop::Name(name) | Hop::Attribute(name) => {
+                format!("['{}']", name.replace('\\', "\\\\").replace('\'', "\\'"))
+            }
             Hop::Key(key) => format!("[{key}]"),
             Hop::Local { function, name } => format!(" → {function}() → {name}"),
             Hop::Via(what) => format!(" → {what}"),
@@ -74,25 +98,6 @@ impl Hop {
             Hop::Skip => " … ".into(),
         })
     }
-}
-
-pub fn render(root: &str, hops: &[Hop]) -> String {
-    let last = hops.iter().rposition(|hop| *hop != Hop::Hidden);
-    let mut pieces: Vec<String> = Vec::new();
-    let mut gap = None;
-    for (at, hop) in hops.iter().enumerate() {
-        match hop {
-            Hop::Skip => gap = Some(pieces.len()),
-            _ => pieces.extend(hop.text(Some(at) == last)),
-        }
-    }
-    let count = pieces.len();
-    if count > 2 * ENDS + 1 {
-        pieces.splice(ENDS..count - ENDS, Hop::Skip.text(false));
-    } else if let Some(gap) = gap.filter(|gap| 0 < *gap && *gap < count) {
-        pieces.splice(gap..gap, Hop::Skip.text(false));
-    }
-    format!("{root}{}", pieces.concat())
 }
 
 /// The end of a path as the user could type it: from the last variable on, and without an autograd graph after it.
@@ -105,6 +110,39 @@ pub fn expression(root: &str, hops: &[Hop]) -> String {
     let (name, after) = start.unwrap_or((root, 0));
     let is_syntax = |hop: &&Hop| !matches!(hop, Hop::Frame(_) | Hop::Closure { .. });
     render(name, &hops[after..].iter().filter(is_syntax).cloned().collect::<Vec<_>>())
+}
+
+pub fn is_word(text: &str) -> bool {
+    !text.is_empty() && text.chars().all(|c| c.is_alphanumeric() || c == '_')
+}
+
+fn pieces(hops: &[Hop]) -> Vec<String> {
+    let last = hops.iter().rposition(|hop| *hop != Hop::Hidden);
+    hops.iter().enumerate().filter_map(|(at, hop)| hop.text(Some(at) == last)).collect()
+}
+
+/// The path with nothing left out but what a `Skip` stands for.
+pub fn in_full(root: &str, hops: &[Hop]) -> String {
+    format!("{root}{}", pieces(hops).concat())
+}
+
+/// The path in at most `MAX_PATH` characters. A long one loses its middle.
+pub fn render(root: &str, hops: &[Hop]) -> String {
+    let shorten = |hop: &Hop| match hop {
+        Hop::Name(key) => Hop::Name(clip(key, MAX_KEY)),
+        other => other.clone(),
+    };
+    let all = pieces(&hops.iter().map(shorten).collect::<Vec<_>>());
+    let gap = Hop::Skip.text(false).unwrap_or_default();
+    let with_ends = |ends: usize| {
+        if all.len() <= 2 * ends + 1 {
+            return format!("{root}{}", all.concat());
+        }
+        let (head, tail) = (all[..ends].concat(), all[all.len() - ends..].concat());
+        format!("{root}{}{gap}{}", head.trim_end_matches(&gap), tail.trim_start_matches(&gap))
+    };
+    let mut shorter = (1..=ENDS).rev().map(with_ends);
+    shorter.find(|path| path.chars().count() <= MAX_PATH).unwrap_or_else(|| clip(&with_ends(1), MAX_PATH - 1))
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! What a search found, and the questions that actions ask of it.
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 use vramscope_protocol::{
     holder::{Holder, HolderKind},
     problem::{Problem, Result},
@@ -18,6 +18,8 @@ pub struct Binding {
     pub resettable: bool,
     /// Whether it is in code that the user wrote, and so can change.
     pub is_users: bool,
+    /// Whether code that goes on running after the action loads its name.
+    pub is_in_use: bool,
     pub removal: Removal,
 }
 
@@ -29,6 +31,8 @@ pub enum Removal {
     Whole,
     /// Code uses its name. So the name stays, and what holds memory is taken out of its value. The text says what.
     InPlace(String),
+    /// It is a part of a holder, which a request named. The text says what becomes of it.
+    Part(String),
     /// No way is known that leaves the code which uses it working.
     Unsafe,
 }
@@ -43,6 +47,10 @@ pub struct SearchResult {
     pub allocations: Vec<Allocation>,
     /// Sets of roots, each in order.
     pub(super) sets: Vec<Vec<usize>>,
+    /// For each text of the request that is not just a holder's name: the root that stands for that part.
+    pub parts: FxHashMap<String, Result<usize>>,
+    /// What was left out of those parts, and why.
+    pub notes: Vec<String>,
     /// Some memory is in a dictionary with weak keys, which lets go of it when a key dies.
     pub has_weak_keys: bool,
     /// A thread, other than the main one, that is in code which may use a tensor.
@@ -64,36 +72,30 @@ impl SearchResult {
         self.roots(|holder, _| holder.kind == kind)
     }
 
-    /// The roots that `typed` names: an id, a name or a path. A joint entry names all of its members. A path such as
-    /// `cfg.table` stands for all of `cfg`, so it counts only where the user `is_asked` about that.
-    pub fn named(&self, typed: &str, is_asked: bool) -> Result<Roots> {
+    /// The roots that `typed` names: by id, by name or as a part. A joint entry names all of its members.
+    pub fn named(&self, typed: &str) -> Result<Roots> {
         let typed = typed.trim();
         let holding = || self.holders.iter().filter(|holder| holder.reachable_bytes > 0);
-        let found = (holding().find(|holder| holder.kind == HolderKind::Variable && holder.name == typed))
-            .or_else(|| holding().find(|holder| holder.id == typed))
-            .or_else(|| holding().find(|holder| holder.name == typed));
-        let is_inside = |holder: &&Holder| {
-            holder.shared_by.is_empty()
-                && typed.strip_prefix(&holder.name).is_some_and(|rest| rest.starts_with(['.', '[']))
-        };
-        let by_path = || holding().find(|holder| holder.path == typed && (is_asked || !is_inside(holder)));
-        let Some(found) = found.or_else(by_path) else {
-            let typed = text::clip(typed, 80);
-            return Err(Problem::not_found(match holding().find(is_inside) {
-                Some(Holder { id, name, .. }) => {
-                    format!(
-                        "{typed:?} is a part of `{name}`. Name `{id}` for all of it, or delete that part in your code."
-                    )
-                }
-                None => match &self.incomplete {
-                    Some(why) => format!("The search stopped short before it found {typed:?}. {why}"),
-                    None => {
-                        format!("{typed:?} holds no memory on this device. `vramscope holders` lists those that do.")
-                    }
-                },
-            }));
+        let found = match self.parts.get(typed) {
+            Some(Ok(root)) => return Ok(Roots::from_iter([*root])),
+            // A path that goes through a function, or names several, is its holder's name in a list.
+            Some(Err(problem)) => holding()
+                .find(|holder| holder.path == typed && (typed.contains(" → ") || typed.contains(" + ")))
+                .filter(|holder| holder.droppable || holder.offloadable)
+                .ok_or_else(|| self.explain_missing(typed, problem))?,
+            None => (holding().find(|holder| holder.kind == HolderKind::Variable && holder.name == typed))
+                .or_else(|| holding().find(|holder| holder.id == typed))
+                .or_else(|| holding().find(|holder| holder.name == typed || holder.path == typed))
+                .ok_or_else(|| self.explain_missing(typed, &holds_nothing(typed)))?,
         };
         Ok(self.roots(|holder, _| holder.id == found.id || found.shared_by.contains(&holder.id)))
+    }
+
+    fn explain_missing(&self, typed: &str, problem: &Problem) -> Problem {
+        let stopped = |why| {
+            Problem::not_found(format!("The search stopped short before it found {:?}. {why}", text::clip(typed, 80)))
+        };
+        self.incomplete.as_ref().filter(|_| problem.is_not_found()).map_or_else(|| problem.clone(), stopped)
     }
 
     /// The allocations that go when `roots` let go.
@@ -133,4 +135,9 @@ impl SearchResult {
         });
         holders
     }
+}
+
+pub(super) fn holds_nothing(typed: &str) -> Problem {
+    let typed = text::clip(typed, 80);
+    Problem::not_found(format!("{typed:?} holds no memory on this device. `vramscope holders` lists those that do."))
 }

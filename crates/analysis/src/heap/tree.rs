@@ -1,13 +1,16 @@
 //! Describes some of a holder's memory: the shortest paths to it, merged into a small tree.
 
+use std::collections::VecDeque;
+
 use rustc_hash::FxHashMap;
-use vramscope_protocol::holder::{Part, Shape};
+use vramscope_protocol::holder::Shape;
 
 use super::{
     Namer,
+    allocations::Allocation,
     graph::{NONE, Node},
     linked::Linked,
-    path::{Hop, expression, render},
+    path::Hop,
 };
 
 /// Hops that are named at each end of an unbranched chain. Naming one costs a look at its object.
@@ -21,23 +24,6 @@ const MAX_SHAPES: usize = 4;
 const FOLD_INDEXES: usize = 4;
 const FOLD_NAMES: usize = 9;
 
-#[derive(Default)]
-pub struct Description {
-    pub path: String,
-    /// The last part of the path that is Python's syntax, without the frames before it or an autograd graph after it.
-    pub expression: String,
-    pub ends_in_graph: bool,
-    /// Whether the path goes through a function's variable.
-    pub passes_function: bool,
-    pub parts: Vec<Part>,
-    pub tensor_count: usize,
-    pub shapes: Vec<Shape>,
-    /// How much of the memory its nearest tensors show. Far less than all of it means views.
-    pub shown_bytes: u64,
-    /// How much is reached through an autograd graph.
-    pub graph_bytes: u64,
-}
-
 /// A node of the breadth-first tree.
 struct Visit {
     node: Node,
@@ -48,10 +34,16 @@ struct Visit {
 }
 
 /// Like places in the tree, and the hops that lead there.
+#[derive(Default)]
 struct Branch {
     visits: Vec<u32>,
     hops: Vec<Hop>,
     count: usize,
+    model_at: Option<usize>,
+    /// The last hop is to something that has gathered on a model.
+    is_gathered: bool,
+    /// The last hop stands for string keys.
+    is_keyed: bool,
 }
 
 pub struct Describer<'a> {
@@ -68,28 +60,66 @@ impl<'a> Describer<'a> {
         Self { linked, namer, seen: vec![0; linked.graph.node_count()], round: 0, root: 0, visits: Vec::new() }
     }
 
-    /// Describes the paths from `root` to the allocations that `weight` gives bytes for. With `alone`, they stay among
-    /// the objects that no other holder reaches.
-    pub fn describe(&mut self, root: usize, alone: bool, weight: impl Fn(usize) -> u64) -> Description {
-        self.search(root, alone);
-        let mut description = Description::default();
+    /// Finds the paths from `root`. With `alone`, they stay among the objects that no other holder reaches.
+    ///
+    /// Each is the shortest of those that go through the fewest functions, and that come to a weight from its module.
+    pub fn search(&mut self, root: usize, alone: bool) {
+        let (heap, start) = (self.linked.heap, self.linked.root_node(root));
+        let visit = |node, parent| Visit { node, parent, bytes: 0, first_child: NONE, next_sibling: NONE };
+        self.root = root;
+        self.round += 1;
+        self.visits.clear();
+        let (mut direct, mut detours) = (VecDeque::from([(start, NONE)]), VecDeque::new());
+        while let Some((node, parent)) = direct.pop_front() {
+            if std::mem::replace(&mut self.seen[node as usize], self.round) != self.round {
+                let successors = self.linked.graph.successors(node).iter().copied();
+                for next in successors.filter(|next| !alone || self.linked.region[*next as usize] == start) {
+                    let is_detour = match node == start {
+                        true => heap.library_locals.contains(&(root, next)),
+                        false => {
+                            heap.indirect.contains(&next)
+                                || (self.linked.weights.contains(&next) && !heap.weights.contains(&(node, next)))
+                        }
+                    };
+                    let queue = if is_detour { &mut detours } else { &mut direct };
+                    queue.push_back((next, self.visits.len() as u32));
+                }
+                self.visits.push(visit(node, parent));
+            }
+            if direct.is_empty() {
+                std::mem::swap(&mut direct, &mut detours);
+            }
+        }
+    }
+
+    /// Whether the last search came by the object.
+    pub fn has_passed(&self, node: Node) -> bool {
+        self.seen[node as usize] == self.round
+    }
+
+    /// Keeps the paths to the allocations that `is_wanted`, for `headline` and `top_row`.
+    pub fn weigh(&mut self, allocations: &[Allocation], is_wanted: impl Fn(&Allocation) -> bool) -> Summary {
+        let mut summary = Summary::default();
         let mut shapes: FxHashMap<(&str, &[u64]), (u64, usize)> = FxHashMap::default();
+        for visit in &mut self.visits {
+            (visit.bytes, visit.first_child, visit.next_sibling) = (0, NONE, NONE);
+        }
         for at in (1..self.visits.len()).rev() {
             let (node, parent) = (self.visits[at].node, self.visits[at].parent as usize);
-            if let Some(allocation) = self.linked.allocation(node) {
-                let bytes = weight(allocation);
+            if let Some(allocation) = self.linked.allocation(node).map(|at| &allocations[at]) {
+                let bytes = if is_wanted(allocation) { allocation.size_bytes } else { 0 };
                 self.visits[parent].bytes += bytes;
                 let owner = self.visits[self.visits[parent].parent as usize].node;
-                description.graph_bytes += if self.linked.in_graph(owner) { bytes } else { 0 };
+                summary.graph_bytes += if self.linked.in_graph(owner) { bytes } else { 0 };
+                summary.bytes_by_purpose[allocation.purpose as usize] += bytes;
                 continue;
             }
             if let Some((array, allocation)) = self.linked.array(node)
-                && weight(allocation) > 0
-                // A base behind its view, or behind its view's dictionary, is not a second tensor.
-                && [parent, self.visits[parent].parent as usize].iter().filter_map(|near| self.linked.array(self.visits.get(*near)?.node)).all(|(_, other)| other != allocation)
+                && is_wanted(&allocations[allocation])
+                && !self.is_behind_view(parent, allocation)
             {
-                description.tensor_count += 1;
-                description.shown_bytes = description.shown_bytes.saturating_add(array.own_bytes);
+                summary.tensor_count += 1;
+                summary.shown_bytes = summary.shown_bytes.saturating_add(array.own_bytes);
                 let tally = shapes.entry((&array.dtype, &array.shape)).or_default();
                 *tally = (tally.0.saturating_add(array.own_bytes), tally.1 + 1);
             }
@@ -105,35 +135,77 @@ impl<'a> Describer<'a> {
             shape: shape.to_vec(),
             count,
         };
-        description.shapes = shapes.into_iter().take(MAX_SHAPES).map(shape).collect();
-        let start = || Branch { visits: vec![0], hops: Vec::new(), count: 1 };
-        let main = self.headline(start());
-        let root_name = &self.linked.roots[root].name;
-        description.path = render(root_name, &main.hops);
-        description.expression = expression(root_name, &main.hops);
-        description.ends_in_graph = main.hops.last() == Some(&Hop::Graph);
-        description.passes_function = main.hops.iter().any(|hop| matches!(hop, Hop::Local { .. }));
-        let top = self.part(start(), 0);
-        description.parts = if top.parts.is_empty() && top.count > 1 { vec![top] } else { top.parts };
-        description
+        summary.shapes = shapes.into_iter().take(MAX_SHAPES).map(shape).collect();
+        summary
     }
 
-    fn search(&mut self, root: usize, alone: bool) {
-        let start = self.linked.root_node(root);
-        let visit = |node, parent| Visit { node, parent, bytes: 0, first_child: NONE, next_sibling: NONE };
-        self.root = root;
-        self.round += 1;
-        self.visits = vec![visit(start, NONE)];
-        let mut at = 0;
-        while at < self.visits.len() {
-            for next in self.linked.graph.successors(self.visits[at].node) {
-                let allowed = !alone || self.linked.region[*next as usize] == start;
-                if allowed && std::mem::replace(&mut self.seen[*next as usize], self.round) != self.round {
-                    self.visits.push(visit(*next, at as u32));
+    /// A base behind its view, or behind its view's dictionary, is not a second tensor.
+    fn is_behind_view(&self, parent: usize, allocation: usize) -> bool {
+        let near = [parent, self.visits[parent].parent as usize];
+        near.iter().filter_map(|at| self.linked.array(self.visits.get(*at)?.node)).any(|(_, other)| other == allocation)
+    }
+
+    fn start(&self) -> Branch {
+        Branch { visits: vec![0], count: 1, ..Branch::default() }
+    }
+
+    fn is_model(&self, branch: &Branch) -> bool {
+        self.linked.heap.models.contains(&self.visits[branch.visits[0] as usize].node)
+    }
+
+    /// Follows the memory for as long as at least half of it goes one way. One item of a container must have two thirds,
+    /// or one of two like layers would stand for both. It goes past like siblings only to what each layer has gathered.
+    pub fn headline(&self) -> Vec<Hop> {
+        let mut branch = self.start();
+        let half = self.bytes(&branch).div_ceil(2);
+        let mut before_fold = None;
+        while !branch.is_gathered {
+            let Some(next) = self.split(&mut branch).into_iter().next() else { break };
+            let least = match next.hops.last() {
+                Some(Hop::Keys) => break,
+                Some(Hop::Index(_) | Hop::Key(_)) => half.max(self.bytes(&branch) / 3 * 2),
+                _ => half,
+            };
+            if self.bytes(&next) < least {
+                break;
+            }
+            if next.hops.last() == Some(&Hop::Every) {
+                match before_fold {
+                    None => before_fold = Some(branch.hops.clone()),
+                    Some(_) if branch.model_at.is_some() && (next.is_keyed || !self.is_model(&branch)) => {
+                        return branch.hops;
+                    }
+                    Some(_) => break,
                 }
             }
-            at += 1;
+            branch = next;
         }
+        before_fold.filter(|_| !branch.is_gathered).unwrap_or(branch.hops)
+    }
+
+    pub fn top_row(&self) -> Row {
+        self.row(self.start(), 0)
+    }
+
+    fn row(&self, mut branch: Branch, depth: usize) -> Row {
+        let size_bytes = self.bytes(&branch);
+        let mut branches = self.split(&mut branch);
+        while !branch.is_gathered && branches.len() == 1 && self.bytes(&branches[0]) == size_bytes {
+            branch = branches.remove(0);
+            branches = self.split(&mut branch);
+        }
+        let Branch { hops, model_at, count, .. } = branch;
+        let mut row = Row { hops, model_at, size_bytes, count, rows: Vec::new(), rest: None };
+        if depth < MAX_DEPTH {
+            let rest = branches.split_off(branches.len().min(MAX_WIDTH));
+            let deeper = |next: Branch| {
+                let is_minor = self.bytes(&next) < self.visits[0].bytes / (MAX_WIDTH * MAX_WIDTH) as u64;
+                self.row(next, if is_minor { MAX_DEPTH } else { depth + 1 })
+            };
+            row.rows = branches.into_iter().map(deeper).collect();
+            row.rest = (!rest.is_empty()).then(|| (rest.len(), rest.iter().map(|next| self.bytes(next)).sum()));
+        }
+        row
     }
 
     fn children(&self, visit: u32) -> impl Iterator<Item = u32> {
@@ -187,6 +259,7 @@ impl<'a> Describer<'a> {
             return Vec::new();
         }
         let mut groups: FxHashMap<Hop, Vec<u32>> = FxHashMap::default();
+        let mut has_names = false;
         for visit in &branch.visits {
             let children: Vec<u32> = self.children(*visit).collect();
             if children.is_empty() {
@@ -199,64 +272,59 @@ impl<'a> Describer<'a> {
             }
             for (child, hop) in children.iter().zip(self.hops(*visit, &children)) {
                 let hop = match (hop.after(branch.hops.last()), alike[&kind(child)]) {
-                    (Hop::Index(_) | Hop::Key(_), FOLD_INDEXES..) | (Hop::Name(_), FOLD_NAMES..) => Hop::Every,
+                    (Hop::Index(_) | Hop::Key(_), FOLD_INDEXES..) => Hop::Every,
+                    (Hop::Name(_), FOLD_NAMES..) => {
+                        has_names = true;
+                        Hop::Every
+                    }
                     (hop, _) => hop,
                 };
                 groups.entry(hop).or_default().push(*child);
             }
         }
-        let extend = |(hop, visits): (Hop, Vec<u32>)| Branch {
-            count: if hop == Hop::Every { visits.len() } else { branch.count.min(visits.len()) },
-            hops: [&branch.hops[..], &[hop]].concat(),
-            visits,
-        };
-        let mut branches: Vec<Branch> = groups.into_iter().map(extend).collect();
+        let mut branches = Vec::new();
+        for (hop, visits) in groups {
+            let parent = self.visits[self.visits[visits[0] as usize].parent as usize].node;
+            let is_table = matches!(hop, Hop::Attributes | Hop::Table { .. });
+            let mut next = Branch {
+                count: if hop == Hop::Every { visits.len() } else { branch.count.min(visits.len()) },
+                is_gathered: matches!(&hop, Hop::Attribute(name) if self.namer.has_gathered(parent, name)),
+                is_keyed: hop == Hop::Every && has_names,
+                hops: [&branch.hops[..], &[hop]].concat(),
+                model_at: branch.model_at,
+                visits,
+            };
+            next.model_at = next.model_at.or(self.is_model(&next).then_some(next.hops.len()));
+            // The entries of an object's own dictionaries are all that object's branches.
+            let entries = if is_table { self.split(&mut next) } else { Vec::new() };
+            if entries.is_empty() { branches.push(next) } else { branches.extend(entries) }
+        }
         branches.sort_by_cached_key(|branch| std::cmp::Reverse((self.bytes(branch), branch.visits[0])));
         branches
     }
+}
 
-    fn render(&self, branch: &Branch) -> String {
-        render(&self.linked.roots[self.root].name, &branch.hops)
-    }
+/// What the tensors are that make up some of a holder's memory.
+#[derive(Default)]
+pub struct Summary {
+    pub tensor_count: usize,
+    pub shapes: Vec<Shape>,
+    /// How much of the memory its nearest tensors show. Far less than all of it means views.
+    pub shown_bytes: u64,
+    /// How much is reached through an autograd graph.
+    pub graph_bytes: u64,
+    /// By `Purpose`.
+    pub bytes_by_purpose: [u64; 3],
+}
 
-    /// Follows the memory for as long as at least half of it goes one way. One item of a container must have two thirds,
-    /// or one of two like layers would stand for both.
-    fn headline(&self, mut branch: Branch) -> Branch {
-        let half = self.bytes(&branch).div_ceil(2);
-        while let Some(next) = self.split(&mut branch).into_iter().next() {
-            let least = match next.hops.last() {
-                Some(Hop::Every | Hop::Keys) => break,
-                Some(Hop::Index(_) | Hop::Key(_)) => half.max(self.bytes(&branch) / 3 * 2),
-                _ => half,
-            };
-            if self.bytes(&next) < least {
-                break;
-            }
-            branch = next;
-        }
-        branch
-    }
-
-    fn part(&self, mut branch: Branch, depth: usize) -> Part {
-        let size_bytes = self.bytes(&branch);
-        let mut branches = self.split(&mut branch);
-        while branches.len() == 1 && self.bytes(&branches[0]) == size_bytes {
-            branch = branches.remove(0);
-            branches = self.split(&mut branch);
-        }
-        let mut part = Part { path: self.render(&branch), size_bytes, count: branch.count, parts: Vec::new() };
-        if depth < MAX_DEPTH {
-            let rest = branches.split_off(branches.len().min(MAX_WIDTH));
-            let deeper = |next: Branch| {
-                let minor = self.bytes(&next) < self.visits[0].bytes / (MAX_WIDTH * MAX_WIDTH) as u64;
-                self.part(next, if minor { MAX_DEPTH } else { depth + 1 })
-            };
-            part.parts = branches.into_iter().map(deeper).collect();
-            if !rest.is_empty() {
-                let size_bytes = rest.iter().map(|next| self.bytes(next)).sum();
-                part.parts.push(Part { path: format!("{} more", rest.len()), size_bytes, count: 1, parts: Vec::new() });
-            }
-        }
-        part
-    }
+pub struct Row {
+    pub hops: Vec<Hop>,
+    /// After how many of them the path is in a model.
+    pub model_at: Option<usize>,
+    pub size_bytes: u64,
+    /// How many like siblings it stands for.
+    pub count: usize,
+    pub rows: Vec<Row>,
+    /// How many more rows there would be, and their bytes.
+    pub rest: Option<(usize, u64)>,
 }

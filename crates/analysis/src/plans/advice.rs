@@ -1,7 +1,7 @@
 //! Says which action frees a holder's memory, and what that would take.
 
 use vramscope_protocol::{
-    holder::{Holder, HolderKind, Loss},
+    holder::{Holder, HolderKind, Loss, Remedy},
     text,
 };
 
@@ -10,9 +10,13 @@ const MAX_LOSSES_NAMED: usize = 12;
 
 /// The command that frees a holder's memory. `how` goes before an action's name, as `%vram `.
 pub fn remedy(holder: &Holder, how: &str) -> String {
+    if let Some(best) = offer(holder, how) {
+        return best;
+    }
     match holder.kind {
         HolderKind::Garbage | HolderKind::Workspace | HolderKind::Orphan => format!("`{how}reclaim` frees it."),
         HolderKind::NoObject => format!("`{how}reclaim` frees it if it is in a library's cache."),
+        HolderKind::Unknown => "It is a kind of holder that only a newer version knows.".into(),
         _ if holder.droppable => {
             format!("`{how}drop {}` frees it.{}", holder.id, drop_warning(holder).unwrap_or_default())
         }
@@ -30,4 +34,19 @@ pub fn drop_warning(holder: &Holder) -> Option<String> {
     let more = more.map(|more| format!("and {more} more, which a dry run lists"));
     let named: Vec<_> = losses.iter().take(MAX_LOSSES_NAMED).map(describe).chain(more).collect();
     (!losses.iter().all(is_plain)).then(|| format!(" You would lose {}.", named.join(", ")))
+}
+
+/// The command for a part, as a shell or `%vram` takes it.
+pub fn command(remedy: &Remedy) -> String {
+    let action = serde_json::json!(remedy.action);
+    let is_plain = remedy.part.chars().all(|c| c.is_alphanumeric() || "_.:".contains(c));
+    let part = if is_plain { remedy.part.as_str().into() } else { shlex::try_quote(&remedy.part).unwrap_or_default() };
+    format!("{} {part}", action.as_str().unwrap_or_default())
+}
+
+/// The holder's best remedy, as a sentence.
+pub fn offer(holder: &Holder, how: &str) -> Option<String> {
+    let remedy = holder.best_remedy.as_ref()?;
+    let stays = if holder.weight_bytes > 0 { ", and the weights stay" } else { "" };
+    Some(format!("`{how}{}` frees {}{stays}.", command(remedy), text::size(remedy.size_bytes)))
 }

@@ -15,6 +15,7 @@ pub const POINTERS: &str = "pointers";
 /// Why a step is skipped. None names a variable, since events quote them to those who may only look.
 pub const CHANGED: &str = "It is new or has changed since the question. Ask again.";
 pub const GONE: &str = "It no longer holds memory.";
+pub const IN_USE: &str = "Running code still uses it, and would fail without it.";
 pub const NOT_FOUND: &str = "The search stopped short before it found it.";
 
 /// What the libraries say about themselves, beside their memory.
@@ -33,6 +34,8 @@ pub struct Conditions {
     pub cache_doubts: Vec<String>,
     /// Why no call may be made that waits for PyTorch's allocator while it holds the GIL.
     pub lock_hazard: Option<String>,
+    /// An imported library whose objects must be freed on the thread that made them.
+    pub thread_bound: Option<String>,
 }
 
 /// The state of the devices that an action is for.

@@ -10,13 +10,15 @@ use vramscope_protocol::{
     text,
 };
 
-use super::{CHANGED, MemoryState, Plan, Task, why_missing};
+use super::{CHANGED, IN_USE, MemoryState, Plan, Task, advice::offer, why_missing};
 use crate::{
     heap::{AUTOGRAD_CYCLES, Allocation, Removal, Roots},
     ledger::segments::AllocatorRules,
 };
 
 const SHARED: &str = "Other holders have the same container or memory. Drop them together.";
+
+const MAX_OFFERS: usize = 3;
 
 pub struct Planner<'a> {
     pub(crate) now: &'a MemoryState,
@@ -67,6 +69,7 @@ impl<'a> Planner<'a> {
         {
             task.addresses = gone.clone();
         }
+        self.plan.notes.extend(self.now.search.notes.clone());
         if let Some(why) = &self.now.search.incomplete {
             self.plan.notes.push(format!("The search stopped short. {why}"));
         }
@@ -138,16 +141,39 @@ impl<'a> Planner<'a> {
         roots.iter().copied().filter(|at| (self.agreed)(*at)).filter(is_shared).collect()
     }
 
+    /// Those of `roots` that running code needs. A container that it fills can lose its entries, if it is named.
+    fn spare_in_use(&mut self, kind: StepKind, roots: &Roots) -> Roots {
+        let search = &self.now.search;
+        let is_needed = |at: &usize| {
+            let binding = &search.bindings[*at];
+            binding.is_in_use && (kind == StepKind::Reset || binding.removal == Removal::Unsafe)
+        };
+        let mut needed: Vec<usize> = roots.iter().copied().filter(is_needed).collect();
+        needed.sort_unstable();
+        if !needed.is_empty() {
+            let ids: Vec<_> = needed.iter().map(|at| &search.holders[*at].id).collect();
+            let is_theirs = |holder: &&Holder| holder.shared_by.iter().chain([&holder.id]).any(|id| ids.contains(&id));
+            let offers = search.holders.iter().filter(is_theirs).filter_map(|holder| offer(holder, ""));
+            let offers: String = offers.take(MAX_OFFERS).map(|offer| format!(" {offer}")).collect();
+            let names = self.names(needed.iter().copied());
+            self.plan.notes.push(format!("Left alone, as running code still uses it: {names}.{offers}"));
+        }
+        needed.into_iter().collect()
+    }
+
     pub(crate) fn lose(&mut self, kind: StepKind, roots: &Roots) {
-        let shared = self.shared(roots);
-        let free: Roots = roots.difference(&shared).copied().collect();
+        let in_use = self.spare_in_use(kind, roots);
+        let unused: Roots = roots.difference(&in_use).copied().collect();
+        let shared = self.shared(&unused);
+        let free: Roots = unused.difference(&shared).copied().collect();
         let listed = self.list(&free, |holder| holder.drop_losses.first().map_or("", |loss| &loss.what).into());
         if !shared.is_empty() {
             self.plan.notes.push(format!("Left alone: {}. {SHARED}", self.names(shared.iter().copied())));
         }
-        if listed.is_empty() && (kind == StepKind::Drop || !roots.is_empty()) {
+        if listed.is_empty() && (matches!(kind, StepKind::Drop | StepKind::Clear) || !roots.is_empty()) {
             let why = match (roots.is_empty(), free.is_empty()) {
                 (true, _) => why_missing(&self.now.search),
+                (false, true) if unused.is_empty() => IN_USE,
                 (false, true) => SHARED,
                 (false, false) => CHANGED,
             };
@@ -170,6 +196,18 @@ impl<'a> Planner<'a> {
                     )
                 })
                 .or(weakly);
+        }
+    }
+
+    pub(crate) fn name_sharers(&mut self, named: &Roots) {
+        let search = &self.now.search;
+        let ids: Vec<&String> = named.iter().map(|at| &search.holders[*at].id).collect();
+        let joint = search.holders.iter().filter(|holder| holder.shared_by.iter().any(|id| ids.contains(&id)));
+        let others: FxHashSet<&String> =
+            joint.flat_map(|holder| &holder.shared_by).filter(|id| !ids.contains(id)).collect();
+        if !others.is_empty() {
+            let names = self.names(search.roots(|holder, _| others.contains(&holder.id)).into_iter());
+            self.plan.notes.push(format!("Some of it stays, because it is shared with: {names}."));
         }
     }
 

@@ -1,7 +1,7 @@
 //! One step of a cleanup: its dry run, the last checks, and the action itself.
 
 use std::{
-    process::{Command, Stdio},
+    process::Stdio,
     thread,
     time::{Duration, Instant},
 };
@@ -26,8 +26,9 @@ const STEP_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Gives a kernel a probe, without which its next cell would hang and nobody would be told why.
 fn attach(pid: u32) -> Allowed<()> {
-    let mut command = Command::new("/proc/self/exe");
-    command.args(["attach", &pid.to_string()]).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+    // Nobody has asked for it to be traced.
+    let mut command = crate::attach::command(pid);
+    command.arg("--no-trace").stdout(Stdio::null());
     let mut child = command.spawn().map_err(|error| error.to_string())?;
     let deadline = Instant::now() + STEP_TIMEOUT;
     while child.try_wait().is_ok_and(|status| status.is_none()) && Instant::now() < deadline {

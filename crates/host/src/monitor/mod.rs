@@ -83,6 +83,12 @@ impl Default for Monitor {
 }
 
 impl Monitor {
+    /// It also looks for the probe of a process in a container that NVML does not list.
+    pub fn also_for(pid: u32) -> Self {
+        let find = move || [discover::directories(), discover::container_directories(pid)].concat();
+        Self::new(open_sampler_with_timeouts(), Box::new(find))
+    }
+
     /// `nvml` may be the reason why there is no sampler. `find_directories` lists the run directories to look in.
     fn new(nvml: Result<Box<dyn Sampler>, String>, find_directories: FindDirectories) -> Self {
         Self {

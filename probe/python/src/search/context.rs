@@ -51,7 +51,13 @@ pub struct SearchContext<'py> {
     pub types: Types<'py>,
     /// The opcodes that set or delete an attribute.
     pub stores: Vec<u8>,
-    pub opcodes: Opcodes,
+    /// Each opcode's kind and detail. See `vramscope._opcodes`.
+    pub opcodes: Vec<(String, usize)>,
+    pub stack_effect: Object<'py>,
+    pub model_types: Option<ModelTypes<'py>>,
+    pub task_types: Vec<Object<'py>>,
+    /// Whether the user's program is a module that a launcher has imported.
+    pub is_launched: bool,
     pub standard_modules: std::collections::HashSet<String>,
     /// Folders of installed packages, besides those that `is_installed` knows by their names.
     pub install_folders: Vec<String>,
@@ -60,14 +66,6 @@ pub struct SearchContext<'py> {
     /// By holder id, what is lost where a library's table is more than a cache.
     pub library_losses: std::collections::HashMap<String, String>,
     seconds: f64,
-}
-
-#[derive(FromPyObject)]
-pub struct Opcodes {
-    /// Those that load a name: each with the flag bits below the name's index, and whether it loads an attribute.
-    pub loads: Vec<(u8, u8, bool)>,
-    pub store_item: u8,
-    pub extended_argument: u8,
 }
 
 #[derive(FromPyObject)]
@@ -160,4 +158,12 @@ impl Drop for AdapterArray<'_> {
             }
         }
     }
+}
+
+/// `torch.nn.Module`, and its kinds of container.
+#[derive(FromPyObject)]
+pub struct ModelTypes<'py> {
+    pub module: Object<'py>,
+    pub sequences: Vec<Object<'py>>,
+    pub mappings: Vec<Object<'py>>,
 }

@@ -1,21 +1,33 @@
 //! The holder search. It runs none of the user's code, starts no collection, and keeps nothing alive afterwards.
 //!
 //! `walk` makes the graph, `roots` finds where it starts, the model divides the memory, and `names` labels the paths.
-//! For an action, `removal` says how each holder can let go, `shown` remembers the question, and `targets` finds the objects.
+//! For an action, `running` says what is still in use, `removal` and `edits` how a holder or a part can let go, `shown`
+//! remembers the question, and `targets` finds the objects.
 
+mod access;
+mod bytecode;
+mod changes;
+mod classes;
+mod containers;
 mod context;
 mod cycles;
+mod edits;
 mod found;
 mod frames;
+mod inspector;
 mod kinds;
+mod models;
 mod modules;
 mod names;
 mod numpy;
+mod parts;
 mod raw;
 mod removal;
 mod roots;
+mod running;
 mod shown;
 mod targets;
+mod tasks;
 mod torch;
 mod usage;
 mod walk;
@@ -27,13 +39,18 @@ use std::{
 };
 
 use context::{AdapterArrays, SearchContext};
+use edits::Editor;
+use inspector::Inspector;
+use parts::Parts;
 use pyo3::prelude::*;
 use raw::Object;
 use roots::Rooted;
 use shown::Shown;
 use targets::Release;
 use vramscope_analysis::{
-    heap::{self, SearchResult},
+    heap::{
+        Heap, SearchResult, {self},
+    },
     plans::Task,
 };
 use vramscope_probe::{SearchQuery, Spared};
@@ -94,14 +111,17 @@ pub fn run(bridge: &Bound<PyModule>, query: &SearchQuery) -> PyResult<(SearchRes
     let started = Instant::now();
     let (mut search, remembered) = walk(bridge, query, |walk| {
         let mut rooted = Rooted::new(walk);
-        if let Some(shown) = shown(query) {
-            shown.mark_changes(walk, &mut rooted);
-        }
-        let Rooted { heap, has_weak_keys, .. } = rooted;
+        let is_new = shown::mark_changes(shown(query), walk, &mut rooted);
+        let mut heap = Heap { wants_remedies: query.wants_remedies, ..std::mem::take(&mut rooted.heap) };
+        let inspector = Inspector::new(Editor::new(walk, &rooted, &heap.roots));
+        let parts =
+            query.named.map(|named| Parts::separate(&inspector, &mut heap, &named, &is_new)).unwrap_or_default();
         let values: Vec<Vec<_>> =
             heap.roots.iter().map(|root| root.entries.iter().map(|entry| entry.1).collect()).collect();
-        let mut search = heap::attribute(heap, &query.live, query.in_use_bytes, walk);
-        search.has_weak_keys = has_weak_keys;
+        let mut search = heap::attribute(heap, &query.live, query.in_use_bytes, &inspector);
+        search.parts = parts.roots;
+        search.notes = parts.notes;
+        search.has_weak_keys = rooted.has_weak_keys;
         search.other_thread = walk.other_thread.clone();
         if !walk.is_whole {
             let seconds = walk.context.budget().as_secs_f64();
@@ -120,7 +140,7 @@ pub fn run(bridge: &Bound<PyModule>, query: &SearchQuery) -> PyResult<(SearchRes
 }
 
 pub fn releases(bridge: &Bound<PyModule>, task: &Task, query: &SearchQuery) -> PyResult<(Vec<Release>, Vec<Spared>)> {
-    walk(bridge, query, |walk| targets::releases(walk, task, shown(query)))
+    walk(bridge, query, |walk| targets::releases(walk, task, query.named, shown(query)))
 }
 
 pub fn tensors<'py>(

@@ -1,15 +1,12 @@
 //! Says how one object refers to another, in the words of the code that made the reference.
 
-use std::time::Instant;
-
 use pyo3::{
     exceptions::PyBaseException,
     prelude::*,
-    types::{PyDict, PyFrozenSet, PyInt, PyList, PySet, PyTuple},
+    types::{PyBool, PyDict, PyFloat, PyFrozenSet, PyInt, PyList, PySet, PyString, PyTuple},
 };
 use rustc_hash::FxHashMap;
-use vramscope_analysis::heap::{Namer, graph::Node, path::Hop};
-use vramscope_protocol::text::clip;
+use vramscope_analysis::heap::{graph::Node, path::Hop};
 
 use super::{
     frames,
@@ -17,7 +14,7 @@ use super::{
     walk::Walk,
 };
 
-const MAX_KEY: usize = 60;
+const MAX_LITERAL: usize = 60;
 
 /// `function` must be a plain function.
 fn function_name(function: &Object) -> String {
@@ -45,12 +42,21 @@ pub fn entry<'py>(walk: &Walk<'_, 'py>, object: &Object<'py>) -> Hop {
 }
 
 /// The references of one object that are still to be named.
-struct Open {
+struct Open<'py> {
+    aliases: Vec<(Object<'py>, Hop)>,
     hops: FxHashMap<usize, Option<Hop>>,
     left: usize,
 }
 
-impl Open {
+impl<'py> Open<'py> {
+    /// For a container's entry or an attribute, which is a reference of its own even if the object has a name already.
+    fn name_again(&mut self, object: &Object<'py>, hop: impl FnOnce() -> Hop) {
+        match self.hops.get(&raw::address(object)) {
+            Some(Some(_)) => self.aliases.push((object.clone(), hop())),
+            _ => self.name(object, hop),
+        }
+    }
+
     fn name(&mut self, object: &Object, hop: impl FnOnce() -> Hop) {
         if let Some(unnamed @ None) = self.hops.get_mut(&raw::address(object)) {
             *unnamed = Some(hop());
@@ -58,20 +64,51 @@ impl Open {
         }
     }
 
-    fn number<'py>(&mut self, items: impl Iterator<Item = Object<'py>>) {
+    fn number(&mut self, items: impl Iterator<Item = Object<'py>>) {
         for (at, item) in items.enumerate() {
-            self.name(&item, || Hop::Index(at as i64));
+            self.name_again(&item, || Hop::Index(at as i64));
         }
     }
 }
 
-impl Namer for Walk<'_, '_> {
-    fn hops(&self, parent: Node, children: &[Node]) -> Vec<Hop> {
+/// A dictionary's entries, each with a way to get its hop. Keys that have no literal are numbered within their type.
+pub fn entries<'a, 'py>(
+    walk: &'a Walk<'_, 'py>,
+    dict: &Bound<'py, PyDict>,
+) -> impl Iterator<Item = (Object<'py>, Object<'py>, impl Fn() -> Hop)> {
+    let mut counts: FxHashMap<usize, usize> = FxHashMap::default();
+    dict.iter().map(move |(key, value)| {
+        let number = *counts.entry(key.get_type_ptr() as usize).and_modify(|count| *count += 1).or_insert(1);
+        (key.clone(), value, move || key_hop(walk, &key, number))
+    })
+}
+
+fn key_hop<'py>(walk: &Walk<'_, 'py>, key: &Object<'py>, number: usize) -> Hop {
+    let is_literal = |one: &Object| {
+        one.is_none()
+            || one.is_exact_instance_of::<PyBool>()
+            || one.is_exact_instance_of::<PyInt>()
+            || one.is_exact_instance_of::<PyFloat>()
+            || one.is_exact_instance_of::<PyString>()
+    };
+    let is_plain =
+        is_literal(key) || (key.is_exact_instance_of::<PyTuple>() && raw::items(key).all(|item| is_literal(&item)));
+    let written = || Some(key.repr().ok()?.to_string()).filter(|text| text.len() <= MAX_LITERAL && !text.contains(']'));
+    let index = key.is_exact_instance_of::<PyInt>().then(|| key.extract().ok()).flatten();
+    (index.map(Hop::Index).or_else(|| raw::text(key).map(Hop::Name)))
+        .or_else(|| is_plain.then(written).flatten().map(Hop::Key))
+        .unwrap_or_else(|| match number {
+            1 => Hop::Key(format!("<{}>", walk.classes.name_of(key))),
+            _ => Hop::Key(format!("<{} {number}>", walk.classes.name_of(key))),
+        })
+}
+
+impl<'py> Walk<'_, 'py> {
+    /// The first name of each child, and then the further names of those that have several.
+    pub fn name_references(&self, parent: Node, children: &[Node]) -> Vec<(Node, Hop)> {
         let object = |node: &Node| &self.objects[*node as usize];
-        let mut open = Open {
-            hops: children.iter().map(|child| (raw::address(object(child)), None)).collect(),
-            left: children.len(),
-        };
+        let hops = children.iter().map(|child| (raw::address(object(child)), None)).collect();
+        let mut open = Open { hops, left: children.len(), aliases: Vec::new() };
         for child in children {
             if let Some(hop) = self.hidden.get(&(parent, *child)) {
                 open.name(object(child), || hop.clone());
@@ -84,31 +121,31 @@ impl Namer for Walk<'_, '_> {
         if open.left > 0 {
             self.name_attributes(object(&parent), &mut open);
         }
-        let is_bare =
-            |child: &Object| child.is_exact_instance_of::<PyTuple>() || child.is_exact_instance_of::<PyDict>();
-        let by_type = |child| if is_bare(child) { Hop::Hidden } else { entry(self, child) };
-        let named = |child| open.hops.remove(&raw::address(child)).flatten().unwrap_or_else(|| by_type(child));
-        children.iter().map(object).map(named).collect()
+        let by_type = |child| if self.is_unnamed(child) { Hop::Hidden } else { entry(self, child) };
+        let named = |child: &Node| {
+            (*child, open.hops.remove(&raw::address(object(child))).flatten().unwrap_or_else(|| by_type(object(child))))
+        };
+        let mut all: Vec<_> = children.iter().map(named).collect();
+        all.extend(open.aliases.into_iter().filter_map(|(child, hop)| Some((self.node(&child)?, hop))));
+        all
     }
 
-    fn kind(&self, node: Node) -> usize {
-        self.objects[node as usize].get_type_ptr() as usize
+    /// Whether its type would say nothing. A coroutine is named by its function, where the path goes on to a variable.
+    fn is_unnamed(&self, object: &Object<'py>) -> bool {
+        object.is_exact_instance_of::<PyTuple>()
+            || object.is_exact_instance_of::<PyDict>()
+            || ["coroutine", "async_generator", "async_generator_asend"].contains(&&*self.classes.name_of(object))
     }
 
-    fn out_of_time(&self) -> bool {
-        Instant::now() >= self.deadline
-    }
-}
-
-impl<'py> Walk<'_, 'py> {
-    fn name_builtin(&self, parent: &Object<'py>, open: &mut Open) -> PyResult<()> {
+    fn name_builtin(&self, parent: &Object<'py>, open: &mut Open<'py>) -> PyResult<()> {
         let (types, kind) = (&self.context.types, parent.get_type());
-        let all =
-            |open: &mut Open, hop: Hop| raw::referents(parent).iter().for_each(|one| open.name(one, || hop.clone()));
+        let all = |open: &mut Open<'py>, hop: Hop| {
+            raw::referents(parent).iter().for_each(|one| open.name(one, || hop.clone()))
+        };
         let attribute = |name: &str| Hop::Attribute(name.into());
         if let Ok(dict) = parent.cast::<PyDict>() {
-            for (key, value) in dict {
-                open.name(&value, || self.key(&key));
+            for (key, value, hop) in entries(self, dict) {
+                open.name_again(&value, hop);
                 open.name(&key, || Hop::Keys);
             }
         } else if parent.is_instance_of::<PyList>() || parent.is_instance_of::<PyTuple>() {
@@ -149,20 +186,14 @@ impl<'py> Walk<'_, 'py> {
         Ok(())
     }
 
-    fn key(&self, key: &Object<'py>) -> Hop {
-        let number = key.is_exact_instance_of::<PyInt>().then(|| key.extract().ok()).flatten();
-        let name = raw::text(key).map(|name| Hop::Name(clip(&name, MAX_KEY)));
-        number.map(Hop::Index).or(name).unwrap_or_else(|| Hop::Key(format!("<{}>", self.classes.name_of(key))))
-    }
-
-    fn name_frames(&self, parent: &Object<'py>, open: &mut Open) {
+    fn name_frames(&self, parent: &Object<'py>, open: &mut Open<'py>) {
         for frame in raw::referents(parent).iter().filter(|one| one.get_type().is(&self.context.types.frame)) {
             open.name(frame, || Hop::Frame(frames::code_text(frame, "co_name")));
         }
     }
 
     /// `parent` is the frame, or the generator that owns it.
-    fn name_variables(&self, parent: &Object<'py>, frame: &Object<'py>, open: &mut Open) -> PyResult<()> {
+    fn name_variables(&self, parent: &Object<'py>, frame: &Object<'py>, open: &mut Open<'py>) -> PyResult<()> {
         if !frame.get_type().is(&self.context.types.frame) {
             return Ok(());
         }
@@ -184,11 +215,13 @@ impl<'py> Walk<'_, 'py> {
         Ok(())
     }
 
-    fn name_attributes(&self, parent: &Object<'py>, open: &mut Open) {
+    fn name_attributes(&self, parent: &Object<'py>, open: &mut Open<'py>) {
         if let Some(dict) = raw::attributes(parent) {
             open.name(&dict, || Hop::Attributes);
             for (key, value) in &dict {
-                open.name(&value, || Hop::Name(raw::text(&key).unwrap_or_default()).after(Some(&Hop::Attributes)));
+                open.name_again(&value, || {
+                    Hop::Name(raw::text(&key).unwrap_or_default()).after(Some(&Hop::Attributes))
+                });
             }
         }
         open.name(parent.get_type().as_any(), || Hop::Attribute("__class__".into()));

@@ -62,8 +62,8 @@ pub fn choose_removals<'py>(
         root.binding.is_users = slot.module.as_ref().is_none_or(|own| modules::is_users_module(walk.context, own));
         let value = walk.objects[slot.value as usize].clone();
         let text = slot.key.as_ref().and_then(raw::text).unwrap_or_default();
-        // A variable that is no container is deleted whatever uses it, as `del` would.
-        if !is_variable || container_method(walk, &value).is_some() {
+        // Unless running code uses it, a variable that is no container is deleted, as `del` would.
+        if root.binding.is_in_use || !is_variable || container_method(walk, &value).is_some() {
             let package = slot.module.as_ref().filter(|_| !is_variable).and_then(modules::package_of);
             names.push(Name { text, value, package });
             roots.push(at);
@@ -75,10 +75,14 @@ pub fn choose_removals<'py>(
         let is_variable = root.kind == HolderKind::Variable;
         let mut finder = Finder { walk, holds, seen: FxHashSet::default(), cuts: Vec::new() };
         // Nothing reads an unused container, so it can lose any entry. Later cells may still fill it.
-        let found = (!is_unused || !is_variable).then(|| finder.cut(slot.value, usage.as_ref(), is_unused)).flatten();
+        let may_cut = !is_variable || container_method(walk, &walk.objects[slot.value as usize]).is_some();
+        let found = (may_cut && (!is_unused || !is_variable))
+            .then(|| finder.cut(slot.value, usage.as_ref(), is_unused))
+            .flatten();
         let cuts = finder.cuts;
         let removal = match found {
             Some(()) if !cuts.is_empty() => Removal::InPlace(describe(walk, &root.id, &root.name, &cuts)),
+            _ if root.binding.is_in_use => Removal::Unsafe,
             _ if is_variable || (is_unused && is_plain_data(walk, slot)) => Removal::Whole,
             _ => Removal::Unsafe,
         };
@@ -113,7 +117,7 @@ fn describe(walk: &Walk, id: &str, name: &str, cuts: &[Cut]) -> String {
 }
 
 /// By the exact type: a subclass may keep more state that has to agree with its entries.
-fn container_method(walk: &Walk, object: &Object) -> Option<Method> {
+pub fn container_method(walk: &Walk, object: &Object) -> Option<Method> {
     let (types, kind) = (&walk.context.types, object.get_type());
     let is_collection = object.is_exact_instance_of::<PyList>() || object.is_exact_instance_of::<PySet>();
     match () {

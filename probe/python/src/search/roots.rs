@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use pyo3::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 use vramscope_analysis::heap::{
-    AUTOGRAD_CYCLES, Heap, Root,
+    AUTOGRAD_CYCLES, Heap, Removal, Root,
     graph::{Graph, Node},
     path::Hop,
 };
@@ -15,10 +15,13 @@ use super::{
     context::Identity,
     cycles,
     kinds::Role,
+    models::Models,
     names,
     raw::{self, Object},
     removal::{Cut, Slot, choose_removals},
-    walk::Walk,
+    running::RunningCode,
+    tasks::{self, WaitingTask},
+    walk::{Local, Walk},
 };
 
 const MAX_NAME: usize = 200;
@@ -33,15 +36,22 @@ pub struct Rooted<'py> {
     pub cuts: FxHashMap<usize, Vec<Cut<'py>>>,
     pub has_weak_keys: bool,
     /// Whether each object leads to an array.
-    holds: Vec<bool>,
-    backwards: Graph,
+    pub holds: Vec<bool>,
+    /// Whether code that goes on running can reach it.
+    pub is_used: Vec<bool>,
+    pub running: RunningCode<'py>,
+    pub models: Models,
+    pub backwards: Graph,
     by_id: FxHashMap<String, usize>,
 }
 
 impl<'py> Rooted<'py> {
     pub fn new(walk: &Walk<'_, 'py>) -> Self {
         let count = walk.objects.len();
-        let backwards = Graph::new(count, walk.edges.iter().map(|(from, to)| (*to, *from)));
+        let tasks = tasks::waiting(walk);
+        let coroutines: FxHashMap<Node, Node> = tasks.iter().map(|one| (one.task, one.coroutine)).collect();
+        let all_edges = || walk.edges.iter().filter(|(from, to)| coroutines.get(from) != Some(to));
+        let backwards = Graph::new(count, all_edges().map(|(from, to)| (*to, *from)));
         let is_cache = |node: Node| {
             is_definitions_cache(walk, &walk.objects[node as usize])
                 && backwards.successors(node).iter().any(|owner| walk.namespaces.contains_key(owner))
@@ -58,9 +68,10 @@ impl<'py> Rooted<'py> {
                 true
             }
         });
-        let edges = walk.edges.iter().filter(|(from, to)| holds[*to as usize] && !walk.namespaces.contains_key(from));
+        let edges = all_edges().filter(|(from, to)| holds[*to as usize] && !walk.namespaces.contains_key(from));
         let (arrays, in_graph) = (walk.arrays.clone(), walk.autograd_nodes.clone());
-        let heap = Heap { node_count: count, edges: edges.copied().collect(), roots: Vec::new(), arrays, in_graph };
+        let mut heap = Heap { node_count: count, edges: edges.copied().collect(), arrays, in_graph, ..Heap::default() };
+        let models = Models::find(walk, &mut heap, &holds);
         let holding = walk.objects.iter().zip(&holds).filter(|(_, holds)| **holds).map(|(object, _)| object);
         let kinds: FxHashMap<_, _> = holding.map(|object| (object.get_type_ptr(), object)).collect();
         let has_weak_keys = kinds
@@ -72,6 +83,9 @@ impl<'py> Rooted<'py> {
             slots: Vec::default(),
             cuts: HashMap::default(),
             has_weak_keys,
+            models,
+            running: RunningCode::new(walk),
+            is_used: Vec::new(),
             holds: holds.clone(),
             backwards,
             by_id: HashMap::default(),
@@ -82,14 +96,9 @@ impl<'py> Rooted<'py> {
         for node in ends {
             rooted.add_named(walk, node, &holds);
         }
-        for (thread, hop, node) in walk.locals.iter().filter(|(.., node)| holds[*node as usize]) {
-            let unnamed = || Identity {
-                id: format!("thread:{thread}"),
-                kind: HolderKind::Thread,
-                name: format!("thread {thread}"),
-            };
-            let at = rooted.add(walk.context.threads.get(thread).cloned().unwrap_or_else(unnamed), hop.clone(), *node);
-            rooted.heap.roots[at].binding.is_users = !walk.held_by_libraries.contains(node);
+        rooted.add_threads(walk, &holds);
+        for waiting in tasks.iter().filter(|one| holds[one.coroutine as usize]) {
+            rooted.add_task(walk, waiting);
         }
         for (identity, handler) in &walk.context.handlers {
             if let Some(node) = walk.node(handler).filter(|node| holds[*node as usize]) {
@@ -97,14 +106,13 @@ impl<'py> Rooted<'py> {
             }
         }
         rooted.spare_indirect_holders(walk, &holds);
+        rooted.mark_names_in_use(walk);
         rooted.cuts = choose_removals(walk, &mut rooted.heap.roots, &rooted.slots, &holds);
         rooted.add_native(walk, &holds);
         rooted.mark_movable(walk);
+        rooted.mark_used(walk);
+        rooted.shorten_names(walk);
         rooted
-    }
-
-    pub fn find(&self, id: &str) -> Option<(usize, &Root)> {
-        self.by_id.get(id).map(|at| (*at, &self.heap.roots[*at]))
     }
 
     /// Whether each object leads to one of these arrays. A function's cache does if one of its results does.
@@ -129,6 +137,94 @@ impl<'py> Rooted<'py> {
         });
         self.heap.roots[at].entries.push((hop, node));
         at
+    }
+
+    fn add_threads(&mut self, walk: &Walk<'_, 'py>, holds: &[bool]) {
+        let mut locals: Vec<_> = walk.locals.iter().filter(|local| holds[local.node as usize]).collect();
+        locals.sort_by_key(|local| !local.is_users);
+        let mut users = FxHashSet::default();
+        for Local { thread, hop, node, is_users } in locals {
+            let unnamed = || Identity {
+                id: format!("thread:{thread}"),
+                kind: HolderKind::Thread,
+                name: format!("thread {thread}"),
+            };
+            let at = self.add(walk.context.threads.get(thread).cloned().unwrap_or_else(unnamed), hop.clone(), *node);
+            self.heap.roots[at].binding.is_users |= is_users;
+            if *is_users {
+                users.insert((at, *node));
+            } else if !users.contains(&(at, *node)) {
+                self.heap.library_locals.insert((at, *node));
+            }
+        }
+    }
+
+    fn add_task(&mut self, walk: &Walk<'_, 'py>, waiting: &WaitingTask) {
+        let WaitingTask { task, coroutine, name, is_main } = waiting;
+        let identity = Identity { id: format!("task:{name}"), kind: HolderKind::Task, name: format!("task {name}") };
+        let at = self.add(identity, Hop::Hidden, *coroutine);
+        let binding = &mut self.heap.roots[at].binding;
+        binding.is_users = true;
+        if *is_main {
+            (binding.removal, binding.is_in_use) = (Removal::Unsafe, true);
+        }
+        self.slots[at].push(Slot {
+            container: walk.objects[*task as usize].clone(),
+            key: None,
+            value: *coroutine,
+            module: None,
+        });
+    }
+
+    fn mark_names_in_use(&mut self, walk: &Walk<'_, 'py>) {
+        for (root, slots) in self.heap.roots.iter_mut().zip(&self.slots) {
+            let is_global = root.kind == HolderKind::Global;
+            let is_loaded = |slot: &Slot<'py>| {
+                let name = slot.key.as_ref().and_then(raw::text).unwrap_or_default();
+                self.running.loads(walk.context, &name, &walk.objects[slot.value as usize], is_global)
+            };
+            root.binding.is_in_use |= (is_global || root.kind == HolderKind::Variable) && slots.iter().any(is_loaded);
+        }
+    }
+
+    /// In a program that was interrupted, libraries go on too, and may use whatever they have.
+    fn mark_used(&mut self, walk: &Walk<'_, 'py>) {
+        let goes_on = |root: &&Root| match root.kind {
+            _ if root.binding.is_in_use => true,
+            HolderKind::Global => walk.interrupts_main_thread && !root.binding.is_users,
+            HolderKind::Native => walk.interrupts_main_thread && !root.weak,
+            HolderKind::Task | HolderKind::Libraries | HolderKind::SignalHandler | HolderKind::Cache => {
+                walk.interrupts_main_thread
+            }
+            _ => false,
+        };
+        let entries = self.heap.roots.iter().filter(goes_on).flat_map(|root| &root.entries).map(|(_, node)| *node);
+        let mut is_used = vec![false; self.holds.len()];
+        Graph::new(is_used.len(), self.heap.edges.iter().copied())
+            .flood(entries.chain(self.running.used_locals.iter().copied()), |node| {
+                !std::mem::replace(&mut is_used[node as usize], true)
+            });
+        for array in &mut self.heap.arrays {
+            array.is_in_use = is_used[array.node as usize];
+        }
+        self.is_used = is_used;
+    }
+
+    /// Under a launcher, the user knows `app` and not `server.app`.
+    fn shorten_names(&mut self, walk: &Walk<'_, 'py>) {
+        let short = |root: &Root| root.name.rsplit('.').next().map(String::from);
+        let mut counts: FxHashMap<_, usize> = FxHashMap::default();
+        for root in self.heap.roots.iter().filter(|root| root.binding.is_users) {
+            *counts.entry(short(root)).or_default() += 1;
+        }
+        for (at, root) in self.heap.roots.iter().enumerate().filter(|_| walk.context.is_launched) {
+            let is_modules = self.slots[at]
+                .first()
+                .is_some_and(|slot| slot.module.as_ref().is_some_and(|own| own.is(&slot.container)));
+            if is_modules && root.binding.is_users && counts[&short(root)] == 1 {
+                self.heap.short_names.extend(root.name.rfind('.').map(|dot| (at, dot + 1)));
+            }
+        }
     }
 
     /// Adds the roots of a namespace, or the one that a function's cache is.
@@ -221,7 +317,7 @@ impl<'py> Rooted<'py> {
             let ours = 1 + usize::from(walk.described.contains_key(&raw::address(object)));
             // From 3.12 on, a running frame tells the value of a shared variable, and not its cell.
             let is_frames_cell = object.get_type().is(&walk.context.types.cell)
-                && graph.successors(node).iter().any(|value| walk.locals.iter().any(|(.., local)| local == value));
+                && graph.successors(node).iter().any(|value| walk.locals.iter().any(|local| local.node == *value));
             let is_explained = is_frames_cell || walk.hidden_references.contains_key(&node);
             if !is_explained && raw::reference_count(object) > ours + walk.seen_references[node as usize] as usize {
                 self.add_native_root(walk, node);

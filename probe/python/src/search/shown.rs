@@ -79,8 +79,7 @@ impl Shown {
         walk.arrays.iter().filter(is_new).map(|array| array.node).collect()
     }
 
-    /// Sets `is_changed` for each root, and returns which objects lead to a new array.
-    pub fn mark_changes(&self, walk: &Walk, rooted: &mut Rooted) -> Vec<bool> {
+    fn mark_changes(&self, walk: &Walk, rooted: &mut Rooted) -> Vec<bool> {
         let is_new = rooted.leading_to(self.new_arrays(walk));
         for root in &mut rooted.heap.roots {
             let was_there = |node: Node| {
@@ -94,4 +93,9 @@ impl Shown {
         }
         is_new
     }
+}
+
+/// Sets `is_changed` for each root, and returns which objects lead to an array that a question did not show.
+pub fn mark_changes(shown: Option<&Shown>, walk: &Walk, rooted: &mut Rooted) -> Vec<bool> {
+    shown.map_or_else(|| vec![false; walk.objects.len()], |shown| shown.mark_changes(walk, rooted))
 }

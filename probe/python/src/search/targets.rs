@@ -4,23 +4,24 @@ use pyo3::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 use vramscope_analysis::{
     heap::{AUTOGRAD_CYCLES, Array, Removal, graph::Node},
-    plans::{CHANGED, GONE, NOT_FOUND, Task},
+    plans::{CHANGED, GONE, IN_USE, NOT_FOUND, Task},
 };
-use vramscope_probe::Spared;
+use vramscope_probe::{Named, Spared};
 use vramscope_protocol::action::StepKind;
 
 use super::{
+    edits::{Editor, ITERATED},
+    inspector::Inspector,
     kinds::Role,
+    parts::{NEW_ENTRIES, Parts},
     raw::Object,
     removal::{Cut, Method},
     roots::Rooted,
-    shown::Shown,
+    shown::{Shown, mark_changes},
     walk::Walk,
 };
 use crate::enum_names::wire_name;
 
-const ITERATED: &str = "A loop is running over it. Ask again when that has ended.";
-const NEW_ENTRIES: &str = "Entries that are new since the question were left alone.";
 const PART_CHANGED: &str = "Some tensors stayed, as the program changed them meanwhile. Ask again.";
 const THREAD_STARTED: &str = "Another thread has started, and may use a tensor while it moves.";
 
@@ -32,9 +33,12 @@ fn spare(holders: &[String], reason: &'static str) -> Spared {
 }
 
 /// The calls that make the task's holders let go.
-pub fn releases(walk: &Walk, task: &Task, shown: Option<&Shown>) -> (Vec<Release>, Vec<Spared>) {
+pub fn releases(walk: &Walk, task: &Task, named: Option<Named>, shown: Option<&Shown>) -> (Vec<Release>, Vec<Spared>) {
     let mut rooted = Rooted::new(walk);
-    let is_new = shown.map_or_else(|| vec![false; walk.objects.len()], |shown| shown.mark_changes(walk, &mut rooted));
+    let is_new = mark_changes(shown, walk, &mut rooted);
+    let mut heap = std::mem::take(&mut rooted.heap);
+    let inspector = Inspector::new(Editor::new(walk, &rooted, &heap.roots));
+    let parts = named.map(|named| Parts::separate(&inspector, &mut heap, &named, &is_new)).unwrap_or_default();
     let freed: FxHashSet<u64> = task.addresses.iter().copied().collect();
     let freed = walk.arrays.iter().filter(|array| freed.contains(&array.address));
     let frees = rooted.leading_to(freed.map(|array| array.node).collect());
@@ -43,8 +47,12 @@ pub fn releases(walk: &Walk, task: &Task, shown: Option<&Shown>) -> (Vec<Release
     let (mut releases, mut spared) = (Vec::new(), Vec::new());
     for id in &task.holders {
         let mut leave = |reason| spared.push(spare(std::slice::from_ref(id), reason));
-        let Some((at, root)) = rooted.find(id) else {
-            leave(if walk.is_whole { GONE } else { NOT_FOUND });
+        let Some((at, root)) = heap.roots.iter().enumerate().find(|(_, root)| root.id == *id) else {
+            leave(match id.strip_prefix("part:").and_then(|typed| parts.roots.get(typed)) {
+                _ if !walk.is_whole => NOT_FOUND,
+                Some(Err(problem)) if !problem.is_not_found() => IN_USE,
+                _ => GONE,
+            });
             continue;
         };
         let release = |method, target, parts| (method, id.clone(), target, parts);
@@ -55,6 +63,12 @@ pub fn releases(walk: &Walk, task: &Task, shown: Option<&Shown>) -> (Vec<Release
             }
             _ if root.binding.is_changed => leave(CHANGED),
             Removal::Unsafe => leave(CHANGED),
+            Removal::Part(_) => {
+                releases.extend(parts.changes[id].0.iter().filter(|change| !change.entries.is_empty()).map(|change| {
+                    let keys = change.entries.iter().map(|entry| entry.key.clone().unbind());
+                    release(wire_name(change.way), change.target.clone().unbind(), keys.collect())
+                }))
+            }
             Removal::Whole => releases.extend(rooted.slots[at].iter().map(|slot| {
                 let parts = slot.key.iter().map(|key| key.clone().unbind()).chain([object(slot.value)]);
                 release(wire_name(root.kind), slot.container.clone().unbind(), parts.collect())
@@ -98,7 +112,9 @@ pub fn tensors<'py>(walk: &Walk<'_, 'py>, task: &Task, shown: Option<&Shown>) ->
     for array in &rooted.heap.arrays {
         by_address.entry(array.address).or_default().push(array);
     }
-    let can_move = |a: &&Array| a.movable && walk.role(a.node) == Role::Tensor && !new.contains(&a.node);
+    let can_move = |a: &&Array| {
+        a.movable && (is_compact || !a.is_in_use) && walk.role(a.node) == Role::Tensor && !new.contains(&a.node)
+    };
     let group = |address: &u64| {
         let arrays = by_address.get(address).filter(|arrays| arrays.iter().all(can_move))?;
         Some(arrays.iter().map(|array| walk.objects[array.node as usize].clone()).collect())

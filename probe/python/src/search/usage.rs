@@ -1,12 +1,10 @@
 //! Reads from the program's bytecode how it uses a name, so that an action can leave that code working.
 
-use pyo3::{
-    prelude::*,
-    types::{PyBytes, PyDict},
-};
+use pyo3::{prelude::*, types::PyDict};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
+    bytecode::{Instruction, Op, decode, texts, with_nested},
     context::SearchContext,
     modules::{is_users_module, package_of},
     raw::{self, Object},
@@ -55,11 +53,9 @@ impl Usage {
     }
 
     fn add(&mut self, context: &SearchContext, code: &Object) {
-        let texts = |name| table(code, name).into_iter().filter_map(|item| raw::text(&item));
-        self.calls_refilling_method |= texts("co_names").any(|name| REFILLING_METHODS.contains(&&*name));
-        self.stores_items |=
-            instructions(context, code).iter().any(|(opcode, _)| *opcode == context.opcodes.store_item);
-        self.constants.extend(texts("co_consts"));
+        self.calls_refilling_method |= texts(code, "co_names").iter().any(|name| REFILLING_METHODS.contains(&&**name));
+        self.stores_items |= decode(context, code).iter().any(|one| one.op == Op::StoreItem);
+        self.constants.extend(texts(code, "co_consts"));
     }
 }
 
@@ -111,43 +107,15 @@ pub fn of_names<'py>(walk: &Walk<'_, 'py>, names: &[Name<'py>]) -> Vec<Option<Us
     usages
 }
 
-fn table<'py>(code: &Object<'py>, name: &str) -> Vec<Object<'py>> {
-    code.getattr(name).iter().flat_map(raw::items).collect()
-}
-
-/// The code, and that of the functions and comprehensions inside it.
-fn with_nested<'py>(code: &Object<'py>) -> Vec<Object<'py>> {
-    let (mut all, mut at) = (vec![code.clone()], 0);
-    while let Some(outer) = all.get(at) {
-        all.extend(table(outer, "co_consts").into_iter().filter(|constant| constant.get_type().is(code.get_type())));
-        at += 1;
-    }
-    all
-}
-
-/// Each opcode with its whole argument.
-fn instructions(context: &SearchContext, code: &Object) -> Vec<(u8, usize)> {
-    let Some(bytes) = code.getattr("co_code").ok().and_then(|bytes| bytes.cast_into::<PyBytes>().ok()) else {
-        return Vec::new();
-    };
-    let mut high = 0;
-    let decode = |&[opcode, low]: &[u8; 2]| {
-        let argument = high << 8 | usize::from(low);
-        high = if opcode == context.opcodes.extended_argument { argument } else { 0 };
-        (opcode, argument)
-    };
-    bytes.as_bytes().as_chunks().0.iter().map(decode).collect()
-}
-
 /// The wanted names that the code loads, each with whether it does so as an attribute.
 fn loaded_names(context: &SearchContext, code: &Object, is_wanted: impl Fn(&str) -> bool) -> Vec<(String, bool)> {
-    let texts: Vec<_> = table(code, "co_names").iter().map(|name| raw::text(name).filter(|t| is_wanted(t))).collect();
-    if texts.iter().all(Option::is_none) {
+    if !texts(code, "co_names").iter().any(|name| is_wanted(name)) {
         return Vec::new();
     }
-    let loaded = |(opcode, argument): (u8, usize)| {
-        let (_, flag_bits, is_attribute) = context.opcodes.loads.iter().find(|(load, ..)| *load == opcode)?;
-        Some((texts.get(argument >> flag_bits)?.clone()?, *is_attribute))
+    let loaded = |one: Instruction| match one.op {
+        Op::Global(name) => Some((name, false)),
+        Op::Attribute(name) => Some((name, true)),
+        _ => None,
     };
-    instructions(context, code).into_iter().filter_map(loaded).collect()
+    decode(context, code).into_iter().filter_map(loaded).filter(|(name, _)| is_wanted(name)).collect()
 }

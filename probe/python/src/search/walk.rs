@@ -40,6 +40,14 @@ pub struct Namespace<'py> {
     pub prefix: Identity,
 }
 
+/// A variable of a running frame.
+pub struct Local {
+    pub thread: u64,
+    pub hop: Hop,
+    pub node: Node,
+    pub is_users: bool,
+}
+
 pub struct Walk<'a, 'py> {
     pub context: &'a SearchContext<'py>,
     pub described: &'a AdapterArrays<'py>,
@@ -61,9 +69,8 @@ pub struct Walk<'a, 'py> {
     /// Modules, their classes and running frames. They live on regardless, and what they hold is found as roots.
     opaque: FxHashSet<Node>,
     /// The running frames' variables, by thread.
-    pub locals: Vec<(u64, Hop, Node)>,
-    /// Those of them that are in a library's function.
-    pub held_by_libraries: FxHashSet<Node>,
+    pub locals: Vec<Local>,
+    pub interrupts_main_thread: bool,
     /// Running frames whose code goes on after an action, and did not ask for it.
     pub unfinished_frames: Vec<Object<'py>>,
     /// A thread, other than the main one, that is in code which may use a tensor.
@@ -111,7 +118,7 @@ impl<'a, 'py> Walk<'a, 'py> {
             namespaces: FxHashMap::default(),
             opaque: FxHashSet::default(),
             locals: Vec::new(),
-            held_by_libraries: FxHashSet::default(),
+            interrupts_main_thread: query.interrupts_main_thread,
             unfinished_frames: Vec::new(),
             other_thread: None,
             arrays: Vec::new(),
@@ -122,7 +129,7 @@ impl<'a, 'py> Walk<'a, 'py> {
         };
         walk.add_namespaces();
         for frames::Running { thread, frame } in running {
-            walk.add_frame(thread, frame, query.interrupts_main_thread)?;
+            walk.add_frame(thread, frame)?;
         }
         for (_, handler) in &context.handlers {
             let _ = walk.add(handler);
@@ -192,7 +199,7 @@ impl<'a, 'py> Walk<'a, 'py> {
         self.opaque.extend(node);
     }
 
-    fn add_frame(&mut self, thread: u64, frame: Object<'py>, interrupts_main_thread: bool) -> PyResult<()> {
+    fn add_frame(&mut self, thread: u64, frame: Object<'py>) -> PyResult<()> {
         let (context, identity) = (self.context, self.context.threads.get(&thread));
         let is_main = identity.is_some_and(|identity| identity.id == "thread:main");
         let globals = frame.getattr("f_globals")?.cast_into::<PyDict>()?;
@@ -204,10 +211,10 @@ impl<'a, 'py> Walk<'a, 'py> {
         let function = frames::code_text(&frame, "co_name");
         for (name, value) in frames::variables(&frame)? {
             let node = self.add(&value);
-            self.locals.extend(node.map(|node| (thread, Hop::Local { function: function.clone(), name }, node)));
-            self.held_by_libraries.extend(node.filter(|_| !is_users));
+            let hop = Hop::Local { function: function.clone(), name };
+            self.locals.extend(node.map(|node| Local { thread, hop, node, is_users }));
         }
-        if !is_main || interrupts_main_thread {
+        if !is_main || self.interrupts_main_thread {
             self.unfinished_frames.push(frame);
         }
         Ok(())
@@ -327,7 +334,7 @@ impl<'a, 'py> Walk<'a, 'py> {
 
     /// PyTorch keeps a storage's Python object for as long as the storage. It counts only where the program has it.
     fn add_storages(&mut self) {
-        let in_frames: FxHashSet<Node> = self.locals.iter().map(|(.., node)| *node).collect();
+        let in_frames: FxHashSet<Node> = self.locals.iter().map(|local| local.node).collect();
         for node in 0..self.objects.len() as Node {
             let is_held = self.seen_references[node as usize] > 0 || in_frames.contains(&node);
             if let Some(torch) = self.torch.as_ref().filter(|_| is_held && self.role(node) == Role::Storage) {

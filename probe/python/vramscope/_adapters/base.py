@@ -77,6 +77,7 @@ class Conditions:
         self.orphans: list[int] = []
         self.cache_doubts: list[str] = []
         self.lock_hazard: str | None = None
+        self.thread_bound: str | None = None
 
 
 def imported(name: str) -> Any:

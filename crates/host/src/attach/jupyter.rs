@@ -9,8 +9,7 @@ use jupyter_zmq_client::{
     ClientShellConnection, ExecuteReply, ExecuteRequest, ExpressionResult, JupyterMessageContent, ReplyStatus,
 };
 use serde::Deserialize;
-use vramscope_protocol::{problem::Problem, process::Process};
-use vramscope_render::process::ProcessText;
+use vramscope_protocol::process::Process;
 use vramscope_system::names;
 use zeromq::{DealerSocket, Socket};
 
@@ -21,7 +20,8 @@ const RESULT_NAME: &str = "probe";
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
-const POLL_PERIOD: Duration = Duration::from_secs(1);
+/// A kernel that has not answered after this long counts as busy.
+const POLL_PERIOD: Duration = Duration::from_millis(400);
 
 #[derive(Deserialize)]
 struct Connection {
@@ -32,18 +32,14 @@ struct Connection {
     curve_publickey: Option<String>,
 }
 
-/// `on_wait` is called once if the kernel is running a cell, which has to end first.
-pub fn load_probe(process: &Process, on_wait: impl FnOnce()) -> Result<()> {
-    let package = package::folder()?;
-    let by_hand = format!("Run this in a cell instead: {}", package::load(&package));
-    let connection = connection(process).map_err(|error| match error.is::<Problem>() {
-        true => error,
-        false => anyhow!("{error:#}. {by_hand}"),
-    })?;
+/// `on_busy` is called once if the kernel is running a cell. Unless it has loaded the probe itself, that must end first.
+pub fn load_probe(process: &Process, package: &str, on_busy: impl FnOnce() -> bool) -> Result<()> {
+    let by_hand = format!("Run this in a cell instead: {}", package::load(package));
+    let connection = connection(process).map_err(|error| anyhow!("{error:#}. {by_hand}."))?;
     let unreadable = serde_json::json!(format!("It cannot read {package}. Install vramscope where it can."));
-    let expression = package::loader(&package, &unreadable.to_string());
+    let expression = package::loader(package, &unreadable.to_string());
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let failure = runtime.block_on(evaluate(&connection, &expression, process, on_wait))?;
+    let failure = runtime.block_on(evaluate(&connection, &expression, process, on_busy))?;
     if !failure.is_empty() {
         bail!("The kernel could not load the probe. {failure}");
     }
@@ -62,12 +58,6 @@ fn connection_file(arguments: &[String]) -> Option<&str> {
 
 fn connection(process: &Process) -> Result<Connection> {
     let (pid, arguments) = (process.pid, names::arguments(process.pid));
-    if !names::is_kernel(&arguments) {
-        bail!(Problem::refused(format!(
-            "PID {pid} is not a Jupyter kernel, so it cannot be attached to. {}",
-            process.how_to_attach()
-        )));
-    }
     let named = connection_file(&arguments).context("The kernel's command line names no connection file")?;
     let base = if Path::new(named).is_absolute() { "root" } else { "cwd" };
     let text = fs::read(format!("/proc/{pid}/{base}/{named}")).map_err(|error| match error.kind() {
@@ -87,7 +77,7 @@ async fn evaluate(
     connection: &Connection,
     expression: &str,
     process: &Process,
-    on_wait: impl FnOnce(),
+    on_busy: impl FnOnce() -> bool,
 ) -> Result<String> {
     let Connection { ip, shell_port, .. } = connection;
     let endpoint = match (connection.transport.as_str(), ip.as_str()) {
@@ -112,7 +102,7 @@ async fn evaluate(
         stop_on_error: false,
         user_expressions: Some([(RESULT_NAME.into(), expression.into())].into()),
     };
-    let mut on_wait = Some(on_wait);
+    let mut on_busy = Some(on_busy);
     loop {
         shell.send(request.clone().into()).await?;
         let message = loop {
@@ -121,8 +111,8 @@ async fn evaluate(
                 _ if !vramscope_system::is_alive(process.id) => bail!("PID {} has exited.", process.pid),
                 Ok(Err(error)) => bail!("The kernel hung up: {error}. Try again."),
                 Err(_) => {
-                    if let Some(tell) = on_wait.take() {
-                        tell();
+                    if on_busy.take().is_some_and(|load| load()) {
+                        return Ok(String::new());
                     }
                 }
             }
@@ -134,7 +124,7 @@ async fn evaluate(
         if reply.status != ReplyStatus::Aborted {
             return Ok(value_of(reply));
         }
-        tokio::time::sleep(POLL_PERIOD / 10).await;
+        tokio::time::sleep(POLL_PERIOD / 4).await;
     }
 }
 

@@ -1,0 +1,44 @@
+//! `clear`: empties containers in place, so that the code which uses them goes on working.
+
+use vramscope_protocol::{
+    action::StepKind,
+    problem::{Problem, Result},
+};
+
+use super::{Definition, Offered, ProbeAction, Runs};
+use crate::{
+    heap::{Removal, Roots, SearchResult},
+    plans::planner::Planner,
+};
+
+pub const DEFINITION: Definition = Definition {
+    command: "clear",
+    label: "Clear",
+    summary: "Empty the named lists, dictionaries or caches in place",
+    example: "4121 app.state.results",
+    asks: true,
+    takes_holders: true,
+    needs_gpu: false,
+    is_drastic: true,
+    loss_notice: Some("Some containers that held GPU memory are now empty."),
+    runs: Runs::InProbe(ProbeAction {
+        needs_main_thread: true,
+        needs_step_end: false,
+        offered: Offered::ForEachHolder,
+        concerned: |named, _| named,
+        plan,
+        is_essential: |step, _| step.step == StepKind::Clear,
+    }),
+};
+
+fn plan(planner: &mut Planner, named: &Roots) -> Result<()> {
+    let SearchResult { holders, bindings, .. } = &planner.now.search;
+    if let Some(at) = named.iter().find(|at| !matches!(bindings[**at].removal, Removal::Part(_))) {
+        let name = &holders[*at].name;
+        return Err(Problem::refused(format!("`{name}` is no container. Name one that it has, or use `drop`.")));
+    }
+    planner.lose(StepKind::Clear, named);
+    planner.name_sharers(named);
+    planner.warn_about_graphs();
+    Ok(())
+}

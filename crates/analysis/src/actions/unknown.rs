@@ -1,0 +1,25 @@
+//! What is shown for an action that a newer version did.
+
+use vramscope_protocol::problem::Problem;
+
+use super::{Definition, Offered, ProbeAction, Runs};
+
+pub const DEFINITION: Definition = Definition {
+    command: "unknown",
+    label: "An unknown action",
+    summary: "An action from a newer version",
+    example: "",
+    asks: true,
+    takes_holders: false,
+    needs_gpu: false,
+    is_drastic: true,
+    loss_notice: Some("This version cannot tell what was lost."),
+    runs: Runs::InProbe(ProbeAction {
+        needs_main_thread: false,
+        needs_step_end: false,
+        offered: Offered::ForEachHolder,
+        concerned: |named, _| named,
+        plan: |_, _| Err(Problem::invalid("That action is from a newer version. Upgrade vramscope.")),
+        is_essential: |_, _| false,
+    }),
+};

@@ -1,0 +1,119 @@
+//! What the probe gives to a search: the graph of objects with its roots and arrays, and a way to look at them.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use vramscope_protocol::{
+    action_kind::ActionKind,
+    holder::{HolderKind, Loss},
+};
+
+use super::{
+    allocations::Array,
+    graph::Node,
+    path::Hop,
+    result::{Binding, Removal},
+};
+
+#[derive(Default)]
+pub struct Root {
+    pub id: String,
+    pub kind: HolderKind,
+    pub name: String,
+    pub binding: Binding,
+    pub entries: Vec<(Hop, Node)>,
+    /// It counts only for what no other root reaches. So it is with a bare tensor that native code refers to, since
+    /// that code usually belongs to an object which a visible root holds.
+    pub weak: bool,
+}
+
+impl Root {
+    pub(super) fn is_in_library(&self) -> bool {
+        match self.kind {
+            HolderKind::Global | HolderKind::Thread => !self.binding.is_users,
+            HolderKind::Cache => !self.binding.resettable,
+            kind => matches!(kind, HolderKind::Libraries | HolderKind::Shell | HolderKind::Native),
+        }
+    }
+
+    /// What dropping it takes, if it can be dropped.
+    pub(super) fn loss(&self, size_bytes: u64) -> Option<Loss> {
+        let what = match &self.binding.removal {
+            _ if !self.kind.droppable() => return None,
+            Removal::Unsafe => return None,
+            Removal::InPlace(what) | Removal::Part(what) => what.clone(),
+            Removal::Whole if self.kind == HolderKind::Task => format!("{}, which is cancelled", self.name),
+            Removal::Whole if self.kind == HolderKind::Traceback => "%debug on the last error".into(),
+            Removal::Whole => self.name.clone(),
+        };
+        Some(Loss { id: self.id.clone(), what, size_bytes: Some(size_bytes) })
+    }
+}
+
+#[derive(Default)]
+pub struct Heap {
+    pub node_count: usize,
+    pub edges: Vec<(Node, Node)>,
+    pub roots: Vec<Root>,
+    pub arrays: Vec<Array>,
+    /// The nodes of autograd graphs.
+    pub in_graph: FxHashSet<Node>,
+    /// Functions, methods, generators and the like. A path avoids them where it can.
+    pub indirect: FxHashSet<Node>,
+    /// The variables of a library's running functions, each with its thread's root. A path starts there last.
+    pub library_locals: FxHashSet<(usize, Node)>,
+    /// PyTorch's modules.
+    pub models: FxHashSet<Node>,
+    /// The references by which modules have their parameters and buffers, and tensors their gradients.
+    pub weights: FxHashSet<(Node, Node)>,
+    pub gradients: FxHashSet<(Node, Node)>,
+    /// The roots that can be named without their module, each with the length of that prefix.
+    pub short_names: FxHashMap<usize, usize>,
+    /// Whether the rows of the largest holders are to say what would free them.
+    pub wants_remedies: bool,
+}
+
+/// Looks at the objects, which only the probe can.
+pub trait Namer {
+    /// How `parent` refers to each of `children`.
+    fn hops(&self, parent: Node, children: &[Node]) -> Vec<Hop>;
+    /// Equal for objects of one type.
+    fn kind(&self, node: Node) -> usize;
+    fn out_of_time(&self) -> bool;
+
+    /// Like `hops`, with every name of a child that has several.
+    fn all_hops(&self, parent: Node, children: &[Node]) -> Vec<(Node, Hop)> {
+        children.iter().copied().zip(self.hops(parent, children)).collect()
+    }
+
+    /// A sequence's length, for negative indexes.
+    fn length(&self, _sequence: Node) -> Option<usize> {
+        None
+    }
+
+    /// Whether it is an attribute that a model gained after it was made. `parent` is the module or its dictionary.
+    fn has_gathered(&self, _parent: Node, _name: &str) -> bool {
+        false
+    }
+
+    /// What `drop` or `clear` would do to a part. `None` if it would not work.
+    fn edit(&self, _action: ActionKind, _root: usize, _part: &[Reference]) -> Option<Edit> {
+        None
+    }
+}
+
+/// One of the references that make up a part.
+#[derive(Clone, Debug)]
+pub struct Reference {
+    /// The object that the user would say has it, and the one that does, which may be that object's dictionary.
+    /// Both are `NONE` for a root's own value.
+    pub owner: Node,
+    pub parent: Node,
+    pub hop: Hop,
+    pub child: Node,
+}
+
+pub struct Edit {
+    /// The action that it amounts to. A `drop` of a container that has to stay is a `clear`.
+    pub action: ActionKind,
+    /// The references that go.
+    pub cut: Vec<(Node, Node)>,
+}

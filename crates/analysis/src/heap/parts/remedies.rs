@@ -1,0 +1,95 @@
+//! Says which actions would work on a row of a holder's tree, and what each would free.
+
+use std::cell::Cell;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use vramscope_protocol::{action_kind::ActionKind, holder::Remedy};
+
+use super::resolve::{Found, Resolver};
+use crate::heap::{
+    allocations::{Allocation, Purpose},
+    graph::{NONE, Node},
+    input::Namer,
+    linked::Linked,
+};
+
+/// How many objects all rows together may look at. The program waits meanwhile, for about a quarter of a second.
+const MAX_VISITS: usize = 3_000_000;
+
+pub struct RemedyFinder<'a> {
+    linked: &'a Linked<'a>,
+    namer: &'a dyn Namer,
+    allocations: &'a [Allocation],
+    resolver: Resolver<'a>,
+    reference_counts: Vec<u32>,
+    visits: Cell<usize>,
+}
+
+impl<'a> RemedyFinder<'a> {
+    pub fn new(linked: &'a Linked<'a>, namer: &'a dyn Namer, allocations: &'a [Allocation]) -> Self {
+        let mut reference_counts = vec![0; linked.graph.node_count()];
+        for (_, to) in linked.graph.edges() {
+            reference_counts[to as usize] += 1;
+        }
+        let resolver = Resolver::new(linked.heap, &linked.graph, namer);
+        Self { linked, namer, allocations, resolver, reference_counts, visits: Cell::new(0) }
+    }
+
+    /// `path` is what follows the root's name.
+    fn find(&self, root: usize, path: &str) -> Option<Found> {
+        let found = (self.visits.get() < MAX_VISITS && !self.namer.out_of_time())
+            .then(|| self.resolver.of_row(root, path))??;
+        self.visits.set(self.visits.get() + found.ancestors.len() + found.references.len());
+        Some(found)
+    }
+
+    /// What is no longer in use once the part is gone, whether or not an action can take it.
+    pub fn retained_bytes(&self, root: usize, path: &str) -> Option<u64> {
+        let found = self.find(root, path)?;
+        let cut: Vec<_> = found.references.iter().map(|one| (one.parent, one.child)).collect();
+        Some(self.freed(&found, &cut).iter().map(|allocation| allocation.size_bytes).sum())
+    }
+
+    /// `None` if the action would not work on that part, or would free nothing. `name` is the root's, as it is typed.
+    pub fn remedy(&self, action: ActionKind, root: usize, name: &str, path: &str) -> Option<Remedy> {
+        let found = self.find(root, path)?;
+        let going = match action {
+            ActionKind::Offload => self.movable(&found),
+            _ => self.freed(
+                &found,
+                &self.namer.edit(action, root, &found.references).filter(|edit| edit.action == action)?.cut,
+            ),
+        };
+        let size_bytes = going.iter().map(|allocation| allocation.size_bytes).sum();
+        let keeps_weights = going.iter().all(|allocation| allocation.purpose != Purpose::Weight);
+        (size_bytes > 0).then(|| Remedy { action, part: format!("{name}{path}"), size_bytes, keeps_weights })
+    }
+
+    /// Each object that is reached from `starts`, with how many of those references and its own fellows' lead to it.
+    fn reached(&self, starts: impl Iterator<Item = Node>, owners: &FxHashSet<Node>) -> FxHashMap<Node, u32> {
+        let mut counts: FxHashMap<Node, u32> = FxHashMap::default();
+        self.linked.graph.flood(starts, |node| {
+            !owners.contains(&node) && *counts.entry(node).and_modify(|count| *count += 1).or_insert(1) == 1
+        });
+        self.visits.set(self.visits.get() + counts.len());
+        counts
+    }
+
+    fn freed(&self, found: &Found, cut: &[(Node, Node)]) -> Vec<&Allocation> {
+        let owners = found.ancestors.iter().copied().chain(cut.iter().map(|(from, _)| *from)).collect();
+        let mut inside = self.reached(cut.iter().map(|(_, to)| *to), &owners);
+        let is_held_outside = |(node, count): &(&Node, &u32)| **count < self.reference_counts[**node as usize];
+        let staying: Vec<Node> = inside.iter().filter(is_held_outside).map(|(node, _)| *node).collect();
+        self.linked.graph.flood(staying, |node| inside.remove(&node).is_some());
+        inside.keys().filter_map(|node| Some(&self.allocations[self.linked.allocation(*node)?])).collect()
+    }
+
+    /// The allocations that can move, and have no array outside the part.
+    fn movable(&self, found: &Found) -> Vec<&Allocation> {
+        let starts = found.references.iter().filter(|one| one.parent != NONE).map(|one| one.child);
+        let inside = self.reached(starts, &found.ancestors);
+        let whole = inside.into_iter().filter(|(node, count)| *count == self.reference_counts[*node as usize]);
+        let allocations = whole.filter_map(|(node, _)| Some(&self.allocations[self.linked.allocation(node)?]));
+        allocations.filter(|allocation| allocation.movable && !allocation.is_in_use).collect()
+    }
+}

@@ -1,0 +1,226 @@
+//! Finds the references that a path names, by comparing it with the names of the graph's own references.
+
+use std::{cell::RefCell, rc::Rc};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use vramscope_protocol::{
+    holder::HolderKind,
+    problem::{Problem, Result},
+    text::clip,
+};
+
+use super::syntax::{Step, parse, split_word, tidy};
+use crate::heap::{
+    graph::{Graph, NONE, Node},
+    input::{Heap, Namer, Reference},
+    path::Hop,
+    result::holds_nothing,
+};
+
+pub struct Found {
+    pub root: usize,
+    pub references: Rc<Vec<Reference>>,
+    /// The objects on the way there. They stay, so nothing that is reached through them is the part's.
+    pub ancestors: FxHashSet<Node>,
+}
+
+/// A root, and the steps from it.
+type Path = (usize, Vec<Step>);
+
+pub struct Resolver<'a> {
+    heap: &'a Heap,
+    graph: &'a Graph,
+    namer: &'a dyn Namer,
+    /// The rows of a tree share the starts of their paths.
+    known: RefCell<FxHashMap<Path, Rc<Vec<Reference>>>>,
+}
+
+impl<'a> Resolver<'a> {
+    pub fn new(heap: &'a Heap, graph: &'a Graph, namer: &'a dyn Namer) -> Self {
+        Self { heap, graph, namer, known: RefCell::default() }
+    }
+
+    /// The part that `typed` names. It is refused if that could be several.
+    pub fn find(&self, typed: &str) -> Result<Found> {
+        let text = tidy(typed)?;
+        let mut problem = holds_nothing(typed);
+        for starts in [self.by_id(&text), self.by_name(&text), self.by_short_name(&text)] {
+            let mut found: Vec<Found> = Vec::new();
+            for (root, first, rest) in starts {
+                match parse(rest) {
+                    Ok(steps) => found.extend(self.follow(root, &first.into_iter().chain(steps).collect::<Vec<_>>())),
+                    Err(unreadable) => problem = unreadable,
+                }
+            }
+            let objects = |one: &Found| one.references.iter().map(|it| it.child).collect::<FxHashSet<_>>();
+            let is_spread =
+                |one: &Found| !names_many(&text) && objects(one).len() > 1 && one.references[0].hop != Hop::Hidden;
+            match &found[..] {
+                [] => {}
+                [first, rest @ ..]
+                    if !is_spread(first) && rest.iter().all(|other| objects(other) == objects(first)) =>
+                {
+                    return Ok(found.swap_remove(0));
+                }
+                several => return Err(self.ambiguous(typed, several)),
+            }
+        }
+        Err(problem)
+    }
+
+    fn ambiguous(&self, typed: &str, several: &[Found]) -> Problem {
+        let ids: Vec<_> = several.iter().take(3).map(|one| format!("`{}`", self.heap.roots[one.root].id)).collect();
+        Problem::invalid(format!(
+            "{:?} could mean several objects, in {}. Give the row's id, which `vramscope holders --json` has.",
+            clip(typed, 80),
+            ids.join(" and ")
+        ))
+    }
+
+    fn starting<'t>(&self, text: &'t str, name: impl Fn(usize) -> Option<&'a str>) -> Vec<Start<'t>> {
+        let rest = |root: usize| {
+            text.strip_prefix(name(root)?).filter(|rest| rest.is_empty() || rest.starts_with(['.', '[', ' ']))
+        };
+        (0..self.heap.roots.len()).filter_map(|root| Some((root, None, rest(root)?))).collect()
+    }
+
+    fn by_id<'t>(&self, text: &'t str) -> Vec<Start<'t>> {
+        let mut starts =
+            self.starting(text, |root| Some(&self.heap.roots[root].id).filter(|id| id.contains(':')).map(|id| &**id));
+        starts.sort_by_key(|(.., rest)| rest.len());
+        starts.into_iter().take(1).collect()
+    }
+
+    fn by_name<'t>(&self, text: &'t str) -> Vec<Start<'t>> {
+        let mut starts = self.starting(text, |root| Some(&self.heap.roots[root].name));
+        starts.extend(self.starting(text, |root| self.heap.roots[root].name.strip_suffix("() cache")));
+        starts.extend(self.starting(text, |root| Some(&*self.heap.roots[root].id).filter(|id| !id.contains(':'))));
+        starts
+    }
+
+    /// A global of the user's without its module, or a variable of a running function, with or without that function.
+    fn by_short_name<'t>(&self, text: &'t str) -> Vec<Start<'t>> {
+        let roots = &self.heap.roots;
+        let is_users_global = |root: &usize| roots[*root].kind == HolderKind::Global && roots[*root].binding.is_users;
+        let mut starts =
+            self.starting(text, |root| Some(roots[Some(root).filter(is_users_global)?].name.rsplit_once('.')?.1));
+        let (word, rest) = split_word(text);
+        let (local, rest) = match rest.strip_prefix("() → ").or_else(|| rest.strip_prefix("().")).map(split_word) {
+            Some((name, rest)) => (Step::Local(Some(word.into()), name.into()), rest),
+            None => (Step::Local(None, word.into()), rest),
+        };
+        let running =
+            (0..roots.len()).filter(|root| matches!(roots[*root].kind, HolderKind::Thread | HolderKind::Task));
+        starts.extend(running.map(|root| (root, Some(local.clone()), rest)));
+        starts
+    }
+
+    /// `None` if nothing that holds memory is there.
+    pub fn follow(&self, root: usize, steps: &[Step]) -> Option<Found> {
+        let entry =
+            |(hop, child): &(Hop, Node)| Reference { owner: NONE, parent: NONE, hop: hop.clone(), child: *child };
+        let mut references = Rc::new(self.heap.roots[root].entries.iter().map(entry).collect::<Vec<_>>());
+        let mut ancestors = FxHashSet::default();
+        for (at, step) in steps.iter().enumerate() {
+            let key = (root, steps[..=at].to_vec());
+            let known = self.known.borrow().get(&key).cloned();
+            references = known.unwrap_or_else(|| Rc::new(self.advance(root, &references, step, at == 0, &ancestors)));
+            self.known.borrow_mut().insert(key, references.clone());
+            ancestors.extend(references.iter().flat_map(|one| [one.owner, one.parent]));
+        }
+        (!references.is_empty()).then_some(Found { root, references, ancestors })
+    }
+
+    fn advance(
+        &self,
+        root: usize,
+        from: &[Reference],
+        step: &Step,
+        is_first: bool,
+        ancestors: &FxHashSet<Node>,
+    ) -> Vec<Reference> {
+        let (mut next, mut seen) = (Vec::new(), FxHashSet::default());
+        for start in from {
+            if !is_first || start.hop.is_silent() {
+                self.step_from(start, step, &mut seen, &mut next);
+            }
+            // A name without its function means one of the user's variables.
+            let is_foreign =
+                matches!(step, Step::Local(None, _)) && self.heap.library_locals.contains(&(root, start.child));
+            if is_first && step.matches(&start.hop) && !is_foreign {
+                next.push(start.clone());
+            }
+        }
+        match step {
+            Step::Weights => self.below(from, ancestors, &self.heap.weights, Hop::Every),
+            Step::Attribute(name) if next.is_empty() && ["grad", "gradients"].contains(&&**name) => {
+                self.below(from, ancestors, &self.heap.gradients, Hop::Attribute("grad".into()))
+            }
+            _ => next,
+        }
+    }
+
+    /// Adds the references that match `step`, of the start's object and of what lies behind hops that nobody writes.
+    fn step_from(&self, start: &Reference, step: &Step, seen: &mut FxHashSet<Node>, next: &mut Vec<Reference>) {
+        let is_table = matches!(start.hop, Hop::Attributes | Hop::Table { .. });
+        let mut open = vec![(if is_table { start.owner } else { start.child }, start.child, start.hop.clone())];
+        while let Some((owner, parent, before)) = open.pop() {
+            if !seen.insert(parent) {
+                continue;
+            }
+            let from_end = match step {
+                Step::Index(index @ ..0) => self.namer.length(parent).map(|length| Step::Index(length as i64 + index)),
+                _ => None,
+            };
+            let is_members = matches!(&before, Hop::Table { name, .. } if name == "_modules");
+            for (child, hop) in self.namer.all_hops(parent, &self.children(parent)) {
+                let hop = hop.after(Some(&before));
+                if hop.is_silent() {
+                    let is_table = matches!(hop, Hop::Attributes | Hop::Table { .. });
+                    open.push((if is_table { owner } else { child }, child, hop.clone()));
+                }
+                if from_end.as_ref().unwrap_or(step).matches(&hop) || (is_members && *step == Step::Every) {
+                    next.push(Reference { owner, parent, hop, child });
+                }
+            }
+        }
+    }
+
+    fn children(&self, parent: Node) -> Vec<Node> {
+        let objects = self.graph.successors(parent).iter().filter(|node| (**node as usize) < self.heap.node_count);
+        let mut children: Vec<Node> = objects.copied().collect();
+        children.sort_unstable();
+        children.dedup();
+        children
+    }
+
+    /// Those of `edges` that are reached from the references' objects.
+    fn below(
+        &self,
+        from: &[Reference],
+        ancestors: &FxHashSet<Node>,
+        edges: &FxHashSet<(Node, Node)>,
+        hop: Hop,
+    ) -> Vec<Reference> {
+        let mut reached = FxHashSet::default();
+        let enter = |node| !ancestors.contains(&node) && !self.heap.in_graph.contains(&node) && reached.insert(node);
+        self.graph.flood(from.iter().map(|one| one.child), enter);
+        let reference = |&(parent, child): &(Node, Node)| Reference { owner: parent, parent, hop: hop.clone(), child };
+        edges.iter().filter(|(parent, _)| reached.contains(parent)).map(reference).collect()
+    }
+
+    /// The part that a row's id would name.
+    pub fn of_row(&self, root: usize, path: &str) -> Option<Found> {
+        self.follow(root, &parse(path).ok()?)
+    }
+}
+
+/// A root, a step that its name stands for too, and the rest of the text.
+type Start<'t> = (usize, Option<Step>, &'t str);
+
+/// Whether the path is meant to name many objects.
+fn names_many(text: &str) -> bool {
+    text.contains(['*', ':'])
+        || ["()", ".grad", ".gradients"].iter().any(|ending| text.ends_with(ending))
+        || text.contains(".keys()")
+}

@@ -1,0 +1,48 @@
+//! Takes out of a reply what a watcher of an earlier version could not read. It skips new fields by itself.
+
+use crate::{
+    action_kind::ActionKind,
+    event::EventKind,
+    holder::{Holder, HolderKind},
+    problem::Problem,
+    wire::Reply,
+};
+
+fn is_in_first_version(action: ActionKind) -> bool {
+    use ActionKind::*;
+    matches!(action, EmptyCache | Reclaim | Compact | Drop | Offload | Reset | Park | Wake | Kill)
+}
+
+fn downgrade_holders(holders: &mut [Holder]) {
+    for holder in holders.iter_mut().filter(|holder| holder.kind == HolderKind::Task) {
+        holder.kind = HolderKind::Thread;
+    }
+}
+
+impl Reply {
+    /// The reply as a watcher of that version is to get it.
+    pub fn in_protocol(mut self, protocol: u32) -> Self {
+        match &mut self {
+            _ if protocol > 1 => {}
+            Self::Status(status) => {
+                status.protocol = 1;
+                status.waiting.retain(|waiting| is_in_first_version(waiting.action));
+                for (_, what) in &mut status.events {
+                    if matches!(what, EventKind::Action { action, .. } if !is_in_first_version(*action)) {
+                        *what = EventKind::Other;
+                    }
+                }
+            }
+            Self::Holders(found) => {
+                found.offers.retain(|offer| is_in_first_version(offer.action));
+                downgrade_holders(&mut found.holders);
+            }
+            Self::Action(report) if is_in_first_version(report.action) => downgrade_holders(&mut report.remaining),
+            Self::Action(_) => {
+                return Self::Error(Problem::refused("That action is from a newer version. Upgrade vramscope here."));
+            }
+            Self::Readings(_) | Self::Map(_) | Self::Snapshot(_) | Self::Error(_) => {}
+        }
+        self
+    }
+}

@@ -1,0 +1,103 @@
+//! Starts the Python probe from a thread that the interpreter has never seen.
+//!
+//! An interpreter that is ending stops such a thread by unwinding it. So no value here has a destructor.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+
+type Object = *mut c_void;
+
+/// `Py_file_input`.
+const STATEMENTS: c_int = 257;
+const BOOT: &CStr = c"
+with open(folder + '/_boot.py', 'rb') as source:
+    exec(compile(source.read(), source.name, 'exec'))
+failure = boot_late(folder).encode(errors='replace')
+";
+
+macro_rules! functions {
+    ($($name:ident: fn($($argument:ty),*) $(-> $result:ty)?,)*) => {
+        /// The parts of CPython's interface that every version from 3.10 on exports.
+        #[allow(non_snake_case)]
+        #[derive(Clone, Copy)]
+        pub struct Python {
+            $($name: unsafe extern "C-unwind" fn($($argument),*) $(-> $result)?,)*
+        }
+
+        impl Python {
+            /// `None` in a program that has no Python.
+            pub fn find() -> Option<Self> {
+                // SAFETY: each symbol has the signature that its field has.
+                unsafe {
+                    Some(Self {
+                        $($name: std::mem::transmute::<*mut c_void, Option<unsafe extern "C-unwind" fn($($argument),*) $(-> $result)?>>(
+                            libc::dlsym(libc::RTLD_DEFAULT, concat!(stringify!($name), "\0").as_ptr().cast())
+                        )?,)*
+                    })
+                }
+            }
+        }
+    };
+}
+
+functions! {
+    Py_IsInitialized: fn() -> c_int,
+    Py_DecRef: fn(Object),
+    PyInterpreterState_Main: fn() -> Object,
+    PyThreadState_New: fn(Object) -> Object,
+    PyThreadState_Clear: fn(Object),
+    PyThreadState_DeleteCurrent: fn(),
+    PyEval_RestoreThread: fn(Object),
+    PyErr_Clear: fn(),
+    PyDict_New: fn() -> Object,
+    PyDict_SetItemString: fn(Object, *const c_char, Object) -> c_int,
+    PyDict_GetItemString: fn(Object, *const c_char) -> Object,
+    PyUnicode_DecodeFSDefault: fn(*const c_char) -> Object,
+    PyBytes_AsString: fn(Object) -> *const c_char,
+    PyRun_StringFlags: fn(*const c_char, c_int, Object, Object, Object) -> Object,
+}
+
+impl Python {
+    pub fn is_running(self) -> bool {
+        // SAFETY: it reads one flag, and may be called at any time.
+        unsafe { (self.Py_IsInitialized)() != 0 }
+    }
+
+    /// Loads the package in `folder`. `before_waiting` is called once no lock is held, before the wait for the GIL.
+    /// `finish` gets the reason for a failure, which is empty if there was none.
+    ///
+    /// # Safety
+    /// The interpreter must be running, and this thread must be new to it.
+    pub unsafe fn boot(self, folder: &CStr, before_waiting: impl Fn() + Copy, finish: impl Fn(&[u8]) + Copy) {
+        // SAFETY: the GIL is held from `PyEval_RestoreThread` on, and no null is passed where an object must be.
+        unsafe {
+            let thread = (self.PyThreadState_New)((self.PyInterpreterState_Main)());
+            before_waiting();
+            if thread.is_null() {
+                return finish(b"The interpreter has no memory for another thread.");
+            }
+            (self.PyEval_RestoreThread)(thread);
+            let (scope, path) = ((self.PyDict_New)(), (self.PyUnicode_DecodeFSDefault)(folder.as_ptr()));
+            let mut failure = std::ptr::null_mut();
+            if !scope.is_null() && !path.is_null() && (self.PyDict_SetItemString)(scope, c"folder".as_ptr(), path) == 0
+            {
+                (self.Py_DecRef)((self.PyRun_StringFlags)(
+                    BOOT.as_ptr(),
+                    STATEMENTS,
+                    scope,
+                    scope,
+                    std::ptr::null_mut(),
+                ));
+                (self.PyErr_Clear)();
+                failure = (self.PyDict_GetItemString)(scope, c"failure".as_ptr());
+            }
+            match failure.is_null() {
+                true => finish(b"Its Python could not run the package's _boot.py."),
+                false => finish(CStr::from_ptr((self.PyBytes_AsString)(failure)).to_bytes()),
+            }
+            (self.Py_DecRef)(path);
+            (self.Py_DecRef)(scope);
+            (self.PyThreadState_Clear)(thread);
+            (self.PyThreadState_DeleteCurrent)();
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! Finds the asyncio tasks that wait in the user's code. Each is a holder of its own, whatever refers to the task.
+
+use pyo3::prelude::*;
+use vramscope_analysis::heap::graph::Node;
+
+use super::{
+    modules::is_users_module,
+    raw::{self, Getter, Object},
+    walk::Walk,
+};
+
+/// How many coroutines may await each other in one task.
+const MAX_DEPTH: usize = 200;
+
+pub struct WaitingTask {
+    pub task: Node,
+    pub coroutine: Node,
+    pub name: String,
+    /// The loop runs until it ends, so cancelling it would end the program.
+    pub is_main: bool,
+}
+
+pub fn waiting<'py>(walk: &Walk<'_, 'py>) -> Vec<WaitingTask> {
+    let kinds = &walk.context.task_types;
+    let kind_of = |object: &Object| kinds.iter().find(|kind| raw::is_a(object, kind));
+    (0..).zip(&walk.objects).filter_map(|(node, object)| describe(walk, node, kind_of(object)?)).collect()
+}
+
+fn describe<'py>(walk: &Walk<'_, 'py>, node: Node, kind: &Object<'py>) -> Option<WaitingTask> {
+    let task = &walk.objects[node as usize];
+    let own = |name: &str| raw::attributes(task)?.get_item(name).ok()?;
+    let is_native = walk.classes.dict(kind)?.contains("_coro").ok()?;
+    let coroutine = if is_native { Getter::new(kind, "_coro").ok()?.get(task)? } else { own("_coro")? };
+    let is_coroutine = walk.context.types.generators.iter().any(|(kind, _)| coroutine.get_type().is(kind));
+    (is_coroutine
+        && !coroutine.getattr("cr_running").ok()?.is_truthy().ok()?
+        && awaits_in_users_code(walk, &coroutine))
+    .then_some(())?;
+    let name = if is_native { kind.call_method1("get_name", (task,)).ok()? } else { own("_name")? };
+    let callbacks = if is_native {
+        Getter::new(&kind.getattr("__base__").ok()?, "_callbacks").ok()?.get(task)
+    } else {
+        own("_callbacks")
+    };
+    let stops_loop = |pair: Object<'py>| {
+        let callback = raw::items(&pair).next().filter(|one| one.get_type().is(&walk.context.types.function));
+        callback
+            .and_then(|one| raw::text(&one.getattr("__name__").ok()?))
+            .is_some_and(|name| name == "_run_until_complete_cb")
+    };
+    // uvloop's callback has no name to tell it by. `asyncio.run` keeps its task in a variable.
+    let is_awaited_by_thread = walk.locals.iter().any(|local| local.node == node && !local.is_users);
+    let is_main = is_awaited_by_thread || callbacks.iter().flat_map(raw::items).any(stops_loop);
+    Some(WaitingTask { task: node, coroutine: walk.node(&coroutine)?, name: raw::text(&name)?, is_main })
+}
+
+fn awaits_in_users_code<'py>(walk: &Walk<'_, 'py>, outermost: &Object<'py>) -> bool {
+    let frame_name = |object: &Object| {
+        walk.context.types.generators.iter().find(|(kind, _)| object.get_type().is(kind)).map(|(_, frame)| &**frame)
+    };
+    let awaited = |object: &Object<'py>| match frame_name(object) {
+        Some("gi_frame") => object.getattr("gi_yieldfrom").ok(),
+        Some(frame) => object.getattr(frame.replace("frame", "await")).ok(),
+        // What `async for` awaits has the generator behind it.
+        None => raw::referents(object).into_iter().find(|inner| frame_name(inner).is_some()),
+    };
+    let is_users = |object: Object<'py>| {
+        let globals = object.getattr(frame_name(&object)?).ok()?.getattr("f_globals").ok()?.cast_into().ok()?;
+        Some(is_users_module(walk.context, &globals))
+    };
+    let chain = std::iter::successors(Some(outermost.clone()), |object| {
+        awaited(object).filter(|next| !walk.context.task_types.iter().any(|kind| raw::is_a(next, kind)))
+    });
+    chain.take(MAX_DEPTH).filter_map(is_users).any(|is_users| is_users)
+}

@@ -1,0 +1,175 @@
+//! Finds each action its moment, and runs it then.
+//!
+//! A kernel runs actions between cells, and a script that calls `safe_point()` does so there. Any other Python program
+//! is interrupted between two instructions or, if its main thread is blocked, the worker acts for it.
+
+use std::{sync::atomic::Ordering::SeqCst, time::Duration};
+
+use vramscope_analysis::actions::ActionInfo;
+use vramscope_protocol::action::ActionState;
+
+use crate::{
+    IN_ENGINE, Probe,
+    engine::{Engine, Moment, RunContext},
+    job::Job,
+    program::Program,
+    state::{Entry, SafePoints},
+};
+
+/// A main thread that has not taken an action on after this long counts as blocked.
+const INTERRUPT_TIMEOUT: Duration = Duration::from_millis(150);
+/// Longer than a step takes, even with gradients that are accumulated.
+const STEP_TIMEOUT: Duration = Duration::from_secs(10);
+const TASK_TIMEOUT: Duration = Duration::from_secs(2);
+const TASK_NOT_ENDED: &str = "The task is cancelled, and its memory is free once its event loop has let it end.";
+
+/// Who asks for a search or an action.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Caller {
+    Program,
+    Watcher,
+}
+
+impl Probe {
+    pub(crate) fn context(&self, caller: Caller, moment: Moment) -> RunContext {
+        let state = self.state();
+        RunContext {
+            moment,
+            beside_cell: state.cell_running && moment == Moment::Aside,
+            is_idle_kernel: state.safe_points == SafePoints::BetweenCells && !state.cell_running,
+            interrupts_main_thread: caller == Caller::Watcher && state.safe_points != SafePoints::BetweenCells,
+        }
+    }
+
+    /// The moment at which a watcher's action would run.
+    pub(crate) fn expected_moment(&self) -> Moment {
+        match self.state().safe_points {
+            SafePoints::Never if self.program.can_be_interrupted() => Moment::Interrupted,
+            SafePoints::Never => Moment::Aside,
+            SafePoints::BetweenCells | SafePoints::WhenCalled => Moment::Chosen,
+        }
+    }
+
+    /// Runs a watcher's action on the worker, or queues it for its moment.
+    pub(crate) fn dispatch(&self, id: &str) {
+        let Ok(mut entry) = self.state().entry(id).cloned() else { return };
+        let context = self.context(Caller::Watcher, self.expected_moment()).for_action(entry.request.action);
+        if entry.request.dry_run {
+            return self.run(id, Caller::Watcher, context.moment);
+        } else if context.moment == Moment::Aside || !entry.request.action.needs_main_thread() {
+            return self.run(id, Caller::Watcher, Moment::Aside);
+        }
+        // One that may wait long is checked and sized now, which also fixes the list of what it may touch.
+        let is_prompt = context.is_idle_kernel || context.moment == Moment::Interrupted;
+        if !is_prompt && entry.action.state == ActionState::Waiting {
+            let planned = self.with_engine(|engine, program| {
+                engine.plan(program, &entry.request, entry.agreement.as_ref(), context, &mut entry.action)
+            });
+            match planned {
+                Ok((_, agreement)) => entry.agreement = Some(agreement),
+                Err(problem) => return self.state().refuse(id, problem),
+            }
+        }
+        if let Ok(waiting) = self.state().entry(id)
+            && waiting.action.state == ActionState::Waiting
+        {
+            waiting.action = entry.action;
+            waiting.agreement = entry.agreement;
+            waiting.queued = true;
+        }
+        self.has_queued.store(true, SeqCst);
+        self.program.wake();
+    }
+
+    /// Runs the actions that wait for such a moment. Only the main thread may call it.
+    pub fn safe_point(&self, moment: Moment) {
+        if IN_ENGINE.get() || (moment != Moment::Chosen && self.state().safe_points != SafePoints::Never) {
+            return;
+        } else if moment == Moment::Chosen {
+            self.complete_oom_report();
+            self.has_queued.store(false, SeqCst);
+        }
+        let fits = |entry: &&Entry| moment != Moment::Interrupted || !entry.needs_step_end();
+        let next = || self.state().queued().find(fits).map(|entry| entry.action.id.clone());
+        while let Some(id) = next() {
+            self.run(&id, Caller::Watcher, moment);
+        }
+    }
+
+    /// The worker's turn for the actions that wait. True if it is to look again soon.
+    pub(crate) fn attend(&self, watches_optimizers: &mut bool) -> bool {
+        let is_settling = self.settle();
+        let is_interruptible = self.expected_moment() == Moment::Interrupted;
+        let describe = |entry: &Entry| (entry.action.id.clone(), entry.needs_step_end(), entry.opened.elapsed());
+        let queued: Vec<_> = self.state().queued().filter(|_| is_interruptible).map(describe).collect();
+        let is_wanted = queued.iter().any(|(_, needs_step_end, _)| *needs_step_end);
+        if is_wanted != *watches_optimizers {
+            *watches_optimizers = self.program.watch_optimizers(is_wanted) && is_wanted;
+        }
+        for (id, needs_step_end, waited) in &queued {
+            match needs_step_end {
+                true if *watches_optimizers && *waited < STEP_TIMEOUT => {}
+                false if *waited < INTERRUPT_TIMEOUT => self.program.interrupt(),
+                _ => self.run(id, Caller::Watcher, Moment::Blocked),
+            }
+        }
+        is_settling || !queued.is_empty()
+    }
+
+    pub(crate) fn count(&self, engine: &mut Engine, program: &dyn Program) {
+        engine.reader.recount(program);
+        self.state().idle.counted(engine.reader.activity());
+    }
+
+    /// Finishes the actions whose cancelled tasks have ended. True if some still wait.
+    fn settle(&self) -> bool {
+        let Some(oldest) = self.state().settling.first().map(|(_, settling)| settling.since) else { return false };
+        let have_ended = self.program.have_tasks_ended();
+        if !have_ended && oldest.elapsed() < TASK_TIMEOUT {
+            return true;
+        }
+        let waiting = std::mem::take(&mut self.state().settling);
+        for (mut entry, settling) in waiting {
+            entry.action.notes.extend((!have_ended).then(|| TASK_NOT_ENDED.into()));
+            let _ = self.with_engine(|engine, program| {
+                engine.settle(program, &entry.request, settling, &mut entry.action);
+                Ok(())
+            });
+            self.state().finish(entry, Ok(()));
+        }
+        false
+    }
+
+    pub(crate) fn run(&self, id: &str, caller: Caller, moment: Moment) {
+        let Some(mut entry) = self.state().start(id) else { return };
+        let context = self.context(caller, moment);
+        let is_real_run = !entry.request.dry_run;
+        let outcome = self.with_engine(|engine, program| {
+            if is_real_run {
+                self.count(engine, program);
+                self.state().idle.begin_action();
+            }
+            let (planned, agreement) =
+                engine.plan(program, &entry.request, entry.agreement.as_ref(), context, &mut entry.action)?;
+            entry.agreement = entry.request.dry_run.then_some(agreement);
+            match entry.request.dry_run {
+                true => Ok(None),
+                false => engine.execute(program, &entry.request, planned, context, &mut entry.action),
+            }
+        });
+        if is_real_run {
+            self.state().idle.end_action();
+        }
+        match outcome {
+            Ok(Some(settling)) if caller == Caller::Watcher => {
+                self.state().settling.push((entry, settling));
+                let _ = self.submit(Job::Attend);
+            }
+            // A program that asked for it has to go on before its loop can.
+            outcome => {
+                entry.action.notes.extend(matches!(outcome, Ok(Some(_))).then(|| TASK_NOT_ENDED.into()));
+                self.state().finish(entry, outcome.map(drop));
+            }
+        }
+    }
+}
