@@ -112,7 +112,7 @@ int main(void) {
     void *cuda = dlopen("libcuda.so.1", RTLD_NOW), *context, *memory;
     int failures = CALL(cuInit, 0);
     failures += CALL(cuDevicePrimaryCtxRetain, &context, 0);
-    failures += CALL(cuCtxSetCurrent, context);
+    failures += CALL(cuCtxPushCurrent_v2, context);
     printf("%d\n", failures + CALL(cuMemAlloc_v2, &memory, 64L << 20));
     fflush(stdout);
     return getchar() != EOF;

@@ -251,3 +251,23 @@ def test_a_pasted_message_and_an_errors_evidence_get_their_verdict(standin, page
     page.locator(".brand").click()
     page.get_by_label("Explain an out-of-memory message").fill("<b>CUDA out of memory. Tried to allocate 900.00 GiB")
     expect(page.locator(".finding h3")).to_have_text("Out of memory: the request is too large")
+
+
+def test_the_page_offers_to_attach_and_then_to_free_a_part(standin, page):
+    model = "import torch; model = torch.nn.Linear(1024, 1024); model._cache = [torch.ones(2**21) for _ in range(4)]; model.last = torch.ones(2**20)"
+    script, server = standin.script(f"{POOLED}; {model}", probe=False), standin.serve()
+    open_process(page, server, "puppet.py")
+    expect(page.locator(".offer")).to_contain_text("It has no probe")
+    assert not standin.listed(script.pid)["attached"]
+    page.get_by_role("button", name="Attach").click()
+    page.get_by_role("button", name="CPU").click()
+    expect(page.locator(".least-loss p")).to_have_text("32 MiB is in model._cache; the weights stay.")
+    page.locator(".holders .pick").first.click()
+    page.get_by_role("button", name="Drop model.last").click()
+    expect(page.get_by_role("dialog")).to_contain_text("model.last, which is deleted")
+    page.get_by_role("dialog").get_by_role("button", name="Drop").click()
+    expect(page.locator(".outcome")).to_contain_text("Freed 4 MiB")
+    page.locator(".least-loss").get_by_role("button").click()
+    page.get_by_role("dialog").get_by_role("button", name="Clear").click()
+    expect(page.locator(".outcome")).to_contain_text("Freed 32 MiB")
+    assert script.value("[model._cache, hasattr(model, 'last'), len(model(torch.ones(1024)))]") == [[], False, 1024]

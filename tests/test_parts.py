@@ -110,8 +110,8 @@ def test_a_models_weights_and_gradients_are_set_apart_from_what_has_gathered(for
     rows = {row["path"]: (row["size_bytes"] // MIB, row["retained_bytes"] // MIB) for row in holder["parts"]}
     assert rows == {
         "model._cache": (10, 10),
-        "model.history[*]": (12, 10),
-        "weights of model": (4, 4),
+        "model.history": (12, 10),
+        "weights of model": (4, 8),
         "gradients of model": (4, 4),
     }
     assert (holder["best_remedy"]["size_bytes"], holder["weight_bytes"]) == (10 * MIB, 4 * MIB)

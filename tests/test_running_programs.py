@@ -86,7 +86,7 @@ try:
         if os.path.exists("never"): rows.append(1); by_key[len(rows)] = box.cached()
 except ValueError:
     print(handler)
-print(type(after).__name__, len(rows), list(by_key))
+print(type(after).__name__, len(rows), [*by_key])
 """
 
 

@@ -3,10 +3,9 @@
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-from harness.lab import SITE
+from harness.lab import copy_installation
 
 
 @pytest.fixture
@@ -14,9 +13,7 @@ def venv(lab):
     """It has vramscope, and an empty module in CuPy's place."""
     prefix = lab.folder / "my env é"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", prefix], check=True)
-    (packages,) = prefix.glob("lib/python3*/site-packages")
-    shutil.copytree(Path(SITE, "vramscope"), packages / "vramscope")
-    shutil.copy(Path(SITE, "bin/vramscope"), prefix / "bin")
+    packages = copy_installation(prefix)
     (packages / "cupy.py").touch()
     lab.environment |= {"PATH": f"{prefix}/bin:{lab.environment['PATH']}", "PYTHONPATH": ""}
     assert lab.json("install", "--scripts")["files"] == [str(packages / "vramscope-scripts.pth")]

@@ -3,18 +3,21 @@
 //! A kernel runs actions between cells, and a script that calls `safe_point()` does so there. Any other Python program
 //! is interrupted between two instructions or, if its main thread is blocked, the worker acts for it.
 
-use std::{sync::atomic::Ordering::SeqCst, time::Duration};
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use vramscope_analysis::actions::ActionInfo;
 use vramscope_protocol::action::ActionState;
 
-use crate::{
-    IN_ENGINE, Probe,
-    engine::{Engine, Moment, RunContext},
-    job::Job,
-    program::Program,
-    state::{Entry, SafePoints},
-};
+use crate::IN_ENGINE;
+use crate::Probe;
+use crate::engine::Engine;
+use crate::engine::Moment;
+use crate::engine::RunContext;
+use crate::job::Job;
+use crate::program::Program;
+use crate::state::Entry;
+use crate::state::SafePoints;
 
 /// A main thread that has not taken an action on after this long counts as blocked.
 const INTERRUPT_TIMEOUT: Duration = Duration::from_millis(150);

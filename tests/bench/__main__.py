@@ -1,27 +1,13 @@
 import shutil
 import sys
 import tempfile
+from importlib import import_module
 from pathlib import Path
 
 from harness.lab import Lab
 
-from . import (
-    attaching,
-    endings,
-    footprint,
-    history,
-    latency,
-    left_open,
-    load,
-    overhead,
-    page,
-    search,
-    snapshots,
-    startup,
-)
-
-MODULES = (search, startup, attaching, history, snapshots, page, left_open, load, endings, latency, overhead, footprint)
-BENCHMARKS = {module.__name__.rpartition(".")[2]: module.run for module in MODULES}
+NAMES = "search startup attaching script_hook acting history snapshots page left_open load endings latency overhead footprint"
+BENCHMARKS = {name: import_module(f"bench.{name}").run for name in NAMES.split()}
 ON_GPU = ("latency", "overhead", "footprint")
 
 for name in sys.argv[1:] or BENCHMARKS:

@@ -113,11 +113,13 @@ def test_beside_the_users_history_recording_nothing_is_imported(gpu):
     assert script.value("sorted(set(sys.modules) - before)") == []
 
 
-def test_a_script_gets_its_cache_back_and_is_told_what_was_skipped(gpu):
+def test_a_script_that_names_no_safe_point_is_told_what_was_skipped(gpu):
     script = gpu.script(TRAIN)
-    report = gpu.json("reset", script.pid, "--yes")
+    report = gpu.json("reclaim", script.pid, "--yes")
     assert report["freed_bytes"] == report["predicted_bytes"] > 0
-    assert all("safe_point" in step["skipped"] for step in report["steps"][1:])
+    skipped = {step["step"]: step["skipped"] for step in report["steps"] if step["skipped"]}
+    assert list(skipped) == ["clear_workspaces", "clear_caches"]
+    assert all("safe_point" in reason for reason in skipped.values())
     script.run("step()")
 
 

@@ -135,3 +135,11 @@ class Lab:
 
 def rows(ledger):
     return [ledger[f"{row}_bytes"] for row in ("in_use", "cached", "stranded", "unclaimed", "context")]
+
+
+def copy_installation(prefix):
+    """Installs vramscope in a virtual environment, and returns that environment's folder of packages."""
+    (packages,) = prefix.glob("lib/python3*/site-packages")
+    shutil.copytree(Path(SITE, "vramscope"), packages / "vramscope")
+    shutil.copy(Path(SITE, "bin/vramscope"), prefix / "bin")
+    return packages

@@ -31,7 +31,7 @@ def cure_a_server_under_load(lab, device, rows):
             largest = lab.json("holders", server.pid, *chosen)["holders"][0]
             report = lab.json("clear", server.pid, "app.state.results", *chosen, "--yes")
             served = len(statuses)
-            until(lambda: len(statuses) >= served + 20)
+            until(lambda: len(statuses) >= served + 20 or any(client.done() for client in clients))
         finally:
             stop.set()
     assert [client.result() for client in clients] == [None] * 4
@@ -55,7 +55,7 @@ def cure_a_training_run(lab, device, steps, width):
     report = lab.json("clear", job.pid, "outputs", *chosen, "--yes")
     assert report["freed_bytes"] >= steps // 8 * width * 4096 >= MIB, report
     lab.command("reset", job.pid, *chosen, "--yes").communicate()
-    assert "Running code still uses it" in lab.fails("drop", job.pid, "model[0]", *chosen, "--yes")
+    assert "cannot be dropped" in (refusal := lab.fails("drop", job.pid, "model[0]", *chosen, "--yes")), refusal
     (lab.folder / "hold").unlink()
     assert (job.communicate()[0].split(), job.returncode) == ([expected], 0)
     return report

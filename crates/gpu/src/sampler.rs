@@ -1,6 +1,7 @@
 //! Every device and every process on it, seen from outside.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
+use std::collections::HashSet;
 
 use vramscope_protocol::device::Device;
 

@@ -2,12 +2,14 @@
 //!
 //! Python runs it at each start. So it is one short line that imports nothing, and does nothing if the package has gone.
 
-use std::{
-    env, fs,
-    path::{Path, PathBuf},
-};
+use std::env;
+use std::fs;
+use std::path::Path;
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
+use anyhow::Context;
+use anyhow::Result;
+use anyhow::bail;
 
 use crate::package;
 

@@ -1,11 +1,14 @@
 //! GPUs, and the ways in which a user names one.
 
-use std::{fmt, str::FromStr};
+use std::fmt;
+use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
+use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::{problem::Problem, text};
+use crate::problem::Problem;
+use crate::text;
 
 /// One GPU. A figure that the driver does not give is null.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]

@@ -1,6 +1,7 @@
 //! Memory by the line of the user's code that allocated it.
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
+use serde::Serialize;
 use utoipa::ToSchema;
 
 /// Whether stacks are recorded in a process.

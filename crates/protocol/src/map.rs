@@ -1,9 +1,11 @@
 //! The fragmentation map: segments and their blocks.
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
+use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::{MIB, Time};
+use crate::MIB;
+use crate::Time;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]

@@ -1,6 +1,7 @@
 //! The format of the file that says that a process is parked.
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
+use serde::Serialize;
 
 use crate::process::Parked;
 

@@ -1,6 +1,7 @@
 //! The one error type that crosses a socket. Its detail names the cause, then the fix.
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
+use serde::Serialize;
 use utoipa::ToSchema;
 
 /// An error, as RFC 9457 has it.

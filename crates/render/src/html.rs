@@ -1,6 +1,7 @@
 //! Pieces of static HTML. Styles are inline and colours are inherited, so it suits any front end and either theme.
 
-use maud::{Markup, html};
+use maud::Markup;
+use maud::html;
 use vramscope_protocol::ledger::Row;
 
 use crate::ledger::RowStyle;

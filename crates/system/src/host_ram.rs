@@ -1,6 +1,7 @@
 //! How much host RAM a process may still take. Past it the kernel does not fail an allocation: it kills.
 
-use std::{fs, path::Path};
+use std::fs;
+use std::path::Path;
 
 use procfs::Current;
 

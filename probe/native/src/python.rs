@@ -2,7 +2,10 @@
 //!
 //! An interpreter that is ending stops such a thread by unwinding it. So no value here has a destructor.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::CStr;
+use std::ffi::c_char;
+use std::ffi::c_int;
+use std::ffi::c_void;
 
 type Object = *mut c_void;
 

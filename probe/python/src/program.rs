@@ -1,31 +1,40 @@
 //! The probe's way into a Python program: each method calls its namesake in `vramscope._bridge`.
 
-use std::{
-    cell::Cell,
-    mem::ManuallyDrop,
-    sync::atomic::{AtomicBool, Ordering::SeqCst},
-};
+use std::cell::Cell;
+use std::mem::ManuallyDrop;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
-use pyo3::{
-    prelude::*,
-    types::{PyBytes, PyDict, PyList},
-};
-use vramscope_analysis::{
-    heap::SearchResult,
-    ledger::lines::{Frame, own_line},
-    plans::{CHANGED, Conditions, Task},
-};
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+use pyo3::types::PyDict;
+use pyo3::types::PyList;
+use vramscope_analysis::heap::SearchResult;
+use vramscope_analysis::ledger::lines::Frame;
+use vramscope_analysis::ledger::lines::own_line;
+use vramscope_analysis::plans::CHANGED;
+use vramscope_analysis::plans::Conditions;
+use vramscope_analysis::plans::Task;
 use vramscope_gpu::Gpu;
-use vramscope_probe::{Program, SearchQuery, Shown, Spared, Usage, holding_gil, with_signals_blocked};
-use vramscope_protocol::{
-    action::StepKind,
-    ledger::{Row, Unknown},
-    lines::Stacks,
-    map::{BlockState, Segment},
-    problem::{Problem, Result},
-};
+use vramscope_probe::Program;
+use vramscope_probe::SearchQuery;
+use vramscope_probe::Shown;
+use vramscope_probe::Spared;
+use vramscope_probe::Usage;
+use vramscope_probe::holding_gil;
+use vramscope_probe::with_signals_blocked;
+use vramscope_protocol::action::StepKind;
+use vramscope_protocol::ledger::Row;
+use vramscope_protocol::ledger::Unknown;
+use vramscope_protocol::lines::Stacks;
+use vramscope_protocol::map::BlockState;
+use vramscope_protocol::map::Segment;
+use vramscope_protocol::problem::Problem;
+use vramscope_protocol::problem::Result;
 
-use crate::{enum_names::wire_name, gc_pause, search};
+use crate::enum_names::wire_name;
+use crate::gc_pause;
+use crate::search;
 
 /// A signal handler may raise again and again, as a fast timer's does.
 const MAX_TRIES: usize = 5;

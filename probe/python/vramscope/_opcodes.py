@@ -46,6 +46,8 @@ def kinds() -> list[tuple[str, int]]:
             # From 3.14 on, a subscript is the operator with this number.
             operators = [symbol for _, symbol in vars(opcode)["_nb_ops"]]
             found[number] = ("operator", operators.index("[]")) if "[]" in operators else ("other", 0)
+        elif name == "LOAD_COMMON_CONSTANT" and -1 in (constants := vars(opcode).get("_common_constants", ())):
+            found[number] = ("minus_one", constants.index(-1))
         elif name in by_name:
             found[number] = (by_name[name], int(sys.version_info >= _FLAG_SINCE.get(name, (4,))))
     return found

@@ -1,15 +1,19 @@
 //! The switch for recording stacks.
 
-use axum::{Json, body::Bytes, extract::rejection::BytesRejection};
-use serde::{Deserialize, Serialize};
+use axum::Json;
+use axum::body::Bytes;
+use axum::extract::rejection::BytesRejection;
+use serde::Deserialize;
+use serde::Serialize;
 use utoipa::ToSchema;
-use vramscope_protocol::lines::{STACKS_COST, Stacks};
+use vramscope_protocol::lines::STACKS_COST;
+use vramscope_protocol::lines::Stacks;
 
-use super::{
-    State,
-    error::{Failure, Reply, parse},
-    reading::Id,
-};
+use super::State;
+use super::error::Failure;
+use super::error::Reply;
+use super::error::parse;
+use super::reading::Id;
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]

@@ -1,18 +1,17 @@
 //! The offer to give a process a probe.
 
 use gloo_net::http::Method;
-use leptos::{prelude::*, task::spawn_local};
+use leptos::prelude::*;
+use leptos::task::spawn_local;
 use vramscope_protocol::process::Process;
 use vramscope_render::process::ProcessText;
 
-use super::{
-    actions::Actions,
-    common::{prose, warning},
-};
-use crate::{
-    api,
-    store::{Connection, store},
-};
+use super::actions::Actions;
+use super::common::prose;
+use super::common::warning;
+use crate::api;
+use crate::store::Connection;
+use crate::store::store;
 
 #[component]
 pub fn AttachOffer(actions: Actions) -> impl IntoView {

@@ -1,19 +1,26 @@
 //! The holders as a tree. Selecting one opens it, and lights up its blocks on the map.
 
 use leptos::prelude::*;
-use vramscope_analysis::{actions::ActionInfo, plans::advice::drop_warning};
-use vramscope_protocol::{
-    action_kind::ActionKind,
-    holder::{Holder, Part, Remedy},
-    text::{change, count, size},
-};
-use vramscope_render::holders::{PartText, fold};
+use vramscope_analysis::actions::ActionInfo;
+use vramscope_analysis::plans::advice::drop_warning;
+use vramscope_protocol::action_kind::ActionKind;
+use vramscope_protocol::holder::Holder;
+use vramscope_protocol::holder::Part;
+use vramscope_protocol::holder::Remedy;
+use vramscope_protocol::text::change;
+use vramscope_protocol::text::count;
+use vramscope_protocol::text::size;
+use vramscope_render::holders::PartText;
+use vramscope_render::holders::fold;
 
-use super::{
-    actions::Actions,
-    common::{Empty, as_of, prose, show_more, warning},
-};
-use crate::store::{Connection, store};
+use super::actions::Actions;
+use super::common::Empty;
+use super::common::as_of;
+use super::common::prose;
+use super::common::show_more;
+use super::common::warning;
+use crate::store::Connection;
+use crate::store::store;
 
 /// Holders that are listed at first, and added by each "Show more".
 const PAGE: usize = 8;

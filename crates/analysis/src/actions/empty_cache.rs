@@ -1,6 +1,9 @@
 //! `empty-cache`: returns every pool's free blocks. Every plan starts with that step, so it adds none.
 
-use super::{Definition, Offered, ProbeAction, Runs};
+use super::Definition;
+use super::Offered;
+use super::ProbeAction;
+use super::Runs;
 
 pub const DEFINITION: Definition = Definition {
     command: "empty-cache",

@@ -1,6 +1,8 @@
 //! `kill`: ends a process and its descendants.
 
-use super::{Definition, HostAction, Runs};
+use super::Definition;
+use super::HostAction;
+use super::Runs;
 
 pub const DEFINITION: Definition = Definition {
     command: "kill",

@@ -1,16 +1,21 @@
 //! `offload`: moves the named holders' tensors to host RAM.
 
-use vramscope_protocol::{
-    action::StepKind,
-    problem::{Problem, Result},
-    text,
-};
+use vramscope_protocol::action::StepKind;
+use vramscope_protocol::problem::Problem;
+use vramscope_protocol::problem::Result;
+use vramscope_protocol::text;
 
-use super::{Definition, Offered, ProbeAction, Runs};
-use crate::{
-    heap::Roots,
-    plans::{CHANGED, IN_USE, MemoryState, advice::offer, planner::Planner, why_missing},
-};
+use super::Definition;
+use super::Offered;
+use super::ProbeAction;
+use super::Runs;
+use crate::heap::Roots;
+use crate::plans::CHANGED;
+use crate::plans::IN_USE;
+use crate::plans::MemoryState;
+use crate::plans::advice::offer;
+use crate::plans::planner::Planner;
+use crate::plans::why_missing;
 
 pub const DEFINITION: Definition = Definition {
     command: "offload",

@@ -1,6 +1,8 @@
 //! `park`: moves a process's whole GPU state to host RAM.
 
-use super::{Definition, HostAction, Runs};
+use super::Definition;
+use super::HostAction;
+use super::Runs;
 
 pub const DEFINITION: Definition = Definition {
     command: "park",

@@ -2,7 +2,10 @@
 
 use vramscope_protocol::problem::Problem;
 
-use super::{Definition, Offered, ProbeAction, Runs};
+use super::Definition;
+use super::Offered;
+use super::ProbeAction;
+use super::Runs;
 
 pub const DEFINITION: Definition = Definition {
     command: "unknown",

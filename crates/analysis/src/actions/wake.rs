@@ -1,6 +1,8 @@
 //! `wake`: undoes `park`.
 
-use super::{Definition, HostAction, Runs};
+use super::Definition;
+use super::HostAction;
+use super::Runs;
 
 pub const DEFINITION: Definition = Definition {
     command: "wake",

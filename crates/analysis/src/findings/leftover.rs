@@ -1,6 +1,7 @@
 //! A forked worker that keeps the memory of a process which has ended. The host finds these in /proc.
 
-use vramscope_protocol::finding::{Finding, FindingKind};
+use vramscope_protocol::finding::Finding;
+use vramscope_protocol::finding::FindingKind;
 
 use super::Definition;
 

@@ -2,10 +2,9 @@
 
 pub mod trend;
 
-use vramscope_protocol::{
-    finding::{Finding, FindingKind},
-    process::Process,
-};
+use vramscope_protocol::finding::Finding;
+use vramscope_protocol::finding::FindingKind;
+use vramscope_protocol::process::Process;
 
 /// All that the rest of the product needs to know about a kind of finding.
 pub struct Definition {

@@ -6,11 +6,10 @@
 
 use std::collections::VecDeque;
 
-use vramscope_protocol::{
-    MIB,
-    finding::Finding,
-    ledger::{Ledger, Row},
-};
+use vramscope_protocol::MIB;
+use vramscope_protocol::finding::Finding;
+use vramscope_protocol::ledger::Ledger;
+use vramscope_protocol::ledger::Row;
 
 use super::leak::leak_finding;
 

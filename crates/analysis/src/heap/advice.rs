@@ -1,15 +1,13 @@
 //! Why a holder keeps more than it seems to, and the line that would prevent it.
 
-use vramscope_protocol::{
-    holder::{Holder, HolderKind},
-    text::size,
-};
+use vramscope_protocol::holder::Holder;
+use vramscope_protocol::holder::HolderKind;
+use vramscope_protocol::text::size;
 
-use super::{
-    AUTOGRAD_CYCLES,
-    result::{Binding, Removal},
-    tree::Summary,
-};
+use super::AUTOGRAD_CYCLES;
+use super::result::Binding;
+use super::result::Removal;
+use super::tree::Summary;
 
 #[derive(Default)]
 pub struct Description {

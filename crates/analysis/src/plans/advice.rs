@@ -1,9 +1,10 @@
 //! Says which action frees a holder's memory, and what that would take.
 
-use vramscope_protocol::{
-    holder::{Holder, HolderKind, Loss, Remedy},
-    text,
-};
+use vramscope_protocol::holder::Holder;
+use vramscope_protocol::holder::HolderKind;
+use vramscope_protocol::holder::Loss;
+use vramscope_protocol::holder::Remedy;
+use vramscope_protocol::text;
 
 /// A row names so many of the things that its drop takes.
 const MAX_LOSSES_NAMED: usize = 12;
@@ -21,7 +22,10 @@ pub fn remedy(holder: &Holder, how: &str) -> String {
             format!("`{how}drop {}` frees it.{}", holder.id, drop_warning(holder).unwrap_or_default())
         }
         _ if holder.offloadable => format!("`{how}offload {}` moves its tensors to host RAM.", holder.id),
-        _ => holder.prevention.as_ref().map_or("Only its owner can free it.".into(), |line| format!("Run: {line}")),
+        _ => holder
+            .prevention
+            .as_ref()
+            .map_or("Only the code that has it can free it.".into(), |line| format!("Run: {line}")),
     }
 }
 

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use vramscope_protocol::record::{Hello, Record};
+use vramscope_protocol::record::Hello;
+use vramscope_protocol::record::Record;
 
 const RETRY_PERIOD: Duration = Duration::from_secs(1);
 /// The server sends something every second. After this much silence, a tunnel has probably died without closing.
@@ -88,12 +89,11 @@ async fn read_stream(
 
 #[cfg(test)]
 mod tests {
-    use std::{
-        cell::RefCell,
-        collections::VecDeque,
-        pin::pin,
-        task::{Context, Waker},
-    };
+    use std::cell::RefCell;
+    use std::collections::VecDeque;
+    use std::pin::pin;
+    use std::task::Context;
+    use std::task::Waker;
 
     use super::*;
 

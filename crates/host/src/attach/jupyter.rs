@@ -2,16 +2,26 @@
 //!
 //! The control channel would not wait for a running cell, but a request there can get a busy kernel culled.
 
-use std::{fs, io::ErrorKind, path::Path, time::Duration};
+use std::fs;
+use std::io::ErrorKind;
+use std::path::Path;
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
-use jupyter_zmq_client::{
-    ClientShellConnection, ExecuteReply, ExecuteRequest, ExpressionResult, JupyterMessageContent, ReplyStatus,
-};
+use anyhow::Context;
+use anyhow::Result;
+use anyhow::anyhow;
+use anyhow::bail;
+use jupyter_zmq_client::ClientShellConnection;
+use jupyter_zmq_client::ExecuteReply;
+use jupyter_zmq_client::ExecuteRequest;
+use jupyter_zmq_client::ExpressionResult;
+use jupyter_zmq_client::JupyterMessageContent;
+use jupyter_zmq_client::ReplyStatus;
 use serde::Deserialize;
 use vramscope_protocol::process::Process;
 use vramscope_system::names;
-use zeromq::{DealerSocket, Socket};
+use zeromq::DealerSocket;
+use zeromq::Socket;
 
 use crate::package;
 

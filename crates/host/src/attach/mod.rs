@@ -4,14 +4,16 @@
 mod by_tracing;
 mod jupyter;
 
-use std::process::{Command, Stdio};
+use std::process::Command;
+use std::process::Stdio;
 
-use vramscope_protocol::{
-    problem::{Problem, Result},
-    process::{Process, ProcessKind},
-};
+use vramscope_protocol::problem::Problem;
+use vramscope_protocol::problem::Result;
+use vramscope_protocol::process::Process;
+use vramscope_protocol::process::ProcessKind;
 
-use crate::{package, services::refuse_service};
+use crate::package;
+use crate::services::refuse_service;
 
 #[cfg(not(target_arch = "x86_64"))]
 mod by_tracing {

@@ -2,10 +2,9 @@
 
 use std::env;
 
-use vramscope_protocol::{
-    device::Device,
-    problem::{Problem, Result},
-};
+use vramscope_protocol::device::Device;
+use vramscope_protocol::problem::Problem;
+use vramscope_protocol::problem::Result;
 
 #[derive(Clone)]
 pub struct VisibleDevices {

@@ -2,10 +2,9 @@
 
 use rustc_hash::FxHashSet;
 
-use super::{
-    bytecode::{Instruction, Op},
-    context::SearchContext,
-};
+use super::bytecode::Instruction;
+use super::bytecode::Op;
+use super::context::SearchContext;
 
 const FILLING_METHODS: [&str; 8] =
     ["add", "append", "appendleft", "extend", "insert", "setdefault", "update", "add_module"];
@@ -42,7 +41,10 @@ impl Access {
                 (Op::StoreItem, 2) => return self.stores_items |= levels == 0,
                 // As in `table.setdefault(key, []).append(item)`, where the item is not followed.
                 (Op::Attribute(name), 1) if levels > 0 => return self.adds |= name == "setdefault",
-                (Op::Attribute(name), 1) => return self.call_method(name),
+                (Op::Attribute(name), 1) => {
+                    let is_looped_over = instructions[at..].iter().take(4).any(|next| next.op == Op::Iterate);
+                    return self.call_method(name, is_looped_over);
+                }
                 (Op::Iterate, 1) => return self.iterates = true,
                 (Op::Call, _) if depth + effect <= 1 && effect < 0 => {
                     let before = instructions[..load].iter().rev().take(6);
@@ -74,9 +76,10 @@ impl Access {
         }
     }
 
-    fn call_method(&mut self, name: &str) {
+    fn call_method(&mut self, name: &str, is_looped_over: bool) {
         self.adds |= FILLING_METHODS.contains(&name);
         self.iterates |= ITERATING_METHODS.contains(&name);
-        self.least_length = self.least_length.max(usize::from(TAKING_METHODS.contains(&name)));
+        let counts_on_one = TAKING_METHODS.contains(&name) || (ITERATING_METHODS.contains(&name) && !is_looped_over);
+        self.least_length = self.least_length.max(usize::from(counts_on_one));
     }
 }

@@ -1,14 +1,13 @@
 //! Decodes bytecode into the few kinds of instruction that tell how a program uses its names.
 
-use pyo3::{
-    prelude::*,
-    types::{PyBytes, PyInt, PySlice},
-};
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+use pyo3::types::PyInt;
+use pyo3::types::PySlice;
 
-use super::{
-    context::SearchContext,
-    raw::{self, Object},
-};
+use super::context::SearchContext;
+use super::raw;
+use super::raw::Object;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Op {
@@ -124,6 +123,7 @@ pub fn decode(context: &SearchContext, code: &Object) -> Vec<Instruction> {
             "cell" => named(cells, argument, Op::Local),
             "constant" => constant(code, &constants, argument),
             "number" => Op::Number(argument as i64),
+            "minus_one" if argument == detail => Op::Number(-1),
             "slice" => Op::Slice,
             "subscript" => Op::Subscript,
             "operator" if argument == detail => Op::Subscript,

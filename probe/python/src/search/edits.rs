@@ -2,29 +2,36 @@
 
 use std::rc::Rc;
 
-use pyo3::{prelude::*, types::PyDict};
-use rustc_hash::{FxHashMap, FxHashSet};
-use vramscope_analysis::{
-    heap::{
-        Reference, Removal, Root,
-        graph::{NONE, Node},
-        path::Hop,
-    },
-    plans::IN_USE,
-};
-use vramscope_protocol::{action_kind::ActionKind, holder::HolderKind};
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use rustc_hash::FxHashMap;
+use rustc_hash::FxHashSet;
+use vramscope_analysis::heap::Reference;
+use vramscope_analysis::heap::Removal;
+use vramscope_analysis::heap::Root;
+use vramscope_analysis::heap::graph::NONE;
+use vramscope_analysis::heap::graph::Node;
+use vramscope_analysis::heap::path::Hop;
+use vramscope_analysis::plans::IN_USE;
+use vramscope_protocol::action_kind::ActionKind;
+use vramscope_protocol::holder::HolderKind;
 
-use super::{
-    access::Access,
-    bytecode::Op,
-    changes::{Change, Changes, Effect, Entry, Way},
-    classes::{Class, ClassCache},
-    containers::{self, Container},
-    raw::{self, Object},
-    roots::Rooted,
-    running::Code,
-    walk::Walk,
-};
+use super::access::Access;
+use super::bytecode::Op;
+use super::changes::Change;
+use super::changes::Changes;
+use super::changes::Effect;
+use super::changes::Entry;
+use super::changes::Way;
+use super::classes::Class;
+use super::classes::ClassCache;
+use super::containers;
+use super::containers::Container;
+use super::raw;
+use super::raw::Object;
+use super::roots::Rooted;
+use super::running::Code;
+use super::walk::Walk;
 
 pub const ITERATED: &str = "A loop is running over it. Ask again when that has ended.";
 const NO_CONTAINER: &str = "It is no list, dictionary, set, deque, function cache or container of modules.";
@@ -105,7 +112,7 @@ impl<'a, 'w, 'py> Editor<'a, 'w, 'py> {
         let is_thinned = kind != Container::Cache && (origin != Origin::User || self.rooted.is_used[node as usize]);
         let needed = self.needed(node, kind, &entries, origin)?;
         let spares_entries = entries.iter().any(|(hop, entry)| !entry.cut.is_empty() && needed.contains(hop));
-        entries.retain(|(hop, entry)| !needed.contains(hop) && !(is_thinned && entry.cut.is_empty()));
+        entries.retain(|(hop, entry)| !(needed.contains(hop) || (is_thinned && entry.cut.is_empty())));
         let effect = if is_thinned { Effect::Thinned } else { Effect::Emptied };
         let entries = entries.into_iter().map(|(_, entry)| entry).collect();
         Ok(Change { way: kind.way(), effect, target: object.clone(), entries, spares_entries })

@@ -32,13 +32,13 @@ mod torch;
 mod usage;
 mod walk;
 
-use std::{
-    collections::hash_map::Entry,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+use std::time::Duration;
+use std::time::Instant;
 
-use context::{AdapterArrays, SearchContext};
+use context::AdapterArrays;
+use context::SearchContext;
 use edits::Editor;
 use inspector::Inspector;
 use parts::Parts;
@@ -47,13 +47,12 @@ use raw::Object;
 use roots::Rooted;
 use shown::Shown;
 use targets::Release;
-use vramscope_analysis::{
-    heap::{
-        Heap, SearchResult, {self},
-    },
-    plans::Task,
-};
-use vramscope_probe::{SearchQuery, Spared};
+use vramscope_analysis::heap;
+use vramscope_analysis::heap::Heap;
+use vramscope_analysis::heap::SearchResult;
+use vramscope_analysis::plans::Task;
+use vramscope_probe::SearchQuery;
+use vramscope_probe::Spared;
 use walk::Walk;
 
 /// How long a search waits for a gap between backward passes, and how often it looks.
@@ -111,11 +110,10 @@ pub fn run(bridge: &Bound<PyModule>, query: &SearchQuery) -> PyResult<(SearchRes
     let started = Instant::now();
     let (mut search, remembered) = walk(bridge, query, |walk| {
         let mut rooted = Rooted::new(walk);
-        let is_new = shown::mark_changes(shown(query), walk, &mut rooted);
+        let new = shown(query).map(|shown| shown.mark_changes(walk, &mut rooted)).unwrap_or_default();
         let mut heap = Heap { wants_remedies: query.wants_remedies, ..std::mem::take(&mut rooted.heap) };
         let inspector = Inspector::new(Editor::new(walk, &rooted, &heap.roots));
-        let parts =
-            query.named.map(|named| Parts::separate(&inspector, &mut heap, &named, &is_new)).unwrap_or_default();
+        let parts = query.named.map(|named| Parts::separate(&inspector, &mut heap, &named, &new)).unwrap_or_default();
         let values: Vec<Vec<_>> =
             heap.roots.iter().map(|root| root.entries.iter().map(|entry| entry.1).collect()).collect();
         let mut search = heap::attribute(heap, &query.live, query.in_use_bytes, &inspector);

@@ -1,25 +1,30 @@
 //! Makes a root of each part that a request names, and remembers how to let go of it.
 
-use rustc_hash::{FxHashMap, FxHashSet};
-use vramscope_analysis::heap::{
-    Binding, Heap, Removal, Root,
-    graph::{Graph, NONE, Node},
-    parts::{Found, Resolver, separate},
-    path::{Hop, MAX_PATH},
-};
+use rustc_hash::FxHashMap;
+use rustc_hash::FxHashSet;
+use vramscope_analysis::heap::Binding;
+use vramscope_analysis::heap::Heap;
+use vramscope_analysis::heap::Reference;
+use vramscope_analysis::heap::Removal;
+use vramscope_analysis::heap::Root;
+use vramscope_analysis::heap::graph::Graph;
+use vramscope_analysis::heap::graph::NONE;
+use vramscope_analysis::heap::graph::Node;
+use vramscope_analysis::heap::parts::Found;
+use vramscope_analysis::heap::parts::Resolver;
+use vramscope_analysis::heap::parts::separate;
+use vramscope_analysis::heap::path::Hop;
+use vramscope_analysis::heap::path::MAX_PATH;
 use vramscope_probe::Named;
-use vramscope_protocol::{
-    action_kind::ActionKind,
-    holder::HolderKind,
-    problem::{Problem, Result},
-    text::clip,
-};
+use vramscope_protocol::action_kind::ActionKind;
+use vramscope_protocol::holder::HolderKind;
+use vramscope_protocol::problem::Problem;
+use vramscope_protocol::problem::Result;
+use vramscope_protocol::text::clip;
 
-use super::{
-    changes::{Changes, Way},
-    containers::Container,
-    inspector::Inspector,
-};
+use super::changes::Changes;
+use super::changes::Way;
+use super::inspector::Inspector;
 
 pub const NEW_ENTRIES: &str = "Entries that are new since the question were left alone.";
 
@@ -33,8 +38,8 @@ pub struct Parts<'py> {
 }
 
 impl<'py> Parts<'py> {
-    /// `is_new` says which objects lead to memory that the question did not show.
-    pub fn separate(inspector: &Inspector<'_, '_, 'py>, heap: &mut Heap, named: &Named, is_new: &[bool]) -> Self {
+    /// `new` has the arrays that the question did not show.
+    pub fn separate(inspector: &Inspector<'_, '_, 'py>, heap: &mut Heap, named: &Named, new: &[Node]) -> Self {
         let mut parts = Self::default();
         let graph = Graph::new(heap.node_count, heap.edges.iter().copied());
         let resolver = Resolver::new(heap, &graph, inspector);
@@ -47,9 +52,9 @@ impl<'py> Parts<'py> {
                     if is_whole(&found) && named.action == ActionKind::Drop { ActionKind::Clear } else { named.action };
                 match named.action == ActionKind::Clear
                     || !is_whole(&found)
-                    || is_filled_meanwhile(inspector, &heap.roots[found.root])
+                    || (named.action == ActionKind::Drop && is_filled_meanwhile(inspector, heap, found.root))
                 {
-                    true => parts.add(inspector, heap, &graph, (action, typed, &found), is_new),
+                    true => parts.add(inspector, heap, &graph, (action, typed, &found), new),
                     // It is a whole holder under another spelling.
                     false => Ok(found.root),
                 }
@@ -65,7 +70,7 @@ impl<'py> Parts<'py> {
         heap: &mut Heap,
         graph: &Graph,
         (action, typed, found): (ActionKind, &str, &Found),
-        is_new: &[bool],
+        new: &[Node],
     ) -> Result<usize> {
         let owner = &heap.roots[found.root];
         let name = typed.strip_prefix(&owner.id).map_or(typed.into(), |path| format!("{}{path}", owner.name));
@@ -80,6 +85,9 @@ impl<'py> Parts<'py> {
                 self.notes.push(format!("The entries of {name} that running code may be about to read stay."));
             }
             let before = changes.cut();
+            // An entry that refers back to its owner has not changed because the owner has.
+            let owners = found.ancestors.iter().copied().chain(before.iter().map(|(from, _)| *from)).collect();
+            let is_new = inspector.editor.rooted.leading_to(new, &owners);
             for change in changes.0.iter_mut().filter(|change| change.way != Way::ClearCache) {
                 change.entries.retain(|entry| !entry.cut.iter().any(|(_, to)| is_new[*to as usize]));
             }
@@ -104,20 +112,11 @@ fn is_whole(found: &Found) -> bool {
     found.references.iter().all(|one| one.parent == NONE && one.hop == Hop::Hidden)
 }
 
-/// Whether it is a container that running code uses. A `drop` then empties it with the care that `clear` takes.
-fn is_filled_meanwhile(inspector: &Inspector, root: &Root) -> bool {
-    let is_container =
-        |(_, node): &(Hop, Node)| Container::of(inspector.editor.walk, inspector.editor.object(*node)).is_some();
-    root.binding.is_in_use
-        && matches!(root.binding.removal, Removal::InPlace(_))
-        && root.entries.iter().all(is_container)
-}
-
 fn is_part(inspector: &Inspector, heap: &Heap, action: ActionKind, typed: &str) -> bool {
     const NOT_IN_GRAPH: [&str; 4] = ["garbage", "workspaces", "orphans", "no-object"];
-    match heap.roots.iter().find(|root| root.id == typed || root.name == typed) {
+    match heap.roots.iter().position(|root| root.id == typed || root.name == typed) {
         Some(root) => {
-            action == ActionKind::Clear || (action == ActionKind::Drop && is_filled_meanwhile(inspector, root))
+            action == ActionKind::Clear || (action == ActionKind::Drop && is_filled_meanwhile(inspector, heap, root))
         }
         None => !typed.starts_with("joint:") && !NOT_IN_GRAPH.contains(&typed),
     }
@@ -134,4 +133,13 @@ fn refuse(inspector: &Inspector, action: ActionKind, name: &str, found: &Found, 
         _ => "`vramscope holders` says what would work.",
     };
     Problem::refused(format!("`{name}` cannot be {verb}, so nothing was touched. {why} {fix}"))
+}
+
+/// Whether it is a container that running code uses. A `drop` then empties it with the care that `clear` takes.
+fn is_filled_meanwhile(inspector: &Inspector, heap: &Heap, at: usize) -> bool {
+    let root = &heap.roots[at];
+    let value = |(hop, child): &(Hop, Node)| Reference { owner: NONE, parent: NONE, hop: hop.clone(), child: *child };
+    let values: Vec<_> = root.entries.iter().map(value).collect();
+    root.binding.is_in_use
+        && inspector.editor.plan(ActionKind::Clear, at, &values).is_ok_and(|changes| !changes.cut().is_empty())
 }

@@ -3,17 +3,23 @@
 //! An address does not identify an array, since a new one of the same size often gets the old one's. A weak reference
 //! does, and keeps nothing alive.
 
-use pyo3::{prelude::*, types::PyWeakrefReference};
-use rustc_hash::{FxHashMap, FxHashSet};
-use vramscope_analysis::heap::{Array, Removal, Roots, SearchResult, graph::Node, path::Hop};
+use pyo3::prelude::*;
+use pyo3::types::PyWeakrefReference;
+use rustc_hash::FxHashMap;
+use rustc_hash::FxHashSet;
+use vramscope_analysis::heap::Array;
+use vramscope_analysis::heap::Removal;
+use vramscope_analysis::heap::Roots;
+use vramscope_analysis::heap::SearchResult;
+use vramscope_analysis::heap::graph::Node;
+use vramscope_analysis::heap::path::Hop;
 use vramscope_protocol::holder::HolderKind;
 
-use super::{
-    kinds::Role,
-    raw::{self, Object},
-    roots::Rooted,
-    walk::Walk,
-};
+use super::kinds::Role;
+use super::raw;
+use super::raw::Object;
+use super::roots::Rooted;
+use super::walk::Walk;
 
 /// Each takes about 100 bytes of the program's RAM. Smaller arrays past this many go by their addresses.
 const MAX_WEAK_REFERENCES: usize = 100_000;
@@ -79,8 +85,10 @@ impl Shown {
         walk.arrays.iter().filter(is_new).map(|array| array.node).collect()
     }
 
-    fn mark_changes(&self, walk: &Walk, rooted: &mut Rooted) -> Vec<bool> {
-        let is_new = rooted.leading_to(self.new_arrays(walk));
+    /// Sets `is_changed` for each root, and returns the new arrays.
+    pub fn mark_changes(&self, walk: &Walk, rooted: &mut Rooted) -> Vec<Node> {
+        let new = self.new_arrays(walk);
+        let is_new = rooted.leading_to(&new, &FxHashSet::default());
         for root in &mut rooted.heap.roots {
             let was_there = |node: Node| {
                 let address = raw::address(&walk.objects[node as usize]);
@@ -91,11 +99,6 @@ impl Shown {
             root.binding.is_changed =
                 root.entries.iter().any(|(_, node)| !was_there(*node) || (is_new[*node as usize] && !may_grow));
         }
-        is_new
+        new
     }
-}
-
-/// Sets `is_changed` for each root, and returns which objects lead to an array that a question did not show.
-pub fn mark_changes(shown: Option<&Shown>, walk: &Walk, rooted: &mut Rooted) -> Vec<bool> {
-    shown.map_or_else(|| vec![false; walk.objects.len()], |shown| shown.mark_changes(walk, rooted))
 }

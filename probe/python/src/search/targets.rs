@@ -1,25 +1,33 @@
 //! Finds the objects that a step applies to. The program may have run since the plan, so each is checked again.
 
 use pyo3::prelude::*;
-use rustc_hash::{FxHashMap, FxHashSet};
-use vramscope_analysis::{
-    heap::{AUTOGRAD_CYCLES, Array, Removal, graph::Node},
-    plans::{CHANGED, GONE, IN_USE, NOT_FOUND, Task},
-};
-use vramscope_probe::{Named, Spared};
+use rustc_hash::FxHashMap;
+use rustc_hash::FxHashSet;
+use vramscope_analysis::heap::AUTOGRAD_CYCLES;
+use vramscope_analysis::heap::Array;
+use vramscope_analysis::heap::Removal;
+use vramscope_analysis::heap::graph::Node;
+use vramscope_analysis::plans::CHANGED;
+use vramscope_analysis::plans::GONE;
+use vramscope_analysis::plans::IN_USE;
+use vramscope_analysis::plans::NOT_FOUND;
+use vramscope_analysis::plans::Task;
+use vramscope_probe::Named;
+use vramscope_probe::Spared;
 use vramscope_protocol::action::StepKind;
 
-use super::{
-    edits::{Editor, ITERATED},
-    inspector::Inspector,
-    kinds::Role,
-    parts::{NEW_ENTRIES, Parts},
-    raw::Object,
-    removal::{Cut, Method},
-    roots::Rooted,
-    shown::{Shown, mark_changes},
-    walk::Walk,
-};
+use super::edits::Editor;
+use super::edits::ITERATED;
+use super::inspector::Inspector;
+use super::kinds::Role;
+use super::parts::NEW_ENTRIES;
+use super::parts::Parts;
+use super::raw::Object;
+use super::removal::Cut;
+use super::removal::Method;
+use super::roots::Rooted;
+use super::shown::Shown;
+use super::walk::Walk;
 use crate::enum_names::wire_name;
 
 const PART_CHANGED: &str = "Some tensors stayed, as the program changed them meanwhile. Ask again.";
@@ -35,13 +43,14 @@ fn spare(holders: &[String], reason: &'static str) -> Spared {
 /// The calls that make the task's holders let go.
 pub fn releases(walk: &Walk, task: &Task, named: Option<Named>, shown: Option<&Shown>) -> (Vec<Release>, Vec<Spared>) {
     let mut rooted = Rooted::new(walk);
-    let is_new = mark_changes(shown, walk, &mut rooted);
+    let new = shown.map(|shown| shown.mark_changes(walk, &mut rooted)).unwrap_or_default();
+    let is_new = rooted.leading_to(&new, &FxHashSet::default());
     let mut heap = std::mem::take(&mut rooted.heap);
     let inspector = Inspector::new(Editor::new(walk, &rooted, &heap.roots));
-    let parts = named.map(|named| Parts::separate(&inspector, &mut heap, &named, &is_new)).unwrap_or_default();
+    let parts = named.map(|named| Parts::separate(&inspector, &mut heap, &named, &new)).unwrap_or_default();
     let freed: FxHashSet<u64> = task.addresses.iter().copied().collect();
     let freed = walk.arrays.iter().filter(|array| freed.contains(&array.address));
-    let frees = rooted.leading_to(freed.map(|array| array.node).collect());
+    let frees = rooted.leading_to(&freed.map(|array| array.node).collect::<Vec<_>>(), &FxHashSet::default());
     let object = |node: Node| walk.objects[node as usize].clone().unbind();
 
     let (mut releases, mut spared) = (Vec::new(), Vec::new());

@@ -1,10 +1,13 @@
 //! Says why a process cannot be traced, and what can be done instead. Each text follows the words "PID n".
 
-use std::{fs, io};
+use std::fs;
+use std::io;
 
-use procfs::process::{Process, Status};
+use procfs::process::Process;
+use procfs::process::Status;
 use rustix::process::geteuid;
-use vramscope_protocol::problem::{Problem, Result};
+use vramscope_protocol::problem::Problem;
+use vramscope_protocol::problem::Result;
 
 const SCRIPTS: &str = "run `vramscope install --scripts` in its environment and start it again";
 const STRICT_SECCOMP: u32 = 1;
