@@ -213,3 +213,10 @@ def test_a_command_offers_to_attach_and_never_does_so_unasked(lab, answer, is_at
     child = lab.start(["vramscope", "holders", script.pid, *CPU], stdin=theirs, stderr=theirs, stdout=subprocess.PIPE)
     os.write(ours, answer)
     assert ("8 MiB  data" in child.communicate()[0], lab.listed(script.pid) is not None) == (is_attached, is_attached)
+
+
+def test_a_kernel_that_cannot_be_reached_by_a_request_is_traced_instead(lab):
+    kernel = lab.kernel(attach=False)
+    kernel.file.unlink()
+    assert lab.json("attach", kernel.pid)["attached"]
+    assert "Holds" in kernel.show("%vram")["text/plain"]

@@ -37,7 +37,7 @@ def test_a_dead_or_misspelt_pid(lab, command):
 def test_a_process_with_no_probe_is_told_how_to_get_one(lab):
     kernel, script = lab.kernel(attach=False), lab.script(probe=False)
     assert f"vramscope attach {kernel.pid}" in lab.fails("holders", kernel.pid)
-    assert "vramscope run" in lab.fails("attach", script.pid)
+    assert f"vramscope attach {script.pid}`, or start it with `vramscope run" in lab.fails("holders", script.pid)
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="it takes root to be a second user")

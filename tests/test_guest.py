@@ -54,7 +54,7 @@ def test_attach_waits_for_a_running_cell_even_one_that_fails(lab):
     kernel = lab.kernel(attach=False)
     request = kernel.client.execute("import time; open('running', 'w').close(); time.sleep(600)")
     until((lab.folder / "running").exists)
-    attach = lab.command("attach", kernel.pid)
+    attach = lab.command("attach", kernel.pid, "--no-trace")
     assert "Waiting for the running cell" in attach.stderr.readline()
     kernel.process.send_signal(signal.SIGINT)
     assert kernel.reply(request)["ename"] == "KeyboardInterrupt"
@@ -64,7 +64,7 @@ def test_attach_waits_for_a_running_cell_even_one_that_fails(lab):
 def test_a_deleted_connection_file_gets_a_line_that_works_instead(lab):
     kernel = lab.kernel(attach=False)
     kernel.file.unlink()
-    error = lab.fails("attach", kernel.pid)
+    error = lab.fails("attach", kernel.pid, "--no-trace")
     assert "has been deleted" in error
     kernel.run(error.partition("Run this in a cell instead: ")[2])
     assert lab.listed(kernel.pid)["attached"]

@@ -97,11 +97,11 @@ def test_no_row_stays_open_after_the_process_is_killed(lab, kernel, is_served):
 
 
 def test_a_drop_that_was_skipped_fails_and_the_log_says_why(lab):
-    script = lab.script(SETUP)
+    script = lab.script(SETUP + "class Handler:\n  def handle(self): return data")
     command = lab.command("--json", "drop", script.pid, "data", *CPU, "--yes")
     report = json.loads(command.communicate()[0])
-    assert (command.returncode, report["state"], "main thread" in report["skipped"]) == (1, "done", True)
-    assert "skipped: It must run on the main thread" in lab.cli("log")
+    assert (command.returncode, report["state"], "still uses it" in report["skipped"]) == (1, "done", True)
+    assert "skipped: Running code still uses it" in lab.cli("log")
 
 
 def test_an_action_that_finds_nothing_to_do_has_done_what_was_asked(lab, kernel):

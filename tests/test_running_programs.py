@@ -28,6 +28,7 @@ def goes_on():
 """
 WAITS = {
     "busy": "while goes_on(): sum(range(999))",
+    "busy between system calls": "while goes_on(): sum(range(50_000))",
     "asleep": "goes_on(); sys.stdin.read()",
     "asyncio": "import asyncio\nasync def main():\n  while goes_on(): await asyncio.sleep(0.5)\nasyncio.run(main())",
     "threads": "import threading\ndef work():\n  while goes_on(): time.sleep(0.01)\nthreading.Thread(target=work).start()",

@@ -1,25 +1,17 @@
 //! The command line's grammar. Each action's subcommand follows from its variant.
 
-use std::ffi::OsStr;
-use std::ffi::OsString;
-use std::path::PathBuf;
-use std::time::Duration;
+use std::{
+    ffi::{OsStr, OsString},
+    path::PathBuf,
+    time::Duration,
+};
 
-use clap::Arg;
-use clap::ArgAction;
-use clap::ArgMatches;
-use clap::Args;
-use clap::CommandFactory;
-use clap::FromArgMatches;
-use clap::Parser;
-use clap::Subcommand;
-use clap::builder::PossibleValue;
-use clap::builder::TypedValueParser;
+use clap::{
+    Arg, ArgAction, ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand,
+    builder::{PossibleValue, TypedValueParser},
+};
 use vramscope_analysis::actions::ActionInfo;
-use vramscope_protocol::MIB;
-use vramscope_protocol::action_kind::ActionKind;
-use vramscope_protocol::cleanup::LADDER;
-use vramscope_protocol::device::DeviceRef;
+use vramscope_protocol::{MIB, action_kind::ActionKind, cleanup::LADDER, device::DeviceRef};
 
 const EXAMPLES: &str = "Examples:
   vramscope serve                  the dashboard, for every process on this host

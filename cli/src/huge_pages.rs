@@ -1,9 +1,7 @@
 //! Asks for huge pages behind large allocations. A fifth of the time for reading a snapshot otherwise goes on page
 //! faults. The allocators that do this by themselves do it for small allocations too, and the server would grow by it.
 
-use std::alloc::GlobalAlloc;
-use std::alloc::Layout;
-use std::alloc::System;
+use std::alloc::{GlobalAlloc, Layout, System};
 
 /// Two huge pages. A server that has opened no file allocates nothing so large.
 const LARGE_BYTES: usize = 4 << 20;

@@ -1,19 +1,11 @@
 //! Reads a snapshot or a recording that the command line names.
 
-use std::fs::File;
-use std::path::Path;
+use std::{fs::File, path::Path};
 
-use anyhow::Context;
-use anyhow::Result;
-use anyhow::anyhow;
-use anyhow::bail;
-use indicatif::ProgressBar;
-use indicatif::ProgressFinish;
-use indicatif::ProgressStyle;
-use vramscope_analysis::snapshot::pickle::Fault;
-use vramscope_analysis::snapshot::pickle::MAX_BYTES;
-use vramscope_server::files;
-use vramscope_server::files::Contents;
+use anyhow::{Context, Result, anyhow, bail};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use vramscope_analysis::snapshot::pickle::{Fault, MAX_BYTES};
+use vramscope_server::files::{self, Contents};
 
 pub fn name_of(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into()

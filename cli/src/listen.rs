@@ -1,30 +1,27 @@
 //! Starts the server: its port, its token, and the address that it prints.
 
-use std::env;
-use std::fs;
-use std::fs::OpenOptions;
-use std::io::ErrorKind;
-use std::io::Write;
-use std::net::Ipv4Addr;
-use std::net::SocketAddr;
-use std::net::TcpListener;
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
-use std::sync::Arc;
+use std::{
+    env,
+    fs::{self, OpenOptions},
+    io::{ErrorKind, Write},
+    net::{Ipv4Addr, SocketAddr, TcpListener},
+    os::unix::fs::OpenOptionsExt,
+    path::Path,
+    sync::Arc,
+};
 
-use anyhow::Context;
-use anyhow::Result;
-use anyhow::bail;
-use vramscope_server::history::History;
-use vramscope_server::http;
-use vramscope_server::http::access::Access;
-use vramscope_server::http::snapshots::SnapshotStore;
-use vramscope_server::hub::Hub;
+use anyhow::{Context, Result, bail};
+use vramscope_server::{
+    history::History,
+    http::{self, access::Access, snapshots::SnapshotStore},
+    hub::Hub,
+};
 use vramscope_system::datadir;
 
-use crate::arguments::Listen;
-use crate::output::remark;
-use crate::output::say;
+use crate::{
+    arguments::Listen,
+    output::{remark, say},
+};
 
 const DEFAULT_PORT: u16 = 8642;
 /// How many ports from the default on are tried. Each user of a shared host may have a server.

@@ -1,15 +1,10 @@
 //! Printing. Text from processes passes through `printable`, and a closed pipe is no error.
 
-use std::io::ErrorKind;
-use std::io::Write;
-use std::io::stderr;
-use std::io::stdout;
+use std::io::{ErrorKind, Write, stderr, stdout};
 
-use anyhow::Context;
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde::Serialize;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::text::printable;
+use vramscope_protocol::{problem::Problem, text::printable};
 
 pub fn say(line: impl AsRef<str>) {
     let _ = writeln!(stdout(), "{}", printable(line.as_ref()));

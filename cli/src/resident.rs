@@ -1,9 +1,6 @@
 //! Lets go of code that only the start needed: the driver's set-up, the command line's grammar, the API's document.
 
-use procfs::process::MMPermissions;
-use procfs::process::MMapPath;
-use procfs::process::MemoryMap;
-use procfs::process::Process;
+use procfs::process::{MMPermissions, MMapPath, MemoryMap, Process};
 
 /// What is needed again comes back from the page cache.
 pub fn unload_start_up_code() {

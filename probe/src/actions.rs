@@ -3,21 +3,19 @@
 //! A kernel runs actions between cells, and a script that calls `safe_point()` does so there. Any other Python program
 //! is interrupted between two instructions or, if its main thread is blocked, the worker acts for it.
 
-use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
+use std::{sync::atomic::Ordering::SeqCst, time::Duration};
 
 use vramscope_analysis::actions::ActionInfo;
 use vramscope_protocol::action::ActionState;
 
-use crate::IN_ENGINE;
-use crate::Probe;
-use crate::engine::Engine;
-use crate::engine::Moment;
-use crate::engine::RunContext;
-use crate::job::Job;
-use crate::program::Program;
-use crate::state::Entry;
-use crate::state::SafePoints;
+use crate::{
+    IN_ENGINE, Probe,
+    engine::{Engine, Moment, RunContext},
+    job::Job,
+    lock,
+    program::Program,
+    state::{Entry, SafePoints},
+};
 
 /// A main thread that has not taken an action on after this long counts as blocked.
 const INTERRUPT_TIMEOUT: Duration = Duration::from_millis(150);
@@ -126,12 +124,12 @@ impl Probe {
 
     /// Finishes the actions whose cancelled tasks have ended. True if some still wait.
     fn settle(&self) -> bool {
-        let Some(oldest) = self.state().settling.first().map(|(_, settling)| settling.since) else { return false };
+        let Some(oldest) = lock(&self.settling).first().map(|(_, settling)| settling.since) else { return false };
         let have_ended = self.program.have_tasks_ended();
         if !have_ended && oldest.elapsed() < TASK_TIMEOUT {
             return true;
         }
-        let waiting = std::mem::take(&mut self.state().settling);
+        let waiting = std::mem::take(&mut *lock(&self.settling));
         for (mut entry, settling) in waiting {
             entry.action.notes.extend((!have_ended).then(|| TASK_NOT_ENDED.into()));
             let _ = self.with_engine(|engine, program| {
@@ -165,7 +163,7 @@ impl Probe {
         }
         match outcome {
             Ok(Some(settling)) if caller == Caller::Watcher => {
-                self.state().settling.push((entry, settling));
+                lock(&self.settling).push((entry, settling));
                 let _ = self.submit(Job::Attend);
             }
             // A program that asked for it has to go on before its loop can.

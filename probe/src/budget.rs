@@ -1,12 +1,11 @@
 //! Keeps a costly reading to a share of the program's time.
 
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
-use std::time::Instant;
+use std::{
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::{Duration, Instant},
+};
 
-use rustix::time::ClockId;
-use rustix::time::clock_gettime;
+use rustix::time::{ClockId, clock_gettime};
 
 /// What is saved up while nothing is read, so that a reading now and then is always allowed.
 const SAVINGS: Duration = Duration::from_millis(25);

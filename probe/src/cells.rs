@@ -2,12 +2,9 @@
 
 use std::time::Duration;
 
-use vramscope_analysis::ledger::cell::Gauges;
-use vramscope_analysis::ledger::cell::Meter;
+use vramscope_analysis::ledger::cell::{Gauges, Meter};
 use vramscope_gpu::loaded_driver;
-use vramscope_protocol::Time;
-use vramscope_protocol::event::EventKind;
-use vramscope_protocol::text::clip;
+use vramscope_protocol::{Time, event::EventKind, text::clip};
 
 use crate::Probe;
 

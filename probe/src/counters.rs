@@ -125,9 +125,7 @@ pub fn refreshed(last: &Usage) -> Option<Usage> {
 
 #[cfg(test)]
 mod tests {
-    use std::array::from_fn;
-    use std::hint::black_box;
-    use std::ptr::from_ref;
+    use std::{array::from_fn, hint::black_box, ptr::from_ref};
 
     use super::*;
 

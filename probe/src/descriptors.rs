@@ -4,15 +4,15 @@
 //! table of its own, which the program can neither close nor pass to a forked child. Where a sandbox refuses that, each
 //! socket is recognised by its inode before it is used or closed.
 
-use std::fs;
-use std::mem::ManuallyDrop;
-use std::mem::MaybeUninit;
-use std::os::fd::AsRawFd;
-use std::os::fd::RawFd;
-use std::sync::Once;
-use std::sync::atomic::AtomicI32;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::SeqCst;
+use std::{
+    fs,
+    mem::{ManuallyDrop, MaybeUninit},
+    os::fd::{AsRawFd, RawFd},
+    sync::{
+        Once,
+        atomic::{AtomicI32, AtomicU64, Ordering::SeqCst},
+    },
+};
 
 pub const MAX_SOCKETS: usize = 72;
 const UNUSED: RawFd = -1;

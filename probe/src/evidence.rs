@@ -1,37 +1,28 @@
 //! The evidence of an out-of-memory error. It is a recording, so `vramscope open` shows it as it does any other.
 
-use std::collections::BTreeSet;
-use std::fs::OpenOptions;
-use std::io;
-use std::io::BufWriter;
-use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
-use std::path::PathBuf;
+use std::{
+    collections::BTreeSet,
+    fs::OpenOptions,
+    io::{self, BufWriter, Write},
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+};
 
-use rustix::fs::Access;
-use rustix::fs::access;
-use vramscope_analysis::ledger::join_ledger;
-use vramscope_analysis::ledger::with_unattributed;
-use vramscope_protocol::Time;
-use vramscope_protocol::event::Event;
-use vramscope_protocol::event::EventKind;
-use vramscope_protocol::finding::Finding;
-use vramscope_protocol::holder::Holders;
-use vramscope_protocol::ledger::Ledger;
-use vramscope_protocol::process::Process;
-use vramscope_protocol::process_id::ProcessId;
-use vramscope_protocol::record::Change;
-use vramscope_protocol::record::FORMAT_VERSION;
-use vramscope_protocol::record::Hello;
-use vramscope_protocol::record::MemoryChange;
-use vramscope_protocol::record::Record;
-use vramscope_protocol::record::State;
-use vramscope_system::datadir;
-use vramscope_system::names;
+use rustix::fs::{Access, access};
+use vramscope_analysis::ledger::{join_ledger, with_unattributed};
+use vramscope_protocol::{
+    Time,
+    event::{Event, EventKind},
+    finding::Finding,
+    holder::Holders,
+    ledger::Ledger,
+    process::Process,
+    process_id::ProcessId,
+    record::{Change, FORMAT_VERSION, Hello, MemoryChange, Record, State},
+};
+use vramscope_system::{datadir, names};
 
-use crate::engine::Engine;
-use crate::program::Program;
+use crate::{engine::Engine, program::Program};
 
 /// The devices, this process, and then its neighbours.
 pub fn state(engine: &mut Engine, program: &dyn Program, id: ProcessId, name: Option<String>) -> State {

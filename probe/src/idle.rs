@@ -2,11 +2,10 @@
 //!
 //! What vramscope itself does must not count as work, or one rung of a cleanup would rule out the next.
 
-use std::hash::BuildHasher;
-use std::hash::BuildHasherDefault;
-use std::hash::DefaultHasher;
-use std::hash::Hash;
-use std::time::Instant;
+use std::{
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash},
+    time::Instant,
+};
 
 use libc::clockid_t;
 use vramscope_analysis::idle::IdleDetector;

@@ -1,9 +1,9 @@
 //! What passes between the socket thread and the worker.
 
-use vramscope_protocol::problem::Result;
-use vramscope_protocol::wire::Reply;
-use vramscope_protocol::wire::Request;
-use vramscope_protocol::wire::Versioned;
+use vramscope_protocol::{
+    problem::Result,
+    wire::{Reply, Request, Versioned},
+};
 
 pub enum Job {
     /// With the watcher's number.

@@ -24,54 +24,42 @@ mod socket;
 mod state;
 mod worker;
 
-use std::cell::Cell;
-use std::fs::File;
-use std::panic::AssertUnwindSafe;
-use std::panic::catch_unwind;
-use std::path::PathBuf;
-use std::sync::Mutex;
-use std::sync::MutexGuard;
-use std::sync::PoisonError;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::mpsc;
-use std::sync::mpsc::SyncSender;
-use std::sync::mpsc::TrySendError;
-use std::thread;
-use std::thread::JoinHandle;
-use std::time::Duration;
+use std::{
+    cell::Cell,
+    fs::File,
+    panic::{AssertUnwindSafe, catch_unwind},
+    path::PathBuf,
+    sync::{
+        Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, Ordering::SeqCst},
+        mpsc::{self, SyncSender, TrySendError},
+    },
+    thread::{self, JoinHandle},
+    time::Duration,
+};
 
 use actions::Caller;
 pub use budget::holding_gil;
-pub use counters::Counters;
-pub use counters::find_counters;
-pub use counters::read_counters;
+pub use counters::{Counters, find_counters, read_counters};
 pub use diagnostics::init_diagnostics;
 use engine::Engine;
 pub use engine::Moment;
 use job::Job;
 pub use oom::Explanation;
-pub use program::Named;
-pub use program::Program;
-pub use program::SearchQuery;
-pub use program::Shown;
-pub use program::Spared;
-pub use program::Usage;
+pub use program::{Named, Program, SearchQuery, Shown, Spared, Usage};
 pub use signals::with_signals_blocked;
-pub use state::ProbeState;
-pub use state::SafePoints;
-use vramscope_protocol::action::Action;
-use vramscope_protocol::action::ActionRequest;
-use vramscope_protocol::device::DeviceRef;
-use vramscope_protocol::holder::Holders;
-use vramscope_protocol::ledger::Ledger;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
-use vramscope_protocol::process_id::ProcessId;
-use vramscope_protocol::wire::Status;
+pub use state::{ProbeState, SafePoints};
+use vramscope_protocol::{
+    action::{Action, ActionRequest},
+    device::DeviceRef,
+    holder::Holders,
+    ledger::Ledger,
+    problem::{Problem, Result},
+    process_id::ProcessId,
+    wire::Status,
+};
 use vramscope_render::overview::Overview;
-use vramscope_system::park_note;
-use vramscope_system::wait_until;
+use vramscope_system::{park_note, wait_until};
 
 /// One for each watcher, and then some for actions.
 const MAX_JOBS: usize = descriptors::MAX_SOCKETS + 16;
@@ -90,8 +78,10 @@ pub struct Probe {
     state: Mutex<ProbeState>,
     engine: parking_lot::Mutex<Engine>,
     jobs: SyncSender<Job>,
-    /// Held while the socket's file is made again or removed.
+    /// Held by the socket thread while it does what must not follow `stop`.
     listening: Mutex<()>,
+    /// Actions that have cancelled tasks, and wait for them to end.
+    settling: Mutex<Vec<(state::Entry, engine::Settling)>>,
     has_queued: AtomicBool,
     stopping: AtomicBool,
     worker: Mutex<Option<JoinHandle<()>>>,
@@ -134,6 +124,7 @@ impl Probe {
             engine: parking_lot::Mutex::default(),
             jobs,
             listening: Mutex::default(),
+            settling: Mutex::default(),
             has_queued: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
             worker: Mutex::default(),
@@ -188,6 +179,14 @@ impl Probe {
             && wait_until(EXIT_TIMEOUT, EXIT_POLL_PERIOD, || worker.is_finished())
         {
             let _ = worker.join();
+        }
+    }
+
+    /// Not once it has stopped, as the interpreter may be gone by then.
+    fn ask_for_gil(&self) {
+        let _alone = lock(&self.listening);
+        if !self.is_stopping() {
+            self.program.ask_for_gil();
         }
     }
 

@@ -2,29 +2,24 @@
 //!
 //! A program may catch such errors in a loop. So each one that is looked into doubles the pause before the next.
 
-use std::time::Duration;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use vramscope_analysis::findings::oom::Figures;
-use vramscope_analysis::findings::oom::message;
-use vramscope_protocol::MIB;
-use vramscope_protocol::action_kind::ActionKind;
-use vramscope_protocol::device::DeviceRef;
-use vramscope_protocol::event::EventKind;
-use vramscope_protocol::finding::Finding;
-use vramscope_protocol::holder::Holders;
-use vramscope_protocol::ledger::Ledger;
-use vramscope_protocol::ledger::Share;
-use vramscope_protocol::problem::Result;
-use vramscope_protocol::process::Process;
-use vramscope_protocol::record::State;
-use vramscope_protocol::text::size;
+use vramscope_analysis::findings::oom::{Figures, message};
+use vramscope_protocol::{
+    MIB,
+    action_kind::ActionKind,
+    device::DeviceRef,
+    event::EventKind,
+    finding::Finding,
+    holder::Holders,
+    ledger::{Ledger, Share},
+    problem::Result,
+    process::Process,
+    record::State,
+    text::size,
+};
 
-use crate::Probe;
-use crate::engine::Engine;
-use crate::evidence;
-use crate::oom_state::OomReport;
-use crate::program::Program;
+use crate::{Probe, engine::Engine, evidence, oom_state::OomReport, program::Program};
 
 const FIRST_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(600);

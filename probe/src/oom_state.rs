@@ -1,9 +1,10 @@
 //! What is remembered of out-of-memory errors between one and the next.
 
-use std::collections::VecDeque;
-use std::path::PathBuf;
-use std::time::Duration;
-use std::time::Instant;
+use std::{
+    collections::VecDeque,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
 
 use vramscope_protocol::finding::Finding;
 

@@ -1,20 +1,15 @@
 //! What the probe needs from the program around it: its libraries, its objects and its main thread.
 
-use std::any::Any;
-use std::sync::Arc;
+use std::{any::Any, sync::Arc};
 
-use vramscope_analysis::heap::LiveBlock;
-use vramscope_analysis::heap::Roots;
-use vramscope_analysis::heap::SearchResult;
-use vramscope_analysis::plans::Conditions;
-use vramscope_analysis::plans::Task;
+use vramscope_analysis::{
+    heap::{LiveBlock, Roots, SearchResult},
+    plans::{Conditions, Task},
+};
 use vramscope_gpu::Gpu;
-use vramscope_protocol::action::StepKind;
-use vramscope_protocol::action_kind::ActionKind;
-use vramscope_protocol::ledger::Unknown;
-use vramscope_protocol::lines::Stacks;
-use vramscope_protocol::map::Segment;
-use vramscope_protocol::problem::Result;
+use vramscope_protocol::{
+    action::StepKind, action_kind::ActionKind, ledger::Unknown, lines::Stacks, map::Segment, problem::Result,
+};
 
 /// One library's counters for one device. Reading them must be cheap: it happens ten times a second.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -107,6 +102,9 @@ pub trait Program: Send + Sync {
     fn notice_shell(&self);
     /// Asks an idle main thread to call `Probe::safe_point`.
     fn wake(&self);
+
+    /// Asks the main thread to let go of the GIL, if the probe has long been waiting for it. It never waits itself.
+    fn ask_for_gil(&self) {}
 
     /// Whether an action can run though the program names no safe point.
     fn can_be_interrupted(&self) -> bool {

@@ -1,16 +1,15 @@
 //! What led up to now, as far as watchers have asked: recent ledgers, and each line's memory a while ago.
 
-use std::collections::BTreeMap;
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use vramscope_analysis::ledger::lines;
-use vramscope_protocol::Time;
-use vramscope_protocol::ledger::Ledger;
-use vramscope_protocol::ledger::Reading;
-use vramscope_protocol::lines::Line;
+use vramscope_protocol::{
+    Time,
+    ledger::{Ledger, Reading},
+    lines::Line,
+};
 
-use crate::reader::Reader;
-use crate::reader::SAMPLE_SECONDS;
+use crate::reader::{Reader, SAMPLE_SECONDS};
 
 /// Five minutes, for the timeline in an error's evidence.
 const MAX_LEDGERS: usize = 300;

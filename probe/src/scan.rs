@@ -2,18 +2,14 @@
 //!
 //! Outside pools it can miss a small allocation that lies behind a freed one in the same 2 MiB page.
 
-use std::collections::BTreeMap;
-use std::ops::Range;
+use std::{collections::BTreeMap, ops::Range};
 
-use procfs::process::MMPermissions;
-use procfs::process::MMapPath;
-use procfs::process::MemoryMap;
-use vramscope_gpu::Driver;
-use vramscope_gpu::Pointer;
-use vramscope_protocol::MIB;
-use vramscope_protocol::map::Block;
-use vramscope_protocol::map::BlockState;
-use vramscope_protocol::map::Segment;
+use procfs::process::{MMPermissions, MMapPath, MemoryMap};
+use vramscope_gpu::{Driver, Pointer};
+use vramscope_protocol::{
+    MIB,
+    map::{Block, BlockState, Segment},
+};
 use vramscope_system::memory_maps;
 
 /// The driver maps memory in pages of this size, and packs small allocations within them.
@@ -136,8 +132,7 @@ fn is_reservation(map: &MemoryMap) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use procfs::FromBufRead;
-    use procfs::process::MemoryMaps;
+    use procfs::{FromBufRead, process::MemoryMaps};
     use vramscope_analysis::ledger::segments::AllocatorRules;
 
     use super::*;

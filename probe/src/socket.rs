@@ -1,48 +1,38 @@
-//! The socket thread. It touches neither the GIL nor the driver, so status and cancelling always answer.
+//! The socket thread. It waits for neither the GIL nor the driver, so status and cancelling always answer.
 //!
 //! No other thread can reach its descriptors, so none can wake it from `poll`. While the worker owes an answer, it waits
 //! on the worker's channel instead, and looks at its sockets in between.
 
-use std::collections::BTreeMap;
-use std::fs;
-use std::io;
-use std::io::ErrorKind;
-use std::io::Read;
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixListener;
-use std::os::unix::net::UnixStream;
-use std::path::Path;
-use std::sync::mpsc::Receiver;
-use std::sync::mpsc::Sender;
-use std::time::Duration;
-use std::time::Instant;
+use std::{
+    collections::BTreeMap,
+    fs,
+    io::{self, ErrorKind, Read},
+    os::{
+        fd::AsFd,
+        unix::net::{UnixListener, UnixStream},
+    },
+    path::Path,
+    sync::mpsc::{Receiver, Sender},
+    time::{Duration, Instant},
+};
 
-use rustix::event::PollFd;
-use rustix::event::PollFlags;
-use rustix::event::poll;
-use rustix::fs::AtFlags;
-use rustix::fs::CWD;
-use rustix::fs::Timespec;
-use rustix::fs::Timestamps;
-use rustix::fs::UTIME_NOW;
-use rustix::fs::utimensat;
-use rustix::net::SendFlags;
-use rustix::net::send;
-use rustix::process::geteuid;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
-use vramscope_protocol::wire::MAX_REQUEST_BYTES;
-use vramscope_protocol::wire::Reply;
-use vramscope_protocol::wire::Request;
-use vramscope_protocol::wire::Versioned;
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_NOW, utimensat},
+    net::{SendFlags, send},
+    process::geteuid,
+};
+use vramscope_protocol::{
+    problem::{Problem, Result},
+    wire::{MAX_REQUEST_BYTES, Reply, Request, Versioned},
+};
 use vramscope_system::rundir;
 
-use crate::Probe;
-use crate::descriptors;
-use crate::descriptors::OwnSocket;
-use crate::job::Answer;
-use crate::job::Job;
-use crate::job::encode;
+use crate::{
+    Probe,
+    descriptors::{self, OwnSocket},
+    job::{Answer, Job, encode},
+};
 
 /// How often idleness is judged, and the socket's file checked. A cleaner of /tmp may remove it from under a week-long job.
 const CHECK_PERIOD: Duration = Duration::from_secs(1);
@@ -102,6 +92,7 @@ pub fn serve(probe: &Probe, started: &Sender<Result<()>>, answers: &Receiver<Ans
             }
         }
         watchers.retain(|_, watcher| watcher.stream.get().is_some() || watcher.hang_up(probe));
+        probe.ask_for_gil();
         let ready = wait(&listener, &watchers, timeout);
         watchers.retain(|number, watcher| {
             !ready.contains(&Some(*number)) || watcher.exchange(*number, probe).is_ok() || watcher.hang_up(probe)

@@ -2,38 +2,28 @@
 //!
 //! Its lock is held only to copy small things in and out.
 
-use std::collections::BTreeSet;
-use std::collections::VecDeque;
-use std::time::Duration;
-use std::time::Instant;
+use std::{
+    collections::{BTreeSet, VecDeque},
+    time::{Duration, Instant},
+};
 
-use vramscope_analysis::actions::ActionInfo;
-use vramscope_analysis::actions::check_request;
-use vramscope_analysis::actions::why_nothing_was_done;
-use vramscope_analysis::ledger::cell::Meter;
-use vramscope_protocol::Time;
-use vramscope_protocol::action::Action;
-use vramscope_protocol::action::ActionRequest;
-use vramscope_protocol::action::ActionState;
-use vramscope_protocol::action::Asked;
-use vramscope_protocol::action::Step;
-use vramscope_protocol::action::Waiting;
-use vramscope_protocol::event::EventKind;
-use vramscope_protocol::finding::Finding;
-use vramscope_protocol::lines::Stacks;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
-use vramscope_protocol::process_id::ProcessId;
-use vramscope_protocol::wire::AdapterStatus;
-use vramscope_protocol::wire::PROTOCOL;
-use vramscope_protocol::wire::Status;
-use vramscope_render::action::ActionText;
-use vramscope_render::event::EventText;
+use vramscope_analysis::{
+    actions::{ActionInfo, check_request, why_nothing_was_done},
+    ledger::cell::Meter,
+};
+use vramscope_protocol::{
+    Time,
+    action::{Action, ActionRequest, ActionState, Asked, Step, Waiting},
+    event::EventKind,
+    finding::Finding,
+    lines::Stacks,
+    problem::{Problem, Result},
+    process_id::ProcessId,
+    wire::{AdapterStatus, PROTOCOL, Status},
+};
+use vramscope_render::{action::ActionText, event::EventText};
 
-use crate::engine::Settling;
-use crate::idle::IdleTracker;
-use crate::oom_state::OomState;
-use crate::program::Shown;
+use crate::{idle::IdleTracker, oom_state::OomState, program::Shown};
 
 /// A leak that no watcher has confirmed for this long is taken to be over.
 const LEAK_LIFE: Duration = Duration::from_secs(5);
@@ -117,8 +107,6 @@ pub struct ProbeState {
     events: VecDeque<(Time, EventKind)>,
     event_count: u64,
     entries: VecDeque<Entry>,
-    /// Actions that have cancelled tasks, and wait for them to end.
-    pub(crate) settling: Vec<(Entry, Settling)>,
     action_count: u64,
 }
 

@@ -1,43 +1,27 @@
 //! The action engine, on a program that is only a list of variables. The tests play the worker and the main thread.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::sync::Mutex;
-use std::sync::mpsc;
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex, mpsc},
+};
 
-use vramscope_analysis::heap;
-use vramscope_analysis::heap::Array;
-use vramscope_analysis::heap::Binding;
-use vramscope_analysis::heap::Heap;
-use vramscope_analysis::heap::Namer;
-use vramscope_analysis::heap::Root;
-use vramscope_analysis::heap::SearchResult;
-use vramscope_analysis::heap::graph::Node;
-use vramscope_analysis::heap::path::Hop;
-use vramscope_analysis::plans::Conditions;
-use vramscope_analysis::plans::Task;
+use vramscope_analysis::{
+    heap::{self, Array, Binding, Heap, Namer, Root, SearchResult, graph::Node, path::Hop},
+    plans::{Conditions, Task},
+};
 use vramscope_gpu::Gpu;
-use vramscope_protocol::MIB;
-use vramscope_protocol::action::Action;
-use vramscope_protocol::action::ActionRequest;
-use vramscope_protocol::action::ActionState;
-use vramscope_protocol::action::StepKind;
-use vramscope_protocol::action_kind::ActionKind;
-use vramscope_protocol::device::DeviceRef;
-use vramscope_protocol::holder::HolderKind;
-use vramscope_protocol::map::Segment;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
-use vramscope_protocol::process_id::ProcessId;
+use vramscope_protocol::{
+    MIB,
+    action::{Action, ActionRequest, ActionState, StepKind},
+    action_kind::ActionKind,
+    device::DeviceRef,
+    holder::HolderKind,
+    map::Segment,
+    problem::{Problem, Result},
+    process_id::ProcessId,
+};
 
-use crate::Moment;
-use crate::Probe;
-use crate::Program;
-use crate::SafePoints;
-use crate::SearchQuery;
-use crate::Shown;
-use crate::Spared;
-use crate::Usage;
+use crate::{Moment, Probe, Program, SafePoints, SearchQuery, Shown, Spared, Usage};
 
 /// Each variable's bytes, by its id. Dropping `fails` is an error, and dropping `panics` a panic.
 #[derive(Clone, Default)]

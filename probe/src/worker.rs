@@ -1,29 +1,24 @@
 //! The worker thread: it answers what needs the GIL or the driver, and takes actions on.
 
-use std::sync::mpsc::Receiver;
-use std::sync::mpsc::RecvTimeoutError;
-use std::sync::mpsc::Sender;
-use std::time::Duration;
-use std::time::Instant;
+use std::{
+    sync::mpsc::{Receiver, RecvTimeoutError, Sender},
+    time::{Duration, Instant},
+};
 
-use base64::prelude::BASE64_STANDARD;
-use base64::prelude::Engine as _;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
-use vramscope_protocol::text::size;
-use vramscope_protocol::wire::MAX_SNAPSHOT_BYTES;
-use vramscope_protocol::wire::Reply;
-use vramscope_protocol::wire::Request;
-use vramscope_protocol::wire::Versioned;
+use base64::prelude::{BASE64_STANDARD, Engine as _};
+use vramscope_protocol::{
+    problem::{Problem, Result},
+    text::size,
+    wire::{MAX_SNAPSHOT_BYTES, Reply, Request, Versioned},
+};
 
-use crate::Probe;
-use crate::SafePoints;
-use crate::actions::Caller;
-use crate::engine::Moment;
-use crate::job::Answer;
-use crate::job::Job;
-use crate::job::encode;
-use crate::reader::Effort;
+use crate::{
+    Probe, SafePoints,
+    actions::Caller,
+    engine::Moment,
+    job::{Answer, Job, encode},
+    reader::Effort,
+};
 
 const SHELL_PERIOD: Duration = Duration::from_secs(1);
 /// While an action waits for its moment, the main thread is asked again this often.

@@ -1,23 +1,20 @@
 //! Opens what people have: a snapshot or a recording, plain, gzipped or in xz, under any name.
 
-use std::io;
-use std::io::BufRead;
-use std::io::BufReader;
-use std::io::Read;
+use std::io::{self, BufRead, BufReader, Read};
 
 use anyhow::Result;
 use flate2::bufread::MultiGzDecoder;
-use liblzma::bufread::XzDecoder;
-use liblzma::stream::CONCATENATED;
-use liblzma::stream::Stream;
-use vramscope_analysis::report::snapshot_report;
-use vramscope_analysis::snapshot;
-use vramscope_analysis::snapshot::Trace;
-use vramscope_analysis::snapshot::pickle::Fault;
+use liblzma::{
+    bufread::XzDecoder,
+    stream::{CONCATENATED, Stream},
+};
+use vramscope_analysis::{
+    report::snapshot_report,
+    snapshot::{self, Trace, pickle::Fault},
+};
 use vramscope_protocol::report::Report;
 
-use crate::recording;
-use crate::recording::Recording;
+use crate::recording::{self, Recording};
 
 const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
 const XZ_MAGIC: &[u8] = b"\xfd7zXZ\0";

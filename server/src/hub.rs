@@ -1,29 +1,28 @@
 //! The server's live state, and the stream of records that it sends to viewers.
 
-use std::collections::BTreeMap;
-use std::path::PathBuf;
-use std::sync::Arc;
-use std::sync::Mutex;
-use std::sync::MutexGuard;
-use std::sync::PoisonError;
-use std::thread;
-use std::time::Duration;
-use std::time::Instant;
+use std::{
+    collections::BTreeMap,
+    path::PathBuf,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    thread,
+    time::{Duration, Instant},
+};
 
 use axum::extract::ws::Utf8Bytes;
 use tokio::sync::broadcast;
 use vramscope_analysis::stream::host_state::HostState;
-use vramscope_host::monitor::Monitor;
-use vramscope_host::monitor::Sample;
-use vramscope_host::target::Target;
-use vramscope_protocol::event::Event;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
-use vramscope_protocol::process_id::ProcessId;
-use vramscope_protocol::record::Record;
+use vramscope_host::{
+    monitor::{Monitor, Sample},
+    target::Target,
+};
+use vramscope_protocol::{
+    event::Event,
+    problem::{Problem, Result},
+    process_id::ProcessId,
+    record::Record,
+};
 
-use crate::history::History;
-use crate::history::Recorder;
+use crate::history::{History, Recorder};
 
 /// Ten samples a second: a change reaches a viewer within two of them.
 pub const PERIOD: Duration = Duration::from_millis(100);

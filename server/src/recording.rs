@@ -1,23 +1,18 @@
 //! Recordings: the record stream as JSON lines, plain or gzipped.
 
-use std::fs::OpenOptions;
-use std::io;
-use std::io::BufReader;
-use std::io::BufWriter;
-use std::io::ErrorKind;
-use std::io::Read;
-use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::{
+    fs::OpenOptions,
+    io::{self, BufReader, BufWriter, ErrorKind, Read, Write},
+    os::unix::fs::OpenOptionsExt,
+    path::Path,
+};
 
-use anyhow::Result;
-use anyhow::anyhow;
-use anyhow::bail;
-use flate2::Compression;
-use flate2::write::GzEncoder;
-use vramscope_protocol::record::FORMAT_VERSION;
-use vramscope_protocol::record::Record;
-use vramscope_protocol::text::size;
+use anyhow::{Result, anyhow, bail};
+use flate2::{Compression, write::GzEncoder};
+use vramscope_protocol::{
+    record::{FORMAT_VERSION, Record},
+    text::size,
+};
 
 /// Unpacked. The page holds all of a recording, and a browser tab holds little more than this.
 const MAX_BYTES: u64 = 512 << 20;

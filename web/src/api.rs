@@ -1,12 +1,9 @@
 //! Calls to the routes.
 
-use gloo_net::http::Method;
-use gloo_net::http::RequestBuilder;
-use gloo_net::http::Response;
+use gloo_net::http::{Method, RequestBuilder, Response};
 use leptos::prelude::*;
 use serde::de::DeserializeOwned;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
+use vramscope_protocol::problem::{Problem, Result};
 use wasm_bindgen::JsCast;
 use web_sys::HtmlDocument;
 

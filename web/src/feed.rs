@@ -2,36 +2,29 @@
 
 use std::time::Duration;
 
-use futures::StreamExt;
-use futures::future::AbortHandle;
-use futures::future::Abortable;
-use futures::future::Either;
-use futures::future::pending;
-use futures::future::select;
-use gloo_net::websocket::Message;
-use gloo_net::websocket::futures::WebSocket;
+use futures::{
+    StreamExt,
+    future::{AbortHandle, Abortable, Either, pending, select},
+};
+use gloo_net::websocket::{Message, futures::WebSocket};
 use gloo_timers::future::sleep;
-use leptos::prelude::*;
-use leptos::task::spawn_local;
-use leptos::task::spawn_local_scoped_with_cancellation;
-use vramscope_analysis::stream::follow;
-use vramscope_analysis::stream::follow::Interruption;
-use vramscope_analysis::stream::follow::StreamUpdate;
-use vramscope_analysis::stream::follow::Transport;
-use vramscope_analysis::stream::host_state::HostState;
-use vramscope_protocol::device::Devices;
-use vramscope_protocol::event::Events;
-use vramscope_protocol::past::PastProcesses;
-use vramscope_protocol::process_id::ProcessId;
-use vramscope_protocol::timeline::History;
+use leptos::{
+    prelude::*,
+    task::{spawn_local, spawn_local_scoped_with_cancellation},
+};
+use vramscope_analysis::stream::{
+    follow::{self, Interruption, StreamUpdate, Transport},
+    host_state::HostState,
+};
+use vramscope_protocol::{
+    device::Devices, event::Events, past::PastProcesses, process_id::ProcessId, timeline::History,
+};
 
-use crate::api;
-use crate::route::FITTED_SECONDS;
-use crate::route::Source;
-use crate::store::Connection;
-use crate::store::Store;
-use crate::store::TICK;
-use crate::store::change;
+use crate::{
+    api,
+    route::{FITTED_SECONDS, Source},
+    store::{Connection, Store, TICK, change},
+};
 
 /// History is fetched when a zoom or a pan has rested for this long.
 const SETTLE: Duration = Duration::from_millis(150);

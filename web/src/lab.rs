@@ -2,12 +2,8 @@
 
 use leptos::prelude::*;
 use serde::Deserialize;
-use vramscope_analysis::actions::ActionInfo;
-use vramscope_analysis::stream::host_state::HostState;
-use vramscope_protocol::action_kind::ActionKind;
-use vramscope_protocol::event::EventKind;
-use vramscope_protocol::process::Process;
-use vramscope_protocol::process_id::ProcessId;
+use vramscope_analysis::{actions::ActionInfo, stream::host_state::HostState};
+use vramscope_protocol::{action_kind::ActionKind, event::EventKind, process::Process, process_id::ProcessId};
 use wasm_bindgen::prelude::*;
 
 use crate::store::change;

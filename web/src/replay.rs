@@ -2,12 +2,9 @@
 
 use leptos::prelude::*;
 use vramscope_analysis::stream::playback::Playback;
-use vramscope_protocol::Time;
-use vramscope_protocol::record::Record;
+use vramscope_protocol::{Time, record::Record};
 
-use crate::store::Connection;
-use crate::store::Player;
-use crate::store::Store;
+use crate::store::{Connection, Player, Store};
 
 /// The demo starts this far in, so that its first picture has something in it.
 const DEMO_START: f64 = 0.3;

@@ -1,8 +1,6 @@
 //! The view, kept in the address's fragment so that a link brings it back.
 
-use vramscope_protocol::Time;
-use vramscope_protocol::device::DeviceRef;
-use vramscope_protocol::process_id::ProcessId;
+use vramscope_protocol::{Time, device::DeviceRef, process_id::ProcessId};
 use web_sys::UrlSearchParams;
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -2,19 +2,16 @@
 
 use leptos::prelude::*;
 use vramscope_analysis::stream::host_state::HostState;
-use vramscope_protocol::process::Process;
-use vramscope_protocol::text::size;
+use vramscope_protocol::{process::Process, text::size};
 use wasm_bindgen::prelude::*;
 
-use crate::feed;
-use crate::lab::Lab;
-use crate::lab::LabState;
-use crate::lab::Sidebar;
-use crate::route::Route;
-use crate::route::Source;
-use crate::store::Connection;
-use crate::store::Store;
-use crate::views;
+use crate::{
+    feed,
+    lab::{Lab, LabState, Sidebar},
+    route::{Route, Source},
+    store::{Connection, Store},
+    views,
+};
 
 /// The status bar's text, level and tooltip. The level is that of the fullest GPU that the notebook uses.
 fn status(host_state: &HostState, lab_state: &LabState) -> Option<(String, &'static str, String)> {

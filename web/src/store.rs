@@ -2,18 +2,13 @@
 
 use std::time::Duration;
 
-use leptos::ev;
-use leptos::prelude::*;
-use vramscope_analysis::stream::host_state::HostState;
-use vramscope_analysis::stream::playback::Playback;
-use vramscope_protocol::Time;
-use vramscope_protocol::process_id::ProcessId;
+use leptos::{ev, prelude::*};
+use vramscope_analysis::stream::{host_state::HostState, playback::Playback};
+use vramscope_protocol::{Time, process_id::ProcessId};
 use wasm_bindgen::JsValue;
-use web_sys::HtmlElement;
-use web_sys::Url;
+use web_sys::{HtmlElement, Url};
 
-use crate::route;
-use crate::route::Route;
+use crate::route::{self, Route};
 
 /// How often the charts move on while no record comes.
 pub const TICK: Duration = Duration::from_millis(200);

@@ -1,30 +1,25 @@
 //! The actions: a dry run, the question, the action itself, the report.
 
-use std::thread;
-use std::time::Duration;
-use std::time::Instant;
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
 
-use anyhow::Result;
-use anyhow::bail;
+use anyhow::{Result, bail};
 use vramscope_analysis::actions::ActionInfo;
-use vramscope_host::runner::ActionRunner;
-use vramscope_host::runner::Checkpoint;
-use vramscope_host::runner::Requester;
-use vramscope_host::runner::Unfinished;
-use vramscope_protocol::action::Action;
-use vramscope_protocol::action::ActionRequest;
-use vramscope_protocol::action::ActionState;
-use vramscope_protocol::action_kind::ActionKind;
-use vramscope_protocol::problem::Problem;
-use vramscope_render::action::ActionText;
-use vramscope_render::action::lines;
-use vramscope_render::action::losses;
+use vramscope_host::runner::{ActionRunner, Checkpoint, Requester, Unfinished};
+use vramscope_protocol::{
+    action::{Action, ActionRequest, ActionState},
+    action_kind::ActionKind,
+    problem::Problem,
+};
+use vramscope_render::action::{ActionText, lines, losses};
 use vramscope_server::history::History;
 
-use crate::arguments;
-use crate::output;
-use crate::output::remark;
-use crate::output::say;
+use crate::{
+    arguments,
+    output::{self, remark, say},
+};
 
 /// While a wake waits for room, it looks this often, and says who has it this often.
 const POLL_PERIOD: Duration = Duration::from_millis(500);

@@ -1,17 +1,12 @@
 //! `vramscope attach`, and the offer of it that other commands make.
 
-use std::io::IsTerminal;
-use std::io::stderr;
-use std::io::stdin;
+use std::io::{IsTerminal, stderr, stdin};
 
 use anyhow::Result;
-use vramscope_host::attach::load_probe;
-use vramscope_host::target::Target;
+use vramscope_host::{attach::load_probe, target::Target};
 use vramscope_protocol::problem::Problem;
 
-use crate::output;
-use crate::output::remark;
-use crate::output::say;
+use crate::output::{self, remark, say};
 
 pub fn attach(pid: u32, may_trace: bool, as_json: bool) -> Result<()> {
     let found = super::find(pid)?;

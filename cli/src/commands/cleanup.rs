@@ -1,27 +1,27 @@
 //! `vramscope cleanup`.
 
-use std::thread;
-use std::time::Duration;
-use std::time::Instant;
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
 
-use anyhow::Result;
-use anyhow::bail;
+use anyhow::{Result, bail};
 use vramscope_analysis::idle::Activity;
-use vramscope_host::cleanup::Cleaner;
-use vramscope_host::cleanup::VisibleDevices;
-use vramscope_host::runner::ActionRunner;
-use vramscope_host::runner::Requester;
-use vramscope_protocol::action_kind::ActionKind;
-use vramscope_protocol::cleanup::Cleanup;
-use vramscope_protocol::cleanup::CleanupRequest;
-use vramscope_render::cleanup::lines;
-use vramscope_render::cleanup::steps;
+use vramscope_host::{
+    cleanup::{Cleaner, VisibleDevices},
+    runner::{ActionRunner, Requester},
+};
+use vramscope_protocol::{
+    action_kind::ActionKind,
+    cleanup::{Cleanup, CleanupRequest},
+};
+use vramscope_render::cleanup::{lines, steps};
 use vramscope_server::history::History;
 
-use crate::arguments;
-use crate::output;
-use crate::output::remark;
-use crate::output::say;
+use crate::{
+    arguments,
+    output::{self, remark, say},
+};
 
 /// A server writes every two seconds. One that has not for this long has stopped.
 const STALE: Duration = Duration::from_secs(8);

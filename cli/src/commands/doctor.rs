@@ -1,19 +1,16 @@
 //! `vramscope doctor`: what works on this machine, what does not, and the fix.
 
-use anyhow::Result;
-use anyhow::bail;
+use anyhow::{Result, bail};
 use serde::Serialize;
-use vramscope_host::monitor::Monitor;
-use vramscope_host::monitor::Sample;
-use vramscope_host::package;
-use vramscope_protocol::process::Process;
-use vramscope_protocol::text::maybe_size;
-use vramscope_protocol::wire::PROTOCOL;
+use vramscope_host::{
+    monitor::{Monitor, Sample},
+    package,
+};
+use vramscope_protocol::{process::Process, text::maybe_size, wire::PROTOCOL};
 use vramscope_render::columns;
 use vramscope_system::rundir;
 
-use crate::output;
-use crate::output::say;
+use crate::output::{self, say};
 
 #[derive(Serialize)]
 struct Check {

@@ -1,18 +1,15 @@
 //! `vramscope explain`.
 
-use std::fs::File;
-use std::io::IsTerminal;
-use std::io::Read;
-use std::io::stdin;
-use std::path::Path;
+use std::{
+    fs::File,
+    io::{IsTerminal, Read, stdin},
+    path::Path,
+};
 
-use anyhow::Context;
-use anyhow::Result;
+use anyhow::{Context, Result};
 use vramscope_analysis::findings::oom::message;
 
-use crate::output;
-use crate::output::remark;
-use crate::output::say;
+use crate::output::{self, remark, say};
 
 pub fn explain(file: Option<&Path>, json: bool) -> Result<()> {
     let (mut pasted, most) = (Vec::new(), message::MAX_BYTES as u64 + 1);

@@ -2,13 +2,13 @@
 
 use anyhow::Result;
 use vramscope_analysis::heap::growth::grown_since;
-use vramscope_protocol::device::DeviceRef;
-use vramscope_protocol::text::size;
+use vramscope_protocol::{device::DeviceRef, text::size};
 use vramscope_render::holders::least_loss;
 
-use crate::arguments;
-use crate::output;
-use crate::output::say;
+use crate::{
+    arguments,
+    output::{self, say},
+};
 
 pub fn holders(options: arguments::Holders, json: bool) -> Result<()> {
     let on_cpu = options.chosen.device == Some(DeviceRef::Cpu);

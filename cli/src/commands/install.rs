@@ -1,19 +1,15 @@
 //! `vramscope install` and `uninstall`: one start-up file in each of this user's IPython profiles, or the
 //! hook for scripts.
 
-use std::env;
-use std::fs;
-use std::path::Path;
-use std::path::PathBuf;
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+};
 
-use anyhow::Context;
-use anyhow::Result;
-use anyhow::bail;
-use vramscope_host::package;
-use vramscope_host::script_hook;
+use anyhow::{Context, Result, bail};
+use vramscope_host::{package, script_hook};
 
-use crate::output;
-use crate::output::say;
+use crate::output::{self, say};
 
 /// It sorts first, so the user's own start-up files can use `%vram`.
 const FILE: &str = "startup/00-vramscope.py";

@@ -1,22 +1,21 @@
 //! `vramscope log`.
 
-use std::time::Duration;
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, UNIX_EPOCH};
 
-use anyhow::Context;
-use anyhow::Result;
+use anyhow::{Context, Result};
 use vramscope_analysis::actions::ActionInfo;
 use vramscope_host::runner::ActionRunner;
-use vramscope_protocol::past::Log;
-use vramscope_protocol::past::Logged;
-use vramscope_protocol::text::clip;
-use vramscope_render::columns;
-use vramscope_render::event::LoggedText;
+use vramscope_protocol::{
+    past::{Log, Logged},
+    text::clip,
+};
+use vramscope_render::{columns, event::LoggedText};
 use vramscope_server::history::History;
 
-use crate::arguments;
-use crate::output;
-use crate::output::say;
+use crate::{
+    arguments,
+    output::{self, say},
+};
 
 pub fn log(options: arguments::Kept, json: bool) -> Result<()> {
     let history = History::new(options.data_dir.as_deref());

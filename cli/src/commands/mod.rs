@@ -15,16 +15,14 @@ mod report;
 mod run;
 mod serve;
 
-use std::io::IsTerminal;
-use std::io::stdin;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
+use std::{
+    io::{IsTerminal, stdin},
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
+    time::Duration,
+};
 
-use anyhow::Result;
-use anyhow::bail;
-use vramscope_host::monitor::Monitor;
-use vramscope_host::target::Target;
+use anyhow::{Result, bail};
+use vramscope_host::{monitor::Monitor, target::Target};
 use vramscope_protocol::problem::Problem;
 use vramscope_system::names;
 

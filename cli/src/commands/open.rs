@@ -1,28 +1,20 @@
 //! `vramscope open`: the server, on a recording or on snapshots.
 
-use std::env;
-use std::process::Command;
-use std::process::Stdio;
-use std::sync::Arc;
+use std::{
+    env,
+    process::{Command, Stdio},
+    sync::Arc,
+};
 
-use anyhow::Context;
-use anyhow::Result;
-use anyhow::bail;
-use vramscope_protocol::record::FORMAT_VERSION;
-use vramscope_protocol::record::Hello;
-use vramscope_protocol::record::Record;
-use vramscope_protocol::record::State;
-use vramscope_server::files::Contents;
-use vramscope_server::history::History;
-use vramscope_server::http::snapshots::SnapshotStore;
-use vramscope_server::hub::Hub;
+use anyhow::{Context, Result, bail};
+use vramscope_protocol::record::{FORMAT_VERSION, Hello, Record, State};
+use vramscope_server::{files::Contents, history::History, http::snapshots::SnapshotStore, hub::Hub};
 
-use crate::arguments;
-use crate::input;
-use crate::listen::bind;
-use crate::listen::run;
-use crate::listen::token;
-use crate::output::remark;
+use crate::{
+    arguments, input,
+    listen::{bind, run, token},
+    output::remark,
+};
 
 pub fn open(options: arguments::Open) -> Result<()> {
     let none = "No out-of-memory error has left evidence here. Name the file to open.";

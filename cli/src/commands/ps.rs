@@ -4,25 +4,16 @@ use std::time::Duration;
 
 use anyhow::Result;
 use vramscope_analysis::actions::ActionInfo;
-use vramscope_host::monitor::Monitor;
-use vramscope_host::target::resolve;
-use vramscope_protocol::device::DeviceRef;
-use vramscope_protocol::ledger::Ledger;
-use vramscope_protocol::ledger::Row;
-use vramscope_protocol::process::Parked;
-use vramscope_protocol::process::Process;
-use vramscope_protocol::process::Processes;
-use vramscope_protocol::text::clip;
-use vramscope_protocol::text::duration;
-use vramscope_protocol::text::maybe_size;
-use vramscope_protocol::text::size;
-use vramscope_render::columns;
-use vramscope_render::ledger::RowStyle;
-use vramscope_render::process::ProcessText;
+use vramscope_host::{monitor::Monitor, target::resolve};
+use vramscope_protocol::{
+    device::DeviceRef,
+    ledger::{Ledger, Row},
+    process::{Parked, Process, Processes},
+    text::{clip, duration, maybe_size, size},
+};
+use vramscope_render::{columns, ledger::RowStyle, process::ProcessText};
 
-use crate::output;
-use crate::output::remark;
-use crate::output::say;
+use crate::output::{self, remark, say};
 
 /// How long to wait for a probe whose program holds the GIL.
 pub const PROBE_TIMEOUT: Duration = Duration::from_secs(2);

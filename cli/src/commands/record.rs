@@ -1,26 +1,24 @@
 //! `vramscope record`: the live stream, with the maps that a page would ask for, written to a file.
 
-use std::collections::BTreeMap;
-use std::thread;
-use std::thread::JoinHandle;
-use std::time::Duration;
-use std::time::Instant;
+use std::{
+    collections::BTreeMap,
+    thread::{self, JoinHandle},
+    time::{Duration, Instant},
+};
 
-use anyhow::Result;
-use anyhow::anyhow;
-use vramscope_host::monitor::Monitor;
-use vramscope_host::target::Target;
-use vramscope_protocol::ledger::Ledger;
-use vramscope_protocol::process_id::ProcessId;
-use vramscope_protocol::record::Hello;
-use vramscope_protocol::record::Record;
-use vramscope_server::hub::Live;
-use vramscope_server::hub::PERIOD;
-use vramscope_server::hub::SAMPLE_TIMEOUT;
-use vramscope_server::recording::Writer;
+use anyhow::{Result, anyhow};
+use vramscope_host::{monitor::Monitor, target::Target};
+use vramscope_protocol::{
+    ledger::Ledger,
+    process_id::ProcessId,
+    record::{Hello, Record},
+};
+use vramscope_server::{
+    hub::{Live, PERIOD, SAMPLE_TIMEOUT},
+    recording::Writer,
+};
 
-use crate::arguments;
-use crate::output::remark;
+use crate::{arguments, output::remark};
 
 /// Maps are most of a recording, so a process's is taken at most this often. The file is flushed as often.
 const DETAIL_PERIOD: Duration = Duration::from_secs(1);

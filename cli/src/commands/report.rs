@@ -1,27 +1,27 @@
 //! `vramscope report`.
 
-use std::fs;
-use std::fs::File;
-use std::io::Read;
-use std::path::Path;
+use std::{
+    fs::{self, File},
+    io::Read,
+    path::Path,
+};
 
-use anyhow::Context;
-use anyhow::Result;
-use anyhow::bail;
-use anyhow::ensure;
-use vramscope_analysis::findings::trend;
-use vramscope_analysis::report::line_changes;
-use vramscope_analysis::report::recording_report;
-use vramscope_protocol::finding::FindingKind;
-use vramscope_protocol::report::Report;
-use vramscope_protocol::text::printable;
-use vramscope_protocol::text::size;
+use anyhow::{Context, Result, bail, ensure};
+use vramscope_analysis::{
+    findings::trend,
+    report::{line_changes, recording_report},
+};
+use vramscope_protocol::{
+    finding::FindingKind,
+    report::Report,
+    text::{printable, size},
+};
 use vramscope_server::files::Contents;
 
-use crate::arguments;
-use crate::input;
-use crate::output;
-use crate::output::remark;
+use crate::{
+    arguments, input,
+    output::{self, remark},
+};
 
 /// Enough of a page to have its title, whatever the name in it.
 const PAGE_HEAD_BYTES: u64 = 4096;

@@ -1,14 +1,14 @@
 //! `vramscope run`. It becomes the command, so the PID, the signals and the exit status are the command's own.
 
-use std::env;
-use std::ffi::OsString;
-use std::io::ErrorKind;
-use std::os::unix::process::CommandExt;
-use std::process;
-use std::process::Command;
+use std::{
+    env,
+    ffi::OsString,
+    io::ErrorKind,
+    os::unix::process::CommandExt,
+    process::{self, Command},
+};
 
-use anyhow::Context;
-use anyhow::Result;
+use anyhow::{Context, Result};
 use vramscope_host::package;
 use vramscope_protocol::lines::STACKS_COST;
 

@@ -1,20 +1,18 @@
 //! `vramscope serve`.
 
 use anyhow::Result;
-use rustix::process::Resource;
-use rustix::process::Rlimit;
-use rustix::process::getrlimit;
-use rustix::process::setrlimit;
-use vramscope_server::history::History;
-use vramscope_server::http::access::look_only_token;
-use vramscope_server::http::snapshots::SnapshotStore;
-use vramscope_server::hub::Hub;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use vramscope_server::{
+    history::History,
+    http::{access::look_only_token, snapshots::SnapshotStore},
+    hub::Hub,
+};
 
-use crate::arguments;
-use crate::listen::bind;
-use crate::listen::run;
-use crate::listen::token;
-use crate::output::say;
+use crate::{
+    arguments,
+    listen::{bind, run, token},
+    output::say,
+};
 
 pub fn serve(options: arguments::Serve) -> Result<()> {
     // It keeps a socket open for each probe and each viewer, and 1,024 is the usual soft limit.

@@ -1,10 +1,11 @@
 //! Any bytes at all are refused, or are reported and drawn, with no panic.
 #![no_main]
 
-use vramscope_analysis::ledger::segments::AllocatorRules;
-use vramscope_analysis::report::snapshot_report;
-use vramscope_analysis::snapshot;
-use vramscope_analysis::snapshot::Trace;
+use vramscope_analysis::{
+    ledger::segments::AllocatorRules,
+    report::snapshot_report,
+    snapshot::{self, Trace},
+};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Ok(snapshot) = snapshot::read(bytes) else { return };

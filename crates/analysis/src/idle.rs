@@ -1,7 +1,6 @@
 //! A process is idle for as long as it was seen to run no cell, do no GPU work and use next to no CPU.
 
-use std::time::Duration;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use vramscope_protocol::Time;
 
@@ -77,9 +76,7 @@ mod tests {
 
     #[test]
     fn two_observers_agree_on_the_later_work() {
-        use Activity::Busy;
-        use Activity::IdleSince;
-        use Activity::Unknown;
+        use Activity::{Busy, IdleSince, Unknown};
         for (one, other, both) in [
             (IdleSince(1.0), IdleSince(2.0), IdleSince(2.0)),
             (IdleSince(1.0), Busy, Busy),

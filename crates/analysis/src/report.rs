@@ -2,27 +2,24 @@
 
 use std::collections::BTreeMap;
 
-use vramscope_protocol::Time;
-use vramscope_protocol::event::EventKind;
-use vramscope_protocol::finding::Finding;
-use vramscope_protocol::finding::FindingKind;
-use vramscope_protocol::ledger::Ledger;
-use vramscope_protocol::ledger::Row;
-use vramscope_protocol::lines::Line;
-use vramscope_protocol::process_id::ProcessId;
-use vramscope_protocol::record::Record;
-use vramscope_protocol::report::DeviceReport;
-use vramscope_protocol::report::LineChange;
-use vramscope_protocol::report::Report;
-use vramscope_protocol::timeline::Point;
-use vramscope_protocol::timeline::Timeline;
-use vramscope_protocol::timeline::thin;
+use vramscope_protocol::{
+    Time,
+    event::EventKind,
+    finding::{Finding, FindingKind},
+    ledger::{Ledger, Row},
+    lines::Line,
+    process_id::ProcessId,
+    record::Record,
+    report::{DeviceReport, LineChange, Report},
+    timeline::{Point, Timeline, thin},
+};
 
-use crate::findings::trend;
-use crate::ledger::lines;
-use crate::ledger::lines::by_line;
-use crate::snapshot::Trace;
-use crate::stream::host_state::HostState;
+use crate::{
+    findings::trend,
+    ledger::lines::{self, by_line},
+    snapshot::Trace,
+    stream::host_state::HostState,
+};
 
 /// The width of a report's chart.
 const COLUMNS: u32 = 380;

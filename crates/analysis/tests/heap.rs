@@ -4,8 +4,7 @@ mod random_heap;
 
 use std::collections::BTreeSet;
 
-use random_heap::RandomHeap;
-use random_heap::size_of;
+use random_heap::{RandomHeap, size_of};
 
 fn bytes<'a>(allocations: impl IntoIterator<Item = &'a u64>) -> u64 {
     allocations.into_iter().map(|allocation| size_of(*allocation)).sum()

@@ -1,7 +1,6 @@
 //! The reader of out-of-memory messages, on random figures that are pasted in random ways.
 
-use vramscope_analysis::findings::oom::Figures;
-use vramscope_analysis::findings::oom::message;
+use vramscope_analysis::findings::oom::{Figures, message};
 use vramscope_protocol::MIB;
 
 /// Quarters of a GiB, and less than one in MiB, are what two decimals print exactly.

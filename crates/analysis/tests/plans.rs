@@ -2,20 +2,14 @@
 
 mod random_heap;
 
-use random_heap::RandomHeap;
-use random_heap::address_of;
-use random_heap::size_of;
-use vramscope_analysis::actions::plan_action;
-use vramscope_analysis::heap::Roots;
-use vramscope_analysis::ledger::segments::AllocatorRules;
-use vramscope_analysis::plans::CHANGED;
-use vramscope_analysis::plans::Conditions;
-use vramscope_analysis::plans::MemoryState;
-use vramscope_protocol::MIB;
-use vramscope_protocol::action::StepKind;
-use vramscope_protocol::action_kind::ActionKind;
-use vramscope_protocol::holder::HolderKind;
-use vramscope_protocol::map::Segment;
+use random_heap::{RandomHeap, address_of, size_of};
+use vramscope_analysis::{
+    actions::plan_action,
+    heap::Roots,
+    ledger::segments::AllocatorRules,
+    plans::{CHANGED, Conditions, MemoryState},
+};
+use vramscope_protocol::{MIB, action::StepKind, action_kind::ActionKind, holder::HolderKind, map::Segment};
 
 const SEGMENT_BYTES: u64 = 32 * MIB;
 const SEGMENTS: u64 = 4;

@@ -1,13 +1,12 @@
 //! Seeded properties of the snapshot reader and its replay, on real files.
 
-use std::fs::File;
-use std::io::Read;
+use std::{fs::File, io::Read};
 
-use vramscope_analysis::ledger::segments::AllocatorRules;
-use vramscope_analysis::report::snapshot_report;
-use vramscope_analysis::snapshot;
-use vramscope_analysis::snapshot::Trace;
-use vramscope_analysis::snapshot::pickle::Fault;
+use vramscope_analysis::{
+    ledger::segments::AllocatorRules,
+    report::snapshot_report,
+    snapshot::{self, Trace, pickle::Fault},
+};
 use vramscope_protocol::map::Segment;
 
 fn sample(name: &str) -> Vec<u8> {

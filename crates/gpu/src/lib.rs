@@ -7,21 +7,14 @@ mod nvidia;
 mod sampler;
 mod timeout_runner;
 
-pub use checkpointer::CheckpointState;
-pub use checkpointer::Checkpointer;
-pub use checkpointer::LOCK_MILLISECONDS;
-pub use driver::Driver;
-pub use driver::Gpu;
-pub use driver::Pointer;
-pub use driver::Pool;
-use nvidia::checkpoint::CudaCheckpointer;
-use nvidia::cuda::CudaDriver;
-use nvidia::nvml::NvmlSampler;
-pub use nvidia::processes::has_device_open;
-pub use nvidia::processes::uses_cuda;
-pub use nvidia::signs::parking_obstacle;
-pub use sampler::Card;
-pub use sampler::Sampler;
+pub use checkpointer::{CheckpointState, Checkpointer, LOCK_MILLISECONDS};
+pub use driver::{Driver, Gpu, Pointer, Pool};
+use nvidia::{checkpoint::CudaCheckpointer, cuda::CudaDriver, nvml::NvmlSampler};
+pub use nvidia::{
+    processes::{has_device_open, uses_cuda},
+    signs::parking_obstacle,
+};
+pub use sampler::{Card, Sampler};
 use vramscope_protocol::problem::Problem;
 
 /// The error says what is missing, and the fix.

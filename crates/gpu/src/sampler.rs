@@ -1,7 +1,6 @@
 //! Every device and every process on it, seen from outside.
 
-use std::collections::BTreeMap;
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use vramscope_protocol::device::Device;
 

@@ -1,17 +1,16 @@
 //! Makes calls that may never return, as on a GPU that has fallen off the bus. They run on a helper thread, and one that
 //! is stuck is left behind with its item.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc;
-use std::sync::mpsc::Receiver;
-use std::sync::mpsc::RecvTimeoutError;
-use std::sync::mpsc::Sender;
-use std::sync::mpsc::TryRecvError;
-use std::thread;
-use std::time::Duration;
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+        mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError},
+    },
+    thread,
+    time::Duration,
+};
 
 /// A sound driver may keep a caller for a good part of this, while a process starts or exits.
 const CALL_TIMEOUT: Duration = Duration::from_secs(1);

@@ -4,10 +4,11 @@ use std::path::Path;
 
 use anyhow::Result;
 use serde::Serialize;
-use vramscope_protocol::action::Action;
-use vramscope_protocol::action::ActionState;
-use vramscope_protocol::past::Logged;
-use vramscope_protocol::problem::Problem;
+use vramscope_protocol::{
+    action::{Action, ActionState},
+    past::Logged,
+    problem::Problem,
+};
 
 /// The fields of `Logged` that say how an action ended.
 #[derive(Clone, Default, Serialize)]

@@ -1,15 +1,14 @@
 //! Finds probes' sockets. A socket's name is only a hint: the kernel says whose it is once it is connected.
 
-use std::fs;
-use std::os::unix::fs::FileTypeExt;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
-use std::path::PathBuf;
+use std::{
+    fs,
+    os::unix::fs::{FileTypeExt, MetadataExt},
+    path::{Path, PathBuf},
+};
 
 use rustix::process::geteuid;
 use vramscope_protocol::process_id::ProcessId;
-use vramscope_system::park_note;
-use vramscope_system::rundir;
+use vramscope_system::{park_note, rundir};
 
 /// The run directories that this user may look in: their own or, for root, everyone's.
 pub fn directories() -> Vec<PathBuf> {

@@ -1,32 +1,23 @@
 //! The `kill` action. It needs no probe, and signals a PID only while it still has the start time that was listed.
 
-use std::collections::BTreeMap;
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
-use rustix::process::Pid;
-use rustix::process::Signal;
-use rustix::process::kill_process;
-use vramscope_gpu::Sampler;
-use vramscope_gpu::open_sampler;
-use vramscope_protocol::action::Action;
-use vramscope_protocol::action::ActionRequest;
-use vramscope_protocol::action::ActionState;
-use vramscope_protocol::action::Meter;
-use vramscope_protocol::action::Step;
-use vramscope_protocol::action::StepKind;
-use vramscope_protocol::action_kind::ActionKind;
-use vramscope_protocol::device::DeviceRef;
-use vramscope_protocol::holder::Loss;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
-use vramscope_protocol::process_id::ProcessId;
-use vramscope_system::is_alive;
-use vramscope_system::names;
-use vramscope_system::wait_until;
+use rustix::process::{Pid, Signal, kill_process};
+use vramscope_gpu::{Sampler, open_sampler};
+use vramscope_protocol::{
+    action::{Action, ActionRequest, ActionState, Meter, Step, StepKind},
+    action_kind::ActionKind,
+    device::DeviceRef,
+    holder::Loss,
+    problem::{Problem, Result},
+    process_id::ProcessId,
+};
+use vramscope_system::{is_alive, names, wait_until};
 
-use crate::services::refuse_service;
-use crate::target::Target;
-use crate::target::resolve;
+use crate::{
+    services::refuse_service,
+    target::{Target, resolve},
+};
 
 /// Time to save a checkpoint after SIGTERM.
 const SIGTERM_TIMEOUT: Duration = Duration::from_secs(5);

@@ -1,11 +1,8 @@
 //! Finds forked workers that have outlived their parent. They keep its device files open, and with them its memory,
 //! while NVML names no living process.
 
-use procfs::process::Stat;
-use procfs::process::StatFlags;
-use procfs::process::all_processes;
-use vramscope_gpu::has_device_open;
-use vramscope_gpu::uses_cuda;
+use procfs::process::{Stat, StatFlags, all_processes};
+use vramscope_gpu::{has_device_open, uses_cuda};
 use vramscope_protocol::process_id::ProcessId;
 
 /// Only those whose files this user may see.

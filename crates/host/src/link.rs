@@ -1,31 +1,19 @@
 //! One connection to a probe. It never blocks past a deadline, since the probe's process may be stopped.
 
-use std::io;
-use std::io::ErrorKind;
-use std::io::Read;
-use std::net::Shutdown;
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
-use std::path::Path;
-use std::time::Instant;
+use std::{
+    io::{self, ErrorKind, Read},
+    net::Shutdown,
+    os::{fd::AsFd, unix::net::UnixStream},
+    path::Path,
+    time::Instant,
+};
 
-use rustix::event::PollFd;
-use rustix::event::PollFlags;
-use rustix::event::poll;
-use rustix::net::AddressFamily;
-use rustix::net::SendFlags;
-use rustix::net::SocketAddrUnix;
-use rustix::net::SocketFlags;
-use rustix::net::SocketType;
-use rustix::net::connect;
-use rustix::net::send;
-use rustix::net::socket_with;
-use rustix::process::geteuid;
-use vramscope_protocol::wire::MAX_REQUEST_BYTES;
-use vramscope_protocol::wire::PROTOCOL;
-use vramscope_protocol::wire::Reply;
-use vramscope_protocol::wire::Request;
-use vramscope_protocol::wire::Versioned;
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    net::{AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType, connect, send, socket_with},
+    process::geteuid,
+};
+use vramscope_protocol::wire::{MAX_REQUEST_BYTES, PROTOCOL, Reply, Request, Versioned};
 
 /// The map of several million blocks. A probe that sends more is broken.
 const MAX_REPLY_BYTES: usize = 256 << 20;

@@ -2,8 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::Context;
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde_json::json;
 
 /// Where pip puts a package, seen from where it puts scripts: in an environment, for a user, on Debian, with --target.

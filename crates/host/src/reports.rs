@@ -1,14 +1,15 @@
 //! Keeps the recent reports of actions that are done from outside, as a probe does for the others.
 
-use std::collections::VecDeque;
-use std::sync::Mutex;
-use std::sync::PoisonError;
+use std::{
+    collections::VecDeque,
+    sync::{Mutex, PoisonError},
+};
 
-use vramscope_protocol::action::Action;
-use vramscope_protocol::action::ActionRequest;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
-use vramscope_protocol::process_id::ProcessId;
+use vramscope_protocol::{
+    action::{Action, ActionRequest},
+    problem::{Problem, Result},
+    process_id::ProcessId,
+};
 
 /// A cleanup makes a dry run for each idle process before it acts on any.
 const MAX_KEPT: usize = 1024;

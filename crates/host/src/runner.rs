@@ -1,41 +1,33 @@
 //! The one way in which a command, a route or a cleanup does an action: logged, by the probe or from outside.
 
-use std::env;
-use std::os::unix::process::CommandExt;
-use std::process::Command;
-use std::process::Stdio;
-use std::sync::Arc;
-use std::sync::mpsc;
-use std::thread;
-use std::time::Duration;
+use std::{
+    env,
+    os::unix::process::CommandExt,
+    process::{Command, Stdio},
+    sync::{Arc, mpsc},
+    thread,
+    time::Duration,
+};
 
-use rustix::process::geteuid;
-use rustix::process::getppid;
-use serde::Deserialize;
-use serde::Serialize;
-use vramscope_analysis::actions::ActionInfo;
-use vramscope_analysis::actions::HostAction;
-use vramscope_analysis::actions::Runs;
-use vramscope_analysis::actions::check_request;
-use vramscope_protocol::action::Action;
-use vramscope_protocol::action::ActionRequest;
-use vramscope_protocol::action::ActionState;
-use vramscope_protocol::action::Asked;
-use vramscope_protocol::action_kind::ActionKind;
-use vramscope_protocol::device::DeviceRef;
-use vramscope_protocol::past::Logged;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
-use vramscope_protocol::process_id::ProcessId;
+use rustix::process::{geteuid, getppid};
+use serde::{Deserialize, Serialize};
+use vramscope_analysis::actions::{ActionInfo, HostAction, Runs, check_request};
+use vramscope_protocol::{
+    action::{Action, ActionRequest, ActionState, Asked},
+    action_kind::ActionKind,
+    device::DeviceRef,
+    past::Logged,
+    problem::{Problem, Result},
+    process_id::ProcessId,
+};
 
-use crate::action_log::ActionLog;
-use crate::action_log::OpenEntry;
-use crate::action_log::Outcome;
-use crate::kill::kill;
-use crate::park;
-use crate::reports::Reports;
-use crate::target::Target;
-use crate::target::resolve;
+use crate::{
+    action_log::{ActionLog, OpenEntry, Outcome},
+    kill::kill,
+    park,
+    reports::Reports,
+    target::{Target, resolve},
+};
 
 /// Several times what the largest GPU takes to be parked, after a wait for its lock.
 const CHECKPOINT_TIMEOUT: Duration = Duration::from_secs(480);

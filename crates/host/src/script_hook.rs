@@ -2,34 +2,29 @@
 //!
 //! Python runs it at each start. So it is one short line that imports nothing, and does nothing if the package has gone.
 
-use std::env;
-use std::fs;
-use std::path::Path;
-use std::path::PathBuf;
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+};
 
-use anyhow::Context;
-use anyhow::Result;
-use anyhow::bail;
+use anyhow::{Context, Result, bail};
 
 use crate::package;
 
 const FILE: &str = "vramscope-scripts.pth";
 const HEAD: &str = "# Loads vramscope's probe when a GPU library is imported. `vramscope uninstall` removes this file.";
 /// `importlib.util.find_spec` asks the same finders, and imports nothing.
-const HOOK: &str = r#"
-import os, sys
-class Hook:
- names = {"torch", "cupy", "numba.cuda", "pycuda", "jax", "tensorflow", "rmm", "cuda", "tensorrt", "warp"}
- def find_spec(self, name, path=None, target=None):
-  if name in self.names and sys._getframe(2).f_code.co_name != "find_spec":
-   Hook.names, file, scope = (), FOLDER + "/_boot.py", {}
-   if os.access(file, os.R_OK):
-    with open(file, "rb") as source:
-     exec(compile(source.read(), file, "exec"), scope)
-    scope["boot_late"](FOLDER, True)
-if all(type(finder).__module__ != __name__ for finder in sys.meta_path):
- sys.meta_path.insert(0, Hook())
-"#;
+const HOOK: &str = r#"class VramscopeHook:
+ names = "torch cupy numba.cuda pycuda jax tensorflow rmm cuda tensorrt warp".split()
+ def find_spec(self, name, *_, **__):
+  if name in self.names and sys._getframe(2).f_code.co_name != "find_spec": exec(LOAD, {"hook": self, "folder": FOLDER})
+sys.meta_path.insert(0, VramscopeHook())"#;
+/// It is compiled only when it is needed.
+const LOAD: &str = r#"import os
+hook.names, folder = (), os.fsdecode(folder)
+if os.access(folder + "/_boot.py", os.R_OK):
+ with open(folder + "/_boot.py", "rb") as source: exec(compile(source.read(), source.name, "exec"))
+ boot_late(folder, True)"#;
 
 /// The folder of packages that has vramscope or, if that is no environment's, the one of the active environment.
 fn site_packages(package: &str) -> Option<PathBuf> {
@@ -54,9 +49,11 @@ pub fn install() -> Result<PathBuf> {
         bail!("{} was not written by vramscope. Rename it, and install again.", file.display());
     }
     // As bytes, since Python reads the file in the locale's encoding.
-    let (code, path) = (HOOK.as_bytes().escape_ascii(), package.as_bytes().escape_ascii());
-    let line =
-        format!("import os; exec(b'{code}', {{'__name__': 'vramscope_hook', 'FOLDER': os.fsdecode(b'{path}')}})");
+    let [hook, load, path] = [HOOK, LOAD, &package].map(|text| text.as_bytes().escape_ascii());
+    // In a virtual environment, Python reads each such file twice.
+    let line = format!(
+        "import sys; 'VramscopeHook' in repr(sys.meta_path) or exec(b'{hook}', dict(sys=sys, LOAD=b'{load}', FOLDER=b'{path}'))"
+    );
     // A Python that starts meanwhile must not read half of it.
     let unfinished = file.with_extension("part");
     fs::write(&unfinished, format!("{HEAD}\n{line}\n"))

@@ -2,10 +2,8 @@
 
 use std::fs;
 
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
-use vramscope_system::names::arguments;
-use vramscope_system::names::base_name;
+use vramscope_protocol::problem::{Problem, Result};
+use vramscope_system::names::{arguments, base_name};
 
 /// The start of each program's name. The kernel keeps only its first 15 characters.
 const SERVICES: [(&str, &[&str]); 3] = [

@@ -1,26 +1,24 @@
 //! The monitor's standing connection to one probe: what it has asked, and the last answers.
 
-use std::io;
-use std::io::ErrorKind;
-use std::path::PathBuf;
-use std::time::Duration;
-use std::time::Instant;
+use std::{
+    io::{self, ErrorKind},
+    path::PathBuf,
+    time::{Duration, Instant},
+};
 
-use vramscope_analysis::ledger::join_ledger;
-use vramscope_analysis::ledger::join_nearest;
-use vramscope_protocol::event::Event;
-use vramscope_protocol::finding::Finding;
-use vramscope_protocol::ledger::Ledger;
-use vramscope_protocol::ledger::Reading;
-use vramscope_protocol::process_id::ProcessId;
-use vramscope_protocol::wire::Reply;
-use vramscope_protocol::wire::Request;
-use vramscope_protocol::wire::Status;
-use vramscope_protocol::wire::Total;
+use vramscope_analysis::ledger::{join_ledger, join_nearest};
+use vramscope_protocol::{
+    event::Event,
+    finding::Finding,
+    ledger::{Ledger, Reading},
+    process_id::ProcessId,
+    wire::{Reply, Request, Status, Total},
+};
 
-use crate::link::Link;
-use crate::link::MAX_ROUTINE_BYTES;
-use crate::versions;
+use crate::{
+    link::{Link, MAX_ROUTINE_BYTES},
+    versions,
+};
 
 pub struct ProbeSession {
     pub link: Link,

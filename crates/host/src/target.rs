@@ -1,33 +1,27 @@
 //! Requests to one process's probe. The command line and the routes both go through here.
 
-use std::io::ErrorKind;
-use std::path::PathBuf;
-use std::time::Duration;
-use std::time::Instant;
+use std::{
+    io::ErrorKind,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
 
-use base64::prelude::BASE64_STANDARD;
-use base64::prelude::Engine;
+use base64::prelude::{BASE64_STANDARD, Engine};
 use vramscope_analysis::actions::why_nothing_was_done;
-use vramscope_protocol::action::Action;
-use vramscope_protocol::action::ActionRequest;
-use vramscope_protocol::action::Asked;
-use vramscope_protocol::device::Device;
-use vramscope_protocol::device::DeviceRef;
-use vramscope_protocol::event::EventKind;
-use vramscope_protocol::holder::Holders;
-use vramscope_protocol::lines::Stacks;
-use vramscope_protocol::map::Map;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
-use vramscope_protocol::process::Process;
-use vramscope_protocol::wire::MAX_REQUEST_BYTES;
-use vramscope_protocol::wire::Reply;
-use vramscope_protocol::wire::Request;
-use vramscope_protocol::wire::Status;
+use vramscope_protocol::{
+    action::{Action, ActionRequest, Asked},
+    device::{Device, DeviceRef},
+    event::EventKind,
+    holder::Holders,
+    lines::Stacks,
+    map::Map,
+    problem::{Problem, Result},
+    process::Process,
+    wire::{MAX_REQUEST_BYTES, Reply, Request, Status},
+};
 use vramscope_render::process::ProcessText;
 
-use crate::link::Link;
-use crate::versions;
+use crate::{link::Link, versions};
 
 /// For what the socket thread answers.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(3);

@@ -1,12 +1,12 @@
 //! What a probe of another version can be asked.
 
-use vramscope_protocol::action::ActionRequest;
-use vramscope_protocol::action_kind::ActionKind;
-use vramscope_protocol::holder::Holders;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
-use vramscope_protocol::wire::PROTOCOL;
-use vramscope_protocol::wire::Status;
+use vramscope_protocol::{
+    action::ActionRequest,
+    action_kind::ActionKind,
+    holder::Holders,
+    problem::{Problem, Result},
+    wire::{PROTOCOL, Status},
+};
 
 /// A newer probe answers in this version if it can. One that answers in its own may be misread.
 pub fn mismatch(status: &Status) -> Option<String> {

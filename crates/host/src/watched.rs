@@ -1,33 +1,30 @@
 //! One process as the monitor follows it: its ledgers, its idleness, its trends, and whether it is parked.
 
-use std::collections::BTreeMap;
-use std::path::PathBuf;
-use std::time::Duration;
-use std::time::Instant;
+use std::{
+    collections::BTreeMap,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
 
 use procfs::process::Stat;
-use vramscope_analysis::findings::trend::Trend;
-use vramscope_analysis::idle::Activity;
-use vramscope_analysis::idle::IdleDetector;
-use vramscope_analysis::ledger::join_ledger;
+use vramscope_analysis::{
+    findings::trend::Trend,
+    idle::{Activity, IdleDetector},
+    ledger::join_ledger,
+};
 use vramscope_gpu::Sampler;
-use vramscope_protocol::MIB;
-use vramscope_protocol::Time;
-use vramscope_protocol::action::Waiting;
-use vramscope_protocol::action_kind::ActionKind;
-use vramscope_protocol::event::Event;
-use vramscope_protocol::event::EventKind;
-use vramscope_protocol::finding::Finding;
-use vramscope_protocol::ledger::Ledger;
-use vramscope_protocol::ledger::Reading;
-use vramscope_protocol::ledger::Row;
-use vramscope_protocol::process::Parked;
-use vramscope_protocol::process::Process;
-use vramscope_protocol::process_id::ProcessId;
-use vramscope_protocol::text;
-use vramscope_system::cpu_seconds_in;
-use vramscope_system::names;
-use vramscope_system::park_note;
+use vramscope_protocol::{
+    MIB, Time,
+    action::Waiting,
+    action_kind::ActionKind,
+    event::{Event, EventKind},
+    finding::Finding,
+    ledger::{Ledger, Reading, Row},
+    process::{Parked, Process},
+    process_id::ProcessId,
+    text,
+};
+use vramscope_system::{cpu_seconds_in, names, park_note};
 
 use crate::session::ProbeSession;
 

@@ -1,15 +1,15 @@
 //! Actions: what can be asked for, and the report that comes back.
 
-use serde::Deserialize;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::action_kind::ActionKind;
-use crate::device::DeviceRef;
-use crate::holder::Holder;
-use crate::holder::Loss;
-use crate::problem::Problem;
-use crate::process_id::ProcessId;
+use crate::{
+    action_kind::ActionKind,
+    device::DeviceRef,
+    holder::{Holder, Loss},
+    problem::Problem,
+    process_id::ProcessId,
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 // A misspelt "dry_run" must not turn a question into a real action.

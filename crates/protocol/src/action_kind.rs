@@ -1,10 +1,9 @@
 //! The list of actions. What each one does is in its own file, in the analysis crate's `actions`.
 
-use serde::Deserialize;
-use serde::Deserializer;
-use serde::Serialize;
-use serde::de::Error;
-use serde::de::value::StrDeserializer;
+use serde::{
+    Deserialize, Deserializer, Serialize,
+    de::{Error, value::StrDeserializer},
+};
 use utoipa::ToSchema;
 
 /// Calls the macro `$then` with every action, as `Variant => module`. A new action is registered here and nowhere else.

@@ -1,14 +1,14 @@
 //! The request for a `cleanup`, and its report.
 
-use serde::Deserialize;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::action_kind::ActionKind;
-use crate::device::DeviceRef;
-use crate::problem::Problem;
-use crate::problem::Result;
-use crate::process_id::ProcessId;
+use crate::{
+    action_kind::ActionKind,
+    device::DeviceRef,
+    problem::{Problem, Result},
+    process_id::ProcessId,
+};
 
 pub const LADDER: [ActionKind; 5] =
     [ActionKind::EmptyCache, ActionKind::Reclaim, ActionKind::Park, ActionKind::Reset, ActionKind::Kill];

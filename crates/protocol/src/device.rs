@@ -1,14 +1,11 @@
 //! GPUs, and the ways in which a user names one.
 
-use std::fmt;
-use std::str::FromStr;
+use std::{fmt, str::FromStr};
 
-use serde::Deserialize;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::problem::Problem;
-use crate::text;
+use crate::{problem::Problem, text};
 
 /// One GPU. A figure that the driver does not give is null.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]

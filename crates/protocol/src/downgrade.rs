@@ -1,11 +1,12 @@
 //! Takes out of a reply what a watcher of an earlier version could not read. It skips new fields by itself.
 
-use crate::action_kind::ActionKind;
-use crate::event::EventKind;
-use crate::holder::Holder;
-use crate::holder::HolderKind;
-use crate::problem::Problem;
-use crate::wire::Reply;
+use crate::{
+    action_kind::ActionKind,
+    event::EventKind,
+    holder::{Holder, HolderKind},
+    problem::Problem,
+    wire::Reply,
+};
 
 fn is_in_first_version(action: ActionKind) -> bool {
     use ActionKind::*;

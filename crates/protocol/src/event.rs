@@ -1,16 +1,15 @@
 //! What happened in a process: the marks on its timeline.
 
-use serde::Deserialize;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::Time;
-use crate::action::Action;
-use crate::action::ActionState;
-use crate::action::Asked;
-use crate::action_kind::ActionKind;
-use crate::finding::Finding;
-use crate::process_id::ProcessId;
+use crate::{
+    Time,
+    action::{Action, ActionState, Asked},
+    action_kind::ActionKind,
+    finding::Finding,
+    process_id::ProcessId,
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]

@@ -1,11 +1,9 @@
 //! Findings: something that is wrong, the figures behind it, and its cure.
 
-use serde::Deserialize;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::Time;
-use crate::ledger::Row;
+use crate::{Time, ledger::Row};
 
 /// Calls the macro `$then` with every kind of finding, as `Variant => module`. The module is in the analysis crate's
 /// `findings`. A new kind is registered here and nowhere else.

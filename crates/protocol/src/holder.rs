@@ -1,12 +1,9 @@
 //! Holders: the roots that keep memory alive, named as their user would know them.
 
-use serde::Deserialize;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::Time;
-use crate::action_kind::ActionKind;
-use crate::lines::Line;
+use crate::{Time, action_kind::ActionKind, lines::Line};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]

@@ -1,7 +1,6 @@
 //! The ledger: NVML's figure for one process on one device, split into five rows that add up to it.
 
-use serde::Deserialize;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 /// A row of the ledger, in the order in which rows are listed.

@@ -1,8 +1,6 @@
 //! Reads what a newer version may have written with values that this one does not know.
 
-use serde::Deserialize;
-use serde::Deserializer;
-use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 use serde_json::Value;
 
 /// An unknown value reads as unknown, and does not fail the message around it.

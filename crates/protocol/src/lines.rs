@@ -1,7 +1,6 @@
 //! Memory by the line of the user's code that allocated it.
 
-use serde::Deserialize;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 /// Whether stacks are recorded in a process.

@@ -1,7 +1,6 @@
 //! The format of the file that says that a process is parked.
 
-use serde::Deserialize;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::process::Parked;
 

@@ -1,14 +1,9 @@
 //! What history keeps beside timelines and events: processes that have gone, and the log of actions.
 
-use serde::Deserialize;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::Time;
-use crate::action::ActionState;
-use crate::action_kind::ActionKind;
-use crate::process::Process;
-use crate::process_id::ProcessId;
+use crate::{Time, action::ActionState, action_kind::ActionKind, process::Process, process_id::ProcessId};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct PastProcess {

@@ -1,7 +1,6 @@
 //! The one error type that crosses a socket. Its detail names the cause, then the fix.
 
-use serde::Deserialize;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 /// An error, as RFC 9457 has it.

@@ -1,17 +1,17 @@
 //! Processes, as `ps` and the routes list them.
 
-use serde::Deserialize;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::Time;
-use crate::action::Asked;
-use crate::action::Waiting;
-use crate::device::DeviceRef;
-use crate::finding::Finding;
-use crate::ledger::Ledger;
-use crate::lines::Stacks;
-use crate::process_id::ProcessId;
+use crate::{
+    Time,
+    action::{Asked, Waiting},
+    device::DeviceRef,
+    finding::Finding,
+    ledger::Ledger,
+    lines::Stacks,
+    process_id::ProcessId,
+};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]

@@ -1,17 +1,12 @@
 //! The record stream. The WebSocket carries one record a message, and a recording one a line.
 
-use serde::Deserialize;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::Time;
-use crate::device::Device;
-use crate::event::Event;
-use crate::holder::Holders;
-use crate::ledger::Ledger;
-use crate::map::Map;
-use crate::process::Process;
-use crate::process_id::ProcessId;
+use crate::{
+    Time, device::Device, event::Event, holder::Holders, ledger::Ledger, map::Map, process::Process,
+    process_id::ProcessId,
+};
 
 pub const FORMAT_VERSION: u32 = 1;
 

@@ -1,14 +1,9 @@
 //! What a snapshot or a recording comes to: each device's figures, and the findings.
 
-use serde::Deserialize;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::Time;
-use crate::finding::Finding;
-use crate::lines::Line;
-use crate::map::Segment;
-use crate::timeline::Point;
+use crate::{Time, finding::Finding, lines::Line, map::Segment, timeline::Point};
 
 /// At the end, but for the peak. In a recording it is the sum over the processes, and null where none had a probe.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]

@@ -1,13 +1,13 @@
 //! Memory over time, in bounded space. A point holds until the next one.
 
-use serde::Deserialize;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::Time;
-use crate::ledger::Ledger;
-use crate::ledger::Row;
-use crate::process_id::ProcessId;
+use crate::{
+    Time,
+    ledger::{Ledger, Row},
+    process_id::ProcessId,
+};
 
 /// Five minutes of constant change at full rate. Past it the older half is thinned, keeping its peaks and floors.
 const MAX_POINTS: usize = 3000;

@@ -2,22 +2,20 @@
 //!
 //! Probes outlive upgrades. So a new field needs a default, and an old probe answers a new request with an error.
 
-use serde::Deserialize;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-use crate::Time;
-use crate::action::Action;
-use crate::action::ActionRequest;
-use crate::action::Asked;
-use crate::action::Waiting;
-use crate::device::DeviceRef;
-use crate::event::EventKind;
-use crate::finding::Finding;
-use crate::holder::Holders;
-use crate::ledger::Reading;
-use crate::lines::Stacks;
-use crate::map::Map;
-use crate::problem::Problem;
+use crate::{
+    Time,
+    action::{Action, ActionRequest, Asked, Waiting},
+    device::DeviceRef,
+    event::EventKind,
+    finding::Finding,
+    holder::Holders,
+    ledger::Reading,
+    lines::Stacks,
+    map::Map,
+    problem::Problem,
+};
 
 /// Version 2 adds `clear`, parts of holders, and tasks. A probe answers in the watcher's version if that is lower.
 pub const PROTOCOL: u32 = 2;

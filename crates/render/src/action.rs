@@ -1,23 +1,17 @@
 //! An action's question and its report.
 
-use maud::Markup;
-use maud::html;
+use maud::{Markup, html};
 use vramscope_analysis::plans::advice::remedy;
-use vramscope_protocol::action::Action;
-use vramscope_protocol::action::ActionState;
-use vramscope_protocol::action::Meter;
-use vramscope_protocol::action::Step;
-use vramscope_protocol::action::StepKind;
-use vramscope_protocol::action_kind::ActionKind;
-use vramscope_protocol::text;
-use vramscope_protocol::text::maybe_size;
-use vramscope_protocol::text::size;
+use vramscope_protocol::{
+    action::{Action, ActionState, Meter, Step, StepKind},
+    action_kind::ActionKind,
+    text::{self, maybe_size, size},
+};
 
-use crate::columns;
-use crate::html::FAINT;
-use crate::html::figures;
-use crate::html::prose;
-use crate::html::section;
+use crate::{
+    columns,
+    html::{FAINT, figures, prose, section},
+};
 
 fn losses_title(report: &Action) -> &'static str {
     if report.dry_run { "You would lose" } else { "Lost" }

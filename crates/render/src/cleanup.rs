@@ -1,11 +1,10 @@
 //! A cleanup's plan, and its report.
 
 use vramscope_analysis::actions::ActionInfo;
-use vramscope_protocol::cleanup::Cleanup;
-use vramscope_protocol::cleanup::CleanupStep;
-use vramscope_protocol::text::clip;
-use vramscope_protocol::text::maybe_size;
-use vramscope_protocol::text::size;
+use vramscope_protocol::{
+    cleanup::{Cleanup, CleanupStep},
+    text::{clip, maybe_size, size},
+};
 
 use crate::columns;
 

@@ -1,13 +1,13 @@
 //! Events and the log of actions, in words.
 
 use vramscope_analysis::actions::ActionInfo;
-use vramscope_protocol::action::ActionState;
-use vramscope_protocol::action_kind::ActionKind;
-use vramscope_protocol::event::CellMemory;
-use vramscope_protocol::event::EventKind;
-use vramscope_protocol::past::Logged;
-use vramscope_protocol::text;
-use vramscope_protocol::text::size;
+use vramscope_protocol::{
+    action::ActionState,
+    action_kind::ActionKind,
+    event::{CellMemory, EventKind},
+    past::Logged,
+    text::{self, size},
+};
 
 use crate::finding::FindingText;
 

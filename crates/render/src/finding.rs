@@ -1,12 +1,10 @@
 //! A finding, in a few lines.
 
-use maud::Markup;
-use maud::html;
+use maud::{Markup, html};
 use vramscope_analysis::findings;
 use vramscope_protocol::finding::Finding;
 
-use crate::html::FAINT;
-use crate::html::prose;
+use crate::html::{FAINT, prose};
 
 fn evidence(finding: &Finding) -> Option<String> {
     finding.evidence.as_ref().map(|file| format!("`vramscope open` shows the evidence, which is in {file}"))

@@ -1,25 +1,21 @@
 //! The list of holders.
 
-use maud::Markup;
-use maud::html;
-use vramscope_analysis::actions::ActionInfo;
-use vramscope_analysis::plans::advice::command;
-use vramscope_analysis::plans::advice::remedy;
-use vramscope_protocol::MIB;
-use vramscope_protocol::holder::Holder;
-use vramscope_protocol::holder::Holders;
-use vramscope_protocol::holder::Part;
-use vramscope_protocol::holder::Remedy;
-use vramscope_protocol::lines::Line;
-use vramscope_protocol::text;
-use vramscope_protocol::text::count;
-use vramscope_protocol::text::size;
+use maud::{Markup, html};
+use vramscope_analysis::{
+    actions::ActionInfo,
+    plans::advice::{command, remedy},
+};
+use vramscope_protocol::{
+    MIB,
+    holder::{Holder, Holders, Part, Remedy},
+    lines::Line,
+    text::{self, count, size},
+};
 
-use crate::columns;
-use crate::html::FAINT;
-use crate::html::code;
-use crate::html::figures;
-use crate::html::prose;
+use crate::{
+    columns,
+    html::{FAINT, code, figures, prose},
+};
 
 /// Without `all`: how many holders are listed, and how many of those in full.
 pub const LISTED: usize = 15;

@@ -1,7 +1,6 @@
 //! Pieces of static HTML. Styles are inline and colours are inherited, so it suits any front end and either theme.
 
-use maud::Markup;
-use maud::html;
+use maud::{Markup, html};
 use vramscope_protocol::ledger::Row;
 
 use crate::ledger::RowStyle;

@@ -12,9 +12,7 @@ pub mod process;
 pub mod report;
 pub mod sketch;
 
-use comfy_table::CellAlignment;
-use comfy_table::Table;
-use comfy_table::presets::NOTHING;
+use comfy_table::{CellAlignment, Table, presets::NOTHING};
 use vramscope_protocol::text::printable;
 
 /// Lays `rows` out in columns. Those at `figures` are set to the right.

@@ -1,32 +1,25 @@
 //! What `%vram` shows: the ledger, the holders, the largest cells and a small map.
 
-use maud::Markup;
-use maud::html;
+use maud::{Markup, html};
 use vramscope_analysis::ledger::cell;
-use vramscope_protocol::action_kind::ActionKind;
-use vramscope_protocol::event::EventKind;
-use vramscope_protocol::finding::Finding;
-use vramscope_protocol::holder::Holders;
-use vramscope_protocol::ledger::Ledger;
-use vramscope_protocol::ledger::Row;
-use vramscope_protocol::map::Map;
-use vramscope_protocol::map::Segment;
-use vramscope_protocol::text::maybe_size;
-use vramscope_protocol::text::size;
+use vramscope_protocol::{
+    action_kind::ActionKind,
+    event::EventKind,
+    finding::Finding,
+    holder::Holders,
+    ledger::{Ledger, Row},
+    map::{Map, Segment},
+    text::{maybe_size, size},
+};
 
-use crate::columns;
-use crate::event::CellText;
-use crate::event::EventText;
-use crate::finding;
-use crate::holders;
-use crate::html::FAINT;
-use crate::html::bar;
-use crate::html::figures;
-use crate::html::legend;
-use crate::html::prose;
-use crate::html::section;
-use crate::ledger::RowStyle;
-use crate::sketch;
+use crate::{
+    columns,
+    event::{CellText, EventText},
+    finding, holders,
+    html::{FAINT, bar, figures, legend, prose, section},
+    ledger::RowStyle,
+    sketch,
+};
 
 const CELLS: usize = 5;
 

@@ -1,6 +1,6 @@
 //! Remarks on a process whose figures are not all there.
 
-use vramscope_protocol::process::Process;
+use vramscope_protocol::process::{Process, ProcessKind};
 
 /// What to tell the user about a process's probe.
 pub trait ProcessText {
@@ -17,6 +17,8 @@ impl ProcessText for Process {
     }
 
     fn how_to_attach(&self) -> String {
-        format!("Run `vramscope attach {}`.", self.pid)
+        let restart =
+            if self.kind == ProcessKind::Notebook { "" } else { ", or start it with `vramscope run -- COMMAND`" };
+        format!("Run `vramscope attach {}`{restart}.", self.pid)
     }
 }

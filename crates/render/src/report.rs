@@ -1,37 +1,22 @@
 //! A report, for the terminal and as a page that needs no other file.
 
-use maud::DOCTYPE;
-use maud::Markup;
-use maud::PreEscaped;
-use maud::html;
-use vramscope_protocol::finding::Finding;
-use vramscope_protocol::finding::FindingKind;
-use vramscope_protocol::ledger::Row;
-use vramscope_protocol::lines::Line;
-use vramscope_protocol::lines::NO_LINE;
-use vramscope_protocol::report::DeviceReport;
-use vramscope_protocol::report::LineChange;
-use vramscope_protocol::report::Report;
-use vramscope_protocol::text::change;
-use vramscope_protocol::text::count;
-use vramscope_protocol::text::instant;
-use vramscope_protocol::text::maybe_size;
-use vramscope_protocol::text::size;
-use vramscope_protocol::timeline::Point;
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+use vramscope_protocol::{
+    finding::{Finding, FindingKind},
+    ledger::Row,
+    lines::{Line, NO_LINE},
+    report::{DeviceReport, LineChange, Report},
+    text::{change, count, instant, maybe_size, size},
+    timeline::Point,
+};
 
-use crate::columns;
-use crate::finding;
-use crate::holders::line_markup;
-use crate::html::FAINT;
-use crate::html::code;
-use crate::html::figures;
-use crate::html::fill;
-use crate::html::frame;
-use crate::html::legend;
-use crate::html::prose;
-use crate::html::section;
-use crate::ledger::RowStyle;
-use crate::sketch;
+use crate::{
+    columns, finding,
+    holders::line_markup,
+    html::{FAINT, code, figures, fill, frame, legend, prose, section},
+    ledger::RowStyle,
+    sketch,
+};
 
 /// In the terminal, and on the page. `--json` has all.
 const SHOWN: (usize, usize) = (8, 30);

@@ -1,17 +1,18 @@
 //! A small fragmentation map: the segments that strand most, one to a row.
 
-use maud::Markup;
-use maud::html;
+use maud::{Markup, html};
 use vramscope_analysis::ledger::segments::AllocatorRules;
-use vramscope_protocol::ledger::Row;
-use vramscope_protocol::map::Segment;
-use vramscope_protocol::text::count;
-use vramscope_protocol::text::size;
+use vramscope_protocol::{
+    ledger::Row,
+    map::Segment,
+    text::{count, size},
+};
 
-use crate::columns;
-use crate::html::FAINT;
-use crate::html::bar;
-use crate::ledger::RowStyle;
+use crate::{
+    columns,
+    html::{FAINT, bar},
+    ledger::RowStyle,
+};
 
 const ROWS: usize = 10;
 const TEXT_CELLS: usize = 56;

@@ -1,12 +1,12 @@
 //! Where this user's lasting files are: history, and the evidence of out-of-memory errors.
 
-use std::env;
-use std::fs;
-use std::fs::DirBuilder;
-use std::io;
-use std::os::unix::fs::DirBuilderExt;
-use std::path::Path;
-use std::path::PathBuf;
+use std::{
+    env,
+    fs::{self, DirBuilder},
+    io,
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+};
 
 use rustix::process::geteuid;
 

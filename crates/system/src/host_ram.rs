@@ -1,7 +1,6 @@
 //! How much host RAM a process may still take. Past it the kernel does not fail an allocation: it kills.
 
-use std::fs;
-use std::path::Path;
+use std::{fs, path::Path};
 
 use procfs::Current;
 

@@ -9,20 +9,9 @@ pub mod park_note;
 mod process;
 pub mod rundir;
 
-use std::time::Duration;
-use std::time::Instant;
-use std::time::SystemTime;
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-pub use process::cpu_seconds;
-pub use process::cpu_seconds_in;
-pub use process::identify;
-pub use process::is_alive;
-pub use process::maps_file;
-pub use process::memory_maps;
-pub use process::owner;
-pub use process::stat;
-pub use process::user_name;
+pub use process::{cpu_seconds, cpu_seconds_in, identify, is_alive, maps_file, memory_maps, owner, stat, user_name};
 use vramscope_protocol::Time;
 
 pub fn now() -> Time {

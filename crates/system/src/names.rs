@@ -1,15 +1,13 @@
 //! Names that people know, from /proc: the notebook, the script, the container, the rank and its launcher.
 
-use std::collections::HashMap;
-use std::ffi::OsString;
-use std::fs;
+use std::{collections::HashMap, ffi::OsString, fs};
 
 use rustix::process::geteuid;
-use vramscope_protocol::process::Parent;
-use vramscope_protocol::process::Process;
-use vramscope_protocol::process::ProcessKind;
-use vramscope_protocol::process_id::ProcessId;
-use vramscope_protocol::text::clip;
+use vramscope_protocol::{
+    process::{Parent, Process, ProcessKind},
+    process_id::ProcessId,
+    text::clip,
+};
 
 pub const MAX_NAME: usize = 120;
 const MAX_COMMAND: usize = 400;

@@ -4,27 +4,22 @@
 //! the last call, and whoever parks or wakes holds a lock on it. Root writes it into a directory that is another's, so
 //! nothing here follows a link.
 
-use std::fs;
-use std::fs::File;
-use std::io;
-use std::io::ErrorKind;
-use std::io::Read;
-use std::os::unix::fs::FileExt;
-use std::os::unix::fs::MetadataExt;
-use std::os::unix::fs::fchown;
-use std::os::unix::fs::lchown;
-use std::path::Path;
-use std::path::PathBuf;
+use std::{
+    fs::{self, File},
+    io::{self, ErrorKind, Read},
+    os::unix::fs::{FileExt, MetadataExt, fchown, lchown},
+    path::{Path, PathBuf},
+};
 
-use rustix::fs::Mode;
-use rustix::fs::OFlags;
-use rustix::fs::open;
-use rustix::fs::openat;
-use rustix::process::geteuid;
-use vramscope_protocol::park_note::FORMAT_VERSION;
-use vramscope_protocol::park_note::Note;
-use vramscope_protocol::process::Parked;
-use vramscope_protocol::process_id::ProcessId;
+use rustix::{
+    fs::{Mode, OFlags, open, openat},
+    process::geteuid,
+};
+use vramscope_protocol::{
+    park_note::{FORMAT_VERSION, Note},
+    process::Parked,
+    process_id::ProcessId,
+};
 
 use crate::rundir;
 

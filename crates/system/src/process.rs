@@ -1,10 +1,9 @@
 //! Single facts about a process, from /proc.
 
-use procfs::FromBufRead;
-use procfs::process::MMapPath;
-use procfs::process::MemoryMap;
-use procfs::process::MemoryMaps;
-use procfs::process::Stat;
+use procfs::{
+    FromBufRead,
+    process::{MMapPath, MemoryMap, MemoryMaps, Stat},
+};
 use vramscope_protocol::process_id::ProcessId;
 
 /// The kernel's record of a process, unless it has ended.

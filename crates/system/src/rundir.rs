@@ -1,18 +1,17 @@
 //! Where probes listen: a directory that only its user can enter, with one socket, `PID-START.sock`, for each.
 
-use std::fs;
-use std::fs::DirBuilder;
-use std::fs::File;
-use std::io;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::DirBuilderExt;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
-use std::path::PathBuf;
+use std::{
+    fs::{self, DirBuilder, File},
+    io,
+    os::{
+        fd::AsRawFd,
+        unix::fs::{DirBuilderExt, MetadataExt},
+    },
+    path::{Path, PathBuf},
+};
 
 use rustix::process::geteuid;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
+use vramscope_protocol::problem::{Problem, Result};
 
 const VARIABLE: &str = "VRAMSCOPE_RUN_DIR";
 pub const PREFIX: &str = "vramscope-";

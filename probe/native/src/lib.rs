@@ -7,24 +7,19 @@ mod libtorch;
 mod program;
 mod python;
 
-use std::ffi::CStr;
-use std::ffi::CString;
-use std::ffi::c_int;
-use std::mem::MaybeUninit;
-use std::sync::Mutex;
-use std::sync::OnceLock;
-use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
+use std::{
+    ffi::{CStr, CString, c_int},
+    mem::MaybeUninit,
+    sync::{Mutex, OnceLock, atomic::Ordering::SeqCst},
+    time::Duration,
+};
 
 use python::Python;
 use vramscope_probe::Probe;
-use vramscope_protocol::loading::FAILED;
-use vramscope_protocol::loading::LoadReport;
-use vramscope_protocol::loading::MESSAGE_BYTES;
-use vramscope_protocol::loading::STARTED;
-use vramscope_protocol::loading::STARTING;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
+use vramscope_protocol::{
+    loading::{FAILED, LoadReport, MESSAGE_BYTES, STARTED, STARTING},
+    problem::{Problem, Result},
+};
 use vramscope_system::wait_until;
 
 /// A Python that has not started after this long is taken to be only linked in.

@@ -2,8 +2,7 @@
 //!
 //! A C++ exception cannot be caught here, so each call is made only where it is known not to throw.
 
-use std::ffi::CStr;
-use std::ffi::c_char;
+use std::ffi::{CStr, c_char};
 
 use libloading::os::unix::Library;
 

@@ -1,36 +1,26 @@
 //! A program with no interpreter to ask. Its driver pools and libtorch are all that is known of it.
 
-use std::env;
-use std::sync::Mutex;
-use std::sync::MutexGuard;
-use std::sync::PoisonError;
-use std::time::Duration;
-use std::time::Instant;
+use std::{
+    env,
+    sync::{Mutex, MutexGuard, PoisonError},
+    time::{Duration, Instant},
+};
 
-use vramscope_analysis::heap;
-use vramscope_analysis::heap::Heap;
-use vramscope_analysis::heap::Namer;
-use vramscope_analysis::heap::SearchResult;
-use vramscope_analysis::heap::graph::Node;
-use vramscope_analysis::heap::path::Hop;
-use vramscope_analysis::plans::Conditions;
-use vramscope_analysis::plans::Task;
-use vramscope_analysis::snapshot;
-use vramscope_analysis::snapshot::Snapshot;
+use vramscope_analysis::{
+    heap::{self, Heap, Namer, SearchResult, graph::Node, path::Hop},
+    plans::{Conditions, Task},
+    snapshot::{self, Snapshot},
+};
 use vramscope_gpu::Gpu;
-use vramscope_probe::Program;
-use vramscope_probe::SearchQuery;
-use vramscope_probe::Shown;
-use vramscope_probe::Spared;
-use vramscope_probe::Usage;
-use vramscope_protocol::action::StepKind;
-use vramscope_protocol::lines::Stacks;
-use vramscope_protocol::map::Segment;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
+use vramscope_probe::{Program, SearchQuery, Shown, Spared, Usage};
+use vramscope_protocol::{
+    action::StepKind,
+    lines::Stacks,
+    map::Segment,
+    problem::{Problem, Result},
+};
 
-use crate::libtorch;
-use crate::libtorch::Libtorch;
+use crate::libtorch::{self, Libtorch};
 
 const LIBRARY: &str = "pytorch";
 const NO_TRIM: &str = "libtorch exports no call that empties its cache. Call \

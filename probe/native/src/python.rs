@@ -2,10 +2,11 @@
 //!
 //! An interpreter that is ending stops such a thread by unwinding it. So no value here has a destructor.
 
-use std::ffi::CStr;
-use std::ffi::c_char;
-use std::ffi::c_int;
-use std::ffi::c_void;
+use std::{
+    ffi::{CStr, c_char, c_int, c_void},
+    sync::OnceLock,
+    time::Duration,
+};
 
 type Object = *mut c_void;
 
@@ -44,6 +45,8 @@ macro_rules! functions {
 
 functions! {
     Py_IsInitialized: fn() -> c_int,
+    Py_AddPendingCall: fn(extern "C" fn(Object) -> c_int, Object) -> c_int,
+    PyEval_SaveThread: fn() -> Object,
     Py_DecRef: fn(Object),
     PyInterpreterState_Main: fn() -> Object,
     PyThreadState_New: fn(Object) -> Object,
@@ -78,6 +81,7 @@ impl Python {
             if thread.is_null() {
                 return finish(b"The interpreter has no memory for another thread.");
             }
+            (self.Py_AddPendingCall)(let_go_of_gil, std::ptr::from_ref(FOUND.get_or_init(|| self)).cast_mut().cast());
             (self.PyEval_RestoreThread)(thread);
             let (scope, path) = ((self.PyDict_New)(), (self.PyUnicode_DecodeFSDefault)(folder.as_ptr()));
             let mut failure = std::ptr::null_mut();
@@ -103,4 +107,18 @@ impl Python {
             (self.PyThreadState_DeleteCurrent)();
         }
     }
+}
+
+static FOUND: OnceLock<Python> = OnceLock::new();
+
+/// A main thread that gives the GIL up very often and very briefly would otherwise never hand it over.
+extern "C" fn let_go_of_gil(python: Object) -> c_int {
+    // SAFETY: the argument is in `FOUND`. A pending call has the GIL, and has it again when it returns.
+    unsafe {
+        let python = &*python.cast::<Python>();
+        let thread = (python.PyEval_SaveThread)();
+        std::thread::sleep(Duration::from_millis(2));
+        (python.PyEval_RestoreThread)(thread);
+    }
+    0
 }

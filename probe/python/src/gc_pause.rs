@@ -3,13 +3,9 @@
 //! It raises the collector's threshold and leaves `gc.disable()` alone: the program may read or set that flag while
 //! the probe's Python code has yielded the GIL.
 
-use std::sync::atomic::AtomicI32;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering::Relaxed};
 
-use pyo3::ffi;
-use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
+use pyo3::{ffi, prelude::*, sync::PyOnceLock};
 
 /// Never reached, and no program's own choice.
 const RAISED: i32 = i32::MAX - 7;

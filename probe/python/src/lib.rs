@@ -5,35 +5,30 @@
 
 mod enum_names;
 mod gc_pause;
+mod gil_request;
 mod moments;
 mod program;
 mod search;
 
-use std::sync::Mutex;
-use std::sync::PoisonError;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Mutex, PoisonError, atomic::Ordering::SeqCst};
 
 use program::PythonProgram;
-use pyo3::create_exception;
-use pyo3::exceptions::PyRuntimeError;
-use pyo3::prelude::*;
-use pyo3::types::PyDict;
-use pyo3::types::PyList;
-use pyo3::types::PyTuple;
-use vramscope_analysis::actions::ActionInfo;
-use vramscope_analysis::findings::oom::Figures;
+use pyo3::{
+    create_exception,
+    exceptions::PyRuntimeError,
+    prelude::*,
+    types::{PyDict, PyList, PyTuple},
+};
+use vramscope_analysis::{actions::ActionInfo, findings::oom::Figures};
 use vramscope_gpu::loaded_driver;
-use vramscope_probe::Counters;
-use vramscope_probe::Moment;
-use vramscope_probe::Probe;
-use vramscope_probe::SafePoints;
-use vramscope_protocol::action::Action;
-use vramscope_protocol::action::ActionRequest;
-use vramscope_protocol::action_kind::ActionKind;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
-use vramscope_protocol::text;
-use vramscope_protocol::wire::AdapterStatus;
+use vramscope_probe::{Counters, Moment, Probe, SafePoints};
+use vramscope_protocol::{
+    action::{Action, ActionRequest},
+    action_kind::ActionKind,
+    problem::{Problem, Result},
+    text,
+    wire::AdapterStatus,
+};
 use vramscope_render::event::EventText;
 
 create_exception!(vramscope, VramscopeError, PyRuntimeError, "What went wrong, and the fix.");

@@ -1,8 +1,6 @@
 //! Tells whether the main thread, where it was interrupted, can run the probe's Python code. It runs none itself.
 
-use pyo3::ffi;
-use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::{ffi, prelude::*, types::PyDict};
 
 /// Under these, the probe's code would be compiled, traced or counted as the program's, or a tensor is half made.
 const UNSAFE_FILES: [&str; 9] = [

@@ -1,40 +1,31 @@
 //! The probe's way into a Python program: each method calls its namesake in `vramscope._bridge`.
 
-use std::cell::Cell;
-use std::mem::ManuallyDrop;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
+use std::{
+    cell::Cell,
+    mem::ManuallyDrop,
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
+};
 
-use pyo3::prelude::*;
-use pyo3::types::PyBytes;
-use pyo3::types::PyDict;
-use pyo3::types::PyList;
-use vramscope_analysis::heap::SearchResult;
-use vramscope_analysis::ledger::lines::Frame;
-use vramscope_analysis::ledger::lines::own_line;
-use vramscope_analysis::plans::CHANGED;
-use vramscope_analysis::plans::Conditions;
-use vramscope_analysis::plans::Task;
+use pyo3::{
+    prelude::*,
+    types::{PyBytes, PyDict, PyList},
+};
+use vramscope_analysis::{
+    heap::SearchResult,
+    ledger::lines::{Frame, own_line},
+    plans::{CHANGED, Conditions, Task},
+};
 use vramscope_gpu::Gpu;
-use vramscope_probe::Program;
-use vramscope_probe::SearchQuery;
-use vramscope_probe::Shown;
-use vramscope_probe::Spared;
-use vramscope_probe::Usage;
-use vramscope_probe::holding_gil;
-use vramscope_probe::with_signals_blocked;
-use vramscope_protocol::action::StepKind;
-use vramscope_protocol::ledger::Row;
-use vramscope_protocol::ledger::Unknown;
-use vramscope_protocol::lines::Stacks;
-use vramscope_protocol::map::BlockState;
-use vramscope_protocol::map::Segment;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
+use vramscope_probe::{Program, SearchQuery, Shown, Spared, Usage, holding_gil, with_signals_blocked};
+use vramscope_protocol::{
+    action::StepKind,
+    ledger::{Row, Unknown},
+    lines::Stacks,
+    map::{BlockState, Segment},
+    problem::{Problem, Result},
+};
 
-use crate::enum_names::wire_name;
-use crate::gc_pause;
-use crate::search;
+use crate::{enum_names::wire_name, gc_pause, gil_request, search};
 
 /// A signal handler may raise again and again, as a fast timer's does.
 const MAX_TRIES: usize = 5;
@@ -117,25 +108,28 @@ impl PythonProgram {
 
     /// `work` is done again if a signal handler raises inside it, so that a step is never left half done.
     fn call<T>(&self, work: impl Fn(&Bound<PyModule>) -> PyResult<T>) -> Result<T> {
-        let attached = Python::try_attach(|py| {
-            let bridge = self.bridge.bind(py);
-            let attempt =
-                |_| work(bridge).map_or_else(|error| defer_interrupt(bridge, error).map(Err), |done| Some(Ok(done)));
-            let guarded = || {
-                Ok(match (0..MAX_TRIES).find_map(attempt) {
-                    Some(Ok(done)) => Ok(done),
-                    Some(Err(error)) if error.is_instance_of::<crate::VramscopeError>(py) => {
-                        Err(Problem::refused(error.value(py).to_string()))
-                    }
-                    Some(Err(error)) => Err(Problem::refused(format!("The step stopped at {error}"))),
-                    None => {
-                        Err(Problem::refused("The program's signal handlers kept interrupting the step. Try again."))
-                    }
-                })
-            };
-            holding_gil(|| gc_pause::without_collection(py, guarded)).ok()
-        });
-        attached.flatten().unwrap_or_else(|| Err(Problem::refused("The program is exiting.")))
+        let attach = || {
+            Python::try_attach(|py| {
+                let bridge = self.bridge.bind(py);
+                let attempt = |_| {
+                    work(bridge).map_or_else(|error| defer_interrupt(bridge, error).map(Err), |done| Some(Ok(done)))
+                };
+                let guarded = || {
+                    Ok(match (0..MAX_TRIES).find_map(attempt) {
+                        Some(Ok(done)) => Ok(done),
+                        Some(Err(error)) if error.is_instance_of::<crate::VramscopeError>(py) => {
+                            Err(Problem::refused(error.value(py).to_string()))
+                        }
+                        Some(Err(error)) => Err(Problem::refused(format!("The step stopped at {error}"))),
+                        None => Err(Problem::refused(
+                            "The program's signal handlers kept interrupting the step. Try again.",
+                        )),
+                    })
+                };
+                holding_gil(|| gc_pause::without_collection(py, guarded)).ok()
+            })
+        };
+        gil_request::during_call(attach).flatten().unwrap_or_else(|| Err(Problem::refused("The program is exiting.")))
     }
 
     /// Like `call`, but never on the main thread, which waits meanwhile without the GIL. Signal handlers run
@@ -327,6 +321,10 @@ impl Program for PythonProgram {
         let _ = self.call(|bridge| bridge.call_method0("wake").map(drop));
     }
 
+    fn ask_for_gil(&self) {
+        gil_request::ask_if_late();
+    }
+
     fn can_be_interrupted(&self) -> bool {
         true
     }
@@ -334,11 +332,11 @@ impl Program for PythonProgram {
     fn interrupt(&self) {
         if !IS_INTERRUPT_PENDING.swap(true, SeqCst) {
             // With the GIL: before 3.13, the main thread notices the call only when it takes that back.
-            // SAFETY: the function takes no argument.
-            let status = Python::try_attach(|_| unsafe {
-                pyo3::ffi::Py_AddPendingCall(Some(self.on_interrupt), std::ptr::null_mut())
-            });
-            if status != Some(0) {
+            let add = |_: &Bound<PyModule>| {
+                // SAFETY: the function takes no argument.
+                Ok(unsafe { pyo3::ffi::Py_AddPendingCall(Some(self.on_interrupt), std::ptr::null_mut()) })
+            };
+            if self.call(add) != Ok(0) {
                 IS_INTERRUPT_PENDING.store(false, SeqCst);
             }
         }

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 # For how long a fork or an exit waits for a probe that is starting.
 _SECONDS = 5
-_SWITCH_SECONDS = 0.0002
+_SWITCH_SECONDS = 0.0001
 _NEVER = 2**31 - 99
 
 

@@ -82,9 +82,9 @@ class SearchContext:
         self.stack_effect = vars(opcode)["stack_effect"]
         self.model_types = _model_types(self.torch)
         self.task_types = _task_types()
-        self.is_launched = shell is None and _is_launched()
         self.standard_modules = set(sys.stdlib_module_names)
         self.install_folders = _install_folders()
+        self.is_launched = shell is None and _is_launched(self.install_folders)
         self.unrelated_modules = _UNRELATED_MODULES
         self.library_losses = _LIBRARY_LOSSES
         # Before 3.11, a frame may point at the prefix of the instruction that it runs.
@@ -170,10 +170,12 @@ def _task_types() -> list[type]:
     return [tasks[name] for name in ("_CTask", "_PyTask") if name in tasks]
 
 
-def _is_launched() -> bool:
+def _is_launched(install_folders: list[str]) -> bool:
     """Whether `__main__` is a launcher such as uvicorn, so that the user's program is in a module."""
     script = getattr(sys.modules["__main__"], "__dict__", {}).get("__file__")
-    return type(script) is str and (not script.endswith(".py") or "-packages/" in script)
+    if type(script) is not str:
+        return False
+    return not script.endswith(".py") or "-packages/" in script or script.startswith(tuple(install_folders))
 
 
 def _install_folders() -> list[str]:

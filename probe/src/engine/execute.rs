@@ -2,34 +2,23 @@
 
 use std::time::Instant;
 
-use vramscope_analysis::actions::ActionInfo;
-use vramscope_analysis::plans::Task;
-use vramscope_gpu::Gpu;
-use vramscope_gpu::loaded_driver;
-use vramscope_protocol::MIB;
-use vramscope_protocol::action::Action;
-use vramscope_protocol::action::ActionRequest;
-use vramscope_protocol::action::Meter;
-use vramscope_protocol::action::Step;
-use vramscope_protocol::action::StepKind;
-use vramscope_protocol::action_kind::ActionKind;
-use vramscope_protocol::device::DeviceRef;
-use vramscope_protocol::ledger::Share;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
-use vramscope_protocol::text::clip;
-use vramscope_protocol::text::size;
+use vramscope_analysis::{actions::ActionInfo, plans::Task};
+use vramscope_gpu::{Gpu, loaded_driver};
+use vramscope_protocol::{
+    MIB,
+    action::{Action, ActionRequest, Meter, Step, StepKind},
+    action_kind::ActionKind,
+    device::DeviceRef,
+    ledger::Share,
+    problem::{Problem, Result},
+    text::{clip, size},
+};
 
-use super::Engine;
-use super::Planned;
-use super::RunContext;
-use super::Scope;
-use super::ordinals;
-use crate::program::Named;
-use crate::program::Program;
-use crate::program::SearchQuery;
-use crate::program::Spared;
-use crate::scan::POOL_LIBRARY;
+use super::{Engine, Planned, RunContext, Scope, ordinals};
+use crate::{
+    program::{Named, Program, SearchQuery, Spared},
+    scan::POOL_LIBRARY,
+};
 
 /// How many of the remaining holders a report names, and the least that is worth naming.
 const MAX_REMAINING: usize = 5;
@@ -70,7 +59,15 @@ impl Engine {
         let mut held = start;
         for (at, task) in tasks.iter().enumerate().filter(|(_, task)| task.step.skipped.is_none()) {
             let outcome = self.perform(program, scope.as_deref(), task, &query);
-            let after = if by_nvml.is_some() { self.nvml_bytes(&scope) } else { self.allocator_bytes(program, device) };
+            // On `cpu` each measurement is a search, so a first step that has nothing to free gets none.
+            let is_idle_step = scope.is_none()
+                && task.step.predicted_bytes == Some(0)
+                && matches!(task.step.step, StepKind::EmptyCache | StepKind::Collect);
+            let after = match by_nvml {
+                Some(_) => self.nvml_bytes(&scope),
+                None if is_idle_step => held,
+                None => self.allocator_bytes(program, device),
+            };
             let freed_since = |before: Option<u64>| Some(before?.saturating_sub(after?));
             report.steps[at].freed_bytes = freed_since(held);
             report.freed_bytes = freed_since(start);

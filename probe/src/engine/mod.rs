@@ -6,51 +6,30 @@ mod moment;
 use std::collections::HashMap;
 
 pub use execute::Settling;
-pub use moment::Moment;
-pub use moment::RunContext;
-use vramscope_analysis::actions;
-use vramscope_analysis::actions::ActionInfo;
-use vramscope_analysis::actions::Offered;
-use vramscope_analysis::actions::plan_action;
-use vramscope_analysis::heap::LiveBlock;
-use vramscope_analysis::heap::Roots;
-use vramscope_analysis::heap::SearchResult;
-use vramscope_analysis::heap::growth;
-use vramscope_analysis::ledger::join_ledger;
-use vramscope_analysis::ledger::lines::by_line;
-use vramscope_analysis::plans;
-use vramscope_analysis::plans::Conditions;
-use vramscope_analysis::plans::MemoryState;
-use vramscope_analysis::plans::Task;
-use vramscope_gpu::Gpu;
-use vramscope_gpu::Sampler;
-use vramscope_gpu::loaded_driver;
-use vramscope_gpu::open_sampler;
-use vramscope_protocol::action::Action;
-use vramscope_protocol::action::ActionRequest;
-use vramscope_protocol::action::StepKind;
-use vramscope_protocol::action_kind::ActionKind;
-use vramscope_protocol::device::DeviceRef;
-use vramscope_protocol::holder::Holder;
-use vramscope_protocol::holder::HolderKind;
-use vramscope_protocol::holder::Holders;
-use vramscope_protocol::holder::Offer;
-use vramscope_protocol::ledger::Ledger;
-use vramscope_protocol::ledger::Reading;
-use vramscope_protocol::ledger::Share;
-use vramscope_protocol::map::BlockState;
-use vramscope_protocol::map::Segment;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
+pub use moment::{Moment, RunContext};
+use vramscope_analysis::{
+    actions::{self, ActionInfo, Offered, plan_action},
+    heap::{LiveBlock, Roots, SearchResult, growth},
+    ledger::{join_ledger, lines::by_line},
+    plans::{self, Conditions, MemoryState, Task},
+};
+use vramscope_gpu::{Gpu, Sampler, loaded_driver, open_sampler};
+use vramscope_protocol::{
+    action::{Action, ActionRequest, StepKind},
+    action_kind::ActionKind,
+    device::DeviceRef,
+    holder::{Holder, HolderKind, Holders, Offer},
+    ledger::{Ledger, Reading, Share},
+    map::{BlockState, Segment},
+    problem::{Problem, Result},
+};
 
-use crate::program::Named;
-use crate::program::Program;
-use crate::program::SearchQuery;
-use crate::program::Shown;
-use crate::reader::Effort;
-use crate::reader::Reader;
-use crate::recent::RecentHistory;
-use crate::state::Agreement;
+use crate::{
+    program::{Named, Program, SearchQuery, Shown},
+    reader::{Effort, Reader},
+    recent::RecentHistory,
+    state::Agreement,
+};
 
 /// The chosen GPUs. `None` is the `cpu` device.
 type Scope = Option<Vec<Gpu>>;

@@ -1,10 +1,10 @@
 //! When and where an action runs, and the steps that are not safe then.
 
-use vramscope_analysis::actions::ActionInfo;
-use vramscope_analysis::plans::MemoryState;
-use vramscope_analysis::plans::Plan;
-use vramscope_protocol::action::StepKind;
-use vramscope_protocol::action_kind::ActionKind;
+use vramscope_analysis::{
+    actions::ActionInfo,
+    plans::{MemoryState, Plan},
+};
+use vramscope_protocol::{action::StepKind, action_kind::ActionKind};
 
 use crate::program::SearchQuery;
 

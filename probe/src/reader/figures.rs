@@ -1,26 +1,22 @@
 //! Ledger rows, gauges and maps, from what was last read. The last exact figures correct the counters.
 
-use vramscope_analysis::ledger::cell::Gauge;
-use vramscope_analysis::ledger::cell::Gauges;
-use vramscope_analysis::ledger::join_ledger;
-use vramscope_analysis::ledger::segments::AllocatorRules;
+use vramscope_analysis::ledger::{
+    cell::{Gauge, Gauges},
+    join_ledger,
+    segments::AllocatorRules,
+};
 use vramscope_gpu::Gpu;
-use vramscope_protocol::ledger::Ledger;
-use vramscope_protocol::ledger::Reading;
-use vramscope_protocol::ledger::Row;
-use vramscope_protocol::ledger::Share;
-use vramscope_protocol::ledger::Unknown;
-use vramscope_protocol::lines::Line;
-use vramscope_protocol::lines::Stacks;
-use vramscope_protocol::map::DeviceMap;
-use vramscope_protocol::map::Map;
-use vramscope_protocol::map::Segment;
+use vramscope_protocol::{
+    ledger::{Ledger, Reading, Row, Share, Unknown},
+    lines::{Line, Stacks},
+    map::{DeviceMap, Map, Segment},
+};
 
-use super::Layout;
-use super::Reader;
-use crate::program::Usage;
-use crate::scan;
-use crate::scan::POOL_LIBRARY;
+use super::{Layout, Reader};
+use crate::{
+    program::Usage,
+    scan::{self, POOL_LIBRARY},
+};
 
 impl Reader {
     /// The reading, joined with the figure that NVML gave before it. `index` is NVML's.

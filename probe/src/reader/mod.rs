@@ -5,31 +5,28 @@
 
 mod figures;
 
-use std::collections::BTreeMap;
-use std::time::Duration;
-use std::time::Instant;
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
 use figures::share_of;
-use vramscope_analysis::ledger::cell::Gauges;
-use vramscope_analysis::ledger::lines::by_line;
-use vramscope_gpu::Driver;
-use vramscope_gpu::Gpu;
-use vramscope_gpu::Pointer;
-use vramscope_gpu::Pool;
-use vramscope_gpu::loaded_driver;
-use vramscope_protocol::Time;
-use vramscope_protocol::ledger::Reading;
-use vramscope_protocol::ledger::Share;
-use vramscope_protocol::lines::Line;
-use vramscope_protocol::lines::Stacks;
-use vramscope_protocol::map::Segment;
-use vramscope_protocol::wire::Total;
+use vramscope_analysis::ledger::{cell::Gauges, lines::by_line};
+use vramscope_gpu::{Driver, Gpu, Pointer, Pool, loaded_driver};
+use vramscope_protocol::{
+    Time,
+    ledger::{Reading, Share},
+    lines::{Line, Stacks},
+    map::Segment,
+    wire::Total,
+};
 
-use crate::budget::Budget;
-use crate::counters;
-use crate::program::Program;
-use crate::program::Usage;
-use crate::scan;
+use crate::{
+    budget::Budget,
+    counters,
+    program::{Program, Usage},
+    scan,
+};
 
 /// Reading segments holds the GIL, so it gets a second in every 2,000.
 const SEGMENT_SHARE: f64 = 0.0005;

@@ -3,23 +3,18 @@
 use std::path::Path;
 
 use anyhow::Result;
-use rusqlite::Connection;
-use rusqlite::params;
+use rusqlite::{Connection, params};
 use vramscope_analysis::actions::ActionInfo;
-use vramscope_host::action_log::ActionLog;
-use vramscope_host::action_log::OpenEntry;
-use vramscope_host::action_log::Outcome;
-use vramscope_protocol::action::ActionState;
-use vramscope_protocol::action::Asked;
-use vramscope_protocol::action_kind::ActionKind;
-use vramscope_protocol::event::Event;
-use vramscope_protocol::event::EventKind;
-use vramscope_protocol::past::Logged;
-use vramscope_protocol::process::Process;
+use vramscope_host::action_log::{ActionLog, OpenEntry, Outcome};
+use vramscope_protocol::{
+    action::{ActionState, Asked},
+    action_kind::ActionKind,
+    event::{Event, EventKind},
+    past::Logged,
+    process::Process,
+};
 
-use super::History;
-use super::events::insert_event;
-use super::milliseconds;
+use super::{History, events::insert_event, milliseconds};
 
 const IS_OPEN: &str = "body ->> 'state' IN ('waiting', 'running')";
 

@@ -9,22 +9,16 @@ mod read;
 mod recorder;
 mod write;
 
-use std::fs;
-use std::fs::OpenOptions;
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
-use std::path::PathBuf;
-use std::time::Duration;
+use std::{
+    fs::{self, OpenOptions},
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
-use anyhow::Context;
-use anyhow::Result;
-use anyhow::bail;
+use anyhow::{Context, Result, bail};
 pub use recorder::Recorder;
-use rusqlite::Connection;
-use rusqlite::ErrorCode;
-use rusqlite::TransactionBehavior;
-use rusqlite::config::DbConfig;
-use rusqlite::ffi;
+use rusqlite::{Connection, ErrorCode, TransactionBehavior, config::DbConfig, ffi};
 use vramscope_protocol::Time;
 use vramscope_system::datadir;
 

@@ -1,16 +1,13 @@
 //! Timelines in tiers. Each tier keeps the lowest, the highest and the last point of every step, for a while.
 
 use anyhow::Result;
-use rusqlite::Connection;
-use rusqlite::OptionalExtension;
-use rusqlite::Row;
-use rusqlite::params;
-use vramscope_protocol::Time;
-use vramscope_protocol::timeline::Point;
-use vramscope_protocol::timeline::thin;
+use rusqlite::{Connection, OptionalExtension, Row, params};
+use vramscope_protocol::{
+    Time,
+    timeline::{Point, thin},
+};
 
-use super::milliseconds;
-use super::seconds;
+use super::{milliseconds, seconds};
 
 const HOUR: f64 = 3600.0;
 const DAY: f64 = 24.0 * HOUR;

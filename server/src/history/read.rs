@@ -1,24 +1,17 @@
 //! What is asked of history. Where there is no file yet, the answer is empty.
 
 use anyhow::Result;
-use rusqlite::Connection;
-use rusqlite::OptionalExtension;
-use rusqlite::Params;
-use rusqlite::params;
+use rusqlite::{Connection, OptionalExtension, Params, params};
 use serde::de::DeserializeOwned;
-use vramscope_protocol::Time;
-use vramscope_protocol::event::Event;
-use vramscope_protocol::past::Logged;
-use vramscope_protocol::past::PastProcess;
-use vramscope_protocol::process_id::ProcessId;
-use vramscope_protocol::timeline::Series;
-use vramscope_protocol::timeline::Subject;
-use vramscope_protocol::timeline::Timeline;
+use vramscope_protocol::{
+    Time,
+    event::Event,
+    past::{Logged, PastProcess},
+    process_id::ProcessId,
+    timeline::{Series, Subject, Timeline},
+};
 
-use super::History;
-use super::milliseconds;
-use super::points;
-use super::seconds;
+use super::{History, milliseconds, points, seconds};
 
 /// The latest so many are returned.
 const MAX_EVENTS: u32 = 5000;

@@ -1,22 +1,19 @@
 //! The thread that takes the live state into history. Of the servers that share a file, the one with its lock writes.
 
-use std::fs::File;
-use std::thread;
-use std::time::Duration;
+use std::{fs::File, thread, time::Duration};
 
-use anyhow::Context;
-use anyhow::Result;
+use anyhow::{Context, Result};
 use vramscope_analysis::stream::host_state::HostState;
-use vramscope_protocol::Time;
-use vramscope_protocol::event::Event;
-use vramscope_protocol::timeline::Point;
-use vramscope_protocol::timeline::Subject;
-use vramscope_protocol::timeline::Timeline;
+use vramscope_protocol::{
+    Time,
+    event::Event,
+    timeline::{Point, Subject, Timeline},
+};
 
-use super::History;
-use super::is_damage;
-use super::write::Batch;
-use super::write::Writer;
+use super::{
+    History, is_damage,
+    write::{Batch, Writer},
+};
 
 /// A killed server loses at most this much.
 const PERIOD: Duration = Duration::from_secs(2);

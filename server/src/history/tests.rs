@@ -1,14 +1,16 @@
 use vramscope_analysis::ledger::join_ledger;
-use vramscope_protocol::MIB;
-use vramscope_protocol::process::Process;
-use vramscope_protocol::process_id::ProcessId;
-use vramscope_protocol::timeline::Point;
-use vramscope_protocol::timeline::Subject;
+use vramscope_protocol::{
+    MIB,
+    process::Process,
+    process_id::ProcessId,
+    timeline::{Point, Subject},
+};
 
-use super::History;
-use super::points::TIERS;
-use super::write::Batch;
-use super::write::Writer;
+use super::{
+    History,
+    points::TIERS,
+    write::{Batch, Writer},
+};
 
 const DAY: f64 = 86_400.0;
 const PEAK: u64 = 99_000 * MIB;

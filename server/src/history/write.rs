@@ -1,28 +1,24 @@
 //! Writes batches of samples, rolls them up, and keeps the file within its limit.
 
-use std::collections::BTreeMap;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use rusqlite::Connection;
-use rusqlite::TransactionBehavior;
-use rusqlite::params;
-use vramscope_protocol::MIB;
-use vramscope_protocol::Time;
-use vramscope_protocol::event::Event;
-use vramscope_protocol::process::Process;
-use vramscope_protocol::process_id::ProcessId;
-use vramscope_protocol::timeline::Point;
-use vramscope_protocol::timeline::Subject;
+use rusqlite::{Connection, TransactionBehavior, params};
+use vramscope_protocol::{
+    MIB, Time,
+    event::Event,
+    process::Process,
+    process_id::ProcessId,
+    timeline::{Point, Subject},
+};
 
-use super::History;
-use super::damaged;
-use super::events::insert_event;
-use super::log;
-use super::milliseconds;
-use super::points;
-use super::points::TIERS;
-use super::seconds;
+use super::{
+    History, damaged,
+    events::insert_event,
+    log, milliseconds,
+    points::{self, TIERS},
+    seconds,
+};
 
 /// A process's row is rewritten this often, and whenever its idleness changes.
 const REWRITE_SECONDS: f64 = 60.0;

@@ -1,30 +1,21 @@
 //! Who may come in: the token, and checks of `Host` and `Origin` that keep other sites' pages out.
 
-use std::net::IpAddr;
-use std::num::NonZeroU32;
+use std::{net::IpAddr, num::NonZeroU32};
 
-use anyhow::Context;
-use anyhow::Result;
-use axum::extract::Query;
-use axum::extract::Request;
-use axum::http::HeaderMap;
-use axum::http::HeaderValue;
-use axum::http::Uri;
-use axum::http::header;
-use axum::middleware::Next;
-use axum::response::Response;
-use governor::DefaultDirectRateLimiter;
-use governor::Quota;
-use governor::RateLimiter;
+use anyhow::{Context, Result};
+use axum::{
+    extract::{Query, Request},
+    http::{HeaderMap, HeaderValue, Uri, header},
+    middleware::Next,
+    response::Response,
+};
+use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use serde::Deserialize;
-use sha2::Digest;
-use sha2::Sha256;
+use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::text::clip;
+use vramscope_protocol::{problem::Problem, text::clip};
 
-use super::State;
-use super::error::Reply;
+use super::{State, error::Reply};
 
 /// The page loads nothing from elsewhere, and no other site may frame its buttons.
 const POLICY: &str = "default-src 'self'; script-src 'self' 'wasm-unsafe-eval'; style-src 'self' 'unsafe-inline'; \

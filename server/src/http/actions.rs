@@ -1,32 +1,33 @@
 //! The routes that act.
 
-use std::net::SocketAddr;
-use std::time::Duration;
-use std::time::Instant;
+use std::{
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
 
-use axum::Extension;
-use axum::Json;
-use axum::body::Bytes;
-use axum::extract::ConnectInfo;
-use axum::extract::rejection::BytesRejection;
-use axum::http::StatusCode;
+use axum::{
+    Extension, Json,
+    body::Bytes,
+    extract::{ConnectInfo, rejection::BytesRejection},
+    http::StatusCode,
+};
 use vramscope_analysis::actions::ActionInfo;
-use vramscope_host::runner::Requester;
-use vramscope_host::runner::Unfinished;
-use vramscope_host::target::Target;
-use vramscope_protocol::action::Action;
-use vramscope_protocol::action::ActionRequest;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
-use vramscope_protocol::process_id::ProcessId;
+use vramscope_host::{
+    runner::{Requester, Unfinished},
+    target::Target,
+};
+use vramscope_protocol::{
+    action::{Action, ActionRequest},
+    problem::{Problem, Result},
+    process_id::ProcessId,
+};
 
-use super::App;
-use super::State;
-use super::access::Right;
-use super::error::Failure;
-use super::error::Reply;
-use super::error::parse;
-use super::reading::Id;
+use super::{
+    App, State,
+    access::Right,
+    error::{Failure, Reply, parse},
+    reading::Id,
+};
 
 /// An action that runs for longer than this answers 202 as well.
 const ACTION_TIMEOUT: Duration = Duration::from_secs(20);

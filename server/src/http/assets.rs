@@ -1,15 +1,11 @@
 //! The page's files, which are in the binary. They hold no data, so they need no token.
 
-use axum::http::HeaderMap;
-use axum::http::Method;
-use axum::http::StatusCode;
-use axum::http::Uri;
-use axum::http::header;
-use axum::response::IntoResponse;
-use axum::response::Response;
+use axum::{
+    http::{HeaderMap, Method, StatusCode, Uri, header},
+    response::{IntoResponse, Response},
+};
 use rust_embed::Embed;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::text::clip;
+use vramscope_protocol::{problem::Problem, text::clip};
 
 use super::error::Reply;
 

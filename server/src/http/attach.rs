@@ -1,13 +1,13 @@
 //! The route that gives a process a probe.
 
 use axum::Json;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::process::Process;
+use vramscope_protocol::{problem::Problem, process::Process};
 
-use super::State;
-use super::error::Failure;
-use super::error::Reply;
-use super::reading::Id;
+use super::{
+    State,
+    error::{Failure, Reply},
+    reading::Id,
+};
 
 /// Load a probe into a running process, as `vramscope attach` does.
 #[utoipa::path(post, path = "/processes/{id}/attach", params(("id" = String, Path)), responses((status = OK, body = Process), Failure))]

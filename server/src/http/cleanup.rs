@@ -1,21 +1,18 @@
 //! The route that makes room.
 
-use axum::Json;
-use axum::body::Bytes;
-use axum::extract::rejection::BytesRejection;
+use axum::{Json, body::Bytes, extract::rejection::BytesRejection};
 use vramscope_analysis::idle::Activity;
 use vramscope_host::cleanup::Cleaner;
-use vramscope_protocol::cleanup::Cleanup;
-use vramscope_protocol::cleanup::CleanupRequest;
-use vramscope_protocol::problem::Problem;
+use vramscope_protocol::{
+    cleanup::{Cleanup, CleanupRequest},
+    problem::Problem,
+};
 
-use super::App;
-use super::State;
-use super::actions::Caller;
-use super::actions::requester;
-use super::error::Failure;
-use super::error::Reply;
-use super::error::parse;
+use super::{
+    App, State,
+    actions::{Caller, requester},
+    error::{Failure, Reply, parse},
+};
 
 /// Proxies give up on a request that takes much longer.
 const MAX_WAIT_SECONDS: f64 = 300.0;

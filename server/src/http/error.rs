@@ -2,25 +2,19 @@
 
 use std::collections::BTreeMap;
 
-use axum::Json;
-use axum::body::Bytes;
-use axum::extract::rejection::BytesRejection;
-use axum::extract::rejection::PathRejection;
-use axum::extract::rejection::QueryRejection;
-use axum::extract::ws::rejection::WebSocketUpgradeRejection;
-use axum::http::StatusCode;
-use axum::http::header;
-use axum::response::IntoResponse;
-use axum::response::Response;
+use axum::{
+    Json,
+    body::Bytes,
+    extract::{
+        rejection::{BytesRejection, PathRejection, QueryRejection},
+        ws::rejection::WebSocketUpgradeRejection,
+    },
+    http::{StatusCode, header},
+    response::{IntoResponse, Response},
+};
 use serde::de::DeserializeOwned;
-use utoipa::openapi;
-use utoipa::openapi::Content;
-use utoipa::openapi::Ref;
-use utoipa::openapi::RefOr;
-use utoipa::openapi::ResponseBuilder;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::text::clip;
-use vramscope_protocol::wire::MAX_REQUEST_BYTES;
+use utoipa::openapi::{self, Content, Ref, RefOr, ResponseBuilder};
+use vramscope_protocol::{problem::Problem, text::clip, wire::MAX_REQUEST_BYTES};
 
 const MEDIA_TYPE: &str = "application/problem+json";
 

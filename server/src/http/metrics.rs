@@ -1,26 +1,20 @@
 //! `/metrics`, for Prometheus. No label has a PID in it, and each GPU has a bounded number of names.
 
-use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::{cmp::Reverse, collections::BTreeMap};
 
-use axum::http::header;
-use axum::response::IntoResponse;
-use prometheus::GaugeVec;
-use prometheus::Opts;
-use prometheus::Registry;
-use prometheus::TEXT_FORMAT;
-use prometheus::TextEncoder;
-use vramscope_protocol::device::Device;
-use vramscope_protocol::event::EventKind;
-use vramscope_protocol::finding::FindingKind;
-use vramscope_protocol::ledger::Row;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::process::Process;
-use vramscope_protocol::text::clip;
-use vramscope_protocol::text::printable;
+use axum::{http::header, response::IntoResponse};
+use prometheus::{GaugeVec, Opts, Registry, TEXT_FORMAT, TextEncoder};
+use vramscope_protocol::{
+    device::Device,
+    event::EventKind,
+    finding::FindingKind,
+    ledger::Row,
+    problem::Problem,
+    process::Process,
+    text::{clip, printable},
+};
 
-use super::State;
-use super::error::Reply;
+use super::{State, error::Reply};
 use crate::hub::Live;
 
 /// Of each GPU's programs, the largest so many keep their user and name. The rest are added up as "other".

@@ -13,37 +13,30 @@ pub mod snapshots;
 mod stacks;
 mod stream;
 
-use std::net::SocketAddr;
-use std::sync::Arc;
-use std::sync::Mutex;
+use std::{
+    net::SocketAddr,
+    sync::{Arc, Mutex},
+};
 
 use access::Access;
-use axum::Json;
-use axum::Router;
-use axum::extract::DefaultBodyLimit;
-use axum::middleware;
-use axum::routing::get;
-use axum::serve::ListenerExt;
-use error::Failure;
-use error::Reply;
+use axum::{Json, Router, extract::DefaultBodyLimit, middleware, routing::get, serve::ListenerExt};
+use error::{Failure, Reply};
 use snapshots::SnapshotStore;
 use tokio::sync::Semaphore;
-use tower_http::compression::CompressionLayer;
-use tower_http::compression::CompressionLevel;
-use utoipa::OpenApi;
-use utoipa::openapi::security::Http;
-use utoipa::openapi::security::HttpAuthScheme;
-use utoipa::openapi::security::SecurityScheme;
-use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
+use tower_http::compression::{CompressionLayer, CompressionLevel};
+use utoipa::{
+    OpenApi,
+    openapi::security::{Http, HttpAuthScheme, SecurityScheme},
+};
+use utoipa_axum::{router::OpenApiRouter, routes};
 use vramscope_host::runner::ActionRunner;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
-use vramscope_protocol::record::Record;
-use vramscope_protocol::wire::MAX_REQUEST_BYTES;
+use vramscope_protocol::{
+    problem::{Problem, Result},
+    record::Record,
+    wire::MAX_REQUEST_BYTES,
+};
 
-use crate::history::History;
-use crate::hub::Hub;
+use crate::{history::History, hub::Hub};
 
 /// Requests that may wait on probes at once. Each takes a thread.
 const MAX_PENDING: usize = 32;

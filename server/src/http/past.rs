@@ -1,30 +1,26 @@
 //! The routes about the past. The last minutes come from memory, and the rest from history, if that can be read.
 
-use axum::Extension;
-use axum::Json;
-use axum::extract::Query;
-use axum::extract::rejection::QueryRejection;
+use axum::{
+    Extension, Json,
+    extract::{Query, rejection::QueryRejection},
+};
 use serde::Deserialize;
 use utoipa::IntoParams;
-use vramscope_protocol::Time;
-use vramscope_protocol::event::Event;
-use vramscope_protocol::event::Events;
-use vramscope_protocol::past::Log;
-use vramscope_protocol::past::PastProcesses;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
-use vramscope_protocol::process_id::ProcessId;
-use vramscope_protocol::timeline::History;
-use vramscope_protocol::timeline::Series;
-use vramscope_protocol::timeline::Timeline;
-use vramscope_protocol::timeline::thin;
+use vramscope_protocol::{
+    Time,
+    event::{Event, Events},
+    past::{Log, PastProcesses},
+    problem::{Problem, Result},
+    process_id::ProcessId,
+    timeline::{History, Series, Timeline, thin},
+};
 use vramscope_render::event::EventText;
 
-use super::App;
-use super::State;
-use super::access::Right;
-use super::error::Failure;
-use super::error::Reply;
+use super::{
+    App, State,
+    access::Right,
+    error::{Failure, Reply},
+};
 
 /// Memory has every point of this many seconds.
 const RECENT_SECONDS: f64 = 120.0;

@@ -1,25 +1,27 @@
 //! The routes that only look.
 
-use axum::Extension;
-use axum::Json;
-use axum::extract::Path;
-use axum::extract::Query;
-use axum::extract::rejection::PathRejection;
-use axum::extract::rejection::QueryRejection;
+use axum::{
+    Extension, Json,
+    extract::{
+        Path, Query,
+        rejection::{PathRejection, QueryRejection},
+    },
+};
 use serde::Deserialize;
 use utoipa::IntoParams;
-use vramscope_protocol::device::DeviceRef;
-use vramscope_protocol::device::Devices;
-use vramscope_protocol::holder::Holders;
-use vramscope_protocol::map::Map;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::process::Process;
-use vramscope_protocol::process::Processes;
+use vramscope_protocol::{
+    device::{DeviceRef, Devices},
+    holder::Holders,
+    map::Map,
+    problem::Problem,
+    process::{Process, Processes},
+};
 
-use super::State;
-use super::access::Right;
-use super::error::Failure;
-use super::error::Reply;
+use super::{
+    State,
+    access::Right,
+    error::{Failure, Reply},
+};
 
 pub type Id = Result<Path<String>, PathRejection>;
 

@@ -2,48 +2,44 @@
 //!
 //! The trace stays here, and the page asks for what it can show. So a frame costs the same whatever the file's size.
 
-use std::collections::VecDeque;
-use std::io;
-use std::sync::Arc;
-use std::sync::Mutex;
-use std::sync::MutexGuard;
-use std::sync::PoisonError;
-use std::time::Duration;
+use std::{
+    collections::VecDeque,
+    io,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
 
-use axum::Extension;
-use axum::Json;
-use axum::body::Body;
-use axum::extract::Path;
-use axum::extract::Query;
-use axum::extract::rejection::PathRejection;
-use axum::extract::rejection::QueryRejection;
-use axum::http::header;
-use axum::response::IntoResponse;
-use futures_util::StreamExt;
-use futures_util::stream;
+use axum::{
+    Extension, Json,
+    body::Body,
+    extract::{
+        Path, Query,
+        rejection::{PathRejection, QueryRejection},
+    },
+    http::header,
+    response::IntoResponse,
+};
+use futures_util::{StreamExt, stream};
 use serde::Deserialize;
 use tokio::sync::Semaphore;
-use tokio_util::io::StreamReader;
-use tokio_util::io::SyncIoBridge;
+use tokio_util::io::{StreamReader, SyncIoBridge};
 use utoipa::IntoParams;
 use vramscope_analysis::snapshot::Trace;
-use vramscope_protocol::Time;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
-use vramscope_protocol::report::Moment;
-use vramscope_protocol::report::OpenSnapshot;
-use vramscope_protocol::report::OpenSnapshots;
-use vramscope_protocol::text::clip;
-use vramscope_protocol::timeline::Timeline;
+use vramscope_protocol::{
+    Time,
+    problem::{Problem, Result},
+    report::{Moment, OpenSnapshot, OpenSnapshots},
+    text::clip,
+    timeline::Timeline,
+};
 
-use super::State;
-use super::access::Right;
-use super::error::Failure;
-use super::error::Reply;
-use super::reading::Id;
-use crate::files;
-use crate::files::Analysed;
-use crate::files::Contents;
+use super::{
+    State,
+    access::Right,
+    error::{Failure, Reply},
+    reading::Id,
+};
+use crate::files::{self, Analysed, Contents};
 
 /// Each takes about as much RAM as its file has bytes. The oldest is closed.
 const MAX_OPEN: usize = 4;

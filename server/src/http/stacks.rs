@@ -1,19 +1,15 @@
 //! The switch for recording stacks.
 
-use axum::Json;
-use axum::body::Bytes;
-use axum::extract::rejection::BytesRejection;
-use serde::Deserialize;
-use serde::Serialize;
+use axum::{Json, body::Bytes, extract::rejection::BytesRejection};
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
-use vramscope_protocol::lines::STACKS_COST;
-use vramscope_protocol::lines::Stacks;
+use vramscope_protocol::lines::{STACKS_COST, Stacks};
 
-use super::State;
-use super::error::Failure;
-use super::error::Reply;
-use super::error::parse;
-use super::reading::Id;
+use super::{
+    State,
+    error::{Failure, Reply, parse},
+    reading::Id,
+};
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]

@@ -2,29 +2,27 @@
 
 use std::time::Duration;
 
-use axum::Extension;
-use axum::extract::Query;
-use axum::extract::rejection::QueryRejection;
-use axum::extract::ws::Message;
-use axum::extract::ws::Utf8Bytes;
-use axum::extract::ws::WebSocket;
-use axum::extract::ws::WebSocketUpgrade;
-use axum::extract::ws::rejection::WebSocketUpgradeRejection;
-use axum::response::Response;
+use axum::{
+    Extension,
+    extract::{
+        Query,
+        rejection::QueryRejection,
+        ws::{Message, Utf8Bytes, WebSocket, WebSocketUpgrade, rejection::WebSocketUpgradeRejection},
+    },
+    response::Response,
+};
 use flate2::read::GzDecoder;
 use serde::Deserialize;
 use tokio::sync::broadcast::error::RecvError;
 use utoipa::IntoParams;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::record::Record;
+use vramscope_protocol::{problem::Problem, record::Record};
 
-use super::MAX_VIEWERS;
-use super::State;
-use super::access::Right;
-use super::error::Failure;
-use super::error::Reply;
-use crate::hub::Hub;
-use crate::recording;
+use super::{
+    MAX_VIEWERS, State,
+    access::Right,
+    error::{Failure, Reply},
+};
+use crate::{hub::Hub, recording};
 
 /// A session on a real GPU, for machines that have none.
 const DEMO: &[u8] = include_bytes!("../../demo/notebooks.jsonl.gz");

@@ -1,29 +1,25 @@
 //! The fragmentation map: one row for each segment, grouped by pool and stream.
 
-use std::collections::HashMap;
-use std::collections::HashSet;
-use std::sync::Arc;
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use leptos::prelude::*;
-use vramscope_protocol::holder::Holders;
-use vramscope_protocol::ledger::Row;
-use vramscope_protocol::map::Segment;
-use vramscope_protocol::text::count;
-use vramscope_protocol::text::size;
+use vramscope_protocol::{
+    holder::Holders,
+    ledger::Row,
+    map::Segment,
+    text::{count, size},
+};
 use wasm_bindgen::Clamped;
 use web_sys::ImageData;
 
-use super::Gesture;
-use super::Spot;
-use super::Surface;
-use super::beside;
-use super::named_swatch;
-use super::pools::Group;
-use super::pools::Key;
-use super::pools::Lens;
-use super::pools::Window;
-use super::pools::groups;
-use super::prepare;
+use super::{
+    Gesture, Spot, Surface, beside, named_swatch,
+    pools::{Group, Key, Lens, Window, groups},
+    prepare,
+};
 use crate::store::store;
 
 /// In CSS pixels: the height that the groups share, the least that one gets, and the most that a row does.

@@ -7,20 +7,16 @@ mod pools;
 mod timeline;
 mod trace;
 
-use leptos::ev;
-use leptos::html;
-use leptos::prelude::*;
+use leptos::{ev, html, prelude::*};
 pub use map::FragmentationMap;
 use plotters::style::RGBColor;
 pub use pools::Key;
-pub use timeline::TimeControls;
-pub use timeline::TimelineChart;
+pub use timeline::{TimeControls, TimelineChart};
 pub use trace::TraceChart;
 use vramscope_protocol::ledger::Row;
 use vramscope_render::ledger::RowStyle;
 use wasm_bindgen::JsCast;
-use web_sys::CanvasRenderingContext2d;
-use web_sys::HtmlCanvasElement;
+use web_sys::{CanvasRenderingContext2d, HtmlCanvasElement};
 
 use crate::store::Store;
 

@@ -3,24 +3,15 @@
 use leptos::prelude::*;
 use plotters::prelude::*;
 use plotters_canvas::CanvasBackend;
-use vramscope_protocol::Time;
-use vramscope_protocol::ledger::Row;
-use vramscope_protocol::text::maybe_size;
-use vramscope_protocol::text::size;
-use vramscope_protocol::timeline::Point;
+use vramscope_protocol::{
+    Time,
+    ledger::Row,
+    text::{maybe_size, size},
+    timeline::Point,
+};
 
-use super::Gesture;
-use super::Spot;
-use super::Surface;
-use super::WHOLE;
-use super::axis;
-use super::beside;
-use super::colour;
-use super::named_swatch;
-use super::percent;
-use super::prepare;
-use crate::store::change;
-use crate::store::store;
+use super::{Gesture, Spot, Surface, WHOLE, axis, beside, colour, named_swatch, percent, prepare};
+use crate::store::{change, store};
 
 /// From the bottom up. What never moves goes lowest, so that the top edge is the cache's.
 const STACK: [Row; 5] = [Row::Context, Row::Unclaimed, Row::InUse, Row::Stranded, Row::Cached];

@@ -1,13 +1,13 @@
 //! Lays a pool's segments out and paints them. Every row has a column's width and a height by its size, so that within
 //! a pool area is memory.
 
-use std::collections::BTreeMap;
-use std::collections::HashSet;
-use std::sync::Arc;
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
 
 use vramscope_analysis::ledger::segments::AllocatorRules;
-use vramscope_protocol::ledger::Row;
-use vramscope_protocol::map::Segment;
+use vramscope_protocol::{ledger::Row, map::Segment};
 use vramscope_render::ledger::RowStyle;
 
 use super::Spot;

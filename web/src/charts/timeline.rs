@@ -4,24 +4,25 @@ use std::mem::discriminant;
 
 use leptos::prelude::*;
 use vramscope_analysis::actions::ActionInfo;
-use vramscope_protocol::Time;
-use vramscope_protocol::event::Event;
-use vramscope_protocol::event::EventKind;
-use vramscope_protocol::timeline::Subject;
-use vramscope_protocol::timeline::thin;
-use vramscope_render::event::CellText;
-use vramscope_render::event::EventText;
-use vramscope_render::finding::FindingText;
+use vramscope_protocol::{
+    Time,
+    event::{Event, EventKind},
+    timeline::{Subject, thin},
+};
+use vramscope_render::{
+    event::{CellText, EventText},
+    finding::FindingText,
+};
 
-use super::Gesture;
-use super::axis;
-use super::percent;
-use super::plot::Frame;
-use super::plot::Plot;
-use crate::lab::Sidebar;
-use crate::route::FITTED_SECONDS;
-use crate::store::Connection;
-use crate::store::store;
+use super::{
+    Gesture, axis, percent,
+    plot::{Frame, Plot},
+};
+use crate::{
+    lab::Sidebar,
+    route::FITTED_SECONDS,
+    store::{Connection, store},
+};
 
 /// With no zoom chosen, a live chart shows what there is, within these many seconds.
 const DEFAULT_SPAN: (f64, f64) = (30.0, FITTED_SECONDS);

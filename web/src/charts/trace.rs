@@ -3,26 +3,21 @@
 use std::time::Duration;
 
 use gloo_timers::future::sleep;
-use leptos::prelude::*;
-use leptos::task::spawn_local_scoped_with_cancellation as spawn;
-use vramscope_protocol::Time;
-use vramscope_protocol::finding::Finding;
-use vramscope_protocol::finding::FindingKind;
-use vramscope_protocol::report::DeviceReport;
-use vramscope_protocol::report::Moment;
-use vramscope_protocol::text::instant;
-use vramscope_protocol::text::size;
-use vramscope_protocol::timeline::Timeline;
-use vramscope_protocol::timeline::thin;
+use leptos::{prelude::*, task::spawn_local_scoped_with_cancellation as spawn};
+use vramscope_protocol::{
+    Time,
+    finding::{Finding, FindingKind},
+    report::{DeviceReport, Moment},
+    text::{instant, size},
+    timeline::{Timeline, thin},
+};
 use vramscope_render::finding::FindingText;
 
-use super::Gesture;
-use super::axis;
-use super::percent;
-use super::plot::Frame;
-use super::plot::Plot;
-use crate::api;
-use crate::store::store;
+use super::{
+    Gesture, axis, percent,
+    plot::{Frame, Plot},
+};
+use crate::{api, store::store};
 
 /// Finer points are fetched when a gesture has rested for this long.
 const SETTLE: Duration = Duration::from_millis(60);

@@ -4,31 +4,24 @@ use std::time::Duration;
 
 use gloo_net::http::Method;
 use gloo_timers::future::sleep;
-use leptos::html;
-use leptos::prelude::*;
-use leptos::task::spawn_local;
-use vramscope_analysis::actions::ActionInfo;
-use vramscope_analysis::actions::Offered;
-use vramscope_protocol::action::Action;
-use vramscope_protocol::action::ActionRequest;
-use vramscope_protocol::action::ActionState;
-use vramscope_protocol::action::Step;
-use vramscope_protocol::action::Waiting;
-use vramscope_protocol::action_kind::ActionKind;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
-use vramscope_protocol::text::maybe_size;
-use vramscope_protocol::text::size;
-use vramscope_render::action::ActionText;
-use vramscope_render::action::StepLabel;
-use vramscope_render::action::StepText;
+use leptos::{html, prelude::*, task::spawn_local};
+use vramscope_analysis::actions::{ActionInfo, Offered};
+use vramscope_protocol::{
+    action::{Action, ActionRequest, ActionState, Step, Waiting},
+    action_kind::ActionKind,
+    problem::{Problem, Result},
+    text::{maybe_size, size},
+};
+use vramscope_render::action::{ActionText, StepLabel, StepText};
 
-use super::common::prose;
-use super::common::warning;
-use super::subject::Subject;
-use crate::api;
-use crate::store::Connection;
-use crate::store::Store;
+use super::{
+    common::{prose, warning},
+    subject::Subject,
+};
+use crate::{
+    api,
+    store::{Connection, Store},
+};
 
 const POLL: Duration = Duration::from_millis(250);
 

@@ -1,17 +1,18 @@
 //! The offer to give a process a probe.
 
 use gloo_net::http::Method;
-use leptos::prelude::*;
-use leptos::task::spawn_local;
+use leptos::{prelude::*, task::spawn_local};
 use vramscope_protocol::process::Process;
 use vramscope_render::process::ProcessText;
 
-use super::actions::Actions;
-use super::common::prose;
-use super::common::warning;
-use crate::api;
-use crate::store::Connection;
-use crate::store::store;
+use super::{
+    actions::Actions,
+    common::{prose, warning},
+};
+use crate::{
+    api,
+    store::{Connection, store},
+};
 
 #[component]
 pub fn AttachOffer(actions: Actions) -> impl IntoView {
@@ -28,7 +29,10 @@ pub fn AttachOffer(actions: Actions) -> impl IntoView {
         });
     };
     let text = move || {
-        let how = if can_ask() { "Attaching loads one while it runs.".into() } else { process.read().how_to_attach() };
+        let how = match can_ask() {
+            true => "Attach to it now, or start it with `vramscope run -- COMMAND`.".into(),
+            false => process.read().how_to_attach(),
+        };
         prose(&format!("It has no probe, so only its total is known. {how}"))
     };
     view! {

@@ -2,15 +2,11 @@
 
 use leptos::prelude::*;
 use vramscope_analysis::ledger::cell::ranked;
-use vramscope_protocol::event::CellMemory;
-use vramscope_protocol::event::EventKind;
-use vramscope_render::event::CellText;
-use vramscope_render::event::EventText;
+use vramscope_protocol::event::{CellMemory, EventKind};
+use vramscope_render::event::{CellText, EventText};
 
-use super::common::show_more;
-use super::subject::Subject;
-use crate::lab::Sidebar;
-use crate::store::store;
+use super::{common::show_more, subject::Subject};
+use crate::{lab::Sidebar, store::store};
 
 /// Cells that are listed at first, and added by each "Show more".
 const PAGE: usize = 5;

@@ -1,16 +1,15 @@
 //! Small pieces that several views use.
 
 use leptos::prelude::*;
-use vramscope_protocol::Time;
-use vramscope_protocol::ledger::Row;
-use vramscope_protocol::process::Process;
-use vramscope_protocol::text::duration;
-use vramscope_protocol::text::size;
+use vramscope_protocol::{
+    Time,
+    ledger::Row,
+    process::Process,
+    text::{duration, size},
+};
 use vramscope_render::ledger::RowStyle;
 
-use crate::charts::WHOLE;
-use crate::charts::colour;
-use crate::charts::css;
+use crate::charts::{WHOLE, colour, css};
 
 const FRESH_SECONDS: f64 = 5.0;
 

@@ -2,29 +2,17 @@
 
 use futures::channel::oneshot;
 use gloo_net::http::Method;
-use leptos::ev;
-use leptos::html;
-use leptos::prelude::*;
-use leptos::task::spawn_local;
-use vramscope_protocol::problem::Result;
-use vramscope_protocol::process_id::ProcessId;
-use vramscope_protocol::report::OpenSnapshot;
+use leptos::{ev, html, prelude::*, task::spawn_local};
+use vramscope_protocol::{problem::Result, process_id::ProcessId, report::OpenSnapshot};
 use wasm_bindgen::prelude::*;
-use web_sys::Blob;
-use web_sys::File;
-use web_sys::FileList;
-use web_sys::HtmlAnchorElement;
-use web_sys::ProgressEvent;
-use web_sys::Url;
-use web_sys::XmlHttpRequest;
+use web_sys::{Blob, File, FileList, HtmlAnchorElement, ProgressEvent, Url, XmlHttpRequest};
 
-use super::common::prose;
-use super::common::warning;
-use crate::api;
-use crate::api::lost;
-use crate::route::Route;
-use crate::store::Store;
-use crate::store::store;
+use super::common::{prose, warning};
+use crate::{
+    api::{self, lost},
+    route::Route,
+    store::{Store, store},
+};
 
 /// The file that is being read, and how much of it has been, or why it was refused.
 #[derive(Clone, Copy, Default)]

@@ -3,23 +3,21 @@
 use std::time::Duration;
 
 use gloo_timers::future::sleep;
-use leptos::prelude::*;
-use leptos::task::spawn_local_scoped_with_cancellation as spawn;
-use vramscope_analysis::findings::oom::message;
-use vramscope_analysis::heap::growth::grown_since;
-use vramscope_protocol::event::EventKind;
-use vramscope_protocol::finding::Finding;
-use vramscope_protocol::finding::FindingKind;
-use vramscope_protocol::ledger::Row;
-use vramscope_protocol::text::change;
-use vramscope_protocol::text::duration;
+use leptos::{prelude::*, task::spawn_local_scoped_with_cancellation as spawn};
+use vramscope_analysis::{findings::oom::message, heap::growth::grown_since};
+use vramscope_protocol::{
+    event::EventKind,
+    finding::{Finding, FindingKind},
+    ledger::Row,
+    text::{change, duration},
+};
 use vramscope_render::finding::FindingText;
 
-use super::common::prose;
-use super::common::warning;
-use super::subject::Subject;
-use crate::store::Connection;
-use crate::store::store;
+use super::{
+    common::{prose, warning},
+    subject::Subject,
+};
+use crate::store::{Connection, store};
 
 /// Between the two searches that tell which holder grows.
 const GROWTH_TIME: Duration = Duration::from_secs(5);

@@ -1,26 +1,19 @@
 //! The holders as a tree. Selecting one opens it, and lights up its blocks on the map.
 
 use leptos::prelude::*;
-use vramscope_analysis::actions::ActionInfo;
-use vramscope_analysis::plans::advice::drop_warning;
-use vramscope_protocol::action_kind::ActionKind;
-use vramscope_protocol::holder::Holder;
-use vramscope_protocol::holder::Part;
-use vramscope_protocol::holder::Remedy;
-use vramscope_protocol::text::change;
-use vramscope_protocol::text::count;
-use vramscope_protocol::text::size;
-use vramscope_render::holders::PartText;
-use vramscope_render::holders::fold;
+use vramscope_analysis::{actions::ActionInfo, plans::advice::drop_warning};
+use vramscope_protocol::{
+    action_kind::ActionKind,
+    holder::{Holder, Part, Remedy},
+    text::{change, count, size},
+};
+use vramscope_render::holders::{PartText, fold};
 
-use super::actions::Actions;
-use super::common::Empty;
-use super::common::as_of;
-use super::common::prose;
-use super::common::show_more;
-use super::common::warning;
-use crate::store::Connection;
-use crate::store::store;
+use super::{
+    actions::Actions,
+    common::{Empty, as_of, prose, show_more, warning},
+};
+use crate::store::{Connection, store};
 
 /// Holders that are listed at first, and added by each "Show more".
 const PAGE: usize = 8;
@@ -164,12 +157,15 @@ fn parts(actions: Actions, all: Vec<Part>, above: &str, is_top: bool) -> AnyView
             .to_owned();
         let count = (count > 1).then(|| view! { <small>{format!("× {count}")}</small> });
         let buttons = remedies.into_iter().map(|remedy| remedy_button(actions, remedy)).collect_view();
-        let line = view! { <b>{size(size_bytes)}</b><span class="name"><code>{own}</code>" "{count}" "{alone}</span><span class="remedies">{buttons}</span> };
+        let line = view! {
+            <span class="part"><b>{size(size_bytes)}</b><span><code>{own}</code>{count}{alone}</span></span>
+            <span class="remedies">{buttons}</span>
+        };
         match below.is_empty() {
-            true => view! { <div class="part">{line}</div> }.into_any(),
+            true => view! { <div class="branch">{line}</div> }.into_any(),
             false => {
                 let is_open = is_top && below.len() <= 3 && !path.contains(" of ");
-                view! { <details open=is_open><summary class="part">{line}</summary>{parts(actions, below, &path, false)}</details> }.into_any()
+                view! { <details open=is_open><summary class="branch">{line}</summary>{parts(actions, below, &path, false)}</details> }.into_any()
             }
         }
     };

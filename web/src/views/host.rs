@@ -1,22 +1,24 @@
 //! The host: a card for each GPU, then the processes.
 
 use leptos::prelude::*;
-use vramscope_protocol::device::Device;
-use vramscope_protocol::text::maybe_size;
-use vramscope_protocol::text::size;
-use vramscope_protocol::timeline::Subject;
+use vramscope_protocol::{
+    device::Device,
+    text::{maybe_size, size},
+    timeline::Subject,
+};
 
-use super::common::Empty;
-use super::common::prose;
-use super::files::Choose;
-use super::findings::Explain;
-use super::past::Past;
-use super::table::ProcessTable;
-use crate::charts::TimeControls;
-use crate::charts::TimelineChart;
-use crate::route::Route;
-use crate::route::Source;
-use crate::store::store;
+use super::{
+    common::{Empty, prose},
+    files::Choose,
+    findings::Explain,
+    past::Past,
+    table::ProcessTable,
+};
+use crate::{
+    charts::{TimeControls, TimelineChart},
+    route::{Route, Source},
+    store::store,
+};
 
 /// Processes get shades of one hue in turn, so that none is taken for a ledger row.
 const SHADES: usize = 4;

@@ -1,22 +1,22 @@
 //! Memory by the line that allocated it, and the switch that records those lines.
 
 use gloo_net::http::Method;
-use leptos::prelude::*;
-use leptos::task::spawn_local;
+use leptos::{prelude::*, task::spawn_local};
 use vramscope_analysis::ledger::lines::by_line;
-use vramscope_protocol::lines::Line;
-use vramscope_protocol::lines::STACKS_COST;
-use vramscope_protocol::lines::Stacks;
-use vramscope_protocol::problem::Result;
-use vramscope_protocol::text::count;
-use vramscope_protocol::text::size;
+use vramscope_protocol::{
+    lines::{Line, STACKS_COST, Stacks},
+    problem::Result,
+    text::{count, size},
+};
 
-use super::actions::Actions;
-use super::common::show_more;
-use super::common::warning;
-use crate::api;
-use crate::store::Connection;
-use crate::store::store;
+use super::{
+    actions::Actions,
+    common::{show_more, warning},
+};
+use crate::{
+    api,
+    store::{Connection, store},
+};
 
 /// Lines that are listed at first, and added by each "Show more".
 const PAGE: usize = 8;

@@ -16,19 +16,15 @@ mod snapshot;
 mod subject;
 mod table;
 
-use common::Empty;
-use common::loading;
-use leptos::html;
-use leptos::prelude::*;
+use common::{Empty, loading};
+use leptos::{html, prelude::*};
 pub use panel::Panel;
 use vramscope_protocol::text::duration;
 
-use crate::route::Route;
-use crate::route::Source;
-use crate::store::Connection;
-use crate::store::remember;
-use crate::store::remembered;
-use crate::store::store;
+use crate::{
+    route::{Route, Source},
+    store::{Connection, remember, remembered, store},
+};
 
 const THEME_KEY: &str = "vramscope-theme";
 

@@ -3,11 +3,11 @@
 use leptos::prelude::*;
 use vramscope_protocol::text::size;
 
-use super::common::Empty;
-use super::process::ProcessView;
-use crate::lab::Sidebar;
-use crate::store::Connection;
-use crate::store::store;
+use super::{common::Empty, process::ProcessView};
+use crate::{
+    lab::Sidebar,
+    store::{Connection, store},
+};
 
 #[component]
 pub fn Panel(sidebar: Sidebar) -> impl IntoView {

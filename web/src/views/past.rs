@@ -3,28 +3,23 @@
 use std::time::Duration;
 
 use gloo_timers::future::sleep;
-use leptos::prelude::*;
-use leptos::task::spawn_local_scoped_with_cancellation as spawn;
+use leptos::{prelude::*, task::spawn_local_scoped_with_cancellation as spawn};
 use vramscope_analysis::actions::ActionInfo;
-use vramscope_protocol::event::EventKind;
-use vramscope_protocol::past::Log;
-use vramscope_protocol::past::Logged;
-use vramscope_protocol::past::PastProcess;
-use vramscope_protocol::past::PastProcesses;
-use vramscope_protocol::process_id::ProcessId;
-use vramscope_protocol::text::duration;
-use vramscope_protocol::text::size;
-use vramscope_render::event::EventText;
-use vramscope_render::event::LoggedText;
+use vramscope_protocol::{
+    event::EventKind,
+    past::{Log, Logged, PastProcess, PastProcesses},
+    process_id::ProcessId,
+    text::{duration, size},
+};
+use vramscope_render::event::{EventText, LoggedText};
 
-use super::common::prose;
-use super::common::show_more;
-use crate::api;
-use crate::charts::axis::moment;
-use crate::route::Route;
-use crate::store::Connection;
-use crate::store::change;
-use crate::store::store;
+use super::common::{prose, show_more};
+use crate::{
+    api,
+    charts::axis::moment,
+    route::Route,
+    store::{Connection, change, store},
+};
 
 /// A little longer than the server takes to write history.
 const WRITTEN: Duration = Duration::from_millis(2500);

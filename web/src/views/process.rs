@@ -1,44 +1,34 @@
 //! One process: the sentence, the buttons, the timeline, the holders and the map.
 
 use leptos::prelude::*;
-use vramscope_protocol::action_kind::ActionKind;
-use vramscope_protocol::device::DeviceRef;
-use vramscope_protocol::ledger::Row;
-use vramscope_protocol::process::Process;
-use vramscope_protocol::process_id::ProcessId;
-use vramscope_protocol::text::maybe_size;
-use vramscope_protocol::text::size;
-use vramscope_protocol::timeline;
-use vramscope_render::holders::least_loss;
-use vramscope_render::ledger::RowStyle;
-use vramscope_render::process::ProcessText;
+use vramscope_protocol::{
+    action_kind::ActionKind,
+    device::DeviceRef,
+    ledger::Row,
+    process::Process,
+    process_id::ProcessId,
+    text::{maybe_size, size},
+    timeline,
+};
+use vramscope_render::{holders::least_loss, ledger::RowStyle, process::ProcessText};
 
-use super::actions::Actions;
-use super::actions::Buttons;
-use super::actions::Outcome;
-use super::actions::Question;
-use super::attach::AttachOffer;
-use super::cells::Cells;
-use super::common::Empty;
-use super::common::activity;
-use super::common::as_of;
-use super::common::prose;
-use super::files::Save;
-use super::findings::Findings;
-use super::holders::HolderTree;
-use super::holders::remedy_button;
-use super::lines::Lines;
-use super::past::Announcement;
-use super::subject::Subject;
-use crate::charts::FragmentationMap;
-use crate::charts::TimeControls;
-use crate::charts::TimelineChart;
-use crate::charts::WHOLE;
-use crate::charts::css;
-use crate::charts::named_swatch;
-use crate::lab::Sidebar;
-use crate::store::Connection;
-use crate::store::store;
+use super::{
+    actions::{Actions, Buttons, Outcome, Question},
+    attach::AttachOffer,
+    cells::Cells,
+    common::{Empty, activity, as_of, prose},
+    files::Save,
+    findings::Findings,
+    holders::{HolderTree, remedy_button},
+    lines::Lines,
+    past::Announcement,
+    subject::Subject,
+};
+use crate::{
+    charts::{FragmentationMap, TimeControls, TimelineChart, WHOLE, css, named_swatch},
+    lab::Sidebar,
+    store::{Connection, store},
+};
 
 #[component]
 pub fn ProcessView(id: ProcessId) -> impl IntoView {

@@ -2,38 +2,29 @@
 
 use std::sync::Arc;
 
-use leptos::prelude::*;
-use leptos::task::spawn_local_scoped_with_cancellation as spawn;
+use leptos::{prelude::*, task::spawn_local_scoped_with_cancellation as spawn};
 use vramscope_analysis::report::line_changes;
-use vramscope_protocol::device::DeviceRef;
-use vramscope_protocol::finding::Finding;
-use vramscope_protocol::ledger::Row;
-use vramscope_protocol::lines::NO_LINE;
-use vramscope_protocol::report::DeviceReport;
-use vramscope_protocol::report::LineChange;
-use vramscope_protocol::report::Moment;
-use vramscope_protocol::report::OpenSnapshots;
-use vramscope_protocol::report::Report;
-use vramscope_protocol::text::change;
-use vramscope_protocol::text::count;
-use vramscope_protocol::text::maybe_size;
-use vramscope_protocol::text::size;
-use vramscope_render::ledger::RowStyle;
-use vramscope_render::report::DeviceReportText;
+use vramscope_protocol::{
+    device::DeviceRef,
+    finding::Finding,
+    ledger::Row,
+    lines::NO_LINE,
+    report::{DeviceReport, LineChange, Moment, OpenSnapshots, Report},
+    text::{change, count, maybe_size, size},
+};
+use vramscope_render::{ledger::RowStyle, report::DeviceReportText};
 
-use super::common::Empty;
-use super::common::loading;
-use super::common::prose;
-use super::files::Choose;
-use super::findings::FindingCard;
-use super::lines::LineList;
-use crate::api;
-use crate::charts::FragmentationMap;
-use crate::charts::TraceChart;
-use crate::charts::axis;
-use crate::charts::named_swatch;
-use crate::store;
-use crate::store::store;
+use super::{
+    common::{Empty, loading, prose},
+    files::Choose,
+    findings::FindingCard,
+    lines::LineList,
+};
+use crate::{
+    api,
+    charts::{FragmentationMap, TraceChart, axis, named_swatch},
+    store::{self, store},
+};
 
 /// Findings at first, and changed lines. "Show all" has the rest.
 const FIRST_FINDINGS: usize = 3;

@@ -1,27 +1,25 @@
 //! One process on one device, with the map and the holders that are fetched for it.
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use gloo_timers::future::sleep;
-use leptos::prelude::*;
-use leptos::task::spawn_local_scoped_with_cancellation as spawn;
-use vramscope_protocol::Time;
-use vramscope_protocol::action_kind::ActionKind;
-use vramscope_protocol::device::DeviceRef;
-use vramscope_protocol::event::Event;
-use vramscope_protocol::event::EventKind;
-use vramscope_protocol::holder::Holders;
-use vramscope_protocol::ledger::Ledger;
-use vramscope_protocol::map::Map;
-use vramscope_protocol::map::Segment;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
-use vramscope_protocol::process::Process;
+use leptos::{prelude::*, task::spawn_local_scoped_with_cancellation as spawn};
+use vramscope_protocol::{
+    Time,
+    action_kind::ActionKind,
+    device::DeviceRef,
+    event::{Event, EventKind},
+    holder::Holders,
+    ledger::Ledger,
+    map::{Map, Segment},
+    problem::{Problem, Result},
+    process::Process,
+};
 
-use crate::api;
-use crate::store::Connection;
-use crate::store::Store;
+use crate::{
+    api,
+    store::{Connection, Store},
+};
 
 /// How often the map is fetched while memory moves.
 const MAP_PERIOD: Duration = Duration::from_millis(700);

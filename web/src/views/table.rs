@@ -1,23 +1,18 @@
 //! The table of processes. Ranks and workers stay under their parent in any order.
 
-use std::cmp::Ordering;
-use std::collections::BTreeMap;
+use std::{cmp::Ordering, collections::BTreeMap};
 
 use leptos::prelude::*;
-use vramscope_protocol::ledger::Row;
-use vramscope_protocol::process::Parent;
-use vramscope_protocol::process::Process;
-use vramscope_protocol::process_id::ProcessId;
-use vramscope_protocol::text::count;
-use vramscope_protocol::text::maybe_size;
-use vramscope_protocol::text::size;
-use vramscope_render::finding::FindingText;
-use vramscope_render::ledger::RowStyle;
+use vramscope_protocol::{
+    ledger::Row,
+    process::{Parent, Process},
+    process_id::ProcessId,
+    text::{count, maybe_size, size},
+};
+use vramscope_render::{finding::FindingText, ledger::RowStyle};
 
-use super::common::activity;
-use super::common::ledger_bar;
-use crate::charts::named_swatch;
-use crate::store::store;
+use super::common::{activity, ledger_bar};
+use crate::{charts::named_swatch, store::store};
 
 const DEFAULT_SORT: &str = "memory";
 /// Each column's key and title.

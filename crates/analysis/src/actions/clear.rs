@@ -1,17 +1,15 @@
 //! `clear`: empties containers in place, so that the code which uses them goes on working.
 
-use vramscope_protocol::action::StepKind;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
+use vramscope_protocol::{
+    action::StepKind,
+    problem::{Problem, Result},
+};
 
-use super::Definition;
-use super::Offered;
-use super::ProbeAction;
-use super::Runs;
-use crate::heap::Removal;
-use crate::heap::Roots;
-use crate::heap::SearchResult;
-use crate::plans::planner::Planner;
+use super::{Definition, Offered, ProbeAction, Runs};
+use crate::{
+    heap::{Removal, Roots, SearchResult},
+    plans::planner::Planner,
+};
 
 pub const DEFINITION: Definition = Definition {
     command: "clear",

@@ -1,24 +1,18 @@
 //! `compact`: moves live tensors together, so that the segments which they pinned can be returned.
 
 use rustc_hash::FxHashSet;
-use vramscope_protocol::action::Action;
-use vramscope_protocol::action::Step;
-use vramscope_protocol::action::StepKind;
-use vramscope_protocol::holder::HolderKind;
-use vramscope_protocol::holder::Loss;
-use vramscope_protocol::map::Block;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
+use vramscope_protocol::{
+    action::{Action, Step, StepKind},
+    holder::{HolderKind, Loss},
+    map::Block,
+    problem::{Problem, Result},
+};
 
-use super::Definition;
-use super::Offered;
-use super::ProbeAction;
-use super::Runs;
-use crate::heap::Roots;
-use crate::plans::MemoryState;
-use crate::plans::POINTERS;
-use crate::plans::planner::Planner;
-use crate::plans::repack::repack;
+use super::{Definition, Offered, ProbeAction, Runs};
+use crate::{
+    heap::Roots,
+    plans::{MemoryState, POINTERS, planner::Planner, repack::repack},
+};
 
 pub const DEFINITION: Definition = Definition {
     command: "compact",

@@ -1,12 +1,14 @@
 //! What an action has to say about itself. No field has a default, so the compiler names any that is left out.
 
-use vramscope_protocol::action::Action;
-use vramscope_protocol::action::Step;
-use vramscope_protocol::problem::Result;
+use vramscope_protocol::{
+    action::{Action, Step},
+    problem::Result,
+};
 
-use crate::heap::Roots;
-use crate::heap::SearchResult;
-use crate::plans::planner::Planner;
+use crate::{
+    heap::{Roots, SearchResult},
+    plans::planner::Planner,
+};
 
 pub struct Definition {
     /// The subcommand.

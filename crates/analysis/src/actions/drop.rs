@@ -1,17 +1,15 @@
 //! `drop`: lets go of the named holders.
 
-use vramscope_protocol::action::StepKind;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
+use vramscope_protocol::{
+    action::StepKind,
+    problem::{Problem, Result},
+};
 
-use super::Definition;
-use super::Offered;
-use super::ProbeAction;
-use super::Runs;
-use crate::heap::Roots;
-use crate::heap::SearchResult;
-use crate::plans::advice::remedy;
-use crate::plans::planner::Planner;
+use super::{Definition, Offered, ProbeAction, Runs};
+use crate::{
+    heap::{Roots, SearchResult},
+    plans::{advice::remedy, planner::Planner},
+};
 
 pub const DEFINITION: Definition = Definition {
     command: "drop",

@@ -1,9 +1,6 @@
 //! `empty-cache`: returns every pool's free blocks. Every plan starts with that step, so it adds none.
 
-use super::Definition;
-use super::Offered;
-use super::ProbeAction;
-use super::Runs;
+use super::{Definition, Offered, ProbeAction, Runs};
 
 pub const DEFINITION: Definition = Definition {
     command: "empty-cache",

@@ -1,8 +1,6 @@
 //! `kill`: ends a process and its descendants.
 
-use super::Definition;
-use super::HostAction;
-use super::Runs;
+use super::{Definition, HostAction, Runs};
 
 pub const DEFINITION: Definition = Definition {
     command: "kill",

@@ -5,24 +5,18 @@
 mod definition;
 mod unknown;
 
-pub use definition::Definition;
-pub use definition::HostAction;
-pub use definition::Offered;
-pub use definition::ProbeAction;
-pub use definition::Runs;
-use vramscope_protocol::action::Action;
-use vramscope_protocol::action::ActionRequest;
-use vramscope_protocol::action::ActionState;
-use vramscope_protocol::action_kind::ActionKind;
-use vramscope_protocol::device::DeviceRef;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
+pub use definition::{Definition, HostAction, Offered, ProbeAction, Runs};
+use vramscope_protocol::{
+    action::{Action, ActionRequest, ActionState},
+    action_kind::ActionKind,
+    device::DeviceRef,
+    problem::{Problem, Result},
+};
 
-use crate::heap::Roots;
-use crate::heap::SearchResult;
-use crate::plans::MemoryState;
-use crate::plans::Plan;
-use crate::plans::planner::Planner;
+use crate::{
+    heap::{Roots, SearchResult},
+    plans::{MemoryState, Plan, planner::Planner},
+};
 
 macro_rules! register {
     ($($(#[$attribute:meta])* $variant:ident => $module:ident,)*) => {

@@ -1,21 +1,16 @@
 //! `offload`: moves the named holders' tensors to host RAM.
 
-use vramscope_protocol::action::StepKind;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
-use vramscope_protocol::text;
+use vramscope_protocol::{
+    action::StepKind,
+    problem::{Problem, Result},
+    text,
+};
 
-use super::Definition;
-use super::Offered;
-use super::ProbeAction;
-use super::Runs;
-use crate::heap::Roots;
-use crate::plans::CHANGED;
-use crate::plans::IN_USE;
-use crate::plans::MemoryState;
-use crate::plans::advice::offer;
-use crate::plans::planner::Planner;
-use crate::plans::why_missing;
+use super::{Definition, Offered, ProbeAction, Runs};
+use crate::{
+    heap::Roots,
+    plans::{CHANGED, IN_USE, MemoryState, advice::offer, planner::Planner, why_missing},
+};
 
 pub const DEFINITION: Definition = Definition {
     command: "offload",
@@ -42,8 +37,11 @@ fn plan(planner: &mut Planner, named: &Roots) -> Result<()> {
     if let Some((hazard, thread)) = conditions.lock_hazard.as_ref().zip(search.other_thread.as_ref()) {
         return Err(Problem::refused(format!("{hazard} The {thread} could be allocating. Let it finish first.")));
     }
-    let listed = planner.list(named, |holder| format!("{}: its tensors move to the CPU", holder.name));
-    let reached = search.reached_by(&listed.iter().copied().collect());
+    // What cannot move was on no question's list, and has not changed for being missing from it.
+    let can_move = search.reached_by(named).iter().any(|(allocation, whole)| *whole && !allocation.is_in_use);
+    let candidates = if can_move { named.clone() } else { Roots::default() };
+    let listed = planner.list(&candidates, |holder| format!("{}: its tensors move to the CPU", holder.name));
+    let reached = search.reached_by(&if can_move { listed.iter().copied().collect() } else { named.clone() });
     let (in_use, unused): (Vec<_>, Vec<_>) = reached.into_iter().partition(|(allocation, _)| allocation.is_in_use);
     let (moving, staying): (Vec<_>, Vec<_>) = unused.into_iter().partition(|(_, whole)| *whole);
     if !in_use.is_empty() {
@@ -56,7 +54,7 @@ fn plan(planner: &mut Planner, named: &Roots) -> Result<()> {
     let skipped = match (named.is_empty(), listed.is_empty()) {
         _ if !moving.is_empty() => None,
         (true, _) => Some(why_missing(search)),
-        (_, true) => Some(CHANGED),
+        (_, true) if can_move => Some(CHANGED),
         _ if !in_use.is_empty() => Some(IN_USE),
         _ => Some("None of its memory can move: it is not PyTorch's alone, or another holder has a view of it."),
     };

@@ -1,8 +1,6 @@
 //! `park`: moves a process's whole GPU state to host RAM.
 
-use super::Definition;
-use super::HostAction;
-use super::Runs;
+use super::{Definition, HostAction, Runs};
 
 pub const DEFINITION: Definition = Definition {
     command: "park",

@@ -1,18 +1,16 @@
 //! `reclaim`: frees all that no variable needs.
 
-use vramscope_protocol::action::Action;
-use vramscope_protocol::action::Step;
-use vramscope_protocol::action::StepKind;
-use vramscope_protocol::holder::HolderKind;
-use vramscope_protocol::problem::Result;
+use vramscope_protocol::{
+    action::{Action, Step, StepKind},
+    holder::HolderKind,
+    problem::Result,
+};
 
-use super::Definition;
-use super::Offered;
-use super::ProbeAction;
-use super::Runs;
-use crate::heap::Roots;
-use crate::plans::MemoryState;
-use crate::plans::planner::Planner;
+use super::{Definition, Offered, ProbeAction, Runs};
+use crate::{
+    heap::Roots,
+    plans::{MemoryState, planner::Planner},
+};
 
 pub const DEFINITION: Definition = Definition {
     command: "reclaim",

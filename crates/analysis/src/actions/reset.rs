@@ -1,15 +1,9 @@
 //! `reset`: drops every variable that holds memory on the device, and then reclaims.
 
-use vramscope_protocol::action::StepKind;
-use vramscope_protocol::problem::Result;
+use vramscope_protocol::{action::StepKind, problem::Result};
 
-use super::Definition;
-use super::Offered;
-use super::ProbeAction;
-use super::Runs;
-use super::reclaim;
-use crate::heap::Roots;
-use crate::plans::planner::Planner;
+use super::{Definition, Offered, ProbeAction, Runs, reclaim};
+use crate::{heap::Roots, plans::planner::Planner};
 
 pub const DEFINITION: Definition = Definition {
     command: "reset",

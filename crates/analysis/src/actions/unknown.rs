@@ -2,10 +2,7 @@
 
 use vramscope_protocol::problem::Problem;
 
-use super::Definition;
-use super::Offered;
-use super::ProbeAction;
-use super::Runs;
+use super::{Definition, Offered, ProbeAction, Runs};
 
 pub const DEFINITION: Definition = Definition {
     command: "unknown",

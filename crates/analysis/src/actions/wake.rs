@@ -1,8 +1,6 @@
 //! `wake`: undoes `park`.
 
-use super::Definition;
-use super::HostAction;
-use super::Runs;
+use super::{Definition, HostAction, Runs};
 
 pub const DEFINITION: Definition = Definition {
     command: "wake",

@@ -1,11 +1,12 @@
 //! A rank that holds a context, and nothing else, on another rank's GPU.
 
-use vramscope_protocol::MIB;
-use vramscope_protocol::finding::Finding;
-use vramscope_protocol::finding::FindingKind;
-use vramscope_protocol::ledger::Ledger;
-use vramscope_protocol::process::Process;
-use vramscope_protocol::text::size;
+use vramscope_protocol::{
+    MIB,
+    finding::{Finding, FindingKind},
+    ledger::Ledger,
+    process::Process,
+    text::size,
+};
 
 use super::Definition;
 

@@ -1,11 +1,10 @@
 //! Memory that grows steadily. `trend` tells when that is so.
 
-use vramscope_protocol::finding::Finding;
-use vramscope_protocol::finding::FindingKind;
-use vramscope_protocol::ledger::Ledger;
-use vramscope_protocol::ledger::Row;
-use vramscope_protocol::text::size;
-use vramscope_protocol::text::span;
+use vramscope_protocol::{
+    finding::{Finding, FindingKind},
+    ledger::{Ledger, Row},
+    text::{size, span},
+};
 
 use super::Definition;
 

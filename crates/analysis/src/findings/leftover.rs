@@ -1,7 +1,6 @@
 //! A forked worker that keeps the memory of a process which has ended. The host finds these in /proc.
 
-use vramscope_protocol::finding::Finding;
-use vramscope_protocol::finding::FindingKind;
+use vramscope_protocol::finding::{Finding, FindingKind};
 
 use super::Definition;
 

@@ -2,9 +2,10 @@
 
 pub mod trend;
 
-use vramscope_protocol::finding::Finding;
-use vramscope_protocol::finding::FindingKind;
-use vramscope_protocol::process::Process;
+use vramscope_protocol::{
+    finding::{Finding, FindingKind},
+    process::Process,
+};
 
 /// All that the rest of the product needs to know about a kind of finding.
 pub struct Definition {

@@ -6,10 +6,11 @@
 
 use std::collections::VecDeque;
 
-use vramscope_protocol::MIB;
-use vramscope_protocol::finding::Finding;
-use vramscope_protocol::ledger::Ledger;
-use vramscope_protocol::ledger::Row;
+use vramscope_protocol::{
+    MIB,
+    finding::Finding,
+    ledger::{Ledger, Row},
+};
 
 use super::leak::leak_finding;
 

@@ -1,13 +1,15 @@
 //! Why a holder keeps more than it seems to, and the line that would prevent it.
 
-use vramscope_protocol::holder::Holder;
-use vramscope_protocol::holder::HolderKind;
-use vramscope_protocol::text::size;
+use vramscope_protocol::{
+    holder::{Holder, HolderKind},
+    text::size,
+};
 
-use super::AUTOGRAD_CYCLES;
-use super::result::Binding;
-use super::result::Removal;
-use super::tree::Summary;
+use super::{
+    AUTOGRAD_CYCLES,
+    result::{Binding, Removal},
+    tree::Summary,
+};
 
 #[derive(Default)]
 pub struct Description {
@@ -16,6 +18,8 @@ pub struct Description {
     pub ends_in_graph: bool,
     /// Whether the path goes through a function's variable.
     pub passes_function: bool,
+    /// Whether the path leads to what has piled up in a model, and not to the model itself.
+    pub has_piled_up: bool,
     pub summary: Summary,
 }
 
@@ -60,6 +64,9 @@ pub fn advise(
             "It keeps a function's variables alive, through a closure or a stored error.".into(),
             format!("{name} = None  # of an error, store str(error)"),
         ),
+        _ if written_by_user && found.has_piled_up => {
+            ("It has piled up in a model, which can stay.".into(), String::new())
+        }
         _ if binding.is_some_and(|binding| may_delete(holder, binding)) => (String::new(), format!("del {name}")),
         HolderKind::Variable | HolderKind::Global => {
             let why = match removal {

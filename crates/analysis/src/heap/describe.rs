@@ -1,30 +1,22 @@
 //! Gives each of the largest holders its path, its rows and its advice.
 
-use vramscope_protocol::holder::Holder;
-use vramscope_protocol::holder::HolderKind;
-use vramscope_protocol::holder::Part;
-use vramscope_protocol::holder::Remedy;
-use vramscope_protocol::text::clip;
+use vramscope_protocol::{
+    holder::{Holder, HolderKind, Part, Remedy},
+    text::clip,
+};
 
-use super::advice;
-use super::advice::Description;
-use super::allocations::Allocation;
-use super::allocations::Purpose;
-use super::input::Namer;
-use super::joint::MAX_MEMBERS_NAMED;
-use super::joint::choose_members;
-use super::joint::together;
-use super::linked::Linked;
-use super::parts::RemedyFinder;
-use super::path::Hop;
-use super::path::MAX_PATH;
-use super::path::expression;
-use super::path::in_full;
-use super::path::render;
-use super::result::SearchResult;
-use super::rows::RowWriter;
-use super::rows::best_remedy;
-use super::tree::Describer;
+use super::{
+    advice::{self, Description},
+    allocations::{Allocation, Purpose},
+    input::Namer,
+    joint::{MAX_MEMBERS_NAMED, choose_members, together},
+    linked::Linked,
+    parts::RemedyFinder,
+    path::{Hop, MAX_PATH, expression, in_full, render},
+    result::SearchResult,
+    rows::{RowWriter, best_remedy},
+    tree::Describer,
+};
 
 /// Only the largest holders get paths and shapes, and fewer get remedies. The rest are listed by name.
 const MAX_DESCRIBED: usize = 300;
@@ -152,6 +144,7 @@ impl<'a> Writer<'a> {
         let description = Description {
             expression: expression(name, &hops),
             ends_in_graph: hops.last() == Some(&Hop::Graph),
+            has_piled_up: weights > 0 && (other > weights + gradients || hops.contains(&Hop::Every)),
             passes_function: hops.iter().any(|hop| matches!(hop, Hop::Local { .. })),
             summary,
         };

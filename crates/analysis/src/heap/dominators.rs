@@ -2,9 +2,7 @@
 //!
 //! petgraph's are quadratic on a long chain whose links share one object, which is an ordinary linked list.
 
-use super::graph::Graph;
-use super::graph::NONE;
-use super::graph::Node;
+use super::graph::{Graph, NONE, Node};
 
 /// Every node that `root` reaches, with its immediate dominator. A node comes after its dominator.
 pub fn dominators(graph: &Graph, root: Node) -> Vec<(Node, Node)> {
@@ -79,8 +77,7 @@ impl Forest {
 
 #[cfg(test)]
 mod tests {
-    use petgraph::algo::dominators::simple_fast;
-    use petgraph::graph::DiGraph;
+    use petgraph::{algo::dominators::simple_fast, graph::DiGraph};
 
     use super::*;
 

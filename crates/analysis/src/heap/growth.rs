@@ -1,9 +1,7 @@
 //! Compares two searches. Growth follows the memory, since a row's id changes whenever its co-holders do.
 
-use rustc_hash::FxHashMap;
-use rustc_hash::FxHashSet;
-use vramscope_protocol::holder::Holder;
-use vramscope_protocol::holder::Holders;
+use rustc_hash::{FxHashMap, FxHashSet};
+use vramscope_protocol::holder::{Holder, Holders};
 
 fn members(holder: &Holder) -> FxHashSet<&String> {
     holder.shared_by.iter().chain([&holder.id]).collect()

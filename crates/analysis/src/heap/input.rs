@@ -1,16 +1,17 @@
 //! What the probe gives to a search: the graph of objects with its roots and arrays, and a way to look at them.
 
-use rustc_hash::FxHashMap;
-use rustc_hash::FxHashSet;
-use vramscope_protocol::action_kind::ActionKind;
-use vramscope_protocol::holder::HolderKind;
-use vramscope_protocol::holder::Loss;
+use rustc_hash::{FxHashMap, FxHashSet};
+use vramscope_protocol::{
+    action_kind::ActionKind,
+    holder::{HolderKind, Loss},
+};
 
-use super::allocations::Array;
-use super::graph::Node;
-use super::path::Hop;
-use super::result::Binding;
-use super::result::Removal;
+use super::{
+    allocations::Array,
+    graph::Node,
+    path::Hop,
+    result::{Binding, Removal},
+};
 
 #[derive(Default)]
 pub struct Root {

@@ -1,10 +1,8 @@
 //! Names memory that several holders share, by the ones that its user would know.
 
-use vramscope_protocol::holder::HolderKind;
-use vramscope_protocol::text::clip;
+use vramscope_protocol::{holder::HolderKind, text::clip};
 
-use super::input::Root;
-use super::path::MAX_PATH;
+use super::{input::Root, path::MAX_PATH};
 
 /// The members that a joint entry names.
 pub const MAX_MEMBERS_NAMED: usize = 3;

@@ -1,16 +1,13 @@
 //! The heap as one graph with its roots and its allocations, cut into the regions that each root dominates.
 
-use rustc_hash::FxHashMap;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 use vramscope_protocol::holder::HolderKind;
 
-use super::Array;
-use super::Heap;
-use super::Root;
-use super::dominators::dominators;
-use super::graph::Graph;
-use super::graph::NONE;
-use super::graph::Node;
+use super::{
+    Array, Heap, Root,
+    dominators::dominators,
+    graph::{Graph, NONE, Node},
+};
 
 /// The heap's objects, then a node for each root, then one for each allocation, then one above all roots.
 pub struct Linked<'a> {

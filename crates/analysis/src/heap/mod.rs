@@ -20,27 +20,18 @@ mod tree;
 
 use std::hash::BuildHasher;
 
-pub use allocations::Allocation;
-pub use allocations::Array;
-pub use allocations::LiveBlock;
 use allocations::Purpose;
+pub use allocations::{Allocation, Array, LiveBlock};
 use graph::Node;
-pub use input::Edit;
-pub use input::Heap;
-pub use input::Namer;
-pub use input::Reference;
-pub use input::Root;
+pub use input::{Edit, Heap, Namer, Reference, Root};
 use linked::Linked;
 use path::Hop;
-pub use result::Binding;
-pub use result::Removal;
-pub use result::Roots;
-pub use result::SearchResult;
-use rustc_hash::FxBuildHasher;
-use rustc_hash::FxHashMap;
-use vramscope_protocol::holder::Holder;
-use vramscope_protocol::holder::HolderKind;
-use vramscope_protocol::text::clip;
+pub use result::{Binding, Removal, Roots, SearchResult};
+use rustc_hash::{FxBuildHasher, FxHashMap};
+use vramscope_protocol::{
+    holder::{Holder, HolderKind},
+    text::clip,
+};
 
 /// The id of garbage that the collector cannot free, since its cycle runs through an autograd graph.
 pub const AUTOGRAD_CYCLES: &str = "autograd-cycles";

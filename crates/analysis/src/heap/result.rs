@@ -1,12 +1,11 @@
 //! What a search found, and the questions that actions ask of it.
 
-use rustc_hash::FxHashMap;
-use rustc_hash::FxHashSet;
-use vramscope_protocol::holder::Holder;
-use vramscope_protocol::holder::HolderKind;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
-use vramscope_protocol::text;
+use rustc_hash::{FxHashMap, FxHashSet};
+use vramscope_protocol::{
+    holder::{Holder, HolderKind},
+    problem::{Problem, Result},
+    text,
+};
 
 use super::allocations::Allocation;
 

@@ -1,16 +1,16 @@
 //! Turns a holder's tree into the rows that people see, each with its id and its remedies.
 
-use vramscope_protocol::action_kind::ActionKind;
-use vramscope_protocol::holder::Part;
-use vramscope_protocol::holder::Remedy;
-use vramscope_protocol::text::clip;
+use vramscope_protocol::{
+    action_kind::ActionKind,
+    holder::{Part, Remedy},
+    text::clip,
+};
 
-use super::parts::RemedyFinder;
-use super::path::Hop;
-use super::path::MAX_PATH;
-use super::path::in_full;
-use super::path::render;
-use super::tree::Row;
+use super::{
+    parts::RemedyFinder,
+    path::{Hop, MAX_PATH, in_full, render},
+    tree::Row,
+};
 
 pub struct RowWriter<'a> {
     pub root: usize,

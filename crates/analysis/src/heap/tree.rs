@@ -5,12 +5,13 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashMap;
 use vramscope_protocol::holder::Shape;
 
-use super::Namer;
-use super::allocations::Allocation;
-use super::graph::NONE;
-use super::graph::Node;
-use super::linked::Linked;
-use super::path::Hop;
+use super::{
+    Namer,
+    allocations::Allocation,
+    graph::{NONE, Node},
+    linked::Linked,
+    path::Hop,
+};
 
 /// Hops that are named at each end of an unbranched chain. Naming one costs a look at its object.
 const CHAIN_ENDS: usize = 12;

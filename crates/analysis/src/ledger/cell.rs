@@ -2,11 +2,9 @@
 //!
 //! A peak is exact where the least that it can have been meets the most. Otherwise it is the highest figure seen.
 
-use std::collections::BTreeMap;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use vramscope_protocol::event::CellMemory;
-use vramscope_protocol::event::EventKind;
+use vramscope_protocol::event::{CellMemory, EventKind};
 
 /// One library's counters on one device.
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -1,10 +1,11 @@
 //! The user's own line of code in an allocation's stack, and memory by that line.
 
 use rustc_hash::FxHashMap;
-use vramscope_protocol::lines::Line;
-use vramscope_protocol::map::BlockState;
-use vramscope_protocol::map::Segment;
-use vramscope_protocol::text::clip;
+use vramscope_protocol::{
+    lines::Line,
+    map::{BlockState, Segment},
+    text::clip,
+};
 
 const MAX_NAME: usize = 100;
 const INSTALLED: [&str; 7] = [

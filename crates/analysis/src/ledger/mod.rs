@@ -4,12 +4,11 @@ pub mod cell;
 pub mod lines;
 pub mod segments;
 
-use vramscope_protocol::device::Device;
-use vramscope_protocol::ledger::Ledger;
-use vramscope_protocol::ledger::Reading;
-use vramscope_protocol::ledger::Row;
-use vramscope_protocol::ledger::Share;
-use vramscope_protocol::process::Process;
+use vramscope_protocol::{
+    device::Device,
+    ledger::{Ledger, Reading, Row, Share},
+    process::Process,
+};
 
 /// Splits `total_bytes` by a probe's reading. A reading that does not fit in the total is from another moment, and
 /// leaves the rows unknown.

@@ -1,9 +1,9 @@
 //! The rule for what an allocator can give back of a segment.
 
-use vramscope_protocol::ledger::Row;
-use vramscope_protocol::map::Block;
-use vramscope_protocol::map::BlockState;
-use vramscope_protocol::map::Segment;
+use vramscope_protocol::{
+    ledger::Row,
+    map::{Block, BlockState, Segment},
+};
 
 /// Which of the free memory is cached, and which is stranded.
 pub trait AllocatorRules {

@@ -1,10 +1,9 @@
 //! Says which action frees a holder's memory, and what that would take.
 
-use vramscope_protocol::holder::Holder;
-use vramscope_protocol::holder::HolderKind;
-use vramscope_protocol::holder::Loss;
-use vramscope_protocol::holder::Remedy;
-use vramscope_protocol::text;
+use vramscope_protocol::{
+    holder::{Holder, HolderKind, Loss, Remedy},
+    text,
+};
 
 /// A row names so many of the things that its drop takes.
 const MAX_LOSSES_NAMED: usize = 12;

@@ -1,13 +1,12 @@
 //! Chooses the steps of a cleanup: the least harm that meets a need.
 
-use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::{cmp::Reverse, collections::BTreeMap};
 
-use vramscope_protocol::action_kind::ActionKind;
-use vramscope_protocol::cleanup::Cleanup;
-use vramscope_protocol::cleanup::CleanupStep;
-use vramscope_protocol::cleanup::LADDER;
-use vramscope_protocol::process_id::ProcessId;
+use vramscope_protocol::{
+    action_kind::ActionKind,
+    cleanup::{Cleanup, CleanupStep, LADDER},
+    process_id::ProcessId,
+};
 
 /// What each process gives up. A step's prediction includes those of the rungs below it.
 fn yields<'a>(steps: impl IntoIterator<Item = &'a CleanupStep>) -> BTreeMap<ProcessId, u64> {

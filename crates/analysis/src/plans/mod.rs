@@ -5,10 +5,7 @@ pub mod cleanup;
 pub mod planner;
 pub mod repack;
 
-use vramscope_protocol::action::Step;
-use vramscope_protocol::holder::Loss;
-use vramscope_protocol::ledger::Unknown;
-use vramscope_protocol::map::Segment;
+use vramscope_protocol::{action::Step, holder::Loss, ledger::Unknown, map::Segment};
 
 use crate::heap::SearchResult;
 

@@ -4,25 +4,17 @@
 //! could then be returned.
 
 use rustc_hash::FxHashSet;
-use vramscope_protocol::action::Step;
-use vramscope_protocol::action::StepKind;
-use vramscope_protocol::holder::Holder;
-use vramscope_protocol::holder::HolderKind;
-use vramscope_protocol::holder::Loss;
-use vramscope_protocol::text;
+use vramscope_protocol::{
+    action::{Step, StepKind},
+    holder::{Holder, HolderKind, Loss},
+    text,
+};
 
-use super::CHANGED;
-use super::IN_USE;
-use super::MemoryState;
-use super::Plan;
-use super::Task;
-use super::advice::offer;
-use super::why_missing;
-use crate::heap::AUTOGRAD_CYCLES;
-use crate::heap::Allocation;
-use crate::heap::Removal;
-use crate::heap::Roots;
-use crate::ledger::segments::AllocatorRules;
+use super::{CHANGED, IN_USE, MemoryState, Plan, Task, advice::offer, why_missing};
+use crate::{
+    heap::{AUTOGRAD_CYCLES, Allocation, Removal, Roots},
+    ledger::segments::AllocatorRules,
+};
 
 const SHARED: &str = "Other holders have the same container or memory. Drop them together.";
 

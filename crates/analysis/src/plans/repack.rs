@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use vramscope_protocol::MIB;
-use vramscope_protocol::map::Block;
-use vramscope_protocol::map::Segment;
+use vramscope_protocol::{
+    MIB,
+    map::{Block, Segment},
+};
 
 use crate::ledger::segments::AllocatorRules;
 

@@ -1,12 +1,8 @@
 //! A trace's findings: its out-of-memory errors, each with a verdict, and then its leaks.
 
-use vramscope_protocol::MIB;
-use vramscope_protocol::finding::Finding;
-use vramscope_protocol::text::size;
+use vramscope_protocol::{MIB, finding::Finding, text::size};
 
-use super::Move;
-use super::leaks::Leak;
-use super::trace::Trace;
+use super::{Move, leaks::Leak, trace::Trace};
 use crate::findings::oom::Figures;
 
 /// A program that catches errors in a loop may have more. The last ones are given.

@@ -4,22 +4,21 @@
 //! loop, has left blocks that are all still there, and the floor has risen with them. One line may start all of the
 //! training, so "the same work" is the whole stack: weights, an optimizer's state and a step under way are no series.
 
-use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::{cmp::Reverse, collections::BTreeMap};
 
 use rustc_hash::FxHashMap;
-use vramscope_protocol::MIB;
-use vramscope_protocol::finding::Finding;
-use vramscope_protocol::finding::FindingKind;
-use vramscope_protocol::ledger::Row;
-use vramscope_protocol::text::size;
+use vramscope_protocol::{
+    MIB,
+    finding::{Finding, FindingKind},
+    ledger::Row,
+    text::size,
+};
 
-use super::Step;
-use super::replay::Allocation;
-use super::trace::Trace;
-use crate::findings::leak::LEAK_ADVICE;
-use crate::findings::trend::WINDOW;
-use crate::findings::trend::steady_rise;
+use super::{Step, replay::Allocation, trace::Trace};
+use crate::findings::{
+    leak::LEAK_ADVICE,
+    trend::{WINDOW, steady_rise},
+};
 
 const LEAST_LEAK: u64 = 4 * MIB;
 const LEAST_ROUNDS: usize = 3;

@@ -3,9 +3,10 @@
 //! The libraries for this format build a tree with a string for every key, which takes more time and memory than
 //! Python does. Here a value is one word, and a dictionary keeps only the keys that a snapshot's reader asks for.
 
-use std::collections::HashMap;
-use std::io::ErrorKind;
-use std::io::Read;
+use std::{
+    collections::HashMap,
+    io::{ErrorKind, Read},
+};
 
 use rustc_hash::FxHashMap;
 use vramscope_protocol::text::size;

@@ -1,31 +1,23 @@
 //! Turns a snapshot's pickle into segments and steps. Nearly every key is optional, since versions differ.
 
-use std::collections::BTreeMap;
-use std::collections::HashMap;
-use std::hash::Hash;
-use std::hash::Hasher;
-use std::io::Read;
+use std::{
+    collections::{BTreeMap, HashMap},
+    hash::{Hash, Hasher},
+    io::Read,
+};
 
-use rustc_hash::FxHashMap;
-use rustc_hash::FxHasher;
-use vramscope_protocol::MIB;
-use vramscope_protocol::map::BlockState;
-use vramscope_protocol::map::Segment;
-use vramscope_protocol::text::count;
-use vramscope_protocol::text::size;
+use rustc_hash::{FxHashMap, FxHasher};
+use vramscope_protocol::{
+    MIB,
+    map::{BlockState, Segment},
+    text::{count, size},
+};
 
-use super::DeviceSnapshot;
-use super::Move;
-use super::Pool;
-use super::Snapshot;
-use super::Step;
-use super::pickle;
-use super::pickle::Fault;
-use super::pickle::Heap;
-use super::pickle::Key;
-use super::pickle::Value;
-use crate::ledger::lines::Frame;
-use crate::ledger::lines::own_line;
+use super::{
+    DeviceSnapshot, Move, Pool, Snapshot, Step,
+    pickle::{self, Fault, Heap, Key, Value},
+};
+use crate::ledger::lines::{Frame, own_line};
 
 /// No machine has more, and no allocation is larger. Both keep sums from overflowing.
 const MAX_DEVICES: u64 = 1024;

@@ -3,20 +3,15 @@
 //! A trace has sizes as they were asked for, and is a ring, so it may begin anywhere. What there was at its start is
 //! found by going back from the segments at its end.
 
-use std::collections::BTreeMap;
-use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, hash_map::Entry};
 
 use rustc_hash::FxHashMap;
-use vramscope_protocol::MIB;
-use vramscope_protocol::map::BlockState;
+use vramscope_protocol::{MIB, map::BlockState};
 
-use super::DeviceSnapshot;
-use super::Move;
-use super::Pool;
-use super::Snapshot;
-use super::Step;
-use super::runs::Run;
-use super::runs::Runs;
+use super::{
+    DeviceSnapshot, Move, Pool, Snapshot, Step,
+    runs::{Run, Runs},
+};
 
 /// Sizes are rounded up to this. In the large pool, a remainder of up to `UNSPLIT` stays with the block.
 const GRAIN: u64 = 512;

@@ -3,26 +3,24 @@
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use vramscope_protocol::Time;
-use vramscope_protocol::lines::Line;
-use vramscope_protocol::map::BlockState;
-use vramscope_protocol::map::Segment;
-use vramscope_protocol::report::Moment;
-use vramscope_protocol::text::size;
-use vramscope_protocol::timeline::Point;
+use vramscope_protocol::{
+    Time,
+    lines::Line,
+    map::{BlockState, Segment},
+    report::Moment,
+    text::size,
+    timeline::Point,
+};
 
-use super::DeviceSnapshot;
-use super::Move;
-use super::Snapshot;
-use super::Step;
-use super::replay::Allocation;
-use super::replay::Level;
-use super::replay::Replay;
-use super::replay::replay;
-use super::runs::Run;
-use crate::ledger::lines::by_line;
-use crate::ledger::lines::tally;
-use crate::ledger::segments::AllocatorRules;
+use super::{
+    DeviceSnapshot, Move, Snapshot, Step,
+    replay::{Allocation, Level, Replay, replay},
+    runs::Run,
+};
+use crate::ledger::{
+    lines::{by_line, tally},
+    segments::AllocatorRules,
+};
 
 pub struct Trace {
     pub device: u32,

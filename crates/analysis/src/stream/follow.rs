@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use vramscope_protocol::record::Hello;
-use vramscope_protocol::record::Record;
+use vramscope_protocol::record::{Hello, Record};
 
 const RETRY_PERIOD: Duration = Duration::from_secs(1);
 /// The server sends something every second. After this much silence, a tunnel has probably died without closing.
@@ -89,11 +88,12 @@ async fn read_stream(
 
 #[cfg(test)]
 mod tests {
-    use std::cell::RefCell;
-    use std::collections::VecDeque;
-    use std::pin::pin;
-    use std::task::Context;
-    use std::task::Waker;
+    use std::{
+        cell::RefCell,
+        collections::VecDeque,
+        pin::pin,
+        task::{Context, Waker},
+    };
 
     use super::*;
 

@@ -1,25 +1,19 @@
 //! The state that a record stream builds. The server, a live page and a replay all keep one.
 
-use std::collections::BTreeMap;
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
-use vramscope_protocol::Time;
-use vramscope_protocol::device::Device;
-use vramscope_protocol::event::Event;
-use vramscope_protocol::holder::Holders;
-use vramscope_protocol::map::Map;
-use vramscope_protocol::past::PastProcess;
-use vramscope_protocol::process::Process;
-use vramscope_protocol::process_id::ProcessId;
-use vramscope_protocol::record::Change;
-use vramscope_protocol::record::Hello;
-use vramscope_protocol::record::MemoryChange;
-use vramscope_protocol::record::Record;
-use vramscope_protocol::record::State;
-use vramscope_protocol::timeline::Point;
-use vramscope_protocol::timeline::Series;
-use vramscope_protocol::timeline::Subject;
-use vramscope_protocol::timeline::Timeline;
+use vramscope_protocol::{
+    Time,
+    device::Device,
+    event::Event,
+    holder::Holders,
+    map::Map,
+    past::PastProcess,
+    process::Process,
+    process_id::ProcessId,
+    record::{Change, Hello, MemoryChange, Record, State},
+    timeline::{Point, Series, Subject, Timeline},
+};
 
 /// A few busy notebooks' day of cells.
 const MAX_EVENTS: usize = 5000;

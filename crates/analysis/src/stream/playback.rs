@@ -1,7 +1,6 @@
 //! Plays a recording into a `HostState`, by the same `apply` as the live stream.
 
-use vramscope_protocol::Time;
-use vramscope_protocol::record::Record;
+use vramscope_protocol::{Time, record::Record};
 
 use super::host_state::HostState;
 

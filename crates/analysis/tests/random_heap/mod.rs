@@ -1,20 +1,9 @@
 //! Random heaps, and the slow and obvious answers about them.
 
-use std::collections::BTreeMap;
-use std::collections::BTreeSet;
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use vramscope_analysis::heap;
-use vramscope_analysis::heap::Array;
-use vramscope_analysis::heap::Binding;
-use vramscope_analysis::heap::Heap;
-use vramscope_analysis::heap::Namer;
-use vramscope_analysis::heap::Root;
-use vramscope_analysis::heap::SearchResult;
-use vramscope_analysis::heap::graph::Node;
-use vramscope_analysis::heap::path::Hop;
-use vramscope_protocol::MIB;
-use vramscope_protocol::holder::HolderKind;
+use vramscope_analysis::heap::{self, Array, Binding, Heap, Namer, Root, SearchResult, graph::Node, path::Hop};
+use vramscope_protocol::{MIB, holder::HolderKind};
 
 pub struct RandomHeap {
     pub node_count: u32,

@@ -1,15 +1,11 @@
 //! The driver's checkpoint calls. They come from a short-lived process of their own, which holds no GPU memory.
 
-use std::ffi::c_int;
-use std::ffi::c_uint;
+use std::ffi::{c_int, c_uint};
 
 use libloading::Library;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
+use vramscope_protocol::problem::{Problem, Result};
 
-use crate::checkpointer::CheckpointState;
-use crate::checkpointer::Checkpointer;
-use crate::checkpointer::LOCK_MILLISECONDS;
+use crate::checkpointer::{CheckpointState, Checkpointer, LOCK_MILLISECONDS};
 
 /// Every call's arguments take 64 bytes, which are zero but for the lock's timeout.
 #[derive(Default)]

@@ -3,27 +3,19 @@
 //! The types are cudarc's. Its loader is not used: it panics on a missing symbol, and it tries `libcuda.so` first,
 //! which may be the toolkit's stub and not the driver that the program has.
 
-use std::ffi::c_int;
-use std::ffi::c_uint;
-use std::ffi::c_void;
-use std::ptr::from_mut;
-use std::ptr::null_mut;
-use std::sync::OnceLock;
+use std::{
+    ffi::{c_int, c_uint, c_void},
+    ptr::{from_mut, null_mut},
+    sync::OnceLock,
+};
 
-use cudarc::driver::sys::CUcontext;
-use cudarc::driver::sys::CUdevice;
-use cudarc::driver::sys::CUdeviceptr;
-use cudarc::driver::sys::CUmemPool_attribute;
-use cudarc::driver::sys::CUmemoryPool;
-use cudarc::driver::sys::CUmemorytype;
-use cudarc::driver::sys::CUpointer_attribute;
-use cudarc::driver::sys::CUstreamCaptureMode;
+use cudarc::driver::sys::{
+    CUcontext, CUdevice, CUdeviceptr, CUmemPool_attribute, CUmemoryPool, CUmemorytype, CUpointer_attribute,
+    CUstreamCaptureMode,
+};
 use libloading::os::unix::Library;
 
-use crate::driver::Driver;
-use crate::driver::Gpu;
-use crate::driver::Pointer;
-use crate::driver::Pool;
+use crate::driver::{Driver, Gpu, Pointer, Pool};
 
 /// A `CUresult`. A newer driver may return values that cudarc's enum lacks.
 type Status = c_uint;

@@ -1,26 +1,25 @@
 //! The NVML sampler: every device and every process on it, with or without a probe. It makes no CUDA context.
 
-use std::collections::HashSet;
-use std::fs;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
-use std::sync::Arc;
-use std::time::Duration;
-use std::time::Instant;
+use std::{
+    collections::HashSet,
+    fs,
+    os::unix::fs::MetadataExt,
+    path::Path,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use nvml_wrapper::Nvml;
-use nvml_wrapper::enum_wrappers::device::TemperatureSensor;
-use nvml_wrapper::enums::device::UsedGpuMemory;
-use nvml_wrapper::error::NvmlError;
-use nvml_wrapper::struct_wrappers::device::ProcessInfo;
+use nvml_wrapper::{
+    Nvml, enum_wrappers::device::TemperatureSensor, enums::device::UsedGpuMemory, error::NvmlError,
+    struct_wrappers::device::ProcessInfo,
+};
 use vramscope_protocol::device::Device;
-use vramscope_system::maps_file;
-use vramscope_system::memory_maps;
+use vramscope_system::{maps_file, memory_maps};
 
-use crate::sampler::Card;
-use crate::sampler::Sampler;
-use crate::sampler::Usage;
-use crate::timeout_runner::TimeoutRunner;
+use crate::{
+    sampler::{Card, Sampler, Usage},
+    timeout_runner::TimeoutRunner,
+};
 
 /// Utilisation takes a millisecond, and nobody reads it faster.
 const GAUGE_PERIOD: Duration = Duration::from_secs(1);

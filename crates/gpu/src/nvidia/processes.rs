@@ -2,8 +2,7 @@
 
 use std::fs;
 
-use vramscope_system::maps_file;
-use vramscope_system::memory_maps;
+use vramscope_system::{maps_file, memory_maps};
 
 pub fn uses_cuda(pid: u32) -> bool {
     memory_maps(pid).is_some_and(|maps| maps_file(&maps, "/libcuda.so"))

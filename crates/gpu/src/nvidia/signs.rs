@@ -2,12 +2,9 @@
 
 use std::fs;
 
-use procfs::process::MMapPath;
-use procfs::process::MemoryMap;
-use vramscope_protocol::MIB;
-use vramscope_protocol::process::Process;
-use vramscope_system::maps_file;
-use vramscope_system::memory_maps;
+use procfs::process::{MMapPath, MemoryMap};
+use vramscope_protocol::{MIB, process::Process};
+use vramscope_system::{maps_file, memory_maps};
 
 /// Each context maps this much of the unified memory driver for its own use. More is managed memory.
 const OWN_UNIFIED_BYTES: u64 = 2 * MIB;
@@ -37,8 +34,7 @@ fn judge(maps: &[MemoryMap], threads: &str, gpus: usize, is_rank: bool) -> Optio
 
 #[cfg(test)]
 mod tests {
-    use procfs::FromBufRead;
-    use procfs::process::MemoryMaps;
+    use procfs::{FromBufRead, process::MemoryMaps};
 
     use super::*;
 

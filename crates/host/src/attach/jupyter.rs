@@ -2,26 +2,16 @@
 //!
 //! The control channel would not wait for a running cell, but a request there can get a busy kernel culled.
 
-use std::fs;
-use std::io::ErrorKind;
-use std::path::Path;
-use std::time::Duration;
+use std::{fs, io::ErrorKind, path::Path, time::Duration};
 
-use anyhow::Context;
-use anyhow::Result;
-use anyhow::anyhow;
-use anyhow::bail;
-use jupyter_zmq_client::ClientShellConnection;
-use jupyter_zmq_client::ExecuteReply;
-use jupyter_zmq_client::ExecuteRequest;
-use jupyter_zmq_client::ExpressionResult;
-use jupyter_zmq_client::JupyterMessageContent;
-use jupyter_zmq_client::ReplyStatus;
+use anyhow::{Context, Result, anyhow, bail};
+use jupyter_zmq_client::{
+    ClientShellConnection, ExecuteReply, ExecuteRequest, ExpressionResult, JupyterMessageContent, ReplyStatus,
+};
 use serde::Deserialize;
 use vramscope_protocol::process::Process;
 use vramscope_system::names;
-use zeromq::DealerSocket;
-use zeromq::Socket;
+use zeromq::{DealerSocket, Socket};
 
 use crate::package;
 
@@ -45,7 +35,7 @@ struct Connection {
 /// `on_busy` is called once if the kernel is running a cell. Unless it has loaded the probe itself, that must end first.
 pub fn load_probe(process: &Process, package: &str, on_busy: impl FnOnce() -> bool) -> Result<()> {
     let by_hand = format!("Run this in a cell instead: {}", package::load(package));
-    let connection = connection(process).map_err(|error| anyhow!("{error:#}. {by_hand}."))?;
+    let connection = connection(process).map_err(|error| anyhow!("{error:#}. {by_hand}"))?;
     let unreadable = serde_json::json!(format!("It cannot read {package}. Install vramscope where it can."));
     let expression = package::loader(package, &unreadable.to_string());
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

@@ -4,16 +4,14 @@
 mod by_tracing;
 mod jupyter;
 
-use std::process::Command;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
-use vramscope_protocol::process::Process;
-use vramscope_protocol::process::ProcessKind;
+use vramscope_protocol::{
+    problem::{Problem, Result},
+    process::{Process, ProcessKind},
+};
 
-use crate::package;
-use crate::services::refuse_service;
+use crate::{package, services::refuse_service};
 
 #[cfg(not(target_arch = "x86_64"))]
 mod by_tracing {
@@ -43,9 +41,8 @@ pub fn load_probe(process: &Process, may_trace: bool, on_wait: &dyn Fn(&str)) ->
         return trace();
     }
     let on_busy = || trace().inspect_err(|_| on_wait("Waiting for the running cell to finish.")).is_ok();
-    jupyter::load_probe(process, &package, on_busy).or_else(|error| {
-        trace().map_err(|problem| Problem { detail: format!("{error:#} Tracing it failed too. {problem}"), ..problem })
-    })
+    jupyter::load_probe(process, &package, on_busy)
+        .or_else(|error| trace().map_err(|problem| Problem { detail: format!("{problem} {error:#}"), ..problem }))
 }
 
 /// Runs `vramscope attach` as a child, for a caller that has threads and children of its own.

@@ -1,21 +1,19 @@
 //! Which processes a cleanup may touch.
 
-use std::collections::BTreeSet;
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use glob::Pattern;
 use regex_lite::RegexBuilder;
 use vramscope_analysis::idle::Activity;
 use vramscope_gpu::uses_cuda;
-use vramscope_protocol::Time;
-use vramscope_protocol::cleanup::CleanupRequest;
-use vramscope_protocol::cleanup::DEFAULT_IDLE_SECONDS;
-use vramscope_protocol::process::Process;
-use vramscope_protocol::process::ProcessKind;
-use vramscope_protocol::process_id::ProcessId;
-use vramscope_protocol::text::duration;
-use vramscope_system::identify;
-use vramscope_system::names;
+use vramscope_protocol::{
+    Time,
+    cleanup::{CleanupRequest, DEFAULT_IDLE_SECONDS},
+    process::{Process, ProcessKind},
+    process_id::ProcessId,
+    text::duration,
+};
+use vramscope_system::{identify, names};
 
 use crate::services::service_role;
 

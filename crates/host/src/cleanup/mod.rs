@@ -4,38 +4,34 @@ mod candidates;
 mod steps;
 mod visible;
 
-use std::collections::HashMap;
-use std::collections::HashSet;
-use std::thread;
-use std::time::Duration;
-use std::time::Instant;
+use std::{
+    collections::{HashMap, HashSet},
+    thread,
+    time::{Duration, Instant},
+};
 
-use candidates::IdleCheck;
-use candidates::ServerIdleness;
-use candidates::is_chosen;
-use candidates::protection;
+use candidates::{IdleCheck, ServerIdleness, is_chosen, protection};
 pub use visible::VisibleDevices;
-use vramscope_analysis::actions::ActionInfo;
-use vramscope_analysis::plans::cleanup::choose;
-use vramscope_analysis::plans::cleanup::harm;
-use vramscope_protocol::action_kind::ActionKind;
-use vramscope_protocol::cleanup::Cleanup;
-use vramscope_protocol::cleanup::CleanupRequest;
-use vramscope_protocol::cleanup::CleanupStep;
-use vramscope_protocol::cleanup::Spared;
-use vramscope_protocol::device::Device;
-use vramscope_protocol::ledger::Ledger;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
-use vramscope_protocol::process::Process;
-use vramscope_protocol::process_id::ProcessId;
-use vramscope_protocol::text::size;
+use vramscope_analysis::{
+    actions::ActionInfo,
+    plans::cleanup::{choose, harm},
+};
+use vramscope_protocol::{
+    action_kind::ActionKind,
+    cleanup::{Cleanup, CleanupRequest, CleanupStep, Spared},
+    device::Device,
+    ledger::Ledger,
+    problem::{Problem, Result},
+    process::Process,
+    process_id::ProcessId,
+    text::size,
+};
 
-use crate::monitor::Monitor;
-use crate::monitor::Sample;
-use crate::runner::ActionRunner;
-use crate::runner::Requester;
-use crate::target::resolve;
+use crate::{
+    monitor::{Monitor, Sample},
+    runner::{ActionRunner, Requester},
+    target::resolve,
+};
 
 /// How long a sample waits for a probe.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);

@@ -1,29 +1,25 @@
 //! One step of a cleanup: its dry run, the last checks, and the action itself.
 
-use std::process::Stdio;
-use std::thread;
-use std::time::Duration;
-use std::time::Instant;
+use std::{
+    process::Stdio,
+    thread,
+    time::{Duration, Instant},
+};
 
 use vramscope_analysis::actions::ActionInfo;
-use vramscope_protocol::action::Action;
-use vramscope_protocol::action::ActionRequest;
-use vramscope_protocol::action::ActionState;
-use vramscope_protocol::action_kind::ActionKind;
-use vramscope_protocol::cleanup::CleanupStep;
-use vramscope_protocol::cleanup::LADDER;
-use vramscope_protocol::device::Device;
-use vramscope_protocol::device::DeviceRef;
-use vramscope_protocol::process::Process;
-use vramscope_protocol::process::ProcessKind;
+use vramscope_protocol::{
+    action::{Action, ActionRequest, ActionState},
+    action_kind::ActionKind,
+    cleanup::{CleanupStep, LADDER},
+    device::{Device, DeviceRef},
+    process::{Process, ProcessKind},
+};
 
-use super::Allowed;
-use super::Cleaner;
-use super::bytes_on;
-use super::candidates::first_busy;
-use super::candidates::protection;
-use crate::monitor::Sample;
-use crate::runner::Unfinished;
+use super::{
+    Allowed, Cleaner, bytes_on,
+    candidates::{first_busy, protection},
+};
+use crate::{monitor::Sample, runner::Unfinished};
 
 /// How long a step waits for an idle program's main thread.
 const STEP_TIMEOUT: Duration = Duration::from_secs(10);

@@ -2,9 +2,10 @@
 
 use std::env;
 
-use vramscope_protocol::device::Device;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
+use vramscope_protocol::{
+    device::Device,
+    problem::{Problem, Result},
+};
 
 #[derive(Clone)]
 pub struct VisibleDevices {

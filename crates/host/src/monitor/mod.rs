@@ -1,36 +1,36 @@
 //! Samples the host: NVML's figures, joined with what each probe reads. A probe that is slow affects only its own row.
 
-use std::collections::BTreeMap;
-use std::collections::BTreeSet;
-use std::io::ErrorKind;
-use std::path::PathBuf;
-use std::time::Duration;
-use std::time::Instant;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io::ErrorKind,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
 
 use rustix::event::PollFlags;
-use vramscope_analysis::findings;
-use vramscope_analysis::findings::leftover::leftover_finding;
-use vramscope_analysis::ledger::with_unattributed;
-use vramscope_gpu::Sampler;
-use vramscope_gpu::open_sampler_with_timeouts;
-use vramscope_protocol::MIB;
-use vramscope_protocol::device::Device;
-use vramscope_protocol::event::Event;
-use vramscope_protocol::event::EventKind;
-use vramscope_protocol::process::Process;
-use vramscope_protocol::process_id::ProcessId;
-use vramscope_protocol::record::FORMAT_VERSION;
-use vramscope_protocol::record::Hello;
-use vramscope_protocol::record::State;
+use vramscope_analysis::{
+    findings::{self, leftover::leftover_finding},
+    ledger::with_unattributed,
+};
+use vramscope_gpu::{Sampler, open_sampler_with_timeouts};
+use vramscope_protocol::{
+    MIB,
+    device::Device,
+    event::{Event, EventKind},
+    process::Process,
+    process_id::ProcessId,
+    record::{FORMAT_VERSION, Hello, State},
+};
 use vramscope_system::names;
 
-use crate::discover;
-use crate::leftovers::leftovers;
-use crate::link;
-use crate::link::Link;
-use crate::session::ProbeSession;
-use crate::target::Target;
-use crate::watched::WatchedProcess;
+use crate::{
+    discover,
+    leftovers::leftovers,
+    link::{self, Link},
+    session::ProbeSession,
+    target::Target,
+    watched::WatchedProcess,
+};
 
 /// How often /tmp is searched for run directories, and a socket that failed is tried again.
 const SEARCH_PERIOD: Duration = Duration::from_secs(1);

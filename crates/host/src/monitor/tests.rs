@@ -1,28 +1,23 @@
 //! The monitor, on real processes and sockets, with a sampler whose figures the test sets.
 
-use std::collections::BTreeMap;
-use std::io::BufRead;
-use std::io::BufReader;
-use std::io::Write;
-use std::os::unix::net::UnixListener;
-use std::path::Path;
-use std::process::Child;
-use std::process::Command;
-use std::process::Stdio;
-use std::sync::Arc;
-use std::sync::Mutex;
-use std::time::Duration;
+use std::{
+    collections::BTreeMap,
+    io::{BufRead, BufReader, Write},
+    os::unix::net::UnixListener,
+    path::Path,
+    process::{Child, Command, Stdio},
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
-use vramscope_gpu::Card;
-use vramscope_gpu::Sampler;
-use vramscope_protocol::MIB;
-use vramscope_protocol::device::Device;
-use vramscope_protocol::event::EventKind;
-use vramscope_protocol::ledger::Reading;
-use vramscope_protocol::ledger::Share;
-use vramscope_protocol::wire::Reply;
-use vramscope_protocol::wire::Request;
-use vramscope_protocol::wire::Status;
+use vramscope_gpu::{Card, Sampler};
+use vramscope_protocol::{
+    MIB,
+    device::Device,
+    event::EventKind,
+    ledger::{Reading, Share},
+    wire::{Reply, Request, Status},
+};
 
 use super::Monitor;
 

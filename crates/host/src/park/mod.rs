@@ -2,39 +2,27 @@
 
 mod wake;
 
-use std::fs;
-use std::path::PathBuf;
+use std::{fs, path::PathBuf};
 
 use vramscope_analysis::ledger::join_ledger;
-use vramscope_gpu::CheckpointState;
-use vramscope_gpu::Checkpointer;
-use vramscope_gpu::LOCK_MILLISECONDS;
-use vramscope_gpu::Sampler;
-use vramscope_gpu::open_checkpointer;
-use vramscope_gpu::open_sampler;
-use vramscope_gpu::parking_obstacle;
-use vramscope_protocol::MIB;
-use vramscope_protocol::action::Action;
-use vramscope_protocol::action::ActionState;
-use vramscope_protocol::action::Asked;
-use vramscope_protocol::action::Meter;
-use vramscope_protocol::action::Step;
-use vramscope_protocol::action::StepKind;
-use vramscope_protocol::action_kind::ActionKind;
-use vramscope_protocol::event::EventKind;
-use vramscope_protocol::holder::Loss;
-use vramscope_protocol::ledger::Ledger;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
-use vramscope_protocol::process::Parked;
-use vramscope_protocol::process::Process;
-use vramscope_protocol::text::size;
-use vramscope_system::host_ram;
-use vramscope_system::park_note;
+use vramscope_gpu::{
+    CheckpointState, Checkpointer, LOCK_MILLISECONDS, Sampler, open_checkpointer, open_sampler, parking_obstacle,
+};
+use vramscope_protocol::{
+    MIB,
+    action::{Action, ActionState, Asked, Meter, Step, StepKind},
+    action_kind::ActionKind,
+    event::EventKind,
+    holder::Loss,
+    ledger::Ledger,
+    problem::{Problem, Result},
+    process::{Parked, Process},
+    text::size,
+};
+use vramscope_system::{host_ram, park_note};
 pub use wake::wake;
 
-use crate::services::refuse_service;
-use crate::target::Target;
+use crate::{services::refuse_service, target::Target};
 
 const LEAST_DRIVER: u32 = 570;
 /// Host RAM that is left over, beyond a twentieth of the state.

@@ -1,30 +1,25 @@
 //! `wake`. A restore that finds no room destroys the GPU state for good, so all here is about being sure of room.
 
-use std::fs;
-use std::fs::File;
-use std::thread;
-use std::time::Duration;
-use std::time::Instant;
+use std::{
+    fs::{self, File},
+    thread,
+    time::{Duration, Instant},
+};
 
 use vramscope_analysis::ledger::join_ledger;
-use vramscope_gpu::CheckpointState;
-use vramscope_gpu::Sampler;
-use vramscope_gpu::open_checkpointer;
-use vramscope_gpu::open_sampler;
-use vramscope_protocol::MIB;
-use vramscope_protocol::action::Action;
-use vramscope_protocol::action::ActionState;
-use vramscope_protocol::action::Asked;
-use vramscope_protocol::action_kind::ActionKind;
-use vramscope_protocol::device::DeviceRef;
-use vramscope_protocol::event::EventKind;
-use vramscope_protocol::ledger::Ledger;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
-use vramscope_protocol::process::Parked;
-use vramscope_protocol::text::size;
-use vramscope_system::names::describe;
-use vramscope_system::park_note;
+use vramscope_gpu::{CheckpointState, Sampler, open_checkpointer, open_sampler};
+use vramscope_protocol::{
+    MIB,
+    action::{Action, ActionState, Asked},
+    action_kind::ActionKind,
+    device::DeviceRef,
+    event::EventKind,
+    ledger::Ledger,
+    problem::{Problem, Result},
+    process::Parked,
+    text::size,
+};
+use vramscope_system::{names::describe, park_note};
 
 use super::notes;
 use crate::target::Target;

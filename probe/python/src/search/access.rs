@@ -2,9 +2,10 @@
 
 use rustc_hash::FxHashSet;
 
-use super::bytecode::Instruction;
-use super::bytecode::Op;
-use super::context::SearchContext;
+use super::{
+    bytecode::{Instruction, Op},
+    context::SearchContext,
+};
 
 const FILLING_METHODS: [&str; 8] =
     ["add", "append", "appendleft", "extend", "insert", "setdefault", "update", "add_module"];

@@ -1,13 +1,14 @@
 //! Decodes bytecode into the few kinds of instruction that tell how a program uses its names.
 
-use pyo3::prelude::*;
-use pyo3::types::PyBytes;
-use pyo3::types::PyInt;
-use pyo3::types::PySlice;
+use pyo3::{
+    prelude::*,
+    types::{PyBytes, PyInt, PySlice},
+};
 
-use super::context::SearchContext;
-use super::raw;
-use super::raw::Object;
+use super::{
+    context::SearchContext,
+    raw::{self, Object},
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Op {

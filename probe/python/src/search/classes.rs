@@ -1,19 +1,17 @@
 //! Reads from a class's own code which attributes its objects are made with.
 
-use std::cell::RefCell;
-use std::rc::Rc;
+use std::{cell::RefCell, rc::Rc};
 
 use pyo3::prelude::*;
-use rustc_hash::FxHashMap;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::bytecode::Op;
-use super::bytecode::texts;
-use super::modules::is_users_module;
-use super::raw;
-use super::raw::Object;
-use super::running::Code;
-use super::walk::Walk;
+use super::{
+    bytecode::{Op, texts},
+    modules::is_users_module,
+    raw::{self, Object},
+    running::Code,
+    walk::Walk,
+};
 
 const CONSTRUCTORS: [&str; 3] = ["__new__", "__init__", "__post_init__"];
 /// Code that calls one of these sets the attributes that it has strings for.

@@ -1,19 +1,18 @@
 //! Lists the entries of the containers that can be changed in place without running any of the user's code.
 
-use pyo3::prelude::*;
-use pyo3::types::PyDict;
-use pyo3::types::PyList;
-use pyo3::types::PySet;
-use vramscope_analysis::heap::graph::Node;
-use vramscope_analysis::heap::path::Hop;
+use pyo3::{
+    prelude::*,
+    types::{PyDict, PyList, PySet},
+};
+use vramscope_analysis::heap::{graph::Node, path::Hop};
 
-use super::changes::Entry;
-use super::changes::Way;
-use super::models::MODULE_TABLES;
-use super::names;
-use super::raw;
-use super::raw::Object;
-use super::walk::Walk;
+use super::{
+    changes::{Entry, Way},
+    models::MODULE_TABLES,
+    names,
+    raw::{self, Object},
+    walk::Walk,
+};
 
 /// A subclass that defines one of these may keep more state, which has to agree with its entries.
 const CHANGING_METHODS: [&str; 5] = ["__setitem__", "__delitem__", "append", "add", "clear"];

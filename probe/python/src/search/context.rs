@@ -4,16 +4,16 @@
 
 use std::time::Duration;
 
-use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::{prelude::*, types::PyDict};
 use rustc_hash::FxHashMap;
 use vramscope_analysis::heap::Array;
 use vramscope_gpu::loaded_driver;
 use vramscope_protocol::holder::HolderKind;
 
-use super::found::Found;
-use super::raw;
-use super::raw::Object;
+use super::{
+    found::Found,
+    raw::{self, Object},
+};
 
 /// A holder's id, kind and name.
 #[derive(Clone)]

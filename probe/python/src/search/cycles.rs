@@ -1,14 +1,10 @@
 //! Finds cycles that run through an autograd graph. The collector cannot see their links, so it never frees them.
 
-use petgraph::algo::kosaraju_scc;
-use petgraph::graph::DiGraph;
+use petgraph::{algo::kosaraju_scc, graph::DiGraph};
 use rustc_hash::FxHashMap;
-use vramscope_analysis::heap::graph::Node;
-use vramscope_analysis::heap::path::Hop;
+use vramscope_analysis::heap::{graph::Node, path::Hop};
 
-use super::kinds::Role;
-use super::raw;
-use super::walk::Walk;
+use super::{kinds::Role, raw, walk::Walk};
 
 /// The `unreached` tensors that are on a cycle with their own graph, each with whether `detach_()` can break it, since
 /// nothing but that cycle has the tensor.

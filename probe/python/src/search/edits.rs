@@ -2,36 +2,29 @@
 
 use std::rc::Rc;
 
-use pyo3::prelude::*;
-use pyo3::types::PyDict;
-use rustc_hash::FxHashMap;
-use rustc_hash::FxHashSet;
-use vramscope_analysis::heap::Reference;
-use vramscope_analysis::heap::Removal;
-use vramscope_analysis::heap::Root;
-use vramscope_analysis::heap::graph::NONE;
-use vramscope_analysis::heap::graph::Node;
-use vramscope_analysis::heap::path::Hop;
-use vramscope_analysis::plans::IN_USE;
-use vramscope_protocol::action_kind::ActionKind;
-use vramscope_protocol::holder::HolderKind;
+use pyo3::{prelude::*, types::PyDict};
+use rustc_hash::{FxHashMap, FxHashSet};
+use vramscope_analysis::{
+    heap::{
+        Reference, Removal, Root,
+        graph::{NONE, Node},
+        path::Hop,
+    },
+    plans::IN_USE,
+};
+use vramscope_protocol::{action_kind::ActionKind, holder::HolderKind};
 
-use super::access::Access;
-use super::bytecode::Op;
-use super::changes::Change;
-use super::changes::Changes;
-use super::changes::Effect;
-use super::changes::Entry;
-use super::changes::Way;
-use super::classes::Class;
-use super::classes::ClassCache;
-use super::containers;
-use super::containers::Container;
-use super::raw;
-use super::raw::Object;
-use super::roots::Rooted;
-use super::running::Code;
-use super::walk::Walk;
+use super::{
+    access::Access,
+    bytecode::Op,
+    changes::{Change, Changes, Effect, Entry, Way},
+    classes::{Class, ClassCache},
+    containers::{self, Container},
+    raw::{self, Object},
+    roots::Rooted,
+    running::Code,
+    walk::Walk,
+};
 
 pub const ITERATED: &str = "A loop is running over it. Ask again when that has ended.";
 const NO_CONTAINER: &str = "It is no list, dictionary, set, deque, function cache or container of modules.";

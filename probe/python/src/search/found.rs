@@ -1,7 +1,6 @@
 //! What the readers of each library's objects give to the walk.
 
-use vramscope_analysis::heap::Array;
-use vramscope_analysis::heap::path::Hop;
+use vramscope_analysis::heap::{Array, path::Hop};
 
 use super::raw::Object;
 

@@ -2,12 +2,9 @@
 
 use std::sync::OnceLock;
 
-use pyo3::ffi;
-use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::{ffi, prelude::*, types::PyDict};
 
-use super::raw;
-use super::raw::Object;
+use super::raw::{self, Object};
 
 /// The flag of code whose variables are in the frame, as a function's are and a module's are not.
 const OPTIMIZED: u32 = 1;

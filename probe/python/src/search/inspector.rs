@@ -1,22 +1,16 @@
 //! Answers the analysis's questions about objects: their names, and what an action would do to a part.
 
-use std::cell::RefCell;
-use std::time::Instant;
+use std::{cell::RefCell, time::Instant};
 
-use pyo3::prelude::*;
-use pyo3::types::PyDict;
-use pyo3::types::PyList;
-use pyo3::types::PyTuple;
+use pyo3::{
+    prelude::*,
+    types::{PyDict, PyList, PyTuple},
+};
 use rustc_hash::FxHashMap;
-use vramscope_analysis::heap::Edit;
-use vramscope_analysis::heap::Namer;
-use vramscope_analysis::heap::Reference;
-use vramscope_analysis::heap::graph::Node;
-use vramscope_analysis::heap::path::Hop;
+use vramscope_analysis::heap::{Edit, Namer, Reference, graph::Node, path::Hop};
 use vramscope_protocol::action_kind::ActionKind;
 
-use super::edits::Editor;
-use super::raw;
+use super::{edits::Editor, raw};
 
 pub struct Inspector<'a, 'w, 'py> {
     pub editor: Editor<'a, 'w, 'py>,

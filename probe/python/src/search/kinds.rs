@@ -1,15 +1,14 @@
 //! Sorts objects by their type, and tells the many that cannot lead to an array from the few that may.
 
-use std::cell::Cell;
-use std::ffi::c_int;
-use std::ffi::c_void;
+use std::{
+    cell::Cell,
+    ffi::{c_int, c_void},
+};
 
 use pyo3::ffi;
-use rustc_hash::FxHashMap;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::raw::Object;
-use super::raw::Traversal;
+use super::raw::{Object, Traversal};
 
 /// How many references are followed to show that an object leads nowhere. It covers a record of a few small lists.
 const LEAF_CHECK_STEPS: u32 = 32;

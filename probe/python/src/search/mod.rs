@@ -32,13 +32,13 @@ mod torch;
 mod usage;
 mod walk;
 
-use std::collections::hash_map::Entry;
-use std::sync::Arc;
-use std::time::Duration;
-use std::time::Instant;
+use std::{
+    collections::hash_map::Entry,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use context::AdapterArrays;
-use context::SearchContext;
+use context::{AdapterArrays, SearchContext};
 use edits::Editor;
 use inspector::Inspector;
 use parts::Parts;
@@ -47,12 +47,11 @@ use raw::Object;
 use roots::Rooted;
 use shown::Shown;
 use targets::Release;
-use vramscope_analysis::heap;
-use vramscope_analysis::heap::Heap;
-use vramscope_analysis::heap::SearchResult;
-use vramscope_analysis::plans::Task;
-use vramscope_probe::SearchQuery;
-use vramscope_probe::Spared;
+use vramscope_analysis::{
+    heap::{self, Heap, SearchResult},
+    plans::Task,
+};
+use vramscope_probe::{SearchQuery, Spared};
 use walk::Walk;
 
 /// How long a search waits for a gap between backward passes, and how often it looks.

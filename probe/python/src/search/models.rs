@@ -1,16 +1,14 @@
 //! Finds PyTorch's modules with their weights and gradients, and the dictionaries that objects serve as attributes.
 
-use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::{prelude::*, types::PyDict};
 use rustc_hash::FxHashMap;
-use vramscope_analysis::heap::Heap;
-use vramscope_analysis::heap::graph::Node;
-use vramscope_analysis::heap::path::Hop;
+use vramscope_analysis::heap::{Heap, graph::Node, path::Hop};
 
-use super::bytecode::texts;
-use super::raw;
-use super::raw::Object;
-use super::walk::Walk;
+use super::{
+    bytecode::texts,
+    raw::{self, Object},
+    walk::Walk,
+};
 
 pub const MODULE_TABLES: [&str; 3] = ["_parameters", "_buffers", "_modules"];
 

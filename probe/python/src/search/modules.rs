@@ -1,11 +1,9 @@
 //! Tells the user's own modules from installed ones.
 
-use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::{prelude::*, types::PyDict};
 use vramscope_analysis::ledger::lines::is_installed;
 
-use super::context::SearchContext;
-use super::raw;
+use super::{context::SearchContext, raw};
 
 /// Whether the module with these globals is one that the user wrote, and did not install.
 pub fn is_users_module(context: &SearchContext, globals: &Bound<PyDict>) -> bool {

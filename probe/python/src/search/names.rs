@@ -1,25 +1,18 @@
 //! Says how one object refers to another, in the words of the code that made the reference.
 
-use pyo3::exceptions::PyBaseException;
-use pyo3::prelude::*;
-use pyo3::types::PyBool;
-use pyo3::types::PyDict;
-use pyo3::types::PyFloat;
-use pyo3::types::PyFrozenSet;
-use pyo3::types::PyInt;
-use pyo3::types::PyList;
-use pyo3::types::PySet;
-use pyo3::types::PyString;
-use pyo3::types::PyTuple;
+use pyo3::{
+    exceptions::PyBaseException,
+    prelude::*,
+    types::{PyBool, PyDict, PyFloat, PyFrozenSet, PyInt, PyList, PySet, PyString, PyTuple},
+};
 use rustc_hash::FxHashMap;
-use vramscope_analysis::heap::graph::Node;
-use vramscope_analysis::heap::path::Hop;
+use vramscope_analysis::heap::{graph::Node, path::Hop};
 
-use super::frames;
-use super::raw;
-use super::raw::Getter;
-use super::raw::Object;
-use super::walk::Walk;
+use super::{
+    frames,
+    raw::{self, Getter, Object},
+    walk::Walk,
+};
 
 const MAX_LITERAL: usize = 60;
 

@@ -2,18 +2,17 @@
 
 use std::ffi::c_int;
 
-use pyo3::ffi;
-use pyo3::prelude::*;
-use pyo3::types::PyByteArray;
-use pyo3::types::PyBytes;
-use vramscope_analysis::heap::Array;
-use vramscope_analysis::heap::path::Hop;
+use pyo3::{
+    ffi,
+    prelude::*,
+    types::{PyByteArray, PyBytes},
+};
+use vramscope_analysis::heap::{Array, path::Hop};
 
-use super::found::Found;
-use super::found::HiddenParts;
-use super::raw;
-use super::raw::Classes;
-use super::raw::Object;
+use super::{
+    found::{Found, HiddenParts},
+    raw::{self, Classes, Object},
+};
 
 const OWNS_DATA: c_int = 4;
 

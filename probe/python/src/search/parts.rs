@@ -1,30 +1,24 @@
 //! Makes a root of each part that a request names, and remembers how to let go of it.
 
-use rustc_hash::FxHashMap;
-use rustc_hash::FxHashSet;
-use vramscope_analysis::heap::Binding;
-use vramscope_analysis::heap::Heap;
-use vramscope_analysis::heap::Reference;
-use vramscope_analysis::heap::Removal;
-use vramscope_analysis::heap::Root;
-use vramscope_analysis::heap::graph::Graph;
-use vramscope_analysis::heap::graph::NONE;
-use vramscope_analysis::heap::graph::Node;
-use vramscope_analysis::heap::parts::Found;
-use vramscope_analysis::heap::parts::Resolver;
-use vramscope_analysis::heap::parts::separate;
-use vramscope_analysis::heap::path::Hop;
-use vramscope_analysis::heap::path::MAX_PATH;
+use rustc_hash::{FxHashMap, FxHashSet};
+use vramscope_analysis::heap::{
+    Binding, Heap, Reference, Removal, Root,
+    graph::{Graph, NONE, Node},
+    parts::{Found, Resolver, separate},
+    path::{Hop, MAX_PATH},
+};
 use vramscope_probe::Named;
-use vramscope_protocol::action_kind::ActionKind;
-use vramscope_protocol::holder::HolderKind;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
-use vramscope_protocol::text::clip;
+use vramscope_protocol::{
+    action_kind::ActionKind,
+    holder::HolderKind,
+    problem::{Problem, Result},
+    text::clip,
+};
 
-use super::changes::Changes;
-use super::changes::Way;
-use super::inspector::Inspector;
+use super::{
+    changes::{Changes, Way},
+    inspector::Inspector,
+};
 
 pub const NEW_ENTRIES: &str = "Entries that are new since the question were left alone.";
 

@@ -1,14 +1,12 @@
 //! Looks at objects through CPython's own slots and descriptors, so that none of the user's code can run.
 
-use std::ffi::c_int;
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 
-use pyo3::ffi;
-use pyo3::prelude::*;
-use pyo3::types::PyDict;
-use pyo3::types::PyList;
-use pyo3::types::PyString;
-use pyo3::types::PyType;
+use pyo3::{
+    ffi,
+    prelude::*,
+    types::{PyDict, PyList, PyString, PyType},
+};
 
 pub type Object<'py> = Bound<'py, PyAny>;
 

@@ -3,27 +3,21 @@
 //! A name of the user's that no code needs is deleted. Otherwise the name stays, and its memory must all be in places
 //! that the program fills as it runs: a table, a function's cache, an error's traceback. If not, nothing is offered.
 
-use pyo3::exceptions::PyBaseException;
-use pyo3::prelude::*;
-use pyo3::types::PyDict;
-use pyo3::types::PyList;
-use pyo3::types::PySet;
-use pyo3::types::PyTuple;
-use rustc_hash::FxHashMap;
-use rustc_hash::FxHashSet;
-use vramscope_analysis::heap::Removal;
-use vramscope_analysis::heap::Root;
-use vramscope_analysis::heap::graph::Node;
+use pyo3::{
+    exceptions::PyBaseException,
+    prelude::*,
+    types::{PyDict, PyList, PySet, PyTuple},
+};
+use rustc_hash::{FxHashMap, FxHashSet};
+use vramscope_analysis::heap::{Removal, Root, graph::Node};
 use vramscope_protocol::holder::HolderKind;
 
-use super::modules;
-use super::raw;
-use super::raw::Getter;
-use super::raw::Object;
-use super::usage;
-use super::usage::Name;
-use super::usage::Usage;
-use super::walk::Walk;
+use super::{
+    modules,
+    raw::{self, Getter, Object},
+    usage::{self, Name, Usage},
+    walk::Walk,
+};
 
 /// A name in a dictionary or a class that makes up a holder, or a function's cache, which has no key.
 pub struct Slot<'py> {

@@ -3,33 +3,26 @@
 use std::collections::HashMap;
 
 use pyo3::prelude::*;
-use rustc_hash::FxHashMap;
-use rustc_hash::FxHashSet;
-use vramscope_analysis::heap::AUTOGRAD_CYCLES;
-use vramscope_analysis::heap::Heap;
-use vramscope_analysis::heap::Removal;
-use vramscope_analysis::heap::Root;
-use vramscope_analysis::heap::graph::Graph;
-use vramscope_analysis::heap::graph::Node;
-use vramscope_analysis::heap::path::Hop;
-use vramscope_protocol::holder::HolderKind;
-use vramscope_protocol::text::clip;
+use rustc_hash::{FxHashMap, FxHashSet};
+use vramscope_analysis::heap::{
+    AUTOGRAD_CYCLES, Heap, Removal, Root,
+    graph::{Graph, Node},
+    path::Hop,
+};
+use vramscope_protocol::{holder::HolderKind, text::clip};
 
-use super::context::Identity;
-use super::cycles;
-use super::kinds::Role;
-use super::models::Models;
-use super::names;
-use super::raw;
-use super::raw::Object;
-use super::removal::Cut;
-use super::removal::Slot;
-use super::removal::choose_removals;
-use super::running::RunningCode;
-use super::tasks;
-use super::tasks::WaitingTask;
-use super::walk::Local;
-use super::walk::Walk;
+use super::{
+    context::Identity,
+    cycles,
+    kinds::Role,
+    models::Models,
+    names,
+    raw::{self, Object},
+    removal::{Cut, Slot, choose_removals},
+    running::RunningCode,
+    tasks::{self, WaitingTask},
+    walk::{Local, Walk},
+};
 
 const MAX_NAME: usize = 200;
 /// From this many on, such globals are one holder, which cannot be dropped.

@@ -3,28 +3,20 @@
 //! That is the rest of each unfinished frame of the user's, each function that such code names, and each function that
 //! something else could call, such as a method or a route. A name that is reached only by `getattr` looks unused.
 
-use std::cell::OnceCell;
-use std::rc::Rc;
+use std::{cell::OnceCell, rc::Rc};
 
-use pyo3::prelude::*;
-use pyo3::types::PyDict;
-use rustc_hash::FxHashMap;
-use rustc_hash::FxHashSet;
+use pyo3::{prelude::*, types::PyDict};
+use rustc_hash::{FxHashMap, FxHashSet};
 use vramscope_analysis::heap::graph::Node;
 
-use super::bytecode::Instruction;
-use super::bytecode::Op;
-use super::bytecode::decode;
-use super::bytecode::reachable;
-use super::bytecode::table;
-use super::bytecode::texts;
-use super::bytecode::with_nested;
-use super::context::SearchContext;
-use super::frames;
-use super::modules::is_users_module;
-use super::raw;
-use super::raw::Object;
-use super::walk::Walk;
+use super::{
+    bytecode::{Instruction, Op, decode, reachable, table, texts, with_nested},
+    context::SearchContext,
+    frames,
+    modules::is_users_module,
+    raw::{self, Object},
+    walk::Walk,
+};
 
 pub struct Code<'py> {
     pub object: Object<'py>,

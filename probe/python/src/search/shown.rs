@@ -3,23 +3,17 @@
 //! An address does not identify an array, since a new one of the same size often gets the old one's. A weak reference
 //! does, and keeps nothing alive.
 
-use pyo3::prelude::*;
-use pyo3::types::PyWeakrefReference;
-use rustc_hash::FxHashMap;
-use rustc_hash::FxHashSet;
-use vramscope_analysis::heap::Array;
-use vramscope_analysis::heap::Removal;
-use vramscope_analysis::heap::Roots;
-use vramscope_analysis::heap::SearchResult;
-use vramscope_analysis::heap::graph::Node;
-use vramscope_analysis::heap::path::Hop;
+use pyo3::{prelude::*, types::PyWeakrefReference};
+use rustc_hash::{FxHashMap, FxHashSet};
+use vramscope_analysis::heap::{Array, Removal, Roots, SearchResult, graph::Node, path::Hop};
 use vramscope_protocol::holder::HolderKind;
 
-use super::kinds::Role;
-use super::raw;
-use super::raw::Object;
-use super::roots::Rooted;
-use super::walk::Walk;
+use super::{
+    kinds::Role,
+    raw::{self, Object},
+    roots::Rooted,
+    walk::Walk,
+};
 
 /// Each takes about 100 bytes of the program's RAM. Smaller arrays past this many go by their addresses.
 const MAX_WEAK_REFERENCES: usize = 100_000;

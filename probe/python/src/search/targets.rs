@@ -1,33 +1,25 @@
 //! Finds the objects that a step applies to. The program may have run since the plan, so each is checked again.
 
 use pyo3::prelude::*;
-use rustc_hash::FxHashMap;
-use rustc_hash::FxHashSet;
-use vramscope_analysis::heap::AUTOGRAD_CYCLES;
-use vramscope_analysis::heap::Array;
-use vramscope_analysis::heap::Removal;
-use vramscope_analysis::heap::graph::Node;
-use vramscope_analysis::plans::CHANGED;
-use vramscope_analysis::plans::GONE;
-use vramscope_analysis::plans::IN_USE;
-use vramscope_analysis::plans::NOT_FOUND;
-use vramscope_analysis::plans::Task;
-use vramscope_probe::Named;
-use vramscope_probe::Spared;
+use rustc_hash::{FxHashMap, FxHashSet};
+use vramscope_analysis::{
+    heap::{AUTOGRAD_CYCLES, Array, Removal, graph::Node},
+    plans::{CHANGED, GONE, IN_USE, NOT_FOUND, Task},
+};
+use vramscope_probe::{Named, Spared};
 use vramscope_protocol::action::StepKind;
 
-use super::edits::Editor;
-use super::edits::ITERATED;
-use super::inspector::Inspector;
-use super::kinds::Role;
-use super::parts::NEW_ENTRIES;
-use super::parts::Parts;
-use super::raw::Object;
-use super::removal::Cut;
-use super::removal::Method;
-use super::roots::Rooted;
-use super::shown::Shown;
-use super::walk::Walk;
+use super::{
+    edits::{Editor, ITERATED},
+    inspector::Inspector,
+    kinds::Role,
+    parts::{NEW_ENTRIES, Parts},
+    raw::Object,
+    removal::{Cut, Method},
+    roots::Rooted,
+    shown::Shown,
+    walk::Walk,
+};
 use crate::enum_names::wire_name;
 
 const PART_CHANGED: &str = "Some tensors stayed, as the program changed them meanwhile. Ask again.";

@@ -3,11 +3,11 @@
 use pyo3::prelude::*;
 use vramscope_analysis::heap::graph::Node;
 
-use super::modules::is_users_module;
-use super::raw;
-use super::raw::Getter;
-use super::raw::Object;
-use super::walk::Walk;
+use super::{
+    modules::is_users_module,
+    raw::{self, Getter, Object},
+    walk::Walk,
+};
 
 /// How many coroutines may await each other in one task.
 const MAX_DEPTH: usize = 200;

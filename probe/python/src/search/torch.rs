@@ -3,20 +3,18 @@
 //! This part of the adapter is in Rust because it must not yield the GIL: a backward pass that started in the
 //! middle would free the graph while it is being read.
 
-use pyo3::exceptions::PyWarning;
-use pyo3::prelude::*;
-use pyo3::types::PyList;
-use pyo3::types::PyTuple;
+use pyo3::{
+    exceptions::PyWarning,
+    prelude::*,
+    types::{PyList, PyTuple},
+};
 use rustc_hash::FxHashMap;
-use vramscope_analysis::heap::Array;
-use vramscope_analysis::heap::path::Hop;
+use vramscope_analysis::heap::{Array, path::Hop};
 
-use super::found::Found;
-use super::found::HiddenParts;
-use super::raw;
-use super::raw::Classes;
-use super::raw::Getter;
-use super::raw::Object;
+use super::{
+    found::{Found, HiddenParts},
+    raw::{self, Classes, Getter, Object},
+};
 
 pub const LIBRARY: &str = "pytorch";
 

@@ -1,21 +1,15 @@
 //! Reads from the program's bytecode how it uses a name, so that an action can leave that code working.
 
-use pyo3::prelude::*;
-use pyo3::types::PyDict;
-use rustc_hash::FxHashMap;
-use rustc_hash::FxHashSet;
+use pyo3::{prelude::*, types::PyDict};
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::bytecode::Instruction;
-use super::bytecode::Op;
-use super::bytecode::decode;
-use super::bytecode::texts;
-use super::bytecode::with_nested;
-use super::context::SearchContext;
-use super::modules::is_users_module;
-use super::modules::package_of;
-use super::raw;
-use super::raw::Object;
-use super::walk::Walk;
+use super::{
+    bytecode::{Instruction, Op, decode, texts, with_nested},
+    context::SearchContext,
+    modules::{is_users_module, package_of},
+    raw::{self, Object},
+    walk::Walk,
+};
 
 /// Methods whose caller does not count on a container's having any one entry.
 const REFILLING_METHODS: [&str; 13] = [

@@ -5,38 +5,24 @@
 
 use std::time::Instant;
 
-use pyo3::prelude::*;
-use pyo3::types::PyDict;
-use pyo3::types::PyFrozenSet;
-use pyo3::types::PyList;
-use pyo3::types::PyModule;
-use pyo3::types::PyTuple;
-use pyo3::types::PyType;
-use rustc_hash::FxBuildHasher;
-use rustc_hash::FxHashMap;
-use rustc_hash::FxHashSet;
-use vramscope_analysis::heap::Array;
-use vramscope_analysis::heap::graph::Node;
-use vramscope_analysis::heap::path::Hop;
+use pyo3::{
+    prelude::*,
+    types::{PyDict, PyFrozenSet, PyList, PyModule, PyTuple, PyType},
+};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
+use vramscope_analysis::heap::{Array, graph::Node, path::Hop};
 use vramscope_probe::SearchQuery;
 use vramscope_protocol::holder::HolderKind;
 
-use super::context::AdapterArrays;
-use super::context::Identity;
-use super::context::SearchContext;
-use super::found::Found;
-use super::found::HiddenParts;
-use super::frames;
-use super::kinds::Kind;
-use super::kinds::Kinds;
-use super::kinds::Role;
-use super::modules;
-use super::numpy;
-use super::raw;
-use super::raw::Classes;
-use super::raw::Object;
-use super::raw::Traversal;
-use super::torch::Torch;
+use super::{
+    context::{AdapterArrays, Identity, SearchContext},
+    found::{Found, HiddenParts},
+    frames,
+    kinds::{Kind, Kinds, Role},
+    modules, numpy,
+    raw::{self, Classes, Object, Traversal},
+    torch::Torch,
+};
 
 /// The clock is read once for so many objects.
 const CLOCK_STRIDE: usize = 4096;

@@ -1,16 +1,12 @@
 //! Reads the figures out of an out-of-memory message, as people paste it.
 
-use vramscope_protocol::finding::Finding;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
-use vramscope_protocol::text::size;
+use vramscope_protocol::{
+    finding::Finding,
+    problem::{Problem, Result},
+    text::size,
+};
 
-use super::CONTEXT_ALLOWANCE;
-use super::Figures;
-use super::GIB;
-use super::RMM_POOL;
-use super::fatal;
-use super::paste::squeeze;
+use super::{CONTEXT_ALLOWANCE, Figures, GIB, RMM_POOL, fatal, paste::squeeze};
 
 pub const MAX_BYTES: usize = 16 << 20;
 /// One message of PyTorch's, with a long list of processes, is shorter than this.

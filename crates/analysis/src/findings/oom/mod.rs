@@ -5,11 +5,11 @@ mod fatal;
 pub mod message;
 mod paste;
 
-use vramscope_protocol::MIB;
-use vramscope_protocol::finding::Cause;
-use vramscope_protocol::finding::Finding;
-use vramscope_protocol::finding::FindingKind;
-use vramscope_protocol::text::size;
+use vramscope_protocol::{
+    MIB,
+    finding::{Cause, Finding, FindingKind},
+    text::size,
+};
 
 use super::Definition;
 

@@ -1,8 +1,7 @@
 //! Makes pasted text comparable. Terminals wrap lines anywhere, and launchers and loggers put a prefix on each. So
 //! colours and prefixes are taken off, and then every space.
 
-use std::collections::BTreeMap;
-use std::sync::LazyLock;
+use std::{collections::BTreeMap, sync::LazyLock};
 
 use regex_lite::Regex;
 

@@ -6,6 +6,5 @@ mod separate;
 mod syntax;
 
 pub(super) use remedies::RemedyFinder;
-pub use resolve::Found;
-pub use resolve::Resolver;
+pub use resolve::{Found, Resolver};
 pub use separate::separate;

@@ -2,19 +2,16 @@
 
 use std::cell::Cell;
 
-use rustc_hash::FxHashMap;
-use rustc_hash::FxHashSet;
-use vramscope_protocol::action_kind::ActionKind;
-use vramscope_protocol::holder::Remedy;
+use rustc_hash::{FxHashMap, FxHashSet};
+use vramscope_protocol::{action_kind::ActionKind, holder::Remedy};
 
-use super::resolve::Found;
-use super::resolve::Resolver;
-use crate::heap::allocations::Allocation;
-use crate::heap::allocations::Purpose;
-use crate::heap::graph::NONE;
-use crate::heap::graph::Node;
-use crate::heap::input::Namer;
-use crate::heap::linked::Linked;
+use super::resolve::{Found, Resolver};
+use crate::heap::{
+    allocations::{Allocation, Purpose},
+    graph::{NONE, Node},
+    input::Namer,
+    linked::Linked,
+};
 
 /// How many objects all rows together may look at. The program waits meanwhile, for about a quarter of a second.
 const MAX_VISITS: usize = 3_000_000;

@@ -1,27 +1,21 @@
 //! Finds the references that a path names, by comparing it with the names of the graph's own references.
 
-use std::cell::RefCell;
-use std::rc::Rc;
+use std::{cell::RefCell, rc::Rc};
 
-use rustc_hash::FxHashMap;
-use rustc_hash::FxHashSet;
-use vramscope_protocol::holder::HolderKind;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
-use vramscope_protocol::text::clip;
+use rustc_hash::{FxHashMap, FxHashSet};
+use vramscope_protocol::{
+    holder::HolderKind,
+    problem::{Problem, Result},
+    text::clip,
+};
 
-use super::syntax::Step;
-use super::syntax::parse;
-use super::syntax::split_word;
-use super::syntax::tidy;
-use crate::heap::graph::Graph;
-use crate::heap::graph::NONE;
-use crate::heap::graph::Node;
-use crate::heap::input::Heap;
-use crate::heap::input::Namer;
-use crate::heap::input::Reference;
-use crate::heap::path::Hop;
-use crate::heap::result::holds_nothing;
+use super::syntax::{Step, parse, split_word, tidy};
+use crate::heap::{
+    graph::{Graph, NONE, Node},
+    input::{Heap, Namer, Reference},
+    path::Hop,
+    result::holds_nothing,
+};
 
 pub struct Found {
     pub root: usize,

@@ -1,13 +1,12 @@
 //! Makes a part a root of its own, so that an action is planned for it as for any holder.
 
-use rustc_hash::FxHashMap;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::resolve::Found;
-use crate::heap::graph::Graph;
-use crate::heap::graph::Node;
-use crate::heap::input::Heap;
-use crate::heap::input::Root;
+use crate::heap::{
+    graph::{Graph, Node},
+    input::{Heap, Root},
+};
 
 /// Adds `root`, whose entries are the part's objects, and takes the `cut` references out. Returns the root's index.
 ///

@@ -1,11 +1,11 @@
 //! Reads the part of a path that follows its root. The text is only compared with names, and never evaluated.
 
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
-use vramscope_protocol::text::clip;
+use vramscope_protocol::{
+    problem::{Problem, Result},
+    text::clip,
+};
 
-use crate::heap::path::Hop;
-use crate::heap::path::is_word;
+use crate::heap::path::{Hop, is_word};
 
 /// In characters, and in steps.
 const MAX_LENGTH: usize = 2000;

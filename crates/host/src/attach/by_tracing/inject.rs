@@ -1,31 +1,26 @@
 //! Borrows one thread to start the loader. Every state on the way is one from which that thread finds back by itself.
 
-use std::io;
-use std::io::ErrorKind;
-use std::time::Duration;
-use std::time::Instant;
+use std::{
+    io::{self, ErrorKind},
+    time::{Duration, Instant},
+};
 
-use nix::sys::signal::SigSet;
-use nix::sys::signal::SigmaskHow;
+use nix::sys::signal::{SigSet, SigmaskHow};
 use procfs::process::MemoryMap;
-use vramscope_protocol::loading::ENTRY;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
+use vramscope_protocol::{
+    loading::ENTRY,
+    problem::{Problem, Result},
+};
 use vramscope_system::memory_maps;
 
-use super::machine_code;
-use super::machine_code::ENTRY_NAME_BYTES;
-use super::machine_code::PAGE;
-use super::machine_code::RED_ZONE;
-use super::machine_code::XSAVE_BYTES;
-use super::memory::Memory;
-use super::moment;
-use super::moment::Sleep;
-use super::program::Program;
-use super::rights;
-use super::thread::Registers;
-use super::thread::Stop;
-use super::thread::TracedThread;
+use super::{
+    machine_code::{self, ENTRY_NAME_BYTES, PAGE, RED_ZONE, XSAVE_BYTES},
+    memory::Memory,
+    moment::{self, Sleep},
+    program::Program,
+    rights,
+    thread::{Registers, Stop, TracedThread},
+};
 
 /// For how long a thread may take to stop, as one in the driver or on a slow disk does.
 const STOP_TIMEOUT: Duration = Duration::from_secs(1);

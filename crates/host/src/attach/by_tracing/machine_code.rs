@@ -4,13 +4,9 @@
 //! that it changed. The tracer does the last part itself if it is still there, as only it can have the kernel restart a
 //! system call. The *loader* runs on the new thread: it loads the probe's library and jumps to its entry.
 
-use std::arch::global_asm;
-use std::slice;
+use std::{arch::global_asm, slice};
 
-use vramscope_protocol::loading::FAILED;
-use vramscope_protocol::loading::LOADING;
-use vramscope_protocol::loading::MESSAGE_BYTES;
-use vramscope_protocol::loading::STARTING;
+use vramscope_protocol::loading::{FAILED, LOADING, MESSAGE_BYTES, STARTING};
 
 /// The loader's code and arguments are in one page, and its report in the next.
 pub const PAGE: u64 = 4096;

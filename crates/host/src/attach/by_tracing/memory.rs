@@ -1,8 +1,6 @@
 //! Another process's memory. After an `exec` there, every access fails.
 
-use std::fs::File;
-use std::io;
-use std::os::unix::fs::FileExt;
+use std::{fs::File, io, os::unix::fs::FileExt};
 
 use bytemuck::Pod;
 

@@ -13,20 +13,20 @@ mod rights;
 mod symbols;
 mod thread;
 
-use std::thread::sleep;
-use std::time::Duration;
-use std::time::Instant;
+use std::{
+    thread::sleep,
+    time::{Duration, Instant},
+};
 
 use inject::Injection;
 use memory::Memory;
 use package_copy::Package;
 use program::Program;
-use vramscope_protocol::loading::FAILED;
-use vramscope_protocol::loading::MESSAGE_BYTES;
-use vramscope_protocol::loading::STARTED;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
-use vramscope_protocol::process::Process;
+use vramscope_protocol::{
+    loading::{FAILED, MESSAGE_BYTES, STARTED},
+    problem::{Problem, Result},
+    process::Process,
+};
 
 /// For how long a thread at a safe moment is looked for.
 const MOMENT_TIMEOUT: Duration = Duration::from_secs(3);

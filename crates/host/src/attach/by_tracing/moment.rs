@@ -3,21 +3,16 @@
 //! That is so when it waits in a system call that no allocator makes under its lock, or runs code outside the C library
 //! and every allocator. It must not be in a signal handler that interrupted one of those.
 
-use std::fs;
-use std::ops::Range;
+use std::{fs, ops::Range};
 
 use libc::*;
-use nix::sched::CpuSet;
-use nix::sched::sched_setaffinity;
-use nix::unistd::Pid;
-use procfs::process::MMPermissions;
-use procfs::process::MMapPath;
-use procfs::process::MemoryMap;
-use procfs::process::Process;
+use nix::{
+    sched::{CpuSet, sched_setaffinity},
+    unistd::Pid,
+};
+use procfs::process::{MMPermissions, MMapPath, MemoryMap, Process};
 
-use super::memory::Memory;
-use super::program::Program;
-use super::thread::Registers;
+use super::{memory::Memory, program::Program, thread::Registers};
 
 /// The kernel's own results for a call that is to be started again, the last with what it has kept of the first try.
 const RESTART: Range<i64> = -514..-511;

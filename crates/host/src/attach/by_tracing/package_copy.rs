@@ -2,26 +2,21 @@
 //!
 //! Root may be writing into a folder that someone else controls, so no link is followed there.
 
-use std::fs;
-use std::fs::File;
-use std::io;
-use std::os::fd::AsRawFd;
-use std::os::fd::OwnedFd;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
-use std::path::PathBuf;
+use std::{
+    fs::{self, File},
+    io,
+    os::{
+        fd::{AsRawFd, OwnedFd},
+        unix::fs::MetadataExt,
+    },
+    path::{Path, PathBuf},
+};
 
-use rustix::fs::Mode;
-use rustix::fs::OFlags;
-use rustix::fs::StatVfsMountFlags;
-use rustix::fs::fchmod;
-use rustix::fs::fstatvfs;
-use rustix::fs::mkdirat;
-use rustix::fs::open;
-use rustix::fs::openat;
-use rustix::process::geteuid;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
+use rustix::{
+    fs::{Mode, OFlags, StatVfsMountFlags, fchmod, fstatvfs, mkdirat, open, openat},
+    process::geteuid,
+};
+use vramscope_protocol::problem::{Problem, Result};
 
 const LIBRARY: &str = "libvramscope.so";
 /// In the process's own view.

@@ -1,19 +1,12 @@
 //! What attaching needs to know of a program's libraries, and the programs that it refuses.
 
-use std::fs;
-use std::ops::Range;
+use std::{fs, ops::Range};
 
-use procfs::process::MMPermissions;
-use procfs::process::MMapPath;
-use procfs::process::MemoryMap;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
-use vramscope_system::memory_maps;
-use vramscope_system::names::base_name;
+use procfs::process::{MMPermissions, MMapPath, MemoryMap};
+use vramscope_protocol::problem::{Problem, Result};
+use vramscope_system::{memory_maps, names::base_name};
 
-use super::machine_code;
-use super::memory::Memory;
-use super::symbols::LoadedObject;
+use super::{machine_code, memory::Memory, symbols::LoadedObject};
 
 const OTHER_WAYS: &str = "Without a probe it still has its total, its timeline and `kill`.";
 

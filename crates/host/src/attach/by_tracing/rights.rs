@@ -1,13 +1,10 @@
 //! Says why a process cannot be traced, and what can be done instead. Each text follows the words "PID n".
 
-use std::fs;
-use std::io;
+use std::{fs, io};
 
-use procfs::process::Process;
-use procfs::process::Status;
+use procfs::process::{Process, Status};
 use rustix::process::geteuid;
-use vramscope_protocol::problem::Problem;
-use vramscope_protocol::problem::Result;
+use vramscope_protocol::problem::{Problem, Result};
 
 const SCRIPTS: &str = "run `vramscope install --scripts` in its environment and start it again";
 const STRICT_SECCOMP: u32 = 1;

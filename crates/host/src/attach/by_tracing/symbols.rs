@@ -2,15 +2,11 @@
 
 use std::ops::Range;
 
-use object::LittleEndian as Le;
-use object::elf;
-use object::elf::Dyn64;
-use object::elf::FileHeader64;
-use object::elf::GnuHashHeader;
-use object::elf::ProgramHeader64;
-use object::elf::Sym64;
-use object::pod::Pod;
-use object::pod::slice_from_bytes;
+use object::{
+    LittleEndian as Le,
+    elf::{self, Dyn64, FileHeader64, GnuHashHeader, ProgramHeader64, Sym64},
+    pod::{Pod, slice_from_bytes},
+};
 
 use super::memory::Memory;
 

@@ -1,14 +1,18 @@
 //! One thread of another process, while it is traced.
 
-use std::io;
-use std::time::Duration;
-use std::time::Instant;
+use std::{
+    io,
+    time::{Duration, Instant},
+};
 
 use libc::user_regs_struct;
-use nix::sys::ptrace;
-use nix::sys::ptrace::Options;
-use nix::sys::signal::Signal;
-use nix::unistd::Pid;
+use nix::{
+    sys::{
+        ptrace::{self, Options},
+        signal::Signal,
+    },
+    unistd::Pid,
+};
 
 const POLL_PERIOD: Duration = Duration::from_micros(20);
 
