@@ -162,7 +162,7 @@ def test_the_magic_takes_a_key_as_python_writes_it(kernel):
 
 def test_a_task_is_a_holder_though_a_variable_has_it_and_its_cleanup_runs(lab, kernel):
     kernel.run(
-        "async def wait(held):\n  try: await asyncio.Event().wait()\n  finally: done.append(1)\ndone = []; task = asyncio.create_task(wait(big()), name='job')"
+        "async def wait(held):\n  try: await asyncio.Event().wait()\n  finally: done.append(1)\ndone = []; task = asyncio.create_task(waiting := wait(big()), name='job')"
     )
     assert until(lambda: lab.holders(kernel.pid))[0]["path"] == "task job → wait() → held"
     assert lab.json("drop", kernel.pid, "task:job", *CPU, "--yes")["freed_bytes"] == 8 * MIB

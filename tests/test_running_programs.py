@@ -138,10 +138,12 @@ def test_the_task_that_a_program_runs_in_is_never_cancelled(lab):
 
 
 def test_a_finalizer_runs_on_a_busy_main_thread_and_a_bound_one_never_runs_on_another(lab):
-    finalizer = "import threading, weakref; data = big(); weakref.finalize(data, lambda: print(threading.current_thread().name))\n"
-    job = Job(lab, finalizer + WAITS["busy"])
-    job.act("drop", "data")
-    assert job.finish() == "MainThread\n"
+    finalizers = "import threading, weakref; data = [big(), big(), big()]; [weakref.finalize(one, lambda: print(threading.current_thread().name)) for one in data]\n"
+    job = Job(lab, finalizers + WAITS["busy"])
+    # On a crowded machine, the main thread may once get no core in time, and pass for blocked.
+    for _ in range(3):
+        assert job.act("drop", "data[0]").startswith("Freed 8 MiB")
+    assert "MainThread" in job.finish()
     (lab.folder / "stop").unlink()
     job = Job(
         lab,

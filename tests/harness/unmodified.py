@@ -56,6 +56,7 @@ def cure_a_training_run(lab, device, steps, width):
     assert report["freed_bytes"] >= steps // 8 * width * 4096 >= MIB, report
     lab.command("reset", job.pid, *chosen, "--yes").communicate()
     assert "cannot be dropped" in (refusal := lab.fails("drop", job.pid, "model[0]", *chosen, "--yes")), refusal
+    assert "cannot be cleared" in lab.fails("clear", job.pid, "optimizer.state", *chosen, "--yes")
     (lab.folder / "hold").unlink()
     assert (job.communicate()[0].split(), job.returncode) == ([expected], 0)
     return report

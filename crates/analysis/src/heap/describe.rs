@@ -159,7 +159,7 @@ impl<'a> Writer<'a> {
     ) -> Tree {
         let roots = self.linked.roots;
         let (named, others) = choose_members(roots, members);
-        let mut is_nested = false;
+        let mut has_another = Vec::new();
         let mut trees = Vec::new();
         for root in named.iter().take(MAX_MEMBERS_NAMED) {
             trees.push(self.tree(*root, false, is_wanted));
@@ -168,8 +168,9 @@ impl<'a> Writer<'a> {
                 let is_object = |node| self.linked.array(node).is_none() && self.describer.has_passed(node);
                 other != root && matches!(roots[*other].entries[..], [(Hop::Hidden, node)] if is_object(node))
             };
-            is_nested |= named.iter().any(is_inside);
+            has_another.push(named.iter().any(is_inside));
         }
+        let is_nested = has_another.contains(&true);
         let names: Vec<_> = named.iter().map(|root| self.name(*root)).collect();
         let paths: Vec<_> = trees.iter().map(|tree| &*tree.path).collect();
         let fits = paths.iter().map(|path| path.chars().count() + 3).sum::<usize>() <= MAX_PATH;
@@ -185,8 +186,9 @@ impl<'a> Writer<'a> {
         let unnamed = named.iter().skip(MAX_MEMBERS_NAMED).chain(&others).map(|root| &*roots[*root].name);
         let chains: Vec<_> = trees.iter().map(|tree| &*tree.full_path).chain(unnamed).collect();
         let full_path = clip(&chains.join(" + "), MAX_FULL_PATH);
-        if trees.len() == 1 {
-            return Tree { path, full_path, ..trees.swap_remove(0) };
+        if trees.len() == 1 || is_nested {
+            let innermost = has_another.iter().position(|has| !has).unwrap_or(0);
+            return Tree { path, full_path, ..trees.swap_remove(innermost) };
         }
         let part = |(tree, root): (&mut Tree, &usize)| Part {
             id: Some(roots[*root].id.clone()),

@@ -3,6 +3,8 @@
 //! A prediction plays the step through on the map: its blocks are marked free, and the allocator's rule says what
 //! could then be returned.
 
+use std::collections::BTreeSet;
+
 use rustc_hash::FxHashSet;
 use vramscope_protocol::{
     action::{Step, StepKind},
@@ -154,7 +156,8 @@ impl<'a> Planner<'a> {
             let ids: Vec<_> = needed.iter().map(|at| &search.holders[*at].id).collect();
             let is_theirs = |holder: &&Holder| holder.shared_by.iter().chain([&holder.id]).any(|id| ids.contains(&id));
             let offers = search.holders.iter().filter(is_theirs).filter_map(|holder| offer(holder, ""));
-            let offers: String = offers.take(MAX_OFFERS).map(|offer| format!(" {offer}")).collect();
+            let offers: String =
+                offers.collect::<BTreeSet<_>>().iter().take(MAX_OFFERS).map(|offer| format!(" {offer}")).collect();
             let names = self.names(needed.iter().copied());
             self.plan.notes.push(format!("Left alone, as running code still uses it: {names}.{offers}"));
         }

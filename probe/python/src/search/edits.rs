@@ -179,6 +179,14 @@ impl<'a, 'w, 'py> Editor<'a, 'w, 'py> {
         match () {
             _ if origin == Origin::Library && !refills => return Err(IN_LIBRARY),
             _ if !is_used => return Ok(FxHashSet::default()),
+            // As an optimizer's state does. Training would go on, and come out differently.
+            _ if entries
+                .iter()
+                .flat_map(|(_, entry)| &entry.cut)
+                .any(|(_, to)| self.rooted.models.weights.contains(to)) =>
+            {
+                return Err(IN_USE);
+            }
             // A place in a list that was worked out a moment ago would be gone.
             _ if (reads && !refills) || (access.looks_up && !kind.has_keys()) || kind == Container::ModuleSequence => {
                 return Err(IN_USE);

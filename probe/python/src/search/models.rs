@@ -1,7 +1,7 @@
 //! Finds PyTorch's modules with their weights and gradients, and the dictionaries that objects serve as attributes.
 
 use pyo3::{prelude::*, types::PyDict};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use vramscope_analysis::heap::{Heap, graph::Node, path::Hop};
 
 use super::{
@@ -18,6 +18,7 @@ pub struct Models {
     pub tables: FxHashMap<Node, Hop>,
     /// For each module, and for its `__dict__`, that module.
     pub owners: FxHashMap<Node, Node>,
+    pub weights: FxHashSet<Node>,
 }
 
 /// The private dictionaries from which a class's `__getattr__` serves attributes, as that of Starlette's `State` does.
@@ -69,6 +70,7 @@ impl Models {
                 models.owners.extend([node].into_iter().chain(walk.node(&own)).map(|key| (key, node)));
             }
         }
+        models.weights = heap.weights.iter().map(|(_, tensor)| *tensor).collect();
         let gradients = walk.hidden.iter().filter(|(_, hop)| matches!(hop, Hop::Attribute(name) if name == "grad"));
         heap.gradients = gradients.map(|(edge, _)| *edge).filter(|(_, gradient)| holds[*gradient as usize]).collect();
         models

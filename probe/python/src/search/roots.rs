@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 use vramscope_analysis::heap::{
     AUTOGRAD_CYCLES, Heap, Removal, Root,
-    graph::{Graph, Node},
+    graph::{Graph, NONE, Node},
     path::Hop,
 };
 use vramscope_protocol::{holder::HolderKind, text::clip};
@@ -49,8 +49,12 @@ impl<'py> Rooted<'py> {
     pub fn new(walk: &Walk<'_, 'py>) -> Self {
         let count = walk.objects.len();
         let tasks = tasks::waiting(walk);
-        let coroutines: FxHashMap<Node, Node> = tasks.iter().map(|one| (one.task, one.coroutine)).collect();
-        let all_edges = || walk.edges.iter().filter(|(from, to)| coroutines.get(from) != Some(to));
+        let links = tasks
+            .iter()
+            .flat_map(|task| task.chain.iter().copied().zip([NONE].into_iter().chain(task.chain.iter().copied())));
+        let awaiters: FxHashMap<Node, Node> = links.collect();
+        let all_edges =
+            || walk.edges.iter().filter(|(from, to)| awaiters.get(to).is_none_or(|awaiter| awaiter == from));
         let backwards = Graph::new(count, all_edges().map(|(from, to)| (*to, *from)));
         let is_cache = |node: Node| {
             is_definitions_cache(walk, &walk.objects[node as usize])
@@ -162,7 +166,7 @@ impl<'py> Rooted<'py> {
     }
 
     fn add_task(&mut self, walk: &Walk<'_, 'py>, waiting: &WaitingTask) {
-        let WaitingTask { task, coroutine, name, is_main } = waiting;
+        let WaitingTask { task, coroutine, name, is_main, .. } = waiting;
         let identity = Identity { id: format!("task:{name}"), kind: HolderKind::Task, name: format!("task {name}") };
         let at = self.add(identity, Hop::Hidden, *coroutine);
         let binding = &mut self.heap.roots[at].binding;

@@ -15,6 +15,8 @@ const MAX_DEPTH: usize = 200;
 pub struct WaitingTask {
     pub task: Node,
     pub coroutine: Node,
+    /// That coroutine, and what it awaits in turn. Cancelling ends them all, whatever else refers to them.
+    pub chain: Vec<Node>,
     pub name: String,
     /// The loop runs until it ends, so cancelling it would end the program.
     pub is_main: bool,
@@ -32,10 +34,9 @@ fn describe<'py>(walk: &Walk<'_, 'py>, node: Node, kind: &Object<'py>) -> Option
     let is_native = walk.classes.dict(kind)?.contains("_coro").ok()?;
     let coroutine = if is_native { Getter::new(kind, "_coro").ok()?.get(task)? } else { own("_coro")? };
     let is_coroutine = walk.context.types.generators.iter().any(|(kind, _)| coroutine.get_type().is(kind));
-    (is_coroutine
-        && !coroutine.getattr("cr_running").ok()?.is_truthy().ok()?
-        && awaits_in_users_code(walk, &coroutine))
-    .then_some(())?;
+    (is_coroutine && !coroutine.getattr("cr_running").ok()?.is_truthy().ok()?).then_some(())?;
+    let chain = await_chain(walk, &coroutine);
+    chain.iter().any(|link| is_users(walk, link) == Some(true)).then_some(())?;
     let name = if is_native { kind.call_method1("get_name", (task,)).ok()? } else { own("_name")? };
     let callbacks = if is_native {
         Getter::new(&kind.getattr("__base__").ok()?, "_callbacks").ok()?.get(task)
@@ -51,25 +52,35 @@ fn describe<'py>(walk: &Walk<'_, 'py>, node: Node, kind: &Object<'py>) -> Option
     // uvloop's callback has no name to tell it by. `asyncio.run` keeps its task in a variable.
     let is_awaited_by_thread = walk.locals.iter().any(|local| local.node == node && !local.is_users);
     let is_main = is_awaited_by_thread || callbacks.iter().flat_map(raw::items).any(stops_loop);
-    Some(WaitingTask { task: node, coroutine: walk.node(&coroutine)?, name: raw::text(&name)?, is_main })
+    Some(WaitingTask {
+        task: node,
+        coroutine: walk.node(&coroutine)?,
+        chain: chain.iter().filter_map(|link| walk.node(link)).collect(),
+        name: raw::text(&name)?,
+        is_main,
+    })
 }
 
-fn awaits_in_users_code<'py>(walk: &Walk<'_, 'py>, outermost: &Object<'py>) -> bool {
-    let frame_name = |object: &Object| {
-        walk.context.types.generators.iter().find(|(kind, _)| object.get_type().is(kind)).map(|(_, frame)| &**frame)
-    };
-    let awaited = |object: &Object<'py>| match frame_name(object) {
+/// The name of the attribute that has its frame, if it is a coroutine or a generator.
+fn frame_name<'a>(walk: &Walk<'a, '_>, object: &Object) -> Option<&'a str> {
+    walk.context.types.generators.iter().find(|(kind, _)| object.get_type().is(kind)).map(|(_, frame)| &**frame)
+}
+
+fn is_users(walk: &Walk, object: &Object) -> Option<bool> {
+    let globals = object.getattr(frame_name(walk, object)?).ok()?.getattr("f_globals").ok()?.cast_into().ok()?;
+    Some(is_users_module(walk.context, &globals))
+}
+
+fn await_chain<'py>(walk: &Walk<'_, 'py>, outermost: &Object<'py>) -> Vec<Object<'py>> {
+    // What `async for` awaits has the generator behind it.
+    let is_wrapper =
+        |object: &Object<'py>| ["async_generator_asend", "coroutine_wrapper"].contains(&&*walk.classes.name_of(object));
+    let awaited = |object: &Object<'py>| match frame_name(walk, object) {
         Some("gi_frame") => object.getattr("gi_yieldfrom").ok(),
         Some(frame) => object.getattr(frame.replace("frame", "await")).ok(),
-        // What `async for` awaits has the generator behind it.
-        None => raw::referents(object).into_iter().find(|inner| frame_name(inner).is_some()),
+        None => raw::referents(object).into_iter().find(|inner| frame_name(walk, inner).is_some()),
     };
-    let is_users = |object: Object<'py>| {
-        let globals = object.getattr(frame_name(&object)?).ok()?.getattr("f_globals").ok()?.cast_into().ok()?;
-        Some(is_users_module(walk.context, &globals))
-    };
-    let chain = std::iter::successors(Some(outermost.clone()), |object| {
-        awaited(object).filter(|next| !walk.context.task_types.iter().any(|kind| raw::is_a(next, kind)))
-    });
-    chain.take(MAX_DEPTH).filter_map(is_users).any(|is_users| is_users)
+    let next =
+        |object: &Object<'py>| awaited(object).filter(|next| frame_name(walk, next).is_some() || is_wrapper(next));
+    std::iter::successors(Some(outermost.clone()), next).take(MAX_DEPTH).collect()
 }
