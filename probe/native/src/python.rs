@@ -12,10 +12,20 @@ type Object = *mut c_void;
 
 /// `Py_file_input`.
 const STATEMENTS: c_int = 257;
+/// Each file that is read gives the GIL up, and a busy program would keep it for 5 ms or far longer every time. So the
+/// switch interval is short meanwhile. The interpreter rounds it down to whole microseconds.
 const BOOT: &CStr = c"
-with open(folder + '/_boot.py', 'rb') as source:
-    exec(compile(source.read(), source.name, 'exec'))
-failure = boot_late(folder).encode(errors='replace')
+import sys
+usual = sys.getswitchinterval()
+sys.setswitchinterval(0.0001)
+short = sys.getswitchinterval()
+try:
+    with open(folder + '/_boot.py', 'rb') as source:
+        exec(compile(source.read(), source.name, 'exec'))
+    failure = boot_late(folder).encode(errors='replace')
+finally:
+    if sys.getswitchinterval() == short:
+        sys.setswitchinterval(usual + 1e-7)
 ";
 
 macro_rules! functions {
@@ -68,16 +78,20 @@ impl Python {
         unsafe { (self.Py_IsInitialized)() != 0 }
     }
 
-    /// Loads the package in `folder`. `before_waiting` is called once no lock is held, before the wait for the GIL.
+    /// Loads the package in `folder`. `allow_forks` is called once a fork would inherit no lock of this thread.
     /// `finish` gets the reason for a failure, which is empty if there was none.
     ///
     /// # Safety
     /// The interpreter must be running, and this thread must be new to it.
-    pub unsafe fn boot(self, folder: &CStr, before_waiting: impl Fn() + Copy, finish: impl Fn(&[u8]) + Copy) {
+    pub unsafe fn boot(self, folder: &CStr, allow_forks: impl Fn() + Copy, finish: impl Fn(&[u8]) + Copy) {
         // SAFETY: the GIL is held from `PyEval_RestoreThread` on, and no null is passed where an object must be.
         unsafe {
+            // From 3.13 on, which has this symbol, a fork itself holds the lock that a new thread's state takes.
+            if !libc::dlsym(libc::RTLD_DEFAULT, c"Py_GetConstant".as_ptr()).is_null() {
+                allow_forks();
+            }
             let thread = (self.PyThreadState_New)((self.PyInterpreterState_Main)());
-            before_waiting();
+            allow_forks();
             if thread.is_null() {
                 return finish(b"The interpreter has no memory for another thread.");
             }

@@ -11,7 +11,6 @@ if TYPE_CHECKING:
 
 # For how long a fork or an exit waits for a probe that is starting.
 _SECONDS = 5
-_SWITCH_SECONDS = 0.0001
 _NEVER = 2**31 - 99
 
 
@@ -63,10 +62,8 @@ def boot_late(folder: str, follow_forks: bool = False) -> str:
 
     os.register_at_fork(before=wait)
     atexit.register(wait_and_stop)
-    finder, interval, threshold = _StandardFinder(), sys.getswitchinterval(), gc.get_threshold()
+    finder, threshold = _StandardFinder(), gc.get_threshold()
     try:
-        # Each file that is read gives the GIL up, and a busy program would keep it for 5 ms every time.
-        sys.setswitchinterval(_SWITCH_SECONDS)
         # A collection would run the program's finalizers on this thread.
         gc.set_threshold(_NEVER)
         try:
@@ -80,9 +77,6 @@ def boot_late(folder: str, follow_forks: bool = False) -> str:
         return str(error) or repr(error)
     finally:
         finder.stop()
-        if abs(sys.getswitchinterval() - _SWITCH_SECONDS) < 1e-5:
-            # The interpreter rounds it down to whole microseconds.
-            sys.setswitchinterval(interval + 1e-7)
         booting.release()
 
 

@@ -93,8 +93,11 @@ fn HolderRow(actions: Actions, id: String, selected: Memo<Option<String>>) -> im
     };
     let button = move |action: ActionKind, applies: fn(&Holder) -> bool| {
         let label = move || format!("{} {}", action.label(), holder.read().name);
+        // Its path may show a part, which has a button of its own.
+        let scope = move || holder.read().best_remedy.is_some().then_some(" all");
         let press = move |_| actions.press(action, vec![id.get_value()]);
-        view! { <button class:absent=move || !applies(&holder.read()) aria-label=label title=action.summary() disabled=move || actions.is_blocked() on:click=press>{action.label()}</button> }
+        view! { <button class:absent=move || !applies(&holder.read()) aria-label=label title=action.summary() disabled=move || actions.is_blocked() on:click=press>{action.label()}{scope}</button>
+        }
     };
     view! {
         <li class:open=is_open>

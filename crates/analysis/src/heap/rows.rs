@@ -55,13 +55,18 @@ impl RowWriter<'_> {
     pub fn group(&self, what: &str, ending: &str, model: &[Hop], row: &Row) -> Part {
         let path = format!("{}{ending}", in_full("", model));
         let mut top = self.part(row, Some(model.len()));
+        let leaves_a_model = |remedy: &Remedy| remedy.keeps_weights || remedy.action == ActionKind::Offload;
         let is_same_place = render(self.name, model) == top.path;
         Part {
             id: Some(format!("{}{path}", self.id)),
             path: clip(&format!("{what} of {}", render(self.name, model)), MAX_PATH - 1),
             size_bytes: row.size_bytes,
             retained_bytes: self.finder.and_then(|finder| finder.retained_bytes(self.root, &path)),
-            remedies: ACTIONS.into_iter().filter_map(|action| self.remedy(action, &path)).collect(),
+            remedies: ACTIONS
+                .into_iter()
+                .filter_map(|action| self.remedy(action, &path))
+                .filter(leaves_a_model)
+                .collect(),
             count: 1,
             parts: if is_same_place { std::mem::take(&mut top.parts) } else { vec![top] },
         }

@@ -26,6 +26,9 @@ use super::{
 const STOP_TIMEOUT: Duration = Duration::from_secs(1);
 /// `pthread_create` may have to wait for a lock that another thread has.
 const STUB_TIMEOUT: Duration = Duration::from_secs(5);
+/// A thread that is nearly always in `malloc` is looked at this often in a row.
+const MAX_STOPS: usize = 50;
+const RUN_BETWEEN_STOPS: Duration = Duration::from_micros(20);
 /// All but the two that the C library keeps for itself. `setuid` waits until every thread has taken one of them.
 const BLOCKED_SIGNALS: u64 = !(0b11 << 31);
 
@@ -76,23 +79,32 @@ impl<'a> Injection<'a> {
 
     fn borrow(&self, tid: i32) -> io::Result<Option<i64>> {
         let maps = memory_maps(self.pid).unwrap_or_default();
-        let sleep = Sleep::of(self.pid, tid);
+        let mut sleep = Sleep::of(self.pid, tid);
         let thread = TracedThread::seize(tid)?;
-        thread.interrupt()?;
-        match thread.wait(Instant::now() + STOP_TIMEOUT)? {
-            Stop::Interrupted => {}
-            Stop::JobControl => return Err(ErrorKind::Interrupted.into()),
-            Stop::SystemCall | Stop::TimedOut => return Ok(None),
+        for stop in 0..MAX_STOPS {
+            if stop > 0 {
+                thread.resume()?;
+                std::thread::sleep(RUN_BETWEEN_STOPS);
+            }
+            thread.interrupt()?;
+            match thread.wait(Instant::now() + STOP_TIMEOUT)? {
+                Stop::Interrupted => {}
+                Stop::JobControl => return Err(ErrorKind::Interrupted.into()),
+                Stop::SystemCall | Stop::TimedOut => break,
+            }
+            let found = thread.registers()?;
+            let original =
+                moment::without_eintr(found, sleep.take().map_or(0, |sleep| sleep.milliseconds(self.pid, tid)));
+            if original.rax != found.rax {
+                thread.set_registers(original)?;
+            }
+            if self.is_ready(&original, &maps) {
+                return self.run_stub(&thread, original).map(Some);
+            } else if !moment::is_computing(&original) {
+                break;
+            }
         }
-        let found = thread.registers()?;
-        let original = moment::without_eintr(found, sleep.map_or(0, |sleep| sleep.milliseconds(self.pid, tid)));
-        if original.rax != found.rax {
-            thread.set_registers(original)?;
-        }
-        match self.is_ready(&original, &maps) {
-            true => self.run_stub(&thread, original).map(Some),
-            false => Ok(None),
-        }
+        Ok(None)
     }
 
     /// The stub's place can no longer be read once the process has started another program.

@@ -228,3 +228,8 @@ fn has_interrupted_library(top: u64, end: u64, program: &Program, memory: &Memor
 fn was_waiting(frame: &[u64], follows_system_call: bool) -> bool {
     follows_system_call && frame[INTERRUPTED_AT - 3] as i64 == -i64::from(EINTR)
 }
+
+/// Whether it is in no system call but an allocator's, and so will be somewhere else in a moment.
+pub fn is_computing(registers: &Registers) -> bool {
+    [-1, SYS_brk, SYS_mmap, SYS_munmap, SYS_madvise, SYS_mprotect].contains(&(registers.orig_rax as c_long))
+}
