@@ -69,8 +69,9 @@ def ledger() -> list[dict[str, Any]]:
 def holders(device: _Device = None) -> list[dict[str, Any]]:
     """Return what keeps memory alive, largest first.
 
-    Each holder has an ``id`` that ``drop``, ``clear`` and ``offload`` take, a ``path`` to its memory, and ``retained_bytes``,
-    which is what dropping it alone would free. The search pauses the program, and gives a warning if it stops short.
+    Each holder has an ``id`` that ``drop``, ``clear`` and ``offload`` take, a ``path`` to its memory, and
+    ``retained_bytes``, which is what dropping it alone would free. The search pauses the program, and gives a warning
+    if it stops short.
     """
     start()
     answer = _parse(_native.holders(None if device is None else str(device), _where.on_main_thread()))

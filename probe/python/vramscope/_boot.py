@@ -113,7 +113,7 @@ class _StandardFinder:
         for entry in sys.path[: sys.path.index(self.standard)] if self.standard in sys.path else ():
             if os.access(entry or ".", os.R_OK) and os.path.isdir(entry or "."):
                 self.hidden |= {name.partition(".")[0] for name in os.listdir(entry or ".")}
-        self.hidden &= set(getattr(sys, "stdlib_module_names", ())) - set(list(sys.modules))
+        self.hidden &= set(getattr(sys, "stdlib_module_names", ())) - set(sys.modules)
         self.found: "list[str]" = []  # noqa: UP037
         if self.hidden:
             sys.meta_path.insert(0, self)

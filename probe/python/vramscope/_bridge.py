@@ -13,8 +13,8 @@ from . import _adapters, _native, _shell
 from ._adapters import describe, free_orphans, perform_on, pickled_snapshot, record_stacks, segments, usage
 from ._adapters.pytorch_moves import compact, offload
 from ._failures import cell_files, explain_uncaught
-from ._release import have_tasks_ended, release
 from ._moments import collect, conditions, watch_optimizers
+from ._release import have_tasks_ended, release
 from ._search_context import SearchContext
 from ._shell import notice_shell, wake
 from ._signals import is_interrupt
