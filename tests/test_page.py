@@ -100,7 +100,7 @@ def test_holders_follow_the_cells_can_be_dropped_and_their_names_stay_text(lab, 
     expect(page.locator(".mark.error")).to_have_text("ZeroDivisionError")
     page.locator(".pick", has_text=f"table['{name}']").press("Enter")
     expect(page.locator(".part")).to_have_text([f"16 MiB['{name}']", "8 MiB['b']"])
-    page.get_by_role("button", name="Drop table").click()
+    page.get_by_role("button", name="Drop table", exact=True).click()
     page.get_by_role("dialog").get_by_role("button", name="Drop").click()
     expect(page.locator(".outcome")).to_contain_text("last traceback → <lambda>() → batch")
     expect(page.locator(".pick", has_text="table")).to_have_count(0)
