@@ -8,7 +8,7 @@ INSTALLED := build/installed
 LISTED_MODULES = $(wildcard $(addprefix crates/analysis/src/,actions/*.rs findings/*.rs findings/*/mod.rs))
 PIP = -m pip --disable-pip-version-check --quiet
 
-.PHONY: run wheel installed released test quick lint format dev dev-test page reference gpu-test bench fuzz
+.PHONY: run wheel installed released test quick lint format dev dev-test page reference gpu-test matrix aarch64-wheel aarch64-test bench fuzz
 
 run: installed
 	$(INSTALLED)/bin/vramscope serve $(ARGS)
@@ -28,6 +28,11 @@ released:
 test: quick installed released
 	cargo build --locked --package standin-driver
 	PYTHONPATH="$(CURDIR)/$(INSTALLED)" $(TEST_ENV)/bin/python -m pytest -n 2 $(ARGS)
+	PYTHONPATH="$(CURDIR)/$(INSTALLED)" $(TEST_ENV)/bin/python tools/matrix.py --few
+
+matrix: $(TEST_ENV)/ready installed
+	cargo build --locked --package standin-driver
+	PYTHONPATH="$(CURDIR)/$(INSTALLED)" $(TEST_ENV)/bin/python tools/matrix.py $(ARGS)
 
 quick: lint
 	cargo test --locked --workspace --quiet --tests
@@ -61,10 +66,16 @@ lint: $(TEST_ENV)/ready
 
 # These two test the vramscope that is installed for $(PYTHON), and need no Rust, browser or network.
 gpu-test:
-	$(PYTHON) -m pytest --real-driver tests/test_driver.py tests/gpu $(ARGS)
+	$(PYTHON) -m pytest --real-driver tests/test_driver.py tests/test_pytorch_allocator.py tests/gpu $(ARGS)
 
 bench:
 	PYTHONPATH="tests:$$PYTHONPATH" $(PYTHON) -m bench $(ARGS)
+
+aarch64-wheel: $(BUILD_ENV)/ready
+	VRAMSCOPE_ARCH=aarch64 $(BUILD_ENV)/bin/python -m build --wheel --no-isolation --outdir build/aarch64/dist
+
+aarch64-test: $(TEST_ENV)/ready aarch64-wheel
+	$(BUILD_ENV)/bin/python tools/aarch64.py $(ARGS)
 
 # libFuzzer's coverage on stable Rust. Naming the target keeps these flags from build scripts.
 FUZZ_TARGET = $(shell rustc -vV | sed -n 's/^host: //p')

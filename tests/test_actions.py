@@ -230,7 +230,8 @@ def test_a_step_says_when_weak_keys_keep_it_from_being_sized(forker):
 
 
 def test_a_widgets_failing_callback_is_no_running_cell(lab, kernel):
-    kernel.run("import comm; data = big(); channel = comm.create_comm(comm_id='c'); channel.on_msg(lambda _: 1 / 0)")
+    kernel.run("try: from comm import create_comm\nexcept ImportError: from ipykernel.comm import Comm as create_comm")
+    kernel.run("data = big(); channel = create_comm(comm_id='c'); channel.on_msg(lambda _: 1 / 0)")
     kernel.client.shell_channel.send(kernel.client.session.msg("comm_msg", {"comm_id": "c", "data": {}}))
     kernel.run("")
     assert lab.json("reset", kernel.pid, *CPU, "--yes")["freed_bytes"] == 8 * MIB

@@ -1,5 +1,7 @@
 """The stuck notebooks that need no GPU, on the `cpu` device."""
 
+from importlib.metadata import version
+
 import psutil
 import pytest
 from harness import MIB
@@ -30,6 +32,8 @@ def test_case(lab, name, cure):
 
 @pytest.mark.parametrize("name", REPORTS)
 def test_a_public_report_is_cured_and_its_libraries_go_on_working(lab, name):
+    if "bytecode-hook" in name and version("torch").startswith("2.1."):
+        pytest.skip("this PyTorch has no such hook")
     case, kernel = Case(name), lab.kernel()
     case.play(kernel, "cpu")
     holders = lab.holders(kernel.pid)

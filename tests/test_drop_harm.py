@@ -117,7 +117,7 @@ def test_a_table_is_not_emptied_under_a_loop_or_under_another_name(lab, kernel):
 
 def test_a_joint_row_says_all_that_goes_and_the_magic_asks(lab, kernel):
     kernel.run("model = [big(40), big()]; head = model[1]")
-    (joint,) = [holder for holder in lab.holders(kernel.pid) if holder["kind"] == "joint"]
+    (joint,) = [holder for holder in lab.holders(kernel.pid) if holder["kind"] == "joint" and not holder["in_library"]]
     assert [(loss["what"], loss["size_bytes"] // MIB) for loss in joint["drop_losses"]] == [("model", 48), ("head", 8)]
     for shown in (lab.cli("holders", kernel.pid, *CPU), kernel.show("%vram")["text/plain"]):
         assert "You would lose model (48 MiB), head (8 MiB)." in shown
@@ -160,8 +160,18 @@ def test_a_model_that_trained_on_is_still_the_one_that_was_shown(lab, kernel):
     server = lab.serve()
     kernel.run("import torch; model = torch.nn.Linear(2048, 1024, bias=False)")
     plan = server.act(kernel.pid, "drop", holders=["model"], device="cpu", dry_run=True).json()
-    kernel.run("model(torch.ones(2048)).sum().backward(); torch.utils.swap_tensors(torch.ones(1), torch.ones(1))")
+    kernel.run("model(torch.ones(2048)).sum().backward()")
+    kernel.run("if hasattr(torch.utils, 'swap_tensors'): torch.utils.swap_tensors(torch.ones(1), torch.ones(1))")
     assert server.act(kernel.pid, "drop", plan=plan["id"]).json()["freed_bytes"] == 16 * MIB
+
+
+def test_a_storage_that_dies_after_the_question_leaves_nothing_dangling(lab, kernel):
+    server = lab.serve()
+    kernel.run("import torch; kept = [torch.ones(2**21).untyped_storage() for _ in range(50)]")
+    plan = server.act(kernel.pid, "drop", holders=["kept"], device="cpu", dry_run=True).json()
+    kernel.run("del kept[1:]; filler = [bytes([255]) * size for size in range(8, 200) for _ in range(99)]")
+    assert server.act(kernel.pid, "drop", plan=plan["id"]).json()["freed_bytes"] == 8 * MIB
+    assert kernel.value("len(filler)") == 192 * 99
 
 
 def test_a_cycle_through_a_graph_is_broken_only_when_nothing_else_has_it(forker):

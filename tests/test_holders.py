@@ -51,6 +51,8 @@ WAYS = {
 
 @pytest.mark.parametrize("code", WAYS, ids=WAYS.values())
 def test_a_way_to_hold_memory(forker, code):
+    if "jit.script" in code and not forker("", "hasattr(torch.jit, 'script')"):
+        pytest.skip("this PyTorch has no TorchScript")
     holders = forker(code, "found()")
     assert {path: holder["retained_bytes"] // MIB for path, holder in holders.items()} == {WAYS[code]: 8}
 
@@ -79,8 +81,9 @@ try: (lambda batch: 1 / 0)(big())
 except Exception: logging.exception("failed")
 """
     joint, *members = forker(code, "vramscope.holders('cpu')")
+    large = [member for member in members if member["reachable_bytes"] >= MIB]
     assert "buffer[0].exc_info" in joint["path"]
-    assert (joint["droppable"], "libraries" in joint["shared_by"], len(members) < 20) == (False, True, True)
+    assert (joint["droppable"], "libraries" in joint["shared_by"], len(large) < 20) == (False, True, True)
 
 
 def test_a_holder_explains_itself(forker):

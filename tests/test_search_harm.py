@@ -165,12 +165,13 @@ before = set(sys.modules)
 
 def test_it_keeps_nothing_alive(forker):
     code = """
+from torch.multiprocessing.reductions import StorageWeakRef
 gc.disable()
-leaf = big().requires_grad_(); loss = leaf.exp().sum(); seen = [weakref.ref(leaf), weakref.ref(leaf.untyped_storage())]
+leaf = big().requires_grad_(); loss = leaf.exp().sum(); seen = [weakref.ref(leaf), StorageWeakRef(leaf.untyped_storage())]
 assert found()
 del leaf, loss
 """
-    assert forker(code, "[[one() is None for one in seen], found()]") == [[True, True], {}]
+    assert forker(code, "[[seen[0]() is None, seen[1].expired()], found()]") == [[True, True], {}]
 
 
 def test_a_signal_handler_runs_after_the_walk_and_its_error_is_the_programs_own(forker):

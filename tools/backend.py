@@ -1,7 +1,8 @@
 """The build backend: maturin's, after the page, the Jupyter extension and the binary have been built and staged.
 
 maturin packs an extension module or a binary, and not both. So the binary goes in as one of the wheel's scripts.
-zig links all against glibc 2.17, so that the wheel runs on old hosts too.
+zig links all against glibc 2.17, so that the wheel runs on old hosts too. VRAMSCOPE_ARCH names another
+architecture to build for.
 """
 
 import os
@@ -14,7 +15,7 @@ from typing import Any
 
 import maturin
 from extension import DATA, build_extension
-from page import ROOT, TARGET_DIR, build_page
+from page import ROOT, TARGET_DIR, build_page, environment_for
 
 get_requires_for_build_sdist = maturin.get_requires_for_build_sdist
 build_sdist = maturin.build_sdist
@@ -30,7 +31,8 @@ def build_wheel(wheel_directory: str, config_settings: Any = None, metadata_dire
     shutil.rmtree(DATA, ignore_errors=True)
     build_page()
     build_extension()
-    target = f"{platform.machine()}-unknown-linux-gnu"
+    target = f"{os.environ.get('VRAMSCOPE_ARCH') or platform.machine()}-unknown-linux-gnu"
+    os.environ.update(environment_for(target))
     packages = ["--package", "vramscope", "--package", "vramscope-native"]
     build = ["cargo-zigbuild", "build", "--locked", "--release", *packages, "--target", f"{target}.2.17"]
     subprocess.run(build, cwd=ROOT, check=True)

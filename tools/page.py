@@ -13,23 +13,24 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 TARGET_DIR = ROOT / os.environ.get("CARGO_TARGET_DIR", "target")
 WASM = "wasm32-unknown-unknown"
-# The target's library must be of exactly the compiler's version, and conda-forge has both for this one.
-CONDA_RUST = "1.96.0"
+# A target's library must be of exactly the compiler's version, and conda-forge has both for these.
+CONDA_RUST = {WASM: "1.96.0", "aarch64-unknown-linux-gnu": "1.94.0", "x86_64-unknown-linux-gnu": "1.96.0"}
 
 
-def has_wasm_target() -> bool:
-    folder = subprocess.check_output(["rustc", "--print", "target-libdir", "--target", WASM], text=True)
+def has_target(target: str) -> bool:
+    folder = subprocess.check_output(["rustc", "--print", "target-libdir", "--target", target], text=True)
     return any(Path(folder.strip()).glob("libstd-*"))
 
 
-def wasm_environment() -> dict[str, str]:
-    """An environment in which cargo can build for wasm."""
-    if not has_wasm_target() and shutil.which("rustup"):
-        subprocess.run(["rustup", "target", "add", WASM], check=False)
-    if has_wasm_target():
+def environment_for(target: str) -> dict[str, str]:
+    """An environment in which cargo can build for that target."""
+    if not has_target(target) and shutil.which("rustup"):
+        subprocess.run(["rustup", "target", "add", target], check=False)
+    if has_target(target):
         return dict(os.environ)
-    packages = [f"rust={CONDA_RUST}", f"rust-std-{WASM}={CONDA_RUST}"]
-    return conda_environment("rust", packages, f"Rust's {WASM} target is missing. Install rustup")
+    packages = [f"rust={CONDA_RUST[target]}", f"rust-std-{target}={CONDA_RUST[target]}"]
+    name = "rust" if target == WASM else f"rust-{target}"
+    return conda_environment(name, packages, f"Rust's {target} target is missing. Install rustup")
 
 
 def conda_environment(name: str, packages: list[str], otherwise: str) -> dict[str, str]:
@@ -44,7 +45,7 @@ def conda_environment(name: str, packages: list[str], otherwise: str) -> dict[st
 
 def build_page() -> None:
     # Panic messages name source files, which would put the builder's home in everyone's browser.
-    environment = wasm_environment() | {"RUSTFLAGS": f"--remap-path-prefix={Path.home()}=~"}
+    environment = environment_for(WASM) | {"RUSTFLAGS": f"--remap-path-prefix={Path.home()}=~"}
     build = ["cargo", "build", "--locked", "--package", "vramscope-web", "--profile", "web", "--target", WASM]
     subprocess.run(build, cwd=ROOT, env=environment, check=True)
     dist = ROOT / "web/dist"

@@ -31,6 +31,11 @@ impl Budget {
         (self.balance + self.settled.elapsed().as_secs_f64() * self.share).min(SAVINGS.as_secs_f64())
     }
 
+    /// The time since the last reading.
+    pub fn rested(&self) -> Duration {
+        self.settled.elapsed()
+    }
+
     pub fn allows(&self, is_generous: bool) -> bool {
         self.balance() >= 0.0
             || (is_generous && self.settled.elapsed().as_secs_f64() * GENEROUS_SHARE >= self.last_cost)

@@ -7,7 +7,10 @@
 use libloading::os::unix::Library;
 use vramscope_protocol::MIB;
 
-use crate::program::Usage;
+use crate::{
+    own_memory::{read_scattered, read_words},
+    program::{CountersAddress, Usage},
+};
 
 const WORD: u64 = size_of::<u64>() as u64;
 const PAGE_WORDS: usize = 512;
@@ -18,6 +21,10 @@ const DEVICE_PAGES: u64 = 2;
 const MAX_DEVICES: u64 = 128;
 /// A reading in the middle of an allocation does not add up, and is repeated so many times.
 const MAX_READS: usize = 20;
+/// The first six statistics, and the last two. From PyTorch 2.13 on there is a hash map between them.
+const HEAD_WORDS: usize = 72;
+const TAIL_WORDS: usize = 24;
+const MAX_GAP_WORDS: usize = 11;
 /// PyTorch's smallest block.
 const BLOCK_BYTES: u64 = 512;
 
@@ -25,27 +32,14 @@ const BLOCK_BYTES: u64 = 512;
 /// as its present amount, its peak, all that was added and all that was taken away.
 pub type Counters = [[[u64; 4]; 3]; 8];
 
-/// Fills `words` from `address` on, if all of that is mapped.
-fn read(address: u64, words: &mut [u64]) -> Option<()> {
-    let length = size_of_val(words);
-    let into = libc::iovec { iov_base: words.as_mut_ptr().cast(), iov_len: length };
-    let from = libc::iovec { iov_base: address as *mut _, iov_len: length };
-    // SAFETY: it writes only to `words`, and the kernel checks the other address.
-    (unsafe { libc::process_vm_readv(libc::getpid(), &into, 1, &from, 1, 0) } == length as isize).then_some(())
-}
-
 /// The words from `address` to the end of that many pages, or of those that are mapped.
 fn words_from(address: u64, pages: u64) -> Vec<u64> {
-    let page = |at: u64| {
-        let mut words = [0; PAGE_WORDS];
-        read((address / PAGE + at).checked_mul(PAGE)?, &mut words).map(|()| words)
-    };
+    let page = |at: u64| read_words::<PAGE_WORDS>((address / PAGE + at).checked_mul(PAGE)?);
     (0..pages).map_while(page).flatten().skip((address % PAGE / WORD) as usize).collect()
 }
 
 fn pointer_at(address: u64) -> Option<u64> {
-    let mut word = [0];
-    read(address, &mut word).map(|()| word[0])
+    read_words(address).map(|[word]| word)
 }
 
 /// Whether each statistic agrees with itself, and the eight with each other, as those of an allocator with memory do.
@@ -60,15 +54,17 @@ fn adds_up(counters: &Counters) -> bool {
         && [blocks.saturating_mul(BLOCK_BYTES), in_use, active, reserved].is_sorted()
 }
 
-fn from_words(words: &[u64]) -> Counters {
+fn from_words(head: &[u64], tail: &[u64]) -> Counters {
     let mut counters = Counters::default();
-    counters.as_flattened_mut().as_flattened_mut().copy_from_slice(words);
+    let (first, rest) = counters.as_flattened_mut().as_flattened_mut().split_at_mut(HEAD_WORDS);
+    first.copy_from_slice(head);
+    rest.copy_from_slice(tail);
     counters
 }
 
 /// The address at which that device's counters now have these values or, with none given, add up. It takes the dynamic
 /// loader's lock.
-pub fn find_counters(ordinal: u32, values: Option<&Counters>) -> Option<u64> {
+pub fn find_counters(ordinal: u32, values: Option<&Counters>) -> Option<CountersAddress> {
     // SAFETY: with RTLD_NOLOAD nothing is loaded, and only the symbol's address is taken.
     let allocator = unsafe {
         let library = Library::open(Some("libc10_cuda.so"), libc::RTLD_NOLOAD | libc::RTLD_LAZY).ok()?;
@@ -78,7 +74,7 @@ pub fn find_counters(ordinal: u32, values: Option<&Counters>) -> Option<u64> {
 }
 
 /// The allocator has a vector of pointers, one for each device. A vector is its start, then its end.
-fn find_in(allocator: u64, ordinal: u32, values: Option<&Counters>) -> Option<u64> {
+fn find_in(allocator: u64, ordinal: u32, values: Option<&Counters>) -> Option<CountersAddress> {
     let offset = u64::from(ordinal) * WORD;
     // Zeros would be found anywhere.
     let is_theirs = |found: Counters| {
@@ -89,17 +85,24 @@ fn find_in(allocator: u64, ordinal: u32, values: Option<&Counters>) -> Option<u6
         words.windows(2).filter(|ends| (offset + 1..=MAX_DEVICES * WORD).contains(&ends[1].saturating_sub(ends[0])));
     vectors.filter_map(|ends| pointer_at(ends[0] + offset)).find_map(|device| {
         let words = words_from(device, DEVICE_PAGES);
-        let at =
-            words.windows(size_of::<Counters>() / WORD as usize).position(|window| is_theirs(from_words(window)))?;
-        Some(device + at as u64 * WORD)
+        let heads = words.windows(HEAD_WORDS).enumerate();
+        let heads = heads.filter(|(_, head)| {
+            values.map_or(head[2] > 0 && head[2] == head[6].wrapping_add(head[10]), |v| head[..4] == v[0][0])
+        });
+        let mut places = heads.flat_map(|(at, head)| {
+            let tails = words.windows(TAIL_WORDS).enumerate().skip(at + HEAD_WORDS).take(MAX_GAP_WORDS + 1);
+            tails.filter(move |(_, tail)| is_theirs(from_words(head, tail))).map(move |(tail_at, _)| (at, tail_at))
+        });
+        places.next().map(|(head, tail)| (device + head as u64 * WORD, device + tail as u64 * WORD))
     })
 }
 
 /// Where allocations never pause, the last try stands, and one of them may be counted in part.
-pub fn read_counters(address: u64) -> Option<Counters> {
+pub fn read_counters((head, tail): CountersAddress) -> Option<Counters> {
+    let places = [(head, HEAD_WORDS * WORD as usize), (tail, TAIL_WORDS * WORD as usize)];
     let mut counters = Counters::default();
     for _ in 0..MAX_READS {
-        read(address, counters.as_flattened_mut().as_flattened_mut())?;
+        read_scattered(places, counters.as_flattened_mut().as_flattened_mut())?;
         if adds_up(&counters) {
             break;
         }
@@ -139,6 +142,10 @@ mod tests {
         black_box(from_ref(value)).expose_provenance() as u64
     }
 
+    fn whole<T>(counters: &T) -> CountersAddress {
+        (address(counters), address(counters) + HEAD_WORDS as u64 * WORD)
+    }
+
     /// Each word is its own place, as decimal digits.
     fn numbered() -> Counters {
         from_fn(|statistic| from_fn(|pool| from_fn(|part| (100 * statistic + 10 * pool + part) as u64)))
@@ -155,8 +162,8 @@ mod tests {
         allocator.extend([address(&pointers), address(&pointers) + 24]);
         let find = |ordinal, values| find_in(address(&allocator[0]), ordinal, Some(&values));
 
-        assert_eq!(find(0, numbered()), Some(address(&devices[0].0.counters)));
-        assert_eq!(find(1, numbered()), Some(address(&devices[1].0.counters)));
+        assert_eq!(find(0, numbered()), Some(whole(&devices[0].0.counters)));
+        assert_eq!(find(1, numbered()), Some(whole(&devices[1].0.counters)));
         assert_eq!(find(2, Counters::default()), None);
         let mut stale = numbered();
         stale[7][2][3] += 1;
@@ -175,14 +182,26 @@ mod tests {
         device.extend(counters.iter().chain([&in_use]).flatten().flatten().chain(&[0; 2 * PAGE_WORDS]));
         let pointers = [address(&device[0])];
         let allocator = [vec![address(&pointers), address(&pointers) + WORD], vec![0; PAGE_WORDS]].concat();
-        assert_eq!(find_in(address(&allocator[0]), 0, None), Some(address(&device[17])));
-        assert!((0..200).filter(|at| *at != 17).all(|at| !adds_up(&from_words(&device[at..at + 96]))));
+        assert_eq!(find_in(address(&allocator[0]), 0, None), Some(whole(&device[17])));
+        assert!(
+            (0..200)
+                .filter(|at| *at != 17)
+                .all(|at| !adds_up(&from_words(&device[at..][..72], &device[at + 72..][..24])))
+        );
+
+        device.copy_within(89..125, 94);
+        device[89..94].copy_from_slice(&[address(&pointers), 7, 61, 2, 0]);
+        for values in [None, Some(&counters)] {
+            let found = find_in(address(&allocator[0]), 0, values);
+            assert_eq!(found, Some((address(&device[17]), address(&device[94]))), "past a hash map");
+            assert_eq!(found.and_then(read_counters), Some(counters));
+        }
     }
 
     #[test]
     fn the_figures_come_from_their_places_and_a_wrong_address_gives_none() {
         let counters = numbered();
-        let last = Usage { library: "pytorch".into(), counters_address: Some(address(&counters)), ..Usage::default() };
+        let last = Usage { library: "pytorch".into(), counters_address: Some(whole(&counters)), ..Usage::default() };
         let now = Usage {
             reserved_bytes: 500,
             in_use_bytes: 400,
@@ -193,6 +212,6 @@ mod tests {
             ..last.clone()
         };
         assert_eq!(refreshed(&last), Some(now));
-        assert_eq!(refreshed(&Usage { counters_address: Some(8), ..last }), None);
+        assert_eq!(refreshed(&Usage { counters_address: Some((8, 8)), ..last }), None);
     }
 }

@@ -15,6 +15,7 @@ mod idle;
 mod job;
 mod oom;
 mod oom_state;
+mod own_memory;
 mod program;
 mod reader;
 mod recent;
@@ -46,7 +47,8 @@ use engine::Engine;
 pub use engine::Moment;
 use job::Job;
 pub use oom::Explanation;
-pub use program::{Named, Program, SearchQuery, Shown, Spared, Usage};
+pub use own_memory::read_words;
+pub use program::{CountersAddress, Named, Program, SearchQuery, Shown, Spared, Usage};
 pub use signals::with_signals_blocked;
 pub use state::{ProbeState, SafePoints};
 use vramscope_protocol::{

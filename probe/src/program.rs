@@ -11,7 +11,10 @@ use vramscope_protocol::{
     action::StepKind, action_kind::ActionKind, ledger::Unknown, lines::Stacks, map::Segment, problem::Result,
 };
 
-/// One library's counters for one device. Reading them must be cheap: it happens ten times a second.
+/// Where PyTorch keeps the two runs of statistics that `counters` reads.
+pub type CountersAddress = (u64, u64);
+
+/// One library's counters for one device. Reading them must be cheap: it can happen ten times a second.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Usage {
     pub library: String,
@@ -33,7 +36,7 @@ pub struct Usage {
     /// Set by a library that can record stacks.
     pub stacks: Option<Stacks>,
     /// Where `counters` can read these figures again, without the library's help.
-    pub counters_address: Option<u64>,
+    pub counters_address: Option<CountersAddress>,
     /// The rows that the library cannot tell now.
     pub unknown: Option<Unknown>,
 }
@@ -80,8 +83,8 @@ pub trait Program: Send + Sync {
     fn usage(&self, gpu: &Gpu) -> Vec<Usage>;
     /// `None` if the library does not tell or, unless `insist`, if asking would stall the program.
     fn segments(&self, gpu: &Gpu, library: &str, insist: bool) -> Option<Vec<Segment>>;
-    /// Whether the program stands still while `segments` runs.
-    fn waits_for_segments(&self) -> bool {
+    /// Whether the program stands still while `usage` or `segments` runs.
+    fn waits_for_readings(&self) -> bool {
         true
     }
     /// Unless `thorough`, only what is known without a look at the heap.

@@ -10,7 +10,6 @@ use vramscope_protocol::{
     MIB,
     map::{Block, BlockState, Segment},
 };
-use vramscope_system::memory_maps;
 
 /// The driver maps memory in pages of this size, and packs small allocations within them.
 const PAGE: u64 = 2 * MIB;
@@ -21,9 +20,9 @@ const MAX_CLOSER_LOOKS: u64 = 500_000;
 pub const POOL_LIBRARY: &str = "cuda pool";
 
 /// Every allocation, in address order. `pools` are those known so far, each as its handle, reserved and used bytes.
-pub fn scan(driver: &dyn Driver, pools: &[(usize, u64, u64)]) -> Vec<Pointer> {
+pub fn scan(driver: &dyn Driver, maps: &[MemoryMap], pools: &[(usize, u64, u64)]) -> Vec<Pointer> {
     let mut found = BTreeMap::new();
-    for map in memory_maps("self").unwrap_or_default().iter().filter(|map| is_reservation(map)) {
+    for map in maps.iter().filter(|map| is_reservation(map)) {
         sweep(driver, map.address.0..map.address.1, PAGE, &mut found);
     }
     // A pool tells how much is in use, so there the scan knows what it has missed, and can look closer.

@@ -62,7 +62,8 @@ impl Program for Variables {
                 entries: vec![(Hop::Hidden, node)],
                 weak: false,
             });
-            heap.arrays.push(Array { node, address: u64::from(node + 1) << 32, size_bytes, ..Array::default() });
+            let form = vramscope_analysis::heap::Form { size_bytes, ..Default::default() }.into();
+            heap.arrays.push(Array { node, address: u64::from(node + 1) << 32, form, ..Array::default() });
             heap.node_count += 1;
         }
         Ok((heap::attribute(heap, &[], 0, self), None))

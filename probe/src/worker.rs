@@ -20,7 +20,8 @@ use crate::{
     reader::Effort,
 };
 
-const SHELL_PERIOD: Duration = Duration::from_secs(1);
+/// A shell starts with its program, so the looks for one thin out: the time between them is a tenth of the probe's age.
+const SHELL_PERIODS: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(20));
 /// While an action waits for its moment, the main thread is asked again this often.
 const ATTEND_PERIOD: Duration = Duration::from_millis(10);
 const AWAIT_LIBRARY_PERIOD: Duration = Duration::from_millis(50);
@@ -42,12 +43,12 @@ impl Probe {
                 job => return job.ok(),
             }
         };
-        let mut looked = Instant::now();
+        let (started, mut looked) = (Instant::now(), Instant::now());
         for job in std::iter::from_fn(next).take_while(|_| !self.is_stopping()) {
-            // Each look takes the GIL from the program, so routine readings make do with one a second.
+            // Each look takes the GIL from the program, so most routine readings do without.
             let is_due =
                 !matches!(job, Job::Answer(_, Versioned { request: Request::Read { is_first: false, .. }, .. }))
-                    || looked.elapsed() >= SHELL_PERIOD;
+                    || looked.elapsed() >= (started.elapsed() / 10).clamp(SHELL_PERIODS.0, SHELL_PERIODS.1);
             if is_due && self.state().safe_points != SafePoints::BetweenCells {
                 looked = Instant::now();
                 self.program.notice_shell();

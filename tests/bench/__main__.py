@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness.lab import Lab
 
-NAMES = "search startup attaching script_hook acting history snapshots page left_open load endings latency overhead footprint"
+NAMES = "search many_tensors startup attaching script_hook acting history snapshots page left_open load endings latency overhead footprint"
 BENCHMARKS = {name: import_module(f"bench.{name}").run for name in NAMES.split()}
 ON_GPU = ("latency", "overhead", "footprint")
 

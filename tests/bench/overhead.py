@@ -1,44 +1,63 @@
-"""Training that a server with a viewer watches at 10 Hz, beside the same training unwatched.
+"""Training that a server with a viewer watches at 10 Hz, or that `record` does, beside the same training unwatched.
 
-The training never pauses. The server is stopped and continued in short spells, in pairs of random order. The probe's
-budgets also fill while the server is stopped, so the costly readings come twice as often as they would in real use.
+The training never pauses. The watcher is stopped, and continued for one of two adjacent spells, chosen at random. It then
+takes exactly one reading. The slowdown is the time that the watched spell loses, over the 0.1 s between real readings.
+A machine's speed drifts by more than the effect, so a spell is as short as a reading and the job's steps allow. What the
+probe does by the clock is charged to fewer readings than in real use, which overstates it.
 
-A machine's speed drifts by more than the effect, so each step is also set against the median of the five around it. A
-reading that holds one step up shows in that excess, and drift does not. It understates where a step takes over 40 ms,
-since most steps then have a reading in them.
+Each step is also set against the median of the five around it. A reading that holds one step up shows in that excess,
+and drift does not. It understates where a step takes over 40 ms, since most steps then have a reading in them.
+
+OVERHEAD_SECONDS is the time for each job, and OVERHEAD_JOBS a pattern for their names.
 """
 
 import bisect
 import contextlib
 import itertools
+import os
 import random
+import re
 import signal
 import threading
 import time
 from statistics import mean, median, stdev
+from typing import NamedTuple
 
 import httpx
+from harness import until
 from harness.wire import ask, connect
 
-PAIRS = {"launch-bound": 1500, "GPT-2": 600, "100,000 blocks": 1500}
-# A server that is continued reads at once, so this has one reading in it. Shorter spells leave less room for drift.
-SPELL_SECONDS = 0.098
-# The page's pace for a small map, and for each block of a large one, given that the server runs for half of the time.
-MAP_SECONDS = 1.2
-BLOCK_SECONDS = 100e-6
+PERIOD_SECONDS = 0.1
+# The page's pace for a small map, and for each block of a large one.
+MAP_SECONDS = 0.7
+BLOCK_SECONDS = 50e-6
 SMALL = """
 model = torch.nn.Sequential(*[torch.nn.Linear(64, 64, device="cuda") for _ in range(8)])
 batch = torch.randn(16, 64, device="cuda")
 loss = lambda: model(batch).square().mean()
 """
-WORKLOADS = {
-    "launch-bound": SMALL,
-    "GPT-2": """
+GPT2 = """
 from transformers import GPT2Config, GPT2LMHeadModel
 with torch.device("cuda"): model, batch = GPT2LMHeadModel(GPT2Config()), torch.randint(50000, (8, 512))
 loss = torch.autocast("cuda", torch.bfloat16)(lambda: model(batch, labels=batch).loss)
-""",
-    "100,000 blocks": SMALL + "blocks = [torch.empty(128, device='cuda') for _ in range(100_000)]",
+"""
+
+
+class Job(NamedTuple):
+    code: str
+    spell_seconds: float = 0.03
+    is_recorded: bool = False
+    allocator: str = ""
+
+
+JOBS = {
+    "launch-bound": Job(SMALL),
+    "launch-bound with CuPy": Job(SMALL + "import cupy; held = cupy.empty(2**28, 'u1')"),
+    "launch-bound with JAX": Job(SMALL + "import jax; held = jax.numpy.ones(2**26)"),
+    "launch-bound on cudaMallocAsync": Job(SMALL, allocator="backend:cudaMallocAsync"),
+    "launch-bound and recorded": Job(SMALL, is_recorded=True),
+    "GPT-2": Job(GPT2, 0.098),
+    "100,000 blocks": Job(SMALL + "blocks = [torch.empty(128, device='cuda') for _ in range(100_000)]", 0.098),
 }
 LOOP = """
 optimizer, ends = torch.optim.AdamW(model.parameters(), lr=1e-6), []
@@ -76,7 +95,7 @@ def judge(ends, start, stop):
 
 
 def interval(seconds):
-    shares = [one / SPELL_SECONDS for one in seconds]
+    shares = [one / PERIOD_SECONDS for one in seconds]
     return f"{100 * mean(shares):.2f}% ± {196 * stdev(shares) / len(shares) ** 0.5:.2f}"
 
 
@@ -92,33 +111,48 @@ def compare(ends, pairs):
     )
 
 
-def measure(lab, name):
-    script, count = lab.script("import gc, time, torch" + WORKLOADS[name] + LOOP), PAIRS[name]
-    server, link, pairs, map_times = lab.serve(), connect(lab, script.pid), [], set()
-    process = server.process_of(script.pid, lambda one: one["memory"] and one["memory"][0]["in_use_bytes"])["id"]
-    held = lambda: ask(link, "status", events_since=0)["status"]["interpreter_seconds"]  # noqa: E731
-    first, seconds = held(), 2 * count * SPELL_SECONDS
-    script.send(f"train(time.monotonic() + {seconds + 3})")
+def start_watcher(lab, job, pid, map_times):
+    if job.is_recorded:
+        return lab.command("record", f"{pid}.jsonl.gz")
+    server = lab.serve()
+    process = server.process_of(pid, lambda one: one["memory"] and one["memory"][0]["in_use_bytes"])["id"]
     threading.Thread(target=view, args=[server, process, map_times], daemon=True).start()
+    return server.process
+
+
+def measure(lab, job, seconds):
+    settings = {"PYTORCH_CUDA_ALLOC_CONF": job.allocator, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    script, pairs, map_times = lab.script("import gc, time, torch" + job.code + LOOP, **settings), [], set()
+    libraries = [share["library"] for share in until(lambda: lab.ledger(script.pid)["libraries"])]
+    watcher, link = start_watcher(lab, job, script.pid, map_times), connect(lab, script.pid)
+    held = lambda: ask(link, "status", events_since=0)["status"]["interpreter_seconds"]  # noqa: E731
+    script.send(f"train(time.monotonic() + {seconds + 2})")
     time.sleep(1)
     before, started = held(), time.monotonic()
     while time.monotonic() < started + seconds:
+        watcher.send_signal(signal.SIGSTOP)
+        # Its next reading is due by then, whichever spell it gets.
+        time.sleep(PERIOD_SECONDS + 0.005 - job.spell_seconds)
         pairs.append({})
         for order in random.sample([signal.SIGSTOP, signal.SIGCONT], 2):
             start = time.monotonic()
-            server.process.send_signal(order)
-            time.sleep(SPELL_SECONDS)
+            watcher.send_signal(order)
+            time.sleep(job.spell_seconds)
             pairs[-1][order] = (start, time.monotonic())
-    share = (held() - before) / (seconds / 2)
+    share = (held() - before) / (len(pairs) * PERIOD_SECONDS)
     script.receive()
     ends = script.value("ends")
-    for child in (script.process, server.process):
+    for child in (script.process, watcher):
         child.kill()
     return (
         f"{compare(ends, [(pair[signal.SIGCONT], pair[signal.SIGSTOP]) for pair in pairs])}; "
-        f"interpreter held {100 * share:.2f}%, and {1000 * first:.0f} ms at first; {len(map_times)} maps in {seconds:.0f} s"
+        f"GIL held {100 * share:.3f}%; {len(map_times)} maps in {seconds} s; {', '.join(libraries)}"
     )
 
 
 def run(lab):
-    return "".join(f"\n  {name}: {measure(lab, name)}" for name in WORKLOADS)
+    seconds, pattern = int(os.environ.get("OVERHEAD_SECONDS", "120")), os.environ.get("OVERHEAD_JOBS", "")
+    names = [name for name in JOBS if re.search(pattern, name)]
+    for name in names:
+        print(f"  {name}: {measure(lab, JOBS[name], seconds)}", flush=True)
+    return f"{len(names)} jobs"

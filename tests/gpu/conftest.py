@@ -3,7 +3,7 @@ import importlib.util
 import pytest
 
 # A test whose name has one of these in it needs that package.
-OPTIONAL = ("cupy", "numba", "pycuda", "jax", "lightning")
+OPTIONAL = ("cupy", "numba", "pycuda", "jax", "rmm", "lightning")
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""The adapters of CuPy, Numba, PyCUDA and JAX."""
+"""The adapters of CuPy, Numba, PyCUDA, JAX and RMM."""
 
 import pytest
 from harness import MIB
@@ -69,3 +69,68 @@ def test_an_adapter_that_does_not_understand_its_library_turns_off(gpu):
     assert rows(gpu.ledger(script.pid))[:4] == [0, 0, 0, pytest.approx(256 * MIB, abs=MIB)]
     (check,) = [check for check in gpu.json("doctor")["checks"] if check["check"] == f"PID {script.pid} pytorch"]
     assert not check["works"]
+
+
+RMM_RESOURCES = {
+    "pool": "mr.PoolMemoryResource(mr.CudaMemoryResource(), 2**30)",
+    "pool-over-driver-pool": "mr.PoolMemoryResource(mr.CudaAsyncMemoryResource(), 2**30)",
+    "driver-pool": "mr.CudaAsyncMemoryResource()",
+    "plain": "mr.CudaMemoryResource()",
+}
+
+
+@pytest.mark.parametrize("name", RMM_RESOURCES)
+def test_rmm_is_counted_once(gpu, name):
+    script = gpu.script(
+        f"import rmm; from rmm import mr; mr.set_current_device_resource(mr.StatisticsResourceAdaptor({RMM_RESOURCES[name]}))"
+    )
+    script.run("kept, gone = rmm.DeviceBuffer(size=2**28), rmm.DeviceBuffer(size=2**27)")
+    ledger = gpu.ledger(script.pid)
+    assert (ledger["in_use_bytes"], ledger.get("excess")) == (384 * MIB, None)
+    assert sum(rows(ledger)) == ledger["total_bytes"] and ledger["context_bytes"] < 700 * MIB
+    assert [one["path"] for one in gpu.holders(script.pid, "0")] == ["kept", "gone"]
+    report = gpu.json("drop", script.pid, "gone", "--yes")
+    assert name == "driver-pool" or report["freed_bytes"] == report["predicted_bytes"]
+    assert gpu.ledger(script.pid)["in_use_bytes"] == 256 * MIB
+    assert script.value("len(kept.tobytes())") == 2**28
+
+
+def test_pytorch_on_rmm_has_holders(gpu):
+    script = gpu.script("""
+import rmm, torch
+from rmm.allocators.torch import rmm_torch_allocator
+rmm.reinitialize(pool_allocator=True, initial_pool_size=2**30); rmm.statistics.enable_statistics()
+torch.cuda.change_current_allocator(rmm_torch_allocator)
+kept, gone = torch.ones(2**26, device="cuda"), torch.ones(2**25, device="cuda")
+""")
+    assert gpu.ledger(script.pid)["in_use_bytes"] == 384 * MIB
+    assert [one["path"] for one in gpu.holders(script.pid, "0")] == ["kept", "gone"]
+    report = gpu.json("drop", script.pid, "gone", "--yes")
+    assert report["predicted_bytes"] == report["freed_bytes"] == 0
+    assert script.value("kept.sum().item()") == 2**26
+
+
+def test_cupy_over_a_driver_pool_is_named_as_counted_twice(gpu):
+    script = gpu.script(
+        "import cupy; pool = cupy.cuda.MemoryPool(cupy.cuda.malloc_async); cupy.cuda.set_allocator(pool.malloc)"
+    )
+    script.run("kept = cupy.empty(2**30, 'u1')")
+    ledger = gpu.ledger(script.pid)
+    assert ledger["excess"]["size_bytes"] == 2**30 and "counted twice" in ledger["excess"]["reason"]
+
+
+def test_memory_that_is_unmapped_as_in_a_sleeping_server_is_named(gpu):
+    script = gpu.script(
+        "import raw_cuda, torch; from ctypes import c_uint64", PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True"
+    )
+    script.run("kept = torch.empty(2000 * 2**20, dtype=torch.uint8, device='cuda')")
+    before = gpu.ledger(script.pid)
+    script.run("""
+for page in range(kept.data_ptr(), kept.data_ptr() + kept.numel(), 20 * 2**20):
+    handle = raw_cuda.made("cuMemRetainAllocationHandle", c_uint64(page))
+    raw_cuda.call("cuMemUnmap", c_uint64(page), c_uint64(20 * 2**20))
+    for owner in ("this loop", "PyTorch"): raw_cuda.call("cuMemRelease", handle)
+""")
+    ledger = gpu.ledger(script.pid)
+    assert (ledger["in_use_bytes"], ledger["excess"]["size_bytes"]) == (2000 * MIB, 2000 * MIB)
+    assert sum(rows(ledger)) == ledger["total_bytes"] + 2000 * MIB and "excess" not in before

@@ -15,7 +15,8 @@ from pathlib import Path
 from .parts import Kernel, Script, Server
 
 ROOT = Path(__file__).parent.parent.parent
-STANDIN = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug/libstandin_driver.so"
+TARGET = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / os.environ.get("CARGO_BUILD_TARGET", "")
+STANDIN = TARGET / "debug/libstandin_driver.so"
 # The folder that the wheel was installed into.
 SITE = str(Path(importlib.util.find_spec("vramscope").origin).parent.parent)
 
@@ -61,6 +62,17 @@ class Lab:
         self.environment |= {"LD_LIBRARY_PATH": str(folder), "STANDIN_DIR": str(folder)}
         os.environ["STANDIN_DIR"] = str(folder)
         self.nvml_path = str(folder / "libnvidia-ml.so.1")
+
+    def use_standin_runtime(self):
+        """Lets a CUDA build of PyTorch allocate from the stand-in driver. Returns what its environment needs."""
+        folder = self.folder / "runtime"
+        folder.mkdir()
+        for name in ("libcuda.so.1", "libnvidia-ml.so.1"):
+            source, driver = ROOT / "tests/standin/runtime.c", self.folder / "driver" / name
+            subprocess.run(
+                ["cc", "-shared", "-fPIC", f"-Wl,-soname,{name}", source, driver, "-o", folder / name], check=True
+            )
+        return {"LD_LIBRARY_PATH": str(folder), "LD_PRELOAD": str(folder / "libcuda.so.1"), "STANDIN_DEVICES": "1"}
 
     def nvml(self, pid, device=0):
         """The process's bytes, asked of NVML directly."""

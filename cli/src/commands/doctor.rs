@@ -7,7 +7,7 @@ use vramscope_host::{
     package,
 };
 use vramscope_protocol::{process::Process, text::maybe_size, wire::PROTOCOL};
-use vramscope_render::columns;
+use vramscope_render::{columns, device::DeviceText};
 use vramscope_system::rundir;
 
 use crate::output::{self, say};
@@ -45,9 +45,9 @@ pub fn doctor(json: bool) -> Result<()> {
         let mut ledgers =
             sample.state.processes.iter().flat_map(|process| &process.memory).filter(|l| l.uuid == device.uuid);
         let outcome = match ledgers.all(|ledger| ledger.total_bytes.is_some()) {
-            true => Ok(format!("{}, {}", device.name, maybe_size(device.total_bytes))),
+            true => Ok(format!("{}, {}", device.title(), maybe_size(device.total_bytes))),
             false => Err(
-                "NVML has no figure for some processes, as under WSL, MIG or a container. Their probes' rows still \
+                "NVML has no figure for some processes, as under WSL, on a Jetson or in a container. Their probes' rows still \
                           show. In a container, `--pid=host` may give the rest."
                     .into(),
             ),
@@ -79,11 +79,12 @@ fn probe_checks(sample: &Sample, process: &Process) -> Vec<Check> {
     let trouble = status.failure.or(process.probe_trouble.clone());
     let probe = check(&name, trouble.map_or(Ok(format!("{} has probe {}{older}", process.name, status.version)), Err));
     let off = |why| {
-        Err(format!("The adapter is off, so its bytes show as unclaimed. {why}. Upgrade vramscope, or report it."))
+        Err(format!(
+            "Its counters are not read, so its bytes show as unclaimed. {why}. Upgrade vramscope, or report it."
+        ))
     };
     let adapters = status.adapters.into_iter().map(|one| {
-        let limited = |why| Err(format!("The adapter reads only counters. {why}"));
-        let outcome = one.failure.map(off).or(one.limitation.map(limited)).unwrap_or(Ok("The adapter is on".into()));
+        let outcome = one.failure.map(off).or(one.limitation.map(Err)).unwrap_or(Ok("The adapter is on".into()));
         check(format!("{name} {}", one.library), outcome)
     });
     [probe].into_iter().chain(adapters).collect()

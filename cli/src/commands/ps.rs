@@ -11,7 +11,7 @@ use vramscope_protocol::{
     process::{Parked, Process, Processes},
     text::{clip, duration, maybe_size, size},
 };
-use vramscope_render::{columns, ledger::RowStyle, process::ProcessText};
+use vramscope_render::{columns, device::DeviceText, ledger::RowStyle, process::ProcessText};
 
 use crate::output::{self, remark, say};
 
@@ -37,7 +37,12 @@ pub fn ps(device: Option<DeviceRef>, json: bool) -> Result<()> {
     }
     for device in &state.devices {
         let [used, total, rest] = [device.used_bytes, device.total_bytes, device.unattributed_bytes].map(maybe_size);
-        say(format!("GPU {}  {}  {used} of {total} used, {rest} unattributed", device.device, device.name));
+        let figures = match (device.is_split, device.shares_host_ram) {
+            (true, _) => String::new(),
+            (_, true) => format!("  {used} of {total} used"),
+            _ => format!("  {used} of {total} used, {rest} unattributed"),
+        };
+        say(format!("GPU {}  {}{figures}", device.device, device.title()));
     }
     if state.processes.is_empty() {
         say("No process holds GPU memory or has a probe.");

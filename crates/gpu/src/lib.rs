@@ -11,8 +11,8 @@ pub use checkpointer::{CheckpointState, Checkpointer, LOCK_MILLISECONDS};
 pub use driver::{Driver, Gpu, Pointer, Pool};
 use nvidia::{checkpoint::CudaCheckpointer, cuda::CudaDriver, nvml::NvmlSampler};
 pub use nvidia::{
-    processes::{has_device_open, uses_cuda},
-    signs::parking_obstacle,
+    processes::{has_device_open, runs_under_wsl, uses_cuda},
+    signs::{managed_bytes, parking_obstacle},
 };
 pub use sampler::{Card, Sampler};
 use vramscope_protocol::problem::Problem;

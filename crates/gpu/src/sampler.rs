@@ -13,6 +13,10 @@ pub struct Card {
     pub usage: Usage,
     /// The PIDs that ran kernels lately. `None` where some did and NVML does not say which.
     pub working: Option<HashSet<u32>>,
+    /// NVML cannot list the processes on this kind of device.
+    pub has_no_list: bool,
+    /// For a GPU that is split, its instances as they were last seen.
+    pub(crate) instances: Vec<Device>,
     pub(crate) graphics: Usage,
     pub(crate) last_work_stamp: u64,
 }
@@ -31,8 +35,6 @@ pub trait Sampler: Send {
 
     /// In a container the driver may list a PID of the host, which is some other process here, and has no driver loaded.
     fn may_use_gpu(&self, pid: u32) -> bool;
-
-    fn has_mig(&self, index: u32) -> bool;
 }
 
 impl dyn Sampler + '_ {

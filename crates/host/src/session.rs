@@ -78,7 +78,7 @@ impl ProbeSession {
                     self.status = status;
                 }
                 Reply::Readings(readings) if self.read_asked.take().is_some() => {
-                    let taken = |reading: &Reading| (reading.reserved_bytes(), reading.unclaimed_bytes);
+                    let taken = |reading: &Reading| (reading.resident_bytes(), reading.unclaimed_bytes);
                     self.has_moved = !readings.iter().map(taken).eq(self.readings.iter().flatten().map(taken));
                     self.readings = Some(readings);
                     self.refusal = None;

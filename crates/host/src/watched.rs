@@ -87,7 +87,13 @@ impl WatchedProcess {
         let cards = || nvml.into_iter().flat_map(|nvml| nvml.cards());
         let listed = cards()
             .filter_map(|card| Some((card.device.uuid.as_str(), (card.device.device, *card.usage.get(&process.pid)?))));
-        let read = probe.iter().flat_map(|probe| probe.readings.iter().flatten()).map(|reading| {
+        // An older probe takes a MIG instance for its GPU. Its rows there would count the process twice.
+        let is_misplaced = |reading: &Reading| {
+            let gpu = cards().find(|card| card.device.uuid == reading.uuid).map(|card| card.device.device);
+            gpu.is_some() && cards().any(|card| card.device.parent == gpu && card.usage.contains_key(&process.pid))
+        };
+        let readings = probe.iter().flat_map(|probe| probe.readings.iter().flatten());
+        let read = readings.filter(|reading| !is_misplaced(reading)).map(|reading| {
             let index = cards().find(|card| card.device.uuid == reading.uuid).map(|card| card.device.device);
             (reading.uuid.as_str(), (index.unwrap_or(reading.ordinal), None))
         });

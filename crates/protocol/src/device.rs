@@ -10,7 +10,8 @@ use crate::{problem::Problem, text};
 /// One GPU. A figure that the driver does not give is null.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Device {
-    /// NVML's index, as `nvidia-smi` shows it.
+    /// NVML's index, as `nvidia-smi` shows it. The MIG instances of GPU 0 are 100, 101 and so on, and those of GPU 1 start
+    /// at 200.
     pub device: u32,
     pub uuid: String,
     pub name: String,
@@ -22,6 +23,15 @@ pub struct Device {
     pub utilization_percent: Option<u32>,
     pub temperature_celsius: Option<u32>,
     pub power_watts: Option<u32>,
+    /// MIG is on. Its memory and processes are those of the devices whose `parent` it is.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_split: bool,
+    /// For a MIG instance, the index of its GPU.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parent: Option<u32>,
+    /// It has no memory of its own, so the total, used and free bytes are the host's.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub shares_host_ram: bool,
 }
 
 impl Device {
@@ -56,13 +66,14 @@ impl FromStr for DeviceRef {
 
     fn from_str(typed: &str) -> Result<Self, Problem> {
         let lower = typed.trim().to_lowercase();
-        let hex = lower.strip_prefix("gpu-").unwrap_or(&lower);
+        let whole = || ("GPU", lower.strip_prefix("gpu-").unwrap_or(&lower));
+        let (kind, hex) = lower.strip_prefix("mig-").map_or_else(whole, |hex| ("MIG", hex));
         if lower == "cpu" {
             Ok(Self::Cpu)
         } else if let Ok(index) = lower.parse() {
             Ok(Self::Index(index))
         } else if hex.len() >= 8 && hex.chars().all(|c| c.is_ascii_hexdigit() || c == '-') {
-            Ok(Self::Uuid(format!("GPU-{hex}")))
+            Ok(Self::Uuid(format!("{kind}-{hex}")))
         } else {
             let why = if lower.starts_with("cuda") { " CUDA's numbers vary with CUDA_VISIBLE_DEVICES." } else { "" };
             Err(Problem::invalid(format!(

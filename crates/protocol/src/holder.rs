@@ -139,7 +139,8 @@ pub struct Holder {
     /// The line of code that would prevent it.
     pub prevention: Option<String>,
     pub parts: Vec<Part>,
-    /// The addresses of the blocks that it retains.
+    /// The addresses of the blocks that it retains. Thousands of like arrays in one container are left out, unless the
+    /// map has them.
     pub blocks: Vec<u64>,
     /// The size of each of those.
     pub block_sizes: Vec<u64>,

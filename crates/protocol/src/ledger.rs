@@ -44,6 +44,14 @@ pub struct Unknown {
     pub reason: String,
 }
 
+/// What the libraries count and NVML does not, such as managed memory.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Excess {
+    pub size_bytes: u64,
+    /// A sentence that says whose it is, and where.
+    pub reason: String,
+}
+
 /// What a probe sees on one device. It becomes a ledger when it is joined with NVML's figure.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Reading {
@@ -57,12 +65,19 @@ pub struct Reading {
     pub growing_line: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unknown: Option<Unknown>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub excess: Option<Excess>,
 }
 
 impl Reading {
     /// All that the libraries and pools took from the driver.
     pub fn reserved_bytes(&self) -> u64 {
         self.shares.iter().map(Share::reserved_bytes).fold(0, u64::saturating_add)
+    }
+
+    /// As much of that as NVML counts.
+    pub fn resident_bytes(&self) -> u64 {
+        self.reserved_bytes().saturating_sub(self.excess.as_ref().map_or(0, |excess| excess.size_bytes))
     }
 }
 
@@ -84,6 +99,9 @@ pub struct Ledger {
     /// Why rows are null although the process has a probe.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unknown_reason: Option<String>,
+    /// Where there is one, the rows add up to the total and this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub excess: Option<Excess>,
 }
 
 impl Ledger {
@@ -94,6 +112,7 @@ impl Ledger {
 
     /// NVML's figure or, where it has none, the sum of the rows that are known.
     pub fn known_bytes(&self) -> u64 {
-        self.total_bytes.unwrap_or_else(|| Row::ALL.iter().filter_map(|row| self.row(*row)).sum())
+        let rows: u64 = Row::ALL.iter().filter_map(|row| self.row(*row)).fold(0, u64::saturating_add);
+        self.total_bytes.unwrap_or(rows.saturating_sub(self.excess.as_ref().map_or(0, |excess| excess.size_bytes)))
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod action;
 pub mod cleanup;
+pub mod device;
 pub mod event;
 pub mod finding;
 pub mod holders;

@@ -63,6 +63,7 @@ impl Overview {
     pub fn lines(&self) -> Vec<String> {
         let mut lines = vec![self.headline()];
         lines.extend(self.ledgers.iter().find_map(|ledger| ledger.unknown_reason.clone()));
+        lines.extend(self.ledgers.iter().filter_map(|ledger| Some(ledger.excess.as_ref()?.reason.clone())));
         lines.extend(self.leaks.iter().flat_map(|leak| finding::lines(leak, &[])));
         let heads = ["GPU", "Total"].into_iter().chain(Row::ALL.map(Row::label)).map(Into::into).collect();
         let row = |ledger: &Ledger| {
@@ -92,6 +93,7 @@ impl Overview {
                 (bar(Row::ALL.into_iter().filter_map(|row| Some((row, ledger.row(row)?))), "height:14px;border-radius:4px"))
                 (legend(Row::ALL.into_iter().map(|row| (row, maybe_size(ledger.row(row))))))
                 @if let Some(why) = &ledger.unknown_reason { div style=(FAINT) { (prose(why)) } }
+                @if let Some(excess) = &ledger.excess { div style=(FAINT) { (prose(&excess.reason)) } }
             }
             @if !listed.is_empty() { (section("Holders")) (holders::markup(listed)) }
             @if !rest.is_empty() { div style=(FAINT) { (holders::describe_folded(&rest)) (prose(", which `%vram --all` lists")) } }

@@ -4,7 +4,7 @@ use vramscope_protocol::process::{Process, ProcessKind};
 
 /// What to tell the user about a process's probe.
 pub trait ProcessText {
-    /// Why its figures are late or missing, although it has a probe.
+    /// Why its figures are late, missing or more than its total, although it has a probe.
     fn limitation(&self) -> Option<String>;
     /// What to tell someone who needs this process's probe and finds none.
     fn how_to_attach(&self) -> String;
@@ -13,7 +13,10 @@ pub trait ProcessText {
 impl ProcessText for Process {
     fn limitation(&self) -> Option<String> {
         let unknown = self.memory.iter().find_map(|ledger| ledger.unknown_reason.as_ref());
-        self.probe_trouble.clone().or(unknown.map(|why| format!("Some rows are unknown. {why}")))
+        let excess = self.memory.iter().filter_map(|ledger| Some(ledger.excess.as_ref()?.reason.clone()));
+        let remarks: Vec<_> =
+            unknown.map(|why| format!("Some rows are unknown. {why}")).into_iter().chain(excess).collect();
+        self.probe_trouble.clone().or((!remarks.is_empty()).then(|| remarks.join(" ")))
     }
 
     fn how_to_attach(&self) -> String {

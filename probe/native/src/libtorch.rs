@@ -11,12 +11,19 @@ type CxxString = [usize; 4];
 
 type Accessor<T> = unsafe extern "C" fn(*const CxxString) -> T;
 /// `_record_memory_history(enabled, record_context, max_entries, trace_context, cpp_context)`, and what later versions
-/// add: flags, which stay off, and a vector, which stays empty. The callee ignores any that it does not know.
-type Record = unsafe extern "C" fn(bool, bool, i64, bool, bool, bool, bool, bool, *const [usize; 3]);
+/// add: flags, which stay off, a vector, which stays empty, and whether to record pinned and device memory. The callee
+/// ignores any that it does not know.
+type Record = unsafe extern "C" fn(bool, bool, i64, bool, bool, bool, bool, bool, *const [usize; 3], bool, bool);
 
 const RECORD: &str = "_ZN5torch4cuda22_record_memory_historyEbblbb";
-const RECORD_ENDINGS: [&str; 5] =
-    ["bbbRKSt6vectorINSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEESaIS7_EE", "bbb", "bb", "b", ""];
+const RECORD_ENDINGS: [&str; 6] = [
+    "bbbRKSt6vectorINSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEESaIS7_EEbb",
+    "bbbRKSt6vectorINSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEESaIS7_EE",
+    "bbb",
+    "bb",
+    "b",
+    "",
+];
 
 pub struct Libtorch {
     /// It builds its result at the address that it is given, as a string may point into itself.
@@ -110,7 +117,7 @@ impl Libtorch {
     pub fn record(&self, enabled: bool) {
         if let Some(record) = self.record {
             // SAFETY: see `Record`. Three null pointers are an empty vector.
-            unsafe { record(enabled, enabled, 1, false, enabled, false, false, false, &[0; 3]) };
+            unsafe { record(enabled, enabled, 1, false, enabled, false, false, false, &[0; 3], false, true) };
         }
     }
 }

@@ -157,7 +157,7 @@ impl Program for Native {
         Some(self.state().segments(gpu).iter().map(|segment| Segment { pinned: true, ..segment.clone() }).collect())
     }
 
-    fn waits_for_segments(&self) -> bool {
+    fn waits_for_readings(&self) -> bool {
         false
     }
 
@@ -188,7 +188,9 @@ impl Program for Native {
             state.refresh(true);
         }
         let refusal = match state.stacks() {
-            None => "Only libtorch 2.1 and newer record stacks, and this process has allocated nothing with one.",
+            None => {
+                "This process has allocated nothing with a libtorch whose recorder is known, as those of 2.1 to 2.16 are."
+            }
             Some(Stacks::Program) => "The program records its own memory history, and that is left alone.",
             Some(_) if !names_frames_itself() => {
                 "Start this program with `vramscope run --stacks`, as naming its frames would stall it."

@@ -4,8 +4,11 @@
 
 use std::{
     ffi::{CStr, c_char, c_int, c_void},
-    sync::OnceLock,
-    time::Duration,
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    time::{Duration, Instant},
 };
 
 type Object = *mut c_void;
@@ -95,8 +98,10 @@ impl Python {
             if thread.is_null() {
                 return finish(b"The interpreter has no memory for another thread.");
             }
+            IS_WAITING.store(true, SeqCst);
             (self.Py_AddPendingCall)(let_go_of_gil, std::ptr::from_ref(FOUND.get_or_init(|| self)).cast_mut().cast());
             (self.PyEval_RestoreThread)(thread);
+            IS_WAITING.store(false, SeqCst);
             let (scope, path) = ((self.PyDict_New)(), (self.PyUnicode_DecodeFSDefault)(folder.as_ptr()));
             let mut failure = std::ptr::null_mut();
             if !scope.is_null() && !path.is_null() && (self.PyDict_SetItemString)(scope, c"folder".as_ptr(), path) == 0
@@ -123,6 +128,10 @@ impl Python {
     }
 }
 
+/// The longest that the main thread waits for the new one to get a core, and take the GIL.
+const HANDOVER_TIMEOUT: Duration = Duration::from_millis(20);
+
+static IS_WAITING: AtomicBool = AtomicBool::new(false);
 static FOUND: OnceLock<Python> = OnceLock::new();
 
 /// A main thread that gives the GIL up very often and very briefly would otherwise never hand it over.
@@ -131,7 +140,10 @@ extern "C" fn let_go_of_gil(python: Object) -> c_int {
     unsafe {
         let python = &*python.cast::<Python>();
         let thread = (python.PyEval_SaveThread)();
-        std::thread::sleep(Duration::from_millis(2));
+        let started = Instant::now();
+        while IS_WAITING.load(SeqCst) && started.elapsed() < HANDOVER_TIMEOUT {
+            std::thread::sleep(Duration::from_micros(200));
+        }
         (python.PyEval_RestoreThread)(thread);
     }
     0

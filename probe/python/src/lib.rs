@@ -3,6 +3,7 @@
 //! Every function that may wait for the engine, the driver or the dynamic loader releases the GIL first, since whoever
 //! has their lock may be waiting for it.
 
+mod allocator;
 mod enum_names;
 mod gc_pause;
 mod gil_request;
@@ -317,12 +318,12 @@ mod _native {
     }
 
     #[pyfunction]
-    fn find_counters(py: Python, ordinal: u32, values: Option<Counters>) -> Option<u64> {
+    fn find_counters(py: Python, ordinal: u32, values: Option<Counters>) -> Option<vramscope_probe::CountersAddress> {
         py.detach(|| vramscope_probe::find_counters(ordinal, values.as_ref()))
     }
 
     #[pyfunction]
-    fn read_counters(address: u64) -> Option<Counters> {
+    fn read_counters(address: vramscope_probe::CountersAddress) -> Option<Counters> {
         vramscope_probe::read_counters(address)
     }
 

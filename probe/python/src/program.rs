@@ -16,7 +16,7 @@ use vramscope_analysis::{
     plans::{CHANGED, Conditions, Task},
 };
 use vramscope_gpu::Gpu;
-use vramscope_probe::{Program, SearchQuery, Shown, Spared, Usage, holding_gil, with_signals_blocked};
+use vramscope_probe::{CountersAddress, Program, SearchQuery, Shown, Spared, Usage, holding_gil, with_signals_blocked};
 use vramscope_protocol::{
     action::StepKind,
     ledger::{Row, Unknown},
@@ -69,7 +69,7 @@ struct PyUsage {
     taken: Option<u64>,
     limit: Option<u64>,
     stacks: Option<usize>,
-    counters_address: Option<u64>,
+    counters_address: Option<CountersAddress>,
     unknown: Option<String>,
 }
 
@@ -86,6 +86,8 @@ struct PyConditions {
     cache_doubts: Vec<String>,
     lock_hazard: Option<String>,
     thread_bound: Option<String>,
+    no_segments: Option<String>,
+    large_segment_bytes: Option<u64>,
 }
 
 pub struct PythonProgram {
@@ -253,6 +255,8 @@ impl Program for PythonProgram {
             cache_doubts,
             lock_hazard,
             thread_bound,
+            no_segments,
+            large_segment_bytes,
         } = self.call(|bridge| bridge.call_method1("conditions", (&devices, thorough))?.extract())?;
         Ok(Conditions {
             graphs,
@@ -263,6 +267,8 @@ impl Program for PythonProgram {
             cache_doubts,
             lock_hazard,
             thread_bound,
+            no_segments,
+            large_segment_bytes,
         })
     }
 

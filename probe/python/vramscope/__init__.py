@@ -59,7 +59,8 @@ def ledger() -> list[dict[str, Any]]:
     """Return the ledger of each GPU that this process uses.
 
     Each has ``total_bytes``, and the five rows that add up to it: ``in_use_bytes``, ``cached_bytes``,
-    ``stranded_bytes``, ``unclaimed_bytes`` and ``context_bytes``.
+    ``stranded_bytes``, ``unclaimed_bytes`` and ``context_bytes``. Where the libraries count more than NVML does, the
+    difference is in ``excess``.
     """
     start()
     found: list[dict[str, Any]] = _parse(_native.ledgers())

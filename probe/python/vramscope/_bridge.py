@@ -10,7 +10,7 @@ import os
 import sys
 
 from . import _adapters, _native, _shell
-from ._adapters import describe, free_orphans, perform_on, pickled_snapshot, record_stacks, segments, usage
+from ._adapters import describe, free_orphans, perform_on, pickled_snapshot, record_stacks, search_gaps, segments, usage
 from ._adapters.pytorch_moves import compact, offload
 from ._failures import cell_files, explain_uncaught
 from ._moments import collect, conditions, watch_optimizers
@@ -35,6 +35,7 @@ __all__ = [
     "pickled_snapshot",
     "record_stacks",
     "release",
+    "search_gaps",
     "segments",
     "usage",
     "wake",

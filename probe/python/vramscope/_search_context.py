@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import Any
 
 from . import _adapters, _opcodes, _shell, _signals
+from ._adapters.pytorch_settings import version as torch_version
 from ._native import VramscopeError
 from ._where import main_thread_id
 
@@ -74,6 +75,8 @@ class SearchContext:
         ]
         self.threads: dict[int, Identity] = {}
         self.torch = _adapters.searchable_torch()
+        self.torch_block_bytes = _adapters.torch_block_bytes()
+        self.torch_keeps_storages = self.torch is not None and torch_version(self.torch) >= (2, 2)
         self.ndarray = getattr(_adapters.base.imported("numpy"), "ndarray", None)
         self.array_types = _adapters.array_types()
         weak_mapping = getattr(sys.modules.get("weakref"), "WeakKeyDictionary", None)

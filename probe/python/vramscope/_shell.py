@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from _thread import allocate_lock, get_ident
+from _thread import RLock, allocate_lock, get_ident
 from typing import Any
 
 from . import _failures, _magic, _native, _waking
@@ -25,6 +25,8 @@ class _Follower:
         self.cells: dict[int, list[tuple[object, float]]] = {}
         # The probe may arrive in the middle of a cell.
         self.is_joined_late = self.has_cell()
+        # Held while an action runs between cells, so that no subshell starts a cell beside it.
+        self.acting = RLock()
         self.waker = _waking.Waker(shell)
         # Silent requests and widgets run code too.
         shell.events.register("pre_execute", self.waker.wake)
@@ -45,11 +47,12 @@ class _Follower:
             self.wake()
 
     def pre_run_cell(self, info: object) -> None:
-        if not self.is_running():
-            # Under "Run All" the event loop may never get a turn between two cells.
-            self.between_cells()
-            _native.cell_started()
-        self.cells.setdefault(get_ident(), []).append((info, time.time()))
+        with self.acting:
+            if not self.is_running():
+                # Under "Run All" the event loop may never get a turn between two cells.
+                self.between_cells()
+                _native.cell_started()
+            self.cells.setdefault(get_ident(), []).append((info, time.time()))
         self.publish()
         # Whoever parks writes the note, and then asks whether a cell runs. So one of the two sees the other.
         self.waker.wake()
@@ -94,8 +97,9 @@ class _Follower:
 
     def between_cells(self) -> None:
         # The loop also runs in the middle of a cell, during a top-level await. That cell's end wakes it again.
-        if on_main_thread() and not self.is_running() and not self.has_cell():
-            _native.safe_point(False)
+        with self.acting:
+            if on_main_thread() and not self.is_running() and not self.has_cell():
+                _native.safe_point(False)
 
 
 _follower: _Follower | None = None

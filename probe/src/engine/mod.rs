@@ -106,12 +106,12 @@ impl Engine {
             conditions: program.conditions(gpus, query.is_some())?,
             ..MemoryState::default()
         };
-        let mut shown = None;
+        let (mut shown, in_use_bytes) = (None, shares.iter().map(|share| share.in_use_bytes).sum::<u64>());
         if let Some(query) = query {
             (now.search, shown) = program.search(&SearchQuery {
                 ordinals: ordinals(&scope),
                 live: now.segments.iter().flatten().flat_map(|segment| live_blocks(segment, &now.conditions)).collect(),
-                in_use_bytes: shares.iter().map(|share| share.in_use_bytes).sum(),
+                in_use_bytes: in_use_bytes.saturating_sub(gpus.iter().map(|gpu| self.reader.counted_twice(gpu)).sum()),
                 ..query
             })?;
         }

@@ -21,8 +21,7 @@ use crate::{
 impl Reader {
     /// The reading, joined with the figure that NVML gave before it. `index` is NVML's.
     pub fn ledger(&self, index: u32, reading: &Reading) -> Ledger {
-        let total = self.totals.iter().find(|(uuid, _)| *uuid == reading.uuid).and_then(|total| total.1);
-        join_ledger(index, &reading.uuid, total, Some(reading))
+        join_ledger(index, &reading.uuid, self.total(&reading.uuid), Some(reading))
     }
 
     pub fn lines(&self, ordinal: u32) -> Vec<Line> {
@@ -32,21 +31,28 @@ impl Reader {
     /// Figures that move when the program allocates or frees.
     pub fn activity(&self) -> Vec<u64> {
         let libraries =
-            self.devices.values().flat_map(|state| &state.usages).flat_map(|u| [u.activity, u.in_use_bytes]);
-        libraries.chain(self.devices.values().flat_map(|state| &state.pools).map(|pool| pool.2)).collect()
+            self.devices.values().flat_map(|state| &state.counts.usages).flat_map(|u| [u.activity, u.in_use_bytes]);
+        libraries.chain(self.devices.values().flat_map(|state| &state.counts.pools).map(|pool| pool.2)).collect()
     }
 
     pub fn stacks(&self) -> Option<Stacks> {
-        self.devices.values().flat_map(|state| &state.usages).find_map(|usage| usage.stacks)
+        self.devices.values().flat_map(|state| &state.counts.usages).find_map(|usage| usage.stacks)
     }
 
     pub fn unknown(&self, gpu: &Gpu) -> Option<Unknown> {
-        self.devices[&gpu.ordinal].usages.iter().find_map(|usage| usage.unknown.clone())
+        self.devices[&gpu.ordinal].counts.usages.iter().find_map(|usage| usage.unknown.clone())
+    }
+
+    /// What is in use by both a library's count and a driver pool's.
+    pub fn counted_twice(&self, gpu: &Gpu) -> u64 {
+        let state = &self.devices[&gpu.ordinal];
+        let excess = state.excess.as_ref().map_or(0, |excess| excess.size_bytes);
+        if state.counts.unowned_pooled_bytes() >= excess { excess } else { 0 }
     }
 
     pub fn limit(&self, uuid: &str, library: &str) -> Option<u64> {
         let state = &self.devices[&self.gpus.iter().find(|gpu| gpu.uuid == uuid)?.ordinal];
-        state.usages.iter().find(|usage| usage.library == library)?.limit_bytes
+        state.counts.usages.iter().find(|usage| usage.library == library)?.limit_bytes
     }
 
     /// What is in use, as of the last reading.
@@ -56,11 +62,10 @@ impl Reader {
             let gauge = |&Usage { ref library, in_use_bytes, peak_bytes, taken_bytes, .. }| {
                 (library.clone(), Gauge { in_use_bytes, peak_bytes, taken_bytes })
             };
-            let claimed = state.usages.iter().filter(|usage| usage.pooled).map(|usage| usage.in_use_bytes).sum();
-            let in_use_bytes = state.pools.iter().map(|pool| pool.2).sum::<u64>().saturating_sub(claimed);
-            let has_pool = state.pools.iter().any(|pool| pool.1 > 0);
+            let in_use_bytes = state.counts.unowned_pooled_bytes();
+            let has_pool = state.counts.pools.iter().any(|pool| pool.1 > 0);
             let pools = has_pool.then(|| (POOL_LIBRARY.into(), Gauge { in_use_bytes, ..Gauge::default() }));
-            (gpu.uuid.clone(), state.usages.iter().map(gauge).chain(pools).collect())
+            (gpu.uuid.clone(), state.counts.usages.iter().map(gauge).chain(pools).collect())
         };
         self.gpus.iter().map(on_device).collect()
     }
@@ -69,20 +74,20 @@ impl Reader {
         let segments = |(handle, reserved, _): &(usize, u64, u64)| {
             scan::pool_segments(self.scanned.iter().filter(|pointer| pointer.pool == *handle), *reserved)
         };
-        self.devices[&gpu.ordinal].pools.iter().flat_map(segments).collect()
+        self.devices[&gpu.ordinal].counts.pools.iter().flat_map(segments).collect()
     }
 
     pub(crate) fn reading(&self, gpu: &Gpu) -> Reading {
         let state = &self.devices[&gpu.ordinal];
-        let (reserved, mut used) = state.pools.iter().fold((0, 0), |sum, pool| (sum.0 + pool.1, sum.1 + pool.2));
+        let (reserved, mut used) = state.counts.pools.iter().fold((0, 0), |sum, pool| (sum.0 + pool.1, sum.1 + pool.2));
         let free = u64::saturating_sub(reserved, used);
         let cached_bytes = share_of(POOL_LIBRARY, &self.pool_segments(gpu)).cached_bytes.min(free);
         let mut shares = Vec::new();
-        for usage in &state.usages {
+        for usage in &state.counts.usages {
             shares.push(if usage.pooled {
-                let in_use_bytes = usage.in_use_bytes.min(used);
-                used -= in_use_bytes;
-                Share { library: usage.library.clone(), in_use_bytes, ..Share::default() }
+                let reserved_bytes = usage.reserved_bytes.min(used);
+                used -= reserved_bytes;
+                estimate(&Usage { reserved_bytes, ..usage.clone() }, None)
             } else {
                 estimate(usage, state.layouts.get(&usage.library))
             });
@@ -106,6 +111,7 @@ impl Reader {
             unclaimed_bytes: state.unclaimed_bytes.filter(|_| !is_uncounted),
             growing_line: None,
             unknown,
+            excess: state.excess.clone(),
         }
     }
 
@@ -116,18 +122,29 @@ impl Reader {
         if self.unknown(gpu).is_some() {
             return Vec::new();
         }
-        let of_library =
-            |usage: &Usage| state.layouts.get(&usage.library).map_or_else(|| amounts(usage), |l| l.segments.clone());
-        let mut segments: Vec<_> = state.usages.iter().filter(|usage| !usage.pooled).flat_map(of_library).collect();
+        let of_library = |usage: &Usage| {
+            state.layouts.get(&usage.library).map_or_else(|| amounts(estimate(usage, None)), |l| l.segments.clone())
+        };
+        let mut segments: Vec<_> =
+            state.counts.usages.iter().filter(|usage| !usage.pooled).flat_map(of_library).collect();
         let direct = self.scanned.iter().filter(|pointer| pointer.ordinal == gpu.ordinal && pointer.pool == 0);
         let unclaimed = scan::unclaimed_segments(direct, &segments, state.unclaimed_bytes.unwrap_or(0));
-        segments.extend(self.pool_segments(gpu).into_iter().chain(unclaimed));
+        // To the driver's pool, an arena in it is one live block, which would join all the arena's arrays together.
+        let pooled =
+            |share: &Share| state.counts.usages.iter().all(|usage| usage.library != share.library || usage.pooled);
+        let in_pools = match state.counts.usages.iter().any(|usage| usage.pooled && usage.arena.is_some()) {
+            true => self.reading(gpu).shares.into_iter().filter(pooled).flat_map(amounts).collect(),
+            false => self.pool_segments(gpu),
+        };
+        segments.extend(in_pools.into_iter().chain(unclaimed));
         segments
     }
 
     pub fn map(&self) -> Map {
-        let stale =
-            self.devices.values().flat_map(|s| s.layouts.values().filter(|layout| !s.usages.contains(&layout.usage)));
+        let stale = self
+            .devices
+            .values()
+            .flat_map(|s| s.layouts.values().filter(|layout| !s.counts.usages.contains(&layout.usage)));
         let device =
             |gpu: &Gpu| DeviceMap { device: gpu.ordinal, uuid: gpu.uuid.clone(), segments: self.segments(gpu) };
         Map {
@@ -163,12 +180,11 @@ fn estimate(usage: &Usage, layout: Option<&Layout>) -> Share {
 }
 
 /// Stand-ins for the segments of a library that tells only amounts.
-fn amounts(usage: &Usage) -> Vec<Segment> {
-    let share = estimate(usage, None);
-    let blank = Segment { library: usage.library.clone(), ..Segment::default() };
+fn amounts(share: Share) -> Vec<Segment> {
+    let blank = Segment { library: share.library, ..Segment::default() };
     let kept = Segment {
         size_bytes: share.in_use_bytes + share.stranded_bytes,
-        pinned: usage.arena.is_some(),
+        pinned: share.note.is_some(),
         ..blank.clone()
     };
     let segments =

@@ -1,21 +1,30 @@
 //! Reads the libraries and the driver. `figures` makes ledger rows and maps of what was read.
 //!
-//! Counters are read every time, and where possible straight from memory, which the program does not notice. Segments and the
-//! driver's scan cost more, so they are read when something has moved and their budget allows.
+//! What can be read without the program's help is read every time: PyTorch's counters and the driver's pools. `pace` says
+//! when the libraries are asked. Segments and the driver's scan cost more, so they are read when something has moved and
+//! their budget allows.
 
+mod counts;
 mod figures;
+mod pace;
 
 use std::{
     collections::BTreeMap,
     time::{Duration, Instant},
 };
 
+use counts::Counts;
 use figures::share_of;
-use vramscope_analysis::ledger::{cell::Gauges, lines::by_line};
-use vramscope_gpu::{Driver, Gpu, Pointer, Pool, loaded_driver};
+use pace::{Pace, Unexplained};
+use vramscope_analysis::ledger::{
+    cell::Gauges,
+    excess::{DriverView, find_excess},
+    lines::by_line,
+};
+use vramscope_gpu::{Driver, Gpu, Pointer, Pool, loaded_driver, managed_bytes};
 use vramscope_protocol::{
     Time,
-    ledger::{Reading, Share},
+    ledger::{Excess, Reading, Share},
     lines::{Line, Stacks},
     map::Segment,
     wire::Total,
@@ -28,14 +37,14 @@ use crate::{
     scan,
 };
 
-/// Reading segments holds the GIL, so it gets a second in every 2,000.
-const SEGMENT_SHARE: f64 = 0.0005;
+/// Reading segments holds the GIL, so it gets a second in every 5,000.
+const SEGMENT_SHARE: f64 = 0.0002;
 /// How often a ledger is kept for an error's evidence, and each line's memory is measured.
 pub const SAMPLE_SECONDS: f64 = 1.0;
 /// The scan holds only a driver lock, and briefly.
 const SCAN_SHARE: f64 = 0.005;
-/// Direct readings miss a library's first allocation if it does not move NVML's figure, so they go on no longer than this.
-const COUNT_PERIOD: Duration = Duration::from_secs(1);
+/// What a busy program does inside a driver pool changes only which of the pool's free memory is stranded.
+const BUSY_POOL_PERIOD: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Effort {
@@ -64,34 +73,27 @@ type ScanKey = Vec<(Option<i64>, u64)>;
 
 #[derive(Default)]
 struct DeviceState {
-    usages: Vec<Usage>,
-    /// When those last changed.
+    counts: Counts,
+    /// When the libraries' counters last changed.
     moved: Option<Instant>,
     /// Whether they were the same in the last two looks.
     is_still: bool,
-    /// Each pool with its reserved and used bytes. The handles serve only to tell pools apart.
-    pools: Vec<(usize, u64, u64)>,
     layouts: BTreeMap<String, Layout>,
     unclaimed_bytes: Option<u64>,
+    excess: Option<Excess>,
 }
 
 impl DeviceState {
-    fn update(&mut self, usages: Vec<Usage>) {
-        self.is_still = usages == self.usages;
+    fn update(&mut self, counts: Counts) {
+        self.is_still = counts.usages == self.counts.usages;
         self.moved = if self.is_still { self.moved } else { Some(Instant::now()) };
-        self.usages = usages;
-    }
-
-    /// What the libraries took from the driver directly.
-    fn direct_bytes(&self) -> u64 {
-        self.usages.iter().filter(|usage| !usage.pooled).map(|usage| usage.reserved_bytes).sum()
+        self.counts = counts;
     }
 }
 
 pub struct Reader {
     pub totals: Vec<Total>,
-    /// When the libraries and the driver were last asked, and NVML's figures then.
-    counted: Option<(Instant, Vec<Total>)>,
+    pace: Pace,
     devices: BTreeMap<u32, DeviceState>,
     pub gpus: Vec<Gpu>,
     scanned: Vec<Pointer>,
@@ -107,7 +109,7 @@ impl Default for Reader {
     fn default() -> Self {
         Self {
             totals: Vec::new(),
-            counted: None,
+            pace: Pace::default(),
             devices: BTreeMap::new(),
             gpus: Vec::new(),
             scanned: Vec::new(),
@@ -123,16 +125,13 @@ impl Default for Reader {
 impl Reader {
     pub fn read(&mut self, program: &dyn Program, effort: Effort) -> Vec<Reading> {
         let Some(driver) = loaded_driver() else { return Vec::new() };
-        if matches!(effort, Effort::Fresh | Effort::Exact) || self.read_counters_directly().is_none() {
+        self.pace.measure_load();
+        self.pace.is_busy &= program.waits_for_readings();
+        if matches!(effort, Effort::Fresh | Effort::Exact) || self.read_directly(driver).is_none() {
             self.count(driver, program);
         }
         let key = self.key();
-        let is_steady = effort == Effort::Idle || key == self.last_key;
-        // Without NVML's figure nothing tells when to scan, so the budget alone does.
-        let moved = self.scan_key.as_ref() != Some(&key);
-        let blind = key.iter().any(|(unexplained, _)| unexplained.is_none());
-        let is_allowed = effort == Effort::Fresh || self.scan_budget.allows(moved && is_steady);
-        if effort == Effort::Exact || ((moved || blind) && is_allowed) {
+        if self.is_scan_due(&key, effort) {
             self.rescan(driver, program);
         }
         self.last_key = key;
@@ -144,23 +143,66 @@ impl Reader {
         gpus.iter().map(reading).collect()
     }
 
-    /// Reads the counters with no call to a library or the driver, if all that have memory can be read so.
-    fn read_counters_directly(&mut self) -> Option<()> {
-        self.counted.as_ref().filter(|(then, totals)| then.elapsed() < COUNT_PERIOD && *totals == self.totals)?;
-        let now = |last: &Usage| {
-            let is_empty = last.reserved_bytes == 0 && last.unknown.is_none();
-            counters::refreshed(last).or_else(|| is_empty.then(|| last.clone()))
-        };
-        self.gpus.iter().try_for_each(|gpu| {
-            let state =
-                self.devices.get_mut(&gpu.ordinal).filter(|state| state.pools.iter().all(|pool| pool.1 == 0))?;
-            state.usages.iter().map(now).collect::<Option<_>>().map(|usages| state.update(usages))
-        })
+    fn is_scan_due(&self, key: &ScanKey, effort: Effort) -> bool {
+        let is_steady = effort == Effort::Idle || *key == self.last_key;
+        let moved = self.scan_key.as_ref() != Some(key);
+        // Without NVML's figure nothing tells when to scan, so the budget alone does.
+        let blind = key.iter().any(|(unexplained, _)| unexplained.is_none());
+        let is_within_pools =
+            self.scan_key.as_ref().is_some_and(|old| old.iter().map(|one| one.0).eq(key.iter().map(|one| one.0)));
+        let can_wait = is_within_pools && !blind && self.pace.is_busy && self.scan_budget.rested() < BUSY_POOL_PERIOD;
+        match effort {
+            Effort::Exact => true,
+            Effort::Fresh => moved || blind,
+            _ => (moved || blind) && !can_wait && self.scan_budget.allows(moved && is_steady),
+        }
     }
 
-    /// Reads the counters of every device in use.
+    /// Brings the counters up to date with no call to a library. `None` if it is time to ask them.
+    fn read_directly(&mut self, driver: &dyn Driver) -> Option<()> {
+        let (mut read, mut is_direct) = (BTreeMap::new(), true);
+        for gpu in &self.gpus {
+            let last = &self.devices.get(&gpu.ordinal)?.counts;
+            let has_pool = last.pools.iter().any(|pool| pool.1 > 0);
+            let pools =
+                if has_pool { driver.bound(gpu, |gpu| self.read_pools(driver, gpu)) } else { last.pools.clone() };
+            let mut now = Counts { usages: last.usages.clone(), pools };
+            let mut pooled_growth = Some(now.pooled_bytes() as i64 - last.pooled_bytes() as i64);
+            for usage in &mut now.usages {
+                if let Some(fresh) = counters::refreshed(usage) {
+                    *usage = fresh;
+                } else if let Some(growth) = pooled_growth.take_if(|_| usage.pooled && usage.arena.is_none()) {
+                    usage.in_use_bytes = usage.in_use_bytes.saturating_add_signed(growth);
+                    usage.reserved_bytes = usage.in_use_bytes;
+                } else {
+                    is_direct &= usage.reserved_bytes == 0 && usage.unknown.is_none();
+                }
+            }
+            is_direct &= !has_pool;
+            read.insert(gpu.ordinal, now);
+        }
+        (!self.pace.is_due(&self.unexplained(|ordinal| read.get(&ordinal)), is_direct)).then_some(())?;
+        for (ordinal, counts) in read {
+            self.devices.get_mut(&ordinal)?.update(counts);
+        }
+        Some(())
+    }
+
+    fn unexplained<'a>(&self, counts: impl Fn(u32) -> Option<&'a Counts>) -> Unexplained {
+        let on_gpu = |(uuid, total): &Total| {
+            let counts = self.gpus.iter().find(|gpu| gpu.uuid == *uuid).and_then(|gpu| counts(gpu.ordinal));
+            (uuid.clone(), total.map(|total| total as i64 - counts.map_or(0, Counts::explained_bytes) as i64))
+        };
+        self.totals.iter().map(on_gpu).collect()
+    }
+
+    fn read_pools(&self, driver: &dyn Driver, gpu: &Gpu) -> Vec<(usize, u64, u64)> {
+        let figures = |pool: Pool| driver.pool_bytes(pool).map(|(reserved, used)| (pool.0, reserved, used));
+        self.pools(driver, gpu).into_iter().filter_map(figures).collect()
+    }
+
+    /// Asks for the counters of every device in use.
     fn count(&mut self, driver: &dyn Driver, program: &dyn Program) {
-        self.counted = Some((Instant::now(), self.totals.clone()));
         let in_use = |gpu: &Gpu| {
             gpu.has_context
                 || self.totals.iter().any(|(uuid, _)| *uuid == gpu.uuid)
@@ -168,14 +210,12 @@ impl Reader {
         };
         self.gpus = driver.gpus().into_iter().filter(in_use).collect();
         for gpu in &self.gpus {
-            let (usages, pools) = driver.bound(gpu, |gpu| {
-                let figures = |pool: Pool| driver.pool_bytes(pool).map(|(reserved, used)| (pool.0, reserved, used));
-                (program.usage(gpu), self.pools(driver, gpu).into_iter().filter_map(figures).collect())
-            });
-            let state = self.devices.entry(gpu.ordinal).or_default();
-            state.update(usages);
-            state.pools = pools;
+            let counts =
+                driver.bound(gpu, |gpu| Counts { usages: program.usage(gpu), pools: self.read_pools(driver, gpu) });
+            self.devices.entry(gpu.ordinal).or_default().update(counts);
         }
+        let unexplained = self.unexplained(|ordinal| Some(&self.devices.get(&ordinal)?.counts));
+        self.pace.note_asked(unexplained);
     }
 
     /// Reads the counters alone.
@@ -196,52 +236,70 @@ impl Reader {
         pools
     }
 
+    /// NVML's figure.
+    fn total(&self, uuid: &str) -> Option<u64> {
+        self.totals.iter().find(|(other, _)| other == uuid)?.1
+    }
+
     fn key(&self) -> ScanKey {
         let key = |gpu: &Gpu| {
-            let state = &self.devices[&gpu.ordinal];
-            let total = self.totals.iter().find(|(uuid, _)| *uuid == gpu.uuid).and_then(|(_, total)| *total);
-            let explained = state.direct_bytes() + state.pools.iter().map(|pool| pool.1).sum::<u64>();
-            (total.map(|total| total as i64 - explained as i64), state.pools.iter().map(|pool| pool.2).sum())
+            let counts = &self.devices[&gpu.ordinal].counts;
+            (self.total(&gpu.uuid).map(|total| total as i64 - counts.explained_bytes() as i64), counts.pooled_bytes())
         };
         self.gpus.iter().map(key).collect()
     }
 
     fn rescan(&mut self, driver: &dyn Driver, program: &dyn Program) {
-        let direct: BTreeMap<u32, u64> = self.devices.iter().map(|(at, state)| (*at, state.direct_bytes())).collect();
-        let pools: Vec<_> = self.devices.values().flat_map(|state| &state.pools).copied().collect();
-        self.scanned = self.scan_budget.spend(|| scan::scan(driver, &pools));
+        let direct: BTreeMap<_, _> =
+            self.devices.iter().map(|(at, state)| (*at, state.counts.direct_bytes())).collect();
+        let pools: Vec<_> = self.devices.values().flat_map(|state| &state.counts.pools).copied().collect();
+        let managed_bytes;
+        (self.scanned, managed_bytes) = self.scan_budget.spend(|| {
+            let maps = vramscope_system::memory_maps("self").unwrap_or_default();
+            (scan::scan(driver, &maps, &pools), self::managed_bytes(&maps, self.gpus.len()))
+        });
         let pooled = self.scanned.iter().filter(|pointer| pointer.pool != 0);
         self.pool_addresses = pooled.map(|pointer| (pointer.pool, (pointer.ordinal, pointer.address))).collect();
         self.count(driver, program);
         self.scan_key = Some(self.key());
-        for (ordinal, state) in &mut self.devices {
+        for gpu in &self.gpus {
+            let total = self.total(&gpu.uuid);
+            let Some(state) = self.devices.get_mut(&gpu.ordinal) else { continue };
+            let counts = &state.counts;
             // A segment that came or went during the scan would be taken for a stranger's.
-            if direct.get(ordinal).is_some_and(|bytes| *bytes != state.direct_bytes()) {
+            if direct.get(&gpu.ordinal).is_some_and(|bytes| *bytes != counts.direct_bytes()) {
                 self.scan_key = None;
                 continue;
             }
-            let found = self.scanned.iter().filter(|pointer| pointer.ordinal == *ordinal && pointer.pool == 0);
-            let found: u64 = found.map(|pointer| pointer.size_bytes).sum();
-            state.unclaimed_bytes = Some(found.saturating_sub(state.direct_bytes()));
+            let found = self.scanned.iter().filter(|pointer| pointer.ordinal == gpu.ordinal && pointer.pool == 0);
+            let view = DriverView {
+                found_bytes: found.map(|pointer| pointer.size_bytes).sum(),
+                managed_bytes,
+                pooled_bytes: counts.unowned_pooled_bytes(),
+                room_bytes: total.map(|total| total.saturating_sub(counts.explained_bytes() - counts.direct_bytes())),
+                is_still: state.is_still,
+            };
+            state.unclaimed_bytes = Some(view.found_bytes.saturating_sub(counts.direct_bytes()));
+            state.excess = find_excess(&counts.claims().collect::<Vec<_>>(), view);
         }
     }
 
     fn read_segments(&mut self, driver: &dyn Driver, program: &dyn Program, gpu: &Gpu, effort: Effort) {
         let Some(state) = self.devices.get_mut(&gpu.ordinal) else { return };
-        state.layouts.retain(|library, _| state.usages.iter().any(|usage| usage.library == *library));
+        state.layouts.retain(|library, _| state.counts.usages.iter().any(|usage| usage.library == *library));
         let insist = effort == Effort::Exact;
         let is_steady = state.moved.is_some_and(|moved| self.segment_budget.is_steady(moved.elapsed()));
         // Stacks were asked for, and only segments tell which line grows.
-        let wants_lines = state.usages.iter().any(|usage| usage.stacks == Some(Stacks::On))
+        let wants_lines = state.counts.usages.iter().any(|usage| usage.stacks == Some(Stacks::On))
             && state
                 .layouts
                 .values()
                 .all(|layout| (vramscope_system::now() - layout.time).abs() >= SAMPLE_SECONDS / 2.0);
         // A kernel that runs no cell may still train on a thread.
         let is_idle = effort == Effort::Idle && state.is_still;
-        let is_generous = is_idle || is_steady || wants_lines || !program.waits_for_segments();
+        let is_generous = is_idle || is_steady || wants_lines || !program.waits_for_readings();
         let allowed = insist || effort == Effort::Fresh || self.segment_budget.allows(is_generous);
-        for usage in state.usages.iter().filter(|usage| allowed && !usage.pooled) {
+        for usage in state.counts.usages.iter().filter(|usage| allowed && !usage.pooled) {
             if !insist && state.layouts.get(&usage.library).is_some_and(|layout| layout.usage == *usage) {
                 continue;
             }

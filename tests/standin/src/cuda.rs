@@ -5,10 +5,14 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     ffi::CString,
     fs,
+    os::fd::AsRawFd,
     sync::{Mutex, MutexGuard, Once},
 };
 
-use crate::{MAX_DEVICES, MIB, checkpoint::wait_until_running, device_file, devices, put, shared_folder};
+use crate::{
+    INSTANCES, MAX_DEVICES, MIB, checkpoint::wait_until_running, device_file, devices, has_shape, nvml, put,
+    shared_folder,
+};
 
 const NOT_INITIALIZED: u32 = 3;
 const INVALID_CONTEXT: u32 = 201;
@@ -132,7 +136,11 @@ extern "C" fn cuInit(_: u32) -> u32 {
     }
     let listed =
         std::env::var("CUDA_VISIBLE_DEVICES").unwrap_or((0..devices()).map(|index| format!("{index},")).collect());
-    driver.visible = listed.split(',').filter_map(|index| index.parse().ok()).collect();
+    let instance = |entry: &str| INSTANCES.into_iter().find(|device| nvml::uuid(*device) == entry);
+    let device = |entry: &str| entry.parse().ok().or_else(|| instance(entry));
+    // On a GPU that is split, CUDA takes the first instance.
+    let usable = |device| if device == 0 && has_shape("instances") { INSTANCES[0] } else { device };
+    driver.visible = listed.split(',').filter_map(device).map(usable).collect();
     driver.pools = (0..driver.visible.len()).map(|ordinal| Pool { ordinal, ..Pool::default() }).collect();
     0
 }
@@ -146,8 +154,58 @@ extern "C" fn cuDeviceGetCount(count: &mut u32) -> u32 {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuDeviceGetUuid(uuid: &mut [u8; 16], ordinal: u32) -> u32 {
+extern "C" fn cuDeviceGetUuid_v2(uuid: &mut [u8; 16], ordinal: u32) -> u32 {
     put(uuid, [0xa0 + driver().visible[ordinal as usize] as u8; 16])
+}
+
+/// For a MIG instance, this older call gives the whole GPU's.
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGetUuid(uuid: &mut [u8; 16], ordinal: u32) -> u32 {
+    let device = driver().visible[ordinal as usize];
+    put(uuid, [0xa0 + if nvml::is_instance(device + 1) { 0 } else { device as u8 }; 16])
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemGetInfo_v2(free: &mut u64, total: &mut u64) -> u32 {
+    let handle = driver().visible[0] + 1;
+    put(free, nvml::free_bytes(handle)) + put(total, nvml::total_bytes(handle))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemAddressReserve(address: &mut u64, bytes: u64) -> u32 {
+    put(address, reserve(bytes))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemMap(address: u64, bytes: u64) -> u32 {
+    driver().add(address, bytes, 0, 0)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemUnmap(address: u64, bytes: u64) -> u32 {
+    let mut driver = driver();
+    driver.allocations.retain(|at, _| !(address..address + bytes).contains(at));
+    driver.publish()
+}
+
+/// Managed memory is a mapping of the unified memory driver's file, and NVML leaves it out.
+#[unsafe(no_mangle)]
+extern "C" fn cuMemAllocManaged(address: &mut u64, bytes: u64) -> u32 {
+    let path = device_file(own_pid()).with_file_name("nvidia-uvm");
+    fs::write(&path, "").unwrap();
+    let file = fs::File::open(path).unwrap();
+    // SAFETY: it makes a new mapping, which nothing touches.
+    let start = unsafe {
+        libc::mmap(
+            std::ptr::null_mut(),
+            (bytes + PAGE) as usize,
+            libc::PROT_READ,
+            libc::MAP_SHARED,
+            file.as_raw_fd(),
+            0,
+        )
+    };
+    put(address, start as u64)
 }
 
 #[unsafe(no_mangle)]

@@ -12,6 +12,8 @@ mod nvml;
 use std::path::PathBuf;
 
 const MAX_DEVICES: usize = 8;
+/// The places that the MIG instances of GPU 0 take among the devices.
+const INSTANCES: [usize; 2] = [6, 7];
 const MIB: u64 = 1 << 20;
 
 fn devices() -> usize {
@@ -20,6 +22,10 @@ fn devices() -> usize {
 
 fn shared_folder() -> PathBuf {
     std::env::var_os("STANDIN_DIR").unwrap_or_default().into()
+}
+
+fn has_shape(name: &str) -> bool {
+    shared_folder().join(name).exists()
 }
 
 /// A process keeps it open and locked from its first context on.

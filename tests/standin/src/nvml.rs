@@ -1,17 +1,24 @@
 //! NVML. A device's handle is its index plus one.
 //!
-//! Files change its ways: `no-figures` takes the per-process bytes away, as WSL does; `hosts-pids` lists processes of
-//! other PID namespaces; `mig` turns MIG on; `version` has the driver's version; `hang-N` and `fail-N` make
-//! device N's memory calls do so.
+//! Files change its ways:
+//! - `no-figures` takes the per-process bytes away, as WSL does, and `no-list` the list of processes, as Jetson does.
+//! - `unified` takes the device's figures away, as on a GPU that uses the host's RAM.
+//! - `hosts-pids` lists processes of other PID namespaces.
+//! - `mig` turns MIG on for GPU 0, and `instances` splits it in two. It then refuses its own figures, unless `privileged`.
+//! - `version` has the driver's version. From 535.43 to before 535.98, the `_v3` list has longer entries.
+//! - `hang-N` and `fail-N` make device N's memory calls do so.
 
 use std::fs;
 
 use crate::{
-    MIB,
+    INSTANCES, MIB,
     checkpoint::{CHECKPOINTED, state},
-    device_file, devices, put, shared_folder,
+    device_file, devices, has_shape, put, shared_folder,
 };
 
+const NOT_SUPPORTED: u32 = 3;
+const NO_PERMISSION: u32 = 4;
+const NOT_FOUND: u32 = 6;
 const INSUFFICIENT_SIZE: u32 = 7;
 const GPU_IS_LOST: u32 = 15;
 const TOTAL_BYTES: u64 = 16384 * MIB;
@@ -62,8 +69,34 @@ fn used_bytes(handle: usize) -> u64 {
         + table(handle).unwrap_or_else(|| holdings(handle).collect()).iter().map(|(_, bytes)| bytes).sum::<u64>()
 }
 
+pub fn is_instance(handle: usize) -> bool {
+    INSTANCES.contains(&(handle - 1)) && has_shape("instances")
+}
+
+fn is_split(handle: usize) -> bool {
+    handle == 1 && has_shape("instances")
+}
+
+/// A GPU that is split answers for all its instances.
+fn parts(handle: usize) -> Vec<usize> {
+    if is_split(handle) { INSTANCES.map(|device| device + 1).into() } else { vec![handle] }
+}
+
+pub fn uuid(device: usize) -> String {
+    let pairs = [4, 2, 2, 2, 6].map(|bytes| format!("a{device}").repeat(bytes));
+    format!("{}-{}", if is_instance(device + 1) { "MIG" } else { "GPU" }, pairs.join("-"))
+}
+
+pub fn total_bytes(handle: usize) -> u64 {
+    if is_instance(handle) { TOTAL_BYTES / INSTANCES.len() as u64 } else { TOTAL_BYTES }
+}
+
 pub fn free_bytes(handle: usize) -> u64 {
-    TOTAL_BYTES.saturating_sub(used_bytes(handle))
+    total_bytes(handle).saturating_sub(parts(handle).into_iter().map(used_bytes).sum())
+}
+
+fn version() -> String {
+    fs::read_to_string(shared_folder().join("version")).unwrap_or("580.stand-in".into())
 }
 
 fn usage(handle: usize) -> Vec<(u32, u64)> {
@@ -94,7 +127,7 @@ extern "C" fn nvmlShutdown() -> u32 {
 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlSystemGetDriverVersion(text: &mut [u8; 64], _: u32) -> u32 {
-    put_text(text, &fs::read_to_string(shared_folder().join("version")).unwrap_or("580.stand-in".into()))
+    put_text(text, &version())
 }
 
 #[unsafe(no_mangle)]
@@ -108,14 +141,13 @@ extern "C" fn nvmlDeviceGetHandleByIndex_v2(index: u32, handle: &mut usize) -> u
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn nvmlDeviceGetName(_: usize, text: &mut [u8; 64], _: u32) -> u32 {
-    put_text(text, "Stand-in GPU")
+extern "C" fn nvmlDeviceGetName(handle: usize, text: &mut [u8; 64], _: u32) -> u32 {
+    put_text(text, if is_instance(handle) { "Stand-in GPU MIG 3g.8gb" } else { "Stand-in GPU" })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetUUID(handle: usize, text: &mut [u8; 64], _: u32) -> u32 {
-    let pairs = [4, 2, 2, 2, 6].map(|bytes| format!("a{}", handle - 1).repeat(bytes));
-    put_text(text, &format!("GPU-{}", pairs.join("-")))
+    put_text(text, &uuid(handle - 1))
 }
 
 #[unsafe(no_mangle)]
@@ -123,46 +155,64 @@ extern "C" fn nvmlDeviceGetMemoryInfo_v2(handle: usize, memory: &mut Memory) -> 
     while is_set("hang", handle) {
         std::thread::sleep(std::time::Duration::from_millis(10));
     }
-    if is_set("fail", handle) {
-        return GPU_IS_LOST;
+    if let Some(error) = refusal(handle).or(has_shape("unified").then_some(NOT_SUPPORTED)) {
+        return error;
     }
-    let used = used_bytes(handle);
-    put(
-        memory,
-        Memory {
-            version: memory.version,
-            total: TOTAL_BYTES,
-            reserved: 0,
-            free: TOTAL_BYTES.saturating_sub(used),
-            used,
-        },
-    )
+    let (used, free) = (parts(handle).into_iter().map(used_bytes).sum(), free_bytes(handle));
+    put(memory, Memory { version: memory.version, total: total_bytes(handle), reserved: 0, free, used })
+}
+
+fn refusal(handle: usize) -> Option<u32> {
+    let is_denied = is_split(handle) && !has_shape("privileged");
+    is_set("fail", handle).then_some(GPU_IS_LOST).or(is_denied.then_some(NO_PERMISSION))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn nvmlDeviceGetMigMode(_: usize, current: &mut u32, pending: &mut u32) -> u32 {
-    put(current, shared_folder().join("mig").exists().into()) + put(pending, 0)
+extern "C" fn nvmlDeviceGetMigMode(handle: usize, current: &mut u32, pending: &mut u32) -> u32 {
+    put(current, (handle == 1 && has_shape("mig")).into()) + put(pending, 0)
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn nvmlDeviceGetUtilizationRates(_: usize, rates: &mut [u32; 2]) -> u32 {
-    put(rates, [0, 0])
+extern "C" fn nvmlDeviceGetMaxMigDeviceCount(_: usize, count: &mut u32) -> u32 {
+    put(count, 7)
+}
+
+/// Slots may be empty, as the second is.
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetMigDeviceHandleByIndex(handle: usize, slot: u32, instance: &mut usize) -> u32 {
+    let at = [0, 2].iter().position(|taken| *taken == slot).filter(|_| is_split(handle));
+    at.map_or(NOT_FOUND, |at| put(instance, INSTANCES[at] + 1))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetUtilizationRates(handle: usize, rates: &mut [u32; 2]) -> u32 {
+    if is_split(handle) || is_instance(handle) { NOT_SUPPORTED } else { put(rates, [0, 0]) }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetComputeRunningProcesses_v2(handle: usize, count: &mut u32, list: *mut ProcessInfo) -> u32 {
+    list_processes(handle, count, list, size_of::<ProcessInfo>())
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetComputeRunningProcesses_v3(handle: usize, count: &mut u32, list: *mut ProcessInfo) -> u32 {
-    if is_set("fail", handle) {
-        return GPU_IS_LOST;
+    let has_protected_bytes = ("535.43".."535.98").contains(&&*version());
+    list_processes(handle, count, list, size_of::<ProcessInfo>() + if has_protected_bytes { 8 } else { 0 })
+}
+
+fn list_processes(handle: usize, count: &mut u32, list: *mut ProcessInfo, stride: usize) -> u32 {
+    if let Some(error) = refusal(handle).or(has_shape("no-list").then_some(NOT_SUPPORTED)) {
+        return error;
     }
-    let usage = usage(handle);
+    let usage: Vec<_> = parts(handle).into_iter().flat_map(usage).collect();
     if std::mem::replace(count, usage.len() as u32) < usage.len() as u32 {
         return INSUFFICIENT_SIZE;
     }
-    let has_figures = !shared_folder().join("no-figures").exists();
+    let has_figures = !has_shape("no-figures");
     for (at, (pid, bytes)) in usage.into_iter().enumerate() {
         let info = ProcessInfo { pid, bytes: if has_figures { bytes } else { u64::MAX }, instances: [u32::MAX; 2] };
         // SAFETY: the caller gave room for `count` entries.
-        unsafe { list.add(at).write(info) };
+        unsafe { list.byte_add(at * stride).write(info) };
     }
     0
 }

@@ -6,6 +6,7 @@ use vramscope_protocol::{
     text::{maybe_size, size},
     timeline::Subject,
 };
+use vramscope_render::device::DeviceText;
 
 use super::{
     common::{Empty, prose},
@@ -97,7 +98,7 @@ fn DeviceCard(index: u32) -> impl IntoView {
     view! {
         <section class="card device">
             <header>
-                <h3><span class="tag">{format!("GPU {index}")}</span>{move || device.read().name.clone()}</h3>
+                <h3><span class="tag">{format!("GPU {index}")}</span>{move || device.read().title()}</h3>
                 <p class="amount">
                     <b>{move || maybe_size(device.read().used_bytes)}</b>
                     {move || format!(" of {}", maybe_size(device.read().total_bytes))}

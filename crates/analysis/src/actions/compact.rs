@@ -4,7 +4,7 @@ use rustc_hash::FxHashSet;
 use vramscope_protocol::{
     action::{Action, Step, StepKind},
     holder::{HolderKind, Loss},
-    map::Block,
+    map::{Block, USUAL_LARGE_SEGMENT},
     problem::{Problem, Result},
 };
 
@@ -36,7 +36,7 @@ pub const DEFINITION: Definition = Definition {
 
 fn plan(planner: &mut Planner, _: &Roots) -> Result<()> {
     let MemoryState { search, conditions, segments, .. } = planner.now;
-    if let Some(hazard) = &conditions.lock_hazard {
+    if let Some(hazard) = conditions.lock_hazard.as_ref().or(conditions.no_segments.as_ref()) {
         return Err(Problem::refused(format!("{hazard} Use `drop` or `offload`.")));
     }
     if conditions.graphs || conditions.process_group {
@@ -60,7 +60,8 @@ fn plan(planner: &mut Planner, _: &Roots) -> Result<()> {
     let movable = search.allocations.iter().filter(|a| a.movable && !search.is_held_by(a, &busy));
     let movable: FxHashSet<u64> = movable.map(|allocation| allocation.address).collect();
     let is_gone = |block: &Block| planner.gone.contains(&block.address);
-    let plans: Vec<_> = segments.iter().map(|s| repack(s, is_gone, |b| movable.contains(&b.address))).collect();
+    let large = conditions.large_segment_bytes.unwrap_or(USUAL_LARGE_SEGMENT);
+    let plans: Vec<_> = segments.iter().map(|s| repack(s, large, is_gone, |b| movable.contains(&b.address))).collect();
 
     let moved: u64 = plans.iter().map(|plan| plan.moved_bytes).sum();
     let task = planner.add(StepKind::Compact, Some(plans.iter().map(|plan| plan.freed_bytes).sum()));

@@ -63,7 +63,7 @@ fn plan(planner: &mut Planner, named: &Roots) -> Result<()> {
     }
     let task = planner.add(StepKind::Offload, unknown.is_none().then_some(predicted));
     task.holders = listed.iter().map(|at| search.holders[*at].id.clone()).collect();
-    task.addresses = moving.iter().map(|(allocation, _)| allocation.address).collect();
+    task.addresses = moving.iter().flat_map(|(allocation, _)| allocation.addresses()).collect();
     task.step.skipped = skipped.map(Into::into);
     task.step.note = (!staying.is_empty()).then(|| {
         let bytes = text::size(staying.iter().map(|(allocation, _)| allocation.size_bytes).sum());

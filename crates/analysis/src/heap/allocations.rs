@@ -1,5 +1,7 @@
 //! Joins the arrays that a search found with the allocators' live blocks. Memory is counted by allocation, once.
 
+use std::sync::Arc;
+
 use vramscope_protocol::holder::HolderKind;
 
 use super::graph::Node;
@@ -13,10 +15,13 @@ pub struct LiveBlock {
     pub otherwise: HolderKind,
 }
 
-/// Memory that is freed as one piece.
+/// Memory that is freed as one piece, or like pieces that are freed together.
 #[derive(Clone, Debug)]
 pub struct Allocation {
     pub address: u64,
+    /// The addresses of the other pieces, which all have one size.
+    pub others: Vec<u64>,
+    /// Of all the pieces.
     pub size_bytes: u64,
     pub library: String,
     /// Whether every array on it can be moved without anyone else's pointer going stale.
@@ -29,11 +34,23 @@ pub struct Allocation {
     pub(super) array_sets: Vec<usize>,
 }
 
+impl Allocation {
+    pub fn addresses(&self) -> impl Iterator<Item = u64> {
+        [self.address].into_iter().chain(self.others.iter().copied())
+    }
+
+    pub fn piece_bytes(&self) -> u64 {
+        self.size_bytes / (1 + self.others.len() as u64)
+    }
+}
+
 /// Merges overlapping ranges. Returns the allocations in address order, and each array's allocation.
 pub fn merge(arrays: &[Array], live: &[LiveBlock]) -> (Vec<Allocation>, Vec<usize>) {
     let blocks = live.iter().map(|b| (b.address, None, b.size_bytes, &b.library, b.otherwise));
-    let seen =
-        arrays.iter().enumerate().map(|(n, a)| (a.address, Some(n), a.size_bytes, &a.library, HolderKind::default()));
+    let seen = arrays
+        .iter()
+        .enumerate()
+        .map(|(n, a)| (a.address, Some(n), a.form.size_bytes, &a.form.library, HolderKind::default()));
     let mut ranges: Vec<_> = blocks.chain(seen).collect();
     ranges.sort_by_key(|range| (range.0, range.1));
 
@@ -48,6 +65,7 @@ pub fn merge(arrays: &[Array], live: &[LiveBlock]) -> (Vec<Allocation>, Vec<usiz
                 let (library, array_sets) = (library.clone(), Vec::new());
                 allocations.push(Allocation {
                     address,
+                    others: Vec::new(),
                     size_bytes,
                     library,
                     movable: true,
@@ -69,21 +87,27 @@ pub fn merge(arrays: &[Array], live: &[LiveBlock]) -> (Vec<Allocation>, Vec<usiz
     (allocations, allocation_of)
 }
 
-/// An object that has memory on the device.
+/// An object that has memory on the device. There may be millions, so like ones share their form.
 #[derive(Clone, Debug, Default)]
 pub struct Array {
     pub node: Node,
-    pub library: String,
     /// Of the whole storage.
     pub address: u64,
+    pub form: Arc<Form>,
+    pub movable: bool,
+    /// Whether code that goes on running after an action can reach it.
+    pub is_in_use: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Form {
+    pub library: String,
+    /// Of the whole storage.
     pub size_bytes: u64,
     /// What its shape and type amount to.
     pub own_bytes: u64,
     pub shape: Vec<u64>,
     pub dtype: String,
-    pub movable: bool,
-    /// Whether code that goes on running after an action can reach it.
-    pub is_in_use: bool,
 }
 
 /// What an allocation is to a model.

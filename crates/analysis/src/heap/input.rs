@@ -69,6 +69,8 @@ pub struct Heap {
     pub short_names: FxHashMap<usize, usize>,
     /// Whether the rows of the largest holders are to say what would free them.
     pub wants_remedies: bool,
+    /// Whether the search may have missed arrays.
+    pub is_partial: bool,
 }
 
 /// Looks at the objects, which only the probe can.
@@ -82,6 +84,11 @@ pub trait Namer {
     /// Like `hops`, with every name of a child that has several.
     fn all_hops(&self, parent: Node, children: &[Node]) -> Vec<(Node, Hop)> {
         children.iter().copied().zip(self.hops(parent, children)).collect()
+    }
+
+    /// Equal for objects of one type that refer to their children by the same hops. `None` where that is costly to tell.
+    fn pattern(&self, _parent: Node, _children: &[Node]) -> Option<u64> {
+        None
     }
 
     /// A sequence's length, for negative indexes.

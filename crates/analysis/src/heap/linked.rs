@@ -19,12 +19,19 @@ pub struct Linked<'a> {
     pub first_allocation: Node,
     /// For the node of each array: its index, and its allocation's.
     arrays: FxHashMap<Node, (usize, usize)>,
+    /// How many like siblings an object stands for, where that is more than itself.
+    counts: FxHashMap<Node, usize>,
     /// For each node, its highest dominator below the top.
     pub region: Vec<Node>,
 }
 
 impl<'a> Linked<'a> {
-    pub fn new(heap: &'a Heap, allocation_count: usize, allocation_of: &[usize]) -> Self {
+    pub fn new(
+        heap: &'a Heap,
+        allocation_count: usize,
+        allocation_of: &[usize],
+        counts: FxHashMap<Node, usize>,
+    ) -> Self {
         let first_allocation = (heap.node_count + heap.roots.len()) as Node;
         let top = first_allocation + allocation_count as Node;
         let roots = || heap.roots.iter().zip(heap.node_count as Node..);
@@ -52,7 +59,7 @@ impl<'a> Linked<'a> {
         }
         let arrays = heap.arrays.iter().enumerate().map(|(at, array)| (array.node, (at, allocation_of[at]))).collect();
         let weights = heap.weights.iter().map(|(_, tensor)| *tensor).collect();
-        Self { graph, heap, weights, roots: &heap.roots, first_allocation, arrays, region }
+        Self { graph, heap, weights, roots: &heap.roots, first_allocation, arrays, counts, region }
     }
 
     pub fn root_node(&self, root: usize) -> Node {
@@ -65,6 +72,10 @@ impl<'a> Linked<'a> {
 
     pub fn array(&self, node: Node) -> Option<(&'a Array, usize)> {
         self.arrays.get(&node).map(|(at, allocation)| (&self.heap.arrays[*at], *allocation))
+    }
+
+    pub fn count(&self, node: Node) -> usize {
+        self.counts.get(&node).copied().unwrap_or(1)
     }
 
     pub fn in_graph(&self, node: Node) -> bool {

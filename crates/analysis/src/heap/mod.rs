@@ -7,6 +7,7 @@ mod advice;
 mod allocations;
 mod describe;
 mod dominators;
+mod fold;
 pub mod graph;
 pub mod growth;
 mod input;
@@ -21,7 +22,7 @@ mod tree;
 use std::hash::BuildHasher;
 
 use allocations::Purpose;
-pub use allocations::{Allocation, Array, LiveBlock};
+pub use allocations::{Allocation, Array, Form, LiveBlock};
 use graph::Node;
 pub use input::{Edit, Heap, Namer, Reference, Root};
 use linked::Linked;
@@ -40,6 +41,7 @@ pub const AUTOGRAD_CYCLES: &str = "autograd-cycles";
 /// lists. The holders add up to it.
 pub fn attribute(mut heap: Heap, live: &[LiveBlock], in_use_bytes: u64, namer: &dyn Namer) -> SearchResult {
     let first_fixed = heap.roots.len();
+    let folded = fold::fold(&mut heap, live, namer);
     let every_array = heap.arrays.iter().map(|array| (Hop::Hidden, array.node)).collect();
     for (kind, id, name, entries) in [
         (HolderKind::NoObject, "no-object", "no Python object", Vec::new()),
@@ -50,7 +52,14 @@ pub fn attribute(mut heap: Heap, live: &[LiveBlock], in_use_bytes: u64, namer: &
         heap.roots.push(Root { id: id.into(), kind, name: name.into(), entries, weak: true, ..Root::default() });
     }
     let (mut allocations, allocation_of) = allocations::merge(&heap.arrays, live);
-    let linked = Linked::new(&heap, allocations.len(), &allocation_of);
+    let counts = folded.iter().map(|(node, group)| (*node, 1 + group.count)).collect();
+    let linked = Linked::new(&heap, allocations.len(), &allocation_of, counts);
+    for (node, group) in folded.into_iter().filter(|(_, group)| !group.addresses.is_empty()) {
+        if let Some((_, at)) = linked.array(node) {
+            allocations[at].size_bytes *= 1 + group.addresses.len() as u64;
+            allocations[at].others = group.addresses;
+        }
+    }
     for (edges, purpose) in [(&heap.gradients, Purpose::Gradient), (&heap.weights, Purpose::Weight)] {
         for (_, at) in edges.iter().filter_map(|(_, tensor)| linked.array(*tensor)) {
             allocations[at].purpose = purpose;
@@ -73,7 +82,10 @@ pub fn attribute(mut heap: Heap, live: &[LiveBlock], in_use_bytes: u64, namer: &
         allocations[*at].array_sets.push(set_of(array.node));
     }
     for allocation in allocations.iter_mut().filter(|allocation| allocation.array_sets.is_empty()) {
-        let at = heap.roots[first_fixed..].iter().position(|root| root.kind == allocation.otherwise).unwrap_or(0);
+        // A tensor that the search missed may have a workspace's size.
+        let is_sure = !heap.is_partial || allocation.otherwise != HolderKind::Workspace;
+        let at =
+            heap.roots[first_fixed..].iter().position(|root| is_sure && root.kind == allocation.otherwise).unwrap_or(0);
         allocation.set = intern(&[first_fixed + at]);
         allocation.movable = false;
     }
@@ -130,8 +142,8 @@ fn tally(search: &mut SearchResult, roots: &[Root]) -> Vec<(usize, Option<usize>
         }
         let entry = counted[counted.len() - 1];
         holders[entry].retained_bytes = bytes;
-        holders[entry].blocks = held.iter().map(|allocation| allocation.address).collect();
-        holders[entry].block_sizes = held.iter().map(|allocation| allocation.size_bytes).collect();
+        let single = held.iter().filter(|allocation| allocation.others.is_empty());
+        (holders[entry].blocks, holders[entry].block_sizes) = single.map(|one| (one.address, one.size_bytes)).unzip();
         entry_sets[entry].1 = Some(set);
     }
     for (at, set) in &entry_sets {

@@ -113,9 +113,12 @@ impl SearchResult {
         self.allocations.iter().filter(|a| touches(a.set)).map(|a| (a, whole(a))).collect()
     }
 
-    pub fn allocation_at(&self, address: u64) -> Option<&Allocation> {
-        let found = self.allocations.get(self.allocations.partition_point(|a| a.address + a.size_bytes <= address));
-        found.filter(|allocation| allocation.address <= address)
+    /// The start and the end of each piece of memory that one of `roots` reaches, in order.
+    pub fn ranges_held_by(&self, roots: &Roots) -> Vec<(u64, u64)> {
+        let held = self.allocations.iter().filter(|allocation| self.is_held_by(allocation, roots));
+        let mut ranges: Vec<_> = held.flat_map(|one| one.addresses().map(|at| (at, at + one.piece_bytes()))).collect();
+        ranges.sort_unstable();
+        ranges
     }
 
     /// Whether one of `roots` reaches the allocation.

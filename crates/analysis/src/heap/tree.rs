@@ -118,10 +118,12 @@ impl<'a> Describer<'a> {
                 && is_wanted(&allocations[allocation])
                 && !self.is_behind_view(parent, allocation)
             {
-                summary.tensor_count += 1;
-                summary.shown_bytes = summary.shown_bytes.saturating_add(array.own_bytes);
-                let tally = shapes.entry((&array.dtype, &array.shape)).or_default();
-                *tally = (tally.0.saturating_add(array.own_bytes), tally.1 + 1);
+                let count = self.linked.count(node);
+                let own_bytes = array.form.own_bytes.saturating_mul(count as u64);
+                summary.tensor_count += count;
+                summary.shown_bytes = summary.shown_bytes.saturating_add(own_bytes);
+                let tally = shapes.entry((&array.form.dtype, &array.form.shape)).or_default();
+                *tally = (tally.0.saturating_add(own_bytes), tally.1 + count);
             }
             if self.visits[at].bytes > 0 {
                 self.visits[parent].bytes += self.visits[at].bytes;
@@ -214,6 +216,10 @@ impl<'a> Describer<'a> {
         std::iter::successors(first, move |at| present(self.visits[*at as usize].next_sibling))
     }
 
+    fn count(&self, visit: u32) -> usize {
+        self.linked.count(self.visits[visit as usize].node)
+    }
+
     fn bytes(&self, branch: &Branch) -> u64 {
         branch.visits.iter().map(|at| self.visits[*at as usize].bytes).sum()
     }
@@ -268,7 +274,7 @@ impl<'a> Describer<'a> {
             let kind = |child: &u32| self.namer.kind(self.visits[*child as usize].node);
             let mut alike: FxHashMap<usize, usize> = FxHashMap::default();
             for child in &children {
-                *alike.entry(kind(child)).or_default() += 1;
+                *alike.entry(kind(child)).or_default() += self.count(*child) / self.count(*visit);
             }
             for (child, hop) in children.iter().zip(self.hops(*visit, &children)) {
                 let hop = match (hop.after(branch.hops.last()), alike[&kind(child)]) {
@@ -286,8 +292,9 @@ impl<'a> Describer<'a> {
         for (hop, visits) in groups {
             let parent = self.visits[self.visits[visits[0] as usize].parent as usize].node;
             let is_table = matches!(hop, Hop::Attributes | Hop::Table { .. });
+            let count: usize = visits.iter().map(|at| self.count(*at)).sum();
             let mut next = Branch {
-                count: if hop == Hop::Every { visits.len() } else { branch.count.min(visits.len()) },
+                count: if hop == Hop::Every { count } else { branch.count.min(count) },
                 is_gathered: matches!(&hop, Hop::Attribute(name) if self.namer.has_gathered(parent, name)),
                 is_keyed: hop == Hop::Every && has_names,
                 hops: [&branch.hops[..], &[hop]].concat(),

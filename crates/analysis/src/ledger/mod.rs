@@ -1,6 +1,7 @@
 //! Where the memory is: a probe's reading, joined with NVML's figure into a ledger.
 
 pub mod cell;
+pub mod excess;
 pub mod lines;
 pub mod segments;
 
@@ -14,11 +15,11 @@ use vramscope_protocol::{
 /// leaves the rows unknown.
 pub fn join_ledger(device: u32, uuid: &str, total_bytes: Option<u64>, reading: Option<&Reading>) -> Ledger {
     let bare = Ledger { device, uuid: uuid.into(), total_bytes, ..Ledger::default() };
-    let Some(reading) = reading.filter(|r| total_bytes.is_none_or(|total| r.reserved_bytes() <= total)) else {
+    let Some(reading) = reading.filter(|r| total_bytes.is_none_or(|total| r.resident_bytes() <= total)) else {
         return bare;
     };
     let sum = |row: fn(&Share) -> u64| Some(reading.shares.iter().map(row).fold(0, u64::saturating_add));
-    let rest = total_bytes.map(|total| total - reading.reserved_bytes());
+    let rest = total_bytes.map(|total| total - reading.resident_bytes());
     // The scan also sees memory that is mapped from other processes, which NVML counts under its owner.
     let unclaimed_bytes = reading.unclaimed_bytes.map(|bytes| bytes.min(rest.unwrap_or(u64::MAX)));
     let unknown = reading.unknown.as_ref();
@@ -31,6 +32,7 @@ pub fn join_ledger(device: u32, uuid: &str, total_bytes: Option<u64>, reading: O
         context_bytes: known(Row::Context, rest.map(|rest| rest - unclaimed_bytes.unwrap_or(0))),
         libraries: if unknown.is_some() { Vec::new() } else { reading.shares.clone() },
         unknown_reason: unknown.map(|unknown| unknown.reason.clone()),
+        excess: reading.excess.clone(),
         ..bare
     }
 }
@@ -54,7 +56,9 @@ pub fn join_nearest(
 pub fn with_unattributed(device: &Device, processes: &[Process]) -> Device {
     let ledgers = processes.iter().flat_map(|process| &process.memory).filter(|ledger| ledger.uuid == device.uuid);
     let attributed = ledgers.map(Ledger::known_bytes).fold(0, u64::saturating_add);
-    Device { unattributed_bytes: device.used_bytes.map(|used| used.saturating_sub(attributed)), ..device.clone() }
+    // The rest is the instances' processes, or the host's.
+    let used = device.used_bytes.filter(|_| !device.is_split && !device.shares_host_ram);
+    Device { unattributed_bytes: used.map(|used| used.saturating_sub(attributed)), ..device.clone() }
 }
 
 #[cfg(test)]

@@ -36,6 +36,10 @@ pub struct Conditions {
     pub lock_hazard: Option<String>,
     /// An imported library whose objects must be freed on the thread that made them.
     pub thread_bound: Option<String>,
+    /// Why a library that has segments does not list them.
+    pub no_segments: Option<String>,
+    /// The size of the segments that PyTorch's large blocks share.
+    pub large_segment_bytes: Option<u64>,
 }
 
 /// The state of the devices that an action is for.

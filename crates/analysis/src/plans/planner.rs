@@ -46,6 +46,9 @@ impl<'a> Planner<'a> {
         };
         let first = planner.add(StepKind::EmptyCache, now.unknown.is_none().then_some(now.cached_bytes));
         let doubts = now.unknown.iter().map(|unknown| &unknown.reason).chain(&now.conditions.cache_doubts);
+        let is_estimate =
+            now.conditions.no_segments.as_ref().map(|why| format!("{why} So the predictions are estimates."));
+        let doubts = doubts.chain(&is_estimate);
         first.step.note = doubts.cloned().reduce(|before, doubt| format!("{before} {doubt}"));
         planner
     }
@@ -65,11 +68,10 @@ impl<'a> Planner<'a> {
     }
 
     pub(crate) fn finish(mut self) -> Plan {
-        let mut gone: Vec<u64> = self.gone.into_iter().collect();
-        gone.sort_unstable();
+        let gone = self.now.search.allocations.iter().filter(|allocation| self.gone.contains(&allocation.address));
         for task in self.plan.tasks.iter_mut().filter(|task| matches!(task.step.step, StepKind::Drop | StepKind::Reset))
         {
-            task.addresses = gone.clone();
+            task.addresses = gone.clone().flat_map(Allocation::addresses).collect();
         }
         self.plan.notes.extend(self.now.search.notes.clone());
         if let Some(why) = &self.now.search.incomplete {
@@ -92,9 +94,12 @@ impl<'a> Planner<'a> {
         let mapped: FxHashSet<u64> = segments().flat_map(|s| &s.blocks).map(|block| block.address).collect();
         let arenas: Vec<&str> =
             segments().filter(|s| s.address == 0 && s.pinned).map(|segment| &*segment.library).collect();
+        // A library that has no memory of its own takes it from another, as PyTorch and CuPy can from RMM.
+        let own: FxHashSet<&str> = segments().map(|segment| &*segment.library).collect();
+        let is_in_arena = |library: &str| arenas.contains(&library) || (!arenas.is_empty() && !own.contains(library));
         let before = returnable(&self.gone);
         let fresh = allocations.filter(|allocation| self.gone.insert(allocation.address));
-        let unmapped = fresh.filter(|a| !mapped.contains(&a.address) && !arenas.contains(&&*a.library));
+        let unmapped = fresh.filter(|a| !mapped.contains(&a.address) && !is_in_arena(&a.library));
         let direct: u64 = unmapped.map(|allocation| allocation.size_bytes).sum();
         direct + returnable(&self.gone) - before
     }

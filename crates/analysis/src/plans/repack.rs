@@ -11,10 +11,9 @@ use crate::ledger::segments::AllocatorRules;
 
 /// Requests up to this size share 2 MiB segments.
 const SMALL_REQUEST: u64 = MIB;
-/// Larger ones below this size share 20 MiB segments. The rest get their own, rounded up to 2 MiB.
+/// Larger ones below this size share large segments. The rest get their own, rounded up to 2 MiB.
 const MEDIUM_REQUEST: u64 = 10 * MIB;
 const SMALL_SEGMENT: u64 = 2 * MIB;
-const MEDIUM_SEGMENT: u64 = 20 * MIB;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Repack {
@@ -25,7 +24,12 @@ pub struct Repack {
 }
 
 /// Plans for one device's segments. Blocks for which `gone` holds are freed beforehand.
-pub fn repack(segments: &[Segment], gone: impl Fn(&Block) -> bool, movable: impl Fn(&Block) -> bool) -> Repack {
+pub fn repack(
+    segments: &[Segment],
+    large_segment: u64,
+    gone: impl Fn(&Block) -> bool,
+    movable: impl Fn(&Block) -> bool,
+) -> Repack {
     let mut plan = Repack::default();
     for pool in ["large", "small"] {
         // A block that came back on the default stream could be reused while its own stream still reads it.
@@ -48,7 +52,7 @@ pub fn repack(segments: &[Segment], gone: impl Fn(&Block) -> bool, movable: impl
         }
         moving.sort_by_key(|block| std::cmp::Reverse(block.size_bytes));
         let moved: u64 = moving.iter().map(|block| block.size_bytes).sum();
-        let needed = page.map_or_else(|| refill(&moving, holes), |page| moved.next_multiple_of(page));
+        let needed = page.map_or_else(|| refill(&moving, holes, large_segment), |page| moved.next_multiple_of(page));
         if released > needed {
             plan.addresses.extend(moving.iter().map(|block| block.address));
             plan.moved_bytes += moved;
@@ -59,7 +63,7 @@ pub fn repack(segments: &[Segment], gone: impl Fn(&Block) -> bool, movable: impl
 }
 
 /// The bytes of new segments that the allocator takes to place `blocks`, each in the smallest hole that fits.
-fn refill(blocks: &[Block], holes: Vec<u64>) -> u64 {
+fn refill(blocks: &[Block], holes: Vec<u64>, large_segment: u64) -> u64 {
     let mut serials = 0_usize..;
     let mut holes: BTreeSet<_> = holes.into_iter().zip(&mut serials).collect();
     let mut taken = 0;
@@ -70,7 +74,7 @@ fn refill(blocks: &[Block], holes: Vec<u64>) -> u64 {
         } else {
             let fresh = match size {
                 _ if size <= SMALL_REQUEST => SMALL_SEGMENT,
-                ..MEDIUM_REQUEST => MEDIUM_SEGMENT,
+                ..MEDIUM_REQUEST => large_segment,
                 _ => size.next_multiple_of(SMALL_SEGMENT),
             };
             taken += fresh;
@@ -99,18 +103,23 @@ mod tests {
 
     #[test]
     fn survivors_pack_two_to_a_segment() {
-        let plan = repack(&fragmented(), |_| false, |_| true);
+        let plan = repack(&fragmented(), 20 * MIB, |_| false, |_| true);
         assert_eq!((plan.addresses.len(), plan.freed_bytes), (16, (4096 - 160) * MIB));
     }
 
     #[test]
     fn a_block_that_cannot_move_keeps_its_segment_which_takes_the_others() {
-        let plan = repack(&fragmented(), |_| false, |block| block.address != 1 << 30);
+        let plan = repack(&fragmented(), 20 * MIB, |_| false, |block| block.address != 1 << 30);
         assert_eq!((plan.addresses.len(), plan.freed_bytes), (15, 15 * 256 * MIB));
     }
 
     #[test]
+    fn larger_segments_take_more_survivors_each() {
+        assert_eq!(repack(&fragmented(), 96 * MIB, |_| false, |_| true).freed_bytes, (4096 - 2 * 96) * MIB);
+    }
+
+    #[test]
     fn nothing_moves_for_no_gain() {
-        assert_eq!(repack(&fragmented(), |_| false, |_| false), Repack::default());
+        assert_eq!(repack(&fragmented(), 20 * MIB, |_| false, |_| false), Repack::default());
     }
 }

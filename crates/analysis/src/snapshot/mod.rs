@@ -54,11 +54,15 @@ pub struct Pool {
     pub is_small: bool,
     pub is_expandable: bool,
     pub private: Option<u64>,
+    /// The page of a large expandable segment.
+    pub large_page_bytes: u64,
 }
 
 impl Pool {
     fn segment(self, address: u64) -> Segment {
-        Segment { address, stream: self.stream, ..Segment::of_pytorch(self.is_small, self.private, self.is_expandable) }
+        let usual = Segment::of_pytorch(self.is_small, self.private, self.is_expandable);
+        let page_bytes = usual.page_bytes.map(|page| if self.is_small { page } else { self.large_page_bytes });
+        Segment { address, stream: self.stream, page_bytes, ..usual }
     }
 }
 
@@ -72,6 +76,8 @@ pub struct DeviceSnapshot {
     pub steps: Vec<Step>,
     /// The file has only traces, so nothing says what there was at the end.
     lacks_segments: bool,
+    /// What the allocator's settings make it.
+    large_segment_bytes: u64,
 }
 
 #[derive(Default)]

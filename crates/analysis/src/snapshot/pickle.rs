@@ -58,7 +58,7 @@ keys! {
     Segments "segments" Traces "device_traces" Settings "allocator_settings" MaxSplit "max_split_size"
     Device "device" Address "address" TotalSize "total_size" AllocatedSize "allocated_size" Stream "stream"
     SegmentType "segment_type" SegmentPool "segment_pool_id" IsExpandable "is_expandable" Blocks "blocks"
-    Size "size" State "state" History "history" Frames "frames" File "filename" Line "line" Name "name"
+    Page "expandable_segment_size" Size "size" State "state" History "history" Frames "frames" File "filename" Line "line" Name "name"
     Action "action" Addr "addr" Time "time_us" DeviceFree "device_free" Pool "pool_id" Conf "PYTORCH_CUDA_ALLOC_CONF"
 }
 

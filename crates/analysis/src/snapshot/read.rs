@@ -59,16 +59,24 @@ struct Reader<'a> {
     items_left: u64,
     /// The segments whose blocks do not add up, and by how many bytes.
     uneven: (usize, u64),
+    large_segment_bytes: u64,
 }
 
 pub fn read(mut source: impl Read) -> Result<Snapshot, Fault> {
     read_any(&mut source)
 }
 
+fn large_segment_setting(settings: &str) -> Option<u64> {
+    let value = settings.rsplit_once("large_segment_size_mb")?.1.split(',').next()?.trim_matches([':', ' ']);
+    value.parse::<u32>().ok().filter(|size| *size > 0).map(|size| u64::from(size) * MIB)
+}
+
 /// Not generic, so that it is compiled here, for speed, and not in a caller that is built for size.
 #[inline(never)]
 fn read_any(source: &mut dyn Read) -> Result<Snapshot, Fault> {
     let heap = pickle::load(source)?;
+    let settings = heap.text(heap.get(heap.get(heap.root, Key::Settings), Key::Conf)).unwrap_or_default();
+    let large_segment_bytes = large_segment_setting(settings).unwrap_or(vramscope_protocol::map::USUAL_LARGE_SEGMENT);
     let mut reader = Reader {
         heap: &heap,
         snapshot: Snapshot::default(),
@@ -76,6 +84,7 @@ fn read_any(source: &mut dyn Read) -> Result<Snapshot, Fault> {
         line_places: HashMap::default(),
         items_left: SHARING * heap.length,
         uneven: Default::default(),
+        large_segment_bytes,
     };
     let listed = heap.get(heap.root, Key::Segments);
     let traces = heap.get(heap.root, Key::Traces);
@@ -103,8 +112,10 @@ fn read_any(source: &mut dyn Read) -> Result<Snapshot, Fault> {
     }
     let Reader { mut snapshot, uneven: (segments, bytes), .. } = reader;
     let lacks_segments = heap.list(listed).is_none();
-    snapshot.devices =
-        devices.into_iter().map(|(device, part)| DeviceSnapshot { device, lacks_segments, ..part }).collect();
+    snapshot.devices = devices
+        .into_iter()
+        .map(|(device, part)| DeviceSnapshot { device, lacks_segments, large_segment_bytes, ..part })
+        .collect();
     let is_unplaced = |part: &DeviceSnapshot| {
         !part.steps.is_empty() && part.segments.iter().filter(|one| one.address == 0).count() > 1
     };
@@ -119,7 +130,6 @@ fn read_any(source: &mut dyn Read) -> Result<Snapshot, Fault> {
         });
     }
     snapshot.max_split_bytes = heap.get(heap.get(heap.root, Key::Settings), Key::MaxSplit).int();
-    let settings = heap.text(heap.get(heap.get(heap.root, Key::Settings), Key::Conf)).unwrap_or_default();
     if settings.contains("roundup_power2") {
         snapshot.notes.push({
             "Under roundup_power2_divisions the trace does not tell blocks' sizes, so figures before the end are low."
@@ -198,8 +208,14 @@ impl<'a> Reader<'a> {
             heap.text(heap.get(dict, Key::SegmentType)).map_or(stated == Some(2 * MIB), |kind| kind == "small");
         let is_expandable = heap.get(dict, Key::IsExpandable).int() == Some(1);
         let number = |key| heap.get(dict, key).int().unwrap_or(0);
-        let pool =
-            Pool { stream: number(Key::Stream), is_small, is_expandable, private: self.pool(dict, Key::SegmentPool) };
+        let large_page_bytes = self.size(dict, Key::Page).filter(|page| *page > 0).unwrap_or(self.large_segment_bytes);
+        let pool = Pool {
+            stream: number(Key::Stream),
+            is_small,
+            is_expandable,
+            large_page_bytes,
+            private: self.pool(dict, Key::SegmentPool),
+        };
         let mut segment = pool.segment(number(Key::Address));
         for block in blocks {
             let state = match heap.text(heap.get(*block, Key::State)) {

@@ -137,8 +137,10 @@ fn rewind(part: &DeviceSnapshot, streams: &[u64]) -> (Runs, Vec<(u32, Run, bool)
         let (start, end) = (step.address, step.address + step.size_bytes);
         let beside =
             || runs.at(end).or(runs.at(start.wrapping_sub(1))).filter(|run| is_expandable && run.pool.is_expandable);
-        let pool =
-            runs.at(start).or_else(beside).map_or_else(|| guess_pool(step, is_expandable, streams), |run| run.pool);
+        let pool = runs
+            .at(start)
+            .or_else(beside)
+            .map_or_else(|| guess_pool(step, is_expandable, streams, part.large_segment_bytes), |run| run.pool);
         let run = Run { start, end, pool };
         if is_new {
             runs.remove(start, end)
@@ -152,9 +154,16 @@ fn rewind(part: &DeviceSnapshot, streams: &[u64]) -> (Runs, Vec<(u32, Run, bool)
 }
 
 /// For a segment that is gone by the end.
-fn guess_pool(step: &Step, is_expandable: bool, streams: &[u64]) -> Pool {
-    let is_small = if is_expandable { !step.size_bytes.is_multiple_of(20 * MIB) } else { step.size_bytes == 2 * MIB };
-    Pool { stream: streams[usize::from(step.stream)], is_small, is_expandable, private: step.is_private.then_some(0) }
+fn guess_pool(step: &Step, is_expandable: bool, streams: &[u64], large_page_bytes: u64) -> Pool {
+    let is_small =
+        if is_expandable { !step.size_bytes.is_multiple_of(large_page_bytes) } else { step.size_bytes == 2 * MIB };
+    Pool {
+        stream: streams[usize::from(step.stream)],
+        is_small,
+        is_expandable,
+        private: step.is_private.then_some(0),
+        large_page_bytes,
+    }
 }
 
 /// `line_of` gives a line's place in the snapshot's list.

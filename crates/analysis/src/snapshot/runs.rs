@@ -20,7 +20,8 @@ impl Run {
         let page = match self.pool {
             Pool { private: Some(_), .. } => return 0,
             Pool { is_expandable: false, .. } => (self.end - self.start).max(1),
-            Pool { is_small, .. } => MIB * if is_small { 2 } else { 20 },
+            Pool { is_small: true, .. } => 2 * MIB,
+            Pool { large_page_bytes, .. } => large_page_bytes.max(1),
         };
         let offset = |address: u64| address.clamp(self.start, self.end) - self.start;
         ((offset(to) / page).saturating_sub(offset(from).div_ceil(page)) * page) as i64

@@ -60,10 +60,14 @@ impl RandomHeap {
         };
         let array = |&(node, allocation): &(Node, u64)| Array {
             node,
-            library: "pytorch".into(),
             address: address_of(allocation),
-            size_bytes: size_of(allocation),
-            own_bytes: size_of(allocation),
+            form: heap::Form {
+                library: "pytorch".into(),
+                size_bytes: size_of(allocation),
+                own_bytes: size_of(allocation),
+                ..Default::default()
+            }
+            .into(),
             movable: true,
             ..Array::default()
         };

@@ -47,6 +47,7 @@ macro_rules! driver {
 driver! {
     cuDeviceGetCount(count: *mut c_int);
     cuDeviceGetUuid(uuid: *mut [u8; 16], device: CUdevice);
+    cuDeviceGetUuid_v2(uuid: *mut [u8; 16], device: CUdevice);
     cuDevicePrimaryCtxGetState(device: CUdevice, flags: *mut c_uint, active: *mut c_int);
     cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice);
     cuDevicePrimaryCtxRelease_v2(device: CUdevice);
@@ -107,7 +108,11 @@ impl Driver for CudaDriver {
             let mut uuid = [0; 16];
             // SAFETY: it writes sixteen bytes.
             unsafe { self.cuDeviceGetUuid(&mut uuid, device) }?;
-            let uuid = format!("GPU-{}", uuid::Uuid::from_bytes(uuid));
+            // Only the newer call tells a MIG instance from its GPU.
+            let mut own = uuid;
+            // SAFETY: the same.
+            unsafe { self.cuDeviceGetUuid_v2(&mut own, device) };
+            let uuid = format!("{}-{}", if own == uuid { "GPU" } else { "MIG" }, uuid::Uuid::from_bytes(own));
             Some(Gpu { ordinal: device as u32, uuid, has_context: self.has_context(device) })
         };
         (0..self.device_count().unwrap_or(0)).filter_map(gpu).collect()

@@ -1,5 +1,6 @@
 //! NVIDIA's NVML and CUDA driver.
 
+mod card;
 pub mod checkpoint;
 pub mod cuda;
 pub mod nvml;

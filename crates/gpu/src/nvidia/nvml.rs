@@ -1,7 +1,6 @@
 //! The NVML sampler: every device and every process on it, with or without a probe. It makes no CUDA context.
 
 use std::{
-    collections::HashSet,
     fs,
     os::unix::fs::MetadataExt,
     path::Path,
@@ -9,21 +8,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nvml_wrapper::{
-    Nvml, enum_wrappers::device::TemperatureSensor, enums::device::UsedGpuMemory, error::NvmlError,
-    struct_wrappers::device::ProcessInfo,
-};
-use vramscope_protocol::device::Device;
+use nvml_wrapper::{Nvml, error::NvmlError};
 use vramscope_system::{maps_file, memory_maps};
 
+use super::card::GAUGE_PERIOD;
 use crate::{
-    sampler::{Card, Sampler, Usage},
+    sampler::{Card, Sampler},
     timeout_runner::TimeoutRunner,
 };
 
-/// Utilisation takes a millisecond, and nobody reads it faster.
-const GAUGE_PERIOD: Duration = Duration::from_secs(1);
-/// For temperature, power and the graphics process list, which holds a driver lock for milliseconds.
+/// For temperature, power, MIG's instances and the graphics process list, which holds a driver lock for milliseconds.
 const RARE_PERIOD: Duration = Duration::from_secs(5);
 
 /// The kernel's fixed number for the first PID namespace.
@@ -38,63 +32,11 @@ pub struct NvmlSampler {
     is_in_namespace: bool,
 }
 
-impl Card {
-    /// Unless `insist`, the processes are listed again only if the device's figure has moved.
-    fn read_memory(&mut self, nvml: &Nvml, insist: bool) {
-        let handle = nvml.device_by_index(self.device.device).ok();
-        let memory = handle.as_ref().and_then(|handle| handle.memory_info().ok());
-        if !insist && memory.as_ref().is_some_and(|memory| Some(memory.used) == self.device.used_bytes) {
-            return;
-        }
-        self.device.total_bytes = memory.as_ref().map(|memory| memory.total);
-        self.device.used_bytes = memory.as_ref().map(|memory| memory.used);
-        self.device.free_bytes = memory.as_ref().map(|memory| memory.free);
-        match handle.and_then(|handle| handle.running_compute_processes().ok()) {
-            Some(listed) => self.usage = self.graphics.clone().into_iter().chain(by_pid(listed)).collect(),
-            None => self.usage.values_mut().for_each(|bytes| *bytes = None),
-        }
-    }
-
-    fn read_gauges(&mut self, nvml: &Nvml, with_rare: bool) {
-        let Ok(handle) = nvml.device_by_index(self.device.device) else { return };
-        if with_rare {
-            self.device.temperature_celsius = handle.temperature(TemperatureSensor::Gpu).ok();
-            self.device.power_watts = handle.power_usage().ok().map(|milliwatts| milliwatts / 1000);
-            self.graphics = by_pid(handle.running_graphics_processes().unwrap_or_default());
-        }
-        self.device.utilization_percent = handle.utilization_rates().ok().map(|rates| rates.gpu);
-        self.working = (self.device.utilization_percent == Some(0)).then(HashSet::new).or_else(|| {
-            // The driver keeps many seconds of samples, and a first look must not take the old ones for present work.
-            let recent = ((vramscope_system::now() - GAUGE_PERIOD.as_secs_f64()) * 1e6) as u64;
-            let since = if self.last_work_stamp == 0 { recent } else { self.last_work_stamp };
-            let samples = handle.process_utilization_stats(since).ok()?;
-            self.last_work_stamp = samples.iter().map(|sample| sample.timestamp).max()?;
-            Some(samples.iter().filter(|sample| sample.sm_util > 0).map(|sample| sample.pid).collect())
-        });
-    }
-
-    /// Its processes stay listed, with no figures.
-    fn forget(&mut self) {
-        let Device { device, uuid, name, .. } = self.device.clone();
-        self.device = Device { device, uuid, name, ..Device::default() };
-        self.working = None;
-        for bytes in self.usage.values_mut() {
-            *bytes = None;
-        }
-    }
-}
-
 impl NvmlSampler {
     /// The error says what is missing, and the fix.
     pub fn open() -> Result<Self, String> {
         let nvml = Nvml::init().map_err(explain)?;
-        let card = |index| {
-            let handle = nvml.device_by_index(index).ok()?;
-            let uuid = handle.uuid().ok()?;
-            let name = handle.name().unwrap_or_else(|_| "NVIDIA GPU".into());
-            Some(Card { device: Device { device: index, uuid, name, ..Device::default() }, ..Card::default() })
-        };
-        let cards: Vec<_> = (0..nvml.device_count().map_err(explain)?).filter_map(card).collect();
+        let cards: Vec<_> = (0..nvml.device_count().map_err(explain)?).filter_map(|at| Card::open(&nvml, at)).collect();
         if cards.is_empty() {
             return Err("The NVIDIA driver shows no GPU. In a container, start it with `--gpus all`.".into());
         }
@@ -108,7 +50,19 @@ impl NvmlSampler {
         self
     }
 
+    /// Gives each MIG instance a card, after those of the GPUs.
+    fn list_instances(&mut self) {
+        let instances: Vec<_> = self.cards.iter().flat_map(|card| &card.instances).cloned().collect();
+        let mut known: Vec<_> = self.cards.extract_if(.., |card| card.device.parent.is_some()).collect();
+        for device in instances {
+            let at =
+                known.iter().position(|card| (&card.device.uuid, card.device.device) == (&device.uuid, device.device));
+            self.cards.push(at.map_or_else(|| Card { device, ..Card::default() }, |at| known.swap_remove(at)));
+        }
+    }
+
     fn on_each_card(&mut self, read: impl Fn(&Nvml, &mut Card) + Clone + Send + 'static) {
+        self.list_instances();
         let nvml = self.nvml.clone();
         let read = move |card: &mut Card| read(&nvml, card);
         match &mut self.timeout_runner {
@@ -141,11 +95,6 @@ fn is_due(last: &mut Option<Instant>, period: Duration) -> bool {
         *last = Some(Instant::now());
     }
     due
-}
-
-fn by_pid(listed: Vec<ProcessInfo>) -> Usage {
-    let bytes = |used| if let UsedGpuMemory::Used(bytes) = used { Some(bytes) } else { None };
-    listed.into_iter().map(|process| (process.pid, bytes(process.used_gpu_memory))).collect()
 }
 
 fn explain(error: NvmlError) -> String {
@@ -194,9 +143,5 @@ impl Sampler for NvmlSampler {
         // One whose mappings cannot be read gets the benefit of the doubt.
         memory_maps(pid)
             .is_none_or(|maps| ["/dev/nvidia", "/libcuda.so", "/libnvidia-"].iter().any(|name| maps_file(&maps, name)))
-    }
-
-    fn has_mig(&self, index: u32) -> bool {
-        self.nvml.device_by_index(index).and_then(|handle| handle.mig_mode()).is_ok_and(|mode| mode.current != 0)
     }
 }

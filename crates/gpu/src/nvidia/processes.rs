@@ -14,3 +14,8 @@ pub fn has_device_open(pid: i32) -> bool {
         path.to_string_lossy().rsplit_once("/dev/nvidia").is_some_and(|(_, number)| number.parse::<u32>().is_ok())
     })
 }
+
+/// There the GPU belongs to Windows, and is reached through DirectX.
+pub fn runs_under_wsl(pid: u32) -> bool {
+    memory_maps(pid).is_some_and(|maps| maps_file(&maps, "/libdxcore.so"))
+}

@@ -18,16 +18,21 @@ pub fn parking_obstacle(process: &Process) -> Option<&'static str> {
     judge(&maps, &threads.to_lowercase(), process.memory.len(), process.rank.is_some())
 }
 
-fn judge(maps: &[MemoryMap], threads: &str, gpus: usize, is_rank: bool) -> Option<&'static str> {
+/// The managed memory of a process that has these mappings, and contexts on so many GPUs.
+pub fn managed_bytes(maps: &[MemoryMap], gpus: usize) -> u64 {
     let is_unified = |map: &&MemoryMap| matches!(&map.pathname, MMapPath::Path(path) if path.to_string_lossy().ends_with("/dev/nvidia-uvm"));
     let unified: u64 = maps.iter().filter(is_unified).map(|map| map.address.1 - map.address.0).sum();
+    unified.saturating_sub(OWN_UNIFIED_BYTES * gpus as u64)
+}
+
+fn judge(maps: &[MemoryMap], threads: &str, gpus: usize, is_rank: bool) -> Option<&'static str> {
     // PyTorch loads NCCL whether it uses it or not, so the library alone is a sign only where there is a peer.
     let has_peer = (gpus > 1 || is_rank) && maps_file(maps, "/libnccl");
     let signs = [
         (!maps_file(maps, "/libcuda.so"), "uses the GPU for graphics, and only CUDA can be parked"),
         (threads.contains("nccl") || maps_file(maps, "/nccl-") || has_peer, "shows signs of NCCL"),
         (maps_file(maps, "/cuda.shm."), "shares memory with another process by CUDA IPC"),
-        (unified > OWN_UNIFIED_BYTES * gpus as u64, "uses managed memory"),
+        (managed_bytes(maps, gpus) > 0, "uses managed memory"),
     ];
     signs.into_iter().find_map(|(is_seen, why)| is_seen.then_some(why))
 }

@@ -149,7 +149,12 @@ impl<'a> Cleaner<'a> {
             devices = visible.select(&devices)?;
         }
         let chosen = resolve(self.request.device.clone(), &devices)?;
-        devices.retain(|one| chosen.as_ref().is_none_or(|chosen| chosen.names(one.device, &one.uuid)));
+        let is_chosen = |one: &&Device| chosen.as_ref().is_none_or(|chosen| chosen.names(one.device, &one.uuid));
+        let named: Vec<u32> = devices.iter().filter(is_chosen).map(|one| one.device).collect();
+        // A program gets one instance of a GPU that is split, whatever is free in the others.
+        let split: Vec<u32> = devices.iter().filter_map(|one| one.parent).collect();
+        devices.retain(|one| named.contains(&one.device) || one.parent.is_some_and(|parent| named.contains(&parent)));
+        devices.retain(|one| !split.contains(&one.device));
         devices.retain(|one| one.free_bytes.is_some() || self.request.need_bytes.is_none());
         let blind =
             || Problem::refused("The driver does not say what is free, so no need can be judged. Leave it out.");

@@ -24,7 +24,7 @@ impl VisibleDevices {
     pub fn select(&self, devices: &[Device]) -> Result<Vec<Device>> {
         let refuse = |why: &str| Err(Problem::refused(format!("CUDA_VISIBLE_DEVICES is {:?}, {why}", self.list)));
         let entries = || self.list.split(',').map(str::trim);
-        let are_alike = devices.windows(2).all(|pair| pair[0].name == pair[1].name);
+        let are_alike = devices.iter().all(|one| one.parent.is_some() || one.name == devices[0].name);
         if !are_alike && !self.is_in_bus_order && entries().any(|entry| entry.parse::<u32>().is_ok()) {
             return refuse(
                 "and the GPUs here differ, so CUDA may number them in another way than NVML. Set \
@@ -32,18 +32,15 @@ impl VisibleDevices {
             );
         }
         let find = |entry: &str| {
-            let is_named = |one: &&Device| {
-                entry.parse() == Ok(one.device) || (entry.starts_with("GPU-") && one.uuid.starts_with(entry))
-            };
+            let is_named =
+                |one: &&Device| entry.parse() == Ok(one.device) || (entry.contains('-') && one.uuid.starts_with(entry));
             let mut named = devices.iter().filter(is_named);
-            named.next().filter(|_| named.next().is_none()).cloned()
+            let found = named.next().filter(|_| named.next().is_none())?;
+            // Of a GPU that is split, CUDA takes the first instance.
+            Some(devices.iter().find(|one| one.parent == Some(found.device)).unwrap_or(found).clone())
         };
         let visible: Vec<_> = entries().map_while(find).collect();
-        if visible.is_empty() {
-            refuse("which names no whole GPU here. Correct it, or give --device.")
-        } else {
-            Ok(visible)
-        }
+        if visible.is_empty() { refuse("which names no GPU here. Correct it, or give --device.") } else { Ok(visible) }
     }
 }
 

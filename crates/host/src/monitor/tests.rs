@@ -50,9 +50,6 @@ impl Sampler for OneCard {
     fn may_use_gpu(&self, _: u32) -> bool {
         true
     }
-    fn has_mig(&self, _: u32) -> bool {
-        false
-    }
 }
 
 fn monitor_of(figures: &Figures, directory: &Path) -> Monitor {

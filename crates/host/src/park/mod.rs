@@ -7,6 +7,7 @@ use std::{fs, path::PathBuf};
 use vramscope_analysis::ledger::join_ledger;
 use vramscope_gpu::{
     CheckpointState, Checkpointer, LOCK_MILLISECONDS, Sampler, open_checkpointer, open_sampler, parking_obstacle,
+    runs_under_wsl,
 };
 use vramscope_protocol::{
     MIB,
@@ -54,11 +55,19 @@ fn check(target: &Target, nvml: &mut dyn Sampler) -> Result<Vec<Ledger>> {
     let version = nvml.driver_version().unwrap_or_default();
     if process.parked.is_some() {
         return refuse("is parked already. `vramscope wake` brings it back.".into());
+    } else if nvml.cards().iter().all(|card| card.device.shares_host_ram)
+        || held.iter().any(|(device, _)| device.shares_host_ram)
+    {
+        return refuse("is on a GPU that uses the host's RAM, so parking it would free nothing. Use `reset`.".into());
+    } else if runs_under_wsl(process.pid) {
+        return refuse("runs under WSL, where NVML has no figure for it. Use `offload` or `reset`.".into());
+    } else if held.is_empty() && nvml.cards().iter().any(|card| card.has_no_list) {
+        return refuse("has no figure in NVML, which lists no processes here. Use `offload` or `reset`.".into());
     } else if held.is_empty() {
         return refuse("holds no GPU memory that NVML lists, so there is nothing to park.".into());
     } else if version.split('.').next().and_then(|major| major.parse().ok()) < Some(LEAST_DRIVER) {
         return refuse(format!("cannot be parked by driver {version}. Upgrade to {LEAST_DRIVER} or newer."));
-    } else if held.iter().any(|(device, _)| nvml.has_mig(device.device)) {
+    } else if held.iter().any(|(device, _)| device.is_split || device.parent.is_some()) {
         return refuse("is on a GPU that is split by MIG, where parking is not safe. Use `offload` or `reset`.".into());
     } else if let Some(why) = parking_obstacle(&process) {
         return refuse(format!("{why}. Parking it could hang the GPU. Use `offload` or `reset`."));
@@ -66,6 +75,9 @@ fn check(target: &Target, nvml: &mut dyn Sampler) -> Result<Vec<Ledger>> {
     let Some(bytes) = process.sum(|ledger| ledger.total_bytes) else {
         return refuse("has no figure in NVML, so nothing could tell when there is room to wake it.".into());
     };
+    if held.iter().any(|(device, _)| device.capacity().is_none()) {
+        return refuse("is on a GPU whose free memory NVML does not tell, so it could not be woken safely.".into());
+    }
     let needed = bytes + bytes / 20 + HOST_MARGIN;
     let available = host_ram::available_bytes(process.pid, HOST_RESERVE).unwrap_or(0);
     if available < needed {

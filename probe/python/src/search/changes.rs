@@ -1,6 +1,6 @@
 //! What `drop` or `clear` does to a part, as calls that `vramscope._release` makes.
 
-use vramscope_analysis::heap::graph::Node;
+use vramscope_analysis::heap::graph::{NONE, Node};
 use vramscope_protocol::action_kind::ActionKind;
 
 use super::raw::Object;
@@ -34,7 +34,28 @@ pub struct Entry<'py> {
     /// What the way is given: a key, an item or a slot.
     pub key: Object<'py>,
     /// The references that go with it, as far as they lead to memory.
-    pub cut: Vec<(Node, Node)>,
+    pub cut: Cut,
+}
+
+/// References of one object. A container may have millions of entries, so they are kept in place.
+#[derive(Clone, Copy)]
+pub struct Cut {
+    from: Node,
+    to: [Node; 3],
+}
+
+impl Cut {
+    pub fn new(from: Option<Node>, to: [Option<Node>; 3]) -> Self {
+        Self { from: from.unwrap_or(NONE), to: to.map(|node| from.and(node).unwrap_or(NONE)) }
+    }
+
+    pub fn targets(self) -> impl Iterator<Item = Node> {
+        self.to.into_iter().filter(|node| *node != NONE)
+    }
+
+    pub fn is_empty(self) -> bool {
+        self.targets().next().is_none()
+    }
 }
 
 pub struct Change<'py> {
@@ -56,7 +77,11 @@ impl Changes<'_> {
     }
 
     pub fn cut(&self) -> Vec<(Node, Node)> {
-        self.0.iter().flat_map(|change| &change.entries).flat_map(|entry| entry.cut.iter().copied()).collect()
+        self.0
+            .iter()
+            .flat_map(|change| &change.entries)
+            .flat_map(|entry| entry.cut.targets().map(|to| (entry.cut.from, to)))
+            .collect()
     }
 
     /// The line in the list of losses.

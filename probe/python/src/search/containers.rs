@@ -4,10 +4,10 @@ use pyo3::{
     prelude::*,
     types::{PyDict, PyList, PySet},
 };
-use vramscope_analysis::heap::{graph::Node, path::Hop};
+use vramscope_analysis::heap::path::Hop;
 
 use super::{
-    changes::{Entry, Way},
+    changes::{Cut, Entry, Way},
     models::MODULE_TABLES,
     names,
     raw::{self, Object},
@@ -75,28 +75,32 @@ impl Container {
     }
 }
 
-/// The entries of one table, oldest first, each with its hop. `holds` says which objects lead to memory.
-pub fn entries<'py>(walk: &Walk<'_, 'py>, holds: &[bool], table: &Object<'py>) -> Vec<(Hop, Entry<'py>)> {
+/// The entries of one table, oldest first. `holds` says which objects lead to memory.
+pub fn entries<'py>(walk: &Walk<'_, 'py>, holds: &[bool], table: &Object<'py>) -> Vec<Entry<'py>> {
     let from = walk.node(table);
-    let edge = |object: &Object| Some((from?, walk.node(object).filter(|to| holds[*to as usize])?));
-    let entry = |key: Object<'py>, cut: Vec<(Node, Node)>| Entry { key, cut };
+    let holding = |object: &Object| walk.node(object).filter(|to| holds[*to as usize]);
     if let Ok(dict) = table.cast::<PyDict>() {
         // An ordered dictionary reports each key a second time, for its list of them.
         let is_ordered = walk.context.types.mappings.get(1).is_some_and(|ordered| raw::is_a(table, ordered));
-        let named = names::entries(walk, dict).map(|(key, value, hop)| {
-            let cut = [edge(&value), edge(&key), edge(&key).filter(|_| is_ordered)].into_iter().flatten().collect();
-            (hop(), entry(key, cut))
-        });
-        return named.collect();
+        let entry = |(key, value): (Object<'py>, Object<'py>)| {
+            let by_key = holding(&key);
+            Entry { key, cut: Cut::new(from, [holding(&value), by_key, by_key.filter(|_| is_ordered)]) }
+        };
+        return dict.iter().map(entry).collect();
+    }
+    let entry = |item: Object<'py>| Entry { cut: Cut::new(from, [holding(&item), None, None]), key: item };
+    if table.is_instance_of::<PyList>() {
+        return raw::items(table).map(entry).collect();
     }
     let own = raw::attributes(table);
     let is_entry = |one: &Object<'py>| !one.is(table.get_type()) && own.as_ref().is_none_or(|own| !own.is(one));
-    let items: Vec<_> = match table.is_instance_of::<PyList>() {
-        true => raw::items(table).collect(),
-        false => raw::referents(table).into_iter().filter(is_entry).collect(),
-    };
-    (0..)
-        .zip(items)
-        .map(|(at, item)| (Hop::Index(at), entry(item.clone(), edge(&item).into_iter().collect())))
-        .collect()
+    raw::referents(table).into_iter().filter(is_entry).map(entry).collect()
+}
+
+/// The hop of each of those entries for which `is_wanted` holds, with its place.
+pub fn hops<'py>(walk: &Walk<'_, 'py>, table: &Object<'py>, is_wanted: &[bool]) -> Vec<(usize, Hop)> {
+    let wanted = (0..is_wanted.len()).filter(|at| is_wanted[*at]);
+    let Ok(dict) = table.cast::<PyDict>() else { return wanted.map(|at| (at, Hop::Index(at as i64))).collect() };
+    let named = names::entries(walk, dict).enumerate().filter(|(at, _)| is_wanted.get(*at) == Some(&true));
+    named.map(|(at, (_, _, hop))| (at, hop())).collect()
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use pyo3::{prelude::*, types::PyDict};
 use rustc_hash::FxHashMap;
-use vramscope_analysis::heap::Array;
+use vramscope_analysis::heap::Form;
 use vramscope_gpu::loaded_driver;
 use vramscope_protocol::holder::HolderKind;
 
@@ -44,6 +44,11 @@ pub struct SearchContext<'py> {
     pub handlers: Vec<(Identity, Object<'py>)>,
     pub threads: std::collections::HashMap<u64, Identity>,
     pub torch: Option<Object<'py>>,
+    /// What the size of a tensor on a GPU is rounded up to.
+    pub torch_block_bytes: u64,
+    /// Before PyTorch 2.2, a storage's Python object dies with its last Python reference, and leaves any weak reference to
+    /// it dangling.
+    pub torch_keeps_storages: bool,
     pub ndarray: Option<Object<'py>>,
     /// The types of arrays that an adapter describes.
     pub array_types: Vec<Object<'py>>,
@@ -123,7 +128,8 @@ pub fn describe_array<'py>(bridge: &Bound<'py, PyModule>, object: Object<'py>) -
     array_info.is_unplaced = buffer.as_ref().is_some_and(|buffer| buffer.1.is_some_and(i64::is_negative));
     array_info.found = buffer.map(|(library, ordinal, address, size_bytes, own_bytes, shape, dtype)| Found {
         ordinal: ordinal.and_then(|ordinal| ordinal.try_into().ok()),
-        array: Array { library, address, size_bytes, own_bytes, shape, dtype, ..Array::default() },
+        address,
+        form: Form { library, size_bytes, own_bytes, shape, dtype }.into(),
     });
     Ok(array_info)
 }
@@ -134,9 +140,9 @@ pub fn place(py: Python, described: &mut AdapterArrays) {
     py.detach(|| {
         let driver = loaded_driver();
         for found in unplaced {
-            *found = found.take().and_then(|Found { array, .. }| {
-                Some(Found { ordinal: Some(driver?.pointer(array.address)?.ordinal), array })
-            });
+            *found = found
+                .take()
+                .and_then(|one| Some(Found { ordinal: Some(driver?.pointer(one.address)?.ordinal), ..one }));
         }
     });
 }

@@ -17,7 +17,7 @@ use vramscope_protocol::{action_kind::ActionKind, holder::HolderKind};
 use super::{
     access::Access,
     bytecode::Op,
-    changes::{Change, Changes, Effect, Entry, Way},
+    changes::{Change, Changes, Cut, Effect, Entry, Way},
     classes::{Class, ClassCache},
     containers::{self, Container},
     raw::{self, Object},
@@ -100,14 +100,16 @@ impl<'a, 'w, 'py> Editor<'a, 'w, 'py> {
         let object = self.object(node);
         let kind = Container::of(self.walk, object).ok_or(NO_CONTAINER)?;
         let tables = kind.tables(object);
-        let mut entries: Vec<_> =
-            tables.iter().flat_map(|table| containers::entries(self.walk, &self.rooted.holds, table)).collect();
+        let of_tables = tables.iter().map(|table| containers::entries(self.walk, &self.rooted.holds, table));
+        let mut entries = of_tables.reduce(|first, more| first.into_iter().chain(more).collect()).unwrap_or_default();
         let is_thinned = kind != Container::Cache && (origin != Origin::User || self.rooted.is_used[node as usize]);
         let needed = self.needed(node, kind, &entries, origin)?;
-        let spares_entries = entries.iter().any(|(hop, entry)| !entry.cut.is_empty() && needed.contains(hop));
-        entries.retain(|(hop, entry)| !(needed.contains(hop) || (is_thinned && entry.cut.is_empty())));
+        let spares_entries = needed.iter().any(|at| !entries[*at].cut.is_empty());
+        let mut places = 0..;
+        entries.retain(|entry| {
+            !(places.next().is_some_and(|at| needed.contains(&at)) || (is_thinned && entry.cut.is_empty()))
+        });
         let effect = if is_thinned { Effect::Thinned } else { Effect::Emptied };
-        let entries = entries.into_iter().map(|(_, entry)| entry).collect();
         Ok(Change { way: kind.way(), effect, target: object.clone(), entries, spares_entries })
     }
 
@@ -121,41 +123,39 @@ impl<'a, 'w, 'py> Editor<'a, 'w, 'py> {
             parent
         };
         let kind = Container::of(self.walk, self.object(node)).filter(|kind| *kind != Container::Cache).ok_or(FIXED)?;
-        let mut entries = containers::entries(self.walk, &self.rooted.holds, self.object(parent));
+        let entries = containers::entries(self.walk, &self.rooted.holds, self.object(parent));
         let needed = self.needed(node, kind, &entries, origin)?;
         let hops: FxHashSet<&Hop> = references.iter().map(|one| &one.hop).collect();
         let unnamed = references.iter().filter(|one| matches!(one.hop, Hop::Every | Hop::Keys));
         let unnamed: FxHashSet<Node> = unnamed.map(|one| one.child).collect();
-        entries.retain(|(hop, entry)| {
+        let children: FxHashSet<Node> = references.iter().map(|one| one.child).collect();
+        let may_be_named: Vec<bool> =
+            entries.iter().map(|entry| entry.cut.targets().any(|to| children.contains(&to))).collect();
+        let mut named = containers::hops(self.walk, self.object(parent), &may_be_named);
+        named.retain(|(at, hop)| {
             hops.contains(hop)
                 || hops.contains(&hop.clone().after(Some(&Hop::Attributes)))
-                || entry.cut.iter().any(|(_, to)| unnamed.contains(to))
+                || entries[*at].cut.targets().any(|to| unnamed.contains(&to))
         });
-        let count = entries.len();
-        entries.retain(|(hop, _)| !needed.contains(hop));
-        (!entries.is_empty()).then_some(()).ok_or(IN_USE)?;
-        let spares_entries = entries.len() < count;
+        let count = named.len();
+        named.retain(|(at, _)| !needed.contains(at));
+        (!named.is_empty()).then_some(()).ok_or(IN_USE)?;
+        let spares_entries = named.len() < count;
         let py = self.object(node).py();
-        let keyed = |(hop, entry): (Hop, Entry<'py>)| match (kind, hop) {
+        let keyed = |(at, _): (usize, Hop)| {
+            let Entry { key, cut } = &entries[at];
             // The same object may be in another place too, which stays.
-            (Container::Sequence, Hop::Index(at)) => {
-                Some(Entry { key: (at, entry.key).into_pyobject(py).ok()?.into_any(), ..entry })
-            }
-            _ => Some(entry),
+            let key =
+                if kind == Container::Sequence { (at, key).into_pyobject(py).ok()?.into_any() } else { key.clone() };
+            Some(Entry { key, cut: *cut })
         };
         let way = if kind == Container::Sequence { Way::RemoveAt } else { kind.way() };
-        let entries = entries.into_iter().filter_map(keyed).collect();
+        let entries = named.into_iter().filter_map(keyed).collect();
         Ok(Change { way, effect: Effect::Removed, target: self.object(node).clone(), entries, spares_entries })
     }
 
-    /// The entries that running code may be about to read. It is an error if that code counts on all of them.
-    fn needed(
-        &self,
-        node: Node,
-        kind: Container,
-        entries: &[(Hop, Entry<'py>)],
-        origin: Origin,
-    ) -> Outcome<FxHashSet<Hop>> {
+    /// The places of the entries that running code may be about to read. It is an error if that code counts on all of them.
+    fn needed(&self, node: Node, kind: Container, entries: &[Entry<'py>], origin: Origin) -> Outcome<FxHashSet<usize>> {
         let tables = kind.tables(self.object(node));
         if kind != Container::Cache
             && tables
@@ -172,21 +172,15 @@ impl<'a, 'w, 'py> Editor<'a, 'w, 'py> {
         let mut access = Access::default();
         self.gather_access(node, 0, &mut access);
         let refills = access.adds || (access.stores_items && kind.has_keys());
-        let has_models =
-            entries.iter().flat_map(|(_, entry)| &entry.cut).any(|(_, to)| self.rooted.models.owners.contains_key(to));
+        let targets = || entries.iter().flat_map(|entry| entry.cut.targets());
+        let has_models = targets().any(|to| self.rooted.models.owners.contains_key(&to));
         let is_model = matches!(kind, Container::ModuleMapping | Container::ModuleSequence);
         let reads = access.looks_up || access.least_length > 0 || is_model || (has_models && access.iterates);
         match () {
             _ if origin == Origin::Library && !refills => return Err(IN_LIBRARY),
             _ if !is_used => return Ok(FxHashSet::default()),
             // As an optimizer's state does. Training would go on, and come out differently.
-            _ if entries
-                .iter()
-                .flat_map(|(_, entry)| &entry.cut)
-                .any(|(_, to)| self.rooted.models.weights.contains(to)) =>
-            {
-                return Err(IN_USE);
-            }
+            _ if targets().any(|to| self.rooted.models.weights.contains(&to)) => return Err(IN_USE),
             // A place in a list that was worked out a moment ago would be gone.
             _ if (reads && !refills) || (access.looks_up && !kind.has_keys()) || kind == Container::ModuleSequence => {
                 return Err(IN_USE);
@@ -194,12 +188,14 @@ impl<'a, 'w, 'py> Editor<'a, 'w, 'py> {
             _ => {}
         }
         let newest = entries.len().saturating_sub(access.least_length.max(usize::from(access.looks_up)));
-        let is_needed = |(at, (hop, entry)): &(usize, &(Hop, Entry))| {
+        let is_needed = |(at, entry): &(usize, &Entry)| {
             *at >= newest
-                || matches!(hop, Hop::Name(key) if access.fields.contains(key))
+                || (kind.has_keys()
+                    && !access.fields.is_empty()
+                    && raw::text(&entry.key).is_some_and(|key| access.fields.contains(&key)))
                 || (access.looks_up && self.rooted.running.held.contains(&raw::address(&entry.key)))
         };
-        Ok(entries.iter().enumerate().filter(is_needed).map(|(_, (hop, _))| hop.clone()).collect())
+        Ok(entries.iter().enumerate().filter(is_needed).map(|(at, _)| at).collect())
     }
 
     /// The object whose `__dict__` or table this is, or else the object itself.
@@ -299,11 +295,11 @@ impl<'a, 'w, 'py> Editor<'a, 'w, 'py> {
             way,
             effect,
             target: target.clone(),
-            entries: vec![Entry { key, cut: vec![(parent, child)] }],
+            entries: vec![Entry { key, cut: Cut::new(Some(parent), [Some(child), None, None]) }],
             spares_entries: false,
         };
         let (object, value) = (self.object(parent), self.object(child));
-        if self.walk.hidden.contains_key(&(parent, child)) {
+        if self.walk.link(parent, child).is_some() {
             return match (name, self.rooted.is_used[parent as usize]) {
                 ("grad", false) => Ok(change(Way::DropGradient, Effect::SetNone, object, value.clone())),
                 ("grad", true) => Err(IN_USE),

@@ -1,16 +1,18 @@
 //! Answers the analysis's questions about objects: their names, and what an action would do to a part.
 
-use std::{cell::RefCell, time::Instant};
+use std::{cell::RefCell, hash::Hasher, time::Instant};
 
 use pyo3::{
     prelude::*,
     types::{PyDict, PyList, PyTuple},
 };
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHasher};
 use vramscope_analysis::heap::{Edit, Namer, Reference, graph::Node, path::Hop};
 use vramscope_protocol::action_kind::ActionKind;
 
 use super::{edits::Editor, raw};
+
+const MAX_RECORD_FIELDS: usize = 64;
 
 pub struct Inspector<'a, 'w, 'py> {
     pub editor: Editor<'a, 'w, 'py>,
@@ -45,6 +47,29 @@ impl Namer for Inspector<'_, '_, '_> {
 
     fn kind(&self, node: Node) -> usize {
         self.editor.object(node).get_type_ptr() as usize
+    }
+
+    fn pattern(&self, parent: Node, children: &[Node]) -> Option<u64> {
+        let (object, mut pattern) = (self.editor.object(parent), FxHasher::default());
+        let is_child = |one: &raw::Object| children.iter().any(|child| self.editor.object(*child).is(one));
+        match object.cast::<PyDict>() {
+            Ok(dict) if dict.len() > MAX_RECORD_FIELDS => return None,
+            Ok(dict) => dict
+                .iter()
+                .filter(|(_, value)| is_child(value))
+                .for_each(|(key, _)| pattern.write_usize(raw::address(&key))),
+            // A tuple's hops are places. Objects of one class keep their attributes in one order.
+            Err(_) => {
+                let referents = Some(raw::referents(object)).filter(|all| all.len() <= MAX_RECORD_FIELDS)?;
+                pattern.write_usize(referents.len());
+                referents
+                    .iter()
+                    .enumerate()
+                    .filter(|(_, one)| is_child(one))
+                    .for_each(|(at, _)| pattern.write_usize(at));
+            }
+        }
+        Some(pattern.finish())
     }
 
     fn out_of_time(&self) -> bool {

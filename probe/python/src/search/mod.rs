@@ -14,6 +14,7 @@ mod cycles;
 mod edits;
 mod found;
 mod frames;
+mod index;
 mod inspector;
 mod kinds;
 mod models;
@@ -29,6 +30,8 @@ mod shown;
 mod targets;
 mod tasks;
 mod torch;
+mod torch_saved;
+mod torch_storages;
 mod usage;
 mod walk;
 
@@ -68,7 +71,8 @@ fn walk<'py, T>(
     let context: SearchContext = bridge.call_method0("SearchContext")?.extract()?;
     raw::warm_up(py);
     let mut described = AdapterArrays::default();
-    let mut is_last_try = false;
+    let (mut is_last_try, mut is_described) = (false, true);
+    let mut deadline = Instant::now() + context.budget();
     loop {
         let waited = Instant::now();
         while waited.elapsed() < BACKWARD_TIMEOUT
@@ -76,21 +80,27 @@ fn walk<'py, T>(
         {
             py.detach(|| std::thread::sleep(BACKWARD_POLL));
         }
-        let walk = Walk::new(&context, &described, query, Instant::now() + context.budget())?;
-        if walk.undescribed.is_empty() || is_last_try {
+        // The program has run meanwhile.
+        deadline += waited.elapsed();
+        let started = Instant::now();
+        let mut walk = Walk::new(&context, &described, query, deadline)?;
+        walk.is_whole &= is_described;
+        if walk.undescribed.is_empty() || is_last_try || !walk.is_whole {
             return Ok(with(&walk));
         }
         // An adapter's Python code yields the GIL, so it runs between two walks, holding only its arrays.
         let mut arrays: Vec<Object> =
             walk.undescribed.iter().map(|node| walk.objects[*node as usize].clone()).collect();
         drop(walk);
-        while let Some(array) = arrays.pop() {
+        let last_moment = started + deadline.saturating_duration_since(started) / 2;
+        while let Some(array) = arrays.pop_if(|_| Instant::now() < last_moment) {
             if let Entry::Vacant(entry) = described.entry(raw::address(&array)) {
                 let parts = entry.insert(context::describe_array(bridge, array)?).parts.iter();
                 arrays
                     .extend(parts.filter(|part| context.array_types.iter().any(|kind| raw::is_a(part, kind))).cloned());
             }
         }
+        is_described = arrays.is_empty();
         context::place(py, &mut described);
         is_last_try = true;
     }
@@ -105,12 +115,33 @@ fn shown<'a>(query: &'a SearchQuery) -> Option<&'a Shown> {
     query.shown.as_ref()?.downcast_ref()
 }
 
+/// What the walk may have missed, and what to do about it.
+fn gap_in(walk: &Walk) -> Option<String> {
+    if !walk.is_whole {
+        let seconds = walk.context.budget().as_secs_f64();
+        let fix = "Raise VRAMSCOPE_SEARCH_SECONDS in the process";
+        return Some(format!("It would have taken more than its {seconds} s, so some holders are missing. {fix}."));
+    }
+    let gap = match walk.torch.as_ref()? {
+        torch if !torch.reads_autograd => {
+            "Gradients were being changed all along, so they and their graphs were not read. Try again."
+        }
+        torch if torch.has_missed_saved => {
+            "The tensors that autograd has saved cannot be read here, so they are missing. PyTorch 2.10 and newer tell them."
+        }
+        _ => return None,
+    };
+    Some(gap.into())
+}
+
 pub fn run(bridge: &Bound<PyModule>, query: &SearchQuery) -> PyResult<(SearchResult, Option<vramscope_probe::Shown>)> {
     let started = Instant::now();
     let (mut search, remembered) = walk(bridge, query, |walk| {
         let mut rooted = Rooted::new(walk);
         let new = shown(query).map(|shown| shown.mark_changes(walk, &mut rooted)).unwrap_or_default();
-        let mut heap = Heap { wants_remedies: query.wants_remedies, ..std::mem::take(&mut rooted.heap) };
+        let gap = gap_in(walk);
+        let is_partial = gap.is_some() || walk.torch.is_none();
+        let mut heap = Heap { wants_remedies: query.wants_remedies, is_partial, ..std::mem::take(&mut rooted.heap) };
         let inspector = Inspector::new(Editor::new(walk, &rooted, &heap.roots));
         let parts = query.named.map(|named| Parts::separate(&inspector, &mut heap, &named, &new)).unwrap_or_default();
         let values: Vec<Vec<_>> =
@@ -120,18 +151,12 @@ pub fn run(bridge: &Bound<PyModule>, query: &SearchQuery) -> PyResult<(SearchRes
         search.notes = parts.notes;
         search.has_weak_keys = rooted.has_weak_keys;
         search.other_thread = walk.other_thread.clone();
-        if !walk.is_whole {
-            let seconds = walk.context.budget().as_secs_f64();
-            let fix = "Raise VRAMSCOPE_SEARCH_SECONDS in the process";
-            search.incomplete = Some(format!("It used up its {seconds} s, so some holders are missing. {fix}."));
-        } else if walk.torch.as_ref().is_some_and(|torch| !torch.reads_autograd) {
-            search.incomplete = Some(
-                "Gradients were being changed all along, so they and their graphs were not read. Try again.".into(),
-            );
-        }
+        search.incomplete = gap.or(search.incomplete);
         let remembered = query.remember.map(|choose| Shown::new(walk, &search, &values, &choose(&search)));
         (search, remembered)
     })?;
+    let gaps: Vec<String> = bridge.call_method0("search_gaps")?.extract()?;
+    search.incomplete = search.incomplete.into_iter().chain(gaps).reduce(|before, gap| format!("{before} {gap}"));
     search.seconds = started.elapsed().as_secs_f64();
     Ok((search, remembered.map(|shown| Arc::new(shown) as _)))
 }

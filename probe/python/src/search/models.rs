@@ -6,6 +6,7 @@ use vramscope_analysis::heap::{Heap, graph::Node, path::Hop};
 
 use super::{
     bytecode::texts,
+    found::Link,
     raw::{self, Object},
     walk::Walk,
 };
@@ -71,7 +72,7 @@ impl Models {
             }
         }
         models.weights = heap.weights.iter().map(|(_, tensor)| *tensor).collect();
-        let gradients = walk.hidden.iter().filter(|(_, hop)| matches!(hop, Hop::Attribute(name) if name == "grad"));
+        let gradients = walk.hidden.iter().filter(|(_, link)| **link == Link::Gradient);
         heap.gradients = gradients.map(|(edge, _)| *edge).filter(|(_, gradient)| holds[*gradient as usize]).collect();
         models
     }

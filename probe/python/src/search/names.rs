@@ -110,8 +110,8 @@ impl<'py> Walk<'_, 'py> {
         let hops = children.iter().map(|child| (raw::address(object(child)), None)).collect();
         let mut open = Open { hops, left: children.len(), aliases: Vec::new() };
         for child in children {
-            if let Some(hop) = self.hidden.get(&(parent, *child)) {
-                open.name(object(child), || hop.clone());
+            if let Some(link) = self.link(parent, *child) {
+                open.name(object(child), || link.hop());
             }
         }
         // An object that will not tell is named by its type below.

@@ -7,10 +7,10 @@ use pyo3::{
     prelude::*,
     types::{PyByteArray, PyBytes},
 };
-use vramscope_analysis::heap::{Array, path::Hop};
+use vramscope_analysis::heap::Form;
 
 use super::{
-    found::{Found, HiddenParts},
+    found::{Found, HiddenParts, Link},
     raw::{self, Classes, Object},
 };
 
@@ -73,7 +73,7 @@ pub fn array<'py>(
     let py = array.py();
     let view = View::of(array)?;
     let mut hidden = HiddenParts::default();
-    hidden.links.extend(view.base.clone().map(|base| (Hop::Attribute("base".into()), base)));
+    hidden.links.extend(view.base.clone().map(|base| (Link::ArrayBase, base)));
     if view.owns_data && !view.data.is_null() && view.descriptor.getattr("hasobject").ok()?.is_truthy().ok()? {
         let item_bytes: usize = view.descriptor.getattr("itemsize").ok()?.extract().ok()?;
         for offset in object_offsets(&view.descriptor).ok()? {
@@ -84,7 +84,7 @@ pub fn array<'py>(
                     view.data.byte_add(at as usize * item_bytes + offset).read_unaligned(),
                 )
             };
-            hidden.links.extend((0..view.length()).filter_map(|at| Some((Hop::Index(at as i64), element(at)?))));
+            hidden.links.extend((0..view.length()).filter_map(|at| Some((Link::Element(at as u32), element(at)?))));
         }
     }
     if on_cpu {
@@ -102,10 +102,7 @@ pub fn array<'py>(
             let address = owner.data as u64;
             let own_bytes = view.bytes()?;
             let shape = view.shape;
-            Some(Found {
-                ordinal: None,
-                array: Array { library, address, size_bytes, own_bytes, shape, dtype, ..Array::default() },
-            })
+            Some(Found { ordinal: None, address, form: Form { library, size_bytes, own_bytes, shape, dtype }.into() })
         });
     }
     Some(hidden)

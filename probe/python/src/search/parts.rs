@@ -83,7 +83,7 @@ impl<'py> Parts<'py> {
             let owners = found.ancestors.iter().copied().chain(before.iter().map(|(from, _)| *from)).collect();
             let is_new = inspector.editor.rooted.leading_to(new, &owners);
             for change in changes.0.iter_mut().filter(|change| change.way != Way::ClearCache) {
-                change.entries.retain(|entry| !entry.cut.iter().any(|(_, to)| is_new[*to as usize]));
+                change.entries.retain(|entry| !entry.cut.targets().any(|to| is_new[to as usize]));
             }
             cut = changes.cut();
             if before.is_empty() {

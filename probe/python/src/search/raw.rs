@@ -96,15 +96,28 @@ pub fn referents<'py>(object: &Object<'py>) -> Vec<Object<'py>> {
 }
 
 /// An attribute as `class` itself defines it, whatever a subclass or a metaclass would make of it.
-pub struct Getter<'py>(Object<'py>);
+pub struct Getter<'py>(Object<'py>, ffi::descrgetfunc);
 
 impl<'py> Getter<'py> {
     pub fn new(class: &Object<'py>, name: &str) -> PyResult<Self> {
-        Ok(Self(class.getattr("__dict__")?.get_item(name)?.getattr("__get__")?))
+        let descriptor = class.getattr("__dict__")?.get_item(name)?;
+        // SAFETY: the slot has this signature, or is null.
+        let get = unsafe {
+            let slot = ffi::PyType_GetSlot(descriptor.get_type_ptr(), ffi::Py_tp_descr_get);
+            std::mem::transmute::<*mut c_void, Option<ffi::descrgetfunc>>(slot)
+        };
+        Ok(Self(
+            descriptor,
+            get.ok_or_else(|| pyo3::exceptions::PyTypeError::new_err(format!("{name} is no descriptor")))?,
+        ))
     }
 
     pub fn get(&self, object: &Object<'py>) -> Option<Object<'py>> {
-        self.0.call1((object,)).ok().filter(|value| !value.is_none())
+        // SAFETY: a descriptor checks the object's type, and returns a new reference or raises.
+        let value = unsafe {
+            Bound::from_owned_ptr_or_err(object.py(), self.1(self.0.as_ptr(), object.as_ptr(), std::ptr::null_mut()))
+        };
+        value.ok().filter(|value| !value.is_none())
     }
 
     pub fn is_true(&self, object: &Object<'py>) -> bool {

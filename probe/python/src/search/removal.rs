@@ -41,8 +41,8 @@ pub enum Method {
 pub struct Cut<'py> {
     pub method: Method,
     pub container: Node,
-    /// The keys or items to remove, each with the objects through which it holds memory.
-    pub entries: Vec<(Object<'py>, Vec<Node>)>,
+    /// The keys or items to remove, each with the objects through which it holds memory. One may be there twice.
+    pub entries: Vec<(Object<'py>, [Node; 2])>,
 }
 
 /// Sets `is_users` and `removal` for each variable and global. Returns the cuts of those that let go in place.
@@ -187,17 +187,18 @@ impl<'py> Finder<'_, '_, 'py> {
         let (mut entries, mut fields) = (Vec::new(), Vec::new());
         if let Ok(dict) = object.cast::<PyDict>() {
             for (key, value) in dict {
-                let through: Vec<Node> = [&key, &value].into_iter().filter_map(|part| self.holding(part)).collect();
-                match raw::text(&key).is_some_and(|key| usage.is_some_and(|usage| usage.constants.contains(&key))) {
+                let [by_key, by_value] = [&key, &value].map(|part| self.holding(part));
+                let through = by_key.or(by_value).zip(by_value.or(by_key)).map(<[Node; 2]>::from);
+                match usage.is_some_and(|usage| raw::text(&key).is_some_and(|key| usage.constants.contains(&key))) {
                     true => fields.push(value),
-                    false => entries.extend((!through.is_empty()).then_some((key, through))),
+                    false => entries.extend(through.map(|through| (key, through))),
                 }
             }
             // A defaultdict's factory is no entry.
             fields.extend(object.getattr("default_factory").ok());
         } else {
             let items = raw::referents(object).into_iter();
-            entries.extend(items.filter_map(|item| Some((item.clone(), vec![self.holding(&item)?]))));
+            entries.extend(items.filter_map(|item| Some((item.clone(), [self.holding(&item)?; 2]))));
         }
         if !entries.is_empty() {
             (is_unused || usage?.refills(method == Method::RemoveKeys)).then_some(())?;

@@ -5,10 +5,11 @@
 
 use pyo3::{prelude::*, types::PyWeakrefReference};
 use rustc_hash::{FxHashMap, FxHashSet};
-use vramscope_analysis::heap::{Array, Removal, Roots, SearchResult, graph::Node, path::Hop};
+use vramscope_analysis::heap::{Array, Removal, Roots, SearchResult, graph::Node};
 use vramscope_protocol::holder::HolderKind;
 
 use super::{
+    found::Link,
     kinds::Role,
     raw::{self, Object},
     roots::Rooted,
@@ -32,10 +33,8 @@ pub struct Shown {
 fn owner<'py>(walk: &Walk<'_, 'py>, array: &Array) -> Option<Object<'py>> {
     let object = &walk.objects[array.node as usize];
     match (walk.role(array.node), &walk.torch) {
-        // Before PyTorch 2.1, a storage's Python object dies with its last Python reference.
-        (Role::Tensor, Some(torch)) => {
-            torch.storage_of(object).ok().filter(|storage| raw::reference_count(storage) > 1)
-        }
+        (Role::Tensor | Role::Storage, _) if !walk.context.torch_keeps_storages => None,
+        (Role::Tensor, Some(torch)) => torch.storage_of(object).ok(),
         _ => Some(object.clone()),
     }
 }
@@ -48,15 +47,17 @@ impl Shown {
         };
         let listed = roots.iter().map(|at| (search.holders[*at].id.clone(), addresses(*at)));
         let mut shown = Self { values: listed.collect(), ..Self::default() };
-        let is_held =
-            |array: &&Array| search.allocation_at(array.address).is_some_and(|at| search.is_held_by(at, roots));
+        let held = search.ranges_held_by(roots);
+        let is_held = |array: &&Array| {
+            held.get(held.partition_point(|(_, end)| *end <= array.address)).is_some_and(|one| one.0 <= array.address)
+        };
         let mut arrays: Vec<&Array> = walk.arrays.iter().filter(is_held).collect();
-        arrays.sort_by_key(|array| std::cmp::Reverse(array.size_bytes));
+        arrays.sort_by_key(|array| std::cmp::Reverse(array.form.size_bytes));
         for array in arrays {
             let owner = (shown.owners.len() < MAX_WEAK_REFERENCES).then(|| owner(walk, array)).flatten();
             match owner.and_then(|owner| PyWeakrefReference::new(&owner).ok()) {
                 Some(reference) => shown.owners.push(reference.unbind()),
-                None => _ = shown.ranges.insert((array.address, array.size_bytes)),
+                None => _ = shown.ranges.insert((array.address, array.form.size_bytes)),
             }
         }
         shown
@@ -66,16 +67,21 @@ impl Shown {
     pub fn new_arrays(&self, walk: &Walk) -> Vec<Node> {
         let py = walk.context.modules.py();
         let alive = self.owners.iter().filter_map(|reference| reference.bind(py).upgrade());
-        let alive: FxHashSet<usize> = alive.map(|owner| raw::address(&owner)).collect();
-        let gradients = walk.hidden.iter().filter(|(_, hop)| matches!(hop, Hop::Attribute(name) if name == "grad"));
+        let alive: Vec<Object> = alive.collect();
+        let storages = walk.torch.iter().flat_map(|torch| {
+            let storages = alive.iter().filter(|owner| raw::is_a(owner, &torch.storage_type));
+            storages.filter_map(|storage| Some(torch.storage(storage)?.address))
+        });
+        let storages: FxHashSet<u64> = storages.collect();
+        let alive: FxHashSet<Node> = alive.iter().filter_map(|owner| walk.node(owner)).collect();
+        let gradients = walk.hidden.iter().filter(|(_, link)| **link == Link::Gradient);
         let gradients: FxHashSet<Node> = gradients.map(|((_, gradient), _)| *gradient).collect();
         let gradients = walk.arrays.iter().filter(|array| gradients.contains(&array.node));
         let gradients: FxHashSet<u64> = gradients.map(|array| array.address).collect();
         // A new view of memory that was shown is nothing new.
-        let known =
-            walk.arrays.iter().filter(|array| owner(walk, array).is_some_and(|o| alive.contains(&raw::address(&o))));
-        let known: FxHashSet<u64> = known.map(|array| array.address).chain(gradients).collect();
-        let is_new = |a: &&Array| !known.contains(&a.address) && !self.ranges.contains(&(a.address, a.size_bytes));
+        let known = walk.arrays.iter().filter(|array| alive.contains(&array.node));
+        let known: FxHashSet<u64> = known.map(|array| array.address).chain(storages).chain(gradients).collect();
+        let is_new = |a: &&Array| !known.contains(&a.address) && !self.ranges.contains(&(a.address, a.form.size_bytes));
         walk.arrays.iter().filter(is_new).map(|array| array.node).collect()
     }
 

@@ -3,17 +3,21 @@
 //! This part of the adapter is in Rust because it must not yield the GIL: a backward pass that started in the
 //! middle would free the graph while it is being read.
 
+use std::{collections::hash_map::Entry, sync::Arc};
+
 use pyo3::{
     exceptions::PyWarning,
     prelude::*,
     types::{PyList, PyTuple},
 };
 use rustc_hash::FxHashMap;
-use vramscope_analysis::heap::{Array, path::Hop};
+use vramscope_analysis::heap::Form;
 
 use super::{
-    found::{Found, HiddenParts},
+    found::{Found, HiddenParts, Link},
     raw::{self, Classes, Getter, Object},
+    torch_saved::SavedTensors,
+    torch_storages::{Storage, Storages, read_resizable, use_count},
 };
 
 pub const LIBRARY: &str = "pytorch";
@@ -22,12 +26,27 @@ pub struct Torch<'py> {
     pub tensor_type: Object<'py>,
     pub storage_type: Object<'py>,
     function_type: Object<'py>,
-    storage_users: Option<Object<'py>>,
+    /// The address of `torch.Tensor`.
+    plain_type: usize,
+    /// The addresses of the C++ objects.
+    object: Getter<'py>,
+    storage_object: Getter<'py>,
+    /// Whether a tensor is quantized, and whether it is nested.
+    oddities: [Getter<'py>; 2],
+    storages: Storages,
+    block_bytes: u64,
+    /// By the address of a type of element, its name and its size.
+    dtypes: FxHashMap<usize, (String, u64)>,
+    last_form: Option<(Object<'py>, Arc<Form>)>,
+    /// Set for a version whose saved tensors do not give their contents.
+    old_saved: Option<SavedTensors<'py>>,
+    /// Whether one of those could not be read.
+    pub has_missed_saved: bool,
     /// While it is entered, no subclass's `__torch_function__` runs.
     no_overrides: Object<'py>,
     shape: Getter<'py>,
     dtype: Getter<'py>,
-    base: Getter<'py>,
+    pub base: Getter<'py>,
     grad: Getter<'py>,
     grad_fn: Getter<'py>,
     retains_grad: Getter<'py>,
@@ -49,7 +68,7 @@ fn warning_filters(py: Python<'_>) -> Option<Bound<'_, PyList>> {
 }
 
 impl<'py> Torch<'py> {
-    pub fn new(torch: &Object<'py>, reads_autograd: bool) -> PyResult<Self> {
+    pub fn new(torch: &Object<'py>, block_bytes: u64, reads_autograd: bool) -> PyResult<Self> {
         let native =
             raw::attributes(&torch.getattr("_C")?).ok_or_else(|| crate::VramscopeError::new_err("No torch._C"))?;
         let tensor_type = torch.getattr("Tensor")?.getattr("__base__")?;
@@ -57,7 +76,19 @@ impl<'py> Torch<'py> {
         let getter = |name| Getter::new(&tensor_type, name);
         let torch = Self {
             function_type: native.as_any().get_item("_FunctionBase")?,
-            storage_users: native.get_item("_storage_Use_Count")?,
+            plain_type: raw::address(&torch.getattr("Tensor")?),
+            object: getter("_cdata")?,
+            storage_object: Getter::new(&storage_type, "_cdata")?,
+            oddities: [getter("is_quantized")?, getter("is_nested")?],
+            storages: Storages::default(),
+            block_bytes,
+            dtypes: FxHashMap::default(),
+            last_form: None,
+            old_saved: match native.as_any().get_item("_autograd")?.getattr("SavedTensor")?.hasattr("data")? {
+                true => None,
+                false => Some(SavedTensors::new(native.as_any().get_item("_wrap_tensor_impl")?)),
+            },
+            has_missed_saved: false,
             no_overrides: native.as_any().get_item("DisableTorchFunction")?.call0()?,
             shape: getter("shape")?,
             dtype: getter("dtype")?,
@@ -87,8 +118,8 @@ impl<'py> Torch<'py> {
         self.tensor_type.call_method1("untyped_storage", (tensor,))
     }
 
-    /// A storage's memory. Meta tensors and wrapper subclasses have none.
-    pub fn storage(&self, storage: &Object<'py>) -> Option<Found> {
+    /// What PyTorch says of a storage. Meta tensors and wrapper subclasses have no memory.
+    fn ask_storage(&self, storage: &Object<'py>) -> Option<Storage> {
         let ask = |name| self.storage_type.call_method1(name, (storage,)).ok();
         let device = self.device.get(storage)?;
         let ordinal = match &*raw::text(&device.getattr("type").ok()?)? {
@@ -96,17 +127,60 @@ impl<'py> Torch<'py> {
             "cpu" => None,
             _ => return None,
         };
-        let size_bytes: u64 = ask("nbytes")?.extract().ok().filter(|bytes| *bytes > 0)?;
-        let address = ask("data_ptr")?.extract().ok().filter(|address| *address != 0)?;
-        let (library, dtype, shape) = (LIBRARY.into(), "uint8".into(), vec![size_bytes]);
-        let array = Array { library, address, size_bytes, own_bytes: size_bytes, shape, dtype, ..Array::default() };
-        Some(Found { ordinal, array })
+        let said = Storage {
+            size_bytes: ask("nbytes")?.extract().ok().filter(|bytes| *bytes > 0)?,
+            address: ask("data_ptr")?.extract().ok().filter(|address| *address != 0)?,
+            object: self.storage_object.get(storage)?.extract().ok()?,
+            is_resizable: false,
+            ordinal,
+        };
+        let is_resizable =
+            ask("resizable").map_or_else(|| read_resizable(said), |flag| flag.is_truthy().unwrap_or(false));
+        Some(Storage { is_resizable, ..said })
     }
 
-    pub fn tensor(&self, tensor: &Object<'py>) -> HiddenParts<'py> {
+    fn block_size(&self, storage: Storage) -> u64 {
+        let is_block = storage.ordinal.is_some() && storage.is_resizable;
+        storage.size_bytes.next_multiple_of(if is_block { self.block_bytes } else { 1 })
+    }
+
+    fn as_bytes(&self, storage: Storage) -> Arc<Form> {
+        let (library, dtype, own_bytes) = (LIBRARY.into(), "uint8".into(), storage.size_bytes);
+        Form { library, size_bytes: self.block_size(storage), own_bytes, shape: vec![own_bytes], dtype }.into()
+    }
+
+    pub fn storage(&self, storage: &Object<'py>) -> Option<Found> {
+        let storage = self.ask_storage(storage)?;
+        Some(Found { ordinal: storage.ordinal, address: storage.address, form: self.as_bytes(storage) })
+    }
+
+    /// The address of the tensor's C++ object.
+    fn object_of(&self, tensor: &Object<'py>) -> Option<u64> {
+        self.object.get(tensor)?.extract().ok().filter(|address| *address != 0)
+    }
+
+    fn storage_behind(&mut self, tensor: &Object<'py>) -> PyResult<Option<Storage>> {
+        let object = self.object_of(tensor);
+        // SAFETY: `tensor` keeps the object alive.
+        if let Some(storage) = object.and_then(|object| unsafe { self.storages.read(object) }) {
+            return Ok(Some(storage));
+        }
+        let said = self.ask_storage(&self.storage_of(tensor)?);
+        if let Some((object, said)) = object.zip(said) {
+            // SAFETY: the same.
+            unsafe { self.storages.learn(object, said, || self.oddities.iter().all(|is_odd| !is_odd.is_true(tensor))) };
+        }
+        Ok(said)
+    }
+
+    pub fn tensor(&mut self, tensor: &Object<'py>) -> HiddenParts<'py> {
         let mut hidden = HiddenParts::default();
-        match self.storage_of(tensor) {
-            Ok(storage) => hidden.found = self.storage(&storage).and_then(|found| self.shaped(tensor, found)),
+        match self.storage_behind(tensor) {
+            Ok(Some(storage)) => {
+                let form = self.form(tensor, storage).unwrap_or_else(|| self.as_bytes(storage));
+                hidden.found = Some(Found { ordinal: storage.ordinal, address: storage.address, form });
+            }
+            Ok(None) => {}
             // A sparse tensor. Getting its parts is an operation, which yields the GIL.
             Err(_) => hidden.needs_adapter = true,
         }
@@ -123,9 +197,9 @@ impl<'py> Torch<'py> {
                 (may_ask.then(|| self.grad.get(tensor)).flatten(), node)
             }
         };
-        hidden.links.extend(base.map(|base| (Hop::Attribute("_base".into()), base)));
-        hidden.links.extend(grad.map(|grad| (Hop::Attribute("grad".into()), grad)));
-        hidden.links.extend(node.map(|node| (Hop::Graph, node)));
+        hidden.links.extend(base.map(|base| (Link::TensorBase, base)));
+        hidden.links.extend(grad.map(|grad| (Link::Gradient, grad)));
+        hidden.links.extend(node.map(|node| (Link::Graph, node)));
         hidden
     }
 
@@ -140,20 +214,32 @@ impl<'py> Torch<'py> {
         filters.del_item(0).ok().and(grad)
     }
 
-    fn shaped(&self, tensor: &Object<'py>, mut found: Found) -> Option<Found> {
-        let Array { shape, dtype, own_bytes, .. } = &mut found.array;
-        let flag = self.dispatches.as_ref().and_then(|dispatches| dispatches.get(tensor));
-        let may_ask = flag.is_none_or(|flag| flag.is_truthy().is_ok_and(|is_set| !is_set));
-        // A nested tensor has no shape. It keeps its storage's.
-        if let Some(sizes) =
-            may_ask.then(|| self.shape.get(tensor)).flatten().and_then(|sizes| sizes.cast_into::<PyTuple>().ok())
+    /// `None` for a nested tensor, which has no shape, and for one that would run the program's code to tell it.
+    fn form(&mut self, tensor: &Object<'py>, storage: Storage) -> Option<Arc<Form>> {
+        let is_plain = tensor.get_type_ptr() as usize == self.plain_type;
+        (is_plain || self.dispatches.as_ref().is_none_or(|dispatches| !dispatches.is_true(tensor))).then_some(())?;
+        let (sizes, dtype) = (self.shape.get(tensor)?.cast_into::<PyTuple>().ok()?, self.dtype.get(tensor)?);
+        let shape = || sizes.iter_borrowed().map(|size| size.extract::<u64>().ok());
+        let size_bytes = self.block_size(storage);
+        if let Some((last_dtype, last)) = &self.last_form
+            && last_dtype.is(&dtype)
+            && last.size_bytes == size_bytes
+            && shape().eq(last.shape.iter().copied().map(Some))
         {
-            *shape = sizes.iter().map(|size| size.extract().ok()).collect::<Option<_>>()?;
-            *dtype = self.dtype.get(tensor)?.to_string().trim_start_matches("torch.").into();
-            let item = self.tensor_type.call_method1("element_size", (tensor,)).ok()?;
-            *own_bytes = shape.iter().fold(item.extract().ok()?, |bytes: u64, size| bytes.saturating_mul(*size));
+            return Some(last.clone());
         }
-        Some(found)
+        let (name, item_bytes) = match self.dtypes.entry(raw::address(&dtype)) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(new) => {
+                let item_bytes = self.tensor_type.call_method1("element_size", (tensor,)).ok()?.extract().ok()?;
+                new.insert((dtype.to_string().trim_start_matches("torch.").into(), item_bytes)).clone()
+            }
+        };
+        let shape: Vec<u64> = shape().collect::<Option<_>>()?;
+        let own_bytes = shape.iter().fold(item_bytes, |bytes: u64, size| bytes.saturating_mul(*size));
+        let form = Arc::new(Form { library: LIBRARY.into(), size_bytes, own_bytes, shape, dtype: name });
+        self.last_form = Some((dtype, form.clone()));
+        Some(form)
     }
 
     /// An autograd node's inputs and saved tensors. `_saved_*` would run unpack hooks, and with them a checkpointed
@@ -173,35 +259,41 @@ impl<'py> Torch<'py> {
         };
         let get = |object: &Object<'py>, name: &str| object.getattr(name).ok().filter(|v| !v.is_none());
         let mut links = Vec::new();
-        for saved in names.iter().filter_map(|name| get(node, name)).flat_map(items) {
-            links.extend(["data", "unpack_hook"].into_iter().filter_map(|name| get(&saved, name)));
+        for saved in names.iter().filter_map(|name| get(node, name)).flat_map(items).filter(|saved| !saved.is_none()) {
+            match self.old_saved.as_mut().map(|old| old.contents(&saved)) {
+                None => links.extend(["data", "unpack_hook"].into_iter().filter_map(|name| get(&saved, name))),
+                Some(Some(contents)) => links.extend(contents),
+                Some(None) => self.has_missed_saved = true,
+            }
         }
         links.extend(get(node, "variable").filter(|_| !is_custom));
         let inputs = get(node, "next_functions").into_iter().flat_map(items);
         links.extend(inputs.filter_map(|pair| pair.get_item(0).ok()).filter(|next| !next.is_none()));
-        HiddenParts { links: links.into_iter().map(|link| (Hop::Graph, link)).collect(), ..HiddenParts::default() }
+        HiddenParts { links: links.into_iter().map(|link| (Link::Graph, link)).collect(), ..HiddenParts::default() }
     }
 
     /// How many references C++ has to the tensor. Its Python object has one of them.
-    pub fn users(&self, tensor: &Object<'py>) -> PyResult<usize> {
-        self.tensor_type.call_method1("_use_count", (tensor,))?.extract()
+    pub fn users(&self, tensor: &Object<'py>) -> Option<usize> {
+        // SAFETY: `tensor` keeps the object alive.
+        self.object_of(tensor).map(|object| unsafe { use_count(object) })
     }
 
     /// Whether nothing refers to the tensor or its storage but what the search saw: `links` references from C++, and
     /// `siblings` tensors in all. A DLPack consumer is such a stranger, and moving the memory would pull it from under it.
     pub fn is_accounted_for(&self, tensor: &Object<'py>, links: usize, siblings: usize) -> bool {
-        let check = || -> PyResult<bool> {
-            let storage = self.storage_of(tensor)?;
-            let users = self.users(tensor)?;
-            let Some(count) = &self.storage_users else { return Ok(false) };
-            let storage_users: usize = count.call1((storage.getattr("_cdata")?,))?.extract()?;
-            let is_own = self.storage_type.call_method1("resizable", (&storage,))?.is_truthy()?;
+        // SAFETY: `tensor` keeps its object and its storage alive.
+        let storage_users = |storage: Storage| storage.is_resizable.then(|| unsafe { use_count(storage.object) });
+        let check = || {
             // The Python objects of the tensor and of the storage count as one user each.
+            (self.users(tensor)? <= links + 1).then_some(())?;
+            // SAFETY: the same.
+            let direct = unsafe { self.storages.read(self.object_of(tensor)?) };
+            if direct.and_then(storage_users).is_some_and(|users| users <= siblings) {
+                return Some(true);
+            }
+            let storage = self.storage_of(tensor).ok()?;
             // A quantized tensor's scales would not follow it to the host.
-            let is_plain = !Getter::new(&self.tensor_type, "is_quantized")?
-                .get(tensor)
-                .is_some_and(|flag| flag.is_truthy().unwrap_or(true));
-            Ok(is_own && is_plain && users <= links + 1 && storage_users <= siblings + 1)
+            Some(storage_users(self.ask_storage(&storage)?)? <= siblings + 1 && !self.oddities[0].is_true(tensor))
         };
         check().unwrap_or(false)
     }

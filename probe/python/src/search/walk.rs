@@ -3,21 +3,22 @@
 //! From the first reference taken to the last let go, it runs no bytecode, so the graph is one moment's. Only PyTorch can
 //! yield the GIL meanwhile, as it does over some of `torch.compile`'s tensors.
 
-use std::time::Instant;
+use std::{sync::Arc, time::Instant};
 
 use pyo3::{
     prelude::*,
     types::{PyDict, PyFrozenSet, PyList, PyModule, PyTuple, PyType},
 };
-use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
-use vramscope_analysis::heap::{Array, graph::Node, path::Hop};
+use rustc_hash::{FxHashMap, FxHashSet};
+use vramscope_analysis::heap::{Array, Form, graph::Node, path::Hop};
 use vramscope_probe::SearchQuery;
 use vramscope_protocol::holder::HolderKind;
 
 use super::{
     context::{AdapterArrays, Identity, SearchContext},
-    found::{Found, HiddenParts},
+    found::{Found, HiddenParts, Link},
     frames,
+    index::Index,
     kinds::{Kind, Kinds, Role},
     modules, numpy,
     raw::{self, Classes, Object, Traversal},
@@ -26,6 +27,9 @@ use super::{
 
 /// The clock is read once for so many objects.
 const CLOCK_STRIDE: usize = 4096;
+/// How many times as long as the walk the rest of a search may take, where no object leads to an array and where all do.
+const REST_PER_WALK: (f64, f64) = (0.5, 4.0);
+const NODES_PER_ARRAY: f64 = 3.0;
 /// About what importing PyTorch leaves on the heap.
 const USUAL_OBJECTS: usize = 200_000;
 
@@ -56,15 +60,18 @@ pub struct Walk<'a, 'py> {
     pub classes: Classes<'py>,
     pub torch: Option<Torch<'py>>,
     pub objects: Vec<Object<'py>>,
-    index: FxHashMap<usize, Node>,
+    index: Index,
+    /// Each form once, for its arrays to share.
+    forms: FxHashSet<Arc<Form>>,
     kinds: Kinds,
     expanded: usize,
     pub edges: Vec<(Node, Node)>,
     /// How many references to each object were seen. The rest of its count is native code's.
     pub seen_references: Vec<u32>,
-    /// The edges that CPython does not report, and how many of them lead to each object.
-    pub hidden: FxHashMap<(Node, Node), Hop>,
-    pub hidden_references: FxHashMap<Node, usize>,
+    /// The edges that CPython does not report, and how many of them lead to each object. Those from views to their
+    /// bases are only counted, as there may be millions.
+    pub hidden: FxHashMap<(Node, Node), Link>,
+    pub hidden_references: FxHashMap<Node, u32>,
     pub namespaces: FxHashMap<Node, Namespace<'py>>,
     /// Modules, their classes and running frames. They live on regardless, and what they hold is found as roots.
     opaque: FxHashSet<Node>,
@@ -76,9 +83,12 @@ pub struct Walk<'a, 'py> {
     /// A thread, other than the main one, that is in code which may use a tensor.
     pub other_thread: Option<String>,
     pub arrays: Vec<Array>,
+    storages: Vec<Node>,
     pub autograd_nodes: FxHashSet<Node>,
     /// Arrays that only an adapter can describe, and that none has.
     pub undescribed: Vec<Node>,
+    started: Instant,
+    /// Of the whole search.
     pub deadline: Instant,
     pub is_whole: bool,
 }
@@ -90,7 +100,7 @@ impl<'a, 'py> Walk<'a, 'py> {
         query: &'a SearchQuery,
         deadline: Instant,
     ) -> PyResult<Self> {
-        let py = context.modules.py();
+        let (py, started) = (context.modules.py(), Instant::now());
         let everything = crate::gc_pause::gc(py)?.call_method0("get_objects")?.cast_into::<PyList>()?;
         // One of these that is still being built must have no second owner, and PyTorch may yield the GIL below.
         // Those that are finished are reached through whatever holds them.
@@ -106,9 +116,14 @@ impl<'a, 'py> Walk<'a, 'py> {
             described,
             ordinals: query.ordinals.as_deref(),
             classes: Classes::new(py)?,
-            torch: context.torch.as_ref().map(|torch| Torch::new(torch, reads_autograd)).transpose()?,
+            torch: context
+                .torch
+                .as_ref()
+                .map(|torch| Torch::new(torch, context.torch_block_bytes, reads_autograd))
+                .transpose()?,
             objects: Vec::new(),
-            index: FxHashMap::with_capacity_and_hasher(everything.len().min(USUAL_OBJECTS), FxBuildHasher),
+            index: Index::with_capacity(everything.len().min(USUAL_OBJECTS)),
+            forms: FxHashSet::default(),
             kinds: Kinds::default(),
             expanded: 0,
             edges: Vec::new(),
@@ -122,8 +137,10 @@ impl<'a, 'py> Walk<'a, 'py> {
             unfinished_frames: Vec::new(),
             other_thread: None,
             arrays: Vec::new(),
+            storages: Vec::new(),
             autograd_nodes: FxHashSet::default(),
             undescribed: Vec::new(),
+            started,
             deadline,
             is_whole: true,
         };
@@ -147,7 +164,15 @@ impl<'a, 'py> Walk<'a, 'py> {
     }
 
     pub fn node(&self, object: &Object) -> Option<Node> {
-        self.index.get(&raw::address(object)).copied()
+        self.index.find(&self.objects, raw::address(object))
+    }
+
+    /// The reference, if it is one that CPython does not report.
+    pub fn link(&self, from: Node, to: Node) -> Option<Link> {
+        let base =
+            || self.torch.as_ref().filter(|_| self.role(from) == Role::Tensor)?.base.get(&self.objects[from as usize]);
+        let to_base = || base().filter(|base| base.is(&self.objects[to as usize])).map(|_| Link::TensorBase);
+        self.hidden.get(&(from, to)).copied().or_else(to_base)
     }
 
     pub fn on_gpu(&self) -> bool {
@@ -183,11 +208,9 @@ impl<'a, 'py> Walk<'a, 'py> {
 
     fn add(&mut self, object: &Object<'py>) -> Option<Node> {
         self.kind(object)?;
-        Some(*self.index.entry(raw::address(object)).or_insert_with(|| {
-            self.objects.push(object.clone());
-            self.seen_references.push(0);
-            (self.objects.len() - 1) as Node
-        }))
+        let node = self.index.add(&mut self.objects, object);
+        self.seen_references.resize(self.objects.len(), 0);
+        Some(node)
     }
 
     fn add_unless_leaf(&mut self, object: &Object<'py>) -> Option<Node> {
@@ -261,10 +284,17 @@ impl<'a, 'py> Walk<'a, 'py> {
         Some(())
     }
 
+    /// The rest of a search takes time too, and most where the heap is full of arrays.
+    fn must_stop(&self) -> bool {
+        let holding_share = (NODES_PER_ARRAY * self.arrays.len() as f64 / self.expanded.max(1) as f64).min(1.0);
+        let rest = REST_PER_WALK.0 + (REST_PER_WALK.1 - REST_PER_WALK.0) * holding_share;
+        Instant::now() + self.started.elapsed().mul_f64(rest) >= self.deadline
+    }
+
     fn expand_all(&mut self) {
         let mut scratch = Vec::new();
         while self.expanded < self.objects.len() {
-            if self.expanded.is_multiple_of(CLOCK_STRIDE) && Instant::now() >= self.deadline {
+            if self.expanded.is_multiple_of(CLOCK_STRIDE) && self.must_stop() {
                 self.is_whole = false;
                 return;
             }
@@ -293,6 +323,10 @@ impl<'a, 'py> Walk<'a, 'py> {
         if let Some(traversal) = traversal {
             traversal.visit(&object, scratch, |referent| self.refer(node, referent));
         }
+        // Up to PyTorch 2.9, a tensor that C++ also refers to reports nothing, not even its class.
+        if role == Role::Tensor && scratch.is_empty() {
+            raw::attributes(&object).filter(|own| !own.is_empty()).inspect(|own| self.refer(node, own));
+        }
         let on_cpu = !self.on_gpu();
         let hidden = match (role, &mut self.torch, &self.context.ndarray) {
             (Role::Tensor, Some(torch), _) => torch.tensor(&object),
@@ -303,6 +337,7 @@ impl<'a, 'py> Walk<'a, 'py> {
             (Role::Ndarray, _, Some(ndarray)) => {
                 numpy::array(&object, ndarray, on_cpu, &self.classes).unwrap_or_default()
             }
+            (Role::Storage, ..) => return self.storages.push(node),
             (Role::Foreign, ..) => HiddenParts { needs_adapter: true, ..HiddenParts::default() },
             _ => return,
         };
@@ -314,30 +349,39 @@ impl<'a, 'py> Walk<'a, 'py> {
             match self.described.get(&raw::address(&self.objects[node as usize])) {
                 Some(array_info) => {
                     hidden.found = array_info.found.clone();
-                    hidden.links.extend(array_info.parts.iter().map(|part| (Hop::Hidden, part.clone())));
+                    hidden.links.extend(array_info.parts.iter().map(|part| (Link::Part, part.clone())));
                 }
                 None => self.undescribed.push(node),
             }
         }
-        for (hop, object) in hidden.links {
+        for (link, object) in hidden.links {
             let Some(to) = self.add(&object) else { continue };
             self.edges.push((node, to));
-            self.hidden.insert((node, to), hop);
+            if link != Link::TensorBase {
+                self.hidden.insert((node, to), link);
+            }
             *self.hidden_references.entry(to).or_default() += 1;
         }
         let is_wanted = |found: &Found| match (found.ordinal, self.ordinals) {
             (Some(ordinal), Some(wanted)) => wanted.contains(&ordinal),
             (ordinal, wanted) => ordinal.is_none() && wanted.is_none(),
         };
-        self.arrays.extend(hidden.found.filter(is_wanted).map(|found| Array { node, ..found.array }));
+        let Some(Found { address, form, .. }) = hidden.found.filter(is_wanted) else { return };
+        let last = self.arrays.last().map(|array| &array.form).filter(|last| **last == form);
+        let form = last.or_else(|| self.forms.get(&form)).cloned().unwrap_or_else(|| {
+            self.forms.insert(form.clone());
+            form
+        });
+        self.arrays.push(Array { node, address, form, movable: false, is_in_use: false });
     }
 
     /// PyTorch keeps a storage's Python object for as long as the storage. It counts only where the program has it.
     fn add_storages(&mut self) {
         let in_frames: FxHashSet<Node> = self.locals.iter().map(|local| local.node).collect();
-        for node in 0..self.objects.len() as Node {
+        let storages = std::mem::take(&mut self.storages);
+        for node in storages {
             let is_held = self.seen_references[node as usize] > 0 || in_frames.contains(&node);
-            if let Some(torch) = self.torch.as_ref().filter(|_| is_held && self.role(node) == Role::Storage) {
+            if let Some(torch) = self.torch.as_ref().filter(|_| is_held) {
                 let found = torch.storage(&self.objects[node as usize]);
                 self.enter(node, HiddenParts { found, ..HiddenParts::default() });
             }

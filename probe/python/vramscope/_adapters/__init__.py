@@ -24,15 +24,33 @@ _T = TypeVar("_T")
 _TORCH = PyTorch()
 ADAPTERS: list[Adapter] = [_TORCH, CuPy(), Numba(), PyCuda(), Jax(), TensorFlow(), Rmm()]
 
+# The parts of an adapter's work. A method that raises costs its adapter only that part.
+_LEDGER, _MAP, _HOLDERS, _ACTIONS = range(4)
+_LOSSES = {
+    _MAP: "The map of {} shows only amounts.",
+    _HOLDERS: "The arrays of {} are missing from the holders.",
+    _ACTIONS: "The caches of {} are left alone, and nothing is compacted.",
+}
+# Why each part was given up, by the adapter's name and the part.
+_failures: dict[tuple[str, int], str] = {}
+
 
 def prepare() -> None:
     for adapter in ADAPTERS:
-        _ask(adapter, adapter.prepare)
+        _ask(adapter, _LEDGER, adapter.prepare)
+
+
+def _loss(adapter: Adapter, part: int) -> str | None:
+    why = _failures.get((adapter.name, part))
+    return why and f"{_LOSSES[part].format(adapter.name)} {why}."
 
 
 def publish() -> None:
-    found = [adapter for adapter in ADAPTERS if adapter.module is not None]
-    _native.adapters_changed([(adapter.name, adapter.failure, adapter.limitation) for adapter in found])
+    def status(adapter: Adapter) -> tuple[str, str | None, str | None]:
+        limitations = filter(None, [adapter.limitation, *(_loss(adapter, part) for part in _LOSSES)])
+        return adapter.name, _failures.get((adapter.name, _LEDGER)), " ".join(limitations) or None
+
+    _native.adapters_changed([status(adapter) for adapter in ADAPTERS if adapter.module is not None])
 
 
 def _active(has_context: bool = True) -> list[Adapter]:
@@ -42,13 +60,15 @@ def _active(has_context: bool = True) -> list[Adapter]:
             adapter.module = base.imported(adapter.needs)
             if adapter.module is not None:
                 publish()
-        if adapter.module is not None and adapter.failure is None and (has_context or not adapter.needs_context):
+        if adapter.module is not None and (has_context or not adapter.needs_context):
             active.append(adapter)
     return active
 
 
-def _ask(adapter: Adapter, method: Callable[..., _T], *arguments: object) -> _T | None:
-    """An adapter that meets something it does not understand turns itself off. Its bytes become unclaimed."""
+def _ask(adapter: Adapter, part: int, method: Callable[..., _T], *arguments: object) -> _T | None:
+    """An adapter that meets something it does not understand gives that part of its work up."""
+    if (adapter.name, part) in _failures:
+        return None
     limitation = adapter.limitation
     try:
         return method(*arguments)
@@ -56,27 +76,29 @@ def _ask(adapter: Adapter, method: Callable[..., _T], *arguments: object) -> _T 
         if is_interrupt(error, error.__traceback__):
             raise
         version = getattr(base.imported(adapter.needs.partition(".")[0]), "__version__", "unknown")
-        adapter.failure = f"It does not understand version {version} ({error!a})"[:300]
+        _failures[adapter.name, part] = f"The adapter does not understand version {version} ({error!a})"[:300]
         return None
     finally:
-        if adapter.failure or adapter.limitation != limitation:
+        if (adapter.name, part) in _failures or adapter.limitation != limitation:
             publish()
 
 
 def usage(ordinal: int, has_context: bool) -> list[Usage]:
-    return [found for adapter in _active(has_context) if (found := _ask(adapter, adapter.usage, ordinal))]
+    return [found for adapter in _active(has_context) if (found := _ask(adapter, _LEDGER, adapter.usage, ordinal))]
 
 
 def segments(ordinal: int, has_context: bool, library: str, insist: bool) -> list[Segment] | None:
     adapter = next((adapter for adapter in _active(has_context) if adapter.name == library), None)
-    return _ask(adapter, adapter.segments, ordinal, insist) if adapter else None
+    return _ask(adapter, _MAP, adapter.segments, ordinal, insist) if adapter else None
 
 
 def conditions(devices: list[tuple[int, bool]], thorough: bool) -> Conditions:
     found = Conditions()
     for ordinal, has_context in devices:
         for adapter in _active(has_context):
-            _ask(adapter, adapter.inspect, ordinal, thorough, found)
+            _ask(adapter, _ACTIONS, adapter.inspect, ordinal, thorough, found)
+            found.lock_hazard = found.lock_hazard or _loss(adapter, _ACTIONS)
+            found.no_segments = found.no_segments or _loss(adapter, _MAP)
     found.orphans.sort()
     return found
 
@@ -92,23 +114,38 @@ def pickled_snapshot() -> bytes | None:
 
 
 def searchable_torch() -> Any:
-    return _TORCH.module if _TORCH in _active() and _ask(_TORCH, _TORCH.check_searchable) else None
+    return _TORCH.module if _TORCH in _active() and _ask(_TORCH, _HOLDERS, _TORCH.check_searchable) else None
+
+
+def torch_block_bytes() -> int:
+    """What the search rounds the size of a tensor on a GPU up to, where no list of blocks will tell it."""
+    return 512 if _TORCH.has_too_many_blocks else 1
+
+
+def search_gaps() -> list[str]:
+    """What a search leaves out, and why."""
+    return [loss for adapter in _active() if (loss := _loss(adapter, _HOLDERS))]
+
+
+def _array_types(adapter: Adapter) -> list[type]:
+    return _ask(adapter, _HOLDERS, adapter.array_types) or []
 
 
 def array_types() -> list[type]:
-    return [kind for adapter in _active() for kind in _ask(adapter, adapter.array_types) or ()]
+    return [kind for adapter in _active() for kind in _array_types(adapter)]
 
 
 def describe(array: object) -> Description:
     """The search knows PyTorch's tensors by itself, and asks only about those that have no storage."""
-    owners = (adapter for adapter in _active() if issubclass(type(array), tuple(adapter.array_types())))
+    owners = (adapter for adapter in _active() if issubclass(type(array), tuple(_array_types(adapter))))
     adapter = next(owners, _TORCH)
-    return _ask(adapter, adapter.describe, array) or (None, [])
+    return _ask(adapter, _HOLDERS, adapter.describe, array) or (None, [])
 
 
 def perform_on(ordinal: int, has_context: bool, step: str) -> None:
     for adapter in _active(has_context):
-        getattr(adapter, step)(ordinal)
+        if step == "empty_cache" or not _loss(adapter, _ACTIONS):
+            getattr(adapter, step)(ordinal)
 
 
 def free_orphans(addresses: list[int]) -> None:

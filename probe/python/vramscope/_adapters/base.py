@@ -28,7 +28,7 @@ class Usage(NamedTuple):
     taken: int | None = None
     limit: int | None = None
     stacks: int | None = None
-    counters_address: int | None = None
+    counters_address: tuple[int, int] | None = None
     # Why the segments cannot be read or, without that address, any figure.
     unknown: str | None = None
 
@@ -67,7 +67,7 @@ Description = tuple[Buffer | None, list[Any]]
 
 
 class Conditions:
-    """See `Conditions` in the model's `plan.rs`."""
+    """See `Conditions` in the analysis's `plans/mod.rs`."""
 
     def __init__(self) -> None:
         self.graphs = False
@@ -78,6 +78,8 @@ class Conditions:
         self.cache_doubts: list[str] = []
         self.lock_hazard: str | None = None
         self.thread_bound: str | None = None
+        self.no_segments: str | None = None
+        self.large_segment_bytes: int | None = None
 
 
 def imported(name: str) -> Any:
@@ -95,7 +97,7 @@ def is_dead(reference: weakref.ref[Any]) -> bool:
 class Adapter:
     """Methods that take an ordinal are called with that device current.
 
-    None may import the library, initialise CUDA or reset a statistic. One that raises turns the adapter off.
+    None may import the library, initialise CUDA or reset a statistic. One that raises is not called again.
     """
 
     name: str
@@ -105,7 +107,6 @@ class Adapter:
     needs_context = True
 
     module: Any = None
-    failure: str | None = None
     # What it has given up, and why.
     limitation: str | None = None
 

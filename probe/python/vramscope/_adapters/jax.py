@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from .base import ASK_DRIVER, Adapter, Buffer, Description, Usage, imported
@@ -25,6 +26,8 @@ class Jax(Adapter):
         stats = (devices[0].memory_stats() if devices else None) or {}
         arena, in_use = stats.get("pool_bytes", 0), stats.get("bytes_in_use", 0)
         peak, limit = stats.get("peak_bytes_in_use"), stats.get("bytes_limit")
+        if os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR", "").lower() == "cuda_async":
+            return Usage(self.name, in_use, in_use, pooled=True) if in_use else None
         return (
             Usage(self.name, arena, in_use, max(0, arena - in_use), arena=_ARENA, peak=peak, limit=limit)
             if arena

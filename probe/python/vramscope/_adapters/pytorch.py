@@ -14,16 +14,22 @@ from typing import Any
 from .. import _failures, _native
 from .._imports import after_import
 from .._where import on_main_thread
+from . import pytorch_settings as settings
 from .base import FREE, IN_USE, PENDING, PROGRAM, Adapter, Conditions, Description, Segment, Usage, is_dead
 from .pytorch_counters import Counters
 from .pytorch_lock import LockGuard, has_frozen_objects, instances
 from .pytorch_stacks import Stacks
 
-_MIB = 2**20
-# The pages in which an expandable segment is mapped, and so returned.
-_PAGES = {"small": 2 * _MIB, "large": 20 * _MIB}
-# cuBLAS's workspace from Hopper on and before it, and cuBLASLt's.
-_WORKSPACE_SIZES = [32 * _MIB, 8 * _MIB + 128 * 1024, _MIB]
+# A snapshot stops the program, and takes its RAM: about a microsecond and half a KiB for each block.
+_MAX_BLOCKS = 200_000
+_TOO_MANY_BLOCKS = f"PyTorch has over {_MAX_BLOCKS:,} blocks, and listing them would stall the program."
+_PLUGGABLE = (
+    "PyTorch has a pluggable allocator, which keeps no statistics. Its tensors are among the holders, and their memory "
+    "shows under the library that allocates it, or as unclaimed."
+)
+_NO_DIRECT_READ = (
+    "Its counters were not found in memory, so PyTorch is asked for them. In a busy program they can be 2 s old."
+)
 _STATES = {"inactive": FREE, "active_allocated": IN_USE}
 _SPARSE_PARTS = ("_indices", "_values", "crow_indices", "col_indices", "ccol_indices", "row_indices")
 
@@ -41,6 +47,8 @@ class PyTorch(Adapter):
         self.guard = LockGuard()
         self.stacks = Stacks(self.guard)
         self.has_programs_stacks = False
+        self.has_too_many_blocks = False
+        self.large_segment_bytes = settings.USUAL_LARGE_SEGMENT_BYTES
 
     def prepare(self) -> None:
         after_import("torch.cuda", partial(self.cuda_imported, is_late="torch.cuda" in sys.modules))
@@ -59,20 +67,30 @@ class PyTorch(Adapter):
         # The asynchronous back end has no observers. Its errors are seen when they end a cell or the program.
         # Before 2.1, an observer is called with the allocator's lock held, and could not read anything.
         with suppress(Exception):
-            if torch.__version__ >= (2, 1):
+            if settings.version(torch) >= (2, 1):
                 self.guard.call(torch._C._cuda_attach_out_of_memory_observer, _failures.observe)
 
     def is_started(self) -> bool:
         return bool(self.module.cuda.is_initialized())
 
+    def backend(self) -> str:
+        return str(self.module._C._cuda_getAllocatorBackend())
+
     def is_async(self) -> bool:
-        return bool(self.module._C._cuda_getAllocatorBackend() == "cudaMallocAsync")
+        return self.backend() == "cudaMallocAsync"
+
+    def is_pluggable(self) -> bool:
+        return self.backend() not in ("native", "cudaMallocAsync")
 
     def usage(self, ordinal: int) -> Usage | None:
         if not self.is_started():
             return None
+        if self.is_pluggable():
+            self.limitation = _PLUGGABLE
+            return None
         stats, address = self.guard.call(self.module._C._cuda_memoryStats, ordinal), None
-        self.limitation = hazard = self.guard.hazard() if stats is None else None
+        hazard = self.guard.hazard() if stats is None else None
+        self.limitation = hazard and f"The adapter reads only counters. {hazard}"
         if stats is None:
             address, stats = self.counters.read(ordinal) or (None, None)
         if stats is None:
@@ -88,6 +106,10 @@ class PyTorch(Adapter):
         activity, sizes = counts["allocated"] + counts["freed"] + dead, stats["allocated_bytes"]["all"]
         more = {"peak": sizes["peak"], "taken": sizes["allocated"], "stacks": self.stacks.recorder()}
         address = address or (None if dead else self.counters.address(ordinal, stats))
+        if self.has_too_many_blocks:
+            self.limitation = self.limitation or f"The map shows only amounts. {_TOO_MANY_BLOCKS}"
+        elif self.counters.are_missing():
+            self.limitation = self.limitation or _NO_DIRECT_READ
         return Usage(self.name, reserved, in_use, split, activity, counters_address=address, unknown=hazard, **more)
 
     def snapshot(self, with_traces: bool = False) -> Any:
@@ -99,7 +121,7 @@ class PyTorch(Adapter):
         return self.guard.call(take)
 
     def pickled_snapshot(self) -> bytes | None:
-        if not self.module.cuda.is_initialized() or self.is_async():
+        if not self.is_started() or self.backend() != "native":
             return None
         if (snapshot := self.snapshot(with_traces=True)) is None:
             raise _native.VramscopeError(self.guard.hazard())
@@ -108,22 +130,32 @@ class PyTorch(Adapter):
     def segments(self, ordinal: int, insist: bool) -> list[Segment] | None:
         # With the program's own history, naming every stack can take seconds. Its stacks outlast its recording.
         self.has_programs_stacks |= self.stacks.recorder() == PROGRAM
-        if (self.has_programs_stacks and not insist) or (snapshot := self.snapshot()) is None:
+        self.has_too_many_blocks = self.count_blocks() > _MAX_BLOCKS
+        if self.has_too_many_blocks or (self.has_programs_stacks and not insist):
             return None
+        if (snapshot := self.snapshot()) is None:
+            return None
+        self.large_segment_bytes = settings.large_segment_bytes(snapshot)
         found = snapshot["segments"]
         pools = {tuple(segment.get("segment_pool_id", (0, 0))) for segment in found} - {(0, 0)}
         self.pool_owners = {pool: owners for pool, owners in self.pool_owners.items() if pool in pools}
         self.find_owners([pool for pool in pools if self.needs_owners(pool)])
         return [self.segment(segment) for segment in found if segment["device"] == ordinal]
 
+    def count_blocks(self) -> int:
+        """On every device, since a snapshot has them all."""
+        stats = (self.guard.call(self.module._C._cuda_memoryStats, ordinal) for ordinal in list(self.counters.known))
+        return sum(one["active"]["all"]["current"] for one in stats if one)
+
     def segment(self, segment: dict[str, Any]) -> Segment:
         pool, kind = tuple(segment.get("segment_pool_id", (0, 0))), segment["segment_type"]
+        usual_page = settings.SMALL_SEGMENT_BYTES if kind == "small" else self.large_segment_bytes
         return Segment(
             kind if pool == (0, 0) else f"private {max(pool)}, {kind}",
             segment["stream"],
             segment["address"],
             segment["total_size"],
-            _PAGES[kind] if segment.get("is_expandable") else None,
+            segment.get("expandable_segment_size", usual_page) if segment.get("is_expandable") else None,
             self.pool_owners.get(pool, []) != [],
             [
                 (block["size"], _STATES.get(block["state"], PENDING), block.get("frames") or None)
@@ -141,11 +173,11 @@ class PyTorch(Adapter):
         if not pools:
             return
         owners = instances(self.module.cuda, "CUDAGraph", "MemPool")
-        pool_ids = [_pool_of(owner) for owner in owners]
+        pool_ids = [_pools_of(owner) for owner in owners]
         # A graph that is being captured has no pool to tell yet, and frozen objects cannot be found.
         is_unsure = None in pool_ids or has_frozen_objects()
         for pool in pools:
-            found = [weakref.ref(owner) for owner, its in zip(owners, pool_ids, strict=True) if its == pool]
+            found = [weakref.ref(owner) for owner, its in zip(owners, pool_ids, strict=True) if pool in (its or ())]
             self.pool_owners[pool] = found or (None if is_unsure else [])
 
     def has_graphs(self) -> bool:
@@ -163,21 +195,26 @@ class PyTorch(Adapter):
             conditions.cache_doubts.append("Beside a CUDA graph, only what was freed before a synchronize is returned.")
         conditions.process_group |= torch.distributed.is_available() and torch.distributed.is_initialized()
         conditions.hidden_caches |= torch._cufft_get_plan_cache_size(ordinal) > 0 if thorough else False
-        conditions.workspace_sizes += _WORKSPACE_SIZES
+        conditions.workspace_sizes += settings.workspace_sizes(torch)
+        conditions.large_segment_bytes = self.large_segment_bytes
+        if self.is_pluggable():
+            conditions.no_segments = "PyTorch has a pluggable allocator, which does not list its segments."
+        elif self.has_too_many_blocks:
+            conditions.no_segments = _TOO_MANY_BLOCKS
 
     def check_searchable(self) -> bool:
         """Raise unless the search's Rust side will find what it reads."""
         torch = self.module
         needed = (torch.Tensor.__base__.untyped_storage, torch._C.StorageBase.device, torch._C.DisableTorchFunction)
-        return all(needed)
+        return all(needed) and bool(hasattr(torch._C._autograd.SavedTensor, "data") or torch._C._wrap_tensor_impl)
 
     def array_types(self) -> list[type]:
-        return [self.module._C.ScriptModule]
+        return [self.module._C.ScriptModule] if hasattr(self.module._C, "ScriptModule") else []
 
     def describe(self, array: Any) -> Description:
         """A TorchScript module is its parameters and buffers, and a sparse tensor its indices and values."""
         torch = self.module
-        if type(array) is torch._C.ScriptModule:
+        if type(array) in self.array_types():
             tables = (torch._C.ParameterDict(array), torch._C.BufferDict(array))
             return None, [value for table in tables for _, value in table.items() if value is not None]
         if type(array) not in (torch.Tensor, torch.nn.Parameter):
@@ -198,7 +235,7 @@ class PyTorch(Adapter):
                 "Run `reclaim`, which waits for the main thread."
             )
         # The asynchronous back end synchronizes the device, which would abort the capture of a graph.
-        if self.is_started() and not (self.is_async() and self.has_graphs()):
+        if self.is_started() and not self.is_pluggable() and not (self.is_async() and self.has_graphs()):
             self.module._C._cuda_emptyCache()
 
     def clear_workspaces(self, ordinal: int) -> None:
@@ -214,9 +251,11 @@ class PyTorch(Adapter):
             self.module._C._cuda_ipc_collect()
 
 
-def _pool_of(owner: Any) -> PoolId | None:
+def _pools_of(owner: Any) -> list[PoolId] | None:
+    """A graph also keeps each pool that was allocated from while it was captured."""
     try:
-        first, second = owner.pool() if hasattr(owner, "replay") else owner.id
+        if not hasattr(owner, "replay"):
+            return [tuple(owner.id)]
+        return [tuple(pool) for pool in (owner.pools() if hasattr(owner, "pools") else [owner.pool()])] or None
     except RuntimeError:
         return None
-    return first, second

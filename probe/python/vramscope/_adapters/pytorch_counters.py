@@ -17,13 +17,16 @@ _PARTS = ("current", "peak", "allocated", "freed")
 # A search fails if a backward pass allocates meanwhile, and always in a version that keeps them in another way.
 _MAX_SEARCHES = 100
 
+# Of the first six statistics, and of the rest.
+Address = tuple[int, int]
+
 
 class Counters:
     def __init__(self) -> None:
         # By ordinal: the address, and how many searches were made.
-        self.known: dict[int, tuple[int | None, int]] = {}
+        self.known: dict[int, tuple[Address | None, int]] = {}
 
-    def address(self, ordinal: int, stats: dict[str, Any]) -> int | None:
+    def address(self, ordinal: int, stats: dict[str, Any]) -> Address | None:
         """`stats` is what PyTorch has reported just now."""
         address, searches = self.known.get(ordinal, (None, 0))
         if address is None and searches < _MAX_SEARCHES and stats["reserved_bytes"]["all"]["current"]:
@@ -31,7 +34,10 @@ class Counters:
             self.known[ordinal] = address, searches + 1
         return address
 
-    def read(self, ordinal: int) -> tuple[int, dict[str, Any]] | None:
+    def are_missing(self) -> bool:
+        return any(address is None and searches for address, searches in self.known.values())
+
+    def read(self, ordinal: int) -> tuple[Address, dict[str, Any]] | None:
         """The address and the statistics, without PyTorch's help."""
         address, searches = self.known.get(ordinal, (None, 0))
         address = address or _native.find_counters(ordinal, None)
@@ -42,7 +48,7 @@ class Counters:
         return address, {name: {"all": dict(zip(_PARTS, parts, strict=True))} for name, parts in totals.items()}
 
 
-def _search(ordinal: int, stats: dict[str, Any]) -> int | None:
+def _search(ordinal: int, stats: dict[str, Any]) -> Address | None:
     try:
         values = [[[stats[name][pool][part] for part in _PARTS] for pool in _POOLS] for name in _STATISTICS]
         # The program runs on during the search, so the figures may have moved. What is reserved seldom does.

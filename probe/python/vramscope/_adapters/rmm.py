@@ -17,19 +17,19 @@ class Rmm(Adapter):
     needs = "rmm"
 
     def usage(self, ordinal: int) -> Usage | None:
-        resources = self.module.mr
-        resource, in_use = resources.get_per_device_resource(ordinal), None
-        while resource is not None:
-            if isinstance(resource, resources.StatisticsResourceAdaptor) and in_use is None:
+        kinds, chain = self.module.mr, [self.module.mr.get_per_device_resource(ordinal)]
+        while (upstream := getattr(chain[-1], "upstream_mr", None)) is not None:
+            chain.append(upstream)
+        pooled = isinstance(chain[-1], (kinds.CudaAsyncMemoryResource, kinds.CudaAsyncViewMemoryResource))
+        in_use = None
+        for resource in chain:
+            if isinstance(resource, kinds.StatisticsResourceAdaptor) and in_use is None:
                 in_use = resource.allocation_counts.current_bytes
-            if isinstance(resource, resources.PoolMemoryResource):
+            if isinstance(resource, kinds.PoolMemoryResource):
                 arena = resource.pool_size()
                 in_use = arena if in_use is None else min(in_use, arena)
-                return Usage(self.name, arena, in_use, arena - in_use, arena=_ARENA)
-            if isinstance(resource, resources.CudaAsyncMemoryResource):
-                return Usage(self.name, in_use, in_use, pooled=True) if in_use else None
-            resource = getattr(resource, "upstream_mr", None)
-        return Usage(self.name, in_use, in_use) if in_use else None
+                return Usage(self.name, arena, in_use, arena - in_use, pooled=pooled, arena=_ARENA)
+        return Usage(self.name, in_use, in_use, pooled=pooled) if in_use else None
 
     def array_types(self) -> list[type]:
         return [self.module.DeviceBuffer]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from .base import Adapter, Usage, imported
 
 _ARENA = (
@@ -24,4 +26,6 @@ class TensorFlow(Adapter):
         if str(ordinal) not in visible:
             return None
         in_use = self.module.config.experimental.get_memory_info(f"GPU:{visible.index(str(ordinal))}")["current"]
+        if os.environ.get("TF_GPU_ALLOCATOR") == "cuda_malloc_async":
+            return Usage(self.name, in_use, in_use, pooled=True)
         return Usage(self.name, in_use, in_use, arena=_ARENA)

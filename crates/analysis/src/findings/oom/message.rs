@@ -172,6 +172,19 @@ fn pytorch_async(text: Text) -> Figures {
     }
 }
 
+/// The error has only the request. A warning above it may have the limit.
+fn pytorch_rejected(error: Text, whole: Text) -> Figures {
+    let warning = whole.since_last(&["wouldexceedmemorylimit"]);
+    Figures {
+        library: Some("pytorch".into()),
+        requested: error.after(&["requestedsize:"]),
+        limit: warning.and_then(|warning| sane(warning.after(&["memorylimit("]))),
+        capacity: warning.and_then(|warning| sane(warning.after(&["%of"]))),
+        is_rejected: true,
+        ..Figures::default()
+    }
+}
+
 /// Before version 7, its `total` has the request in it.
 fn cupy(text: Text) -> Figures {
     let requested = text.after(&["outofmemoryallocating", "outofmemorytoallocate"]);
@@ -336,6 +349,7 @@ fn fullest(squeezed: &str) -> Option<Figures> {
     // TensorFlow logs that it "tried to allocate 0 bytes", which is no failure.
     let mut found: Vec<_> = pieces("triedtoallocate").map(pytorch).filter(|found| found.requested > Some(0)).collect();
     found.extend(pieces("wouldexceedallowedmemory").map(pytorch_async));
+    found.extend(pieces("waspreemptivelyrejected").map(|error| pytorch_rejected(error, text)));
     found.extend(
         text.since_last(&["outofmemoryallocating", "outofmemorytoallocate"])
             .map(cupy)

@@ -52,6 +52,8 @@ pub struct Figures {
     pub leak: Option<Finding>,
     /// They were read from the process, so what is outside the library is known to be in use too.
     pub is_first_hand: bool,
+    /// PyTorch refused it by its own count, without asking the driver or emptying its cache.
+    pub is_rejected: bool,
 }
 
 struct Verdict(Cause, String, String);
@@ -103,6 +105,17 @@ impl Figures {
     fn verdict(&self) -> Verdict {
         if let Some(verdict) = self.too_large() {
             return self.squeezed_out().unwrap_or(verdict);
+        }
+        if self.is_rejected && self.in_use.is_none() {
+            return Verdict(
+                Cause::Unknown,
+                "PyTorch rejected it before trying, since with all that it had reserved, cache included, it would have \
+                 passed its limit."
+                    .into(),
+                "Take `throw_on_cudamalloc_oom` out of PYTORCH_CUDA_ALLOC_CONF, so that PyTorch empties its cache and \
+                 tries again, or raise `per_process_memory_fraction`."
+                    .into(),
+            );
         }
         let (Some(in_use), Some(available)) = (self.in_use, self.available()) else { return self.unsettled() };
         let capacity = self.capacity.or(self.limit).unwrap_or(self.reserved() + available);
