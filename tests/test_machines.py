@@ -173,3 +173,22 @@ gone, kept = Array(0), Array(1)
     script = standin.script(START + LIBRARY + code)
     assert [one["path"] for one in standin.holders(script.pid, "0")] == ["gone", "kept"]
     assert standin.json("drop", script.pid, "gone", "--dry-run")["predicted_bytes"] == 0
+
+
+def test_a_library_with_no_segments_does_not_pay_for_anothers_dear_ones(standin):
+    code = """
+import itertools, time
+class Dear(base.Adapter):
+    name, needs, activity, asked = "dear", "raw_cuda", itertools.count(), 0
+    def usage(self, ordinal): return base.Usage(self.name, 2**21, 2**21, activity=next(Dear.activity))
+    def segments(self, ordinal, insist):
+        Dear.asked, end = Dear.asked + 1, time.thread_time() + 0.01
+        while time.thread_time() < end: pass
+        return []
+ADAPTERS.insert(0, Dear())
+cuda.allocate(66); Pond.said = dict(reserved=2**26, in_use=0)
+"""
+    script, server = standin.script(START + LIBRARY + code), standin.serve()
+    server.process_of(script.pid)
+    until(lambda: script.value("Pond.asked") > 30)
+    assert script.value("Dear.asked") <= 3

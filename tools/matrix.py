@@ -32,7 +32,9 @@ GROUPS = {
     "Notebooks": ["actions", "cases", "magic", "subshells"],
 }
 # These take long, and depend on no version.
-NOT_SLOW = "not every_remedy and not million_deep"
+NOT_SLOW = "not every_remedy and not million_deep and not a_modules_table"
+# Only the versions that are kept run these long ones.
+NOT_LONG = " and not survives_whatever and not safe_beside_backward"
 
 
 def install(version: str) -> str:
@@ -54,7 +56,8 @@ def run_tests(version: str) -> tuple[bool, list[str]]:
     groups = {name: files for name, files in GROUPS.items() if name != "Notebooks" or version in SHELLS}
     report = ROOT / f"build/matrix-{version}.xml"
     files = [f"tests/test_{name}.py" for names in groups.values() for name in names]
-    command = [install(version), "-m", "pytest", "-q", "-n", "2", f"--junitxml={report}", "-k", NOT_SLOW, *files]
+    chosen = NOT_SLOW + ("" if version in KEPT else NOT_LONG)
+    command = [install(version), "-m", "pytest", "-q", "-n", "2", f"--junitxml={report}", "-k", chosen, *files]
     # Without its bytecode, each import of PyTorch takes several times as long.
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
     has_passed = subprocess.run(command, cwd=ROOT, env=environment).returncode == 0

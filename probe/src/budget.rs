@@ -7,8 +7,6 @@ use std::{
 
 use rustix::time::{ClockId, clock_gettime};
 
-/// What is saved up while nothing is read, so that a reading now and then is always allowed.
-const SAVINGS: Duration = Duration::from_millis(25);
 /// For a reading that was asked for, costs the program nothing, or is of memory at rest and so will not be repeated.
 const GENEROUS_SHARE: f64 = 0.03;
 /// A shorter pause may be only a training step that waits for the GPU.
@@ -16,6 +14,8 @@ const MIN_STEADY_TIME: Duration = Duration::from_secs(1);
 
 pub struct Budget {
     share: f64,
+    /// The most seconds that are saved up while nothing is read.
+    savings: f64,
     /// Seconds that may be spent. A costly reading leaves a debt.
     balance: f64,
     settled: Instant,
@@ -23,12 +23,13 @@ pub struct Budget {
 }
 
 impl Budget {
-    pub fn new(share: f64) -> Self {
-        Self { share, balance: SAVINGS.as_secs_f64(), settled: Instant::now(), last_cost: 0.0 }
+    pub fn new(share: f64, savings: Duration) -> Self {
+        let savings = savings.as_secs_f64();
+        Self { share, savings, balance: savings, settled: Instant::now(), last_cost: 0.0 }
     }
 
     fn balance(&self) -> f64 {
-        (self.balance + self.settled.elapsed().as_secs_f64() * self.share).min(SAVINGS.as_secs_f64())
+        (self.balance + self.settled.elapsed().as_secs_f64() * self.share).min(self.savings)
     }
 
     /// The time since the last reading.
@@ -84,7 +85,7 @@ mod tests {
     #[test]
     fn the_dearer_a_reading_the_longer_a_program_must_pause_for_it() {
         let is_steady = |last_cost, milliseconds| {
-            Budget { last_cost, ..Budget::new(0.001) }.is_steady(Duration::from_millis(milliseconds))
+            Budget { last_cost, ..Budget::new(0.001, Duration::ZERO) }.is_steady(Duration::from_millis(milliseconds))
         };
         assert_eq!([1, 500, 1000].map(|pause| is_steady(0.001, pause)), [false, false, true]);
         assert_eq!([1000, 3000, 4000].map(|pause| is_steady(0.1, pause)), [false, false, true]);

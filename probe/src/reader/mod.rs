@@ -39,10 +39,13 @@ use crate::{
 
 /// Reading segments holds the GIL, so it gets a second in every 5,000.
 const SEGMENT_SHARE: f64 = 0.0002;
+/// The program loses several times what a reading takes, so only a few small ones may follow each other at once.
+const SEGMENT_SAVINGS: Duration = Duration::from_millis(2);
 /// How often a ledger is kept for an error's evidence, and each line's memory is measured.
 pub const SAMPLE_SECONDS: f64 = 1.0;
 /// The scan holds only a driver lock, and briefly.
 const SCAN_SHARE: f64 = 0.005;
+const SCAN_SAVINGS: Duration = Duration::from_millis(25);
 /// What a busy program does inside a driver pool changes only which of the pool's free memory is stranded.
 const BUSY_POOL_PERIOD: Duration = Duration::from_secs(30);
 
@@ -79,6 +82,8 @@ struct DeviceState {
     /// Whether they were the same in the last two looks.
     is_still: bool,
     layouts: BTreeMap<String, Layout>,
+    /// The counters when the libraries were last asked for segments, also of those that had none to give.
+    asked_for_segments: Vec<Usage>,
     unclaimed_bytes: Option<u64>,
     excess: Option<Excess>,
 }
@@ -116,8 +121,8 @@ impl Default for Reader {
             pool_addresses: BTreeMap::new(),
             scan_key: None,
             last_key: Vec::new(),
-            segment_budget: Budget::new(SEGMENT_SHARE),
-            scan_budget: Budget::new(SCAN_SHARE),
+            segment_budget: Budget::new(SEGMENT_SHARE, SEGMENT_SAVINGS),
+            scan_budget: Budget::new(SCAN_SHARE, SCAN_SAVINGS),
         }
     }
 }
@@ -287,6 +292,7 @@ impl Reader {
     fn read_segments(&mut self, driver: &dyn Driver, program: &dyn Program, gpu: &Gpu, effort: Effort) {
         let Some(state) = self.devices.get_mut(&gpu.ordinal) else { return };
         state.layouts.retain(|library, _| state.counts.usages.iter().any(|usage| usage.library == *library));
+        state.asked_for_segments.retain(|then| state.counts.usages.iter().any(|usage| usage.library == then.library));
         let insist = effort == Effort::Exact;
         let is_steady = state.moved.is_some_and(|moved| self.segment_budget.is_steady(moved.elapsed()));
         // Stacks were asked for, and only segments tell which line grows.
@@ -299,12 +305,17 @@ impl Reader {
         let is_idle = effort == Effort::Idle && state.is_still;
         let is_generous = is_idle || is_steady || wants_lines || !program.waits_for_readings();
         let allowed = insist || effort == Effort::Fresh || self.segment_budget.allows(is_generous);
-        for usage in state.counts.usages.iter().filter(|usage| allowed && !usage.pooled) {
-            if !insist && state.layouts.get(&usage.library).is_some_and(|layout| layout.usage == *usage) {
-                continue;
-            }
-            let read = || driver.bound(gpu, |gpu| program.segments(gpu, &usage.library, insist));
-            let Some(segments) = self.segment_budget.spend(read) else {
+        let is_stale = |usage: &&Usage| insist || state.asked_for_segments.iter().all(|then| then != *usage);
+        let stale: Vec<_> =
+            state.counts.usages.iter().filter(|usage| allowed && !usage.pooled).filter(is_stale).collect();
+        if stale.is_empty() {
+            return;
+        }
+        // They are charged together, since a budget remembers only the last debt.
+        let read = |usage: &&Usage| driver.bound(gpu, |gpu| program.segments(gpu, &usage.library, insist));
+        let found: Vec<_> = self.segment_budget.spend(|| stale.iter().map(read).collect());
+        for (usage, segments) in stale.into_iter().zip(found) {
+            let Some(segments) = segments else {
                 state.layouts.remove(&usage.library);
                 continue;
             };
@@ -314,6 +325,7 @@ impl Reader {
                 Layout { usage: usage.clone(), time: vramscope_system::now(), segments, share, lines },
             );
         }
+        state.asked_for_segments = state.counts.usages.clone();
     }
 
     /// Returns the free memory of the driver's pools. Call it with the device bound.
