@@ -177,7 +177,7 @@ def test_a_need_is_met_only_on_a_gpu_that_the_next_program_can_see(standin):
     assert "The need is not met" in standin.fails(*need, CUDA_VISIBLE_DEVICES="0")
     assert standin.json(*need, CUDA_VISIBLE_DEVICES="1")["device"] == 1
     assert standin.json(*need, "--device", 1, CUDA_VISIBLE_DEVICES="0")["device"] == 1
-    assert "names no whole GPU" in standin.fails(*need, CUDA_VISIBLE_DEVICES="")
+    assert "names no GPU" in standin.fails(*need, CUDA_VISIBLE_DEVICES="")
     assert "Start it with CUDA_VISIBLE_DEVICES=GPU-" in standin.cli(*need)
 
 

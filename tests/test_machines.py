@@ -115,7 +115,7 @@ def test_what_a_library_counts_beyond_nvml_is_named_and_the_rows_still_show(stan
     ledger = standin.ledger(script.pid)
     assert (ledger["excess"]["size_bytes"], ledger["context_bytes"]) == (mib * MIB, 518 * MIB)
     assert sum(rows(ledger)) == ledger["total_bytes"] + mib * MIB
-    for said in (ledger["excess"]["reason"], standin.cli("ps")):
+    for said in (ledger["excess"]["reason"], standin.cli("ps"), standin.cli("empty-cache", script.pid, "--dry-run")):
         assert "pond counts" in said and name in said
     assert standin.json("holders", script.pid)["in_use_bytes"] == mib * MIB
     script.run("Pond.said = dict(reserved=10 * 2**20, in_use=0)")

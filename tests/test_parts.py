@@ -60,6 +60,7 @@ def test_a_part_goes_and_what_is_around_it_stays(forker, code, command, keeps):
 
 REFUSED = [
     ("x = {'a': big()}", "drop x['b']", "holds no memory"),
+    ("x = [big()]", "drop task:ended", '"task:ended" holds no memory'),
     ("x = {'a': big()}", "drop x.pop('a')", "cannot be read"),
     ("x = [big()]", "drop x[print('ran')]", "holds no memory"),
     ("x = [big()]", "drop x" + "[0]" * 101, "100 steps"),

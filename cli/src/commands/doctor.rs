@@ -45,6 +45,7 @@ pub fn doctor(json: bool) -> Result<()> {
         let mut ledgers =
             sample.state.processes.iter().flat_map(|process| &process.memory).filter(|l| l.uuid == device.uuid);
         let outcome = match ledgers.all(|ledger| ledger.total_bytes.is_some()) {
+            true if device.is_split => Ok(device.title()),
             true => Ok(format!("{}, {}", device.title(), maybe_size(device.total_bytes))),
             false => Err(
                 "NVML has no figure for some processes, as under WSL, on a Jetson or in a container. Their probes' rows still \

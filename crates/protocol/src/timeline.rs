@@ -39,7 +39,12 @@ impl Point {
         [self.in_use_bytes, self.cached_bytes, self.stranded_bytes, self.unclaimed_bytes, self.context_bytes]
     }
 
-    /// The top of the stack.
+    /// The top of the stacked rows, which is above the total where a ledger has an excess.
+    pub fn top(&self) -> u64 {
+        self.rows().into_iter().flatten().fold(0, u64::saturating_add).max(self.height())
+    }
+
+    /// The total or, where there is none, the sum of the rows.
     pub fn height(&self) -> u64 {
         self.total_bytes.unwrap_or_else(|| self.rows().iter().flatten().sum())
     }

@@ -106,6 +106,10 @@ impl Engine {
             conditions: program.conditions(gpus, query.is_some())?,
             ..MemoryState::default()
         };
+        let excesses = gpus.iter().filter_map(|gpu| self.reader.reading(gpu).excess);
+        now.conditions
+            .cache_doubts
+            .extend(excesses.map(|excess| format!("{} NVML may see less freed.", excess.reason)));
         let (mut shown, in_use_bytes) = (None, shares.iter().map(|share| share.in_use_bytes).sum::<u64>());
         if let Some(query) = query {
             (now.search, shown) = program.search(&SearchQuery {

@@ -30,7 +30,7 @@ pub struct Frame {
 impl Frame {
     /// Its axis goes up to `least` bytes or more.
     pub fn new((start, end): (Time, Time), now: Time, points: Vec<Point>, least: u64) -> Self {
-        let (top, step) = axis::size_axis(points.iter().map(Point::height).fold(least, u64::max));
+        let (top, step) = axis::size_axis(points.iter().map(Point::top).fold(least, u64::max));
         Self { start, end, now, points, top, step }
     }
 

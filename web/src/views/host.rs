@@ -28,8 +28,14 @@ const SHADES: usize = 4;
 pub fn HostView() -> impl IntoView {
     let store = store();
     document().set_title("vramscope");
-    let indexes =
-        Memo::new(move |_| store.host_state.read().devices.iter().map(|device| device.device).collect::<Vec<_>>());
+    // The instances of a GPU that is split take its place.
+    let indexes = Memo::new(move |_| {
+        let devices = &store.host_state.read().devices;
+        let mut shown: Vec<_> =
+            devices.iter().filter(|gpu| devices.iter().all(|one| one.parent != Some(gpu.device))).collect();
+        shown.sort_by_key(|device| device.parent.unwrap_or(device.device));
+        shown.into_iter().map(|device| device.device).collect::<Vec<_>>()
+    });
     let notice = Memo::new(move |_| store.host_state.read().hello.notice.clone());
     let is_empty = Memo::new(move |_| store.host_state.read().processes.is_empty());
     let demo = || Route { source: Some(Source::Demo), ..Route::default() }.href();
@@ -83,6 +89,13 @@ fn DeviceCard(index: u32) -> impl IntoView {
         let bytes = move || figure(&device.read());
         view! { <i class=class title=move || format!("{label}: {}", maybe_size(bytes())) style:flex-grow=move || bytes().unwrap_or(0).to_string() /> }
     };
+    let of_host = move || {
+        let used = device.with(|device| device.used_bytes.filter(|_| device.shares_host_ram))?;
+        let bytes = used.saturating_sub(users.read().iter().map(|(.., bytes)| bytes).sum());
+        Some(
+            view! { <i class="unattributed" title=format!("The host's programs: {}", size(bytes)) style:flex-grow=bytes.to_string() /> },
+        )
+    };
     let gauges = move || {
         let Device { utilization_percent, temperature_celsius, power_watts, free_bytes, unattributed_bytes, .. } =
             device.get();
@@ -106,6 +119,7 @@ fn DeviceCard(index: u32) -> impl IntoView {
             </header>
             <div class="slices">
                 {slices}
+                {of_host}
                 {rest("unattributed", "Unattributed", |device| device.unattributed_bytes)}
                 {rest("free", "Free", |device| device.free_bytes)}
             </div>

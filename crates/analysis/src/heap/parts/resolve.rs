@@ -109,8 +109,11 @@ impl<'a> Resolver<'a> {
             Some((name, rest)) => (Step::Local(Some(word.into()), name.into()), rest),
             None => (Step::Local(None, word.into()), rest),
         };
-        let running =
-            (0..roots.len()).filter(|root| matches!(roots[*root].kind, HolderKind::Thread | HolderKind::Task));
+        // As in the id of a task that has ended.
+        let is_id = rest.starts_with(':');
+        let running = (0..roots.len())
+            .filter(|_| !is_id)
+            .filter(|root| matches!(roots[*root].kind, HolderKind::Thread | HolderKind::Task));
         starts.extend(running.map(|root| (root, Some(local.clone()), rest)));
         starts
     }
