@@ -41,6 +41,18 @@ def test_an_awkward_program_gets_a_probe_and_runs_on_unharmed(lab, awkward, mode
         assert trial(lab, awkward, mode, chance)[1] >= 0
 
 
+@pytest.mark.parametrize("python", pythons().values(), ids=pythons())
+def test_it_imports_no_module_that_the_program_could_meet_half_built(lab, python):
+    """The standard library takes these from `sys.modules`, with no wait for their import."""
+    peeked_at = "{'typing', 'threading', 'asyncio', 'json', 'multiprocessing', 'warnings'}"
+    code = f"import sys; before = set(sys.modules); print(flush=True); input(); print({peeked_at} & set(sys.modules) - before)"
+    program = lab.start([python, "-I", "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    program.stdout.readline()
+    lab.cli("attach", program.pid)
+    lab.cli("holders", program.pid, *CPU)
+    assert program.communicate("\n")[0] == "set()\n"
+
+
 @pytest.mark.parametrize("mode", ["c-registers", "c-allocating", "c-sleeping", "c-signalled", "python-computing"])
 def test_a_program_runs_on_when_attach_is_killed(lab, awkward, mode):
     chance = random.Random(mode)

@@ -14,7 +14,12 @@ const MAX_COMMAND: usize = 400;
 
 pub fn arguments(pid: u32) -> Vec<String> {
     let line = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
-    String::from_utf8_lossy(&line).split_terminator('\0').map(Into::into).collect()
+    let mut words: Vec<String> = String::from_utf8_lossy(&line).split_terminator('\0').map(Into::into).collect();
+    // The kernel starts a program for another architecture as qemu, the program's file, and then its own arguments.
+    if words.len() > 2 && base_name(&words[0]).starts_with("qemu-") && base_name(&words[1]) == base_name(&words[2]) {
+        words.drain(..2);
+    }
+    words
 }
 
 pub fn is_kernel(arguments: &[String]) -> bool {

@@ -21,10 +21,9 @@ the report has ``predicted_bytes``. Call actions on the main thread: on any othe
 
 from __future__ import annotations
 
-from typing import Any
-
 from . import _bridge, _magic, _native, _where
 from ._native import VramscopeError
+from ._typing import Any
 
 __all__ = [
     "VramscopeError",

@@ -5,9 +5,9 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable
 from types import FrameType, TracebackType
-from typing import Any
 
 from . import _native
+from ._typing import Any
 from ._where import ipython
 
 # Of a message. JAX's go on for pages.

@@ -5,9 +5,8 @@ What it needs is imported when it is called, since a kernel's start waits for th
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
-
 from . import _native
+from ._typing import TYPE_CHECKING, Any
 from ._where import on_main_thread
 
 if TYPE_CHECKING:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import gc
 import sys
 from collections import ChainMap
-from typing import Any
 
 from . import _adapters, _native
+from ._typing import Any
 from ._where import on_main_thread
 
 # Their objects leak, or abort the program, when they are freed on another thread than their own.

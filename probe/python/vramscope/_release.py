@@ -10,9 +10,9 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from ._search_context import FIGURES, LAST_ERROR, UNDERSCORES
+from ._typing import Any
 
 _PLAIN = (str, bytes, int, float, type(None))
 _UNBOUND = object()

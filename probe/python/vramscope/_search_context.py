@@ -11,11 +11,11 @@ import os
 import sys
 import types
 from contextlib import suppress
-from typing import Any
 
 from . import _adapters, _opcodes, _shell, _signals
 from ._adapters.pytorch_settings import version as torch_version
 from ._native import VramscopeError
+from ._typing import Any
 from ._where import main_thread_id
 
 # For how long a search may hold the GIL. It covers tens of millions of objects.

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import time
 from _thread import RLock, allocate_lock, get_ident
-from typing import Any
 
 from . import _failures, _magic, _native, _waking
+from ._typing import Any
 from ._where import ipython, on_main_thread
 
 

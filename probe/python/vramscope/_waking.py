@@ -8,9 +8,9 @@ from __future__ import annotations
 import os
 import sys
 import time
-from typing import Any
 
 from . import _native
+from ._typing import Any
 from ._where import on_main_thread
 
 

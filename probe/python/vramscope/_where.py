@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import sys
 from _thread import get_ident, get_native_id
-from typing import Any
+
+from ._typing import Any
 
 
 def _threadings_main() -> Any:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
 
 from .. import _native
 from .._signals import is_interrupt
+from .._typing import Any, TypeVar
 from . import base
 from .base import Adapter, Conditions, Description, Segment, Usage
 from .cupy import CuPy

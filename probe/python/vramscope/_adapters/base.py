@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 import weakref
 from types import ModuleType
-from typing import Any, NamedTuple
+
+from .._typing import Any, NamedTuple
 
 FREE, IN_USE, PENDING = range(3)
 # Who records stacks.

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+from .._typing import Any
 from .base import ASK_DRIVER, Adapter, Buffer, Conditions, Description, Usage, imported
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from typing import Any
 
+from .._typing import Any
 from .base import ASK_DRIVER, Adapter, Buffer, Description, Usage, imported
 
 _ARENA = (

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+from .._typing import Any
 from .base import ASK_DRIVER, FREE, IN_USE, Adapter, Buffer, Description, Segment, Usage, imported
 
 

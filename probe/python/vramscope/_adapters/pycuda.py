@@ -10,10 +10,10 @@ import sys
 import weakref
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NamedTuple
 
 from .. import _native
 from .._imports import after_import
+from .._typing import Any, NamedTuple
 from .base import IN_USE, Adapter, Buffer, Conditions, Description, Segment, Usage, imported, is_dead
 
 _EXTENSION = "pycuda._driver"

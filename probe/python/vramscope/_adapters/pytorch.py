@@ -9,10 +9,10 @@ import sys
 import weakref
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from .. import _failures, _native
 from .._imports import after_import
+from .._typing import Any
 from .._where import on_main_thread
 from . import pytorch_settings as settings
 from .base import FREE, IN_USE, PENDING, PROGRAM, Adapter, Conditions, Description, Segment, Usage, is_dead

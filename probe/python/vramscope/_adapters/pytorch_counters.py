@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from .. import _native
+from .._typing import Any
 
 # In the order of PyTorch's `DeviceStats`.
 _STATISTICS = (

@@ -10,9 +10,9 @@ import gc
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 from .. import _native
+from .._typing import Any
 from .base import is_dead
 
 # CPython 3.12 freezes a few hundred of its own objects.

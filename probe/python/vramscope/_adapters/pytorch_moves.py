@@ -7,9 +7,9 @@ This runs beside a main thread that waits, so no interrupt or signal handler com
 from __future__ import annotations
 
 import sys
-from typing import Any
 
 from .._native import VramscopeError, available_host_ram
+from .._typing import Any
 
 # Host RAM that a move leaves untouched, for the program to go on with.
 _HOST_MARGIN = 256 * 2**20

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+
+from .._typing import Any
 
 _KIB, _MIB = 2**10, 2**20
 SMALL_SEGMENT_BYTES = 2 * _MIB

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import Any
 
 from .._native import VramscopeError
+from .._typing import Any
 from .base import NOBODY, PROGRAM, VRAMSCOPE
 from .pytorch_lock import LockGuard
 
