@@ -216,7 +216,8 @@ def make(table):
     return step
 class Trainer:
     def __init__(self): self.data, Trainer.current = big(), self
-step, trainer, scripted = make(big()), Trainer(), torch.jit.script(torch.nn.Embedding(2**11, 2**10))
+script = getattr(torch.jit, "script", lambda module: module)  # The newest PyTorch has no TorchScript.
+step, trainer, scripted = make(big()), Trainer(), script(torch.nn.Embedding(2**11, 2**10))
 report = vramscope.reset("cpu")
 """
     report, left = forker(code, "[report, list(found())]")

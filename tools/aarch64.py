@@ -13,8 +13,10 @@ from page import ROOT, environment_for
 
 TARGET = "aarch64-unknown-linux-gnu"
 PREFIX, FOLDER = ROOT / ".tools/aarch64", ROOT / "build/aarch64"
-# The last whose build for aarch64 on PyPI comes without CUDA.
-TORCH = "torch==2.8.*"
+# Older ones' saved tensors are read with process_vm_readv, which qemu lacks.
+TORCH = "torch==2.10.*"
+# These start the host's own Pythons, or outlast the search's time limit when they are emulated.
+CHOSEN = "not python_at_hand and not million_deep"
 TOOLS = ["pytest", "pytest-timeout", "pytest-xdist", "httpx", "ipykernel", "matplotlib", "psutil", "websockets"]
 # qemu-user has no ptrace, and these need neither that nor a browser.
 TESTS = "actions driver drop_harm explain formats history holders machines magic many_tensors parts report search_harm"
@@ -46,7 +48,20 @@ def run_tests(qemu: str) -> int:
     register = 'mount -t binfmt_misc none "$0" && printf %s "$1" >"$0/register" && shift && exec "$@"'
     inside = ["sh", "-c", register, "/proc/sys/fs/binfmt_misc", f":aarch64:M::{magic}:{mask}:{qemu}:PF"]
     files = [f"tests/test_{name}.py" for name in TESTS.split()]
-    pytest = [str(PREFIX / "bin/python"), "-m", "pytest", "-q", "-n", "2", "--timeout", "900", *files, *sys.argv[1:]]
+    pytest = [
+        str(PREFIX / "bin/python"),
+        "-m",
+        "pytest",
+        "-q",
+        "-n",
+        "2",
+        "--timeout",
+        "900",
+        "-k",
+        CHOSEN,
+        *files,
+        *sys.argv[1:],
+    ]
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"} | {
         "QEMU_LD_PREFIX": str(PREFIX / "aarch64-conda-linux-gnu/sysroot"),
         # By default it emulates pointer authentication, which is several times slower.
