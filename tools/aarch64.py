@@ -13,6 +13,7 @@ from page import ROOT, environment_for
 
 TARGET = "aarch64-unknown-linux-gnu"
 PREFIX, FOLDER = ROOT / ".tools/aarch64", ROOT / "build/aarch64"
+SYSROOT = PREFIX / "aarch64-conda-linux-gnu/sysroot"
 # Older ones' saved tensors are read with process_vm_readv, which qemu lacks.
 TORCH = "torch==2.10.*"
 # These start the host's own Pythons, or outlast the search's time limit when they are emulated.
@@ -30,7 +31,11 @@ def install() -> None:
     uv += ["--python-version", "3.12", "--python-platform", "aarch64-manylinux_2_28", "--target"]
     if not (PREFIX / "ready").exists():
         create = ["micromamba", "create", "-qy", "-p", str(PREFIX), "--platform", "linux-aarch64", "-c", "conda-forge"]
-        subprocess.run([*create, "--no-pyc", "python=3.12", "sysroot_linux-aarch64=2.34"], check=True)
+        subprocess.run([*create, "--no-pyc", "python=3.12", "libstdcxx", "sysroot_linux-aarch64=2.34"], check=True)
+        # PyTorch's wheel expects the system to have these.
+        for name in ("libstdc++.so.6", "libgcc_s.so.1"):
+            (SYSROOT / "lib64" / name).unlink(missing_ok=True)
+            (SYSROOT / "lib64" / name).symlink_to(PREFIX / "lib" / name)
         pins = (ROOT / "tools/test-requirements.txt").read_text().split()
         tools = [pin for pin in pins if pin.partition("==")[0] in TOOLS]
         subprocess.run([*uv, PREFIX / "lib/python3.12/site-packages", TORCH, *tools], check=True)
@@ -63,7 +68,7 @@ def run_tests(qemu: str) -> int:
         *sys.argv[1:],
     ]
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"} | {
-        "QEMU_LD_PREFIX": str(PREFIX / "aarch64-conda-linux-gnu/sysroot"),
+        "QEMU_LD_PREFIX": str(SYSROOT),
         # By default it emulates pointer authentication, which is several times slower.
         "QEMU_CPU": "neoverse-n1",
         "PYTHONPATH": str(FOLDER / "installed"),
