@@ -3,12 +3,12 @@
 The kernel is told to use qemu only inside a new user namespace, which takes Linux 6.7. No setting of the host changes.
 """
 
-import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+from matrix import pinned, with_bytecode
 from page import ROOT, environment_for
 
 TARGET = "aarch64-unknown-linux-gnu"
@@ -36,9 +36,7 @@ def install() -> None:
         for name in ("libstdc++.so.6", "libgcc_s.so.1"):
             (SYSROOT / "lib64" / name).unlink(missing_ok=True)
             (SYSROOT / "lib64" / name).symlink_to(PREFIX / "lib" / name)
-        pins = (ROOT / "tools/test-requirements.txt").read_text().split()
-        tools = [pin for pin in pins if pin.partition("==")[0] in TOOLS]
-        subprocess.run([*uv, PREFIX / "lib/python3.12/site-packages", TORCH, *tools], check=True)
+        subprocess.run([*uv, PREFIX / "lib/python3.12/site-packages", TORCH, *pinned(TOOLS)], check=True)
         (PREFIX / "ready").touch()
     shutil.rmtree(FOLDER / "installed", ignore_errors=True)
     subprocess.run([*uv, FOLDER / "installed", *FOLDER.glob("dist/*.whl")], check=True)
@@ -67,7 +65,7 @@ def run_tests(qemu: str) -> int:
         *files,
         *sys.argv[1:],
     ]
-    environment = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"} | {
+    environment = with_bytecode() | {
         "QEMU_LD_PREFIX": str(SYSROOT),
         # By default it emulates pointer authentication, which is several times slower.
         "QEMU_CPU": "neoverse-n1",

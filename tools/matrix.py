@@ -37,12 +37,22 @@ NOT_SLOW = "not every_remedy and not million_deep and not a_modules_table"
 NOT_LONG = " and not survives_whatever and not safe_beside_backward"
 
 
+def pinned(names: list[str]) -> list[str]:
+    """These packages, at the versions that the tests use."""
+    pins = (ROOT / "tools/test-requirements.txt").read_text().split()
+    return [pin for pin in pins if pin.partition("==")[0] in names]
+
+
+def with_bytecode() -> dict[str, str]:
+    """An environment that lets Python write bytecode. Without it, importing PyTorch takes several times as long."""
+    return {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
+
+
 def install(version: str) -> str:
     """Returns the environment's interpreter. PyPI's builds have CUDA's allocator, which the tests run too."""
     prefix, uv = FOLDER / version, [sys.executable, "-m", "uv", "--quiet", "--no-cache"]
     if not (prefix / "ready").exists():
-        pins = (ROOT / "tools/test-requirements.txt").read_text().split()
-        tools = [pin for pin in pins if pin.partition("==")[0] in TOOLS]
+        tools = pinned(TOOLS)
         numpy = "numpy<2" if version in ("2.1", "2.2") else "numpy"
         packages = [f"torch=={version}.*", numpy, "setuptools<80", *SHELLS.get(version, SHELLS[VERSIONS[-1]]), *tools]
         subprocess.run([*uv, "venv", "--clear", "--python", PYTHON, str(prefix)], check=True)
@@ -58,9 +68,7 @@ def run_tests(version: str) -> tuple[bool, list[str]]:
     files = [f"tests/test_{name}.py" for names in groups.values() for name in names]
     chosen = NOT_SLOW + ("" if version in KEPT else NOT_LONG)
     command = [install(version), "-m", "pytest", "-q", "-n", "2", f"--junitxml={report}", "-k", chosen, *files]
-    # Without its bytecode, each import of PyTorch takes several times as long.
-    environment = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
-    has_passed = subprocess.run(command, cwd=ROOT, env=environment).returncode == 0
+    has_passed = subprocess.run(command, cwd=ROOT, env=with_bytecode()).returncode == 0
     cases = [case for case in ElementTree.parse(report).iter("testcase") if case.find("skipped") is None]
 
     def count(names: list[str]) -> str:
