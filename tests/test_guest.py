@@ -11,7 +11,7 @@ import psutil
 import pytest
 from harness import until
 from harness.lab import ROOT, SITE
-from harness.wire import connect, socket_of
+from harness.wire import ask, connect, socket_of
 
 STATE = "[get_ipython().execution_count, In, _, sorted(globals()), sys.path, repr(sys.last_value)]"
 
@@ -181,3 +181,15 @@ def test_the_manuals_adapter_works(standin):
         "pond",
     )
     assert standin.json("empty-cache", script.pid)["freed_bytes"] == 64 << 20
+
+
+def test_asking_for_the_map_mostly_leaves_a_busy_programs_gil_alone(standin):
+    script = standin.script("import raw_cuda as cuda; cuda.start(); cuda.allocate(64)")
+    server = standin.serve()
+    process, link = server.process_of(script.pid)["id"], connect(standin, script.pid)
+    script.send("while True: pass")
+    totals = set()
+    for _ in range(100):
+        server.get(f"processes/{process}/map")
+        totals.add(ask(link, "status", events_since=0)["status"]["interpreter_seconds"])
+    assert len(totals) < 50

@@ -45,10 +45,13 @@ impl Probe {
         };
         let (started, mut looked) = (Instant::now(), Instant::now());
         for job in std::iter::from_fn(next).take_while(|_| !self.is_stopping()) {
-            // Each look takes the GIL from the program, so most routine readings do without.
+            // Each look takes the GIL from the program, so most of what an open page asks for does without.
+            let is_routine = matches!(
+                job,
+                Job::Answer(_, Versioned { request: Request::Read { is_first: false, .. } | Request::Map, .. })
+            );
             let is_due =
-                !matches!(job, Job::Answer(_, Versioned { request: Request::Read { is_first: false, .. }, .. }))
-                    || looked.elapsed() >= (started.elapsed() / 10).clamp(SHELL_PERIODS.0, SHELL_PERIODS.1);
+                !is_routine || looked.elapsed() >= (started.elapsed() / 10).clamp(SHELL_PERIODS.0, SHELL_PERIODS.1);
             if is_due && self.state().safe_points != SafePoints::BetweenCells {
                 looked = Instant::now();
                 self.program.notice_shell();

@@ -8,6 +8,8 @@ probe does by the clock is charged to fewer readings than in real use, which ove
 Each step is also set against the median of the five around it. A reading that holds one step up shows in that excess,
 and drift does not. It understates where a step takes over 40 ms, since most steps then have a reading in them.
 
+The job with no probe is a control: what it loses is the cost of NVML's calls and of the watcher's waking.
+
 OVERHEAD_SECONDS is the time for each job, and OVERHEAD_JOBS a pattern for their names.
 """
 
@@ -48,6 +50,7 @@ class Job(NamedTuple):
     spell_seconds: float = 0.03
     is_recorded: bool = False
     allocator: str = ""
+    has_probe: bool = True
 
 
 JOBS = {
@@ -56,6 +59,7 @@ JOBS = {
     "launch-bound with JAX": Job(SMALL + "import jax; held = jax.numpy.ones(2**26)"),
     "launch-bound on cudaMallocAsync": Job(SMALL, allocator="backend:cudaMallocAsync"),
     "launch-bound and recorded": Job(SMALL, is_recorded=True),
+    "launch-bound with no probe": Job(SMALL, is_recorded=True, has_probe=False),
     "GPT-2": Job(GPT2, 0.098),
     "100,000 blocks": Job(SMALL + "blocks = [torch.empty(128, device='cuda') for _ in range(100_000)]", 0.098),
 }
@@ -122,10 +126,13 @@ def start_watcher(lab, job, pid, map_times):
 
 def measure(lab, job, seconds):
     settings = {"PYTORCH_CUDA_ALLOC_CONF": job.allocator, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    script, pairs, map_times = lab.script("import gc, time, torch" + job.code + LOOP, **settings), [], set()
-    libraries = [share["library"] for share in until(lambda: lab.ledger(script.pid)["libraries"])]
-    watcher, link = start_watcher(lab, job, script.pid, map_times), connect(lab, script.pid)
-    held = lambda: ask(link, "status", events_since=0)["status"]["interpreter_seconds"]  # noqa: E731
+    script = lab.script("import gc, time, torch" + job.code + LOOP, probe=job.has_probe, **settings)
+    pairs, map_times, libraries, held = [], set(), ["no probe"], lambda: 0.0
+    if job.has_probe:
+        libraries = [share["library"] for share in until(lambda: lab.ledger(script.pid)["libraries"])]
+        link = connect(lab, script.pid)
+        held = lambda: ask(link, "status", events_since=0)["status"]["interpreter_seconds"]  # noqa: E731
+    watcher = start_watcher(lab, job, script.pid, map_times)
     script.send(f"train(time.monotonic() + {seconds + 2})")
     time.sleep(1)
     before, started = held(), time.monotonic()

@@ -106,7 +106,7 @@ impl Engine {
             conditions: program.conditions(gpus, query.is_some())?,
             ..MemoryState::default()
         };
-        let excesses = gpus.iter().filter_map(|gpu| self.reader.reading(gpu).excess);
+        let excesses = gpus.iter().filter_map(|gpu| self.reader.excess(gpu));
         now.conditions
             .cache_doubts
             .extend(excesses.map(|excess| format!("{} NVML may see less freed.", excess.reason)));

@@ -2,12 +2,13 @@
 
 use vramscope_analysis::ledger::{
     cell::{Gauge, Gauges},
+    excess::Cause,
     join_ledger,
     segments::AllocatorRules,
 };
 use vramscope_gpu::Gpu;
 use vramscope_protocol::{
-    ledger::{Ledger, Reading, Row, Share, Unknown},
+    ledger::{Excess, Ledger, Reading, Row, Share, Unknown},
     lines::{Line, Stacks},
     map::{DeviceMap, Map, Segment},
 };
@@ -43,11 +44,14 @@ impl Reader {
         self.devices[&gpu.ordinal].counts.usages.iter().find_map(|usage| usage.unknown.clone())
     }
 
+    pub fn excess(&self, gpu: &Gpu) -> Option<Excess> {
+        self.devices[&gpu.ordinal].excess.as_ref().map(|found| found.excess.clone())
+    }
+
     /// What is in use by both a library's count and a driver pool's.
     pub fn counted_twice(&self, gpu: &Gpu) -> u64 {
-        let state = &self.devices[&gpu.ordinal];
-        let excess = state.excess.as_ref().map_or(0, |excess| excess.size_bytes);
-        if state.counts.unowned_pooled_bytes() >= excess { excess } else { 0 }
+        let found = self.devices[&gpu.ordinal].excess.as_ref();
+        found.filter(|found| found.cause == Cause::DriverPool).map_or(0, |found| found.excess.size_bytes)
     }
 
     pub fn limit(&self, uuid: &str, library: &str) -> Option<u64> {
@@ -111,7 +115,7 @@ impl Reader {
             unclaimed_bytes: state.unclaimed_bytes.filter(|_| !is_uncounted),
             growing_line: None,
             unknown,
-            excess: state.excess.clone(),
+            excess: self.excess(gpu),
         }
     }
 

@@ -18,13 +18,13 @@ use figures::share_of;
 use pace::{Pace, Unexplained};
 use vramscope_analysis::ledger::{
     cell::Gauges,
-    excess::{DriverView, find_excess},
+    excess::{DriverView, FoundExcess, find_excess},
     lines::by_line,
 };
 use vramscope_gpu::{Driver, Gpu, Pointer, Pool, loaded_driver, managed_bytes};
 use vramscope_protocol::{
     Time,
-    ledger::{Excess, Reading, Share},
+    ledger::{Reading, Share},
     lines::{Line, Stacks},
     map::Segment,
     wire::Total,
@@ -37,8 +37,8 @@ use crate::{
     scan,
 };
 
-/// Reading segments holds the GIL, so it gets a second in every 5,000.
-const SEGMENT_SHARE: f64 = 0.0002;
+/// Reading segments holds the GIL, so it gets a second in every 10,000.
+const SEGMENT_SHARE: f64 = 0.0001;
 /// The program loses several times what a reading takes, so only a few small ones may follow each other at once.
 const SEGMENT_SAVINGS: Duration = Duration::from_millis(2);
 /// How often a ledger is kept for an error's evidence, and each line's memory is measured.
@@ -85,7 +85,7 @@ struct DeviceState {
     /// The counters when the libraries were last asked for segments, also of those that had none to give.
     asked_for_segments: Vec<Usage>,
     unclaimed_bytes: Option<u64>,
-    excess: Option<Excess>,
+    excess: Option<FoundExcess>,
 }
 
 impl DeviceState {

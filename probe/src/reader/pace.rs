@@ -12,7 +12,7 @@ const MIN_WINDOW: Duration = Duration::from_millis(50);
 const QUIET_DIRECT_PERIOD: Duration = Duration::from_secs(1);
 const BUSY_DIRECT_PERIOD: Duration = Duration::from_secs(10);
 /// Nothing else tells of what moves inside a library's own pool.
-const BUSY_PERIOD: Duration = Duration::from_secs(2);
+const BUSY_PERIOD: Duration = Duration::from_secs(3);
 
 /// For each GPU, NVML's figure less what the libraries and pools explain.
 pub type Unexplained = Vec<(String, Option<i64>)>;

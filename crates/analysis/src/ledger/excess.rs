@@ -27,27 +27,42 @@ pub struct DriverView {
     pub is_still: bool,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Cause {
+    Managed,
+    DriverPool,
+    Unmapped,
+}
+
+pub struct FoundExcess {
+    pub cause: Cause,
+    pub excess: Excess,
+}
+
 /// A scan can miss allocations, so a shortfall counts only where something else bears it out.
-pub fn find_excess(claims: &[Claim], view: DriverView) -> Option<Excess> {
+pub fn find_excess(claims: &[Claim], view: DriverView) -> Option<FoundExcess> {
     let claimed: u64 = claims.iter().map(|claim| claim.size_bytes).sum();
     let in_pages: u64 = claims.iter().filter(|claim| claim.has_whole_pages).map(|claim| claim.size_bytes).sum();
     let missing = claimed.saturating_sub(view.found_bytes);
     let is_over = view.room_bytes.is_some_and(|room| claimed > room);
-    let asleep = "is not on the GPU. It may have been unmapped, as vLLM's sleep mode does";
-    let (size_bytes, what) = match () {
+    let (size_bytes, cause) = match () {
         _ if view.managed_bytes > 0 => {
-            let bytes = if is_over { missing } else { missing.min(view.managed_bytes) };
-            (bytes, "is managed memory, which NVML leaves out")
+            (if is_over { missing } else { missing.min(view.managed_bytes) }, Cause::Managed)
         }
-        _ if view.pooled_bytes >= missing => (missing, "comes from a driver pool, and so is counted twice"),
-        _ if is_over => (missing, asleep),
-        _ if view.is_still && view.found_bytes > 0 => (in_pages.saturating_sub(view.found_bytes), asleep),
+        _ if view.pooled_bytes >= missing => (missing, Cause::DriverPool),
+        _ if is_over => (missing, Cause::Unmapped),
+        _ if view.is_still && view.found_bytes > 0 => (in_pages.saturating_sub(view.found_bytes), Cause::Unmapped),
         _ => return None,
+    };
+    let what = match cause {
+        Cause::Managed => "is managed memory, which NVML leaves out",
+        Cause::DriverPool => "comes from a driver pool, and so is counted twice",
+        Cause::Unmapped => "is not on the GPU. It may have been unmapped, as vLLM's sleep mode does",
     };
     let owners: Vec<_> = claims.iter().filter(|claim| claim.size_bytes >= size_bytes).collect();
     let who = if let [only] = &owners[..] { format!("{} counts", only.library) } else { "the libraries count".into() };
     let reason = format!("The rows add up to more than the total: {} that {who} {what}.", size(size_bytes));
-    (size_bytes >= LEAST_BYTES).then_some(Excess { size_bytes, reason })
+    (size_bytes >= LEAST_BYTES).then_some(FoundExcess { cause, excess: Excess { size_bytes, reason } })
 }
 
 #[cfg(test)]
@@ -56,7 +71,7 @@ mod tests {
 
     fn excess(has_whole_pages: bool, view: DriverView) -> Option<u64> {
         let claim = Claim { library: "lib", size_bytes: 100 * MIB, has_whole_pages };
-        find_excess(&[claim], view).map(|excess| excess.size_bytes / MIB)
+        find_excess(&[claim], view).map(|found| found.excess.size_bytes / MIB)
     }
 
     #[test]
