@@ -16,8 +16,8 @@ PREFIX, FOLDER = ROOT / ".tools/aarch64", ROOT / "build/aarch64"
 SYSROOT = PREFIX / "aarch64-conda-linux-gnu/sysroot"
 # Older ones' saved tensors are read with process_vm_readv, which qemu lacks.
 TORCH = "torch==2.10.*"
-# These start the host's own Pythons, or outlast the search's time limit when they are emulated.
-CHOSEN = "not python_at_hand and not million_deep"
+# These start the host's own Pythons, outlast the search's time limit when they are emulated, or need process_vm_readv.
+CHOSEN = "not python_at_hand and not million_deep and not frees_them_all[set] and not leaves_no_object_behind"
 TOOLS = ["pytest", "pytest-timeout", "pytest-xdist", "httpx", "ipykernel", "matplotlib", "psutil", "websockets"]
 # qemu-user has no ptrace, and these need neither that nor a browser.
 TESTS = "actions driver drop_harm explain formats history holders machines magic many_tensors parts report search_harm"

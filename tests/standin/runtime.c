@@ -72,6 +72,8 @@ int cudaGetDriverEntryPointByVersion(const char *name, void **function, int vers
 // A physical allocation takes memory only once it is mapped.
 int cuMemCreate(uint64_t *handle, size_t bytes) { return start(), *handle = 1, 0; }
 int nvmlDeviceGetHandleByPciBusId_v2(const char *bus, size_t *handle) { return *handle = 1, 0; }
+// What the caller has filled in says that there is no fabric.
+int nvmlDeviceGetGpuFabricInfoV(size_t handle, void *about) { return 0; }
 int nvmlDeviceGetComputeRunningProcesses(size_t handle, unsigned *count) { return *count = 0; }
 
 #define SUCCEEDS(name) int name(void) { return 0; }
@@ -84,4 +86,4 @@ IS_MISSING(cuGetErrorString) IS_MISSING(cuMemGetAllocationGranularity) IS_MISSIN
 IS_MISSING(cuMemImportFromShareableHandle) IS_MISSING(cuMemsetD32Async) IS_MISSING(cuStreamWriteValue32)
 IS_MISSING(cuMulticastAddDevice) IS_MISSING(cuMulticastBindMem) IS_MISSING(cuMulticastCreate)
 IS_MISSING(nvmlDeviceGetNvLinkRemoteDeviceType) IS_MISSING(nvmlDeviceGetNvLinkRemotePciInfo_v2)
-IS_MISSING(nvmlSystemGetCudaDriverVersion_v2) IS_MISSING(nvmlDeviceGetGpuFabricInfoV)
+IS_MISSING(nvmlSystemGetCudaDriverVersion_v2)
