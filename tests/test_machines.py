@@ -85,6 +85,8 @@ def test_under_wsl_the_rows_show_and_park_gives_the_true_reason(standin, lack):
     script.run("import ctypes, shutil; ctypes.CDLL(shutil.copy('driver/libcuda.so.1', './libdxcore.so'))")
     assert rows(standin.ledger(script.pid)) == [0, 0, 0, 10 * MIB, None]
     assert "WSL" in standin.fails("park", script.pid, "--yes")
+    killed = standin.json("kill", script.pid, "--yes")
+    assert (killed["predicted_bytes"], killed["freed_bytes"]) == (None, None)
 
 
 @pytest.mark.parametrize("version", ["535.43.02", "535.86.10", "535.98"])

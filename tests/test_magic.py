@@ -99,3 +99,11 @@ def test_a_file_that_is_not_ours_is_neither_replaced_nor_removed(lab):
     assert "Rename it" in lab.fails("install")
     lab.cli("uninstall")
     assert file.read_text() == "mine = 1"
+
+
+def test_advice_names_the_magic_and_no_command(lab):
+    kernel = lab.kernel()
+    kernel.run("import numpy; kept = numpy.ones(2**22); other = numpy.ones(2**22)")
+    assert "`%vram drop var:kept` frees it" in kernel.show("%vram")["text/plain"]
+    assert "`%vram` lists those that do" in kernel.show("%vram drop missing")["stderr"]
+    assert "`%vram drop var:kept`" in kernel.show("%vram drop other")["text/plain"]

@@ -119,7 +119,8 @@ pub struct Serve {
     /// Refuse every action
     #[arg(long)]
     pub read_only: bool,
-    /// Exit when standard input closes. The Jupyter extension's server must not outlive even a killed Jupyter
+    /// For the Jupyter extension. Each line of standard input is a JSON object with the notebook of each kernel's id.
+    /// The server exits when that closes, so that it does not outlive even a killed Jupyter
     #[arg(long, hide = true)]
     pub supervised: bool,
 }

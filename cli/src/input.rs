@@ -26,3 +26,7 @@ pub fn read_file(path: &Path) -> Result<Contents> {
     let bar = ProgressBar::new(length).with_style(style).with_finish(ProgressFinish::AndClear);
     files::read(&name_of(path), bar.wrap_read(file)).map_err(|error| anyhow!("{} {error:#}", path.display()))
 }
+
+pub fn refuse_log(path: &Path) -> anyhow::Error {
+    anyhow!("{0} is a log, with an out-of-memory error in it. Run `vramscope explain {0}`.", path.display())
+}

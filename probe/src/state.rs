@@ -180,7 +180,7 @@ impl ProbeState {
     /// Enters a request in the table, filled in from the plan that it names.
     pub(crate) fn open(&mut self, mut request: ActionRequest, asked: Option<Asked>) -> Result<String> {
         check_request(&request)?;
-        let mut agreement = None;
+        let (mut agreement, mut losses) = (None, Vec::new());
         if let Some(plan) = request.plan.take() {
             let stale =
                 || Problem::refused("That plan is unknown or has expired. Make another dry run, and name its id.");
@@ -193,6 +193,7 @@ impl ProbeState {
                 ));
             }
             agreement = Some(question.agreement.clone().ok_or_else(stale)?);
+            losses = question.action.losses.clone();
             request = ActionRequest { dry_run: request.dry_run, ..question.request.clone() };
         }
         if self.entries.iter().filter(|entry| !entry.action.state.is_over()).count() >= MAX_UNFINISHED {
@@ -205,7 +206,7 @@ impl ProbeState {
         self.action_count += 1;
         let id = self.action_count.to_string();
         let ActionRequest { action, dry_run, .. } = request;
-        let action = Action { id: id.clone(), process: self.process, action, dry_run, ..Action::default() };
+        let action = Action { id: id.clone(), process: self.process, action, dry_run, losses, ..Action::default() };
         let opened = Instant::now();
         self.entries.push_back(Entry { action, request, agreement, queued: false, opened, asked, followed: None });
         Ok(id)
@@ -269,7 +270,10 @@ impl ProbeState {
     pub(crate) fn start(&mut self, id: &str) -> Option<Entry> {
         let entry = self.entry(id).ok().filter(|entry| entry.action.state == ActionState::Waiting)?;
         entry.action.state = ActionState::Running;
-        Some(entry.clone())
+        let mut started = entry.clone();
+        // It is planned afresh, and has lost nothing if that fails.
+        started.action.losses.clear();
+        Some(started)
     }
 
     /// The actions that wait for a safe point, oldest first.

@@ -1,18 +1,20 @@
-//! Opens what people have: a snapshot or a recording, plain, gzipped or in xz, under any name.
+//! Opens what people have: a snapshot, PyTorch's page of one, a recording or a log, plain, gzipped or in xz, under any name.
 
 use std::io::{self, BufRead, BufReader, Read};
 
-use anyhow::Result;
-use flate2::bufread::MultiGzDecoder;
+use anyhow::{Result, bail};
+use base64::{prelude::BASE64_STANDARD, read::DecoderReader};
+use flate2::{CrcReader, bufread::MultiGzDecoder};
 use liblzma::{
     bufread::XzDecoder,
     stream::{CONCATENATED, Stream},
 };
 use vramscope_analysis::{
+    findings::oom::message,
     report::snapshot_report,
     snapshot::{self, Trace, pickle::Fault},
 };
-use vramscope_protocol::report::Report;
+use vramscope_protocol::{finding::Finding, report::Report, text::size};
 
 use crate::recording::{self, Recording};
 
@@ -20,10 +22,17 @@ const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
 const XZ_MAGIC: &[u8] = b"\xfd7zXZ\0";
 /// Of protocol 2 and later.
 const PICKLE_MAGIC: &[u8] = b"\x80";
+/// In the HTML that `torch.cuda._memory_viz` writes, the pickle comes after this, and ends at the next quotation mark.
+const EMBEDDED_MAGIC: &[u8] = br#""base64": ""#;
+/// Enough to have the first record of a recording, or all that comes before a page's pickle.
+const HEAD_BYTES: usize = 64 << 10;
+/// After a pickle's end. No more than this counts towards its checksum.
+const MAX_TRAILING_BYTES: u64 = 16 << 20;
 /// Four times what `xz -9` needs.
 const XZ_MEMORY_BYTES: u64 = 256 << 20;
 
 pub struct Analysed {
+    pub checksum: String,
     pub report: Report,
     pub traces: Vec<Trace>,
 }
@@ -31,18 +40,28 @@ pub struct Analysed {
 pub enum Contents {
     Snapshot(Analysed),
     Recording(Recording),
+    /// The verdict on the error in it.
+    Log(Box<Finding>),
 }
 
-/// The first bytes, and a reader that still has them.
-fn peek<R: Read>(mut source: R) -> io::Result<(Vec<u8>, impl BufRead)> {
+/// The first bytes, and a reader that still has them. A fault is met where it lies, since a cut recording opens up to there.
+fn peek<R: Read>(mut source: R) -> (Vec<u8>, impl BufRead) {
     let mut head = Vec::new();
-    source.by_ref().take(XZ_MAGIC.len() as u64).read_to_end(&mut head)?;
-    Ok((head.clone(), BufReader::with_capacity(64 << 10, io::Cursor::new(head).chain(source))))
+    let fault = FaultOnce(source.by_ref().take(HEAD_BYTES as u64).read_to_end(&mut head).err());
+    (head.clone(), BufReader::with_capacity(64 << 10, io::Cursor::new(head).chain(fault).chain(source)))
+}
+
+struct FaultOnce(Option<io::Error>);
+
+impl Read for FaultOnce {
+    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+        self.0.take().map_or(Ok(0), Err)
+    }
 }
 
 /// An error's text goes on from the file's name.
 pub fn read(name: &str, source: impl Read) -> Result<Contents> {
-    let (head, source) = peek(source).map_err(Fault::Unreadable)?;
+    let (head, source) = peek(source);
     let unpacked: Box<dyn Read> = match () {
         _ if head.starts_with(GZIP_MAGIC) => Box::new(MultiGzDecoder::new(source)),
         _ if head.starts_with(XZ_MAGIC) => {
@@ -50,11 +69,58 @@ pub fn read(name: &str, source: impl Read) -> Result<Contents> {
         }
         _ => Box::new(source),
     };
-    let (head, unpacked) = peek(unpacked).map_err(Fault::Unreadable)?;
-    if !head.starts_with(PICKLE_MAGIC) {
-        return recording::read(unpacked).map(Contents::Recording);
+    let (head, mut unpacked) = peek(unpacked);
+    if head.is_empty() {
+        unpacked.fill_buf().map_err(Fault::Unreadable)?;
     }
-    let mut snapshot = snapshot::read(unpacked)?;
+    if head.starts_with(PICKLE_MAGIC) {
+        read_snapshot(name, unpacked)
+    } else if recording::is_start(&head) {
+        recording::read(unpacked).map(Contents::Recording)
+    } else if let Some(at) = head.windows(EMBEDDED_MAGIC.len()).position(|bytes| bytes == EMBEDDED_MAGIC) {
+        unpacked.read_exact(&mut vec![0; at + EMBEDDED_MAGIC.len()])?;
+        read_snapshot(name, DecoderReader::new(UpToQuote(unpacked), &BASE64_STANDARD))
+    } else {
+        read_log(unpacked)
+    }
+}
+
+fn read_snapshot(name: &str, pickle: impl Read) -> Result<Contents> {
+    let mut counted = CrcReader::new(pickle);
+    let mut snapshot = snapshot::read(&mut counted)?;
+    // How far the reader went past the pickle's end depends on the pieces in which the file came.
+    let _ = io::copy(&mut counted.by_ref().take(MAX_TRAILING_BYTES), &mut io::sink());
+    let checksum = format!("{:08x}{:08x}", counted.crc().sum(), counted.crc().amount());
     let (notes, traces) = (std::mem::take(&mut snapshot.notes), Trace::all(snapshot));
-    Ok(Contents::Snapshot(Analysed { report: snapshot_report(name.into(), &traces, notes), traces }))
+    Ok(Contents::Snapshot(Analysed { checksum, report: snapshot_report(name.into(), &traces, notes), traces }))
+}
+
+fn read_log(source: impl Read) -> Result<Contents> {
+    let mut bytes = Vec::new();
+    source.take(message::MAX_BYTES as u64 + 1).read_to_end(&mut bytes).map_err(Fault::Unreadable)?;
+    let text = String::from_utf8_lossy(&bytes);
+    let neither = "is not a recording, nor a snapshot in a pickle of protocol 2 to 5, plain, gzipped or in xz";
+    let how = recording::HOW;
+    match message::explain(&text) {
+        Ok(finding) => Ok(Contents::Log(finding.into())),
+        Err(_) if bytes.len() > message::MAX_BYTES => {
+            bail!("{neither}. {how} A log may have {}: give only its end.", size(message::MAX_BYTES as u64))
+        }
+        Err(_) if text.contains("<html") => bail!(
+            "is a web page with no snapshot in it. PyTorch's `trace_plot` and `segment_plot` have one, but its profiler's \
+             memory timeline is only a picture. Make a snapshot with torch.cuda.memory._dump_snapshot(FILE)."
+        ),
+        Err(problem) => bail!("{neither}. {how} If it is a log: {problem}"),
+    }
+}
+
+/// Ends where a JSON string does.
+struct UpToQuote<R>(R);
+
+impl<R: BufRead> Read for UpToQuote<R> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        let ready = self.0.fill_buf()?;
+        let length = ready.iter().take(into.len()).take_while(|byte| **byte != b'"').count();
+        self.0.read(&mut into[..length])
+    }
 }

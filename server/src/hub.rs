@@ -12,14 +12,14 @@ use axum::extract::ws::Utf8Bytes;
 use tokio::sync::broadcast;
 use vramscope_analysis::stream::host_state::HostState;
 use vramscope_host::{
-    monitor::{Monitor, Sample},
+    monitor::{KernelNames, Monitor, Sample},
     target::Target,
 };
 use vramscope_protocol::{
     event::Event,
     problem::{Problem, Result},
     process_id::ProcessId,
-    record::Record,
+    record::{Record, RecordingFile},
 };
 
 use crate::history::{History, Recorder};
@@ -44,6 +44,10 @@ pub struct Live {
     state_text: Option<Utf8Bytes>,
     /// Why history is not being written.
     pub history_fault: Option<String>,
+    /// Set where the server was started on a recording.
+    pub recording_file: Option<RecordingFile>,
+    /// What Jupyter has said since the last sample.
+    pub new_kernel_names: Option<KernelNames>,
 }
 
 impl Live {
@@ -89,6 +93,9 @@ impl Hub {
         thread::spawn(move || {
             loop {
                 let next = Instant::now() + PERIOD;
+                if let Some(names) = fed.live().new_kernel_names.take() {
+                    monitor.kernel_names = names;
+                }
                 let sample = monitor.sample(SAMPLE_TIMEOUT);
                 // Sent under the lock, so that no record falls between a new viewer's state and its feed.
                 let mut live = fed.live();

@@ -16,12 +16,18 @@ use vramscope_protocol::{
 
 /// Unpacked. The page holds all of a recording, and a browser tab holds little more than this.
 const MAX_BYTES: u64 = 512 << 20;
-const HOW: &str = "Make one with `vramscope record FILE`, or with torch.cuda.memory._dump_snapshot(FILE).";
+pub const HOW: &str = "Make one with `vramscope record FILE`, or with torch.cuda.memory._dump_snapshot(FILE).";
 
 pub struct Recording {
     pub records: Vec<Record>,
     /// It ends in the middle of a record, as when its recorder was killed.
-    is_cut_short: bool,
+    pub is_cut_short: bool,
+}
+
+/// Whether a file that starts so is for `read`. A container's log is JSON lines too.
+pub fn is_start(head: &[u8]) -> bool {
+    let first = serde_json::Deserializer::from_slice(head).into_iter().next();
+    matches!(first, None | Some(Ok(Record::Hello(_))))
 }
 
 /// An error's text goes on from the file's name.
@@ -40,7 +46,7 @@ pub fn read(unpacked: impl Read) -> Result<Recording> {
             )
         }
         None => bail!("is empty, and should be a recording or a snapshot. {HOW}"),
-        _ => bail!("is not a recording, nor a snapshot in a pickle of protocol 2 to 5, plain, gzipped or in xz. {HOW}"),
+        _ => bail!("does not start as a recording does. {HOW}"),
     }
     for record in stream {
         match record {

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use vramscope_protocol::record::{FORMAT_VERSION, Hello, Record, State};
+use vramscope_protocol::record::{FORMAT_VERSION, Hello, Record, RecordingFile, State};
 use vramscope_server::{files::Contents, history::History, http::snapshots::SnapshotStore, hub::Hub};
 
 use crate::{
@@ -26,12 +26,15 @@ pub fn open(options: arguments::Open) -> Result<()> {
             if let Some(Record::Hello(hello)) = recording.records.first_mut() {
                 hello.recording.get_or_insert_with(|| format!("Recorded on {}", hello.host));
             }
-            Hub::replay(recording.records)
+            let hub = Hub::replay(recording.records);
+            hub.live().recording_file = Some(RecordingFile { is_cut_short: recording.is_cut_short });
+            hub
         }
         (Contents::Snapshot(later), None) => hub_for(vec![snapshots.add(later).id]),
         (Contents::Snapshot(later), Some(Contents::Snapshot(earlier))) => {
             hub_for(vec![snapshots.add(later).id, snapshots.add(earlier).id])
         }
+        (Contents::Log(_), _) => return Err(input::refuse_log(&file)),
         _ => bail!("The page compares only snapshots. For recordings, use `vramscope report --against`."),
     };
     let has_screen = ["DISPLAY", "WAYLAND_DISPLAY"].iter().any(|name| env::var_os(name).is_some());

@@ -30,6 +30,7 @@ const PAGE_HEAD_BYTES: u64 = 4096;
 fn report_of(path: &Path, device: Option<u32>, may_differ: bool) -> Result<Report> {
     let mut report = match input::read_file(path)? {
         Contents::Snapshot(analysed) => analysed.report,
+        Contents::Log(_) => return Err(input::refuse_log(path)),
         Contents::Recording(recording) => {
             let notes = recording.notes();
             recording_report(input::name_of(path), recording.records, notes)

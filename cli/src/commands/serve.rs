@@ -27,8 +27,11 @@ pub fn serve(options: arguments::Serve) -> Result<()> {
         hub.keep_history(history.clone(), options.history_limit);
     }
     if options.supervised {
-        std::thread::spawn(|| {
-            let _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
+        let hub = hub.clone();
+        std::thread::spawn(move || {
+            for line in std::io::stdin().lines().map_while(Result::ok) {
+                hub.live().new_kernel_names = serde_json::from_str(&line).ok();
+            }
             std::process::exit(0)
         });
     }

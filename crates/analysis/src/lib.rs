@@ -7,6 +7,7 @@ pub mod findings;
 pub mod heap;
 pub mod idle;
 pub mod ledger;
+pub mod names;
 pub mod plans;
 pub mod report;
 pub mod snapshot;

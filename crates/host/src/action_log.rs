@@ -10,19 +10,23 @@ use vramscope_protocol::{
     problem::Problem,
 };
 
-/// The fields of `Logged` that say how an action ended.
+/// The fields of `Logged` that say how an action ended, and the report that is kept with them.
 #[derive(Clone, Default, Serialize)]
 pub struct Outcome {
     pub state: ActionState,
     pub freed_bytes: Option<u64>,
     pub error: Option<String>,
     pub skipped: Option<String>,
+    /// Missing, it leaves one that is stored as it is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub report: Option<Action>,
 }
 
 impl From<&Action> for Outcome {
     fn from(report: &Action) -> Self {
         let error = report.error.as_ref().map(ToString::to_string);
-        Self { state: report.state, freed_bytes: report.freed_bytes, error, skipped: report.skipped.clone() }
+        let (state, freed_bytes, skipped) = (report.state, report.freed_bytes, report.skipped.clone());
+        Self { state, freed_bytes, error, skipped, report: state.is_over().then(|| report.clone()) }
     }
 }
 

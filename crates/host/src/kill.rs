@@ -50,9 +50,10 @@ pub fn kill(target: &Target, request: &ActionRequest, plan: Option<Action>) -> R
     let mut nvml = open_sampler().ok();
     let mut held = |victims: &[ProcessId]| held_bytes(nvml.as_deref_mut()?, victims, device.as_ref());
     let before = held(&victims);
+    let name = |victim| if victim == id { target.process.name.clone() } else { names::describe(victim).name };
     let loss = |victim: &ProcessId| Loss {
         id: victim.to_string(),
-        what: format!("{} (PID {})", names::describe(*victim).name, victim.pid),
+        what: format!("{} (PID {})", name(*victim), victim.pid),
         size_bytes: held(&[*victim]),
     };
     action.losses = victims.iter().map(loss).collect();
@@ -73,6 +74,8 @@ pub fn kill(target: &Target, request: &ActionRequest, plan: Option<Action>) -> R
 
 fn held_bytes(nvml: &mut dyn Sampler, victims: &[ProcessId], chosen: Option<&DeviceRef>) -> Option<u64> {
     nvml.read_memory();
+    // Such a card says of no process what it holds.
+    nvml.cards().iter().all(|card| !card.has_no_list).then_some(())?;
     let usage = victims.iter().flat_map(|victim| nvml.usage_of(victim.pid));
     usage
         .filter(|(device, _)| chosen.is_none_or(|chosen| chosen.names(device.device, &device.uuid)))

@@ -137,6 +137,7 @@ impl ActionRunner {
             name: process.name.clone(),
             user: process.user.clone(),
             action,
+            device: request.device.clone(),
             by: asked.by.clone(),
             state: ActionState::Running,
             ..Logged::default()

@@ -40,6 +40,7 @@ pub struct WatchedProcess {
     pub stat: Stat,
     pub probe: Option<ProbeSession>,
     pub leaks: Vec<Finding>,
+    pub notebook_folder: Option<String>,
     owner: u32,
     idleness: IdleDetector,
     /// When NVML last named it as running kernels.
@@ -54,6 +55,7 @@ impl WatchedProcess {
         let process = names::describe(id);
         let owner = vramscope_system::owner(id.pid).unwrap_or(0);
         Self {
+            notebook_folder: process.kernel_id.as_ref().and_then(|_| names::notebook_folder(id.pid)),
             process,
             stat,
             probe: Option::default(),

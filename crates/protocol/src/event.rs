@@ -43,6 +43,9 @@ pub enum EventKind {
         /// A step failed. The error is only in the report, as it may name variables.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         failed: bool,
+        /// The probe's number for it. Its id is the process's id, a dash and this.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        number: Option<String>,
     },
     /// A request for memory failed, or a leak was first seen.
     Finding {
@@ -60,12 +63,13 @@ pub enum EventKind {
 impl EventKind {
     /// An action that did what was asked.
     pub fn done(action: ActionKind, freed_bytes: Option<u64>, asked: Option<Asked>) -> Self {
-        Self::Action { action, freed_bytes, asked, skipped: None, failed: false }
+        Self::Action { action, freed_bytes, asked, skipped: None, failed: false, number: None }
     }
 
     pub fn of_action(report: &Action, asked: Option<Asked>) -> Self {
         let (skipped, failed) = (report.skipped.clone(), report.state == ActionState::Failed);
-        Self::Action { action: report.action, freed_bytes: report.freed_bytes, asked, skipped, failed }
+        let number = Some(report.id.clone());
+        Self::Action { action: report.action, freed_bytes: report.freed_bytes, asked, skipped, failed, number }
     }
 
     /// If it is a cell, what it did on the device with that UUID.

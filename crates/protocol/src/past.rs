@@ -3,7 +3,9 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{Time, action::ActionState, action_kind::ActionKind, process::Process, process_id::ProcessId};
+use crate::{
+    Time, action::ActionState, action_kind::ActionKind, device::DeviceRef, process::Process, process_id::ProcessId,
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct PastProcess {
@@ -29,6 +31,10 @@ pub struct Logged {
     /// The process's owner.
     pub user: String,
     pub action: ActionKind,
+    /// The one device that it was limited to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<serde_json::Value>)]
+    pub device: Option<DeviceRef>,
     /// Who asked.
     pub by: String,
     pub state: ActionState,
@@ -37,6 +43,12 @@ pub struct Logged {
     /// Why nothing that was asked for was done, though its state is `done`.
     #[serde(default)]
     pub skipped: Option<String>,
+    /// The action's id, by which its report is asked for. Null for one that was refused before it began.
+    #[serde(default)]
+    pub id: Option<String>,
+    /// When it was seen to end. Null until then, and for what a process did by its own probe.
+    #[serde(default)]
+    pub ended: Option<Time>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]

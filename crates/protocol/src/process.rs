@@ -63,6 +63,9 @@ pub struct Process {
     pub rank: Option<u32>,
     /// Set for ranks and workers.
     pub parent: Option<Parent>,
+    /// The nearest listed process that it descends from. `kill` of that one ends this one too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ancestor: Option<ProcessId>,
     /// Whether the watcher's user may read its holders and act on it.
     pub permitted: bool,
     /// Whether it has a probe.

@@ -22,11 +22,21 @@ pub struct Hello {
     /// Why there are no devices, and the fix.
     pub notice: Option<String>,
     pub read_only: bool,
+    /// This viewer's token can only look.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_look_only: bool,
     /// The process that a recording is about, at which the page opens.
     pub focus: Option<ProcessId>,
     /// Set where the server was started on snapshots: their ids.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub snapshots: Vec<u32>,
+}
+
+/// What the server knows of the recording that it shows, beyond the records.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct RecordingFile {
+    /// It ends in the middle of a record, as when its recorder was killed.
+    pub is_cut_short: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]

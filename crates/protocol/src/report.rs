@@ -61,7 +61,11 @@ pub struct Report {
 /// A snapshot that a server has open.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct OpenSnapshot {
+    /// It counts from 1 in each run of the server.
     pub id: u32,
+    /// It follows from the file's unpacked bytes, so it names the same file in any run. Routes take it in place of `id`.
+    #[serde(default)]
+    pub checksum: String,
     #[serde(flatten)]
     pub report: Report,
 }
@@ -69,6 +73,15 @@ pub struct OpenSnapshot {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct OpenSnapshots {
     pub snapshots: Vec<OpenSnapshot>,
+}
+
+/// What a file turned out to be.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum OpenedFile {
+    Snapshot(OpenSnapshot),
+    /// The verdict on the error in it.
+    Log(Box<Finding>),
 }
 
 impl DeviceReport {

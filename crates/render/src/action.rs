@@ -1,7 +1,7 @@
 //! An action's question and its report.
 
 use maud::{Markup, html};
-use vramscope_analysis::plans::advice::remedy;
+use vramscope_analysis::{actions::ActionInfo, plans::advice::remedy};
 use vramscope_protocol::{
     action::{Action, ActionState, Meter, Step, StepKind},
     action_kind::ActionKind,
@@ -14,7 +14,12 @@ use crate::{
 };
 
 fn losses_title(report: &Action) -> &'static str {
-    if report.dry_run { "You would lose" } else { "Lost" }
+    match (report.action.definition().destroys, report.dry_run) {
+        (true, true) => "You would lose",
+        (true, false) => "Lost",
+        (false, true) => "What would change",
+        (false, false) => "Changed",
+    }
 }
 
 pub fn losses(report: &Action) -> Vec<String> {

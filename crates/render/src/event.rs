@@ -4,6 +4,7 @@ use vramscope_analysis::actions::ActionInfo;
 use vramscope_protocol::{
     action::ActionState,
     action_kind::ActionKind,
+    device::DeviceRef,
     event::{CellMemory, EventKind},
     past::Logged,
     text::{self, size},
@@ -78,9 +79,17 @@ impl CellText for CellMemory {
 /// How a logged action ended.
 pub trait LoggedText {
     fn outcome(&self) -> String;
+    /// The one device that it was limited to, as in `on GPU 1`.
+    fn place(&self) -> Option<String>;
 }
 
 impl LoggedText for Logged {
+    fn place(&self) -> Option<String> {
+        self.device
+            .as_ref()
+            .map(|device| if *device == DeviceRef::Cpu { "on the CPU".into() } else { format!("on GPU {device}") })
+    }
+
     fn outcome(&self) -> String {
         if let Some(why) = &self.skipped {
             return format!("skipped: {why}");

@@ -7,9 +7,16 @@ use crate::ledger::RowStyle;
 
 pub const FAINT: &str = "opacity:.68;font-size:.92em";
 
-pub fn fill(row: Row) -> String {
-    let [red, green, blue] = row.colour();
+pub fn hex([red, green, blue]: [u8; 3]) -> String {
     format!("#{red:02x}{green:02x}{blue:02x}")
+}
+
+pub fn fill(row: Row) -> String {
+    hex(row.colour())
+}
+
+pub fn swatch(colour: [u8; 3]) -> Markup {
+    html! { span style={ "color:" (hex(colour)) } { "■ " } }
 }
 
 /// The box around a cell's output. Front ends would otherwise typeset what lies between two dollar signs.
@@ -56,7 +63,7 @@ pub fn legend(entries: impl Iterator<Item = (Row, String)>) -> Markup {
     html! {
         div style="display:flex;flex-wrap:wrap;gap:0 18px" {
             @for (row, figure) in entries {
-                span title=(row.meaning()) { span style={ "color:" (fill(row)) } { "■ " } (row.label()) " " b { (figure) } }
+                span title=(row.meaning()) { (swatch(row.colour())) (row.label()) " " b { (figure) } }
             }
         }
     }

@@ -2,6 +2,11 @@
 
 use vramscope_protocol::ledger::Row;
 
+/// A chart's rows from the bottom up. What never moves goes lowest, so that the top edge is the cache's.
+pub const STACK: [Row; 5] = [Row::Context, Row::Unclaimed, Row::InUse, Row::Stranded, Row::Cached];
+/// For a total whose rows are unknown.
+pub const WHOLE_COLOUR: [u8; 3] = [0x7c, 0x83, 0xdb];
+
 /// A row's name, colour and tooltip.
 pub trait RowStyle {
     fn label(self) -> &'static str;

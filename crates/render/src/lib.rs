@@ -1,6 +1,7 @@
 //! Results as lines of text and as static HTML, for the terminal and for a cell's output.
 
 pub mod action;
+pub mod advice;
 pub mod cleanup;
 pub mod device;
 pub mod event;

@@ -1,10 +1,12 @@
 //! A report, for the terminal and as a page that needs no other file.
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
+use vramscope_analysis::ledger::segments::AllocatorRules;
 use vramscope_protocol::{
     finding::{Finding, FindingKind},
     ledger::Row,
     lines::{Line, NO_LINE},
+    map::Segment,
     report::{DeviceReport, LineChange, Report},
     text::{change, count, instant, maybe_size, size},
     timeline::Point,
@@ -13,8 +15,8 @@ use vramscope_protocol::{
 use crate::{
     columns, finding,
     holders::line_markup,
-    html::{FAINT, code, figures, fill, frame, legend, prose, section},
-    ledger::RowStyle,
+    html::{FAINT, code, figures, fill, frame, hex, legend, prose, section, swatch},
+    ledger::{RowStyle, STACK, WHOLE_COLOUR},
     sketch,
 };
 
@@ -28,8 +30,11 @@ fn change_row(one: &LineChange) -> Vec<String> {
 }
 
 pub fn lines(report: &Report) -> Vec<String> {
-    let mut lines = Vec::new();
+    let (findings, remark) = shown_findings(report, SHOWN.0);
+    let verdicts = findings.iter().flat_map(|one| finding::lines(one, &[])).chain(remark);
+    let mut lines: Vec<_> = verdicts.chain(report.notes.clone()).collect();
     for device in &report.devices {
+        lines.extend(lines.first().map(|_| String::new()));
         let rows = device.rows().map(|(row, bytes)| format!("{} {}", row.label(), maybe_size(bytes))).join(", ");
         lines.extend([device.headline(), format!("{rows}. {}", device.extent()).trim_end().into()]);
         for (title, listed) in device.lists() {
@@ -38,17 +43,41 @@ pub fn lines(report: &Report) -> Vec<String> {
             };
             lines.extend([format!("{title}:")].into_iter().chain(columns(listed.iter().take(SHOWN.0).map(row), &[0])));
         }
-        lines.push(String::new());
     }
     if let Some(changes) = &report.changes {
         let head = ["AT THE END", "AT THE PEAK", "LINE"].map(String::from).into();
         let table = columns([head].into_iter().chain(changes.iter().take(SHOWN.1).map(change_row)), &[0, 1]);
-        lines.extend(if changes.is_empty() { vec!["No line differs.".into()] } else { table });
         lines.push(String::new());
+        lines.extend(if changes.is_empty() { vec!["No line differs.".into()] } else { table });
     }
-    let (findings, remark) = shown_findings(report, SHOWN.0);
-    lines.extend(findings.iter().flat_map(|one| finding::lines(one, &[])).chain(remark).chain(report.notes.clone()));
     lines
+}
+
+/// Part of its memory is that of processes whose rows are unknown.
+fn has_bare_total(point: &Point) -> bool {
+    point.height() > point.rows().into_iter().flatten().sum()
+}
+
+/// The allocator's rows always have their figures. The others are listed where the chart or the segments have them.
+fn is_drawn(device: &DeviceReport, row: Row) -> bool {
+    device.rows().iter().any(|(own, _)| *own == row)
+        || device.timeline.iter().any(|point| point.rows()[row as usize] > Some(0))
+        || device.segments.iter().flat_map(Segment::spans).any(|span| span.2 == row)
+}
+
+fn device_legend(device: &DeviceReport) -> Markup {
+    let end = device.timeline.last();
+    let figure = |row: Row| match device.rows().into_iter().find(|(own, _)| *own == row) {
+        Some((_, bytes)) => bytes,
+        None => end.and_then(|end| end.rows()[row as usize]),
+    };
+    let rows = Row::ALL.into_iter().filter(|row| is_drawn(device, *row));
+    html! {
+        (legend(rows.map(|row| (row, maybe_size(figure(row))))))
+        @if device.timeline.iter().any(has_bare_total) {
+            div { (swatch(WHOLE_COLOUR)) "Known only as a total, for lack of a probe" }
+        }
+    }
 }
 
 fn chart(device: &DeviceReport) -> Markup {
@@ -64,13 +93,12 @@ fn chart(device: &DeviceReport) -> Markup {
         };
         format!("M0 {height}{}H{width}V{height}Z", points.iter().map(step).collect::<String>())
     };
-    let stack = [Row::InUse, Row::Stranded, Row::Cached];
     html! {
         div style=(FAINT) { (size(top)) }
         svg viewBox={ "0 0 " (width) " " (height) } role="img" aria-label="Memory over time" style="display:block" {
-            path d=(area(&Point::height)) fill=(fill(Row::Context)) {}
-            @for at in (0..stack.len()).rev() {
-                path d=(area(&|point| stack[..=at].iter().filter_map(|row| point.rows()[*row as usize]).sum())) fill=(fill(stack[at])) {}
+            @if points.iter().any(has_bare_total) { path d=(area(&Point::height)) fill=(hex(WHOLE_COLOUR)) {} }
+            @for at in (0..STACK.len()).rev().filter(|at| is_drawn(device, STACK[*at])) {
+                path d=(area(&|point| STACK[..=at].iter().filter_map(|row| point.rows()[*row as usize]).sum())) fill=(fill(STACK[at])) {}
             }
         }
         div style={ "display:flex;justify-content:space-between;" (FAINT) } { span { "0" } span { (device.extent()) } }
@@ -97,7 +125,7 @@ pub fn page(report: &Report) -> String {
         @if let Some(changes) = &report.changes { (section("Against the other file")) (figures(changes.iter().take(SHOWN.1).map(changed))) }
         @for device in &report.devices {
             h2 style="margin:24px 0 4px;font-size:15px" { (device.headline()) }
-            (legend(device.rows().into_iter().map(|(row, bytes)| (row, maybe_size(bytes)))))
+            (device_legend(device))
             @if device.seconds > 0.0 { (chart(device)) }
             @for (title, listed) in device.lists() { (section(title)) (line_markup(listed, SHOWN.1)) }
             @if !device.segments.is_empty() { (section("The segments that strand most")) (sketch::markup(&device.segments)) }

@@ -76,6 +76,13 @@ pub fn describe(id: ProcessId) -> Process {
     }
 }
 
+/// The folder of the notebook that a kernel was started for.
+pub fn notebook_folder(pid: u32) -> Option<String> {
+    let environment = procfs::process::Process::new(pid as i32).ok()?.environ().ok()?;
+    let path = environment.get(&OsString::from("JPY_SESSION_NAME"))?.to_string_lossy();
+    Some(path.rsplit_once('/')?.0.into())
+}
+
 /// Jupyter names a kernel's connection file after its id, and gives that file to a kernel of any language.
 fn kernel_id(arguments: &[String]) -> Option<String> {
     let id = |word: &String| Some(base_name(word).strip_prefix("kernel-")?.strip_suffix(".json")?.to_owned());

@@ -30,6 +30,7 @@ use vramscope_protocol::{
     text,
     wire::AdapterStatus,
 };
+use vramscope_render::advice;
 use vramscope_render::event::EventText;
 
 create_exception!(vramscope, VramscopeError, PyRuntimeError, "What went wrong, and the fix.");
@@ -90,6 +91,10 @@ type Output = (String, String);
 
 fn plain(lines: &[String]) -> String {
     lines.iter().map(|line| text::printable(line)).collect::<Vec<_>>().join("\n")
+}
+
+fn plain_with_magics(lines: &[String]) -> String {
+    plain(&lines.iter().map(|line| advice::with_magics(line)).collect::<Vec<_>>())
 }
 
 #[pymodule]
@@ -240,17 +245,23 @@ mod _native {
     #[pyfunction]
     fn show_overview(py: Python, device: Option<&str>, all: bool) -> PyResult<Output> {
         let device = device.map(str::parse).transpose().map_err(raise)?;
-        let overview = call(py, |probe| probe.overview(device, all))?;
-        Ok((plain(&overview.lines()), vramscope_render::html::frame(overview.markup())))
+        let mut overview = call(py, |probe| probe.overview(device, all))?;
+        overview.leaks = overview.leaks.into_iter().map(advice::finding_with_magics).collect();
+        Ok((plain_with_magics(&overview.lines()), vramscope_render::html::frame(overview.markup())))
     }
 
     #[pyfunction]
     fn show_action(report: &str) -> PyResult<Output> {
-        let report: Action = parse(report)?;
+        let report = advice::report_with_magics(parse::<Action>(report)?);
         Ok((
-            plain(&vramscope_render::action::lines(&report)),
+            plain_with_magics(&vramscope_render::action::lines(&report)),
             vramscope_render::html::frame(vramscope_render::action::markup(&report)),
         ))
+    }
+
+    #[pyfunction]
+    fn with_magics(text: &str) -> String {
+        advice::with_magics(text)
     }
 
     #[pyfunction]
@@ -281,7 +292,8 @@ mod _native {
     ) -> PyResult<Option<Output>> {
         let line = program::line_of(&frames, &cells);
         Ok(tell(py, |probe| probe.explain_error(message, line))?.map(|explanation| {
-            let (finding, more) = (&explanation.finding, explanation.remarks(how));
+            let (more, finding) = (explanation.remarks(how), explanation.finding);
+            let finding = &if how.is_some() { advice::finding_with_magics(finding) } else { finding };
             (
                 plain(&vramscope_render::finding::lines(finding, &more)),
                 vramscope_render::html::frame(vramscope_render::finding::markup(finding, &more)),
@@ -325,6 +337,11 @@ mod _native {
     #[pyfunction]
     fn read_counters(address: vramscope_probe::CountersAddress) -> Option<Counters> {
         vramscope_probe::read_counters(address)
+    }
+
+    #[pyfunction]
+    fn large_segment_bytes(settings: &str) -> u64 {
+        vramscope_analysis::ledger::segments::large_segment_bytes(settings)
     }
 
     #[pyfunction]

@@ -22,7 +22,7 @@ def register(shell: Any) -> None:
             _run(shell, line)
         except _native.VramscopeError as error:
             # IPython prints this one and stores no traceback, so the user's own last error stays.
-            raise import_module("IPython.core.error").UsageError(str(error)) from None
+            raise import_module("IPython.core.error").UsageError(_native.with_magics(str(error))) from None
 
     shell.register_magic_function(vram)
 

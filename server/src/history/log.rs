@@ -1,13 +1,13 @@
-//! The log of actions. An entry is on disk before its action starts, and gets the outcome afterwards.
+//! The log of actions. An entry is on disk before its action starts, and gets the outcome and the report afterwards.
 
 use std::path::Path;
 
 use anyhow::Result;
-use rusqlite::{Connection, params};
+use rusqlite::{Connection, OptionalExtension, params};
 use vramscope_analysis::actions::ActionInfo;
 use vramscope_host::action_log::{ActionLog, OpenEntry, Outcome};
 use vramscope_protocol::{
-    action::{ActionState, Asked},
+    action::{Action, ActionState, Asked},
     action_kind::ActionKind,
     event::{Event, EventKind},
     past::Logged,
@@ -19,19 +19,22 @@ use super::{History, events::insert_event, milliseconds};
 const IS_OPEN: &str = "body ->> 'state' IN ('waiting', 'running')";
 
 fn insert(connection: &Connection, entry: &str, logged: &Logged) -> Result<()> {
-    let row = params![entry, milliseconds(logged.time), serde_json::to_string(logged)?];
-    Ok(connection.execute("INSERT OR IGNORE INTO log VALUES (?, ?, NULL, ?)", row).map(drop)?)
+    let row = params![entry, milliseconds(logged.time), logged.id, serde_json::to_string(logged)?];
+    Ok(connection.execute("INSERT OR IGNORE INTO log VALUES (?, ?, ?, ?)", row).map(drop)?)
 }
 
 /// Unless it `is_certain`, an outcome that is known already stands.
 fn close(connection: &Connection, entry: &str, outcome: &Outcome, is_certain: bool) -> Result<()> {
+    let mut patch = serde_json::to_value(outcome)?;
+    patch["ended"] = outcome.state.is_over().then(vramscope_system::now).into();
     let update = format!("UPDATE log SET body = json_patch(body, ?) WHERE entry = ? AND (? OR {IS_OPEN})");
-    Ok(connection.execute(&update, params![serde_json::to_string(outcome)?, entry, is_certain]).map(drop)?)
+    Ok(connection.execute(&update, params![patch.to_string(), entry, is_certain]).map(drop)?)
 }
 
 /// Logs what a server saw done: by the process itself, by another user, or after a wait.
 pub(super) fn note_event(connection: &Connection, event: &Event, process: Option<&Process>) -> Result<()> {
-    let Event { time, what: EventKind::Action { action, freed_bytes, asked, skipped, failed }, .. } = event.clone()
+    let Event { time, what: EventKind::Action { action, freed_bytes, asked, skipped, failed, number }, .. } =
+        event.clone()
     else {
         return Ok(());
     };
@@ -42,19 +45,31 @@ pub(super) fn note_event(connection: &Connection, event: &Event, process: Option
     };
     let (name, user) = process.map(|process| (process.name.clone(), process.user.clone())).unwrap_or_default();
     let state = if failed { ActionState::Failed } else { ActionState::Done };
-    let outcome = Outcome { state, freed_bytes, error: None, skipped: skipped.clone() };
-    let logged =
-        Logged { time, process: event.process, name, user, action, by, state, freed_bytes, error: None, skipped };
+    let outcome = Outcome { state, freed_bytes, skipped: skipped.clone(), ..Outcome::default() };
+    let (process, id) = (event.process, number.map(|number| format!("{}-{number}", event.process)));
+    let logged = Logged { time, process, name, user, action, by, state, freed_bytes, skipped, id, ..Logged::default() };
     insert(connection, &entry, &logged)?;
     // A park is seen as soon as it begins.
     if action.is_done_by_probe() { close(connection, &entry, &outcome, false) } else { Ok(()) }
 }
 
 impl History {
-    pub fn log_cancelled(&self, action: &str) -> Result<()> {
-        let update =
-            format!("UPDATE log SET body = json_set(body, '$.state', 'cancelled') WHERE action = ? AND {IS_OPEN}");
-        Ok(self.connect()?.execute(&update, [action]).map(drop)?)
+    /// For an action that has ended, where its asker may not have stayed to log that.
+    pub fn keep_report(&self, report: &Action) -> Result<()> {
+        let connection = self.connect()?;
+        let select = "SELECT entry FROM log WHERE action = ? AND body -> 'report' IS NULL";
+        let entry: Option<String> = connection.query_row(select, [&report.id], |row| row.get(0)).optional()?;
+        let Some(entry) = entry else { return Ok(()) };
+        close(&connection, &entry, &report.into(), false)?;
+        let update = "UPDATE log SET body = json_set(body, '$.report', json(?)) WHERE entry = ?";
+        Ok(connection.execute(update, [serde_json::to_string(report)?, entry]).map(drop)?)
+    }
+
+    pub fn report(&self, action: &str) -> Result<Option<Action>> {
+        let Some(connection) = self.existing()? else { return Ok(None) };
+        let select = "SELECT body -> 'report' FROM log WHERE action = ? AND body -> 'report' IS NOT NULL";
+        let text: Option<String> = connection.query_row(select, [action], |row| row.get(0)).optional()?;
+        Ok(text.map(|text| serde_json::from_str(&text)).transpose()?)
     }
 }
 

@@ -68,8 +68,8 @@ impl History {
 
     pub fn logged(&self, process: Option<ProcessId>, since: Time, until: Time) -> Result<Vec<Logged>> {
         let Some(connection) = self.existing()? else { return Ok(Vec::new()) };
-        let select = "SELECT body FROM log WHERE (?1 IS NULL OR body ->> 'process' = ?1) AND time BETWEEN ?2 AND ?3 \
-                      ORDER BY time DESC LIMIT ?4";
+        let select = "SELECT json_set(json_remove(body, '$.report'), '$.id', action) FROM log \
+                      WHERE (?1 IS NULL OR body ->> 'process' = ?1) AND time BETWEEN ?2 AND ?3 ORDER BY time DESC LIMIT ?4";
         bodies(
             &connection,
             select,

@@ -33,6 +33,6 @@ CREATE TABLE points (
 CREATE TABLE events (process TEXT, time INTEGER, label TEXT, body TEXT NOT NULL, PRIMARY KEY (process, time, label));
 CREATE INDEX events_by_time ON events (time);
 
--- body is the API's Logged. action is the id that its process's probe gave it.
+-- body is the API's Logged, and may have the API's Action as its field "report". action is that one's id.
 CREATE TABLE log (entry TEXT PRIMARY KEY, time INTEGER NOT NULL, action TEXT, body TEXT NOT NULL);
 CREATE INDEX log_by_time ON log (time);

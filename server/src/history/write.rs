@@ -26,6 +26,8 @@ const REWRITE_SECONDS: f64 = 60.0;
 const NEARLY_FULL: f64 = 0.85;
 const SHORTER: f64 = 0.8;
 const MAX_LOGGED: u32 = 100_000;
+/// A report takes a few kilobytes, so older entries keep only their outcome.
+const MAX_REPORTS: u32 = 2000;
 /// The write-ahead file is cut back to this after a large change.
 const WAL_BYTES: u64 = 4 * MIB;
 
@@ -216,5 +218,10 @@ fn expire(connection: &Connection, now: i64, longest: f64) -> Result<()> {
         let surplus = format!("SELECT rowid FROM log WHERE {whose} ORDER BY time DESC LIMIT -1 OFFSET ?");
         connection.execute(&format!("DELETE FROM log WHERE rowid IN ({surplus})"), [most])?;
     }
+    let older = "SELECT rowid FROM log WHERE body -> 'report' IS NOT NULL ORDER BY time DESC LIMIT -1 OFFSET ?";
+    connection.execute(
+        &format!("UPDATE log SET body = json_remove(body, '$.report') WHERE rowid IN ({older})"),
+        [MAX_REPORTS],
+    )?;
     Ok(())
 }

@@ -57,6 +57,21 @@ impl App {
         let unknown = || Problem::not_found("There is no such action. Take the `id` from the answer that started it.");
         self.hub.live().target(process.ok_or_else(unknown)?)
     }
+
+    /// A probe has only its latest reports, and ends with its process. So the log is asked first.
+    fn report(&self, id: &str) -> Result<Action> {
+        if let Some(report) = self.runner.reports.find(id).or_else(|| self.history.report(id).ok()?) {
+            return Ok(report);
+        }
+        self.target_of(id)?.action(id).inspect(|report| self.keep(report))
+    }
+
+    /// A log that cannot be written must not keep a report from its asker.
+    fn keep(&self, report: &Action) {
+        if report.state.is_over() && !report.dry_run {
+            let _ = self.history.keep_report(report);
+        }
+    }
 }
 
 /// Do an action, or with `dry_run` say what it would free and what would be lost.
@@ -91,15 +106,12 @@ pub async fn start(
     Ok((if action.state.is_over() { StatusCode::OK } else { StatusCode::ACCEPTED }, Json(action)))
 }
 
-/// Show an action that had to wait.
+/// Show an action's report: while it waits, or at any time after. The log has each action's `id`.
 #[utoipa::path(get, path = "/actions/{id}", params(("id" = String, Path)), responses((status = OK, body = Action), Failure))]
 pub async fn follow(app: State, right: Extension<Right>, id: Id) -> Reply<Json<Action>> {
     right.require_full("see an action's report, which has variables' names in it")?;
     let id = id?.0;
-    app.0
-        .blocking(move |app| app.runner.reports.find(&id).map_or_else(|| app.target_of(&id)?.action(&id), Ok))
-        .await
-        .map(Json)
+    app.0.blocking(move |app| app.report(&id)).await.map(Json)
 }
 
 /// Cancel an action that is waiting.
@@ -107,8 +119,5 @@ pub async fn follow(app: State, right: Extension<Right>, id: Id) -> Reply<Json<A
 pub async fn cancel(app: State, id: Id) -> Reply<Json<Action>> {
     app.check_writable()?;
     let id = id?.0;
-    app.0
-        .blocking(move |app| app.target_of(&id)?.cancel(&id).inspect(|_| _ = app.history.log_cancelled(&id)))
-        .await
-        .map(Json)
+    app.0.blocking(move |app| app.target_of(&id)?.cancel(&id).inspect(|report| app.keep(report))).await.map(Json)
 }

@@ -111,9 +111,11 @@ pub fn router(hub: Arc<Hub>, history: History, snapshots: SnapshotStore, access:
         .routes(routes!(attach::attach))
         .routes(routes!(stacks::switch))
         .routes(routes!(snapshots::list, snapshots::upload))
+        .routes(routes!(snapshots::open_file))
         .routes(routes!(snapshots::timeline))
         .routes(routes!(snapshots::moment))
         .routes(routes!(snapshots::save))
+        .routes(routes!(stream::recording_file))
         .routes(routes!(stream::stream));
     let (api, mut document) = OpenApiRouter::with_openapi(Document::openapi()).nest("/api/v1", api).split_for_parts();
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));

@@ -6,16 +6,13 @@ use std::{
     collections::VecDeque,
     io,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use axum::{
     Extension, Json,
     body::Body,
-    extract::{
-        Path, Query,
-        rejection::{PathRejection, QueryRejection},
-    },
+    extract::{Query, rejection::QueryRejection},
     http::header,
     response::IntoResponse,
 };
@@ -28,7 +25,7 @@ use vramscope_analysis::snapshot::Trace;
 use vramscope_protocol::{
     Time,
     problem::{Problem, Result},
-    report::{Moment, OpenSnapshot, OpenSnapshots},
+    report::{Moment, OpenSnapshot, OpenSnapshots, OpenedFile},
     text::clip,
     timeline::Timeline,
 };
@@ -41,36 +38,62 @@ use super::{
 };
 use crate::files::{self, Analysed, Contents};
 
-/// Each takes about as much RAM as its file has bytes. The oldest is closed.
+/// Each takes about as much RAM as its file has bytes. The one that has gone unused for longest is closed.
 const MAX_OPEN: usize = 4;
 const MAX_COLUMNS: u32 = 4000;
 /// An upload that sends nothing for this long is given up.
 const STALL: Duration = Duration::from_secs(30);
 static READING: Semaphore = Semaphore::const_new(2);
 
+struct Entry {
+    id: u32,
+    snapshot: Arc<Analysed>,
+    last_used: Instant,
+}
+
+impl Entry {
+    fn describe(&self) -> OpenSnapshot {
+        OpenSnapshot { id: self.id, checksum: self.snapshot.checksum.clone(), report: self.snapshot.report.clone() }
+    }
+}
+
+/// Latest first.
 #[derive(Default)]
-pub struct SnapshotStore(Mutex<VecDeque<(u32, Arc<Analysed>)>>);
+pub struct SnapshotStore(Mutex<VecDeque<Entry>>);
 
 impl SnapshotStore {
-    fn open(&self) -> MutexGuard<'_, VecDeque<(u32, Arc<Analysed>)>> {
+    fn open(&self) -> MutexGuard<'_, VecDeque<Entry>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// A file that is open already keeps its id, and closes no other.
     pub fn add(&self, snapshot: Analysed) -> OpenSnapshot {
-        let (mut open, report) = (self.open(), snapshot.report.clone());
-        let id = open.front().map_or(1, |(latest, _)| latest + 1);
-        open.push_front((id, snapshot.into()));
-        open.truncate(MAX_OPEN);
-        OpenSnapshot { id, report }
+        let mut open = self.open();
+        let is_same =
+            |other: &Analysed| other.checksum == snapshot.checksum && other.report.name == snapshot.report.name;
+        let again = open.iter().position(|entry| is_same(&entry.snapshot)).and_then(|at| open.remove(at));
+        let id = again.map_or_else(|| open.iter().map(|entry| entry.id + 1).max().unwrap_or(1), |entry| entry.id);
+        if let Some(unused) = (0..open.len()).min_by_key(|at| open[*at].last_used).filter(|_| open.len() == MAX_OPEN) {
+            open.remove(unused);
+        }
+        open.push_front(Entry { id, snapshot: snapshot.into(), last_used: Instant::now() });
+        open[0].describe()
     }
 
-    fn with_trace<T>(&self, id: u32, device: Option<u32>, read: impl FnOnce(&Trace) -> T) -> Result<T> {
+    /// `key` is its id or its checksum.
+    fn with_trace<T>(&self, key: &str, device: Option<u32>, read: impl FnOnce(&Trace) -> T) -> Result<T> {
         let closed = || {
             Problem::not_found(format!(
                 "That snapshot is not open. The server keeps the last {MAX_OPEN}: open it again."
             ))
         };
-        let snapshot = self.open().iter().find(|(other, _)| *other == id).ok_or_else(closed)?.1.clone();
+        let snapshot = {
+            let mut open = self.open();
+            let named = open.iter_mut().find(|entry| entry.snapshot.checksum == key || key.parse() == Ok(entry.id));
+            let entry = named.ok_or_else(closed)?;
+            entry.last_used = Instant::now();
+            entry.snapshot.clone()
+        };
         let trace = snapshot.traces.iter().find(|trace| device.is_none_or(|device| device == trace.device));
         trace
             .map(read)
@@ -79,14 +102,12 @@ impl SnapshotStore {
 }
 
 type Asked<T> = std::result::Result<Query<T>, QueryRejection>;
-type Number = std::result::Result<Path<u32>, PathRejection>;
 
 /// List the snapshots that are open, latest first, each with its report.
 #[utoipa::path(get, path = "/snapshots", responses((status = OK, body = OpenSnapshots), Failure))]
 pub async fn list(app: State, right: Extension<Right>) -> Reply<Json<OpenSnapshots>> {
     right.require_full("see snapshots")?;
-    let listed = |(id, one): &(u32, Arc<Analysed>)| OpenSnapshot { id: *id, report: one.report.clone() };
-    Ok(Json(OpenSnapshots { snapshots: app.snapshots.open().iter().map(listed).collect() }))
+    Ok(Json(OpenSnapshots { snapshots: app.snapshots.open().iter().map(Entry::describe).collect() }))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -104,6 +125,21 @@ pub struct Named {
     responses((status = OK, body = OpenSnapshot), Failure)
 )]
 pub async fn upload(app: State, named: Asked<Named>, body: Body) -> Reply<Json<OpenSnapshot>> {
+    match open_file(app, named, body).await?.0 {
+        OpenedFile::Snapshot(opened) => Ok(Json(opened)),
+        OpenedFile::Log(_) => Err(Problem::invalid("That is a log, and no snapshot. Send it to /files.").into()),
+    }
+}
+
+/// Open a snapshot, or explain the out-of-memory error in a log. The body is the file: plain, gzipped or in xz.
+#[utoipa::path(
+    post,
+    path = "/files",
+    params(Named),
+    request_body(content = String, content_type = "application/octet-stream"),
+    responses((status = OK, body = OpenedFile), Failure)
+)]
+pub async fn open_file(app: State, named: Asked<Named>, body: Body) -> Reply<Json<OpenedFile>> {
     let name = clip(named?.name.as_deref().unwrap_or("The file"), 200);
     let permit =
         READING.try_acquire().map_err(|_| Problem::busy("Two snapshots are being read already. Try again shortly."))?;
@@ -119,7 +155,8 @@ pub async fn upload(app: State, named: Asked<Named>, body: Body) -> Reply<Json<O
         let mut rest = source.into_inner();
         tokio::spawn(async move { tokio::io::copy(&mut rest, &mut tokio::io::sink()).await });
         match contents.map_err(|error| Problem::invalid(format!("{name} {error:#}")))? {
-            Contents::Snapshot(snapshot) => Ok(app.snapshots.add(snapshot)),
+            Contents::Snapshot(snapshot) => Ok(OpenedFile::Snapshot(app.snapshots.add(snapshot))),
+            Contents::Log(finding) => Ok(OpenedFile::Log(finding)),
             Contents::Recording(_) => {
                 Err(Problem::invalid(format!("{name} is a recording. Show it with `vramscope open`.")))
             }
@@ -141,20 +178,15 @@ pub struct Stretch {
 }
 
 /// Show a snapshot's memory over time.
-#[utoipa::path(get, path = "/snapshots/{id}/timeline", params(("id" = u32, Path), Stretch), responses((status = OK, body = Timeline), Failure))]
-pub async fn timeline(
-    app: State,
-    right: Extension<Right>,
-    id: Number,
-    stretch: Asked<Stretch>,
-) -> Reply<Json<Timeline>> {
+#[utoipa::path(get, path = "/snapshots/{id}/timeline", params(("id" = String, Path, description = "Its id or its checksum"), Stretch), responses((status = OK, body = Timeline), Failure))]
+pub async fn timeline(app: State, right: Extension<Right>, id: Id, stretch: Asked<Stretch>) -> Reply<Json<Timeline>> {
     right.require_full("see snapshots")?;
     let (id, Stretch { device, since, until, columns }) = (id?.0, stretch?.0);
     let read = move |trace: &Trace| {
         let until = until.unwrap_or(trace.figures(trace.event_count()).time);
         Timeline(trace.timeline(since.unwrap_or(0.0), until, columns.unwrap_or(1000).clamp(1, MAX_COLUMNS)))
     };
-    app.0.blocking(move |app| app.snapshots.with_trace(id, device, read)).await.map(Json)
+    app.0.blocking(move |app| app.snapshots.with_trace(&id, device, read)).await.map(Json)
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -168,12 +200,12 @@ pub struct When {
 }
 
 /// Show a snapshot's map and lines just after one event.
-#[utoipa::path(get, path = "/snapshots/{id}/moment", params(("id" = u32, Path), When), responses((status = OK, body = Moment), Failure))]
-pub async fn moment(app: State, right: Extension<Right>, id: Number, when: Asked<When>) -> Reply<Json<Moment>> {
+#[utoipa::path(get, path = "/snapshots/{id}/moment", params(("id" = String, Path, description = "Its id or its checksum"), When), responses((status = OK, body = Moment), Failure))]
+pub async fn moment(app: State, right: Extension<Right>, id: Id, when: Asked<When>) -> Reply<Json<Moment>> {
     right.require_full("see snapshots")?;
     let (id, When { device, event, time }) = (id?.0, when?.0);
     let read = move |trace: &Trace| trace.moment(event.or(time.map(|time| trace.event_at(time))).unwrap_or(u32::MAX));
-    app.0.blocking(move |app| app.snapshots.with_trace(id, device, read)).await.map(Json)
+    app.0.blocking(move |app| app.snapshots.with_trace(&id, device, read)).await.map(Json)
 }
 
 /// Save a PyTorch process as a snapshot, which PyTorch's own tools read. It pauses the process.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use axum::{
-    Extension,
+    Extension, Json,
     extract::{
         Query,
         rejection::QueryRejection,
@@ -15,7 +15,10 @@ use flate2::read::GzDecoder;
 use serde::Deserialize;
 use tokio::sync::broadcast::error::RecvError;
 use utoipa::IntoParams;
-use vramscope_protocol::{problem::Problem, record::Record};
+use vramscope_protocol::{
+    problem::Problem,
+    record::{Record, RecordingFile},
+};
 
 use super::{
     MAX_VIEWERS, State,
@@ -70,6 +73,13 @@ pub async fn stream(
     }))
 }
 
+/// Say whether the recording that `vramscope open` shows is whole.
+#[utoipa::path(get, path = "/recording", responses((status = OK, body = RecordingFile), Failure))]
+pub async fn recording_file(app: State) -> Reply<Json<RecordingFile>> {
+    let none = || Problem::not_found("This server shows no recording. `vramscope open FILE` starts one that does.");
+    Ok(Json(app.hub.live().recording_file.ok_or_else(none)?))
+}
+
 async fn send(socket: &mut WebSocket, text: impl Into<Utf8Bytes>) -> Option<()> {
     tokio::time::timeout(STALL, socket.send(Message::Text(text.into()))).await.ok()?.ok()
 }
@@ -84,7 +94,8 @@ async fn feed(mut socket: WebSocket, hub: &Hub, right: Right) -> Option<()> {
         return None;
     }
     let mut hello = hub.live().host_state.hello.clone();
-    hello.read_only |= right == Right::Look;
+    hello.is_look_only = right == Right::Look;
+    hello.read_only |= hello.is_look_only;
     send(&mut socket, Record::Hello(hello).to_json()).await?;
     loop {
         let (state, mut records) = hub.subscribe();

@@ -20,6 +20,7 @@ pub const DEFINITION: Definition = Definition {
     takes_holders: true,
     needs_gpu: false,
     is_drastic: true,
+    destroys: true,
     loss_notice: Some("Some containers that held GPU memory are now empty."),
     runs: Runs::InProbe(ProbeAction {
         needs_main_thread: true,

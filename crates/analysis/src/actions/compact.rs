@@ -23,6 +23,7 @@ pub const DEFINITION: Definition = Definition {
     takes_holders: false,
     needs_gpu: true,
     is_drastic: false,
+    destroys: true,
     loss_notice: Some("Your variables are kept."),
     runs: Runs::InProbe(ProbeAction {
         needs_main_thread: true,

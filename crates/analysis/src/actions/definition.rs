@@ -26,6 +26,8 @@ pub struct Definition {
     pub needs_gpu: bool,
     /// Whether the page's question has a red button.
     pub is_drastic: bool,
+    /// Whether the things that its question lists are destroyed. Otherwise they only move.
+    pub destroys: bool,
     /// What the owner is told when someone else has done it. `None` if nothing is lost by it.
     pub loss_notice: Option<&'static str>,
     pub runs: Runs,

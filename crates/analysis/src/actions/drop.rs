@@ -20,6 +20,7 @@ pub const DEFINITION: Definition = Definition {
     takes_holders: true,
     needs_gpu: false,
     is_drastic: true,
+    destroys: true,
     loss_notice: Some("Variables that held GPU memory are gone."),
     runs: Runs::InProbe(ProbeAction {
         needs_main_thread: true,

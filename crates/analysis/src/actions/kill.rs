@@ -11,6 +11,7 @@ pub const DEFINITION: Definition = Definition {
     takes_holders: false,
     needs_gpu: false,
     is_drastic: true,
+    destroys: true,
     loss_notice: Some("Variables that held GPU memory are gone."),
     runs: Runs::OnHost(HostAction::Kill),
 };

@@ -21,6 +21,7 @@ pub const DEFINITION: Definition = Definition {
     takes_holders: true,
     needs_gpu: true,
     is_drastic: false,
+    destroys: false,
     loss_notice: Some("Some tensors are now on the CPU."),
     runs: Runs::InProbe(ProbeAction {
         needs_main_thread: true,

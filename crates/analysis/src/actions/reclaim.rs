@@ -21,6 +21,7 @@ pub const DEFINITION: Definition = Definition {
     takes_holders: false,
     needs_gpu: false,
     is_drastic: false,
+    destroys: true,
     loss_notice: Some("Your variables are kept. Stored errors and outputs that held GPU memory are gone."),
     runs: Runs::InProbe(ProbeAction {
         needs_main_thread: true,

@@ -13,6 +13,7 @@ pub const DEFINITION: Definition = Definition {
     takes_holders: false,
     needs_gpu: false,
     is_drastic: true,
+    destroys: true,
     loss_notice: Some("This version cannot tell what was lost."),
     runs: Runs::InProbe(ProbeAction {
         needs_main_thread: false,

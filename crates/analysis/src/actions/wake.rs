@@ -11,6 +11,7 @@ pub const DEFINITION: Definition = Definition {
     takes_holders: false,
     needs_gpu: false,
     is_drastic: false,
+    destroys: false,
     loss_notice: None,
     runs: Runs::OnHost(HostAction::Wake),
 };

@@ -23,7 +23,7 @@ pub fn leak_finding(ledger: &Ledger, row: Option<Row>, bytes_per_second: f64, fr
     };
     let advice = match row {
         Some(Row::InUse) => &format!(
-            "{LEAK_ADVICE} `vramscope holders PID --growth 5s` names the holder, and recording stacks names the line."
+            "{LEAK_ADVICE} `vramscope holders PID --growth 5s` shows which holder grows, and recording stacks names the line."
         ),
         Some(Row::Context) => "Look for kernels, graphs, streams or library handles that each step makes anew.",
         Some(_) => "No known library owns it. Look for a cudaMalloc, a handle or a plan that is never freed.",

@@ -66,17 +66,12 @@ pub fn read(mut source: impl Read) -> Result<Snapshot, Fault> {
     read_any(&mut source)
 }
 
-fn large_segment_setting(settings: &str) -> Option<u64> {
-    let value = settings.rsplit_once("large_segment_size_mb")?.1.split(',').next()?.trim_matches([':', ' ']);
-    value.parse::<u32>().ok().filter(|size| *size > 0).map(|size| u64::from(size) * MIB)
-}
-
 /// Not generic, so that it is compiled here, for speed, and not in a caller that is built for size.
 #[inline(never)]
 fn read_any(source: &mut dyn Read) -> Result<Snapshot, Fault> {
     let heap = pickle::load(source)?;
     let settings = heap.text(heap.get(heap.get(heap.root, Key::Settings), Key::Conf)).unwrap_or_default();
-    let large_segment_bytes = large_segment_setting(settings).unwrap_or(vramscope_protocol::map::USUAL_LARGE_SEGMENT);
+    let large_segment_bytes = crate::ledger::segments::large_segment_bytes(settings);
     let mut reader = Reader {
         heap: &heap,
         snapshot: Snapshot::default(),

@@ -41,6 +41,14 @@ impl HostState {
         State { time: self.time, devices: self.devices.clone(), processes: self.processes.values().cloned().collect() }
     }
 
+    /// A listed process and those that descend from it, which is all that its `kill` ends.
+    pub fn family(&self, root: ProcessId) -> impl Iterator<Item = &Process> {
+        self.processes.values().filter(move |process| {
+            let ancestry = std::iter::successors(Some(process.id), |id| self.processes.get(id)?.ancestor);
+            ancestry.take(self.processes.len()).any(|id| id == root)
+        })
+    }
+
     /// The change that turns this state into `state`.
     pub fn diff(&self, state: &State) -> Change {
         let mut change = Change { time: state.time, ..Change::default() };

@@ -1,6 +1,11 @@
 //! Plays a recording into a `HostState`, by the same `apply` as the live stream.
 
-use vramscope_protocol::{Time, record::Record};
+use vramscope_protocol::{
+    Time,
+    process::Process,
+    process_id::ProcessId,
+    record::{Change, Record, State},
+};
 
 use super::host_state::HostState;
 
@@ -17,6 +22,16 @@ impl Playback {
         let times = || records.iter().filter_map(Record::time);
         let start = times().next().unwrap_or(0.0);
         Self { range: (start, times().fold(start, f64::max)), records, applied: 0 }
+    }
+
+    /// The first moment at which that process is listed, and how.
+    pub fn first_seen(&self, id: ProcessId) -> Option<(Time, &Process)> {
+        self.records.iter().find_map(|record| match record {
+            Record::State(State { time, processes, .. }) | Record::Change(Change { time, processes, .. }) => {
+                Some((*time, processes.iter().find(|process| process.id == id)?))
+            }
+            _ => None,
+        })
     }
 
     /// Brings `state` to that moment, or to the nearest one that was recorded, which it returns.
@@ -38,8 +53,6 @@ impl Playback {
 
 #[cfg(test)]
 mod tests {
-    use vramscope_protocol::record::State;
-
     use super::*;
 
     #[test]

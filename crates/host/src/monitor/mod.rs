@@ -1,5 +1,8 @@
 //! Samples the host: NVML's figures, joined with what each probe reads. A probe that is slow affects only its own row.
 
+mod ancestry;
+mod notebooks;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     io::ErrorKind,
@@ -7,6 +10,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use ancestry::Ancestry;
+pub use notebooks::KernelNames;
 use rustix::event::PollFlags;
 use vramscope_analysis::{
     findings::{self, leftover::leftover_finding},
@@ -62,6 +67,8 @@ impl Sample {
 type FindDirectories = Box<dyn Fn() -> Vec<PathBuf> + Send>;
 
 pub struct Monitor {
+    pub kernel_names: KernelNames,
+    ancestry: Ancestry,
     find_directories: FindDirectories,
     nvml: Result<Box<dyn Sampler>, String>,
     watched: BTreeMap<u32, WatchedProcess>,
@@ -92,6 +99,8 @@ impl Monitor {
     /// `nvml` may be the reason why there is no sampler. `find_directories` lists the run directories to look in.
     fn new(nvml: Result<Box<dyn Sampler>, String>, find_directories: FindDirectories) -> Self {
         Self {
+            kernel_names: KernelNames::new(),
+            ancestry: Ancestry::default(),
             nvml,
             find_directories,
             watched: BTreeMap::new(),
@@ -140,6 +149,8 @@ impl Monitor {
             watched.look_for_leaks(nvml, time, &mut self.events);
             processes.push(watched.process.clone());
         }
+        let folders = self.watched.values().map(|watched| watched.notebook_folder.as_deref());
+        notebooks::name_notebooks(processes.iter_mut().zip(folders), &self.kernel_names);
         let found: Vec<_> = processes.iter().map(|process| findings::detect(process, &processes)).collect();
         for (process, found) in processes.iter_mut().zip(found) {
             process.findings.extend(found);
@@ -148,6 +159,7 @@ impl Monitor {
             nvml.into_iter().flat_map(|nvml| nvml.cards()).map(|card| with_unattributed(&card.device, &processes));
         let devices: Vec<_> = devices.collect();
         self.add_leftovers(&devices, &mut processes);
+        self.ancestry.fill_in(&mut processes);
         let probes = || self.watched.values().filter_map(|watched| Some((watched.process.id, watched.probe.as_ref()?)));
         Sample {
             state: State { time, devices, processes },

@@ -104,8 +104,8 @@ pub fn park(target: &Target, asked: Option<Asked>) -> Result<Action> {
     let mut step = Step::new(StepKind::Park, Some(total(&memory)));
     let wakes_itself = target.status().is_ok_and(|status| status.knows_idleness && status.cell_running.is_some());
     let until = match wakes_itself {
-        true => "Time: it wakes before its next cell, when its GPU has room".into(),
-        false => format!("Time: its next CUDA call waits until you run `vramscope wake {}`", id.pid),
+        true => "It wakes before its next cell, when its GPU has room.".into(),
+        false => format!("Its next CUDA call waits until `vramscope wake {}` brings it back.", id.pid),
     };
     let mut report = Action {
         process: id,
@@ -133,7 +133,9 @@ pub fn park(target: &Target, asked: Option<Asked>) -> Result<Action> {
             report.notes.push(format!("`vramscope wake {}` brings it back.", id.pid));
         }
     } else {
-        report.losses.push(Loss { id: id.to_string(), what: until, size_bytes: step.predicted_bytes });
+        let what = "The process cannot use the GPU while this is in host RAM".into();
+        report.losses.push(Loss { id: id.to_string(), what, size_bytes: step.predicted_bytes });
+        report.notes.push(until);
     }
     report.steps.push(step);
     Ok(report)

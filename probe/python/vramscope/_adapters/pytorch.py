@@ -48,7 +48,7 @@ class PyTorch(Adapter):
         self.stacks = Stacks(self.guard)
         self.has_programs_stacks = False
         self.has_too_many_blocks = False
-        self.large_segment_bytes = settings.USUAL_LARGE_SEGMENT_BYTES
+        self.large_segment_bytes = settings.large_segment_bytes({})
 
     def prepare(self) -> None:
         after_import("torch.cuda", partial(self.cuda_imported, is_late="torch.cuda" in sys.modules))

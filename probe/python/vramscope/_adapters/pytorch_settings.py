@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 
+from .. import _native
 from .._typing import Any
 
 _KIB, _MIB = 2**10, 2**20
 SMALL_SEGMENT_BYTES = 2 * _MIB
-USUAL_LARGE_SEGMENT_BYTES = 20 * _MIB
 # cuBLAS's workspace from Hopper on, and before it.
 _USUAL_WORKSPACES = [32 * _MIB, 8 * _MIB + 128 * _KIB]
 
@@ -20,9 +20,7 @@ def version(torch: Any) -> tuple[int, ...]:
 
 def large_segment_bytes(snapshot: dict[str, Any]) -> int:
     """The size of a segment that large blocks share, which is also the page of an expandable one."""
-    settings = snapshot.get("allocator_settings", {}).get("PYTORCH_CUDA_ALLOC_CONF", "").replace(" ", "")
-    chosen = settings.rpartition("large_segment_size_mb:")
-    return int(chosen[2].partition(",")[0]) * _MIB if chosen[1] else USUAL_LARGE_SEGMENT_BYTES
+    return _native.large_segment_bytes(snapshot.get("allocator_settings", {}).get("PYTORCH_CUDA_ALLOC_CONF", ""))
 
 
 def workspace_sizes(torch: Any) -> list[int]:

@@ -1,0 +1,46 @@
+//! Finds which listed process each of the others descends from, through any number of unlisted ones.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    iter::successors,
+    time::{Duration, Instant},
+};
+
+use vramscope_protocol::{process::Process, process_id::ProcessId};
+
+/// Between two listed processes there may be a shell that ends, which only a new look at /proc shows.
+const REREAD_PERIOD: Duration = Duration::from_secs(5);
+/// A PID that is reused while /proc is read could close a circle.
+const MAX_DEPTH: usize = 100;
+
+#[derive(Default)]
+pub struct Ancestry {
+    nearest: BTreeMap<ProcessId, Option<ProcessId>>,
+    read: Option<Instant>,
+}
+
+impl Ancestry {
+    pub fn fill_in(&mut self, processes: &mut [Process]) {
+        let is_current = self.read.is_some_and(|then| then.elapsed() < REREAD_PERIOD)
+            && self.nearest.len() == processes.len()
+            && processes.iter().all(|process| self.nearest.contains_key(&process.id));
+        if !is_current {
+            *self = Self { nearest: nearest_ancestors(processes), read: Some(Instant::now()) };
+        }
+        for process in processes {
+            process.ancestor = self.nearest[&process.id];
+        }
+    }
+}
+
+fn nearest_ancestors(processes: &[Process]) -> BTreeMap<ProcessId, Option<ProcessId>> {
+    let listed: HashMap<_, _> = processes.iter().map(|process| (process.pid, process.id)).collect();
+    let mut parents = HashMap::new();
+    let mut parent_of =
+        |pid: &u32| *parents.entry(*pid).or_insert_with(|| vramscope_system::stat(*pid).map(|stat| stat.ppid as u32));
+    let nearest = |process: &Process| {
+        let mut ancestors = successors(Some(process.pid), &mut parent_of).skip(1).take(MAX_DEPTH);
+        (process.id, ancestors.find_map(|pid| listed.get(&pid).copied()))
+    };
+    processes.iter().map(nearest).collect()
+}
