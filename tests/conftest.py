@@ -58,8 +58,8 @@ def page(browser):
     """A page that must raise no error, and ask nothing of another host."""
     context, faults = browser.new_context(viewport={"width": 1280, "height": 900}, device_scale_factor=2), []
     page = context.new_page()
-    page.on("pageerror", lambda error: faults.append(error))
+    page.on("pageerror", lambda error: faults.append(error.stack))
     page.on("request", lambda request: request.url.startswith("http://127.0.0.1:") or faults.append(request.url))
     yield page
     context.close()
-    assert faults == []
+    assert not faults, "\n".join(faults)

@@ -10,7 +10,8 @@ import pytest
 from harness import until
 from harness.browser import age_maps
 from harness.cases import Case
-from harness.jupyter import Jupyter, Window
+from harness.jupyter import Jupyter
+from harness.window import Window
 from PIL import Image
 from playwright.sync_api import expect
 

@@ -2,12 +2,12 @@
 
 import { ILayoutRestorer, type JupyterFrontEnd, type JupyterFrontEndPlugin } from "@jupyterlab/application";
 import { ICommandPalette, IThemeManager, Notification } from "@jupyterlab/apputils";
-import { PathExt } from "@jupyterlab/coreutils";
-import { INotebookTracker } from "@jupyterlab/notebook";
+import { INotebookTracker, type NotebookPanel } from "@jupyterlab/notebook";
 import { ISettingRegistry } from "@jupyterlab/settingregistry";
 import { IStatusBar } from "@jupyterlab/statusbar";
 
 import { firstLine, reveal } from "./cells";
+import { Kernels } from "./kernels";
 import { dashboardUrl, type Lab, mount, type LabState } from "./page";
 import { Panel, Status } from "./widgets";
 
@@ -22,7 +22,10 @@ function activate(
   statusBar: IStatusBar | null,
   themes: IThemeManager | null,
 ): void {
-  const { sessions, serverSettings } = app.serviceManager;
+  const { serverSettings } = app.serviceManager;
+  const kernels = new Kernels(app);
+  // A console's cells are no notebook's, whatever their numbers.
+  const notebook = (): NotebookPanel | undefined => notebooks.find((one) => one === kernels.active);
   const panel = new Panel();
   app.shell.add(panel, "right", { rank: 300 });
   restorer?.add(panel, panel.id);
@@ -42,30 +45,32 @@ function activate(
       status.set(text, level, title);
     },
     showNotebook: (kernel) => {
-      const session = [...sessions.running()].find((one) => one.kernel?.id === kernel);
-      void app.commands.execute(session?.type === "console" ? "console:open" : "docmanager:open", { path: session?.path });
+      kernels.open(kernel);
     },
     showCell: (id, count) => {
-      const current = notebooks.currentWidget;
+      const current = notebook();
       if (current && reveal(current, id, count)) {
         app.shell.activateById(current.id);
-      } else {
+      } else if (current) {
         Notification.info("That cell is no longer in this notebook.", { autoClose: 4000 });
       }
     },
-    firstLine: (id, count) => (notebooks.currentWidget ? firstLine(notebooks.currentWidget, id, count) : undefined),
+    firstLine: (id, count) => {
+      const current = notebook();
+      return current && firstLine(current, id, count);
+    },
   };
 
   const connect = async (): Promise<void> => {
     const [sidebar, settings] = await Promise.all([mount(panel.node, serverSettings, lab), registry.load(ID)]);
-    const kernel = (): string | null => notebooks.currentWidget?.sessionContext.session?.kernel?.id ?? null;
+    let shown: unknown;
     const tell = (): void => {
-      const current = notebooks.currentWidget;
+      if (shown !== kernels.active) {
+        shown = kernels.active;
+        panel.node.scrollTop = 0;
+      }
       const state: LabState = {
-        notebooks: [...sessions.running()].flatMap((one) =>
-          one.kernel ? [{ kernel: one.kernel.id, name: PathExt.basename(one.path) }] : [],
-        ),
-        active: current && { kernel: kernel(), name: PathExt.basename(current.context.path) },
+        ...kernels.state(),
         is_visible: panel.isVisible,
         is_dark: document.body.dataset.jpThemeLight === "false",
         warning_percent: settings.composite.warningPercent as number,
@@ -73,18 +78,10 @@ function activate(
       };
       sidebar.show(JSON.stringify(state));
     };
-    const follow = (): void => {
-      // A signal ignores a slot that it has already.
-      notebooks.currentWidget?.sessionContext.kernelChanged.connect(tell);
-      notebooks.currentWidget?.context.pathChanged.connect(tell);
-      tell();
-    };
-    panel.onToggle = tell;
-    notebooks.currentChanged.connect(follow);
-    sessions.runningChanged.connect(tell);
+    panel.onToggle = kernels.onChange = tell;
     settings.changed.connect(tell);
     themes?.themeChanged.connect(tell);
-    follow();
+    tell();
 
     statusBar?.registerStatusItem(ID, {
       item: status,
@@ -98,7 +95,7 @@ function activate(
         open();
         sidebar.press(action);
       };
-      command(action, label, press, () => kernel() !== null);
+      command(action, label, press, () => Boolean(kernels.state().active?.kernel));
     }
   };
   // Not awaited: JupyterLab's start does not wait for the interface to load.

@@ -1,4 +1,4 @@
-// The wasm interface, which the server extension serves. Its side of these types is web/src/sidebar.rs.
+// The wasm interface, which the server extension serves. Its side of these types is web/src/lab.rs.
 
 import { URLExt } from "@jupyterlab/coreutils";
 import type { ServerConnection } from "@jupyterlab/services";
@@ -13,6 +13,7 @@ export interface Lab {
 
 /** What JupyterLab tells the interface. */
 export interface LabState {
+  /** Notebooks by their paths, and consoles by their tabs. */
   notebooks: { kernel: string; name: string }[];
   active: { kernel: string | null; name: string } | null;
   is_visible: boolean;
@@ -33,7 +34,7 @@ interface Module {
   mount_sidebar(element: HTMLElement, base: string, token: string, lab: Lab): Sidebar;
 }
 
-const STYLES = ["frame.css", "views.css", "charts.css", "sidebar.css"];
+const STYLES = ["frame.css", "views.css", "actions.css", "charts.css", "sidebar.css"];
 
 export function dashboardUrl(server: ServerConnection.ISettings): string {
   return `${URLExt.join(server.baseUrl, "vramscope")}/`;

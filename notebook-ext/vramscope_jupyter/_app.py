@@ -9,6 +9,7 @@ from traitlets import Bool
 from ._child import Child
 from ._handlers import ApiHandler, PageHandler, StreamHandler
 from ._kernels import probe_new_kernels
+from ._sessions import follow_names
 
 _SETTINGS = "vramscope:plugin"
 
@@ -25,6 +26,7 @@ class Vramscope(ExtensionApp):
         self.child = Child(self.serverapp.log)
         IOLoop.current().add_callback(self.child.start)
         probe_new_kernels(self.serverapp.kernel_manager, self.wants_probes)
+        follow_names(self.serverapp.session_manager, self.child.name_kernels)
 
     def initialize_handlers(self) -> None:
         child = {"child": self.child}

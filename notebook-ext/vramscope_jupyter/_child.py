@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import os
 import re
 import secrets
@@ -27,6 +28,7 @@ class Child:
         self.process: asyncio.subprocess.Process | None = None
         self.host: str | None = None
         self.next_try = 0.0
+        self.kernel_names: dict[str, str] = {}
         self.starting = asyncio.Lock()
 
     async def start(self) -> None:
@@ -52,10 +54,16 @@ class Child:
             # Ctrl-C in Jupyter's terminal only asks whether to stop.
             start_new_session=True,
         )
+        self.name_kernels(self.kernel_names)
         assert self.process.stdout is not None
         if address := re.search(rb"http://([^/]+)/", await self.process.stdout.readline()):
             return address[1].decode()
         raise OSError("it exited")
+
+    def name_kernels(self, names: dict[str, str]) -> None:
+        self.kernel_names = names
+        if self.process and self.process.stdin and not self.process.stdin.is_closing():
+            self.process.stdin.write(f"{json.dumps(names)}\n".encode())
 
     async def address(self) -> str:
         await self.start()

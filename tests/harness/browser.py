@@ -1,3 +1,4 @@
+import base64
 import os
 import shutil
 from contextlib import contextmanager
@@ -19,3 +20,17 @@ def age_maps(page, seconds):
         route.fulfill(json=answer | {"time": answer["time"] - seconds})
 
     page.route("**/map", age)
+
+
+def drop_files(page, files):
+    """Drops them on the page, each newer than the one before."""
+    script = """files => {
+        const dataTransfer = new DataTransfer();
+        files.forEach(([name, text], at) => {
+            const bytes = Uint8Array.from(atob(text), letter => letter.charCodeAt(0));
+            dataTransfer.items.add(new File([bytes], name, { lastModified: at }));
+        });
+        document.body.dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true, cancelable: true }));
+    }"""
+    page.get_by_role("main").wait_for()
+    page.evaluate(script, [[name, base64.b64encode(content).decode()] for name, content in files.items()])

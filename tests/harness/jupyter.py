@@ -1,10 +1,9 @@
-"""A real JupyterLab, which finds vramscope where the wheel put it, and a browser's handle on it."""
+"""A real JupyterLab, which finds vramscope where the wheel put it."""
 
 import json
 import sys
 
 import httpx
-from playwright.sync_api import expect
 
 from . import until
 from .lab import SITE
@@ -14,7 +13,7 @@ TOKEN = "jupyter-token"
 
 
 class Jupyter:
-    def __init__(self, lab, *options, base="/", settings=None, **environment):
+    def __init__(self, lab, *options, base="/", settings=None, app="jupyterlab", **environment):
         self.lab, self.home = lab, lab.folder / "jupyter"
         self.add_kernel("python3", sys.executable, PYTHONPATH=f"{SITE}:{PROGRAMS}")
         self.set("@jupyterlab/apputils-extension:notification", fetchNews="false", checkForUpdates=False)
@@ -22,7 +21,7 @@ class Jupyter:
         places = {name: str(self.home / name) for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR")}
         self.process = lab.start(
             [
-                *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--port=0", "--ip=127.0.0.1"),
+                *(sys.executable, "-m", app, "--no-browser", "--allow-root", "--port=0", "--ip=127.0.0.1"),
                 *(
                     f"--ServerApp.base_url={base}",
                     f"--IdentityProvider.token={TOKEN}",
@@ -84,39 +83,3 @@ class Jupyter:
 
     def process_of(self, kernel, condition=lambda process: True):
         return until(lambda: [one for one in self.processes() if one["kernel_id"] == kernel and condition(one)], 60)[0]
-
-
-class Window:
-    """JupyterLab in a browser tab."""
-
-    def __init__(self, page, jupyter):
-        self.page = page
-        self.sidebar, self.status = page.locator("#vramscope"), page.locator("#vramscope-status")
-        page.goto(f"{jupyter.url}lab?token={TOKEN}")
-        self.ready()
-
-    def ready(self):
-        self.page.wait_for_function("window.jupyterapp?.commands.hasCommand('vramscope:reclaim')", timeout=90_000)
-
-    def command(self, name, **arguments):
-        self.page.evaluate(
-            "async ([name, given]) => { await jupyterapp.commands.execute(name, given) }", [name, arguments]
-        )
-
-    def open(self, name):
-        self.command("docmanager:open", path=name)
-        self.wait_for_kernel()
-
-    def wait_for_kernel(self):
-        kernel = "jupyterapp.shell.currentWidget?.sessionContext?.session?.kernel"
-        self.page.wait_for_function(f"{kernel}?.connectionStatus === 'connected'", timeout=90_000)
-        self.page.evaluate(f"{kernel}.requestKernelInfo()")
-
-    def cell(self, index):
-        return self.page.locator(".jp-NotebookPanel:visible .jp-CodeCell").nth(index)
-
-    def run(self, *indexes):
-        for index in indexes:
-            self.page.evaluate("index => { jupyterapp.shell.currentWidget.content.activeCellIndex = index }", index)
-            self.command("notebook:run-cell")
-            expect(self.cell(index).locator(".jp-InputPrompt")).not_to_contain_text("*")

@@ -53,6 +53,8 @@ pub fn follow(store: Store) {
         (handle, is_demo)
     });
 
+    store.player.follow_link(store);
+
     let tick = move || match (store.connection.get_untracked(), browser_seconds() - heard.get_value()) {
         (Connection::Live, silence) => store.now.set(store.host_state.read_untracked().time + silence),
         (Connection::Replay, _) => store.player.advance(store, TICK.as_secs_f64()),
@@ -60,10 +62,11 @@ pub fn follow(store: Store) {
     };
     set_interval(tick, TICK);
 
-    let view = Memo::new(move |_| store.route.with(|route| (route.process, route.span, route.end)));
+    let view =
+        Memo::new(move |_| store.route.with(|route| (route.process, route.span, route.end, route.snapshot.is_some())));
     Effect::new(move |last: Option<Option<ProcessId>>| {
-        let (process, span, end) = view.get();
-        if store.connection.get() == Connection::Live && store.route.read_untracked().snapshot.is_none() {
+        let (process, span, end, is_snapshot) = view.get();
+        if store.connection.get() == Connection::Live && !is_snapshot {
             // With a margin on both sides, so that a pan shows something at once.
             let span = span.unwrap_or(FITTED_SECONDS);
             let end = end.unwrap_or(store.now.get_untracked());
@@ -117,13 +120,21 @@ fn show(store: Store, is_demo: bool, heard: StoredValue<f64>, update: StreamUpda
     let (hello, record) = match update {
         StreamUpdate::Connected { hello, first } => (Some(*hello), first),
         StreamUpdate::Record(record) => (None, record),
-        StreamUpdate::Recording(records) => return store.player.load(store, records, is_demo),
+        StreamUpdate::Recording(records) => {
+            // Only the full token is given a user's recording.
+            if !is_demo {
+                store.remember_token(false);
+            }
+            return store.player.load(store, records, is_demo);
+        }
         StreamUpdate::Unreachable => return lose(store, Connection::Disconnected),
+        StreamUpdate::TokenRefused if store.try_look_token() => return,
         StreamUpdate::TokenRefused => return lose(store, Connection::Locked),
     };
     heard.set_value(browser_seconds());
     store.host_state.update(|host_state| {
         if let Some(hello) = hello {
+            store.remember_token(hello.is_look_only);
             host_state.reconnect(hello);
         }
         host_state.apply(record);

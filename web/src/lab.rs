@@ -2,7 +2,7 @@
 
 use leptos::prelude::*;
 use serde::Deserialize;
-use vramscope_analysis::{actions::ActionInfo, stream::host_state::HostState};
+use vramscope_analysis::{actions::ActionInfo, names::distinct_names, stream::host_state::HostState};
 use vramscope_protocol::{action_kind::ActionKind, event::EventKind, process::Process, process_id::ProcessId};
 use wasm_bindgen::prelude::*;
 
@@ -22,9 +22,11 @@ extern "C" {
     fn first_line(this: &Lab, id: Option<String>, count: Option<f64>) -> Option<String>;
 }
 
+/// A notebook or a console.
 #[derive(Clone, PartialEq, Deserialize)]
 pub struct Notebook {
     pub kernel: Option<String>,
+    /// JupyterLab gives a notebook's whole path, and `shorten_names` cuts that.
     pub name: String,
 }
 
@@ -46,22 +48,34 @@ pub struct LabState {
     pub(crate) danger_percent: f64,
 }
 
+impl LabState {
+    fn shorten_names(mut self) -> Self {
+        let all: Vec<_> = self.notebooks.iter_mut().chain(&mut self.active).collect();
+        let paths: Vec<_> = all.iter().map(|notebook| notebook.name.as_str()).collect();
+        let names: Vec<String> = distinct_names(&paths).into_iter().map(Into::into).collect();
+        for (notebook, name) in all.into_iter().zip(names) {
+            notebook.name = name;
+        }
+        self
+    }
+}
+
 /// Views find it in their context, and only in the sidebar.
 #[wasm_bindgen]
 #[derive(Clone, Copy)]
 pub struct Sidebar {
     pub(crate) lab: StoredValue<Lab, LocalStorage>,
     pub(crate) lab_state: RwSignal<LabState>,
-    /// The active notebook's kernel.
+    /// The kernel of the active notebook or console.
     pub(crate) process: Memo<Option<ProcessId>>,
-    /// A command of the palette, until the process's view takes it.
-    pub(crate) pressed: RwSignal<Option<ActionKind>>,
+    /// A command of the palette, until the view of the process that it is for takes it.
+    pub(crate) pressed: RwSignal<Option<(ProcessId, ActionKind)>>,
 }
 
 #[wasm_bindgen]
 impl Sidebar {
     pub fn show(&self, lab_state: &str) -> Result<(), JsError> {
-        change(self.lab_state, serde_json::from_str(lab_state)?);
+        change(self.lab_state, serde_json::from_str::<LabState>(lab_state)?.shorten_names());
         Ok(())
     }
 
@@ -72,7 +86,7 @@ impl Sidebar {
 
     pub fn press(&self, command: &str) {
         let action = ActionKind::ALL.into_iter().find(|action| action.command() == command);
-        self.pressed.set(action.filter(|_| self.process.get_untracked().is_some()));
+        self.pressed.set(self.process.get_untracked().zip(action));
     }
 }
 

@@ -3,6 +3,7 @@
 mod api;
 mod charts;
 mod feed;
+mod files;
 mod lab;
 mod replay;
 mod route;

@@ -4,29 +4,47 @@ use leptos::prelude::*;
 use vramscope_analysis::stream::playback::Playback;
 use vramscope_protocol::{Time, record::Record};
 
-use crate::store::{Connection, Player, Store};
+use crate::{
+    route::{Route, Source},
+    store::{Connection, Player, Store},
+};
 
 /// The demo starts this far in, so that its first picture has something in it.
 const DEMO_START: f64 = 0.3;
 
 impl Player {
-    /// The demo plays by itself. A user's recording opens at its end, with all of its timeline in view.
     pub fn load(self, store: Store, records: Vec<Record>, is_demo: bool) {
         let playback = Playback::new(records);
-        let (start, end) = playback.range;
         self.range.set(playback.range);
         self.playback.set_value(playback);
-        let linked = store.route.read_untracked().at;
-        self.seek(store, linked.unwrap_or(if is_demo { start + DEMO_START * (end - start) } else { end }));
-        if let (Some(focus), None) =
-            (store.host_state.read_untracked().hello.focus, store.route.get_untracked().process)
-        {
-            store.route.write().process = Some(focus);
-            // At once, or a link to the host would not differ from the address.
-            let _ = window().location().replace(&store.route.read_untracked().href());
+        let route = store.route.get_untracked();
+        self.show_linked(store, route.at, is_demo);
+        let focus = store.host_state.read_untracked().hello.focus;
+        if focus.is_some() && route.process.is_none() {
+            store.redirect(Route { process: focus, ..route });
         }
-        self.is_playing.set(is_demo && linked.is_none());
         store.connection.set(Connection::Replay);
+    }
+
+    /// Where a link names no moment, the demo plays by itself, and a user's recording is at its end.
+    fn show_linked(self, store: Store, at: Option<Time>, is_demo: bool) {
+        let (start, end) = self.range.get_untracked();
+        self.seek(store, at.unwrap_or(if is_demo { start + DEMO_START * (end - start) } else { end }));
+        self.is_playing.set(is_demo && at.is_none());
+    }
+
+    /// Keeps to the address's moment when a link is pasted, or the browser goes back.
+    pub fn follow_link(self, store: Store) {
+        let linked = Memo::new(move |_| store.route.read().at);
+        Effect::new(move || {
+            let at = linked.get();
+            let is_shown = at.map_or(self.is_playing.get_untracked(), |at| {
+                at == store.now.get_untracked() && !self.is_playing.get_untracked()
+            });
+            if store.connection.get_untracked() == Connection::Replay && !is_shown {
+                self.show_linked(store, at, store.route.read_untracked().source == Some(Source::Demo));
+            }
+        });
     }
 
     fn seek(self, store: Store, time: Time) {
@@ -44,7 +62,7 @@ impl Player {
     pub fn pause_at(self, store: Store, time: Time) {
         self.is_playing.set(false);
         self.seek(store, time);
-        store.route.write().at = Some(time);
+        store.route.write().at = Some(store.now.get_untracked());
     }
 
     pub fn play(self, store: Store) {

@@ -1,6 +1,6 @@
 //! The view, kept in the address's fragment so that a link brings it back.
 
-use vramscope_protocol::{Time, device::DeviceRef, process_id::ProcessId};
+use vramscope_protocol::{Time, device::DeviceRef, process_id::ProcessId, report::OpenSnapshot};
 use web_sys::UrlSearchParams;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -8,6 +8,26 @@ pub enum Source {
     Live,
     /// The recording that is built in.
     Demo,
+}
+
+/// A snapshot, as a link names it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct FileLink {
+    /// Its checksum or, in an older link, its number.
+    pub key: String,
+    /// By which it is asked for, where the server no longer has it.
+    pub name: Option<String>,
+}
+
+impl FileLink {
+    pub fn to(snapshot: &OpenSnapshot) -> Self {
+        Self { key: snapshot.checksum.clone(), name: Some(snapshot.report.name.clone()) }
+    }
+
+    pub fn find<'a>(&self, open: &'a [OpenSnapshot]) -> Option<&'a OpenSnapshot> {
+        let same = open.iter().filter(|one| one.checksum == self.key || one.id.to_string() == self.key);
+        same.min_by_key(|one| Some(&one.report.name) != self.name.as_ref())
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -25,8 +45,8 @@ pub struct Route {
     /// The moment at which a replay is paused.
     pub at: Option<Time>,
     /// An open snapshot, the one that it is compared with, and the event that is shown.
-    pub snapshot: Option<u32>,
-    pub against: Option<u32>,
+    pub snapshot: Option<FileLink>,
+    pub against: Option<FileLink>,
     pub event: Option<u32>,
 }
 
@@ -39,7 +59,7 @@ impl Route {
         let fields = fragment();
         let field = |name| fields.as_ref()?.get(name);
         let number = |name| field(name)?.parse().ok().filter(|number: &f64| number.is_finite() && *number > 0.0);
-        let whole = |name| field(name)?.parse().ok();
+        let file = |key, name| Some(FileLink { key: field(key)?, name: field(name) });
         Self {
             source: field("source").map(|name| if name == "demo" { Source::Demo } else { Source::Live }),
             process: field("process").and_then(|id| id.parse().ok()),
@@ -49,9 +69,9 @@ impl Route {
             end: number("end"),
             sort: field("sort"),
             at: number("at"),
-            snapshot: whole("snapshot"),
-            against: whole("against"),
-            event: whole("event"),
+            snapshot: file("snapshot", "name"),
+            against: file("against", "against_name"),
+            event: field("event").and_then(|event| event.parse().ok()),
         }
     }
 
@@ -70,9 +90,12 @@ impl Route {
             ("span", seconds(self.span)),
             ("end", seconds(self.end)),
             ("sort", self.sort.clone()),
-            ("at", seconds(self.at)),
-            ("snapshot", self.snapshot.map(|id| id.to_string())),
-            ("against", self.against.map(|id| id.to_string())),
+            // Rounded, it could fall on the other side of a change.
+            ("at", self.at.map(|at| at.to_string())),
+            ("snapshot", self.snapshot.as_ref().map(|file| file.key.clone())),
+            ("name", self.snapshot.as_ref().and_then(|file| file.name.clone())),
+            ("against", self.against.as_ref().map(|file| file.key.clone())),
+            ("against_name", self.against.as_ref().and_then(|file| file.name.clone())),
             ("event", self.event.map(|id| id.to_string())),
         ];
         let pair =

@@ -1,5 +1,7 @@
 //! Mounts the interface as JupyterLab's sidebar, and keeps the status bar current.
 
+use std::collections::HashMap;
+
 use leptos::prelude::*;
 use vramscope_analysis::stream::host_state::HostState;
 use vramscope_protocol::{process::Process, text::size};
@@ -35,6 +37,19 @@ fn status(host_state: &HostState, lab_state: &LabState) -> Option<(String, &'sta
     Some((format!("GPU {bytes}{alarm}"), level, format!("{} holds {bytes}.{fill}", notebook.name)))
 }
 
+/// Each kernel keeps the device that was chosen for it, since that limits what its buttons and commands touch.
+fn follow_active_kernel(store: Store, sidebar: Sidebar) {
+    let kernel = Memo::new(move |_| sidebar.lab_state.read().active.as_ref()?.kernel.clone());
+    let mut chosen = HashMap::new();
+    Effect::new(move |last: Option<Option<String>>| {
+        chosen.insert(last.flatten(), store.route.read_untracked().device.clone());
+        let (kernel, process) = (kernel.get(), sidebar.process.get());
+        let device = chosen.remove(&kernel).flatten();
+        store.route.set(Route { source: Some(Source::Live), process, device, ..Route::default() });
+        kernel
+    });
+}
+
 /// Mounts the sidebar in `element`. `base` is the dashboard's address, and `token` Jupyter's own, if it has one.
 #[wasm_bindgen]
 pub fn mount_sidebar(element: web_sys::HtmlElement, base: String, token: String, lab: Lab) -> Sidebar {
@@ -46,11 +61,10 @@ pub fn mount_sidebar(element: web_sys::HtmlElement, base: String, token: String,
         let sidebar = Sidebar { lab: StoredValue::new_local(lab), lab_state, process, pressed: RwSignal::new(None) };
         provide_context(sidebar);
         store.token.set(token);
-        let route = move |process| Route { source: Some(Source::Live), process, ..Route::default() };
-        store.route.set(route(None));
+        store.route.write().source = Some(Source::Live);
         let app = move || {
             feed::follow(store);
-            Effect::new(move || store.route.set(route(process.get())));
+            follow_active_kernel(store, sidebar);
             let is_live = move || store.connection.get() == Connection::Live;
             let shown = Memo::new(move |_| status(&store.host_state.read(), &lab_state.read()).filter(|_| is_live()));
             Effect::new(move || {

@@ -13,6 +13,8 @@ use crate::route::{self, Route};
 /// How often the charts move on while no record comes.
 pub const TICK: Duration = Duration::from_millis(200);
 const TOKEN_KEY: &str = "vramscope-token";
+/// It is kept apart, so that opening its link takes nothing from a browser that has the full one.
+const LOOK_TOKEN_KEY: &str = "vramscope-look-token";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Connection {
@@ -87,7 +89,7 @@ impl Store {
 
     /// Keeps the route in the page's address, and takes the token from there.
     pub fn follow_address(self) {
-        self.token.set(remembered(TOKEN_KEY).unwrap_or_default());
+        self.token.set(remembered(TOKEN_KEY).or_else(|| remembered(LOOK_TOKEN_KEY)).unwrap_or_default());
         let last_seen = StoredValue::new(None);
         let reconcile = move || self.reconcile_address(last_seen);
         reconcile();
@@ -123,9 +125,42 @@ impl Store {
     /// Takes a token, or the whole link that `vramscope serve` printed.
     pub fn sign_in(self, typed: &str) {
         let from_link = typed.split_once("#token=").and_then(|(_, token)| js_sys::decode_uri_component(token).ok());
-        let token = from_link.map_or(typed.into(), String::from).trim().to_owned();
-        remember(TOKEN_KEY, &token);
-        self.token.set(token);
+        self.token.set(from_link.map_or(typed.into(), String::from).trim().to_owned());
+    }
+
+    /// Call it once the server has taken the token. Jupyter's own token is not this page's to keep.
+    pub fn remember_token(self, is_look_only: bool) {
+        let token = self.token.read_untracked();
+        if !self.is_sidebar && !token.is_empty() {
+            remember(if is_look_only { LOOK_TOKEN_KEY } else { TOKEN_KEY }, &token);
+        }
+    }
+
+    /// After the remembered token was refused, the one that only looks may still be good. False if there is none to try.
+    pub fn try_look_token(self) -> bool {
+        let current = self.token.get_untracked();
+        let was_remembered = !self.is_sidebar && remembered(TOKEN_KEY).as_ref() == Some(&current);
+        let other = remembered(LOOK_TOKEN_KEY).filter(|other| was_remembered && *other != current);
+        other.map(|other| self.token.set(other)).is_some()
+    }
+
+    /// Goes to a view, so that Back returns to this one.
+    pub fn go_to(self, route: Route) {
+        let _ = window().location().set_hash(&route.href());
+        change(self.route, route);
+    }
+
+    /// Shows a view in place of this one. The address changes at once, or a link to this view would not differ from it.
+    pub fn redirect(self, route: Route) {
+        let _ = window().location().replace(&route.href());
+        change(self.route, route);
+    }
+
+    /// Whether the server would refuse an action, or cannot be asked.
+    pub fn is_blocked(self) -> bool {
+        let connection = self.connection.get();
+        connection == Connection::Disconnected
+            || (connection == Connection::Live && self.host_state.read().hello.read_only)
     }
 
     pub fn href(self, process: Option<ProcessId>) -> String {

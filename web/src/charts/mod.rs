@@ -12,16 +12,16 @@ pub use map::FragmentationMap;
 use plotters::style::RGBColor;
 pub use pools::Key;
 pub use timeline::{TimeControls, TimelineChart};
-pub use trace::TraceChart;
+pub use trace::{Cursor, TraceChart};
 use vramscope_protocol::ledger::Row;
-use vramscope_render::ledger::RowStyle;
+use vramscope_render::ledger::{RowStyle, WHOLE_COLOUR};
 use wasm_bindgen::JsCast;
 use web_sys::{CanvasRenderingContext2d, HtmlCanvasElement};
 
 use crate::store::Store;
 
 /// For a total that is not split into rows.
-pub const WHOLE: RGBColor = RGBColor(0x7c, 0x83, 0xdb);
+pub const WHOLE: RGBColor = RGBColor(WHOLE_COLOUR[0], WHOLE_COLOUR[1], WHOLE_COLOUR[2]);
 
 pub fn colour(row: Row) -> RGBColor {
     let [red, green, blue] = row.colour();

@@ -9,12 +9,10 @@ use vramscope_protocol::{
     text::{maybe_size, size},
     timeline::Point,
 };
+use vramscope_render::ledger::STACK;
 
 use super::{Gesture, Spot, Surface, WHOLE, axis, beside, colour, named_swatch, percent, prepare};
 use crate::store::{change, store};
-
-/// From the bottom up. What never moves goes lowest, so that the top edge is the cache's.
-const STACK: [Row; 5] = [Row::Context, Row::Unclaimed, Row::InUse, Row::Stranded, Row::Cached];
 
 #[derive(Clone, Default, PartialEq)]
 pub struct Frame {

@@ -32,6 +32,8 @@ const ZOOM_LIMITS: (f64, f64) = (2.0, 31.0 * 86400.0);
 const MAX_MARKS: usize = 150;
 /// Of two marks of a kind that are closer than this, only the later has its label.
 const LABEL_PIXELS: f64 = 90.0;
+/// Past this share of the width, a label would not fit to the right of its mark.
+const LATE_SHARE: f64 = 0.88;
 
 #[component]
 pub fn TimelineChart(subject: Subject, label: &'static str) -> impl IntoView {
@@ -98,8 +100,11 @@ pub fn TimelineChart(subject: Subject, label: &'static str) -> impl IntoView {
             let (time, kind) = (event.time, discriminant(&event.what));
             let is_covered = move || {
                 let reach = frame.with(|frame| frame.end - frame.start) * LABEL_PIXELS / width.get();
-                let is_over =
-                    |next: &Event| discriminant(&next.what) == kind && next.time > time && next.time < time + reach;
+                // A late label stands to the left of its mark, and so comes to meet this one.
+                let reach = |next: &Event| if frame.read().share(next.time) > LATE_SHARE { 2.0 * reach } else { reach };
+                let is_over = |next: &Event| {
+                    discriminant(&next.what) == kind && next.time > time && next.time < time + reach(next)
+                };
                 events.read().iter().any(is_over)
             };
             mark(caption(&event.what), event, frame, is_covered)
@@ -142,7 +147,7 @@ fn mark<F: Fn() -> bool + Send + Sync + 'static>(
     let figures = caption.strip_prefix(&text).filter(|_| class == "cell").map(String::from);
     view! {
         <div
-            class=move || format!("mark {class} {}", if left() > 0.88 { "late" } else { "early" })
+            class=move || format!("mark {class} {}", if left() > LATE_SHARE { "late" } else { "early" })
             style:left=move || percent(left())
             style:width=move || percent(right() - left())
             title=caption

@@ -7,6 +7,7 @@ use leptos::{prelude::*, task::spawn_local_scoped_with_cancellation as spawn};
 use vramscope_protocol::{
     Time,
     finding::{Finding, FindingKind},
+    problem::Result,
     report::{DeviceReport, Moment},
     text::{instant, size},
     timeline::{Timeline, thin},
@@ -27,12 +28,22 @@ const OVERVIEW_COLUMNS: u32 = 700;
 const CLOSEST_SECONDS: f64 = 20e-6;
 const MAX_MARKS: usize = 20;
 
+/// The moment that is shown, which the chart marks and the rest of the view describes.
+#[derive(Clone, Copy, Default)]
+pub struct Cursor {
+    pub fetched: RwSignal<Option<Result<Moment>>>,
+    /// An event that the chart is to bring into view, once its time is known.
+    pub to_reveal: RwSignal<Option<u32>>,
+    /// Notify it to repeat the requests that failed.
+    pub retry: Trigger,
+}
+
 #[component]
 pub fn TraceChart(
-    id: u32,
+    checksum: StoredValue<String>,
     device: DeviceReport,
     findings: Vec<Finding>,
-    moment: Memo<Option<Moment>>,
+    cursor: Cursor,
 ) -> impl IntoView {
     let (store, width) = (store(), RwSignal::new(1000.0));
     let DeviceReport { device: index, seconds, start_time, peak_seconds, peak_bytes, .. } = device;
@@ -46,13 +57,32 @@ pub fn TraceChart(
     let overview = RwSignal::new(Timeline::default());
     let detail = RwSignal::new(Timeline::default());
     let fetch = move |query: String, into: RwSignal<Timeline>| async move {
-        let fetched = api::get(store, &format!("snapshots/{id}/timeline?device={index}&{query}")).await;
+        let fetched =
+            api::get(store, &format!("snapshots/{}/timeline?device={index}&{query}", checksum.get_value())).await;
         if let Ok(points) = fetched {
             into.set(points);
         }
     };
-    spawn(fetch(format!("columns={OVERVIEW_COLUMNS}"), overview));
+    let shown = Memo::new(move |_| {
+        cursor.fetched.read().as_ref()?.as_ref().ok().map(|moment| (moment.event, moment.figures.time))
+    });
+    let is_answered = Memo::new(move |_| shown.get().is_some());
     Effect::new(move || {
+        is_answered.with(|_| ());
+        if overview.read_untracked().0.is_empty() {
+            spawn(fetch(format!("columns={OVERVIEW_COLUMNS}"), overview));
+        }
+    });
+    Effect::new(move || {
+        let Some((_, time)) = shown.get().filter(|(event, _)| cursor.to_reveal.get() == Some(*event)) else { return };
+        cursor.to_reveal.set(None);
+        let (start, end) = view.get_untracked();
+        if !(start..=end).contains(&time) {
+            store.route.write().end = Some((time + (end - start) / 2.0).min(limits.1));
+        }
+    });
+    Effect::new(move || {
+        is_answered.with(|_| ());
         // A quarter more on each side, so that a pan shows detail at once.
         let ((start, end), columns) = (view.get(), (1.5 * width.get() / COLUMN) as u32);
         let query =
@@ -75,10 +105,15 @@ pub fn TraceChart(
     });
     let on_gesture = move |gesture| match gesture {
         Gesture::Click((x, _)) => {
-            let path = format!("snapshots/{id}/moment?device={index}&time={}", frame.read_untracked().time(x));
+            let path = format!(
+                "snapshots/{}/moment?device={index}&time={}",
+                checksum.get_value(),
+                frame.read_untracked().time(x)
+            );
             leptos::task::spawn_local(async move {
-                if let Ok(moment) = api::get::<Moment>(store, &path).await {
-                    store.route.write().event = Some(moment.event);
+                match api::get::<Moment>(store, &path).await {
+                    Ok(moment) => store.route.write().event = Some(moment.event),
+                    failure => _ = cursor.fetched.try_set(Some(failure)),
                 }
             });
         }
@@ -128,7 +163,7 @@ pub fn TraceChart(
         <Plot frame width label="The snapshot's memory over time" is_marked=true on_gesture ticks describe>
             {mark("peak", Some(peak_seconds).into(), format!("Peak {}", size(peak_bytes)))}
             {failures}
-            {mark("shown", Signal::derive(move || moment.read().as_ref().map(|moment| moment.figures.time)), String::new())}
+            {mark("shown", Signal::derive(move || shown.get().map(|(_, time)| time)), String::new())}
         </Plot>
     }
 }

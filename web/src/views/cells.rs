@@ -12,15 +12,16 @@ use crate::{lab::Sidebar, store::store};
 const PAGE: usize = 5;
 
 #[component]
-pub fn Cells(subject: Subject) -> impl IntoView {
+pub fn Cells(subject: Subject, device: u32) -> impl IntoView {
     let store = store();
     let sidebar = use_context::<Sidebar>();
     let limit = RwSignal::new(PAGE);
     let id = subject.process.read_untracked().id;
     let cells = Memo::new(move |_| {
-        let (host_state, ledger) = (store.host_state.read(), subject.ledger.read());
+        let (host_state, ledgers) = (store.host_state.read(), subject.ledgers.read());
+        let ledger = ledgers.iter().find(|ledger| ledger.device == device);
         let own = host_state.events.iter().filter(|event| event.process == id).map(|event| &event.what);
-        let all = ledger.as_ref().map_or(Vec::new(), |ledger| ranked(own, &ledger.uuid));
+        let all = ledger.map_or(Vec::new(), |ledger| ranked(own, &ledger.uuid));
         let shown: Vec<_> =
             all.iter().take(limit.get()).map(|(cell, memory)| ((*cell).clone(), (*memory).clone())).collect();
         (all.len() - shown.len(), shown)
@@ -55,7 +56,7 @@ pub fn Cells(subject: Subject) -> impl IntoView {
     view! {
         <Show when=move || !cells.read().1.is_empty()>
             <section class="card cells">
-                <header><h2>"Cells"</h2><small>"Change"</small><small>"Peak"</small></header>
+                <header><h2>"Cells"{move || (subject.devices.read().len() > 1).then(|| format!(" on GPU {device}"))}</h2><small>"Change"</small><small>"Peak"</small></header>
                 <ul class="rows">{move || cells.get().1.into_iter().map(line).collect_view()}</ul>
                 <Show when=move || cells.read().1.iter().any(|(_, memory)| memory.peak_is_sampled)>
                     <p class="aside">"≥ marks a peak that was only sampled."</p>

@@ -1,25 +1,60 @@
 //! Small pieces that several views use.
 
 use leptos::prelude::*;
+use vramscope_analysis::actions::ActionInfo;
 use vramscope_protocol::{
     Time,
     ledger::Row,
     process::Process,
     text::{duration, size},
 };
-use vramscope_render::ledger::RowStyle;
+use vramscope_render::{advice::Command, ledger::RowStyle};
+use web_sys::MouseEvent;
 
-use crate::charts::{WHOLE, colour, css};
+use crate::{
+    charts::{WHOLE, colour, css},
+    store::store,
+};
 
 const FRESH_SECONDS: f64 = 5.0;
 
-/// Text in which `backticks` mark code. All of it stays text.
+/// In the context of a view that has the buttons: whether they can be pressed.
+#[derive(Clone, Copy)]
+pub struct HasButtons(pub Signal<bool>);
+
+/// What stands for a command on the screen.
+fn control(command: Command) -> AnyView {
+    let (label, holders) = match command {
+        Command::Action(action, holders) => (action.label(), holders),
+        Command::Holders => ("Holders", ""),
+        Command::Growth => ("Find the holder", ""),
+        Command::Log => ("Actions", ""),
+        Command::Processes => (if store().is_sidebar { "Dashboard" } else { "All processes" }, ""),
+    };
+    let holders = (!holders.is_empty()).then(|| view! { " "<code>{holders.to_owned()}</code> });
+    view! { <b>{label}</b>{holders} }.into_any()
+}
+
+/// Text in which `backticks` mark code. All of it stays text. Beside the buttons, it names those in place of commands.
 pub fn prose(text: &str) -> impl IntoView + use<> {
-    let piece = |(at, piece): (usize, &str)| match at % 2 {
-        0 => piece.to_owned().into_any(),
-        _ => view! { <code>{piece.to_owned()}</code> }.into_any(),
+    let has_buttons = use_context::<HasButtons>().is_some_and(|has| has.0.get_untracked());
+    let piece = |(at, piece): (usize, &str)| match (at % 2, Command::parse(piece).filter(|_| has_buttons)) {
+        (0, _) => piece.to_owned().into_any(),
+        (_, Some(command)) => control(command),
+        (_, None) => view! { <code>{piece.to_owned()}</code> }.into_any(),
     };
     text.split('`').enumerate().map(piece).collect_view()
+}
+
+/// A handler that passes over the second click of a double click, which may land on a button that has just appeared.
+pub fn once(act: impl Fn() + 'static) -> impl Fn(MouseEvent) + 'static {
+    move |event| {
+        // A button in a row's summary would otherwise open that row too.
+        event.prevent_default();
+        if event.detail() <= 1 {
+            act();
+        }
+    }
 }
 
 /// What a view says when it has nothing to show, and what to do about it.

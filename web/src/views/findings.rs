@@ -25,11 +25,14 @@ const GROWTH_TIME: Duration = Duration::from_secs(5);
 #[component]
 pub fn FindingCard(
     #[prop(into)] finding: Signal<Finding>,
+    /// Where it was found, as in ` on GPU 1`.
+    #[prop(optional, into)]
+    place: String,
     #[prop(optional)] children: Option<Children>,
 ) -> impl IntoView {
     view! {
         <section class="card finding" class:failure=move || finding.read().kind == FindingKind::Oom>
-            <h3>{move || finding.read().title()}</h3>
+            <h3>{move || finding.read().title()}{place}</h3>
             <p>{move || prose(&finding.read().account())}</p>
             <p class="advice">{move || prose(&finding.read().advice)}</p>
             {children.map(|children| children())}
@@ -41,6 +44,10 @@ pub fn FindingCard(
 pub fn Findings(subject: Subject) -> impl IntoView {
     let (store, id) = (store(), subject.process.read_untracked().id);
     let dismissed = RwSignal::new(None);
+    let place = move |device: Option<u32>| {
+        let among_several = device.filter(|_| subject.process.read_untracked().memory.len() > 1);
+        among_several.map(|index| format!(" on GPU {index}")).unwrap_or_default()
+    };
     // The last error, until something is done about it.
     let failure = Memo::new(move |_| {
         let host_state = store.host_state.read();
@@ -54,11 +61,11 @@ pub fn Findings(subject: Subject) -> impl IntoView {
     });
     let failure_card = move || {
         let finding = failure.get()?;
-        let time = finding.time;
+        let (time, place) = (finding.time, place(finding.device));
         let file = finding.evidence.clone().filter(|_| store.connection.get() == Connection::Live);
         let age = move || time.map(|time| format!("{} ago. ", duration(store.now.get() - time)));
         Some(view! {
-            <FindingCard finding>
+            <FindingCard finding place>
                 {file.map(|file| view! { <p class="aside">{age}"The evidence is in "<code>{file}</code></p> })}
                 <button class="close" aria-label="Dismiss" on:click=move |_| dismissed.set(time)>"×"</button>
             </FindingCard>
@@ -66,14 +73,14 @@ pub fn Findings(subject: Subject) -> impl IntoView {
     };
     let keys =
         move || subject.process.read().findings.iter().map(|one| (one.kind, one.device, one.row)).collect::<Vec<_>>();
-    let card = move |key @ (_, _, row): (FindingKind, Option<u32>, Option<Row>)| {
+    let card = move |key @ (_, device, row): (FindingKind, Option<u32>, Option<Row>)| {
         let finding = Memo::new(move |last: Option<&Finding>| {
             let found =
                 subject.process.read().findings.iter().find(|one| (one.kind, one.device, one.row) == key).cloned();
             found.or(last.cloned()).unwrap_or_default()
         });
         let can_search = move || row == Some(Row::InUse) && store.connection.get() == Connection::Live;
-        view! { <FindingCard finding><Show when=can_search><GrowingHolder subject /></Show></FindingCard> }
+        view! { <FindingCard finding place=place(device)><Show when=can_search><GrowingHolder subject /></Show></FindingCard> }
     };
     view! { {failure_card}<For each=keys key=|key| (key.0 as u8, key.1, key.2.map(|row| row as u8)) children=card /> }
 }

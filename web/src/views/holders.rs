@@ -3,15 +3,16 @@
 use leptos::prelude::*;
 use vramscope_analysis::{actions::ActionInfo, plans::advice::drop_warning};
 use vramscope_protocol::{
+    action::Waiting,
     action_kind::ActionKind,
-    holder::{Holder, Part, Remedy},
+    holder::{Holder, Loss, Part, Remedy},
     text::{change, count, size},
 };
 use vramscope_render::holders::{PartText, fold};
 
 use super::{
     actions::Actions,
-    common::{Empty, as_of, prose, show_more, warning},
+    common::{Empty, as_of, once, prose, show_more, warning},
 };
 use crate::store::{Connection, store};
 
@@ -43,9 +44,9 @@ pub fn HolderTree(actions: Actions) -> impl IntoView {
         Some(warning(&text))
     };
     let nothing = move || match subject.holders.get() {
-        Some(found) if found.holders.is_empty() => {
-            Some(view! { <Empty title="Nothing is in use" text="No tensor or array is alive on this device." /> })
-        }
+        Some(found) if found.holders.is_empty() => Some(
+            view! { <Empty title="Nothing is in use" text=if subject.is_on_gpu() { "No tensor or array is alive in GPU memory here." } else { "No tensor or array is alive on the CPU." } /> },
+        ),
         None if !is_live() => Some(
             view! { <Empty title="No holders at this moment" text="`vramscope record --holders` records them after each cell." /> },
         ),
@@ -86,6 +87,14 @@ fn HolderRow(actions: Actions, id: String, selected: Memo<Option<String>>) -> im
         let growth = growth_bytes.filter(|bytes| *bytes != 0 && bytes.unsigned_abs() != retained_bytes).map(change);
         shared.into_iter().chain(growth).map(|text| view! { <span class="tag">{text}</span> }).collect_view()
     };
+    let pending = Memo::new(move |_| {
+        let concerns =
+            |waiting: &Waiting| actions.progress.losses(waiting).iter().any(|loss| is_within(loss, &holder.read()));
+        actions.progress.waiting.get().into_iter().find(concerns).map(|waiting| waiting.action)
+    });
+    let mark = move || {
+        pending.get().map(|action| view! { <span class="tag alarm">{format!("{} is waiting", action.label())}</span> })
+    };
     // A best remedy that is further down has its button on its own row, and in the sentence above.
     let first_remedy = move || {
         let is_offered = |remedy: &&Remedy| remedy.action == ActionKind::Clear && remedy.keeps_weights;
@@ -95,26 +104,35 @@ fn HolderRow(actions: Actions, id: String, selected: Memo<Option<String>>) -> im
         let label = move || format!("{} {}", action.label(), holder.read().name);
         // Its path may show a part, which has a button of its own.
         let scope = move || holder.read().best_remedy.is_some().then_some(" all");
-        let press = move |_| actions.press(action, vec![id.get_value()]);
-        view! { <button class:absent=move || !applies(&holder.read()) aria-label=label title=action.summary() disabled=move || actions.is_blocked() on:click=press>{action.label()}{scope}</button>
+        let press = once(move || actions.press(action, vec![id.get_value()]));
+        view! { <button class:absent=move || !applies(&holder.read()) aria-label=label title=action.summary() disabled=move || actions.is_blocked() || actions.progress.is_listed(action, &id.read_value()) on:click=press>{action.label()}{scope}</button>
         }
     };
     view! {
-        <li class:open=is_open>
+        <li class:open=is_open class:pending=move || pending.get().is_some()>
             <div class="line">
                 <button class="pick" aria-expanded=move || is_open().to_string() on:click=toggle>
                     <b>{move || size(holder.read().retained_bytes)}</b>
-                    <span class="what"><span><code>{move || holder.read().path.clone()}</code>{asides}</span><i style:width=share /></span>
+                    <span class="what"><span><code>{move || holder.read().path.clone()}</code>{asides}{mark}</span><i style:width=share /></span>
                 </button>
                 <div class="ways">
                     {move || first_remedy().map(|remedy| remedy_button(actions, remedy))}
-                    {subject.device.map(|_| button(ActionKind::Offload, |holder| holder.offloadable))}
+                    {subject.is_on_gpu().then(|| button(ActionKind::Offload, |holder| holder.offloadable))}
                     {button(ActionKind::Drop, |holder| holder.droppable)}
                 </div>
             </div>
             {move || is_open().then(|| details(actions, holder.get()))}
         </li>
     }
+}
+
+/// Whether the loss is of that holder, or of a part of it.
+fn is_within(loss: &Loss, holder: &Holder) -> bool {
+    let is_below = |part: &str| {
+        let mut rests = [&holder.id, &holder.name].into_iter().filter_map(|root| part.strip_prefix(root.as_str()));
+        rests.any(|rest| rest.is_empty() || rest.starts_with(['.', '[']))
+    };
+    loss.id == holder.id || loss.id.strip_prefix("part:").is_some_and(is_below)
 }
 
 fn details(actions: Actions, holder: Holder) -> impl IntoView {
@@ -139,12 +157,9 @@ pub fn remedy_button(actions: Actions, remedy: Remedy) -> impl IntoView {
     let Remedy { action, part, size_bytes, .. } = remedy;
     let label = format!("{} {part}", action.label());
     let title = format!("{label}, which frees {}", size(size_bytes));
-    let press = move |event: web_sys::MouseEvent| {
-        // A button in a row's summary would otherwise open that row too.
-        event.prevent_default();
-        actions.press(action, vec![part.clone()]);
-    };
-    view! { <button aria-label=label title=title disabled=move || actions.is_blocked() on:click=press>{action.label()}</button> }
+    let id = format!("part:{part}");
+    let press = once(move || actions.press(action, vec![part.clone()]));
+    view! { <button aria-label=label title=title disabled=move || actions.is_blocked() || actions.progress.is_listed(action, &id) on:click=press>{action.label()}</button> }
 }
 
 /// Each part is shown from where its parent's path ends.

@@ -10,7 +10,7 @@ use vramscope_render::device::DeviceText;
 
 use super::{
     common::{Empty, prose},
-    files::Choose,
+    files::{Choose, OpenFiles},
     findings::Explain,
     past::Past,
     table::ProcessTable,
@@ -56,6 +56,7 @@ pub fn HostView() -> impl IntoView {
         <section class="card flush">
             <Show when=move || !is_empty.get() fallback=nothing><ProcessTable /></Show>
         </section>
+        <OpenFiles />
         <Past />
         <Explain />
     }

@@ -56,7 +56,7 @@ pub fn Lines(actions: Actions) -> impl IntoView {
     let (store, subject, trouble) = (store(), actions.subject, RwSignal::new(None));
     let stacks =
         Memo::new(move |_| subject.process.read().stacks.filter(|_| store.connection.get() == Connection::Live));
-    let lines = Memo::new(move |_| match by_line(subject.segments.read().iter()) {
+    let lines = Memo::new(move |_| match by_line(subject.segments.read().values().flat_map(|on_gpu| on_gpu.iter())) {
         none if none.is_empty() => subject.holders.read().as_ref().map_or(none, |found| found.lines.clone()),
         lines => lines,
     });
@@ -73,7 +73,7 @@ pub fn Lines(actions: Actions) -> impl IntoView {
         _ => Some(STACKS_COST),
     };
     view! {
-        <Show when=move || subject.device.is_some() && (stacks.get().is_some() || !lines.read().is_empty())>
+        <Show when=move || subject.is_on_gpu() && (stacks.get().is_some() || !lines.read().is_empty())>
             <section class="card lines">
                 <header>
                     <h2>"Lines"</h2>

@@ -4,6 +4,7 @@ mod actions;
 mod attach;
 mod cells;
 mod common;
+mod devices;
 mod files;
 mod findings;
 mod holders;
@@ -12,16 +13,20 @@ mod lines;
 mod panel;
 mod past;
 mod process;
+mod save;
 mod snapshot;
+mod snapshot_device;
 mod subject;
 mod table;
 
 use common::{Empty, loading};
-use leptos::{html, prelude::*};
+use leptos::{html, prelude::*, task::spawn_local_scoped_with_cancellation as spawn};
 pub use panel::Panel;
-use vramscope_protocol::text::duration;
+use vramscope_protocol::{record::RecordingFile, text::duration};
 
 use crate::{
+    api,
+    files::Files,
     route::{Route, Source},
     store::{Connection, remember, remembered, store},
 };
@@ -31,7 +36,7 @@ const THEME_KEY: &str = "vramscope-theme";
 #[component]
 pub fn Shell() -> impl IntoView {
     let store = store();
-    provide_context(files::Upload::default());
+    provide_context(Files::new(store));
     let is_dark_system =
         window().match_media("(prefers-color-scheme: dark)").ok().flatten().is_some_and(|query| query.matches());
     let theme = RwSignal::new(remembered(THEME_KEY));
@@ -54,11 +59,14 @@ pub fn Shell() -> impl IntoView {
         (connection @ (Connection::Locked | Connection::Loading), _) | (connection, false) => Err(connection),
         _ => Ok(store.route.read().process),
     });
-    let snapshot =
-        Memo::new(move |_| store.route.read().snapshot.or(store.host_state.read().hello.snapshots.first().copied()));
+    let snapshot = Memo::new(move |_| store.route.read().snapshot.clone());
+    // A link changes only the address's fragment, so the browser would leave the new view where the old one was.
+    let shown =
+        Memo::new(move |_| store.route.with(|route| (route.process, route.snapshot.clone(), route.against.clone())));
+    Effect::watch(move || shown.with(|_| ()), |_, _, _| window().scroll_to_with_x_and_y(0.0, 0.0), false);
     let content = move || {
         match page.get() {
-        Ok(_) if snapshot.get().is_some() => view! { <snapshot::SnapshotView id=snapshot.get().unwrap_or(0) /> }.into_any(),
+        Ok(_) if snapshot.read().is_some() => snapshot.get().map(|link| view! { <snapshot::SnapshotView link /> }).into_any(),
         Ok(Some(id)) => view! { <process::ProcessView id /> }.into_any(),
         Ok(None) => view! { <host::HostView /> }.into_any(),
         Err(Connection::Locked) => view! { <SignIn /> }.into_any(),
@@ -124,9 +132,18 @@ fn ReplayBar() -> impl IntoView {
         (store.route.read().source == Some(Source::Demo))
             .then(|| view! { <small>{lead}<a href=live.clone()>"Show this machine"</a></small> })
     };
+    let file = RwSignal::new(RecordingFile::default());
+    if store.route.read_untracked().source != Some(Source::Demo) {
+        spawn(async move { file.set(api::get(store, "recording").await.unwrap_or_default()) });
+    }
+    let cut_short = move || {
+        let text =
+            "The file ends in the middle of a record, as when its recorder was killed. All before that is shown.";
+        file.get().is_cut_short.then(|| view! { <span class="tag alarm">"Cut short"</span><small>{text}</small> })
+    };
     view! {
         <section class="replay" aria-label="Recording">
-            <p><b>{move || store.host_state.read().hello.recording.clone()}</b>{why}</p>
+            <p><b>{move || store.host_state.read().hello.recording.clone()}</b>{why}{cut_short}</p>
             <button on:click=toggle>{move || if player.is_playing.get() { "Pause" } else { "Play" }}</button>
             <input type="range" aria-label="Moment" step="any" max=length prop:value=elapsed on:input=seek />
             <span>{move || format!("{} of {}", duration(elapsed()), duration(length()))}</span>

@@ -1,13 +1,20 @@
-//! The sidebar's frame: the active notebook, then the others.
+//! The sidebar's frame: the active notebook or console, then the others.
 
 use leptos::prelude::*;
-use vramscope_protocol::text::size;
+use vramscope_protocol::{event::EventKind, text::size};
 
-use super::{common::Empty, process::ProcessView};
+use super::{
+    actions::{Progress, Tray},
+    common::Empty,
+    process::ProcessView,
+};
 use crate::{
     lab::Sidebar,
     store::{Connection, store},
 };
+
+/// An action that ended within this time before its process did may not have been seen to.
+const LAST_SECONDS: f64 = 5.0;
 
 #[component]
 pub fn Panel(sidebar: Sidebar) -> impl IntoView {
@@ -18,7 +25,7 @@ pub fn Panel(sidebar: Sidebar) -> impl IntoView {
         (Connection::Disconnected | Connection::Locked, ..) => {
             Err(("vramscope does not answer", "It reconnects by itself. If it does not, Jupyter's log says why."))
         }
-        (_, None, _) => Err(("No notebook is open", "Open one to see its GPU memory here.")),
+        (_, None, _) => Err(("No notebook is open", "Open one, or a console, to see its GPU memory here.")),
         (_, Some(notebook), _) if notebook.kernel.is_none() => {
             Err(("No kernel is running", "Start one to see its memory."))
         }
@@ -44,11 +51,30 @@ pub fn Panel(sidebar: Sidebar) -> impl IntoView {
             <Show when=move || is_visible.get()>
                 <main class:stale=is_stale>
                     <Show when=is_stale><p class="notice warning">"The connection is lost, so these figures are old."</p></Show>
+                    <EndedKernel sidebar />
                     {content}
                     <Others sidebar />
                 </main>
             </Show>
         </div>
+    }
+}
+
+/// Jupyter starts a killed kernel again as a new process, so the report of that Kill belongs to the one before.
+#[component]
+fn EndedKernel(sidebar: Sidebar) -> impl IntoView {
+    let store = store();
+    let ended = Memo::new(move |_| {
+        let (host_state, kernel) = (store.host_state.read(), sidebar.lab_state.read().active.as_ref()?.kernel.clone()?);
+        let process = host_state.exited.iter().rev().find(|process| process.kernel_id.as_ref() == Some(&kernel))?;
+        let exit =
+            host_state.events.iter().rev().find(|one| one.process == process.id && one.what == EventKind::Exit)?;
+        Some((process.clone(), exit.time))
+    });
+    move || {
+        let (process, time) = ended.get()?;
+        let progress = Progress::new(store, process.id, Memo::new(move |_| process.clone()));
+        Some(view! { <Tray progress since=time - LAST_SECONDS /> })
     }
 }
 
@@ -69,13 +95,13 @@ fn Others(sidebar: Sidebar) -> impl IntoView {
         let id = kernel.clone();
         let bytes =
             move || listed.read().iter().find(|(_, one)| one.kernel.as_ref() == Some(&id)).map(|found| size(found.0));
-        view! { <li><button on:click=move |_| sidebar.show_notebook(&kernel)><span>{name}</span><b>{bytes}</b></button></li> }
+        view! { <li><button on:click=move |_| sidebar.show_notebook(&kernel)><span title=name.clone()>{name.clone()}</span><b>{bytes}</b></button></li> }
     };
     let keys = move || listed.get().into_iter().filter_map(|(_, notebook)| Some((notebook.kernel?, notebook.name)));
     view! {
         <Show when=move || !listed.read().is_empty()>
             <section class="card others">
-                <header><h2>"Other notebooks"</h2></header>
+                <header><h2>"Other kernels"</h2></header>
                 <ul class="rows"><For each=keys key=Clone::clone children=line /></ul>
             </section>
         </Show>

@@ -1,6 +1,6 @@
-//! One process on one device, with the map and the holders that are fetched for it.
+//! One process on the chosen devices, with the map and the holders that are fetched for it.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use gloo_timers::future::sleep;
 use leptos::{prelude::*, task::spawn_local_scoped_with_cancellation as spawn};
@@ -29,16 +29,54 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 /// A search follows the end of a cell by this much, so that "Run All" causes one and not many.
 const SETTLE: Duration = Duration::from_millis(300);
 
+/// What a process's view shows, and its buttons touch.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Scope {
+    AllGpus,
+    /// By NVML's index.
+    Gpu(u32),
+    Cpu,
+}
+
+impl Scope {
+    /// A device that the process does not use is no choice.
+    pub fn of(process: &Process, chosen: Option<&DeviceRef>) -> Self {
+        let named = process.memory.iter().find(|l| chosen.is_some_and(|device| device.names(l.device, &l.uuid)));
+        match named {
+            Some(ledger) => Self::Gpu(ledger.device),
+            None if process.memory.is_empty() || chosen == Some(&DeviceRef::Cpu) => Self::Cpu,
+            None => Self::AllGpus,
+        }
+    }
+
+    pub fn covers(self, device: u32) -> bool {
+        self == Self::AllGpus || self == Self::Gpu(device)
+    }
+
+    /// As a request or a link names it.
+    pub fn device(self) -> Option<DeviceRef> {
+        match self {
+            Self::AllGpus => None,
+            Self::Gpu(index) => Some(DeviceRef::Index(index)),
+            Self::Cpu => Some(DeviceRef::Cpu),
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Subject {
     pub process: Memo<Process>,
-    /// NVML's index. `None` is the `cpu` device.
-    pub device: Option<u32>,
-    pub ledger: Memo<Option<Ledger>>,
-    pub segments: Memo<Arc<Vec<Segment>>>,
+    pub scope: Scope,
+    /// Those in scope, and their devices.
+    pub ledgers: Memo<Vec<Ledger>>,
+    pub devices: Memo<Vec<u32>>,
+    /// By device, for those that have any.
+    pub segments: Memo<BTreeMap<u32, Arc<Vec<Segment>>>>,
     /// When the segments were read, if they have moved since.
     pub stale_map: RwSignal<Option<Time>>,
     pub holders: Memo<Option<Arc<Holders>>>,
+    /// On every GPU, with its descendants'.
+    family_bytes: Memo<Option<u64>>,
     pub search_error: RwSignal<Option<Problem>>,
     pub is_searching: RwSignal<bool>,
     /// Notify it to search again.
@@ -46,33 +84,39 @@ pub struct Subject {
 }
 
 impl Subject {
-    pub fn new(store: Store, process: Memo<Process>, device: Option<u32>) -> Self {
+    pub fn new(store: Store, process: Memo<Process>, scope: Scope) -> Self {
         let id = process.read_untracked().id;
         let map = RwSignal::new(None::<Map>);
         let holders = RwSignal::new(None::<Arc<Holders>>);
         let segments_of = move |map: Option<&Map>| {
-            let part = map.into_iter().flat_map(|map| &map.devices).find(|part| Some(part.device) == device);
-            Arc::new(part.map(|part| part.segments.clone()).unwrap_or_default())
+            let parts = map.into_iter().flat_map(|map| &map.devices);
+            let shown = parts.filter(|part| scope.covers(part.device) && !part.segments.is_empty());
+            shown.map(|part| (part.device, Arc::new(part.segments.clone()))).collect::<BTreeMap<_, _>>()
         };
         let recorded = Memo::new(move |_| {
             let host_state = store.host_state.read();
             (host_state.maps.get(&id).map(|map| map.time), host_state.holders.get(&id).map(|holders| holders.time))
         });
+        let ledgers = Memo::new(move |_| {
+            process.read().memory.iter().filter(|ledger| scope.covers(ledger.device)).cloned().collect::<Vec<_>>()
+        });
         let subject = Self {
             process,
-            device,
-            ledger: Memo::new(move |_| {
-                process.read().memory.iter().find(|ledger| Some(ledger.device) == device).cloned()
-            }),
+            scope,
+            ledgers,
+            devices: Memo::new(move |_| ledgers.read().iter().map(|ledger| ledger.device).collect()),
             segments: Memo::new(move |_| match recorded.get().0 {
                 Some(_) => segments_of(store.host_state.read_untracked().maps.get(&id)),
                 None => segments_of(map.read().as_ref()),
             }),
             holders: Memo::new(move |_| match recorded.get().1 {
-                // A recording has those of the process's default device.
-                Some(_) if device.is_none() != process.read_untracked().memory.is_empty() => None,
+                // A recording has those of all the process's GPUs or, where it uses none, of the CPU.
+                Some(_) if ledgers.read_untracked().len() != process.read_untracked().memory.len() => None,
                 Some(_) => store.host_state.read_untracked().holders.get(&id).cloned().map(Arc::new),
                 None => holders.get(),
+            }),
+            family_bytes: Memo::new(move |_| {
+                store.host_state.read().family(id).map(|member| member.sum(|ledger| ledger.total_bytes)).sum()
             }),
             stale_map: RwSignal::new(None),
             search_error: RwSignal::new(None),
@@ -85,20 +129,31 @@ impl Subject {
                 && is_awake
                 && store.host_state.read().processes.contains_key(&id)
         });
-        if device.is_some() {
+        if subject.is_on_gpu() {
             spawn(subject.keep_map(store, is_reachable, map));
         }
         subject.keep_holders(store, is_reachable, holders);
         subject
     }
 
-    pub fn device_ref(self) -> DeviceRef {
-        self.device.map_or(DeviceRef::Cpu, DeviceRef::Index)
+    pub fn is_on_gpu(self) -> bool {
+        self.scope != Scope::Cpu
+    }
+
+    /// Where it is, as in ` on GPU 1`. A process that uses one GPU needs no such words.
+    pub fn place(self) -> String {
+        match (self.scope, self.process.read().memory.len()) {
+            (Scope::Cpu, 1..) => " on the CPU".into(),
+            (Scope::Gpu(index), 2..) => format!(" on GPU {index}"),
+            (Scope::AllGpus, count @ 2..) => format!(" on {count} GPUs"),
+            _ => String::new(),
+        }
     }
 
     pub async fn fetch_holders(self, store: Store) -> Result<Holders> {
         let id = self.process.read_untracked().id;
-        api::get(store, &format!("processes/{id}/holders?device={}", self.device_ref())).await
+        let query = self.scope.device().map(|device| format!("?device={device}")).unwrap_or_default();
+        api::get(store, &format!("processes/{id}/holders{query}")).await
     }
 
     async fn keep_map(self, store: Store, is_reachable: Memo<bool>, map: RwSignal<Option<Map>>) {
@@ -106,11 +161,14 @@ impl Subject {
         let mut mapped = None;
         loop {
             let ledger =
-                Some((self.ledger.get_untracked(), self.holders.read_untracked().as_ref().map(|found| found.time)));
+                Some((self.ledgers.get_untracked(), self.holders.read_untracked().as_ref().map(|found| found.time)));
             let mut pause = MAP_PERIOD;
             if is_reachable.get_untracked() && ledger != mapped {
                 let asked = store.now.get_untracked();
-                if let Ok(fetched) = api::get::<Map>(store, &path).await {
+                let answer = api::get::<Map>(store, &path).await;
+                // Until a newer one comes, the map that is shown is as old as it was.
+                self.stale_map.set(map.read_untracked().as_ref().map(|old| old.time));
+                if let Ok(fetched) = answer {
                     // A busy probe answers with an older map. It is asked again until it has caught up.
                     mapped = ledger.filter(|_| fetched.time >= asked - MAP_PERIOD.as_secs_f64());
                     if mapped.is_none() {
@@ -139,7 +197,7 @@ impl Subject {
         });
         Effect::new(move || {
             self.search.track();
-            last_pause.track();
+            last_pause.with(|_| ());
             self.is_searching.set(is_reachable.get());
             if is_reachable.get() {
                 spawn(async move {
@@ -154,18 +212,13 @@ impl Subject {
 
     /// What `action` would free now: the cache as it is, and beyond it what the last search found.
     pub fn predicted(self, action: ActionKind) -> Option<u64> {
-        let cached = if self.device.is_some() {
-            self.ledger.read().as_ref().and_then(|ledger| ledger.cached_bytes)
-        } else {
-            Some(0)
-        };
+        let cached = self.ledgers.read().iter().map(|ledger| ledger.cached_bytes).sum::<Option<u64>>();
         match action {
             ActionKind::EmptyCache => cached,
             ActionKind::Wake => self.process.read().parked.as_ref().map(|parked| parked.size_bytes),
+            ActionKind::Kill => self.family_bytes.get().filter(|bytes| *bytes > 0),
             _ if self.process.read().parked.is_some() => None,
-            ActionKind::Park | ActionKind::Kill => {
-                self.process.read().sum(|ledger| ledger.total_bytes).filter(|_| self.device.is_some())
-            }
+            ActionKind::Park => self.process.read().sum(|ledger| ledger.total_bytes),
             _ => {
                 let found = self.holders.get()?;
                 Some(cached? + found.offer(action)?.saturating_sub(found.offer(ActionKind::EmptyCache).unwrap_or(0)))

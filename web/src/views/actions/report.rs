@@ -1,0 +1,114 @@
+//! An action's report, as the question, the result and the log show it.
+
+use leptos::prelude::*;
+use vramscope_analysis::actions::ActionInfo;
+use vramscope_protocol::{
+    action::{Action, ActionState, Step},
+    past::Logged,
+    problem::Result,
+    text::{maybe_size, size},
+};
+use vramscope_render::{
+    action::{ActionText, StepLabel, StepText},
+    event::LoggedText,
+};
+
+use crate::{api, store::Store, views::common::prose};
+
+/// How an action ended, as fully as is known.
+#[derive(Clone, PartialEq)]
+pub enum Account {
+    Report(Box<Action>),
+    Failure(String),
+    /// The log's own line, and why there is no more.
+    Summary(String, String),
+}
+
+impl From<Result<Action>> for Account {
+    fn from(answer: Result<Action>) -> Self {
+        match answer.and_then(|mut report| report.error.take().map_or(Ok(report), Err)) {
+            Ok(report) => Self::Report(report.into()),
+            Err(problem) => Self::Failure(problem.detail),
+        }
+    }
+}
+
+impl Account {
+    pub async fn of_entry(store: Store, entry: &Logged) -> Self {
+        let summary = |why: &str| Self::Summary(format!("{}: {}", entry.action.label(), entry.outcome()), why.into());
+        let not_kept = "Its full report is no longer kept.";
+        match (&entry.error, &entry.id) {
+            (Some(error), _) => Self::Failure(error.clone()),
+            (None, None) => summary(not_kept),
+            (None, Some(id)) => match api::get(store, &format!("actions/{id}")).await {
+                Err(problem) => summary(if problem.is_not_found() { not_kept } else { &problem.detail }),
+                report => report.into(),
+            },
+        }
+    }
+
+    pub fn is_of(&self, entry: &Logged) -> bool {
+        match self {
+            Self::Report(report) => entry.id.as_ref() == Some(&report.id),
+            Self::Failure(error) => entry.error.as_ref() == Some(error),
+            Self::Summary(..) => false,
+        }
+    }
+
+    pub fn class(&self) -> &'static str {
+        match self {
+            Self::Report(report) if report.skipped.is_some() => "failed",
+            Self::Report(report) if report.state == ActionState::Done => "done",
+            Self::Failure(_) => "failed",
+            _ => "",
+        }
+    }
+
+    pub fn show(&self) -> AnyView {
+        let report = match self {
+            Self::Failure(error) => return view! { <p class="verdict">{prose(error)}</p> }.into_any(),
+            Self::Summary(line, why) => {
+                return view! { <p class="verdict">{prose(line)}</p><p class="aside">{prose(why)}</p> }.into_any();
+            }
+            Self::Report(report) => report,
+        };
+        let verdict = view! { <p class="verdict">{report.headline()}</p> };
+        if report.state != ActionState::Done {
+            return verdict.into_any();
+        }
+        let held = report
+            .remaining
+            .iter()
+            .map(|h| (size(h.retained_bytes), view! { <code>{h.path.clone()}</code> }.into_any()));
+        let remaining =
+            (!report.remaining.is_empty()).then(|| view! { <div><h3>"Still held by"</h3>{figures(held)}</div> });
+        let title = if report.action.definition().destroys { "Lost" } else { "Changed" };
+        let lost = (!report.losses.is_empty()).then(|| view! { <div><h3>{title}</h3>{losses(report)}</div> });
+        view! {
+            {verdict}
+            <div class="sections"><div><h3>{report.action.label()}</h3>{steps(report)}</div>{lost}{remaining}</div>
+            {notes(report)}
+        }
+        .into_any()
+    }
+}
+
+fn figures(rows: impl Iterator<Item = (String, AnyView)>) -> AnyView {
+    view! { <dl class="figures">{rows.map(|(figure, what)| view! { <dt>{figure}</dt><dd>{what}</dd> }).collect_view()}</dl> }.into_any()
+}
+
+pub fn steps(report: &Action) -> AnyView {
+    let row = |step: &Step| {
+        let remark = step.remark().map(|text| view! { <small>{prose(&text)}</small> });
+        (step.figure(), view! { {step.step.label()}{remark} }.into_any())
+    };
+    figures(report.steps.iter().filter(|step| step.is_worth_showing()).map(row))
+}
+
+pub fn notes(report: &Action) -> impl IntoView + use<> {
+    report.notes.iter().map(|note| view! { <p class="aside">{prose(note)}</p> }).collect_view()
+}
+
+pub fn losses(report: &Action) -> AnyView {
+    figures(report.losses.iter().map(|loss| (maybe_size(loss.size_bytes), loss.what.clone().into_any())))
+}

@@ -1,0 +1,65 @@
+//! What waits, what runs and what has just ended. It stays on the screen while the view scrolls.
+
+use leptos::prelude::*;
+use vramscope_analysis::actions::ActionInfo;
+use vramscope_protocol::{Time, action::Waiting, text::clip};
+
+use super::progress::{Ended, Progress};
+use crate::{
+    store::store,
+    views::common::{as_of, once},
+};
+
+const MAX_NAMES_LENGTH: usize = 120;
+
+/// With `since`, results from before then are left out.
+#[component]
+pub fn Tray(progress: Progress, #[prop(optional)] since: Time) -> impl IntoView {
+    let store = store();
+    let running = Memo::new(move |_| progress.running());
+    let ended = Memo::new(move |_| progress.ended().into_iter().filter(|one| one.time >= since).collect::<Vec<_>>());
+    let wait = move |waiting: Waiting| {
+        let (text, waiting) =
+            (format!("{} waits for {}.", waiting.action.label(), waiting.waiting_for), StoredValue::new(waiting));
+        let names = move || {
+            let names: Vec<_> = progress.losses(&waiting.read_value()).into_iter().map(|loss| loss.what).collect();
+            clip(&names.join(", "), MAX_NAMES_LENGTH)
+        };
+        view! {
+            <p class="notice waiting" role="status">
+                <span>{text}<b>{names}</b></span>
+                <button disabled=move || store.is_blocked() on:click=once(move || progress.cancel(waiting.get_value()))>"Cancel"</button>
+            </p>
+        }
+    };
+    let run = move || {
+        let text = format!("{} is running…", running.get()?.label());
+        Some(view! { <p class="notice running" role="status">{text}</p> })
+    };
+    let result = move |ended: Ended| {
+        let (time, label, class) =
+            (ended.time, ended.action.label(), format!("card outcome {}", ended.account.class()));
+        view! {
+            <section class=class role="status" aria-label=label>
+                {ended.account.show()}
+                {ended.place.clone().map(|place| view! { <small>{format!("Only {place}")}</small> })}
+                <small class="age">{move || as_of(time, store.now.get())}</small>
+                <button class="close" aria-label="Dismiss" on:click=move |_| progress.dismiss(&ended)>"×"</button>
+            </section>
+        }
+    };
+    // A result from before this view was opened has been scrolled past on purpose.
+    let opened = store.now.get_untracked();
+    let is_pinned = move || {
+        !progress.waiting.read().is_empty()
+            || running.get().is_some()
+            || ended.read().iter().any(|one| one.time >= opened)
+    };
+    view! {
+        <div class="tray" class:pinned=is_pinned>
+            <For each=move || progress.waiting.get() key=|one| (one.id.clone(), one.waiting_for.clone()) children=wait />
+            {run}
+            {move || ended.get().into_iter().map(result).collect_view()}
+        </div>
+    }
+}

@@ -1,0 +1,155 @@
+//! The parts of a process's view that are drawn for each of its devices: the tabs, the timelines and the maps.
+
+use leptos::prelude::*;
+use vramscope_protocol::{
+    ledger::{Ledger, Row},
+    text::{maybe_size, size},
+    timeline,
+};
+use vramscope_render::ledger::RowStyle;
+
+use super::{
+    common::{Empty, as_of, prose},
+    save::Save,
+    subject::{Scope, Subject},
+};
+use crate::{
+    charts::{FragmentationMap, TimeControls, TimelineChart, WHOLE, css, named_swatch},
+    store::{Connection, store},
+};
+
+#[component]
+pub fn DeviceTabs(subject: Subject) -> impl IntoView {
+    let store = store();
+    let tabs = Memo::new(move |_| {
+        let process = subject.process.read();
+        let named = |ledger: &Ledger| format!("GPU {}", ledger.device);
+        let mut tabs: Vec<_> = match &process.memory[..] {
+            [] => Vec::new(),
+            // A second GPU may follow, and nobody has chosen against it.
+            [only] if subject.scope != Scope::Gpu(only.device) => vec![(named(only), Scope::AllGpus)],
+            [only] => vec![(named(only), subject.scope)],
+            several => {
+                let each = several.iter().map(|ledger| (named(ledger), Scope::Gpu(ledger.device)));
+                [("All GPUs".into(), Scope::AllGpus)].into_iter().chain(each).collect()
+            }
+        };
+        tabs.extend(process.attached.then(|| ("CPU".into(), Scope::Cpu)));
+        tabs
+    });
+    let tab = move |(name, scope): (String, Scope)| {
+        let choose = move |_| store.route.write().device = scope.device();
+        view! { <button aria-pressed=(scope == subject.scope).to_string() on:click=choose>{name}</button> }
+    };
+    view! { <div class="choices" role="group" aria-label="Device">{move || tabs.get().into_iter().map(tab).collect_view()}</div> }
+}
+
+/// Among several GPUs, which one follows, and what the process holds there.
+fn gpu_heading(subject: Subject, index: u32) -> impl IntoView {
+    let total = move || subject.ledgers.read().iter().find(|one| one.device == index).and_then(|one| one.total_bytes);
+    view! {
+        <Show when=move || subject.devices.read().len() != 1>
+            <h3 class="gpu">{format!("GPU {index}")}<small>{move || maybe_size(total())}</small></h3>
+        </Show>
+    }
+}
+
+#[component]
+pub fn Timelines(subject: Subject) -> impl IntoView {
+    let process = Some(subject.process.read_untracked().id);
+    let devices = move || match subject.is_on_gpu() {
+        true => subject.devices.get().into_iter().map(Some).collect(),
+        false => vec![None],
+    };
+    let card = move |device: Option<u32>| {
+        let is_first = move || subject.devices.read().first().copied() == device;
+        view! {
+            <section class="card">
+                {device.map(|index| gpu_heading(subject, index))}
+                <header><Legend subject device /><Show when=is_first><TimeControls /></Show></header>
+                <TimelineChart subject=timeline::Subject { process, device } label="The process's memory over time" />
+            </section>
+        }
+    };
+    view! { <For each=devices key=|device| *device children=card /> }
+}
+
+#[component]
+pub fn Maps(subject: Subject) -> impl IntoView {
+    let (store, id) = (store(), subject.process.read_untracked().id);
+    let mapped = Memo::new(move |_| subject.segments.read().keys().copied().collect::<Vec<_>>());
+    let age = move || as_of(subject.stale_map.get()?, store.now.get());
+    let remark = move || match age() {
+        Some(age) => format!("{age}. A busy process's map is read less often."),
+        None => "One row for each segment. Scroll to zoom.".into(),
+    };
+    let can_save = move || {
+        let of_pytorch =
+            subject.segments.read().values().flat_map(|all| all.iter()).any(|one| one.library == "pytorch");
+        store.connection.get() == Connection::Live && of_pytorch
+    };
+    let no_map = move || match subject.ledgers.read().iter().any(|ledger| ledger.unknown_reason.is_some()) {
+        true => view! { <Empty title="No map" text="Reading the segments is not safe in this process." /> },
+        false => view! { <Empty title="No segments" text="Blocks appear here once a library allocates GPU memory." /> },
+    };
+    let map = move |index: u32| {
+        let segments = Memo::new(move |_| subject.segments.read().get(&index).cloned().unwrap_or_default());
+        view! { {gpu_heading(subject, index)}<FragmentationMap segments holders=subject.holders /> }
+    };
+    view! {
+        <section class="card map">
+            <header><h2>"Fragmentation"</h2><small class:behind=move || age().is_some()>{remark}</small></header>
+            <Show when=move || !mapped.read().is_empty() fallback=no_map>
+                <For each=move || mapped.get() key=|index| *index children=map />
+            </Show>
+            <Show when=can_save><Save id /></Show>
+        </section>
+    }
+}
+
+#[component]
+fn Legend(subject: Subject, device: Option<u32>) -> impl IntoView {
+    let ledger = Memo::new(move |_| subject.ledgers.read().iter().find(|one| Some(one.device) == device).cloned());
+    let entry = move |row: Row| {
+        let meaning = move || {
+            let libraries = ledger.get().map(|ledger| ledger.libraries).unwrap_or_default();
+            let shares = libraries.iter().filter_map(|share| {
+                let bytes = *[share.in_use_bytes, share.cached_bytes, share.stranded_bytes].get(row as usize)?;
+                (bytes > 0).then(|| format!("\n{}: {}", share.library, size(bytes)))
+            });
+            format!("{}{}", row.meaning(), shares.collect::<String>())
+        };
+        view! {
+            <div title=meaning>
+                <dt>{named_swatch(row)}</dt>
+                <dd>{move || maybe_size(ledger.read().as_ref().and_then(|ledger| ledger.row(row)))}</dd>
+            </div>
+        }
+    };
+    let notes = move || {
+        let libraries = ledger.get().map(|ledger| ledger.libraries).unwrap_or_default();
+        libraries.into_iter().filter_map(|share| share.note).map(|note| view! { <p>{prose(&note)}</p> }).collect_view()
+    };
+    let host = move || view! { <div><dt>"Host RAM"</dt><dd>{move || maybe_size(subject.process.read().host_bytes)}</dd></div> };
+    let store = store();
+    let line = timeline::Subject { process: Some(subject.process.read_untracked().id), device };
+    let has_bare_totals = Memo::new(move |_| {
+        let is_bare = |point: &timeline::Point| point.in_use_bytes.is_none() && point.height() > 0;
+        line.device.is_some()
+            && store.host_state.read().timelines.get(&line).is_some_and(|one| one.0.iter().any(is_bare))
+    });
+    view! {
+        <div class="legend">
+            <dl>
+                {if device.is_some() { Row::ALL.map(entry).into_any() } else { host().into_any() }}
+                <Show when=move || has_bare_totals.get()>
+                    <div title="NVML's count. The timeline shows it alone where no probe gave the rows.">
+                        <dt><i class="swatch" style:background=css(WHOLE) />"Total"</dt>
+                        <dd>{move || maybe_size(ledger.read().as_ref().and_then(|ledger| ledger.total_bytes))}</dd>
+                    </div>
+                </Show>
+            </dl>
+            {notes}
+        </div>
+    }
+}
