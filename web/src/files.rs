@@ -60,9 +60,7 @@ impl Files {
         let files =
             Self { store, open: RwSignal::new(None), reading: RwSignal::new(None), remarks: RwSignal::default() };
         // Another tab may have opened or closed one, and a server that has restarted has none.
-        let view = Memo::new(move |_| {
-            store.route.with(|route| (route.process, route.snapshot.clone(), route.against.clone()))
-        });
+        let view = Memo::new(move |_| store.route.read().content());
         Effect::new(move || {
             view.with(|_| ());
             store.token.track();

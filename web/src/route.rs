@@ -103,6 +103,11 @@ impl Route {
         format!("#{}", fields.into_iter().filter_map(pair).collect::<Vec<_>>().join("&"))
     }
 
+    /// What the view is of, apart from how it is shown.
+    pub fn content(&self) -> (Option<ProcessId>, Option<FileLink>, Option<FileLink>) {
+        (self.process, self.snapshot.clone(), self.against.clone())
+    }
+
     /// The same source and moment, showing `process`, or the host.
     pub fn to(&self, process: Option<ProcessId>) -> Self {
         Self { source: self.source, at: self.at, sort: self.sort.clone(), process, ..Self::default() }

@@ -13,7 +13,7 @@ use crate::{
     html::{FAINT, figures, prose, section},
 };
 
-fn losses_title(report: &Action) -> &'static str {
+pub fn losses_title(report: &Action) -> &'static str {
     match (report.action.definition().destroys, report.dry_run) {
         (true, true) => "You would lose",
         (true, false) => "Lost",

@@ -34,8 +34,6 @@ pub struct Cursor {
     pub fetched: RwSignal<Option<Result<Moment>>>,
     /// An event that the chart is to bring into view, once its time is known.
     pub to_reveal: RwSignal<Option<u32>>,
-    /// Notify it to repeat the requests that failed.
-    pub retry: Trigger,
 }
 
 #[component]
@@ -66,9 +64,10 @@ pub fn TraceChart(
     let shown = Memo::new(move |_| {
         cursor.fetched.read().as_ref()?.as_ref().ok().map(|moment| (moment.event, moment.figures.time))
     });
-    let is_answered = Memo::new(move |_| shown.get().is_some());
+    // The chart's own requests are repeated when the server answers again.
+    let has_failed = Memo::new(move |_| matches!(*cursor.fetched.read(), Some(Err(_))));
     Effect::new(move || {
-        is_answered.with(|_| ());
+        has_failed.with(|_| ());
         if overview.read_untracked().0.is_empty() {
             spawn(fetch(format!("columns={OVERVIEW_COLUMNS}"), overview));
         }
@@ -82,7 +81,7 @@ pub fn TraceChart(
         }
     });
     Effect::new(move || {
-        is_answered.with(|_| ());
+        has_failed.with(|_| ());
         // A quarter more on each side, so that a pan shows detail at once.
         let ((start, end), columns) = (view.get(), (1.5 * width.get() / COLUMN) as u32);
         let query =

@@ -18,8 +18,7 @@ pub fn Cells(subject: Subject, device: u32) -> impl IntoView {
     let limit = RwSignal::new(PAGE);
     let id = subject.process.read_untracked().id;
     let cells = Memo::new(move |_| {
-        let (host_state, ledgers) = (store.host_state.read(), subject.ledgers.read());
-        let ledger = ledgers.iter().find(|ledger| ledger.device == device);
+        let (host_state, ledger) = (store.host_state.read(), subject.ledger(device));
         let own = host_state.events.iter().filter(|event| event.process == id).map(|event| &event.what);
         let all = ledger.map_or(Vec::new(), |ledger| ranked(own, &ledger.uuid));
         let shown: Vec<_> =

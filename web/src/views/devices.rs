@@ -46,7 +46,7 @@ pub fn DeviceTabs(subject: Subject) -> impl IntoView {
 
 /// Among several GPUs, which one follows, and what the process holds there.
 fn gpu_heading(subject: Subject, index: u32) -> impl IntoView {
-    let total = move || subject.ledgers.read().iter().find(|one| one.device == index).and_then(|one| one.total_bytes);
+    let total = move || subject.ledger(index).and_then(|one| one.total_bytes);
     view! {
         <Show when=move || subject.devices.read().len() != 1>
             <h3 class="gpu">{format!("GPU {index}")}<small>{move || maybe_size(total())}</small></h3>
@@ -109,7 +109,7 @@ pub fn Maps(subject: Subject) -> impl IntoView {
 
 #[component]
 fn Legend(subject: Subject, device: Option<u32>) -> impl IntoView {
-    let ledger = Memo::new(move |_| subject.ledgers.read().iter().find(|one| Some(one.device) == device).cloned());
+    let ledger = Memo::new(move |_| subject.ledger(device?));
     let entry = move |row: Row| {
         let meaning = move || {
             let libraries = ledger.get().map(|ledger| ledger.libraries).unwrap_or_default();

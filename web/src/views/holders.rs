@@ -105,7 +105,7 @@ fn HolderRow(actions: Actions, id: String, selected: Memo<Option<String>>) -> im
         // Its path may show a part, which has a button of its own.
         let scope = move || holder.read().best_remedy.is_some().then_some(" all");
         let press = once(move || actions.press(action, vec![id.get_value()]));
-        view! { <button class:absent=move || !applies(&holder.read()) aria-label=label title=action.summary() disabled=move || actions.is_blocked() || actions.progress.is_listed(action, &id.read_value()) on:click=press>{action.label()}{scope}</button>
+        view! { <button class:absent=move || !applies(&holder.read()) aria-label=label title=action.summary() disabled=move || actions.is_blocked() || actions.progress.will_take(action, &id.read_value()) on:click=press>{action.label()}{scope}</button>
         }
     };
     view! {
@@ -159,7 +159,7 @@ pub fn remedy_button(actions: Actions, remedy: Remedy) -> impl IntoView {
     let title = format!("{label}, which frees {}", size(size_bytes));
     let id = format!("part:{part}");
     let press = once(move || actions.press(action, vec![part.clone()]));
-    view! { <button aria-label=label title=title disabled=move || actions.is_blocked() || actions.progress.is_listed(action, &id) on:click=press>{action.label()}</button> }
+    view! { <button aria-label=label title=title disabled=move || actions.is_blocked() || actions.progress.will_take(action, &id) on:click=press>{action.label()}</button> }
 }
 
 /// Each part is shown from where its parent's path ends.

@@ -61,8 +61,7 @@ pub fn Shell() -> impl IntoView {
     });
     let snapshot = Memo::new(move |_| store.route.read().snapshot.clone());
     // A link changes only the address's fragment, so the browser would leave the new view where the old one was.
-    let shown =
-        Memo::new(move |_| store.route.with(|route| (route.process, route.snapshot.clone(), route.against.clone())));
+    let shown = Memo::new(move |_| store.route.read().content());
     Effect::watch(move || shown.with(|_| ()), |_, _, _| window().scroll_to_with_x_and_y(0.0, 0.0), false);
     let content = move || {
         match page.get() {

@@ -39,9 +39,9 @@ pub fn SnapshotDevice(
     // It opens at the first error or, with none, at the peak.
     let first = findings.iter().find(|one| one.cause.is_some()).and_then(|one| one.event).unwrap_or(peak_event);
     let event = Memo::new(move |_| store.route.read().event.unwrap_or(first).min(last));
-    let cursor = Cursor::default();
+    let (cursor, retry) = (Cursor::default(), Trigger::new());
     Effect::new(move || {
-        cursor.retry.track();
+        retry.track();
         store.connection.track();
         store.token.track();
         let path = format!("snapshots/{}/moment?device={index}&event={}", checksum.read_value(), event.get());
@@ -56,7 +56,7 @@ pub fn SnapshotDevice(
     });
     let failure = move || {
         let text = format!("That moment could not be fetched. {}", trouble.get()?.detail);
-        let again = view! { <button on:click=move |_| cursor.retry.notify()>"Try again"</button> };
+        let again = view! { <button on:click=move |_| retry.notify()>"Try again"</button> };
         Some(view! { <p class="notice warning refusal" role="alert"><span>{prose(&text)}</span>{again}</p> })
     };
     let segments =

@@ -136,6 +136,10 @@ impl Subject {
         subject
     }
 
+    pub fn ledger(self, device: u32) -> Option<Ledger> {
+        self.ledgers.read().iter().find(|ledger| ledger.device == device).cloned()
+    }
+
     pub fn is_on_gpu(self) -> bool {
         self.scope != Scope::Cpu
     }

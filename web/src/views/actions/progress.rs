@@ -252,7 +252,7 @@ impl Progress {
     }
 
     /// Whether a waiting action has that holder or part on its list already.
-    pub fn is_listed(self, action: ActionKind, id: &str) -> bool {
+    pub fn will_take(self, action: ActionKind, id: &str) -> bool {
         let waiting = self.waiting.read();
         waiting.iter().filter(|one| one.action == action).flat_map(|one| self.losses(one)).any(|loss| loss.id == id)
     }

@@ -9,7 +9,7 @@ use vramscope_protocol::{
     text::{maybe_size, size},
 };
 use vramscope_render::{
-    action::{ActionText, StepLabel, StepText},
+    action::{ActionText, StepLabel, StepText, losses_title},
     event::LoggedText,
 };
 
@@ -82,8 +82,8 @@ impl Account {
             .map(|h| (size(h.retained_bytes), view! { <code>{h.path.clone()}</code> }.into_any()));
         let remaining =
             (!report.remaining.is_empty()).then(|| view! { <div><h3>"Still held by"</h3>{figures(held)}</div> });
-        let title = if report.action.definition().destroys { "Lost" } else { "Changed" };
-        let lost = (!report.losses.is_empty()).then(|| view! { <div><h3>{title}</h3>{losses(report)}</div> });
+        let lost =
+            (!report.losses.is_empty()).then(|| view! { <div><h3>{losses_title(report)}</h3>{losses(report)}</div> });
         view! {
             {verdict}
             <div class="sections"><div><h3>{report.action.label()}</h3>{steps(report)}</div>{lost}{remaining}</div>
