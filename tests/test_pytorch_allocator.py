@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from harness import MIB, until
 from harness.lab import rows
+from harness.owners import assert_all_is_named
 from harness.wire import ask, connect
 
 TORCH = Path(importlib.util.find_spec("torch").origin).parent
@@ -154,12 +155,17 @@ def test_stacks_name_the_line_and_give_way_to_the_programs_own(gpu, cuda):
     until(lambda: gpu.listed(script.pid)["stacks"] == "program")
 
 
-def test_libtorch_is_read_and_records_stacks(gpu, cuda):
+def test_libtorch_is_read_empties_its_cache_and_records_stacks(gpu, cuda):
     (gpu.folder / "keeper.cpp").write_text("""
 #include <ATen/ops/empty.h>
 #include <cstdio>
 at::Tensor keep_more() { return at::empty({25 << 20}, at::kCUDA); }
-int main() { std::vector<at::Tensor> kept; do kept.push_back(keep_more()); while (getchar() != EOF); }
+int main() {
+    std::vector<at::Tensor> kept;
+    at::empty({75 << 20}, at::kCUDA);
+    getchar();
+    do kept.push_back(keep_more()); while (getchar() != EOF);
+}
 """)
     abi = subprocess.check_output(
         [sys.executable, "-c", "import torch; print(+torch.compiled_with_cxx11_abi())"], text=True
@@ -181,8 +187,16 @@ int main() { std::vector<at::Tensor> kept; do kept.push_back(keep_more()); while
     assert gpu.start(["c++", *flags, "keeper.cpp", "-o", "keeper", *libraries]).wait() == 0
     program = gpu.start(["vramscope", "run", "--stacks", "--", "./keeper"], stdin=subprocess.PIPE, **cuda)
     until(lambda: (gpu.listed(program.pid) or {}).get("stacks") == "on")
+    until(lambda: gpu.ledger(program.pid)["cached_bytes"] == 300 * MIB)
+    assert assert_all_is_named(gpu, program.pid)["PyTorch's allocator"]["size_bytes"] == 300 * MIB
+    if cuda:
+        (gpu.folder / "free-fails").touch()
+        assert "libtorch raised an error" in gpu.fails("empty-cache", program.pid)
+        (gpu.folder / "free-fails").unlink()
+    report = gpu.json("empty-cache", program.pid)
+    assert report["freed_bytes"] == report["predicted_bytes"] == 300 * MIB
     print(file=program.stdin, flush=True)
-    until(lambda: gpu.ledger(program.pid)["in_use_bytes"] == 200 * MIB)
+    until(lambda: gpu.ledger(program.pid)["in_use_bytes"] == 100 * MIB)
     lines = gpu.json("holders", program.pid)["lines"]
     assert [line["size_bytes"] for line in lines if "keep_more" in str(line)] == [100 * MIB]
 

@@ -37,6 +37,8 @@ pub enum Command {
     Ps(Chosen),
     /// Name what keeps a process's memory alive
     Holders(Holders),
+    /// Name the library or purpose behind every byte of a process's memory
+    Owners(Owners),
     /// Put a probe in a running Python or CUDA program
     Attach {
         #[arg(value_parser = pid)]
@@ -184,6 +186,18 @@ pub struct Holders {
     /// Search twice, this far apart, and list what grew most first
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub growth: Option<Duration>,
+}
+
+#[derive(Args)]
+pub struct Owners {
+    #[arg(value_parser = pid)]
+    pub pid: u32,
+    /// NVML's index or a UUID [default: every GPU]
+    #[arg(long)]
+    pub device: Option<DeviceRef>,
+    /// Explain every owner, and not only the large ones
+    #[arg(long)]
+    pub all: bool,
 }
 
 #[derive(Args)]

@@ -16,6 +16,7 @@ use vramscope_protocol::{
     finding::Finding,
     holder::Holders,
     ledger::Ledger,
+    owner::Owners,
     process::Process,
     process_id::ProcessId,
     record::{Change, FORMAT_VERSION, Hello, MemoryChange, Record, State},
@@ -67,6 +68,7 @@ pub fn write(
     state: State,
     engine: &Engine,
     events: Vec<(Time, EventKind)>,
+    owners: Owners,
 ) -> io::Result<()> {
     let (process, time) = (state.processes[0].id, state.time);
     let hello = Hello {
@@ -94,6 +96,7 @@ pub fn write(
     records.push(Record::State(state));
     records.extend(events.map(|(time, what)| Record::Event(Event { time, process, what })));
     records.push(Record::Map { process, map });
+    records.push(Record::Owners { process, owners });
     append(file, true, records)?;
     datadir::prune_evidence();
     Ok(())

@@ -16,6 +16,7 @@ mod job;
 mod oom;
 mod oom_state;
 mod own_memory;
+mod owners;
 mod program;
 mod reader;
 mod recent;
@@ -47,7 +48,8 @@ use engine::Engine;
 pub use engine::Moment;
 use job::Job;
 pub use oom::Explanation;
-pub use own_memory::read_words;
+pub use own_memory::{read_scattered, read_words};
+pub use owners::seen_bytes;
 pub use program::{CountersAddress, Named, Program, SearchQuery, Shown, Spared, Usage};
 pub use signals::with_signals_blocked;
 pub use state::{ProbeState, SafePoints};
@@ -56,6 +58,7 @@ use vramscope_protocol::{
     device::DeviceRef,
     holder::Holders,
     ledger::Ledger,
+    owner::Owners,
     problem::{Problem, Result},
     process_id::ProcessId,
     wire::Status,
@@ -279,6 +282,10 @@ impl Probe {
         let map = self.with_engine(|engine, _| Ok(engine.reader.map()))?;
         let Status { events, leaks, .. } = self.state().status(0);
         Ok(Overview { ledgers, holders, map, events: events.into_iter().map(|(_, what)| what).collect(), leaks, all })
+    }
+
+    pub fn owners(&self) -> Result<Owners> {
+        self.with_engine(|engine, program| Ok(engine.owners(program, &[])))
     }
 
     pub fn ledgers(&self) -> Result<Vec<Ledger>> {

@@ -144,7 +144,8 @@ impl Probe {
         let file = evidence::place(id, state.time);
         finding.evidence = file.as_ref().map(|file| file.display().to_string());
         let events = self.state().status(0).events;
-        let file = file.filter(|file| evidence::write(file, &finding, state, engine, events).is_ok());
+        let owners = engine.owners(program, &[]);
+        let file = file.filter(|file| evidence::write(file, &finding, state, engine, events, owners).is_ok());
         finding.evidence.take_if(|_| file.is_none());
 
         let mut state = self.state();

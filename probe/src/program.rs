@@ -3,10 +3,11 @@
 use std::{any::Any, sync::Arc};
 
 use vramscope_analysis::{
-    heap::{LiveBlock, Roots, SearchResult},
+    heap::{LiveBlock, Roots, SearchResult, resources::Resource},
+    owners::origin::SourceFiles,
     plans::{Conditions, Task},
 };
-use vramscope_gpu::Gpu;
+use vramscope_gpu::{CodePlace, Gpu};
 use vramscope_protocol::{
     action::StepKind, action_kind::ActionKind, ledger::Unknown, lines::Stacks, map::Segment, problem::Result,
 };
@@ -37,6 +38,8 @@ pub struct Usage {
     pub stacks: Option<Stacks>,
     /// Where `counters` can read these figures again, without the library's help.
     pub counters_address: Option<CountersAddress>,
+    /// It changes only when NVML's figure does, so it need not be asked for otherwise.
+    pub is_fixed: bool,
     /// The rows that the library cannot tell now.
     pub unknown: Option<Unknown>,
 }
@@ -58,6 +61,7 @@ pub struct SearchQuery<'a> {
     pub ordinals: Option<Vec<u32>>,
     pub live: Vec<LiveBlock>,
     pub in_use_bytes: u64,
+    pub resources: Vec<Resource>,
     /// The main thread is in the middle of code that did not ask for this, and goes on with it afterwards.
     pub interrupts_main_thread: bool,
     pub named: Option<Named<'a>>,
@@ -97,6 +101,15 @@ pub trait Program: Send + Sync {
     /// PyTorch's own snapshot, pickled. `None` where PyTorch has nothing on a GPU, or keeps no snapshots.
     fn snapshot(&self) -> Result<Option<Vec<u8>>>;
     fn record_stacks(&self, enabled: bool) -> Result<()>;
+    fn source_files(&self) -> SourceFiles {
+        SourceFiles::default()
+    }
+
+    /// The user's line in a backtrace that has no Python, innermost first.
+    fn native_line(&self, _frames: &[CodePlace]) -> Option<String> {
+        None
+    }
+
     /// Whether it waits for a library to start, and so wants its counters read though nobody watches.
     fn awaits_library(&self) -> bool {
         false

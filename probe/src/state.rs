@@ -156,6 +156,7 @@ impl ProbeState {
             adapters: self.adapters.clone(),
             leaks: self.leaks(),
             stacks: self.stacks,
+            owners_failure: vramscope_gpu::watch_failure().map(Into::into),
             interpreter_seconds: crate::budget::gil_seconds(),
             knows_idleness: true,
             idle_since: self.idle.since().filter(|_| !self.cell_running),

@@ -48,7 +48,13 @@ impl Probe {
             // Each look takes the GIL from the program, so most of what an open page asks for does without.
             let is_routine = matches!(
                 job,
-                Job::Answer(_, Versioned { request: Request::Read { is_first: false, .. } | Request::Map, .. })
+                Job::Answer(
+                    _,
+                    Versioned {
+                        request: Request::Read { is_first: false, .. } | Request::Map | Request::Owners { .. },
+                        ..
+                    }
+                )
             );
             let is_due =
                 !is_routine || looked.elapsed() >= (started.elapsed() / 10).clamp(SHELL_PERIODS.0, SHELL_PERIODS.1);
@@ -83,10 +89,11 @@ impl Probe {
         let idle = self.context(Caller::Watcher, Moment::Chosen).is_idle_kernel;
         let effort = if idle { Effort::Idle } else { Effort::Routine };
         match request {
-            Request::Read { totals, is_first, leaks } => self.with_engine(|engine, program| {
+            Request::Read { totals, is_first, leaks, wants_owners } => self.with_engine(|engine, program| {
                 engine.reader.totals = totals;
                 let mut readings = engine.reader.read(program, if is_first { Effort::Fresh } else { effort });
                 engine.recent.follow(&engine.reader, &mut readings);
+                let owners = wants_owners.then(|| engine.routine_owners(program, &readings));
                 let mut state = self.state();
                 if let Some(meter) = &mut state.cell {
                     meter.sample(&engine.reader.gauges());
@@ -96,12 +103,18 @@ impl Probe {
                 if !leaks.is_empty() {
                     state.leaks = Some((Instant::now(), leaks));
                 }
-                Ok(Reply::Readings(readings))
+                Ok(match owners {
+                    Some(owners) => Reply::ReadingsAndOwners(readings, owners),
+                    None => Reply::Readings(readings),
+                })
             }),
             Request::Map => self.with_engine(|engine, program| {
                 engine.reader.read(program, effort);
                 Ok(Reply::Map(engine.reader.map()))
             }),
+            Request::Owners { totals } => {
+                self.with_engine(|engine, program| Ok(Reply::Owners(engine.owners(program, &totals))))
+            }
             Request::Snapshot => self.with_engine(|_, program| match program.snapshot()? {
                 Some(pickled) if pickled.len() <= MAX_SNAPSHOT_BYTES => {
                     Ok(Reply::Snapshot(BASE64_STANDARD.encode(pickled)))

@@ -17,6 +17,7 @@ use vramscope_host::{
 };
 use vramscope_protocol::{
     event::Event,
+    owner::Owners,
     problem::{Problem, Result},
     process_id::ProcessId,
     record::{Record, RecordingFile},
@@ -39,6 +40,8 @@ const MAX_UNSAVED: usize = 10_000;
 pub struct Live {
     pub host_state: HostState,
     sockets: BTreeMap<ProcessId, PathBuf>,
+    /// For the metrics, which must not wait for a probe.
+    pub owners: BTreeMap<ProcessId, Arc<Owners>>,
     unsaved: Vec<Event>,
     /// The full state as viewers get it. After a restart or a network fault, they all come at once.
     state_text: Option<Utf8Bytes>,
@@ -62,6 +65,7 @@ impl Live {
             self.host_state.apply(record);
         }
         self.sockets = sample.sockets;
+        self.owners = sample.owners;
         self.state_text = None;
         records
     }

@@ -4,6 +4,7 @@ import pytest
 from harness import MIB
 from harness.cases import CURES, REPORTS, Case
 from harness.lab import rows
+from harness.owners import assert_all_is_named
 
 
 @pytest.mark.parametrize(("name", "cure", "expected"), CURES)
@@ -14,6 +15,7 @@ def test_case(gpu, name, cure, expected, record_property):
     print(gpu.cli("holders", kernel.pid), ledger)
     assert sum(rows(ledger)) == ledger["total_bytes"] == gpu.nvml(kernel.pid)
     assert sum(holder["retained_bytes"] for holder in holders) == ledger["in_use_bytes"]
+    assert_all_is_named(gpu, kernel.pid)
     assert not case.holder or case.holder in holders[0]["path"]
 
     action, *named = case.command(cure, holders)
@@ -38,6 +40,7 @@ def test_case(gpu, name, cure, expected, record_property):
 def test_a_public_report_is_cured_and_its_libraries_go_on_working(gpu, name):
     case, kernel = Case(name), gpu.kernel()
     case.play(kernel, "cuda")
+    assert_all_is_named(gpu, kernel.pid)
     action, *named = case.command(case.cure, gpu.holders(kernel.pid, 0))
     report = gpu.json(action, kernel.pid, *named, "--yes")
     assert 256 * MIB <= report["freed_bytes"] == pytest.approx(report["predicted_bytes"], abs=32 * MIB)

@@ -7,6 +7,7 @@
 #include <stdint.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { OUT_OF_MEMORY = 2, NOT_SUPPORTED = 801 };
 // Places in cudaDeviceProp, which are the same in CUDA 12 and 13.
@@ -31,12 +32,14 @@ int cudaGetDeviceCount(int *count) { return *count = 1, cuInit(0); }
 int cudaGetDevice(int *device) { return *device = 0; }
 int cudaDriverGetVersion(int *version) { return *version = 13000, 0; }
 int cudaMemGetInfo(size_t *free, size_t *total) { return start(), cuMemGetInfo_v2(free, total); }
-int cudaFree(void *address) { return start(), cuMemFree_v2(address); }
 int cudaStreamIsCapturing(void *stream, int *status) { return *status = 0; }
 int cudaStreamGetCaptureInfo(void *stream, int *status) { return *status = 0; }
 int cudaStreamGetCaptureInfo_v2(void *stream, int *status) { return *status = 0; }
 int cudaDeviceGetStreamPriorityRange(int *least, int *greatest) { return *least = 0, *greatest = -5, 0; }
 int cuDeviceGetAttribute(int *value, int name, int device) { return *value = 0; }
+
+// It fails while the working directory has a file with this name.
+int cudaFree(void *address) { return start(), access("free-fails", F_OK) ? cuMemFree_v2(address) : NOT_SUPPORTED; }
 
 int cudaMalloc(void **address, size_t bytes) {
     size_t free, total;

@@ -75,8 +75,11 @@ fn probe_checks(sample: &Sample, process: &Process) -> Vec<Check> {
         Ok(status) => status,
         Err(problem) => return vec![check(name, Err(problem.detail))],
     };
-    let older =
-        if status.protocol < PROTOCOL { ", from before `clear` and parts. A restart gives it a new one" } else { "" };
+    let older = if status.protocol < PROTOCOL {
+        ", from before some of today's features. A restart gives it a new one"
+    } else {
+        ""
+    };
     let trouble = status.failure.or(process.probe_trouble.clone());
     let probe = check(&name, trouble.map_or(Ok(format!("{} has probe {}{older}", process.name, status.version)), Err));
     let off = |why| {
@@ -88,5 +91,7 @@ fn probe_checks(sample: &Sample, process: &Process) -> Vec<Check> {
         let outcome = one.failure.map(off).or(one.limitation.map(Err)).unwrap_or(Ok("The adapter is on".into()));
         check(format!("{name} {}", one.library), outcome)
     });
-    [probe].into_iter().chain(adapters).collect()
+    let owners =
+        status.owners_failure.map(|why| check(format!("{name} owners"), Err(format!("No owner is named. {why}"))));
+    [probe].into_iter().chain(owners).chain(adapters).collect()
 }

@@ -9,6 +9,7 @@ mod holders;
 mod install;
 mod log;
 mod open;
+mod owners;
 mod ps;
 mod record;
 mod report;
@@ -34,6 +35,7 @@ pub fn dispatch(command: Command, json: bool) -> Result<()> {
         Command::Open(options) => open::open(options),
         Command::Ps(chosen) => ps::ps(chosen.device, json),
         Command::Holders(options) => holders::holders(options, json),
+        Command::Owners(options) => owners::owners(options, json),
         Command::Attach { pid, no_trace } => attach::attach(pid, !no_trace, json),
         Command::Run { stacks, command } => run::run(&command, stacks),
         Command::Explain { file } => explain::explain(file.as_deref(), json),

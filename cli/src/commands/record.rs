@@ -1,4 +1,4 @@
-//! `vramscope record`: the live stream, with the maps that a page would ask for, written to a file.
+//! `vramscope record`: the live stream, with the maps and owners that a page would ask for, written to a file.
 
 use std::{
     collections::BTreeMap,
@@ -85,5 +85,9 @@ fn ask(target: &Target, with_holders: bool) -> Vec<Record> {
     let process = target.process.id;
     let map = target.map().ok().map(|map| Record::Map { process, map });
     let holders = with_holders.then(|| target.holders(target.process.default_device()).ok()).flatten();
-    map.into_iter().chain(holders.map(|holders| Record::Holders { process, holders })).collect()
+    let owners = target.owners().ok().filter(|found| !found.devices.is_empty());
+    map.into_iter()
+        .chain(owners.map(|owners| Record::Owners { process, owners }))
+        .chain(holders.map(|holders| Record::Holders { process, holders }))
+        .collect()
 }

@@ -9,13 +9,11 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use vramscope_host::package;
+use vramscope_host::package::{self, INJECTION_VARIABLE as INJECTION};
 use vramscope_protocol::lines::STACKS_COST;
 
 use crate::output::remark;
 
-/// The driver loads the library that this names. Profilers use it too.
-const INJECTION: &str = "CUDA_INJECTION64_PATH";
 /// How libtorch names C++ frames.
 const SYMBOLS: &str = "TORCH_SYMBOLIZE_MODE";
 
@@ -28,7 +26,9 @@ pub fn run(command: &[OsString], stacks: bool) -> Result<()> {
         .context("vramscope is installed under a path that PYTHONPATH cannot hold. Install it elsewhere")?;
     let mut program = Command::new(&command[0]);
     program.args(&command[1..]).env("PYTHONPATH", paths);
-    match env::var(INJECTION).ok().filter(|taken| !taken.is_empty() && *taken != library) {
+    // A probe that waits for the driver names its own library there, and its children inherit that.
+    let is_ours = |taken: &str| taken == library || taken.ends_with("/_native.abi3.so");
+    match env::var(INJECTION).ok().filter(|taken| !taken.is_empty() && !is_ours(taken)) {
         Some(taken) => {
             remark(format!("vramscope: {INJECTION} is set to {taken}, so only Python processes get a probe."))
         }

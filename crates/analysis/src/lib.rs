@@ -8,6 +8,7 @@ pub mod heap;
 pub mod idle;
 pub mod ledger;
 pub mod names;
+pub mod owners;
 pub mod plans;
 pub mod report;
 pub mod snapshot;

@@ -1,5 +1,7 @@
 //! What the probe asks of the driver, from inside the process that uses it.
 
+use crate::stacks::KernelStacks;
+
 /// A device that the process uses.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Gpu {
@@ -47,6 +49,15 @@ pub trait Driver: Sync {
 
     /// Call it inside `bound`.
     fn trim(&self, pool: Pool);
+
+    /// Those of the context that is bound or, with none, those that a new one would have.
+    fn kernel_stacks(&self, gpu: &Gpu) -> Option<KernelStacks>;
+
+    /// What the driver keeps for the allocations of CUDA graphs.
+    fn graph_bytes(&self, gpu: &Gpu) -> Option<u64>;
+
+    /// Returns as much of that as no graph is using. A graph takes its memory again when it is next launched.
+    fn trim_graphs(&self, gpu: &Gpu);
 
     /// Frees an allocation whose owner was seen to die, if the driver still lists the same buffer there.
     fn free_orphan(&self, address: u64, buffer_id: u64) -> bool;

@@ -1,20 +1,28 @@
 //! The GPU's driver, behind three traits: `Sampler` looks from outside, `Driver` works inside a process that uses the
 //! GPU, and `Checkpointer` parks one. No other crate names a vendor's calls, so another vendor is another folder here.
 
+mod allocations;
 mod checkpointer;
 mod driver;
 mod nvidia;
 mod sampler;
+mod stacks;
 mod timeout_runner;
 
+pub use allocations::{Allocation, Allocations, CallStack, Caller, CodePlace, ScriptFrame, StackHistory};
 pub use checkpointer::{CheckpointState, Checkpointer, LOCK_MILLISECONDS};
 pub use driver::{Driver, Gpu, Pointer, Pool};
-use nvidia::{checkpoint::CudaCheckpointer, cuda::CudaDriver, nvml::NvmlSampler};
 pub use nvidia::{
+    calls::{
+        INJECTION_VARIABLE, allocations_version, ask_to_be_injected, describe_call, locate, set_script_reader,
+        stop_watching, watch_allocations, watch_failure, watched_allocations, withdraw_injection,
+    },
     processes::{has_device_open, runs_under_wsl, uses_cuda},
-    signs::{managed_bytes, parking_obstacle},
+    signs::{ipc_senders, managed_bytes, parking_obstacle},
 };
+use nvidia::{checkpoint::CudaCheckpointer, cuda::CudaDriver, nvml::NvmlSampler};
 pub use sampler::{Card, Sampler};
+pub use stacks::KernelStacks;
 use vramscope_protocol::problem::Problem;
 
 /// The error says what is missing, and the fix.
@@ -30,6 +38,11 @@ pub fn open_sampler_with_timeouts() -> Result<Box<dyn Sampler>, String> {
 /// The driver, once this process has loaded and started it. It takes the dynamic loader's lock.
 pub fn loaded_driver() -> Option<&'static dyn Driver> {
     Some(CudaDriver::get()?)
+}
+
+/// Sets the stack limit of the device that is bound. It waits for the kernels that are running.
+pub fn set_stack_limit(limit_bytes: u64) -> bool {
+    CudaDriver::get().is_some_and(|driver| nvidia::calls::as_probe(|| driver.set_stack_limit(limit_bytes)))
 }
 
 /// It starts the driver in this process, so only a short-lived one should call it.

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use serde_json::json;
+pub use vramscope_gpu::INJECTION_VARIABLE;
 
 /// Where pip puts a package, seen from where it puts scripts: in an environment, for a user, on Debian, with --target.
 const LAYOUTS: [&str; 2] = ["lib*/python3*/*-packages/vramscope", "vramscope"];

@@ -17,6 +17,7 @@ use vramscope_protocol::{
 
 use crate::{
     link::{Link, MAX_ROUTINE_BYTES},
+    owner_feed::OwnerFeed,
     versions,
 };
 
@@ -31,6 +32,7 @@ pub struct ProbeSession {
     asked_totals: Vec<Total>,
     read_totals: Vec<Total>,
     pub readings: Option<Vec<Reading>>,
+    pub owners: OwnerFeed,
     refusal: Option<String>,
     pub is_fresh: bool,
     /// The last reading has other amounts from the driver than the one before.
@@ -48,6 +50,7 @@ impl ProbeSession {
             asked_totals: Vec::default(),
             read_totals: Vec::default(),
             readings: Option::default(),
+            owners: OwnerFeed::default(),
             refusal: Option::default(),
             is_fresh: false,
             has_moved: false,
@@ -59,7 +62,8 @@ impl ProbeSession {
         let now = Instant::now();
         self.is_fresh = false;
         if let Some(totals) = totals.filter(|_| self.read_asked.is_none()) {
-            self.link.send(&Request::Read { totals: totals.clone(), is_first: self.readings.is_none(), leaks }, now)?;
+            let (is_first, wants_owners) = (self.readings.is_none(), self.owners.is_due(&totals));
+            self.link.send(&Request::Read { totals: totals.clone(), is_first, leaks, wants_owners }, now)?;
             self.read_asked = Some(now);
             self.asked_totals = totals;
         }
@@ -72,6 +76,13 @@ impl ProbeSession {
 
     pub fn collect(&mut self, process: ProcessId, events: &mut Vec<Event>) -> io::Result<()> {
         while let Some(reply) = self.link.try_receive(MAX_ROUTINE_BYTES)? {
+            let reply = match reply {
+                Reply::ReadingsAndOwners(readings, owners) => {
+                    owners.into_iter().for_each(|owners| self.owners.update(owners));
+                    Reply::Readings(readings)
+                }
+                other => other,
+            };
             match reply {
                 Reply::Status(mut status) if self.status_asked.take().is_some() => {
                     events.extend(status.events.drain(..).map(|(time, what)| Event { time, process, what }));

@@ -1,6 +1,7 @@
 //! Requests to one process's probe. The command line and the routes both go through here.
 
 use std::{
+    collections::BTreeMap,
     io::ErrorKind,
     path::PathBuf,
     time::{Duration, Instant},
@@ -15,6 +16,7 @@ use vramscope_protocol::{
     holder::Holders,
     lines::Stacks,
     map::Map,
+    owner::Owners,
     problem::{Problem, Result},
     process::Process,
     wire::{MAX_REQUEST_BYTES, Reply, Request, Status},
@@ -110,11 +112,49 @@ impl Target {
         BASE64_STANDARD.decode(encoded).map_err(|_| unexpected_reply())
     }
 
+    pub fn owners(&self) -> Result<Owners> {
+        let Process { pid, memory, .. } = &self.process;
+        if self.status()?.protocol < versions::OWNERS {
+            return Err(Problem::refused(format!(
+                "The probe of PID {pid} is from before owners. Restart the process."
+            )));
+        }
+        let totals = memory.iter().map(|ledger| (ledger.uuid.clone(), ledger.total_bytes)).collect();
+        let Reply::Owners(mut found) = self.ask(&Request::Owners { totals }, WORKER_TIMEOUT)? else {
+            return Err(unexpected_reply());
+        };
+        for part in &mut found.devices {
+            part.device = self.devices.iter().find(|device| device.uuid == part.uuid).map_or(part.device, |d| d.device);
+        }
+        Ok(found)
+    }
+
+    /// Where another process keeps some of the memory alive and has a probe, that one is searched too.
     pub fn holders(&self, device: Option<DeviceRef>) -> Result<Holders> {
+        let mut found = self.own_holders(device.clone())?;
+        let mut searched = BTreeMap::new();
+        for receiver in found.holders.iter_mut().flat_map(|holder| &mut holder.receivers) {
+            let search = || {
+                let theirs = self.neighbour(receiver.pid)?.own_holders(device.clone()).ok()?.holders.into_iter();
+                Some(theirs.filter(|holder| holder.received_bytes > 0).map(|holder| holder.path).collect())
+            };
+            receiver.holders = searched.entry(receiver.pid).or_insert_with(search).clone();
+        }
+        Ok(found)
+    }
+
+    fn own_holders(&self, device: Option<DeviceRef>) -> Result<Holders> {
         match self.ask(&Request::Holders { device: resolve(device, &self.devices)? }, WORKER_TIMEOUT)? {
             Reply::Holders(holders) => Ok(holders),
             _ => Err(unexpected_reply()),
         }
+    }
+
+    /// A process whose probe, if it has one, listens beside this one's.
+    fn neighbour(&self, pid: u32) -> Option<Self> {
+        let id = vramscope_system::identify(pid)?;
+        let socket = self.socket.as_ref().map(|own| own.with_file_name(format!("{id}.sock")));
+        Some(Self { process: vramscope_system::names::describe(id), socket, devices: self.devices.clone() })
     }
 
     /// Hands an action to the probe. `follow` sees it through.

@@ -8,6 +8,10 @@ use vramscope_protocol::{
     wire::{PROTOCOL, Status},
 };
 
+/// The versions that brought each of these.
+pub const PARTS: u32 = 2;
+pub const OWNERS: u32 = 3;
+
 /// A newer probe answers in this version if it can. One that answers in its own may be misread.
 pub fn mismatch(status: &Status) -> Option<String> {
     (status.protocol > PROTOCOL).then(|| {
@@ -22,7 +26,7 @@ pub fn mismatch(status: &Status) -> Option<String> {
 pub fn check(request: &ActionRequest, status: &Status, search: impl FnOnce() -> Result<Holders>) -> Result<()> {
     if let Some(why) = mismatch(status) {
         return Err(Problem::refused(why));
-    } else if status.protocol == PROTOCOL {
+    } else if status.protocol >= PARTS {
         return Ok(());
     }
     let too_old = |what: String| {

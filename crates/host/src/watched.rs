@@ -8,7 +8,7 @@ use std::{
 
 use procfs::process::Stat;
 use vramscope_analysis::{
-    findings::trend::Trend,
+    findings::{leak::advice_in, trend::Trend},
     idle::{Activity, IdleDetector},
     ledger::join_ledger,
 };
@@ -20,13 +20,14 @@ use vramscope_protocol::{
     event::{Event, EventKind},
     finding::Finding,
     ledger::{Ledger, Reading, Row},
+    owner::{Origin, Purpose},
     process::{Parked, Process},
     process_id::ProcessId,
     text,
 };
 use vramscope_system::{cpu_seconds_in, names, park_note};
 
-use crate::session::ProbeSession;
+use crate::{language::language, session::ProbeSession};
 
 /// A probe that owes an answer for this long is shown as not answering.
 const LATE: Duration = Duration::from_millis(1500);
@@ -146,6 +147,13 @@ impl WatchedProcess {
         process.memory = memory;
     }
 
+    /// The line that made its context on that GPU.
+    pub fn context_line(&self, uuid: &str) -> Option<String> {
+        let context = self.probe.as_ref()?.owners.of(uuid).iter().find(|owner| owner.purpose == Purpose::Context)?;
+        let Origin { line, import, .. } = context.origins.first()?;
+        Some(import.as_ref().map_or(line.clone(), |module| format!("{line}, by import {module}")))
+    }
+
     pub fn look_for_leaks(&mut self, nvml: Option<&dyn Sampler>, time: f64, events: &mut Vec<Event>) {
         let process = &mut self.process;
         let probe = self.probe.as_ref();
@@ -155,8 +163,11 @@ impl WatchedProcess {
             let trend = self.trends.entry(ledger.uuid.clone()).or_default();
             let free = card.and_then(|c| c.device.free_bytes);
             let found = trend.observe(age.as_secs_f64(), ledger, probe.is_some(), free)?;
-            let line = probe.and_then(|probe| probe.reading(&ledger.uuid)?.growing_line.clone());
-            let found = Finding { line: line.filter(|_| found.row == Some(Row::InUse)), ..found };
+            let line = probe.zip(found.row).and_then(|(probe, row)| match row {
+                Row::InUse => probe.reading(&ledger.uuid)?.growing_line.clone(),
+                _ => probe.owners.growing_line(&ledger.uuid, row),
+            });
+            let mut found = Finding { line, ..found };
             // Its figures are kept until its rate changes, or every sample would be a change.
             let is_same = |old: &&Finding| {
                 (&old.uuid, old.growth_per_minute_bytes, &old.line)
@@ -167,6 +178,11 @@ impl WatchedProcess {
                 .iter()
                 .find(is_same)
                 .filter(|old| old.time.is_some_and(|then| (time - then).abs() < RESTATED_SECONDS));
+            if let Some(probe) = probe.filter(|_| kept.is_none() && found.row == Some(Row::InUse)) {
+                let origins = probe.owners.of(&ledger.uuid).iter().flat_map(|owner| &owner.origins);
+                let lines = found.line.iter().chain(origins.map(|origin| &origin.line)).map(String::as_str);
+                found.advice = language(process.pid, lines).map_or(found.advice, |language| advice_in(language).into());
+            }
             Some(kept.cloned().unwrap_or(Finding { time: Some(time), ..found }))
         };
         let leaks: Vec<_> = process.memory.iter().filter_map(leak).collect();

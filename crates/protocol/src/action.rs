@@ -71,6 +71,11 @@ pub enum StepKind {
     Reset,
     ClearWorkspaces,
     ClearCaches,
+    /// Has libraries let go of what they keep, such as compiled code or a process group.
+    Release,
+    ReleasePools,
+    TrimGraphs,
+    ShrinkStacks,
     FreeOrphans,
     Offload,
     Compact,

@@ -1,6 +1,7 @@
 //! Takes out of a reply what a watcher of an earlier version could not read. It skips new fields by itself.
 
 use crate::{
+    action::{Action, StepKind},
     action_kind::ActionKind,
     event::EventKind,
     holder::{Holder, HolderKind},
@@ -14,8 +15,24 @@ fn is_in_first_version(action: ActionKind) -> bool {
 }
 
 fn downgrade_holders(holders: &mut [Holder]) {
-    for holder in holders.iter_mut().filter(|holder| holder.kind == HolderKind::Task) {
-        holder.kind = HolderKind::Thread;
+    for holder in holders {
+        holder.kind = match holder.kind {
+            HolderKind::Task => HolderKind::Thread,
+            HolderKind::Resource => HolderKind::Global,
+            HolderKind::Shared => HolderKind::NoObject,
+            kind => kind,
+        };
+    }
+}
+
+fn downgrade_report(report: &mut Action) {
+    downgrade_holders(&mut report.remaining);
+    for step in &mut report.steps {
+        step.step = match step.step {
+            StepKind::Release => StepKind::Drop,
+            StepKind::ReleasePools | StepKind::TrimGraphs | StepKind::ShrinkStacks => StepKind::ClearCaches,
+            kind => kind,
+        };
     }
 }
 
@@ -37,11 +54,12 @@ impl Reply {
                 found.offers.retain(|offer| is_in_first_version(offer.action));
                 downgrade_holders(&mut found.holders);
             }
-            Self::Action(report) if is_in_first_version(report.action) => downgrade_holders(&mut report.remaining),
+            Self::Action(report) if is_in_first_version(report.action) => downgrade_report(report),
             Self::Action(_) => {
                 return Self::Error(Problem::refused("That action is from a newer version. Upgrade vramscope here."));
             }
-            Self::Readings(_) | Self::Map(_) | Self::Snapshot(_) | Self::Error(_) => {}
+            Self::Readings(_) | Self::ReadingsAndOwners(..) | Self::Owners(_) => {}
+            Self::Map(_) | Self::Snapshot(_) | Self::Error(_) => {}
         }
         self
     }

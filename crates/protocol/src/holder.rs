@@ -34,6 +34,10 @@ pub enum HolderKind {
     Workspace,
     /// Its owner was seen to die without freeing it.
     Orphan,
+    /// What a library or the driver keeps, and lets go of by a call of its own: compiled code, a process group.
+    Resource,
+    /// It was sent to another process through CUDA IPC.
+    Shared,
     /// Freed only when all of `shared_by` are dropped.
     Joint,
     #[default]
@@ -46,7 +50,8 @@ pub enum HolderKind {
 impl HolderKind {
     /// Whether a holder of this kind can be dropped at all. One global can be, and another not.
     pub fn droppable(self) -> bool {
-        matches!(self, Self::Variable | Self::Output | Self::Traceback | Self::Global | Self::Cache | Self::Task)
+        use HolderKind::*;
+        matches!(self, Variable | Output | Traceback | Global | Cache | Task | Resource)
     }
 
     /// Whether `reclaim` forgets it.
@@ -115,7 +120,9 @@ pub struct Holder {
     pub in_library: bool,
     /// What dropping it alone frees.
     pub retained_bytes: u64,
-    /// That, and what it shares with other holders.
+    /// As much of that as is not in the ledger's `in_use` row, like the free part of a CUDA graph's pool.
+    pub outside_bytes: u64,
+    /// What it retains, and what it shares with other holders.
     pub reachable_bytes: u64,
     /// How much its memory has grown since the last search, whoever shared it then. Null in the first search.
     pub growth_bytes: Option<i64>,
@@ -129,6 +136,10 @@ pub struct Holder {
     pub best_remedy: Option<Remedy>,
     /// The members of a joint entry.
     pub shared_by: Vec<String>,
+    /// For memory that was sent through CUDA IPC: the processes that have opened some of this one's.
+    pub receivers: Vec<Receiver>,
+    /// How much of its memory belongs to another process, which sent it through CUDA IPC.
+    pub received_bytes: u64,
     /// How much of its memory is the parameters and buffers of PyTorch's modules.
     pub weight_bytes: u64,
     pub tensor_count: usize,
@@ -146,6 +157,16 @@ pub struct Holder {
     pub block_sizes: Vec<u64>,
 }
 
+/// A process that keeps another's memory alive.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Receiver {
+    pub pid: u32,
+    pub name: String,
+    /// The paths of its own holders of such memory. Null unless it has a probe.
+    pub holders: Option<Vec<String>>,
+}
+
 /// What an action would free, by the same search.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Offer {
@@ -157,7 +178,7 @@ pub struct Offer {
 #[serde(default)]
 pub struct Holders {
     pub time: Time,
-    /// The sum of every `retained_bytes`.
+    /// The sum of every `retained_bytes`, less every `outside_bytes`.
     pub in_use_bytes: u64,
     /// Largest first.
     pub holders: Vec<Holder>,

@@ -15,6 +15,7 @@ mod lenient;
 pub mod lines;
 pub mod loading;
 pub mod map;
+pub mod owner;
 pub mod park_note;
 pub mod past;
 pub mod problem;

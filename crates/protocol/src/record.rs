@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::{
-    Time, device::Device, event::Event, holder::Holders, ledger::Ledger, map::Map, process::Process,
+    Time, device::Device, event::Event, holder::Holders, ledger::Ledger, map::Map, owner::Owners, process::Process,
     process_id::ProcessId,
 };
 
@@ -88,7 +88,7 @@ pub enum Record {
     Dropped {
         count: u64,
     },
-    /// In recordings only, as are `holders`. A live client asks the routes.
+    /// In recordings only, as are `holders` and `owners`. A live client asks the routes.
     Map {
         process: ProcessId,
         map: Map,
@@ -96,6 +96,10 @@ pub enum Record {
     Holders {
         process: ProcessId,
         holders: Holders,
+    },
+    Owners {
+        process: ProcessId,
+        owners: Owners,
     },
     /// A recording has been sent whole.
     End,

@@ -14,11 +14,13 @@ use crate::{
     ledger::Reading,
     lines::Stacks,
     map::Map,
+    owner::Owners,
     problem::Problem,
 };
 
-/// Version 2 adds `clear`, parts of holders, and tasks. A probe answers in the watcher's version if that is lower.
-pub const PROTOCOL: u32 = 2;
+/// Version 2 adds `clear`, parts of holders, and tasks. Version 3 adds owners, and the holders and steps for what libraries
+/// keep. A probe answers in the watcher's version if that is lower.
+pub const PROTOCOL: u32 = 3;
 
 /// Room for thousands of holders' ids, and little enough to buffer inside someone else's job.
 pub const MAX_REQUEST_BYTES: usize = 256 << 10;
@@ -58,8 +60,15 @@ pub enum Request {
         /// What the watcher has seen. The probe needs it for a verdict, and tells it to watchers that have just come.
         #[serde(default)]
         leaks: Vec<Finding>,
+        /// The answer is to have the owners too, unless memory has moved since these totals.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        wants_owners: bool,
     },
     Map,
+    /// The totals serve a probe to which NVML gives none, as in a container.
+    Owners {
+        totals: Vec<Total>,
+    },
     /// PyTorch's own snapshot, pickled.
     Snapshot,
     Holders {
@@ -91,7 +100,10 @@ pub enum Request {
 pub enum Reply {
     Status(Status),
     Readings(Vec<Reading>),
+    /// In place of `Readings`, for a watcher that wants owners too.
+    ReadingsAndOwners(Vec<Reading>, Option<Owners>),
     Map(Map),
+    Owners(Owners),
     /// In base64.
     Snapshot(String),
     Holders(Holders),
@@ -114,6 +126,9 @@ pub struct Status {
     pub leaks: Vec<Finding>,
     #[serde(default, deserialize_with = "crate::lenient::or_none")]
     pub stacks: Option<Stacks>,
+    /// Why the probe names no owners.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub owners_failure: Option<String>,
     /// An older probe does not. It also does not wake its kernel.
     pub knows_idleness: bool,
     pub idle_since: Option<Time>,

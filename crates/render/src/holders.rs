@@ -7,7 +7,7 @@ use vramscope_analysis::{
 };
 use vramscope_protocol::{
     MIB,
-    holder::{Holder, Holders, Part, Remedy},
+    holder::{Holder, HolderKind, Holders, Part, Remedy},
     lines::Line,
     text::{self, count, size},
 };
@@ -27,12 +27,12 @@ pub fn lines(found: &Holders, all: bool) -> Vec<String> {
     let (mut rows, mut was_detailed) = (Vec::new(), true);
     for (at, holder) in listed.iter().enumerate() {
         let matters = at < DETAILED && holder.retained_bytes >= found.in_use_bytes / 1000;
-        let is_detailed = holder.retained_bytes > 0 && (all || matters);
+        let is_detailed = holder.is_unsized() || (holder.retained_bytes > 0 && (all || matters));
         if is_detailed || was_detailed {
             rows.push(vec![String::new()]);
         }
         was_detailed = is_detailed;
-        rows.push(vec![size(holder.retained_bytes), title(holder)]);
+        rows.push(vec![holder.figure(), title(holder)]);
         let details = is_detailed.then(|| details(holder, all)).into_iter().flatten();
         rows.extend(details.map(|line| vec![String::new(), format!("  {line}")]));
     }
@@ -60,10 +60,13 @@ pub fn line_markup(lines: &[Line], most: usize) -> Markup {
 /// For a cell's output.
 pub fn markup<'a>(holders: impl IntoIterator<Item = &'a Holder>) -> Markup {
     let row = |holder: &Holder| {
-        let aside = holder.asides().into_iter().chain((holder.retained_bytes > 0).then(|| remedy(holder, "%vram ")));
+        let aside = holder
+            .asides()
+            .into_iter()
+            .chain((holder.retained_bytes > 0 || holder.is_unsized()).then(|| remedy(holder, "%vram ")));
         let what =
             html! { (code(&holder.path)) br; span style=(FAINT) { (prose(&aside.collect::<Vec<_>>().join(" · "))) } };
-        (size(holder.retained_bytes), what)
+        (holder.figure(), what)
     };
     figures(holders.into_iter().map(row))
 }
@@ -144,6 +147,11 @@ impl PartText for Part {
 
 /// How a list shows a holder.
 pub trait HolderText {
+    /// It takes memory, and nothing tells how much.
+    fn is_unsized(&self) -> bool;
+
+    fn figure(&self) -> String;
+
     /// Libraries keep many tiny arrays of their own. A short list folds those, and rows of 0 B, into one line.
     fn is_minor(&self) -> bool;
     /// What it shares, and how it has grown.
@@ -151,14 +159,28 @@ pub trait HolderText {
 }
 
 impl HolderText for Holder {
+    fn is_unsized(&self) -> bool {
+        self.kind == HolderKind::Resource && self.retained_bytes == 0 && self.reachable_bytes > 0
+    }
+
+    fn figure(&self) -> String {
+        text::maybe_size((!self.is_unsized()).then_some(self.retained_bytes))
+    }
+
     fn is_minor(&self) -> bool {
-        self.retained_bytes == 0 || (self.in_library && self.retained_bytes < MIB)
+        (self.retained_bytes == 0 && !self.is_unsized()) || (self.in_library && self.retained_bytes < MIB)
     }
 
     fn asides(&self) -> Vec<String> {
         let shared = self.reachable_bytes.saturating_sub(self.retained_bytes);
-        let shared = (shared > 0).then(|| format!("shares {}", text::size(shared)));
+        let shared = (shared > 0 && !self.is_unsized()).then(|| format!("shares {}", text::size(shared)));
+        let received = (self.received_bytes > 0)
+            .then(|| format!("{} of it belongs to the process that sent it", size(self.received_bytes)));
         let growth = self.growth_bytes.filter(|bytes| *bytes != 0);
-        shared.into_iter().chain(growth.map(|bytes| format!("{} since the last search", text::change(bytes)))).collect()
+        shared
+            .into_iter()
+            .chain(received)
+            .chain(growth.map(|bytes| format!("{} since the last search", text::change(bytes))))
+            .collect()
     }
 }

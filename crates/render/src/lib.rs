@@ -10,6 +10,7 @@ pub mod holders;
 pub mod html;
 pub mod ledger;
 pub mod overview;
+pub mod owners;
 pub mod process;
 pub mod report;
 pub mod sketch;

@@ -3,17 +3,22 @@
 //! The driver loads it at `cuInit`, as CUDA_INJECTION64_PATH tells it to. `vramscope attach` loads it into any running
 //! program, and in one that has Python it starts the Python probe instead.
 
+mod catch;
 mod libtorch;
+mod lines;
 mod program;
 mod python;
 
 use std::{
-    ffi::{CStr, CString, c_int},
+    ffi::{CStr, CString, OsStr, c_int},
     mem::MaybeUninit,
+    os::unix::ffi::OsStrExt,
+    path::Path,
     sync::{Mutex, OnceLock, atomic::Ordering::SeqCst},
     time::Duration,
 };
 
+use libloading::os::unix::Library;
 use python::Python;
 use vramscope_probe::Probe;
 use vramscope_protocol::{
@@ -35,11 +40,13 @@ extern "C" fn stop() {
     }
 }
 
-fn start() -> Result<()> {
+/// `is_injected` says that the driver is calling, from its own start.
+fn start(is_injected: bool) -> Result<()> {
     let start = || {
         let mut known = PROBE.try_lock().map_err(|_| Problem::busy("Its probe is starting already."))?;
         if known.is_none_or(|probe| !probe.is_ours()) {
             vramscope_probe::init_diagnostics();
+            vramscope_gpu::watch_allocations(is_injected);
             *known = Some(Probe::start(Box::new(program::Native::new()))?);
             // SAFETY: nothing unloads this library.
             unsafe { libc::atexit(stop) };
@@ -49,14 +56,26 @@ fn start() -> Result<()> {
     std::panic::catch_unwind(start).unwrap_or_else(|_| Err(Problem::refused("It met a fault of its own.")))
 }
 
-/// The driver is still starting, so this only starts threads. It reports success whatever happens.
+fn tell_python_probe() {
+    let path = Path::new(OsStr::from_bytes(package_folder().to_bytes())).join("_native.abi3.so");
+    // SAFETY: with RTLD_NOLOAD nothing is loaded, and the function has the signature that the driver asks for.
+    unsafe {
+        if let Ok(library) = Library::open(Some(path), libc::RTLD_NOLOAD | libc::RTLD_LAZY)
+            && let Ok(tell) = library.get::<extern "C" fn() -> c_int>("InitializeInjection")
+        {
+            tell();
+        }
+    }
+}
+
+/// The driver is still starting, so this calls nothing of it. It reports success whatever happens.
 #[unsafe(no_mangle)]
 #[allow(non_snake_case)]
 pub extern "C" fn InitializeInjection() -> c_int {
     // Python has its own probe, which knows more.
-    if !Python::find().is_some_and(Python::is_running)
-        && let Err(problem) = start()
-    {
+    if Python::find().is_some_and(Python::is_running) {
+        tell_python_probe();
+    } else if let Err(problem) = start(true) {
         eprintln!("vramscope: this process gets no probe. {problem}");
     }
     1
@@ -95,7 +114,7 @@ unsafe fn finish(report: *mut LoadReport, failure: &[u8]) {
 #[inline(never)]
 unsafe fn start_and_report(report: *mut LoadReport) {
     // SAFETY: as for `finish`.
-    unsafe { finish(report, start().err().map(|problem| problem.detail).unwrap_or_default().as_bytes()) };
+    unsafe { finish(report, start(false).err().map(|problem| problem.detail).unwrap_or_default().as_bytes()) };
 }
 
 /// The whole life of the thread that `vramscope attach` starts.

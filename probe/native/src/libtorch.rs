@@ -1,10 +1,16 @@
 //! libtorch, through the symbols that it exports. Where one is missing, its memory shows as the driver sees it.
 //!
-//! A C++ exception cannot be caught here, so each call is made only where it is known not to throw.
+//! Each call is made only where it is known not to throw, or through `catch`.
 
 use std::ffi::{CStr, c_char};
 
 use libloading::os::unix::Library;
+use object::{LittleEndian, Object, ObjectSymbol, read::elf::ElfFile64};
+
+use vramscope_gpu::locate;
+use vramscope_probe::read_words;
+
+use crate::catch::call_catching;
 
 /// Room for a `std::string` of either ABI.
 type CxxString = [usize; 4];
@@ -25,6 +31,15 @@ const RECORD_ENDINGS: [&str; 6] = [
     "",
 ];
 
+const ALLOCATOR: &str = "_ZN3c104cuda20CUDACachingAllocator9allocatorE";
+/// It takes nothing or, in later versions, a pool's id, which is zero for all of them.
+const EMPTY_CACHE: [&str; 2] = [
+    "_ZN3c104cuda20CUDACachingAllocator6Native22NativeCachingAllocator10emptyCacheEv",
+    "_ZN3c104cuda20CUDACachingAllocator6Native22NativeCachingAllocator10emptyCacheESt4pairIyyE",
+];
+/// More than the allocator has.
+const VIRTUAL_FUNCTIONS: usize = 64;
+
 pub struct Libtorch {
     /// It builds its result at the address that it is given, as a string may point into itself.
     snapshot: unsafe extern "C" fn(*mut CxxString),
@@ -32,6 +47,8 @@ pub struct Libtorch {
     size: Accessor<usize>,
     destroy: Accessor<()>,
     record: Option<Record>,
+    /// The function, and the allocator that it is called on.
+    empty_cache: Option<(usize, usize)>,
 }
 
 fn loaded() -> Option<Library> {
@@ -57,14 +74,25 @@ fn has_native_allocator(library: &Library) -> Option<bool> {
     // SAFETY: the symbol is a pointer to a polymorphic object. By the Itanium ABI, that starts with its table of
     // functions, which has its type's description just before it, whose second word is its name.
     unsafe {
-        let object = *symbol::<*const *const *const *const *const c_char>(
-            library,
-            "_ZN3c104cuda20CUDACachingAllocator9allocatorE",
-        )?;
+        let object = *symbol::<*const *const *const *const *const c_char>(library, ALLOCATOR)?;
         let description = *(*object.as_ref()?).sub(1);
         (!description.is_null())
             .then(|| CStr::from_ptr(*description.add(1)).to_string_lossy().contains("NativeCachingAllocator"))
     }
+}
+
+/// It is not exported, so it is looked up in the file's own symbols. The file may have been replaced since it was loaded,
+/// so it counts only if the allocator's table of functions has it too.
+fn find_empty_cache(library: &Library) -> Option<(usize, usize)> {
+    // SAFETY: the symbol is a pointer.
+    let allocator = unsafe { *symbol::<*const u64>(library, ALLOCATOR)? };
+    let [table] = read_words(allocator)?;
+    let place = locate(table as usize)?;
+    let bytes = std::fs::read(&place.file).ok()?;
+    let file = ElfFile64::<LittleEndian>::parse(&*bytes).ok()?;
+    let found = file.symbols().find(|one| one.name().is_ok_and(|name| EMPTY_CACHE.contains(&name)))?;
+    let function = table - place.file_address + found.address();
+    read_words::<VIRTUAL_FUNCTIONS>(table)?.contains(&function).then_some((function as usize, allocator as usize))
 }
 
 impl Libtorch {
@@ -88,6 +116,7 @@ impl Libtorch {
                 data: symbol(library, &format!("_ZNK{string}4dataEv"))?,
                 size: symbol(library, &format!("_ZNK{string}4sizeEv"))?,
                 destroy: symbol(library, &format!("_ZN{string}D1Ev"))?,
+                empty_cache: find_empty_cache(library),
                 record: RECORD_ENDINGS.iter().find_map(|ending| symbol(library, &format!("{RECORD}{ending}"))),
             };
             // A snapshot in the middle of libtorch's start would meet a half-built allocator. Asking whether device 0
@@ -107,6 +136,16 @@ impl Libtorch {
             (self.destroy)(&string);
             result
         }
+    }
+
+    pub fn can_empty_cache(&self) -> bool {
+        self.empty_cache.is_some()
+    }
+
+    /// False if libtorch raised an error.
+    pub fn empty_cache(&self) -> bool {
+        // SAFETY: see `EMPTY_CACHE`.
+        self.empty_cache.is_none_or(|(function, allocator)| unsafe { call_catching(function, [allocator, 0, 0]) })
     }
 
     pub fn can_record(&self) -> bool {

@@ -8,10 +8,11 @@ use std::{
 
 use vramscope_analysis::{
     heap::{self, Heap, Namer, SearchResult, graph::Node, path::Hop},
+    ledger::segments::AllocatorRules,
     plans::{Conditions, Task},
     snapshot::{self, Snapshot},
 };
-use vramscope_gpu::Gpu;
+use vramscope_gpu::{CodePlace, Gpu};
 use vramscope_probe::{Program, SearchQuery, Shown, Spared, Usage};
 use vramscope_protocol::{
     action::StepKind,
@@ -20,10 +21,13 @@ use vramscope_protocol::{
     problem::{Problem, Result},
 };
 
-use crate::libtorch::{self, Libtorch};
+use crate::{
+    libtorch::{self, Libtorch},
+    lines::Lines,
+};
 
 const LIBRARY: &str = "pytorch";
-const NO_TRIM: &str = "libtorch exports no call that empties its cache. Call \
+const NO_TRIM: &str = "This libtorch has no symbols, so the call that empties its cache cannot be found. Call \
                        c10::cuda::CUDACachingAllocator::emptyCache() in the program.";
 /// libtorch exports no counters, so every reading is a snapshot. After one, it is left alone for this many times as
 /// long. The allocator is locked for only a small part of a snapshot.
@@ -41,6 +45,7 @@ struct State {
     /// `Some(None)` once it is known to lack what is needed.
     libtorch: Option<Option<Libtorch>>,
     last: Option<Reading>,
+    lines: Lines,
     wants_stacks: bool,
     is_recording: bool,
 }
@@ -85,6 +90,10 @@ impl State {
             _ => {}
         }
         Some(())
+    }
+
+    fn can_trim(&self) -> bool {
+        self.libtorch().is_some_and(Libtorch::can_empty_cache)
     }
 
     fn switch(&mut self, enabled: bool) {
@@ -140,13 +149,18 @@ impl Program for Native {
         let segments = state.segments(gpu);
         let (reserved_bytes, in_use_bytes) =
             segments.iter().fold((0, 0), |sum, one| (sum.0 + one.size_bytes, sum.1 + one.live_bytes()));
+        let can_trim = state.can_trim();
         let usage = Usage {
             library: LIBRARY.into(),
             reserved_bytes,
             in_use_bytes,
-            stranded_bytes: reserved_bytes - in_use_bytes,
+            stranded_bytes: if can_trim {
+                segments.iter().map(Segment::stranded_bytes).sum()
+            } else {
+                reserved_bytes - in_use_bytes
+            },
             activity: state.last.as_ref().map_or(0, |last| last.number),
-            arena: Some(NO_TRIM.into()),
+            arena: (!can_trim).then(|| NO_TRIM.into()),
             stacks: state.stacks(),
             ..Usage::default()
         };
@@ -154,7 +168,9 @@ impl Program for Native {
     }
 
     fn segments(&self, gpu: &Gpu, _: &str, _: bool) -> Option<Vec<Segment>> {
-        Some(self.state().segments(gpu).iter().map(|segment| Segment { pinned: true, ..segment.clone() }).collect())
+        let state = self.state();
+        let pin = |segment: &Segment| Segment { pinned: segment.pinned || !state.can_trim(), ..segment.clone() };
+        Some(state.segments(gpu).iter().map(pin).collect())
     }
 
     fn waits_for_readings(&self) -> bool {
@@ -169,8 +185,19 @@ impl Program for Native {
         Ok((heap::attribute(Heap::default(), &query.live, query.in_use_bytes, &NoObjects), None))
     }
 
-    fn perform_on(&self, _: &Gpu, _: StepKind) -> Result<()> {
-        Ok(())
+    fn perform_on(&self, gpu: &Gpu, step: StepKind) -> Result<()> {
+        let mut state = self.state();
+        if step != StepKind::EmptyCache || state.segments(gpu).is_empty() {
+            return Ok(());
+        }
+        let has_worked = state.libtorch().is_none_or(Libtorch::empty_cache);
+        state.refresh(true);
+        let failed = "libtorch raised an error, as it does while a CUDA graph is captured. Try again later.";
+        has_worked.then_some(()).ok_or_else(|| Problem::refused(failed))
+    }
+
+    fn native_line(&self, frames: &[CodePlace]) -> Option<String> {
+        self.state().lines.own_line(frames)
     }
 
     fn perform(&self, _: &Task, _: &SearchQuery) -> Result<Vec<Spared>> {

@@ -8,10 +8,14 @@ mod enum_names;
 mod gc_pause;
 mod gil_request;
 mod moments;
+mod own_stack;
 mod program;
 mod search;
 
-use std::sync::{Mutex, PoisonError, atomic::Ordering::SeqCst};
+use std::sync::{
+    Mutex, PoisonError,
+    atomic::{AtomicBool, Ordering::SeqCst},
+};
 
 use program::PythonProgram;
 use pyo3::{
@@ -21,11 +25,12 @@ use pyo3::{
     types::{PyDict, PyList, PyTuple},
 };
 use vramscope_analysis::{actions::ActionInfo, findings::oom::Figures};
-use vramscope_gpu::loaded_driver;
+use vramscope_gpu::{ask_to_be_injected, loaded_driver, set_script_reader, watch_allocations, withdraw_injection};
 use vramscope_probe::{Counters, Moment, Probe, SafePoints};
 use vramscope_protocol::{
     action::{Action, ActionRequest},
     action_kind::ActionKind,
+    owner::Purpose,
     problem::{Problem, Result},
     text,
     wire::AdapterStatus,
@@ -37,6 +42,8 @@ create_exception!(vramscope, VramscopeError, PyRuntimeError, "What went wrong, a
 
 /// Locked only while the GIL is held, so never across a fork.
 static PROBE: Mutex<Option<&'static Probe>> = Mutex::new(None);
+
+static WANTS_OWNERS: AtomicBool = AtomicBool::new(false);
 
 fn running() -> Option<&'static Probe> {
     PROBE.lock().unwrap_or_else(PoisonError::into_inner).filter(|probe| probe.is_ours())
@@ -82,6 +89,17 @@ extern "C" fn on_interrupt(_: *mut std::ffi::c_void) -> std::ffi::c_int {
     if raised == Some(true) { -1 } else { 0 }
 }
 
+/// The driver calls it as it starts. In a child that has only inherited the variable which names it, it does nothing.
+#[unsafe(no_mangle)]
+#[allow(non_snake_case)]
+pub extern "C" fn InitializeInjection() -> std::ffi::c_int {
+    if WANTS_OWNERS.load(SeqCst) {
+        let _ = std::panic::catch_unwind(|| watch_allocations(true));
+        withdraw_injection();
+    }
+    1
+}
+
 fn parse<T: serde::de::DeserializeOwned>(json: &str) -> PyResult<T> {
     serde_json::from_str(json).map_err(|error| VramscopeError::new_err(error.to_string()))
 }
@@ -125,9 +143,53 @@ mod _native {
 
     #[pyfunction]
     fn stop(py: Python) {
+        own_stack::stop();
         if let Some(probe) = running() {
             py.detach(|| probe.stop());
         }
+    }
+
+    /// Watches the driver's allocations, now or from its start. `frame` is the caller's, and `file` this module's.
+    #[pyfunction]
+    fn watch_driver(py: Python, frame: Bound<PyAny>, file: std::path::PathBuf) -> PyResult<()> {
+        if own_stack::learn(&frame)? {
+            set_script_reader(own_stack::read);
+        } else {
+            log::warn!("this interpreter's frames cannot be read, so owners have no lines");
+        }
+        WANTS_OWNERS.store(true, SeqCst);
+        if !py.detach(|| watch_allocations(false)) {
+            ask_to_be_injected(&file.to_string_lossy());
+        }
+        Ok(())
+    }
+
+    /// What `library` has taken on a GPU for buffers of its own, when it was called through a file with `through` in its path.
+    #[pyfunction]
+    fn buffer_bytes(py: Python, ordinal: u32, library: &str, through: &str) -> Option<u64> {
+        py.detach(|| vramscope_probe::seen_bytes(ordinal, Some(library), Purpose::Buffers, through))
+    }
+
+    #[pyfunction]
+    fn allocations_version() -> u64 {
+        vramscope_gpu::allocations_version()
+    }
+
+    /// `None` unless all of them can be read.
+    #[pyfunction]
+    fn read_words(address: u64, count: usize) -> Option<Vec<u64>> {
+        let mut words = vec![0; count];
+        vramscope_probe::read_scattered([(address, 8 * count)], &mut words).map(|()| words)
+    }
+
+    #[pyfunction]
+    fn owners(py: Python) -> PyResult<String> {
+        ask(py, Probe::owners)
+    }
+
+    #[pyfunction]
+    fn show_owners(py: Python, all: bool) -> PyResult<String> {
+        Ok(plain_with_magics(&vramscope_render::owners::lines(&call(py, Probe::owners)?, all)))
     }
 
     #[pyfunction]

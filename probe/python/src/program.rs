@@ -11,8 +11,12 @@ use pyo3::{
     types::{PyBytes, PyDict, PyList},
 };
 use vramscope_analysis::{
-    heap::SearchResult,
+    heap::{
+        SearchResult,
+        resources::{ReleasedBy, Resource},
+    },
     ledger::lines::{Frame, own_line},
+    owners::origin::SourceFiles,
     plans::{CHANGED, Conditions, Task},
 };
 use vramscope_gpu::Gpu;
@@ -71,6 +75,7 @@ struct PyUsage {
     stacks: Option<usize>,
     counters_address: Option<CountersAddress>,
     unknown: Option<String>,
+    is_fixed: bool,
 }
 
 type PyBlock<'py> = (u64, usize, Option<Bound<'py, PyList>>);
@@ -84,10 +89,44 @@ struct PyConditions {
     workspace_sizes: Vec<u64>,
     orphans: Vec<u64>,
     cache_doubts: Vec<String>,
+    cache_notes: Vec<String>,
     lock_hazard: Option<String>,
     thread_bound: Option<String>,
     no_segments: Option<String>,
     large_segment_bytes: Option<u64>,
+    resources: Vec<PyResource>,
+    releasable_pools: Vec<String>,
+}
+
+#[derive(FromPyObject)]
+struct PyResource {
+    id: String,
+    name: String,
+    why: String,
+    prevention: String,
+    loss: String,
+    released_by: usize,
+    in_use: u64,
+    outside: u64,
+    gain: Option<u64>,
+    is_in_use: bool,
+}
+
+fn resource(read: PyResource) -> Resource {
+    let PyResource { id, name, why, prevention, loss, released_by, in_use, outside, gain, is_in_use } = read;
+    let released_by = [ReleasedBy::Reclaim, ReleasedBy::Reset, ReleasedBy::Drop][released_by.min(2)];
+    Resource {
+        id,
+        name,
+        why,
+        prevention,
+        loss,
+        released_by,
+        in_use_bytes: in_use,
+        outside_bytes: outside,
+        gain_bytes: gain,
+        is_in_use,
+    }
 }
 
 pub struct PythonProgram {
@@ -193,6 +232,7 @@ fn usage(read: PyUsage) -> Usage {
         limit_bytes: read.limit,
         stacks: read.stacks.and_then(|at| [Stacks::Off, Stacks::On, Stacks::Program].get(at).copied()),
         counters_address: read.counters_address,
+        is_fixed: read.is_fixed,
     }
 }
 
@@ -253,10 +293,13 @@ impl Program for PythonProgram {
             workspace_sizes,
             orphans,
             cache_doubts,
+            cache_notes,
             lock_hazard,
             thread_bound,
             no_segments,
             large_segment_bytes,
+            resources,
+            releasable_pools,
         } = self.call(|bridge| bridge.call_method1("conditions", (&devices, thorough))?.extract())?;
         Ok(Conditions {
             graphs,
@@ -265,10 +308,14 @@ impl Program for PythonProgram {
             workspace_sizes,
             orphans,
             cache_doubts,
+            cache_notes,
             lock_hazard,
             thread_bound,
             no_segments,
             large_segment_bytes,
+            resources: resources.into_iter().map(resource).collect(),
+            releasable_pools,
+            ..Conditions::default()
         })
     }
 
@@ -291,6 +338,9 @@ impl Program for PythonProgram {
             StepKind::FreeOrphans => {
                 self.call(|bridge| bridge.call_method1("free_orphans", (&task.addresses,)).map(|_| Vec::new()))?
             }
+            StepKind::Release => {
+                self.call(|bridge| bridge.call_method1("release_resources", (&task.holders,)).map(|_| Vec::new()))?
+            }
             StepKind::Collect if task.holders.is_empty() => Vec::new(),
             StepKind::Collect | StepKind::Forget | StepKind::Drop | StepKind::Clear | StepKind::Reset => {
                 self.release(task, query)?
@@ -298,6 +348,9 @@ impl Program for PythonProgram {
             step @ (StepKind::EmptyCache
             | StepKind::ClearWorkspaces
             | StepKind::ClearCaches
+            | StepKind::ReleasePools
+            | StepKind::TrimGraphs
+            | StepKind::ShrinkStacks
             | StepKind::Park
             | StepKind::Wake
             | StepKind::Kill
@@ -317,6 +370,12 @@ impl Program for PythonProgram {
 
     fn record_stacks(&self, enabled: bool) -> Result<()> {
         self.call(|bridge| bridge.call_method1("record_stacks", (enabled,)).map(drop))
+    }
+
+    fn source_files(&self) -> SourceFiles {
+        let (cells, install_folders) =
+            self.call(|bridge| bridge.call_method0("source_files")?.extract()).unwrap_or_default();
+        SourceFiles { cells, install_folders }
     }
 
     fn notice_shell(&self) {

@@ -34,6 +34,7 @@ __all__ = [
     "holders",
     "ledger",
     "offload",
+    "owners",
     "reclaim",
     "reset",
     "safe_point",
@@ -63,6 +64,18 @@ def ledger() -> list[dict[str, Any]]:
     """
     start()
     found: list[dict[str, Any]] = _parse(_native.ledgers())
+    return found
+
+
+def owners() -> dict[str, Any]:
+    """Return the library or purpose for which the driver gave out each byte.
+
+    Each of its ``devices`` has ``owners``, largest first, which with ``unnamed_bytes`` add up to ``total_bytes``. What
+    was there before the probe started is unnamed, so call ``start`` before the GPU is first used. ``pinned_host`` has
+    the owners of pinned host memory.
+    """
+    start()
+    found: dict[str, Any] = _parse(_native.owners())
     return found
 
 

@@ -10,12 +10,22 @@ import os
 import sys
 
 from . import _adapters, _native, _shell
-from ._adapters import describe, free_orphans, perform_on, pickled_snapshot, record_stacks, search_gaps, segments, usage
+from ._adapters import (
+    describe,
+    free_orphans,
+    perform_on,
+    pickled_snapshot,
+    record_stacks,
+    release_resources,
+    search_gaps,
+    segments,
+    usage,
+)
 from ._adapters.pytorch_moves import compact, offload
 from ._failures import cell_files, explain_uncaught
 from ._moments import collect, conditions, watch_optimizers
 from ._release import have_tasks_ended, release
-from ._search_context import SearchContext
+from ._search_context import SearchContext, install_folders
 from ._shell import notice_shell, wake
 from ._signals import is_interrupt
 
@@ -35,8 +45,10 @@ __all__ = [
     "pickled_snapshot",
     "record_stacks",
     "release",
+    "release_resources",
     "search_gaps",
     "segments",
+    "source_files",
     "usage",
     "wake",
     "watch_optimizers",
@@ -53,9 +65,15 @@ def start() -> None:
             _has_started = True
             atexit.register(_stop)
             os.register_at_fork(after_in_child=_after_fork)
+            _native.watch_driver(sys._getframe(), _native.__file__)
             _adapters.prepare()
         _adapters.publish()
     notice_shell()
+
+
+def source_files() -> tuple[list[tuple[str, int]], list[str]]:
+    """See `SourceFiles` in the analysis's `owners/origin.rs`."""
+    return list(cell_files().items()), install_folders()
 
 
 def _stop() -> None:

@@ -40,11 +40,11 @@ def _grammar() -> argparse.ArgumentParser:
     parser = Parser(
         "%vram",
         "%%vram [ACTION [HOLDER ...]] [OPTIONS]",
-        f"With no action, show the ledger, the holders and a map.\n\nactions:{listed}",
+        f"With no action, show the ledger, the holders and a map. `%vram owners` lists the owners.\n\nactions:{listed}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         add_help=False,
     )
-    names = [name for name, _, _ in actions]
+    names = ["owners", *(name for name, _, _ in actions)]
     parser.add_argument("action", nargs="?", type=_spelling, choices=names, metavar="ACTION", help="one of the above")
     parser.add_argument(
         "holders", nargs="*", metavar="HOLDER", help="a variable, a part such as model._cache, or an id"
@@ -82,6 +82,9 @@ def _run(shell: Any, line: str) -> None:
     if options.help:
         parser.print_help()
         return
+    if options.action == "owners":
+        print(_native.show_owners(options.all))
+        return
     if options.action is None:
         display(shell, _native.show_overview(options.device, options.all))
         return
@@ -108,7 +111,8 @@ def _run(shell: Any, line: str) -> None:
 def _was_typed(holder_id: str, typed: list[str]) -> bool:
     kind, _, name = holder_id.partition(":")
     shown = {"out": f"Out[{name}]", "cache": f"{name}() cache", "traceback": "last traceback"}.get(kind, name)
-    return holder_id in typed or shown in typed
+    # What releasing a resource costs is not plain from its name.
+    return kind != "resource" and (holder_id in typed or shown in typed)
 
 
 def _confirm(action: str) -> None:

@@ -73,6 +73,7 @@ class SearchContext:
             ((f"signal:{name}", "signal_handler", f"{name} handler"), handler)
             for name, handler in _signals.handlers().items()
         ]
+        self.resources = [((one.id, "resource", one.name), one.classes, one.names) for one in _adapters.insides()]
         self.threads: dict[int, Identity] = {}
         self.torch = _adapters.searchable_torch()
         self.torch_block_bytes = _adapters.torch_block_bytes()
@@ -86,7 +87,7 @@ class SearchContext:
         self.model_types = _model_types(self.torch)
         self.task_types = _task_types()
         self.standard_modules = set(sys.stdlib_module_names)
-        self.install_folders = _install_folders()
+        self.install_folders = install_folders()
         self.is_launched = shell is None and _is_launched(self.install_folders)
         self.unrelated_modules = _UNRELATED_MODULES
         self.library_losses = _LIBRARY_LOSSES
@@ -173,15 +174,15 @@ def _task_types() -> list[type]:
     return [tasks[name] for name in ("_CTask", "_PyTask") if name in tasks]
 
 
-def _is_launched(install_folders: list[str]) -> bool:
+def _is_launched(folders: list[str]) -> bool:
     """Whether `__main__` is a launcher such as uvicorn, so that the user's program is in a module."""
     script = getattr(sys.modules["__main__"], "__dict__", {}).get("__file__")
     if type(script) is not str:
         return False
-    return not script.endswith(".py") or "-packages/" in script or script.startswith(tuple(install_folders))
+    return not script.endswith(".py") or "-packages/" in script or script.startswith(tuple(folders))
 
 
-def _install_folders() -> list[str]:
+def install_folders() -> list[str]:
     """Where packages are installed under another name than `site-packages`, as by `pip install --target`."""
     script = getattr(sys.modules["__main__"], "__dict__", {}).get("__file__")
     own = {os.path.dirname(script)} if type(script) is str else set()

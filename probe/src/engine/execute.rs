@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use vramscope_analysis::{actions::ActionInfo, plans::Task};
-use vramscope_gpu::{Gpu, loaded_driver};
+use vramscope_gpu::{Driver, Gpu, loaded_driver, set_stack_limit};
 use vramscope_protocol::{
     MIB,
     action::{Action, ActionRequest, Meter, Step, StepKind},
@@ -16,6 +16,7 @@ use vramscope_protocol::{
 
 use super::{Engine, Planned, RunContext, Scope, ordinals};
 use crate::{
+    owners::stacks,
     program::{Named, Program, SearchQuery, Spared},
     scan::POOL_LIBRARY,
 };
@@ -124,7 +125,21 @@ impl Engine {
         };
         match step {
             StepKind::EmptyCache => on_each(step).map(|()| Vec::new()),
-            StepKind::ClearWorkspaces | StepKind::ClearCaches => {
+            StepKind::TrimGraphs => {
+                on_each_with_driver(gpus, |driver, gpu| driver.trim_graphs(gpu));
+                Ok(Vec::new())
+            }
+            StepKind::ShrinkStacks => shrink_stacks(gpus, false).map(|()| Vec::new()),
+            StepKind::Release => {
+                let (stacks, holders): (Vec<_>, _) = task.holders.iter().cloned().partition(|id| id == stacks::ID);
+                if !stacks.is_empty() {
+                    shrink_stacks(gpus, true)?;
+                }
+                let outcome = program.perform(&Task { step: task.step.clone(), holders, addresses: Vec::new() }, query);
+                let _ = on_each(StepKind::EmptyCache);
+                outcome
+            }
+            StepKind::ClearWorkspaces | StepKind::ClearCaches | StepKind::ReleasePools => {
                 on_each(step).and(on_each(StepKind::EmptyCache)).map(|()| Vec::new())
             }
             // The holders are gone even if their blocks then stay cached, which the step's figure shows.
@@ -176,13 +191,16 @@ impl Engine {
         if request.action.needs_main_thread() {
             let query = SearchQuery { wants_remedies: true, ..context.query() };
             let (_, now, _) = self.memory_state(program, request.device.as_ref(), Some(query))?;
-            let large = now.search.ranked().into_iter().filter(|holder| holder.retained_bytes >= WORTH_NAMING);
+            let large = self.ranked(&now).into_iter().filter(|holder| holder.retained_bytes >= WORTH_NAMING);
             report.remaining = large.take(MAX_REMAINING).collect();
             for holder in &mut report.remaining {
                 (holder.blocks, holder.block_sizes, holder.parts) = Default::default();
             }
         } else if in_use >= WORTH_NAMING {
             report.notes.push(format!("{} is still in use. `holders` names what keeps it.", size(in_use)));
+        }
+        if request.action.needs_main_thread() {
+            report.notes.extend(self.name_unclaimed(program, request.device.as_ref()));
         }
         for share in shares {
             let Share { library, stranded_bytes, cached_bytes, .. } = &share;
@@ -203,6 +221,23 @@ impl Engine {
         }
         Ok(())
     }
+}
+
+fn on_each_with_driver(gpus: Option<&[Gpu]>, mut work: impl FnMut(&dyn Driver, &Gpu)) {
+    for (driver, gpu) in gpus.into_iter().flatten().filter_map(|gpu| Some((loaded_driver()?, gpu))) {
+        driver.bound(gpu, |gpu| gpu.has_context.then(|| work(driver, gpu)));
+    }
+}
+
+/// `is_agreed` says that the user has accepted the doubt about them.
+fn shrink_stacks(gpus: Option<&[Gpu]>, is_agreed: bool) -> Result<()> {
+    let mut has_worked = true;
+    on_each_with_driver(gpus, |_, gpu| {
+        if let Some(growth) = stacks::growth(gpu, false).filter(|growth| is_agreed || growth.doubt.is_none()) {
+            has_worked &= set_stack_limit(growth.needed_bytes);
+        }
+    });
+    has_worked.then_some(()).ok_or_else(|| Problem::refused("The driver refused to lower the stack limit."))
 }
 
 /// Takes what a step spared off the list of losses, and says why.

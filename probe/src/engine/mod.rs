@@ -2,6 +2,8 @@
 
 mod execute;
 mod moment;
+mod owners;
+mod sharing;
 
 use std::collections::HashMap;
 
@@ -25,6 +27,7 @@ use vramscope_protocol::{
 };
 
 use crate::{
+    owners::{OwnerReader, stacks},
     program::{Named, Program, SearchQuery, Shown},
     reader::{Effort, Reader},
     recent::RecentHistory,
@@ -38,6 +41,7 @@ type Scope = Option<Vec<Gpu>>;
 pub struct Engine {
     pub reader: Reader,
     pub recent: RecentHistory,
+    owner_reader: OwnerReader,
     /// Loaded by the first action, since it costs RAM that a probe which is only watched has no use for.
     nvml: Option<Option<Box<dyn Sampler>>>,
     /// Each holder's blocks at the last search of a device.
@@ -112,8 +116,13 @@ impl Engine {
             .extend(excesses.map(|excess| format!("{} NVML may see less freed.", excess.reason)));
         let (mut shown, in_use_bytes) = (None, shares.iter().map(|share| share.in_use_bytes).sum::<u64>());
         if let Some(query) = query {
+            add_drivers_conditions(&mut now.conditions, gpus);
+            for resource in &mut now.conditions.resources {
+                resource.is_in_use &= query.interrupts_main_thread;
+            }
             (now.search, shown) = program.search(&SearchQuery {
                 ordinals: ordinals(&scope),
+                resources: now.conditions.resources.clone(),
                 live: now.segments.iter().flatten().flat_map(|segment| live_blocks(segment, &now.conditions)).collect(),
                 in_use_bytes: in_use_bytes.saturating_sub(gpus.iter().map(|gpu| self.reader.counted_twice(gpu)).sum()),
                 ..query
@@ -142,7 +151,7 @@ impl Engine {
         let on_gpu = offered(Offered::OnGpus).filter(|_| scope.is_some());
         let offers = on_gpu.chain(offered(Offered::OnEveryDevice)).filter_map(offer).collect();
 
-        let mut holders = now.search.ranked();
+        let mut holders = self.ranked(&now);
         if let Some(before) = self.last_holders.insert(device, growth::baseline(&holders)) {
             growth::set_growth(&mut holders, &before);
         }
@@ -157,6 +166,20 @@ impl Engine {
             incomplete: now.search.incomplete,
             seconds,
         })
+    }
+
+    /// The holders, largest first, with what they share with other processes.
+    fn ranked(&mut self, now: &MemoryState) -> Vec<Holder> {
+        let (mut holders, own) = (now.search.ranked(), std::process::id());
+        let senders = if now.segments.is_empty() { Vec::new() } else { sharing::senders() };
+        if senders.contains(&own) {
+            let receivers = self.nvml().map(sharing::receivers).unwrap_or_default();
+            sharing::mark_sent(&mut holders, &receivers, &now.conditions.shared_ranges);
+        }
+        if senders.iter().any(|sender| *sender != own) {
+            sharing::mark_received(&mut holders, now);
+        }
+        holders
     }
 
     /// Plans the request into `report`, and returns what the plan lists.
@@ -230,6 +253,16 @@ impl Engine {
     }
 }
 
+fn add_drivers_conditions(conditions: &mut Conditions, gpus: &[Gpu]) {
+    let Some(driver) = loaded_driver() else { return };
+    let with_context = || gpus.iter().filter(|gpu| gpu.has_context);
+    conditions.graph_bytes = with_context().filter_map(|gpu| driver.bound(gpu, |gpu| driver.graph_bytes(gpu))).sum();
+    let grown: Vec<_> = with_context().filter_map(|gpu| stacks::growth(gpu, conditions.graphs)).collect();
+    conditions.stack_bytes = grown.iter().filter(|growth| growth.doubt.is_none()).map(|growth| growth.size_bytes).sum();
+    conditions.resources.extend(stacks::resource(&grown));
+    conditions.shared_ranges = OwnerReader::shared_ranges();
+}
+
 fn ordinals(scope: &Scope) -> Option<Vec<u32>> {
     scope.as_ref().map(|gpus| gpus.iter().map(|gpu| gpu.ordinal).collect())
 }
@@ -247,6 +280,8 @@ fn live_blocks<'a>(segment: &'a Segment, conditions: &'a Conditions) -> impl Ite
     placed.map(|block| {
         let otherwise = if conditions.orphans.binary_search(&block.address).is_ok() {
             HolderKind::Orphan
+        } else if conditions.shared_ranges.iter().any(|(start, end)| (*start..*end).contains(&block.address)) {
+            HolderKind::Shared
         } else if conditions.workspace_sizes.contains(&block.size_bytes) {
             HolderKind::Workspace
         } else {

@@ -60,10 +60,17 @@ impl RunContext {
         };
         for task in plan.tasks.iter_mut().filter(|task| task.step.step != StepKind::EmptyCache) {
             let reason = match (self.moment, task.step.step) {
+                (Moment::Chosen, _) | (_, StepKind::TrimGraphs) => None,
                 (Moment::Aside, _) => Some(NEEDS_MAIN_THREAD),
-                (Moment::Chosen, _) => None,
                 (Moment::StepEnd, StepKind::ClearWorkspaces) => None,
-                (_, StepKind::ClearWorkspaces | StepKind::ClearCaches) => Some(MAY_BE_IN_USE),
+                (
+                    _,
+                    StepKind::ClearWorkspaces
+                    | StepKind::ClearCaches
+                    | StepKind::Release
+                    | StepKind::ReleasePools
+                    | StepKind::ShrinkStacks,
+                ) => Some(MAY_BE_IN_USE),
                 (Moment::Interrupted | Moment::Blocked, StepKind::Compact) => Some(NO_STEP_END),
                 (_, StepKind::Collect | StepKind::FreeOrphans) => bound.as_deref(),
                 _ => bound.as_deref().filter(|_| task.holders.iter().any(has_bound_memory)),

@@ -21,7 +21,7 @@ use vramscope_analysis::ledger::{
     excess::{DriverView, FoundExcess, find_excess},
     lines::by_line,
 };
-use vramscope_gpu::{Driver, Gpu, Pointer, Pool, loaded_driver, managed_bytes};
+use vramscope_gpu::{Driver, Gpu, Pointer, Pool, loaded_driver, managed_bytes, watch_allocations};
 use vramscope_protocol::{
     Time,
     ledger::{Reading, Share},
@@ -130,6 +130,7 @@ impl Default for Reader {
 impl Reader {
     pub fn read(&mut self, program: &dyn Program, effort: Effort) -> Vec<Reading> {
         let Some(driver) = loaded_driver() else { return Vec::new() };
+        watch_allocations(false);
         self.pace.measure_load();
         self.pace.is_busy &= program.waits_for_readings();
         if matches!(effort, Effort::Fresh | Effort::Exact) || self.read_directly(driver).is_none() {
@@ -180,7 +181,7 @@ impl Reader {
                     usage.in_use_bytes = usage.in_use_bytes.saturating_add_signed(growth);
                     usage.reserved_bytes = usage.in_use_bytes;
                 } else {
-                    is_direct &= usage.reserved_bytes == 0 && usage.unknown.is_none();
+                    is_direct &= (usage.reserved_bytes == 0 || usage.is_fixed) && usage.unknown.is_none();
                 }
             }
             is_direct &= !has_pool;

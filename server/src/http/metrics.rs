@@ -9,6 +9,7 @@ use vramscope_protocol::{
     event::EventKind,
     finding::FindingKind,
     ledger::Row,
+    owner::Owner,
     problem::Problem,
     process::Process,
     text::{clip, printable},
@@ -17,7 +18,8 @@ use vramscope_protocol::{
 use super::{State, error::Reply};
 use crate::hub::Live;
 
-/// Of each GPU's programs, the largest so many keep their user and name. The rest are added up as "other".
+/// Of each GPU's programs, the largest so many keep their user and name. The rest are added up as "other",
+/// as are a program's owners beyond as many.
 const MAX_NAMES: usize = 20;
 const MAX_LABEL: usize = 60;
 const ROWS: [&str; 5] = ["in_use", "cached", "stranded", "unclaimed", "context"];
@@ -51,6 +53,26 @@ fn programs<'a>(device: &Device, all: impl Iterator<Item = &'a Process>) -> BTre
     bounded
 }
 
+/// By owner and purpose, for those of the processes that have a probe.
+fn owned_bytes(live: &Live, device: &Device, processes: &[&Process]) -> Vec<([String; 2], u64)> {
+    let mut sums = BTreeMap::<_, u64>::new();
+    let awake = processes.iter().filter(|process| process.parked.is_none());
+    for part in awake.filter_map(|process| live.owners.get(&process.id)).flat_map(|found| &found.devices) {
+        let purpose = |owner: &Owner| serde_json::json!(owner.purpose).as_str().unwrap_or_default().to_owned();
+        let named = part.owners.iter().map(|it| ([printable(&clip(&it.name, MAX_LABEL)), purpose(it)], it.size_bytes));
+        let unnamed = part.unnamed_bytes.map(|bytes| (["unnamed", "unknown"].map(Into::into), bytes));
+        for (labels, bytes) in named.chain(unnamed).filter(|_| part.uuid == device.uuid) {
+            *sums.entry(labels).or_default() += bytes;
+        }
+    }
+    let mut ranked: Vec<_> = sums.into_iter().collect();
+    ranked.sort_by_key(|(_, bytes)| Reverse(*bytes));
+    for (labels, _) in ranked.iter_mut().skip(MAX_NAMES) {
+        *labels = ["other", "other"].map(Into::into);
+    }
+    ranked
+}
+
 fn gather(live: &Live) -> prometheus::Result<Registry> {
     let (registry, host_state) = (Registry::new(), &live.host_state);
     let gauge = |name: &str, help: &str, labels: &[&str]| {
@@ -69,6 +91,11 @@ fn gather(live: &Live) -> prometheus::Result<Registry> {
         "ledger_bytes",
         "The ledger's rows. What no probe has split is in the row unknown",
         &["gpu", "user", "name", "row"],
+    )?;
+    let owners = gauge(
+        "owner_bytes",
+        "The same memory by the library and purpose that it was given out for. The rest has the owner unnamed",
+        &["gpu", "user", "name", "owner", "purpose"],
     )?;
     let idle = gauge("idle_seconds", "For how long all of these processes have been idle", &by_program)?;
     let parked = gauge("parked_bytes", "What parked processes need to wake", &by_program)?;
@@ -102,6 +129,9 @@ fn gather(live: &Live) -> prometheus::Result<Registry> {
                         rows.with_label_values(&[gpu, &user, &name, row]).add(bytes as f64);
                     }
                 }
+            }
+            for ([owner, purpose], bytes) in owned_bytes(live, device, &processes) {
+                owners.with_label_values(&[gpu, &user, &name, &owner, &purpose]).add(bytes as f64);
             }
             let seconds = processes
                 .iter()

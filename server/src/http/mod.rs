@@ -100,6 +100,7 @@ pub fn router(hub: Arc<Hub>, history: History, snapshots: SnapshotStore, access:
         .routes(routes!(reading::processes))
         .routes(routes!(reading::process))
         .routes(routes!(reading::holders))
+        .routes(routes!(reading::owners))
         .routes(routes!(reading::map))
         .routes(routes!(past::history))
         .routes(routes!(past::processes))

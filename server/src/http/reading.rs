@@ -13,6 +13,7 @@ use vramscope_protocol::{
     device::{DeviceRef, Devices},
     holder::Holders,
     map::Map,
+    owner::Owners,
     problem::Problem,
     process::{Process, Processes},
 };
@@ -75,6 +76,17 @@ pub async fn holders(
     }
     let target = app.hub.live().target(id)?;
     app.0.blocking(move |_| target.holders(device)).await.map(Json)
+}
+
+/// Show the library or purpose for which the driver gave out each byte of a process's memory.
+#[utoipa::path(get, path = "/processes/{id}/owners", params(("id" = String, Path)), responses((status = OK, body = Owners), Failure))]
+pub async fn owners(app: State, id: Id) -> Reply<Json<Owners>> {
+    let id = id?.parse()?;
+    if app.hub.replay.is_some() {
+        return Ok(Json(app.hub.live().host_state.owners.get(&id).cloned().ok_or_else(|| unrecorded("owners"))?));
+    }
+    let target = app.hub.live().target(id)?;
+    app.0.blocking(move |_| target.owners()).await.map(Json)
 }
 
 /// Show a process's segments and blocks.

@@ -7,6 +7,7 @@
 
 mod checkpoint;
 mod cuda;
+mod kernel;
 mod nvml;
 
 use std::path::PathBuf;

@@ -1,14 +1,17 @@
 //! The holders as a tree. Selecting one opens it, and lights up its blocks on the map.
 
 use leptos::prelude::*;
-use vramscope_analysis::{actions::ActionInfo, plans::advice::drop_warning};
+use vramscope_analysis::{
+    actions::ActionInfo,
+    plans::advice::{drop_warning, remedy},
+};
 use vramscope_protocol::{
     action::Waiting,
     action_kind::ActionKind,
-    holder::{Holder, Loss, Part, Remedy},
+    holder::{Holder, HolderKind, Loss, Part, Remedy},
     text::{change, count, size},
 };
-use vramscope_render::holders::{PartText, fold};
+use vramscope_render::holders::{HolderText, PartText, fold};
 
 use super::{
     actions::Actions,
@@ -78,11 +81,11 @@ fn HolderRow(actions: Actions, id: String, selected: Memo<Option<String>>) -> im
     let toggle = move |_| store.route.write().holder = (!is_open()).then(|| id.get_value());
     let share = move || {
         let in_use = subject.holders.read().as_ref().map_or(0, |found| found.in_use_bytes).max(1);
-        format!("{:.1}%", 100.0 * holder.read().retained_bytes as f64 / in_use as f64)
+        format!("{:.1}%", (100.0 * holder.read().retained_bytes as f64 / in_use as f64).min(100.0))
     };
     let asides = move || {
         let Holder { retained_bytes, reachable_bytes, growth_bytes, .. } = *holder.read();
-        let shared = (reachable_bytes > retained_bytes && retained_bytes == 0)
+        let shared = (reachable_bytes > retained_bytes && retained_bytes == 0 && !holder.read().is_unsized())
             .then(|| format!("shares {}", size(reachable_bytes)));
         let growth = growth_bytes.filter(|bytes| *bytes != 0 && bytes.unsigned_abs() != retained_bytes).map(change);
         shared.into_iter().chain(growth).map(|text| view! { <span class="tag">{text}</span> }).collect_view()
@@ -112,7 +115,7 @@ fn HolderRow(actions: Actions, id: String, selected: Memo<Option<String>>) -> im
         <li class:open=is_open class:pending=move || pending.get().is_some()>
             <div class="line">
                 <button class="pick" aria-expanded=move || is_open().to_string() on:click=toggle>
-                    <b>{move || size(holder.read().retained_bytes)}</b>
+                    <b>{move || holder.read().figure()}</b>
                     <span class="what"><span><code>{move || holder.read().path.clone()}</code>{asides}{mark}</span><i style:width=share /></span>
                 </button>
                 <div class="ways">
@@ -140,10 +143,13 @@ fn details(actions: Actions, holder: Holder) -> impl IntoView {
         holder.shapes.iter().map(|shape| view! { <span class="tag">{shape.to_string()}</span> }).collect_view();
     let tensors = (holder.tensor_count > 0)
         .then(|| view! { <p class="aside shapes">{count(holder.tensor_count, "tensor")}{shapes}</p> });
+    let is_sent = matches!(holder.kind, HolderKind::Shared | HolderKind::NoObject) && !holder.receivers.is_empty();
+    let receivers = is_sent.then(|| view! { <p>{prose(&remedy(&holder, ""))}</p> });
     let losses = drop_warning(&holder).map(|text| view! { <p class="aside">"If you drop it:"{text}</p> });
     view! {
         <div class="details">
             {holder.why.map(|why| view! { <p>{prose(&why)}</p> })}
+            {receivers}
             {parts(actions, holder.parts, &holder.name, true)}
             {holder.full_path.map(|path| view! { <p class="aside">"In full: "<code>{path}</code></p> })}
             {tensors}

@@ -10,6 +10,7 @@ mod findings;
 mod holders;
 mod host;
 mod lines;
+mod owners;
 mod panel;
 mod past;
 mod process;

@@ -19,6 +19,7 @@ use super::{
     findings::Findings,
     holders::{HolderTree, remedy_button},
     lines::Lines,
+    owners::OwnerList,
     past::Announcement,
     subject::{Scope, Subject},
 };
@@ -157,6 +158,7 @@ fn InScope(process: Memo<Process>, scope: Scope, progress: Progress) -> impl Int
                 <div class="columns">
                     <div class="stack">
                         <HolderTree actions />
+                        {subject.is_on_gpu().then(|| view! { <OwnerList subject /> })}
                         <Lines actions />
                         <For each=move || subject.devices.get() key=|device| *device children=move |device| view! { <Cells subject device /> } />
                     </div>

@@ -2,6 +2,7 @@
 
 use vramscope_protocol::{
     action::StepKind,
+    holder::HolderKind,
     problem::{Problem, Result},
 };
 
@@ -28,7 +29,7 @@ pub const DEFINITION: Definition = Definition {
         offered: Offered::ForEachHolder,
         concerned: |named, _| named,
         plan,
-        is_essential: |step, _| step.step == StepKind::Drop,
+        is_essential: |step, _| matches!(step.step, StepKind::Drop | StepKind::Release),
     }),
 };
 
@@ -39,8 +40,14 @@ fn plan(planner: &mut Planner, named: &Roots) -> Result<()> {
     {
         return Err(Problem::refused(format!("`{}` cannot be dropped. {}", holder.name, remedy(holder, ""))));
     }
-    planner.lose(StepKind::Drop, named);
+    let (resources, objects): (Roots, Roots) = named.iter().partition(|at| holders[**at].kind == HolderKind::Resource);
+    if resources.is_empty() || !objects.is_empty() {
+        planner.lose(StepKind::Drop, &objects);
+    }
+    planner.release_resources(&resources);
     planner.name_sharers(named);
-    planner.warn_about_graphs();
+    if !objects.is_empty() {
+        planner.warn_about_graphs();
+    }
     Ok(())
 }

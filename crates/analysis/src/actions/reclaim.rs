@@ -1,5 +1,7 @@
 //! `reclaim`: frees all that no variable needs.
 
+use std::collections::BTreeSet;
+
 use vramscope_protocol::{
     action::{Action, Step, StepKind},
     holder::HolderKind,
@@ -8,7 +10,7 @@ use vramscope_protocol::{
 
 use super::{Definition, Offered, ProbeAction, Runs};
 use crate::{
-    heap::Roots,
+    heap::{Roots, resources::ReleasedBy},
     plans::{MemoryState, planner::Planner},
 };
 
@@ -28,14 +30,15 @@ pub const DEFINITION: Definition = Definition {
         needs_step_end: false,
         offered: Offered::OnEveryDevice,
         concerned: |_, search| search.roots(|holder, _| holder.kind.is_history()),
-        plan,
+        plan: |planner, _| plan(planner, ReleasedBy::Reclaim),
         is_essential,
     }),
 };
 
-pub(super) fn plan(planner: &mut Planner, _: &Roots) -> Result<()> {
+pub(super) fn plan(planner: &mut Planner, action: ReleasedBy) -> Result<()> {
     let MemoryState { search, conditions, segments, .. } = planner.now;
     planner.lose(StepKind::Forget, &search.roots(|holder, _| holder.kind.is_history()));
+    planner.release_resources(&planner.resources_for(action));
     if !segments.is_empty() {
         planner.clear_workspaces();
         let unknown = conditions.hidden_caches || planner.unexplained_bytes() > 0;
@@ -45,6 +48,10 @@ pub(super) fn plan(planner: &mut Planner, _: &Roots) -> Result<()> {
             false if conditions.lock_hazard.is_some() => Some("PyTorch's caches stay, for the same reason.".into()),
             false => unknown.then(|| "The libraries do not tell the size of these caches.".into()),
         };
+        let costs: BTreeSet<_> = conditions.cache_notes.iter().cloned().collect();
+        step.note = step.note.take().into_iter().chain(costs).reduce(|before, cost| format!("{before} {cost}"));
+        planner.release_pools();
+        planner.shrink_driver();
     }
     let listed = planner.list(&search.of_kind(HolderKind::Orphan), |holder| holder.name.clone());
     if let Some(at) = listed.first() {

@@ -3,7 +3,10 @@
 use vramscope_protocol::{action::StepKind, problem::Result};
 
 use super::{Definition, Offered, ProbeAction, Runs, reclaim};
-use crate::{heap::Roots, plans::planner::Planner};
+use crate::{
+    heap::{Roots, resources::ReleasedBy},
+    plans::planner::Planner,
+};
 
 pub const DEFINITION: Definition = Definition {
     command: "reset",
@@ -26,10 +29,10 @@ pub const DEFINITION: Definition = Definition {
     }),
 };
 
-fn plan(planner: &mut Planner, named: &Roots) -> Result<()> {
+fn plan(planner: &mut Planner, _: &Roots) -> Result<()> {
     planner.forgets_history = true;
     planner.lose(StepKind::Reset, &planner.now.search.roots(|_, binding| binding.resettable));
-    reclaim::plan(planner, named)?;
+    reclaim::plan(planner, ReleasedBy::Reset)?;
     planner.warn_about_graphs();
     Ok(())
 }

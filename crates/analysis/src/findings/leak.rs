@@ -13,6 +13,29 @@ pub const DEFINITION: Definition = Definition { title: |_| "Leak", line_intro: "
 pub const LEAK_ADVICE: &str =
     "Something keeps what each step allocates, such as a list of outputs or a loss that is not detached.";
 
+/// The language of a program that has no Python.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Language {
+    Cpp,
+    Fortran,
+    Julia,
+}
+
+/// What takes the place of the advice on memory in use, which speaks of Python.
+pub fn advice_in(language: Language) -> &'static str {
+    match language {
+        Language::Cpp => {
+            "Something keeps what each step allocates: a `new` with no `delete`, a container that only grows, or a tensor that keeps its graph for want of `torch::NoGradGuard`. `vramscope run --stacks` names the line, in a libtorch program built with -g."
+        }
+        Language::Fortran => {
+            "A tensor that each step makes is never deleted. Call `torch_delete` on it, and `deallocate` a pointer to it, since one that only goes out of scope is not finalized. `vramscope run --stacks` names the line, in a program built with -g."
+        }
+        Language::Julia => {
+            "Something keeps each step's arrays, or the garbage collector has not run. Call `CUDA.unsafe_free!` on an array when it is done with, and look for a vector of results that only grows."
+        }
+    }
+}
+
 /// A leak in `row` of that ledger, on a device that has `free_bytes` left.
 pub fn leak_finding(ledger: &Ledger, row: Option<Row>, bytes_per_second: f64, free_bytes: Option<u64>) -> Finding {
     let subject = match row {

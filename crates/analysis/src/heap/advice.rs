@@ -127,7 +127,11 @@ pub fn advise(
         ),
         HolderKind::Libraries => ("They reach it through an object that they all share.".into(), String::new()),
         HolderKind::Task => ("A task that waits keeps the variables of its coroutines.".into(), "task.cancel()".into()),
-        HolderKind::Unknown => Default::default(),
+        HolderKind::Shared => (
+            "It was sent through CUDA IPC, and stays until every receiver has let go of it.".into(),
+            "tensor = received.clone(); del received  # in the receiver".into(),
+        ),
+        HolderKind::Resource | HolderKind::Unknown => Default::default(),
         HolderKind::Joint => ("It is freed only when all of them let go.".into(), String::new()),
     };
     let said = |text: String| (!text.is_empty()).then_some(text);

@@ -10,6 +10,7 @@ use super::{
     allocations::Array,
     graph::Node,
     path::Hop,
+    resources::Resource,
     result::{Binding, Removal},
 };
 
@@ -39,7 +40,7 @@ impl Root {
         let what = match &self.binding.removal {
             _ if !self.kind.droppable() => return None,
             Removal::Unsafe => return None,
-            Removal::InPlace(what) | Removal::Part(what) => what.clone(),
+            Removal::InPlace(what) | Removal::Part(what) | Removal::Resource(what) => what.clone(),
             Removal::Whole if self.kind == HolderKind::Task => format!("{}, which is cancelled", self.name),
             Removal::Whole if self.kind == HolderKind::Traceback => "%debug on the last error".into(),
             Removal::Whole => self.name.clone(),
@@ -54,6 +55,7 @@ pub struct Heap {
     pub edges: Vec<(Node, Node)>,
     pub roots: Vec<Root>,
     pub arrays: Vec<Array>,
+    pub resources: Vec<Resource>,
     /// The nodes of autograd graphs.
     pub in_graph: FxHashSet<Node>,
     /// Functions, methods, generators and the like. A path avoids them where it can.

@@ -15,6 +15,7 @@ mod joint;
 mod linked;
 pub mod parts;
 pub mod path;
+pub mod resources;
 mod result;
 mod rows;
 mod tree;
@@ -40,6 +41,7 @@ pub const AUTOGRAD_CYCLES: &str = "autograd-cycles";
 /// Attributes every allocation to a holder. `in_use_bytes` is the allocators' own total, which may be more than `live`
 /// lists. The holders add up to it.
 pub fn attribute(mut heap: Heap, live: &[LiveBlock], in_use_bytes: u64, namer: &dyn Namer) -> SearchResult {
+    resources::add_roots(&mut heap.roots, &heap.resources);
     let first_fixed = heap.roots.len();
     let folded = fold::fold(&mut heap, live, namer);
     let every_array = heap.arrays.iter().map(|array| (Hop::Hidden, array.node)).collect();
@@ -48,6 +50,7 @@ pub fn attribute(mut heap: Heap, live: &[LiveBlock], in_use_bytes: u64, namer: &
         (HolderKind::Garbage, "garbage", "uncollected garbage", every_array),
         (HolderKind::Workspace, "workspaces", "cuBLAS workspaces", Vec::new()),
         (HolderKind::Orphan, "orphans", "orphaned PyCUDA buffers", Vec::new()),
+        (HolderKind::Shared, "shared", "sent to another process", Vec::new()),
     ] {
         heap.roots.push(Root { id: id.into(), kind, name: name.into(), entries, weak: true, ..Root::default() });
     }
@@ -93,11 +96,13 @@ pub fn attribute(mut heap: Heap, live: &[LiveBlock], in_use_bytes: u64, namer: &
     let bindings = heap.roots.iter().map(|root| root.binding.clone()).collect();
     let mut search = SearchResult { bindings, allocations, sets, ..SearchResult::default() };
     let entry_sets = tally(&mut search, &heap.roots);
+    resources::add_bytes(&mut search, &heap.resources, live);
     let unlisted = in_use_bytes.saturating_sub(search.in_use_bytes());
     search.holders[first_fixed].retained_bytes += unlisted;
     search.holders[first_fixed].reachable_bytes += unlisted;
 
     describe::describe_all(&mut search, &linked, namer, entry_sets);
+    resources::describe(&mut search, &heap.resources);
     search
 }
 

@@ -33,6 +33,8 @@ pub enum Removal {
     InPlace(String),
     /// It is a part of a holder, which a request named. The text says what becomes of it.
     Part(String),
+    /// Its library is asked to let go. The text says what that costs.
+    Resource(String),
     /// No way is known that leaves the code which uses it working.
     Unsafe,
 }
@@ -127,7 +129,7 @@ impl SearchResult {
     }
 
     pub fn in_use_bytes(&self) -> u64 {
-        self.holders.iter().map(|holder| holder.retained_bytes).sum()
+        self.holders.iter().map(|holder| holder.retained_bytes - holder.outside_bytes).sum()
     }
 
     /// The holders of anything, largest first.

@@ -20,7 +20,11 @@ const INSTALLED: [&str; 7] = [
 /// How shared libraries' names start, and where their sources and headers are.
 const NATIVE_LIBRARIES: [&str; 6] = ["libtorch", "libc10", "libftorch", "libc.so", "libstdc++", "libpthread"];
 const NATIVE_SOURCES: [&str; 5] = ["/aten/src/", "/ATen/", "/c10/", "/torch/csrc/", "/include/c++/"];
-const NATIVE_NAMES: [&str; 14] = [
+const FTORCH_MODULES: [&str; 5] = ["ftorch", "ftorch_loss", "ftorch_tensor", "ftorch_model", "ftorch_optim"];
+const NATIVE_NAMES: [&str; 17] = [
+    "torch_",
+    "cuda",
+    "libcudart_static",
     "at::",
     "c10::",
     "torch::",
@@ -42,7 +46,12 @@ pub fn is_installed(file: &str) -> bool {
     INSTALLED.iter().chain(&["/torch/"]).any(|place| file.contains(place))
 }
 
-#[derive(Hash)]
+pub fn is_native_library(file: &str) -> bool {
+    let name = file.rsplit('/').next().unwrap_or_default();
+    name.contains(".so") && NATIVE_LIBRARIES.iter().any(|start| name.starts_with(start))
+}
+
+#[derive(Clone, Hash)]
 pub struct Frame<S> {
     pub file: S,
     pub line: u64,
@@ -64,16 +73,23 @@ impl<S: AsRef<str>> Frame<S> {
     }
 
     fn is_native_library(&self) -> bool {
-        let name = self.file.as_ref().rsplit('/').next().unwrap_or_default();
-        self.is_in(&NATIVE_SOURCES)
-            || name.contains(".so") && NATIVE_LIBRARIES.iter().any(|start| name.starts_with(start))
+        let (file, function) = (self.file.as_ref(), self.function.as_ref());
+        let name = file.rsplit('/').next().unwrap_or_default().to_lowercase();
+        // FTorch is often built with the program, so it is told by its sources and its modules.
+        let is_ftorch = name == "ctorch.cpp"
+            || name.strip_suffix(".f90").is_some_and(|stem| FTORCH_MODULES.contains(&stem))
+            || FTORCH_MODULES.iter().any(|module| function.starts_with(&format!("__{module}_MOD_")));
+        self.is_in(&NATIVE_SOURCES) || is_ftorch || is_native_library(file)
     }
 
     /// `train.py:11 in step`. Without debugging information, a binary's "line" is only an offset.
     fn label(&self) -> String {
         let (file, function) = (self.file.as_ref(), self.function.as_ref());
         let short = &file[file.rmatch_indices(['/', '\\']).nth(1).map_or(0, |(at, _)| at + 1)..];
-        let name = clip(function.split('(').next().unwrap_or(function), MAX_NAME);
+        // Compilers number a nested or a specialised function, as in `step.0`.
+        let bare = function.split('(').next().unwrap_or(function);
+        let bare = if self.is_python() { bare } else { bare.split('.').next().unwrap_or(bare) };
+        let name = clip(bare.rsplit("_MOD_").next().unwrap_or(bare), MAX_NAME);
         let is_source = file.rsplit_once('.').is_some_and(|(_, ending)| {
             ["c", "cc", "cpp", "cxx", "cu", "h", "hpp", "f", "f90", "f03", "f08"].contains(&&*ending.to_lowercase())
         });

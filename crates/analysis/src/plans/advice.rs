@@ -1,7 +1,7 @@
 //! Says which action frees a holder's memory, and what that would take.
 
 use vramscope_protocol::{
-    holder::{Holder, HolderKind, Loss, Remedy},
+    holder::{Holder, HolderKind, Loss, Receiver, Remedy},
     text,
 };
 
@@ -14,6 +14,12 @@ pub fn remedy(holder: &Holder, how: &str) -> String {
         return best;
     }
     match holder.kind {
+        HolderKind::Shared | HolderKind::NoObject if !holder.receivers.is_empty() => {
+            format!("{} Once that has let go, `{how}reclaim` frees it here.", name_receivers(holder))
+        }
+        HolderKind::Shared => {
+            format!("No process has it open. `{how}reclaim` frees it, unless it is still on its way to one.")
+        }
         HolderKind::Garbage | HolderKind::Workspace | HolderKind::Orphan => format!("`{how}reclaim` frees it."),
         HolderKind::NoObject => format!("`{how}reclaim` frees it if it is in a library's cache."),
         HolderKind::Unknown => "It is a kind of holder that only a newer version knows.".into(),
@@ -26,6 +32,17 @@ pub fn remedy(holder: &Holder, how: &str) -> String {
             .as_ref()
             .map_or("Only the code that has it can free it.".into(), |line| format!("Run: {line}")),
     }
+}
+
+/// The processes that keep a holder's memory alive from outside, as sentences.
+pub fn name_receivers(holder: &Holder) -> String {
+    let verb = if holder.kind == HolderKind::NoObject { "may keep" } else { "keeps" };
+    let sentence = |Receiver { pid, name, holders }: &Receiver| match holders.as_deref() {
+        None => format!("PID {pid} ({name}) {verb} it through CUDA IPC."),
+        Some([]) => format!("PID {pid} ({name}) has opened it through CUDA IPC, and no object there has it now."),
+        Some(paths) => format!("PID {pid} ({name}) {verb} it through CUDA IPC, in `{}`.", paths.join("`, `")),
+    };
+    holder.receivers.iter().map(sentence).collect::<Vec<_>>().join(" ")
 }
 
 /// What a holder's drop takes, where that is not just what its row shows. It starts with a space.

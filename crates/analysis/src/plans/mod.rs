@@ -3,11 +3,12 @@
 pub mod advice;
 pub mod cleanup;
 pub mod planner;
+mod release;
 pub mod repack;
 
 use vramscope_protocol::{action::Step, holder::Loss, ledger::Unknown, map::Segment};
 
-use crate::heap::SearchResult;
+use crate::heap::{SearchResult, resources::Resource};
 
 /// The id of what `compact` loses.
 pub const POINTERS: &str = "pointers";
@@ -32,6 +33,8 @@ pub struct Conditions {
     pub orphans: Vec<u64>,
     /// Why `cached` may promise too much.
     pub cache_doubts: Vec<String>,
+    /// What clearing the libraries' caches costs.
+    pub cache_notes: Vec<String>,
     /// Why no call may be made that waits for PyTorch's allocator while it holds the GIL.
     pub lock_hazard: Option<String>,
     /// An imported library whose objects must be freed on the thread that made them.
@@ -40,6 +43,15 @@ pub struct Conditions {
     pub no_segments: Option<String>,
     /// The size of the segments that PyTorch's large blocks share.
     pub large_segment_bytes: Option<u64>,
+    pub resources: Vec<Resource>,
+    /// The libraries whose arena can be released once nothing lives in it.
+    pub releasable_pools: Vec<String>,
+    /// What the driver keeps for CUDA graphs.
+    pub graph_bytes: u64,
+    /// By how much launches have grown the kernel stacks, where it is certain that they can shrink.
+    pub stack_bytes: u64,
+    /// The start and the end of each allocation that other processes were allowed to open.
+    pub shared_ranges: Vec<(u64, u64)>,
 }
 
 /// The state of the devices that an action is for.

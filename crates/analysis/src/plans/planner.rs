@@ -221,7 +221,8 @@ impl<'a> Planner<'a> {
 
     pub(crate) fn unexplained_bytes(&self) -> u64 {
         let search = &self.now.search;
-        search.of_kind(HolderKind::NoObject).iter().map(|at| search.holders[*at].retained_bytes).sum()
+        let unexplained = search.roots(|holder, _| matches!(holder.kind, HolderKind::NoObject | HolderKind::Shared));
+        unexplained.iter().map(|at| search.holders[*at].retained_bytes).sum()
     }
 
     pub(crate) fn clear_workspaces(&mut self) {

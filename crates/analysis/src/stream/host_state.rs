@@ -8,6 +8,7 @@ use vramscope_protocol::{
     event::Event,
     holder::Holders,
     map::Map,
+    owner::Owners,
     past::PastProcess,
     process::Process,
     process_id::ProcessId,
@@ -34,6 +35,7 @@ pub struct HostState {
     pub events: VecDeque<Event>,
     pub maps: BTreeMap<ProcessId, Map>,
     pub holders: BTreeMap<ProcessId, Holders>,
+    pub owners: BTreeMap<ProcessId, Owners>,
 }
 
 impl HostState {
@@ -75,6 +77,7 @@ impl HostState {
             Record::Event(event) => self.note(event),
             Record::Map { process, map } => drop(self.maps.insert(process, map)),
             Record::Holders { process, holders } => drop(self.holders.insert(process, holders)),
+            Record::Owners { process, owners } => drop(self.owners.insert(process, owners)),
             Record::Dropped { .. } | Record::End | Record::Other => {}
         }
     }
@@ -173,6 +176,7 @@ impl HostState {
             self.timelines.retain(|subject, _| subject.process != Some(oldest.id));
             self.maps.remove(&oldest.id);
             self.holders.remove(&oldest.id);
+            self.owners.remove(&oldest.id);
         }
     }
 

@@ -10,12 +10,15 @@ use std::{
 };
 
 use cudarc::driver::sys::{
-    CUcontext, CUdevice, CUdeviceptr, CUmemPool_attribute, CUmemoryPool, CUmemorytype, CUpointer_attribute,
-    CUstreamCaptureMode,
+    CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUgraphMem_attribute, CUlimit, CUmemPool_attribute,
+    CUmemoryPool, CUmemorytype, CUpointer_attribute, CUstreamCaptureMode,
 };
 use libloading::os::unix::Library;
 
-use crate::driver::{Driver, Gpu, Pointer, Pool};
+use crate::{
+    driver::{Driver, Gpu, Pointer, Pool},
+    stacks::{DEFAULT_LIMIT_BYTES, KernelStacks},
+};
 
 /// A `CUresult`. A newer driver may return values that cudarc's enum lacks.
 type Status = c_uint;
@@ -60,6 +63,11 @@ driver! {
     cuMemPoolGetAttribute(pool: CUmemoryPool, name: CUmemPool_attribute, value: *mut u64);
     cuMemPoolTrimTo(pool: CUmemoryPool, keep: usize);
     cuMemFree_v2(address: CUdeviceptr);
+    cuDeviceGetAttribute(value: *mut c_int, name: CUdevice_attribute, device: CUdevice);
+    cuCtxGetLimit(value: *mut usize, name: CUlimit);
+    cuCtxSetLimit(name: CUlimit, value: usize);
+    cuDeviceGetGraphMemAttribute(device: CUdevice, name: CUgraphMem_attribute, value: *mut u64);
+    cuDeviceGraphMemTrim(device: CUdevice);
 }
 
 /// Undoes a binding or a capture mode when it goes out of scope.
@@ -71,17 +79,29 @@ impl<F: FnMut()> Drop for Undo<F> {
     }
 }
 
+/// libcuda, once the program has loaded it. It then stays loaded.
+pub fn loaded_library() -> Option<&'static Library> {
+    static LIBRARY: OnceLock<Library> = OnceLock::new();
+    if LIBRARY.get().is_none() {
+        // SAFETY: with RTLD_NOLOAD nothing is loaded, so no initialiser runs.
+        let _ = LIBRARY.set(unsafe { Library::open(Some("libcuda.so.1"), libc::RTLD_NOLOAD | libc::RTLD_LAZY) }.ok()?);
+    }
+    LIBRARY.get()
+}
+
 impl CudaDriver {
     /// The driver, once the program has called `cuInit`.
     pub fn get() -> Option<&'static Self> {
         static DRIVER: OnceLock<CudaDriver> = OnceLock::new();
         if DRIVER.get().is_none() {
-            // SAFETY: with RTLD_NOLOAD nothing is loaded, so no initialiser runs.
-            let library = unsafe { Library::open(Some("libcuda.so.1"), libc::RTLD_NOLOAD | libc::RTLD_LAZY) }.ok()?;
-            let _ = DRIVER.set(Self::load(&library));
-            std::mem::forget(library);
+            let _ = DRIVER.set(Self::load(loaded_library()?));
         }
         DRIVER.get().filter(|driver| driver.device_count().is_some())
+    }
+
+    pub fn set_stack_limit(&self, limit_bytes: u64) -> bool {
+        // SAFETY: it takes no pointer.
+        unsafe { self.cuCtxSetLimit(CUlimit::CU_LIMIT_STACK_SIZE, limit_bytes as usize) }.is_some()
     }
 
     fn device_count(&self) -> Option<c_int> {
@@ -182,6 +202,33 @@ impl Driver for CudaDriver {
     fn trim(&self, pool: Pool) {
         // SAFETY: the handle is fresh, and trimming releases only what is free.
         unsafe { self.cuMemPoolTrimTo(pool.0 as CUmemoryPool, 0) };
+    }
+
+    fn kernel_stacks(&self, gpu: &Gpu) -> Option<KernelStacks> {
+        use CUdevice_attribute::*;
+        let (mut limit, mut processors, mut threads_each, device) =
+            (DEFAULT_LIMIT_BYTES as usize, 0, 0, gpu.ordinal as CUdevice);
+        // SAFETY: each writes one number.
+        unsafe {
+            if gpu.has_context {
+                self.cuCtxGetLimit(&mut limit, CUlimit::CU_LIMIT_STACK_SIZE)?;
+            }
+            self.cuDeviceGetAttribute(&mut processors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device)?;
+            self.cuDeviceGetAttribute(&mut threads_each, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR, device)?;
+        }
+        let threads = u64::try_from(processors * threads_each).ok().filter(|threads| *threads > 0)?;
+        Some(KernelStacks { limit_bytes: limit as u64, threads })
+    }
+
+    fn graph_bytes(&self, gpu: &Gpu) -> Option<u64> {
+        let (name, mut bytes) = (CUgraphMem_attribute::CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT, 0);
+        // SAFETY: the attribute is 64 bits wide.
+        unsafe { self.cuDeviceGetGraphMemAttribute(gpu.ordinal as CUdevice, name, &mut bytes) }.map(|()| bytes)
+    }
+
+    fn trim_graphs(&self, gpu: &Gpu) {
+        // SAFETY: it releases only what is unused.
+        unsafe { self.cuDeviceGraphMemTrim(gpu.ordinal as CUdevice) };
     }
 
     fn free_orphan(&self, address: u64, buffer_id: u64) -> bool {

@@ -1,5 +1,6 @@
 //! NVIDIA's NVML and CUDA driver.
 
+pub mod calls;
 mod card;
 pub mod checkpoint;
 pub mod cuda;

@@ -1,4 +1,5 @@
-//! Signs, from outside, of what the driver cannot checkpoint. Trying it anyway can hang the process or the GPU.
+//! What a process's mappings tell of its use of the driver, and above all of what the driver cannot checkpoint. Trying
+//! that anyway can hang the process or the GPU.
 
 use std::fs;
 
@@ -23,6 +24,17 @@ pub fn managed_bytes(maps: &[MemoryMap], gpus: usize) -> u64 {
     let is_unified = |map: &&MemoryMap| matches!(&map.pathname, MMapPath::Path(path) if path.to_string_lossy().ends_with("/dev/nvidia-uvm"));
     let unified: u64 = maps.iter().filter(is_unified).map(|map| map.address.1 - map.address.0).sum();
     unified.saturating_sub(OWN_UNIFIED_BYTES * gpus as u64)
+}
+
+/// The processes whose IPC events are mapped, which PyTorch sends with each tensor. A sender is among its own.
+///
+/// Such a file is called `cuda.shm.UID.PID.N`, with the numbers in hexadecimal.
+pub fn ipc_senders(maps: &[MemoryMap]) -> Vec<u32> {
+    let sender = |map: &MemoryMap| {
+        let MMapPath::Path(path) = &map.pathname else { return None };
+        u32::from_str_radix(path.file_name()?.to_str()?.strip_prefix("cuda.shm.")?.split('.').nth(1)?, 16).ok()
+    };
+    maps.iter().filter_map(sender).collect()
 }
 
 fn judge(maps: &[MemoryMap], threads: &str, gpus: usize, is_rank: bool) -> Option<&'static str> {

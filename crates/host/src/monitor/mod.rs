@@ -7,6 +7,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     io::ErrorKind,
     path::PathBuf,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -22,6 +23,8 @@ use vramscope_protocol::{
     MIB,
     device::Device,
     event::{Event, EventKind},
+    finding::FindingKind,
+    owner::Owners,
     process::Process,
     process_id::ProcessId,
     record::{FORMAT_VERSION, Hello, State},
@@ -50,6 +53,8 @@ pub struct Sample {
     pub state: State,
     pub events: Vec<Event>,
     pub sockets: BTreeMap<ProcessId, PathBuf>,
+    /// As each probe last told them.
+    pub owners: BTreeMap<ProcessId, Arc<Owners>>,
     /// Those whose probe keeps its own account of idleness.
     pub idle_tracking_probes: BTreeSet<ProcessId>,
 }
@@ -152,7 +157,10 @@ impl Monitor {
         let folders = self.watched.values().map(|watched| watched.notebook_folder.as_deref());
         notebooks::name_notebooks(processes.iter_mut().zip(folders), &self.kernel_names);
         let found: Vec<_> = processes.iter().map(|process| findings::detect(process, &processes)).collect();
-        for (process, found) in processes.iter_mut().zip(found) {
+        for ((process, mut found), watched) in processes.iter_mut().zip(found).zip(self.watched.values()) {
+            for finding in found.iter_mut().filter(|finding| finding.kind == FindingKind::BareContext) {
+                finding.line = finding.uuid.as_ref().and_then(|uuid| watched.context_line(uuid));
+            }
             process.findings.extend(found);
         }
         let devices =
@@ -164,6 +172,7 @@ impl Monitor {
         Sample {
             state: State { time, devices, processes },
             sockets: probes().map(|(id, probe)| (id, probe.socket.clone())).collect(),
+            owners: probes().filter_map(|(id, probe)| Some((id, probe.owners.latest.clone()?))).collect(),
             idle_tracking_probes: probes().filter(|(_, probe)| probe.status.knows_idleness).map(|(id, _)| id).collect(),
             events: std::mem::take(&mut self.events),
         }

@@ -42,6 +42,9 @@ pub struct SearchContext<'py> {
     /// Keys that belong to another holder than their name says, by the addresses of the dictionary and the key.
     pub claims: std::collections::HashMap<(usize, usize), Identity>,
     pub handlers: Vec<(Identity, Object<'py>)>,
+    /// For each resource: the classes whose objects are its own whoever refers to them, and pieces of the ids of the
+    /// roots that are part of it.
+    pub resources: Vec<(Identity, Vec<Object<'py>>, Vec<String>)>,
     pub threads: std::collections::HashMap<u64, Identity>,
     pub torch: Option<Object<'py>>,
     /// What the size of a tensor on a GPU is rounded up to.

@@ -24,6 +24,7 @@ mod numpy;
 mod parts;
 mod raw;
 mod removal;
+mod resources;
 mod roots;
 mod running;
 mod shown;
@@ -141,7 +142,12 @@ pub fn run(bridge: &Bound<PyModule>, query: &SearchQuery) -> PyResult<(SearchRes
         let new = shown(query).map(|shown| shown.mark_changes(walk, &mut rooted)).unwrap_or_default();
         let gap = gap_in(walk);
         let is_partial = gap.is_some() || walk.torch.is_none();
-        let mut heap = Heap { wants_remedies: query.wants_remedies, is_partial, ..std::mem::take(&mut rooted.heap) };
+        let mut heap = Heap {
+            wants_remedies: query.wants_remedies,
+            is_partial,
+            resources: query.resources.clone(),
+            ..std::mem::take(&mut rooted.heap)
+        };
         let inspector = Inspector::new(Editor::new(walk, &rooted, &heap.roots));
         let parts = query.named.map(|named| Parts::separate(&inspector, &mut heap, &named, &new)).unwrap_or_default();
         let values: Vec<Vec<_>> =

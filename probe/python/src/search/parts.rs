@@ -38,7 +38,8 @@ impl<'py> Parts<'py> {
         let graph = Graph::new(heap.node_count, heap.edges.iter().copied());
         let resolver = Resolver::new(heap, &graph, inspector);
         let typed = named.texts.iter().map(|typed| typed.trim()).collect::<FxHashSet<_>>().into_iter();
-        let wanted = typed.filter(|typed| is_part(inspector, heap, named.action, typed));
+        let is_resource = |typed: &str| heap.resources.iter().any(|one| one.id == typed || one.name == typed);
+        let wanted = typed.filter(|typed| !is_resource(typed) && is_part(inspector, heap, named.action, typed));
         let found: Vec<_> = wanted.map(|typed| (typed, resolver.find(typed))).collect();
         for (typed, found) in found {
             let root = found.and_then(|found| {

@@ -19,6 +19,7 @@ use super::{
     names,
     raw::{self, Object},
     removal::{Cut, Slot, choose_removals},
+    resources::{objects_of_resources, resource_of},
     running::RunningCode,
     tasks::{self, WaitingTask},
     walk::{Local, Walk},
@@ -52,7 +53,9 @@ impl<'py> Rooted<'py> {
         let links = tasks
             .iter()
             .flat_map(|task| task.chain.iter().copied().zip([NONE].into_iter().chain(task.chain.iter().copied())));
-        let awaiters: FxHashMap<Node, Node> = links.collect();
+        let kept = objects_of_resources(walk);
+        // Each of these is reached from one object alone or, with `NONE`, only from its root.
+        let awaiters: FxHashMap<Node, Node> = links.chain(kept.iter().map(|(node, _)| (*node, NONE))).collect();
         let all_edges =
             || walk.edges.iter().filter(|(from, to)| awaiters.get(to).is_none_or(|awaiter| awaiter == from));
         let backwards = Graph::new(count, all_edges().map(|(from, to)| (*to, *from)));
@@ -100,6 +103,9 @@ impl<'py> Rooted<'py> {
         for node in ends {
             rooted.add_named(walk, node, &holds);
         }
+        for (node, identity) in kept.into_iter().filter(|(node, _)| holds[*node as usize]) {
+            rooted.add(identity.clone(), Hop::Hidden, node);
+        }
         rooted.add_threads(walk, &holds);
         for waiting in tasks.iter().filter(|one| holds[one.coroutine as usize]) {
             rooted.add_task(walk, waiting);
@@ -137,7 +143,12 @@ impl<'py> Rooted<'py> {
 
     fn add(&mut self, Identity { id, kind, name }: Identity, hop: Hop, node: Node) -> usize {
         let at = *self.by_id.entry(id).or_insert_with_key(|id| {
-            self.heap.roots.push(Root { id: id.clone(), kind, name: clip(&name, MAX_NAME), ..Root::default() });
+            let mut root = Root { id: id.clone(), kind, name: clip(&name, MAX_NAME), ..Root::default() };
+            if kind == HolderKind::Resource {
+                // What a variable has too is the variable's. The resource shows once that has let go.
+                (root.weak, root.binding.removal) = (true, Removal::Unsafe);
+            }
+            self.heap.roots.push(root);
             self.slots.push(Vec::new());
             self.slots.len() - 1
         });
@@ -199,9 +210,11 @@ impl<'py> Rooted<'py> {
             _ if root.binding.is_in_use => true,
             HolderKind::Global => walk.interrupts_main_thread && !root.binding.is_users,
             HolderKind::Native => walk.interrupts_main_thread && !root.weak,
-            HolderKind::Task | HolderKind::Libraries | HolderKind::SignalHandler | HolderKind::Cache => {
-                walk.interrupts_main_thread
-            }
+            HolderKind::Task
+            | HolderKind::Resource
+            | HolderKind::Libraries
+            | HolderKind::SignalHandler
+            | HolderKind::Cache => walk.interrupts_main_thread,
             _ => false,
         };
         let entries = self.heap.roots.iter().filter(goes_on).flat_map(|root| &root.entries).map(|(_, node)| *node);
@@ -247,7 +260,7 @@ impl<'py> Rooted<'py> {
             };
             let identity =
                 Identity { id: format!("cache:{name}"), kind: HolderKind::Cache, name: format!("{name}() cache") };
-            let at = self.add(identity, Hop::Hidden, node);
+            let at = self.add(resource_of(walk, &identity).unwrap_or(identity), Hop::Hidden, node);
             self.heap.roots[at].binding.resettable = is_users;
             return self.slots[at].push(Slot { container: cache.clone(), key: None, value: node, module: None });
         };
@@ -261,6 +274,7 @@ impl<'py> Rooted<'py> {
                 kind: *kind,
                 name: format!("{prefix}{name}"),
             });
+            let identity = resource_of(walk, &identity).unwrap_or(identity);
             let kind = identity.kind;
             let at = self.add(identity, Hop::Hidden, target);
             // A function under its own name is a definition, which `reset` keeps.

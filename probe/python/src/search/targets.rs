@@ -63,7 +63,7 @@ pub fn releases(walk: &Walk, task: &Task, named: Option<Named>, shown: Option<&S
                     .extend(root.entries.iter().map(|(_, node)| release("detach".into(), object(*node), Vec::new())));
             }
             _ if root.binding.is_changed => leave(CHANGED),
-            Removal::Unsafe => leave(CHANGED),
+            Removal::Unsafe | Removal::Resource(_) => leave(CHANGED),
             Removal::Part(_) => {
                 releases.extend(parts.changes[id].0.iter().filter(|change| !change.entries.is_empty()).map(|change| {
                     let keys = change.entries.iter().map(|entry| entry.key.clone().unbind());

@@ -9,9 +9,10 @@ from .. import _native
 from .._signals import is_interrupt
 from .._typing import Any, TypeVar
 from . import base
-from .base import Adapter, Conditions, Description, Segment, Usage
+from .base import Adapter, Conditions, Description, Insides, Segment, Usage
 from .cupy import CuPy
 from .jax import Jax
+from .nccl import Nccl
 from .numba import Numba
 from .pycuda import PyCuda
 from .pytorch import PyTorch
@@ -22,14 +23,15 @@ __all__ = ["base"]
 
 _T = TypeVar("_T")
 _TORCH = PyTorch()
-ADAPTERS: list[Adapter] = [_TORCH, CuPy(), Numba(), PyCuda(), Jax(), TensorFlow(), Rmm()]
+ADAPTERS: list[Adapter] = [_TORCH, CuPy(), Numba(), PyCuda(), Jax(), TensorFlow(), Rmm(), Nccl()]
 
 # The parts of an adapter's work. A method that raises costs its adapter only that part.
-_LEDGER, _MAP, _HOLDERS, _ACTIONS = range(4)
+_LEDGER, _MAP, _HOLDERS, _ACTIONS, _RESOURCES = range(5)
 _LOSSES = {
     _MAP: "The map of {} shows only amounts.",
     _HOLDERS: "The arrays of {} are missing from the holders.",
     _ACTIONS: "The caches of {} are left alone, and nothing is compacted.",
+    _RESOURCES: "What {} keeps, such as compiled code or process groups, cannot be released.",
 }
 # Why each part was given up, by the adapter's name and the part.
 _failures: dict[tuple[str, int], str] = {}
@@ -99,8 +101,21 @@ def conditions(devices: list[tuple[int, bool]], thorough: bool) -> Conditions:
             _ask(adapter, _ACTIONS, adapter.inspect, ordinal, thorough, found)
             found.lock_hazard = found.lock_hazard or _loss(adapter, _ACTIONS)
             found.no_segments = found.no_segments or _loss(adapter, _MAP)
+    for adapter in _active() if thorough else ():
+        ordinals = [ordinal for ordinal, has_context in devices if has_context]
+        found.resources += _ask(adapter, _RESOURCES, adapter.resources, ordinals) or []
     found.orphans.sort()
     return found
+
+
+def insides() -> list[Insides]:
+    return [one for adapter in _active() for one in _ask(adapter, _RESOURCES, adapter.insides) or []]
+
+
+def release_resources(ids: list[str]) -> None:
+    for resource_id in ids:
+        for adapter in _active():
+            adapter.release(resource_id)
 
 
 def record_stacks(enabled: bool) -> None:

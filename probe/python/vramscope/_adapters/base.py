@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 import weakref
 from types import ModuleType
@@ -11,6 +12,9 @@ from .._typing import Any, NamedTuple
 FREE, IN_USE, PENDING = range(3)
 # Who records stacks.
 NOBODY, VRAMSCOPE, PROGRAM = range(3)
+# The mildest action that releases a resource.
+RECLAIM, RESET, DROP = range(3)
+
 # In place of a buffer's ordinal: the driver is to be asked which device has its address.
 ASK_DRIVER = -1
 
@@ -32,6 +36,7 @@ class Usage(NamedTuple):
     counters_address: tuple[int, int] | None = None
     # Why the segments cannot be read or, without that address, any figure.
     unknown: str | None = None
+    is_fixed: bool = False
 
 
 class Segment(NamedTuple):
@@ -67,6 +72,32 @@ class Buffer(NamedTuple):
 Description = tuple[Buffer | None, list[Any]]
 
 
+class Resource(NamedTuple):
+    """What a library keeps, and lets go of by a call. See `Resource` in the analysis's `heap/resources.rs`."""
+
+    id: str
+    name: str
+    why: str
+    prevention: str
+    loss: str
+    released_by: int
+    in_use: int = 0
+    outside: int = 0
+    gain: int | None = 0
+    is_in_use: bool = False
+
+
+class Insides(NamedTuple):
+    """Tells the search what belongs to a resource."""
+
+    id: str
+    name: str
+    # Objects of exactly these classes, whoever refers to them.
+    classes: list[type]
+    # Holders that have one of these in their ids.
+    names: list[str]
+
+
 class Conditions:
     """See `Conditions` in the analysis's `plans/mod.rs`."""
 
@@ -77,10 +108,13 @@ class Conditions:
         self.workspace_sizes: list[int] = []
         self.orphans: list[int] = []
         self.cache_doubts: list[str] = []
+        self.cache_notes: list[str] = []
         self.lock_hazard: str | None = None
         self.thread_bound: str | None = None
         self.no_segments: str | None = None
         self.large_segment_bytes: int | None = None
+        self.resources: list[Resource] = []
+        self.releasable_pools: list[str] = []
 
 
 def imported(name: str) -> Any:
@@ -89,6 +123,14 @@ def imported(name: str) -> Any:
     if not issubclass(type(module), ModuleType) or type(module).__name__ == "_LazyModule":
         return None
     return None if getattr(vars(module).get("__spec__"), "_initializing", False) else module
+
+
+def instances(module: Any, *names: str) -> list[Any]:
+    """The living objects of the module's classes with these names, unless they are frozen."""
+    classes = [getattr(module, name) for name in names if hasattr(module, name)]
+    for known in classes:
+        classes += type.__subclasses__(known)
+    return [found for found in gc.get_referrers(*classes) if issubclass(type(found), tuple(classes))]
 
 
 def is_dead(reference: weakref.ref[Any]) -> bool:
@@ -123,6 +165,16 @@ class Adapter:
     def inspect(self, ordinal: int, thorough: bool, conditions: Conditions) -> None:
         """Add what an action must know."""
 
+    def resources(self, ordinals: list[int]) -> list[Resource]:
+        """Those on these devices or, with none, on the CPU. No device is current."""
+        return []
+
+    def insides(self) -> list[Insides]:
+        return []
+
+    def release(self, resource_id: str) -> None:
+        """Let go of a resource, if it is this library's. Called on the main thread, where the program expects it."""
+
     def array_types(self) -> list[type]:
         return []
 
@@ -137,6 +189,9 @@ class Adapter:
 
     def clear_caches(self, ordinal: int) -> None:
         """Called on the main thread."""
+
+    def release_pools(self, ordinal: int) -> None:
+        """Called on the main thread, when no other thread is at work."""
 
     def free_orphans(self, addresses: list[int]) -> None:
         """Called on the main thread."""

@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+import gc
+from contextlib import suppress
+
+from .. import _native
 from .._typing import Any
-from .base import ASK_DRIVER, Adapter, Buffer, Conditions, Description, Usage, imported
+from .base import ASK_DRIVER, RECLAIM, Adapter, Buffer, Conditions, Description, Insides, Resource, Usage, imported
+
+_PLANS = "resource:cupy-fft-plans", "CuPy's FFT plans"
 
 
 class CuPy(Adapter):
@@ -33,8 +39,24 @@ class CuPy(Adapter):
 
     def inspect(self, ordinal: int, thorough: bool, conditions: Conditions) -> None:
         conditions.hidden_caches = True
+        conditions.graphs |= self.module.cuda.get_current_stream().is_capturing()
         if self.doubtful.get(ordinal):
             conditions.cache_doubts.append("CuPy's part cannot be sized exactly: blocks that it has split will stay.")
+
+    def insides(self) -> list[Insides]:
+        fft = imported("cupy.fft._cache")
+        return [Insides(*_PLANS, [fft._Node], [])] if fft else []
+
+    def resources(self, ordinals: list[int]) -> list[Resource]:
+        why = "Each thread keeps the plans of its last 16 transforms, with their work areas."
+        cure = "cupy.fft.config.get_plan_cache().set_size(1)  # on each thread"
+        loss = "CuPy's cached FFT plans, which are made again when they are needed"
+        tables = sum(_native.buffer_bytes(ordinal, "cuFFT", "/cupy/") or 0 for ordinal in ordinals)
+        return [Resource(*_PLANS, why, cure, loss, RECLAIM, gain=tables)] if self.insides() else []
+
+    def release(self, resource_id: str) -> None:
+        if resource_id == _PLANS[0]:
+            _clear_plans()
 
     def array_types(self) -> list[type]:
         return [self.module.ndarray.__base__, self.module.cuda.MemoryPointer]
@@ -57,6 +79,18 @@ class CuPy(Adapter):
         self.kept[ordinal] = (sum(pool.total_bytes() for pool in pools), sum(pool.used_bytes() for pool in pools))
 
     def clear_caches(self, ordinal: int) -> None:
-        # The plan cache is per thread, and this is the main one.
-        if (fft := imported("cupy.fft._cache")) is not None:
-            fft.clear_plan_cache()
+        _clear_plans()
+
+
+def _clear_plans() -> None:
+    """In every thread's cache. `clear` leaves a cache broken for a moment, in which its thread could run."""
+    if (fft := imported("cupy.fft._cache")) is None:
+        return
+    for cache in [one for one in gc.get_objects() if type(one) is fft.PlanCache]:
+        # The list keeps each plan alive, so that nothing lets go of the GIL in the middle of a change.
+        for key, node in list(cache):
+            with suppress(KeyError):
+                # A plan for several GPUs can be removed only by its own thread.
+                if node.gpus is None:
+                    del cache[key]
+    fft.clear_plan_cache()

@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 
 from .._typing import Any
-from .base import ASK_DRIVER, Adapter, Buffer, Description, Usage, imported
+from .base import ASK_DRIVER, RECLAIM, Adapter, Buffer, Conditions, Description, Insides, Resource, Usage, imported
 
 _ARENA = (
     "JAX keeps its arena until the process ends. Set XLA_PYTHON_CLIENT_PREALLOCATE=false before it starts to take "
     "only what it needs, or XLA_PYTHON_CLIENT_ALLOCATOR=platform to give memory back."
+)
+
+_CACHES = "resource:jax-caches", "JAX's compilation caches"
+# Each takes some microseconds to ask, with the GIL held.
+_MAX_ARRAYS = 5000
+_TOO_MANY = (
+    f"With no arena, JAX's arrays are counted one by one. There are over {_MAX_ARRAYS:,}, so they show as unclaimed."
 )
 
 
@@ -28,11 +36,43 @@ class Jax(Adapter):
         peak, limit = stats.get("peak_bytes_in_use"), stats.get("bytes_limit")
         if os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR", "").lower() == "cuda_async":
             return Usage(self.name, in_use, in_use, pooled=True) if in_use else None
-        return (
-            Usage(self.name, arena, in_use, max(0, arena - in_use), arena=_ARENA, peak=peak, limit=limit)
-            if arena
-            else None
-        )
+        if arena:
+            return Usage(self.name, arena, in_use, max(0, arena - in_use), arena=_ARENA, peak=peak, limit=limit)
+        in_use = self.array_bytes(backend, devices[0]) if devices and not stats else 0
+        return Usage(self.name, in_use, in_use) if in_use else None
+
+    def array_bytes(self, backend: Any, device: Any) -> int:
+        """The platform allocator has no counters."""
+        arrays = backend.live_arrays()
+        self.limitation = _TOO_MANY if len(arrays) > _MAX_ARRAYS else None
+        sizes = {}
+        for array in () if self.limitation else arrays:
+            # The program may delete an array meanwhile, by donating it.
+            with suppress(RuntimeError):
+                is_own = array.sharding.memory_kind in (None, "device") and device in array.sharding.device_set
+                for part in (self.describe(array)[1] or [array]) if is_own else ():
+                    if device in part.sharding.device_set and (buffer := self.describe(part)[0]):
+                        sizes[buffer.address] = buffer.size
+        return sum(sizes.values())
+
+    def inspect(self, ordinal: int, thorough: bool, conditions: Conditions) -> None:
+        conditions.hidden_caches = True
+        conditions.cache_notes.append("JAX compiles each function again when it is next called.")
+
+    def insides(self) -> list[Insides]:
+        return [Insides(*_CACHES, [], ["global:jax._src.", "cache:jax._src."])]
+
+    def resources(self, ordinals: list[int]) -> list[Resource]:
+        why = "JAX keeps each function that it has traced, with the arrays that the function closed over."
+        loss = "JAX's compilation caches: each jitted function is recompiled when it is next called"
+        return [Resource(*_CACHES, why, "jax.clear_caches()  # or pass the array as an argument", loss, RECLAIM)]
+
+    def release(self, resource_id: str) -> None:
+        if resource_id == _CACHES[0]:
+            self.module.clear_caches()
+
+    def clear_caches(self, ordinal: int) -> None:
+        self.module.clear_caches()
 
     def array_types(self) -> list[type]:
         return [imported("jax._src.array").ArrayImpl]

@@ -14,10 +14,25 @@ from .. import _failures, _native
 from .._imports import after_import
 from .._typing import Any
 from .._where import on_main_thread
+from . import pytorch_compiled as compiled
 from . import pytorch_settings as settings
-from .base import FREE, IN_USE, PENDING, PROGRAM, Adapter, Conditions, Description, Segment, Usage, is_dead
+from .base import (
+    FREE,
+    IN_USE,
+    PENDING,
+    PROGRAM,
+    Adapter,
+    Conditions,
+    Description,
+    Insides,
+    Resource,
+    Segment,
+    Usage,
+    instances,
+    is_dead,
+)
 from .pytorch_counters import Counters
-from .pytorch_lock import LockGuard, has_frozen_objects, instances
+from .pytorch_lock import LockGuard, has_frozen_objects
 from .pytorch_stacks import Stacks
 
 # A snapshot stops the program, and takes its RAM: about a microsecond and half a KiB for each block.
@@ -43,6 +58,8 @@ class PyTorch(Adapter):
     def __init__(self) -> None:
         # The graphs and MemPools that own each private pool. None where that could not be told.
         self.pool_owners: dict[PoolId, list[weakref.ref[Any]] | None] = {}
+        # By device, what each private pool has reserved and has in use.
+        self.pool_bytes: dict[int, dict[PoolId, tuple[int, int]]] = {}
         self.counters = Counters()
         self.guard = LockGuard()
         self.stacks = Stacks(self.guard)
@@ -140,7 +157,9 @@ class PyTorch(Adapter):
         pools = {tuple(segment.get("segment_pool_id", (0, 0))) for segment in found} - {(0, 0)}
         self.pool_owners = {pool: owners for pool, owners in self.pool_owners.items() if pool in pools}
         self.find_owners([pool for pool in pools if self.needs_owners(pool)])
-        return [self.segment(segment) for segment in found if segment["device"] == ordinal]
+        own = [segment for segment in found if segment["device"] == ordinal]
+        self.pool_bytes[ordinal] = {pool: _bytes_in(pool, own) for pool in pools}
+        return [self.segment(segment) for segment in own]
 
     def count_blocks(self) -> int:
         """On every device, since a snapshot has them all."""
@@ -202,6 +221,17 @@ class PyTorch(Adapter):
         elif self.has_too_many_blocks:
             conditions.no_segments = _TOO_MANY_BLOCKS
 
+    def resources(self, ordinals: list[int]) -> list[Resource]:
+        by_device = [self.pool_bytes.get(ordinal, {}) for ordinal in ordinals]
+        return compiled.resources({pool: sizes for pools in by_device for pool, sizes in pools.items() if sizes[0]})
+
+    def insides(self) -> list[Insides]:
+        return compiled.insides()
+
+    def release(self, resource_id: str) -> None:
+        if resource_id == compiled.ID:
+            compiled.release()
+
     def check_searchable(self) -> bool:
         """Raise unless the search's Rust side will find what it reads."""
         torch = self.module
@@ -249,6 +279,11 @@ class PyTorch(Adapter):
                 self.module._cufft_clear_plan_cache(ordinal)
                 self.module.clear_autocast_cache()
             self.module._C._cuda_ipc_collect()
+
+
+def _bytes_in(pool: PoolId, segments: list[dict[str, Any]]) -> tuple[int, int]:
+    own = [segment for segment in segments if tuple(segment.get("segment_pool_id", ())) == pool]
+    return sum(segment["total_size"] for segment in own), sum(segment["allocated_size"] for segment in own)
 
 
 def _pools_of(owner: Any) -> list[PoolId] | None:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from .. import _native
 from .._typing import Any
-from .base import is_dead
+from .base import instances, is_dead
 
 # CPython 3.12 freezes a few hundred of its own objects.
 _FROZEN_AT_START = 1000
@@ -26,14 +26,6 @@ _SANITIZER = f"The CUDA sanitizer is loaded, so {_DEADLOCK}"
 
 def has_frozen_objects() -> bool:
     return gc.get_freeze_count() > _FROZEN_AT_START
-
-
-def instances(module: Any, *names: str) -> list[Any]:
-    """The living objects of the module's classes with these names, unless they are frozen."""
-    classes = [getattr(module, name) for name in names if hasattr(module, name)]
-    for known in classes:
-        classes += type.__subclasses__(known)
-    return [found for found in gc.get_referrers(*classes) if issubclass(type(found), tuple(classes))]
 
 
 class LockGuard:

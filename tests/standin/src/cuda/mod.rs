@@ -1,5 +1,7 @@
 //! The CUDA driver. A context's handle is its ordinal plus one, and a pool's is its place in the list plus one.
 
+mod context;
+
 use std::{
     cell::{Cell, RefCell},
     collections::{BTreeMap, BTreeSet},
@@ -9,14 +11,18 @@ use std::{
     sync::{Mutex, MutexGuard, Once},
 };
 
+use context::Context;
+
 use crate::{
-    INSTANCES, MAX_DEVICES, MIB, checkpoint::wait_until_running, device_file, devices, has_shape, nvml, put,
-    shared_folder,
+    INSTANCES, MAX_DEVICES, MIB,
+    checkpoint::wait_until_running,
+    device_file, devices, has_shape,
+    kernel::{Kernel, Piece},
+    nvml, put, shared_folder,
 };
 
 const NOT_INITIALIZED: u32 = 3;
 const INVALID_CONTEXT: u32 = 201;
-const CONTEXT_BYTES: u64 = 518 * MIB;
 const PAGE: u64 = 2 * MIB;
 const CHUNK: u64 = 32 * MIB;
 const POOL_ADDRESSES: u64 = 16384 * MIB;
@@ -44,6 +50,8 @@ struct Driver {
     allocations: BTreeMap<u64, Allocation>,
     /// The first ones are the devices' default pools.
     pools: Vec<Pool>,
+    contexts: [Context; MAX_DEVICES],
+    kernel: Kernel,
     ids: u64,
     is_capturing: bool,
 }
@@ -53,6 +61,8 @@ static DRIVER: Mutex<Driver> = Mutex::new(Driver {
     retains: [0; MAX_DEVICES],
     allocations: BTreeMap::new(),
     pools: Vec::new(),
+    contexts: [Context::NEW; MAX_DEVICES],
+    kernel: Kernel::NEW,
     ids: 0,
     is_capturing: false,
 });
@@ -64,6 +74,10 @@ thread_local! {
 
 fn driver() -> MutexGuard<'static, Driver> {
     DRIVER.lock().unwrap()
+}
+
+fn current_ordinal() -> usize {
+    CONTEXTS.with_borrow(|stack| stack.last().map_or(0, |context| context - 1))
 }
 
 /// As the host knows it. Inside a PID namespace, STANDIN_HOST_PROC names the host's /proc.
@@ -84,14 +98,24 @@ fn chunks(address: u64, bytes: u64) -> impl Iterator<Item = u64> {
 }
 
 impl Driver {
-    fn publish(&self) -> u32 {
-        let mut totals = [0; MAX_DEVICES];
-        for (ordinal, device) in self.visible.iter().enumerate().filter(|(ordinal, _)| self.retains[*ordinal] > 0) {
-            let direct = self.allocations.values().filter(|one| one.ordinal == ordinal && one.pool == 0);
-            let pooled =
-                self.pools.iter().filter(|pool| pool.ordinal == ordinal).map(|pool| pool.chunks.len() as u64 * CHUNK);
-            totals[*device] =
-                CONTEXT_BYTES + direct.map(|one| one.bytes.next_multiple_of(PAGE)).chain(pooled).sum::<u64>();
+    fn pieces(&self) -> Vec<Piece> {
+        let mut pieces = Vec::new();
+        for (ordinal, &device) in self.visible.iter().enumerate().filter(|(ordinal, _)| self.retains[*ordinal] > 0) {
+            let own = (1..).zip(self.contexts[ordinal].sizes()).filter(|(_, bytes)| *bytes > 0);
+            let direct = self.allocations.iter().filter(|(_, one)| one.ordinal == ordinal && one.pool == 0);
+            let direct = direct.map(|(address, one)| (*address, one.bytes.next_multiple_of(PAGE)));
+            let pooled = self.pools.iter().filter(|pool| pool.ordinal == ordinal).flat_map(|pool| &pool.chunks);
+            let all = own.chain(direct).chain(pooled.map(|chunk| (chunk * CHUNK, CHUNK)));
+            pieces.extend(all.map(|(address, bytes)| Piece { device, address, bytes }));
+        }
+        pieces
+    }
+
+    fn publish(&mut self) -> u32 {
+        let (pieces, mut totals) = (self.pieces(), [0; MAX_DEVICES]);
+        self.kernel.keep(&pieces);
+        for piece in pieces {
+            totals[piece.device] += piece.bytes;
         }
         static OPENED: Once = Once::new();
         OPENED.call_once(|| {
@@ -256,6 +280,18 @@ extern "C" fn cuMemFree_v2(address: u64) -> u32 {
     let mut driver = driver();
     driver.allocations.remove(&address);
     driver.publish()
+}
+
+/// The address is only a handle.
+#[unsafe(no_mangle)]
+extern "C" fn cuMemHostAlloc(address: &mut u64, bytes: u64) -> u32 {
+    put(address, driver().kernel.pin(bytes).into())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemFreeHost(address: u64) -> u32 {
+    driver().kernel.unpin(address as u32);
+    0
 }
 
 #[unsafe(no_mangle)]

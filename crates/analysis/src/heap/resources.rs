@@ -1,0 +1,97 @@
+//! Resources: what a library or the driver keeps, and lets go of by a call of its own. Each is one holder, named by
+//! what it is, however many of the library's objects lead to its memory.
+
+use rustc_hash::FxHashSet;
+use vramscope_protocol::holder::HolderKind;
+
+use super::{
+    allocations::LiveBlock,
+    input::Root,
+    result::{Removal, SearchResult},
+};
+
+/// How the id of each starts.
+pub const PREFIX: &str = "resource:";
+
+/// The mildest action that releases a resource.
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
+pub enum ReleasedBy {
+    Reclaim,
+    Reset,
+    #[default]
+    Drop,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Resource {
+    pub id: String,
+    pub name: String,
+    pub why: String,
+    pub prevention: String,
+    /// What the question says is lost.
+    pub loss: String,
+    pub released_by: ReleasedBy,
+    /// What it has in the ledger's `in_use` row beyond its arrays, and what it has in other rows.
+    pub in_use_bytes: u64,
+    pub outside_bytes: u64,
+    /// What releasing it returns beyond its arrays. `None` where that cannot be told.
+    pub gain_bytes: Option<u64>,
+    /// Whether code that is running would fail without it. Otherwise it is made again when it is needed.
+    pub is_in_use: bool,
+}
+
+impl Resource {
+    /// It takes memory, and nothing tells how much.
+    pub fn is_unsized(&self) -> bool {
+        self.gain_bytes.is_none() && self.released_by == ReleasedBy::Drop
+    }
+}
+
+/// Gives each its root, which the walk has made already if it met any of its objects.
+pub(super) fn add_roots(roots: &mut Vec<Root>, resources: &[Resource]) {
+    for resource in resources {
+        let at = roots.iter().position(|root| root.id == resource.id).unwrap_or_else(|| {
+            roots.push(Root { id: resource.id.clone(), kind: HolderKind::Resource, ..Root::default() });
+            roots.len() - 1
+        });
+        let root = &mut roots[at];
+        root.name = resource.name.clone();
+        root.binding.is_changed = false;
+        root.binding.is_in_use = resource.is_in_use;
+        root.binding.removal =
+            if resource.is_in_use { Removal::Unsafe } else { Removal::Resource(resource.loss.clone()) };
+    }
+}
+
+/// Adds the bytes that no array shows.
+pub(super) fn add_bytes(search: &mut SearchResult, resources: &[Resource], live: &[LiveBlock]) {
+    for resource in resources {
+        let Some(holder) = search.holders.iter_mut().find(|holder| holder.id == resource.id) else { continue };
+        if resource.outside_bytes > 0 {
+            // A CUDA graph keeps tensors that point into the free blocks of its pool, and those are counted already.
+            let own: FxHashSet<_> = holder.blocks.iter().collect();
+            let blocks = live.iter().filter(|block| own.contains(&block.address));
+            holder.retained_bytes = blocks.map(|block| block.size_bytes).sum();
+        }
+        holder.outside_bytes = resource.outside_bytes;
+        holder.retained_bytes += resource.in_use_bytes + resource.outside_bytes;
+        // Whatever reaches nothing is not listed.
+        holder.reachable_bytes = holder.retained_bytes.max(resource.is_unsized().into());
+        for loss in &mut holder.drop_losses {
+            loss.size_bytes = (!resource.is_unsized()).then_some(holder.retained_bytes);
+        }
+    }
+}
+
+/// Puts its own words in place of a path through the library's insides.
+pub(super) fn describe(search: &mut SearchResult, resources: &[Resource]) {
+    for resource in resources {
+        for holder in search.holders.iter_mut().filter(|holder| holder.id == resource.id) {
+            (holder.full_path, holder.parts, holder.remedies, holder.best_remedy) = Default::default();
+            holder.path = resource.name.clone();
+            holder.offloadable = false;
+            holder.why = Some(resource.why.clone());
+            holder.prevention = Some(resource.prevention.clone());
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! Owners: from the calls that took memory to names that a user knows, each with its reason and its cure.
+
+pub mod check;
+mod libraries;
+pub mod origin;
+mod words;
+
+use std::{cmp::Reverse, collections::BTreeMap};
+
+pub use libraries::{identify, is_known_library};
+use vramscope_protocol::{
+    ledger::{Row, Share},
+    owner::{Origin, Owner, Purpose},
+};
+
+/// An allocator is filled from many lines. The largest few tell enough.
+const MAX_ORIGINS: usize = 3;
+
+/// One allocation, once its call is understood.
+pub struct Claim<'a> {
+    pub library: &'a str,
+    pub purpose: Purpose,
+    pub size_bytes: u64,
+    /// Its own size is ignored.
+    pub origin: Option<&'a Origin>,
+}
+
+/// Adds claims up into owners, largest first. `shares` are the libraries that the ledger counts.
+pub fn tally<'a>(claims: impl Iterator<Item = Claim<'a>>, shares: &[Share]) -> Vec<Owner> {
+    let mut sums: BTreeMap<_, (u64, BTreeMap<_, u64>)> = BTreeMap::new();
+    for Claim { library, purpose, size_bytes, origin } in claims {
+        let sum = sums.entry((words::name(library, purpose), purpose)).or_default();
+        sum.0 = sum.0.saturating_add(size_bytes);
+        if let Some(Origin { line, import, .. }) = origin {
+            let by_line = sum.1.entry((line, import)).or_default();
+            *by_line = by_line.saturating_add(size_bytes);
+        }
+    }
+    let mut owners = Vec::new();
+    for ((name, purpose), (size_bytes, by_line)) in sums {
+        let origin = |((line, import), size_bytes): ((&String, &Option<String>), _)| Origin {
+            line: line.clone(),
+            import: import.clone(),
+            size_bytes,
+        };
+        let mut origins: Vec<_> = by_line.into_iter().map(origin).collect();
+        origins.sort_by_key(|origin| Reverse(origin.size_bytes));
+        origins.truncate(MAX_ORIGINS);
+        let (why, advice) = words::explain(name, purpose);
+        let (label, row) = (words::label(name, purpose), row(name, purpose, shares));
+        owners.push(Owner { name: name.into(), purpose, label, size_bytes, row, why, advice: advice.into(), origins });
+    }
+    owners.sort_by_key(|owner| Reverse(owner.size_bytes));
+    owners
+}
+
+/// The line whose memory in that row has grown most between two readings, if it made up over half of the growth.
+pub fn growing_line(before: &[Owner], after: &[Owner], row: Row) -> Option<String> {
+    let (mut by_line, mut whole) = (BTreeMap::<_, i64>::new(), 0);
+    for (sign, owner) in
+        before.iter().map(|it| (-1, it)).chain(after.iter().map(|it| (1, it))).filter(|it| it.1.row == Some(row))
+    {
+        whole += sign * owner.size_bytes as i64;
+        for origin in &owner.origins {
+            *by_line.entry(&origin.line).or_default() += sign * origin.size_bytes as i64;
+        }
+    }
+    let (line, grown) = by_line.into_iter().max_by_key(|(_, grown)| *grown)?;
+    (whole > 0 && 2 * grown > whole).then(|| line.clone())
+}
+
+fn row(name: &str, purpose: Purpose, shares: &[Share]) -> Option<Row> {
+    let is_counted = shares.iter().any(|share| share.library.eq_ignore_ascii_case(name));
+    match purpose {
+        Purpose::Pool | Purpose::Pinned => None,
+        Purpose::Allocator if is_counted => None,
+        Purpose::Buffers if is_counted && name == libraries::NCCL => Some(Row::InUse),
+        Purpose::Allocator | Purpose::Buffers => Some(Row::Unclaimed),
+        _ => Some(Row::Context),
+    }
+}

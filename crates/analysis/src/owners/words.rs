@@ -1,0 +1,187 @@
+//! What is said of each owner: its name, why it is there, and what shrinks it.
+
+use vramscope_protocol::owner::Purpose::{self, *};
+
+const NO_RETURN: &str = "No action can return it. It goes when the process ends.";
+
+/// For a library and a purpose: why it is there, and what shrinks it.
+const PARTICULAR: [(&str, Purpose, &str, &str); 19] = [
+    (
+        "PyTorch",
+        Allocator,
+        "PyTorch keeps its tensors here, and caches the blocks that they have freed.",
+        "`empty-cache` returns the cached part, and `holders` names what keeps the rest.",
+    ),
+    (
+        "PyTorch",
+        Streams,
+        "PyTorch makes a pool of streams when one is first asked for, as by NCCL or a CUDA graph.",
+        NO_RETURN,
+    ),
+    (
+        "PyTorch",
+        Pinned,
+        "PyTorch caches pinned blocks, and rounds each up to a power of two.",
+        "A DataLoader's `pin_memory=False` or a lower `prefetch_factor` takes less.",
+    ),
+    (
+        "CuPy",
+        Allocator,
+        "CuPy keeps its arrays in a pool, and caches the blocks that they have freed.",
+        "`empty-cache` returns the cached part. CUPY_GPU_MEMORY_LIMIT caps the pool.",
+    ),
+    (
+        "JAX",
+        Allocator,
+        "By default JAX takes three quarters of the GPU at its first array, and keeps it.",
+        "No action can shrink an arena. Start with XLA_PYTHON_CLIENT_PREALLOCATE=false, or XLA_PYTHON_CLIENT_ALLOCATOR=platform to have none.",
+    ),
+    (
+        "JAX",
+        Code,
+        "Each compiled function is loaded with the constants that it closed over.",
+        "`reclaim` clears JAX's caches. Pass large arrays as arguments.",
+    ),
+    (
+        "TensorFlow",
+        Allocator,
+        "By default TensorFlow takes nearly all of each GPU when it starts, and keeps it.",
+        "No action can shrink an arena. Start with TF_FORCE_GPU_ALLOW_GROWTH=true, or hide the GPU with `tf.config.set_visible_devices([], 'GPU')`.",
+    ),
+    (
+        "RMM",
+        Allocator,
+        "RMM keeps its buffers here. A pool of RMM's also keeps what they have freed.",
+        "`reclaim` releases a pool that is empty. A `maximum_pool_size` caps it.",
+    ),
+    (
+        "ONNX Runtime",
+        Allocator,
+        "Each session has an arena, which by default doubles when it is full.",
+        "Delete the session, or set `arena_extend_strategy` to `kSameAsRequested` and give a `gpu_mem_limit`.",
+    ),
+    (
+        "NCCL",
+        Buffers,
+        "Each communicator has buffers for every one of its channels.",
+        "`holders` lists PyTorch's process groups, and `drop` destroys one. NCCL_MAX_NCHANNELS and NCCL_BUFFSIZE shrink each.",
+    ),
+    (
+        "NCCL",
+        Code,
+        "NCCL loads all of its kernels with the first communicator.",
+        "No action can return it. A job with one rank needs no process group.",
+    ),
+    (
+        "cuBLAS",
+        Buffers,
+        "cuBLAS keeps a workspace for each handle, and each thread that multiplies matrices gets a handle.",
+        "No action can return it. Do matrix work on fewer threads.",
+    ),
+    (
+        "cuFFT",
+        Buffers,
+        "Each FFT plan keeps its tables, and libraries cache their plans.",
+        "`reclaim` clears the plans. CuPy's `get_plan_cache().set_size()` and PyTorch's `cufft_plan_cache.max_size` limit them.",
+    ),
+    (
+        "cuSOLVER",
+        Buffers,
+        "cuSOLVER keeps a workspace for each handle, and each thread that calls it gets a handle.",
+        "No action can return it. Do linear algebra on fewer threads.",
+    ),
+    (
+        "CUPTI",
+        Other,
+        "A profiler has run, and keeps buffers for its records.",
+        "No action can return it. Profile in a run of its own.",
+    ),
+    (
+        "TensorRT",
+        Buffers,
+        "TensorRT keeps each engine's weights, and each execution context's activations.",
+        "Delete the engine and its contexts, or build it with a lower `set_memory_pool_limit`.",
+    ),
+    (
+        "llama.cpp",
+        Buffers,
+        "llama.cpp keeps the layers that are on the GPU, their KV cache and its compute buffers.",
+        "Lower `--n-gpu-layers` or `--ctx-size`.",
+    ),
+    (
+        "NVSHMEM",
+        Buffers,
+        "NVSHMEM keeps a heap of the same size in every rank.",
+        "NVSHMEM_SYMMETRIC_SIZE sets its size.",
+    ),
+    (
+        "Triton",
+        Code,
+        "Each kernel that Triton compiles is loaded, also those that it only tried while tuning.",
+        "No action can return it. Tune over fewer configurations.",
+    ),
+];
+
+/// Some memory is the driver's, whichever library caused it.
+pub fn name(library: &str, purpose: Purpose) -> &str {
+    match purpose {
+        Context => "CUDA context",
+        Stacks => "kernel stacks",
+        Graphs => "CUDA graphs",
+        _ => library,
+    }
+}
+
+pub fn label(name: &str, purpose: Purpose) -> String {
+    match (name, purpose) {
+        ("NCCL", Buffers) => "NCCL buffers".into(),
+        ("CUPTI", Other) => "the profiler (CUPTI)".into(),
+        ("TensorFlow" | "JAX" | "ONNX Runtime", Allocator) => format!("{name}'s arena"),
+        (_, Allocator) => format!("{name}'s allocator"),
+        (_, Code) => format!("{name}'s code"),
+        (_, Streams) => format!("{name}'s streams"),
+        (_, Pool) => format!("{name}'s stream-ordered pool"),
+        (_, Textures) => format!("{name}'s textures"),
+        (_, Context | Stacks | Graphs | Buffers | Pinned | Other) => name.into(),
+    }
+}
+
+/// Why it is there, and what shrinks it.
+pub fn explain(name: &str, purpose: Purpose) -> (String, &'static str) {
+    if let Some((.., why, advice)) = PARTICULAR.iter().find(|one| (one.0, one.1) == (name, purpose)) {
+        return ((*why).into(), advice);
+    }
+    match purpose {
+        Context => (
+            "The driver needs this much for each context, before anything is in it.".into(),
+            "It goes when the process ends, and `park` moves it away until then. CUDA_VISIBLE_DEVICES keeps a process off the GPUs that it does not need.",
+        ),
+        Stacks => (
+            "The driver keeps a stack for every thread that the GPU can run, each as large as any kernel has needed."
+                .into(),
+            "`reclaim` shrinks them if a launch has grown them. Large local arrays in a kernel are what grows them.",
+        ),
+        Graphs => (
+            "The driver keeps what a CUDA graph has allocated, even after the graph is destroyed.".into(),
+            "`reclaim` returns what no graph is using, as `cudaDeviceGraphMemTrim` does.",
+        ),
+        Code => (
+            format!("The kernels of {name} that have been used stay loaded."),
+            "No action can return it. With CUDA_MODULE_LOADING=LAZY, the default, unused kernels take nothing.",
+        ),
+        Streams => (format!("The driver needs some memory for the streams that {name} has made."), NO_RETURN),
+        Pool => (
+            format!("A pool of the driver serves the asynchronous allocations of {name}, and keeps what is freed."),
+            "`empty-cache` returns its free part. The pool's release threshold sets how much it keeps.",
+        ),
+        Allocator => (format!("The arrays of {name} are here."), "`holders` names what keeps them."),
+        Pinned => (
+            format!("It was locked for fast transfers by {name}, and cannot be swapped out."),
+            "No action can return it. Only the code that locked it can.",
+        ),
+        Buffers | Textures | Other => (
+            format!("It was allocated directly by {name}."),
+            "No action can return it. Only the code that allocated it can, as when a handle or a session is closed.",
+        ),
+    }
+}

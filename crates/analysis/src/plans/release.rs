@@ -1,0 +1,83 @@
+//! The steps that have libraries and the driver let go of what they keep.
+
+use vramscope_protocol::{action::StepKind, holder::HolderKind};
+
+use super::{CHANGED, IN_USE, MemoryState, planner::Planner};
+use crate::heap::{
+    Removal, Roots,
+    resources::{ReleasedBy, Resource},
+};
+
+/// An arena rounds each allocation up to this.
+const ARENA_ALIGNMENT: u64 = 256;
+
+impl<'a> Planner<'a> {
+    fn resource(&self, root: usize) -> Option<&'a Resource> {
+        self.now.conditions.resources.iter().find(|resource| resource.id == self.now.search.holders[root].id)
+    }
+
+    /// The resources that hold memory, and that this action releases by itself.
+    pub(crate) fn resources_for(&self, action: ReleasedBy) -> Roots {
+        let all = self.now.search.of_kind(HolderKind::Resource).into_iter();
+        all.filter(|at| self.resource(*at).is_some_and(|one| one.released_by <= action && !one.is_in_use)).collect()
+    }
+
+    pub(crate) fn release_resources(&mut self, roots: &Roots) {
+        if roots.is_empty() {
+            return;
+        }
+        let search = &self.now.search;
+        let free: Roots = roots.iter().copied().filter(|at| search.bindings[*at].removal != Removal::Unsafe).collect();
+        let listed = self.list(&free, |holder| holder.drop_losses.first().map_or("", |loss| &loss.what).into());
+        if listed.is_empty() {
+            self.add(StepKind::Release, Some(0)).step.skipped =
+                Some(if free.is_empty() { IN_USE } else { CHANGED }.into());
+            return;
+        }
+        let mut predicted = Some(0);
+        for (at, resource) in listed.iter().filter_map(|at| Some((*at, self.resource(*at)?))).collect::<Vec<_>>() {
+            let arrays = self.free(search.freed_by(&Roots::from_iter([at])));
+            // Arrays in a pool that goes as a whole are part of its gain.
+            let arrays = if resource.outside_bytes > 0 { 0 } else { arrays };
+            predicted = predicted.zip(resource.gain_bytes).map(|(sum, gain)| sum + arrays + gain);
+            let own = self.plan.losses.iter_mut().filter(|loss| loss.id == resource.id && resource.is_unsized());
+            own.for_each(|loss| loss.size_bytes = None);
+        }
+        self.add(StepKind::Release, predicted).holders =
+            listed.iter().map(|at| search.holders[*at].id.clone()).collect();
+    }
+
+    /// Those arenas in which the steps so far leave nothing.
+    pub(crate) fn release_pools(&mut self) {
+        let MemoryState { segments, search, conditions, .. } = self.now;
+        let listed: Vec<&str> = segments.iter().flatten().map(|segment| &*segment.library).collect();
+        let mut predicted = 0;
+        for library in &conditions.releasable_pools {
+            let own = || segments.iter().flatten().filter(|segment| segment.library == *library);
+            let gone = search.allocations.iter().filter(|one| self.gone.contains(&one.address));
+            let inside = gone.filter(|one| one.library == *library || !listed.contains(&&*one.library));
+            let freed =
+                inside.map(|one| one.piece_bytes().next_multiple_of(ARENA_ALIGNMENT) * one.addresses().count() as u64);
+            if freed.sum::<u64>() >= own().map(|segment| segment.live_bytes()).sum() {
+                predicted += own().map(|segment| segment.size_bytes).sum::<u64>();
+            }
+        }
+        if !conditions.releasable_pools.is_empty() {
+            let step = &mut self.add(StepKind::ReleasePools, Some(predicted)).step;
+            step.note = (predicted == 0).then(|| "A pool is released only once nothing lives in it.".into());
+            step.skipped =
+                search.other_thread.as_ref().map(|_| "Another thread is running, and may allocate from it.".into());
+        }
+    }
+
+    pub(crate) fn shrink_driver(&mut self) {
+        let conditions = &self.now.conditions;
+        for (kind, bytes) in
+            [(StepKind::TrimGraphs, conditions.graph_bytes), (StepKind::ShrinkStacks, conditions.stack_bytes)]
+        {
+            if bytes > 0 {
+                self.add(kind, Some(bytes));
+            }
+        }
+    }
+}

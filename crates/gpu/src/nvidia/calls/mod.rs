@@ -1,0 +1,173 @@
+//! Learns of every allocation by passing libcuda's `ioctl` calls through a function of ours.
+//!
+//! That function runs inside the driver, which holds its locks, on threads that may hold the GIL or the dynamic loader's
+//! lock. So it waits only for its own table, uses no thread-local storage, and leaves naming for later.
+
+mod caller;
+mod decode;
+mod import_table;
+mod injection;
+mod table;
+mod unwind;
+
+use std::{
+    env,
+    ffi::{c_int, c_ulong, c_void},
+    panic::catch_unwind,
+    sync::{
+        Mutex, MutexGuard, OnceLock, PoisonError,
+        atomic::{AtomicBool, AtomicPtr, Ordering::SeqCst},
+    },
+};
+
+pub use caller::{describe_call, locate};
+use decode::Call;
+use import_table::ImportEntry;
+pub use injection::{INJECTION_VARIABLE, ask_to_be_injected, withdraw_injection};
+use table::Table;
+use unwind::Landmarks;
+
+use super::cuda::{CudaDriver, loaded_library};
+use crate::{
+    allocations::{Allocations, ScriptReader},
+    driver::Driver,
+};
+
+const SWITCHED_OFF: &str = "VRAMSCOPE_OWNERS is 0 in this process.";
+const FAULT: &str = "Reading the driver's calls met a fault. Please report it.";
+
+type Ioctl = unsafe extern "C" fn(c_int, c_ulong, *mut c_void) -> c_int;
+
+struct Redirection {
+    entry: ImportEntry,
+    original: Ioctl,
+    landmarks: Landmarks,
+    is_complete: bool,
+}
+
+static REDIRECTION: OnceLock<Redirection> = OnceLock::new();
+static SCRIPT_READER: OnceLock<ScriptReader> = OnceLock::new();
+static FAILURE: OnceLock<String> = OnceLock::new();
+
+/// The table, with the process that it is for. A forked child makes its own, as its parent's may have been locked.
+fn table() -> MutexGuard<'static, Table> {
+    static CURRENT: AtomicPtr<(u32, Mutex<Table>)> = AtomicPtr::new(std::ptr::null_mut());
+    loop {
+        let current = CURRENT.load(SeqCst);
+        // SAFETY: it is null, or one of the boxes below, which are never freed.
+        match unsafe { current.as_ref() } {
+            Some((pid, table)) if *pid == std::process::id() => {
+                return table.lock().unwrap_or_else(PoisonError::into_inner);
+            }
+            _ => {
+                let fresh = Box::into_raw(Box::new((std::process::id(), Mutex::default())));
+                let _ = CURRENT.compare_exchange(current, fresh, SeqCst, SeqCst);
+            }
+        }
+    }
+}
+
+unsafe extern "C" fn pass_through(descriptor: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
+    // SAFETY: the arguments are the driver's own, and the entry is changed only once `REDIRECTION` is set.
+    unsafe {
+        let redirection = REDIRECTION.get().unwrap_unchecked();
+        let result = (redirection.original)(descriptor, request, argument);
+        if result == 0
+            && FAILURE.get().is_none()
+            && let Some(call) = decode::decode(request, argument)
+        {
+            let errno = *libc::__errno_location();
+            if catch_unwind(|| note(call, &redirection.landmarks)).is_err() {
+                let _ = FAILURE.set(FAULT.into());
+            }
+            *libc::__errno_location() = errno;
+        }
+        result
+    }
+}
+
+fn note(call: Call, landmarks: &Landmarks) {
+    match call {
+        Call::Allocate(memory) => {
+            let script = SCRIPT_READER.get().map(|read| read()).unwrap_or_default();
+            let (stack, function) = landmarks.capture(script);
+            table().allocate(memory, stack, function);
+        }
+        Call::Map { address, size_bytes, uuid } => table().map(address, size_bytes, uuid),
+        Call::Share(key) => table().share(key),
+        Call::Free(key) => table().free(key),
+    }
+}
+
+pub fn set_script_reader(read: ScriptReader) {
+    let _ = SCRIPT_READER.set(read);
+}
+
+/// Starts watching, if the driver is loaded. False while it is not. It takes the dynamic loader's lock.
+///
+/// `is_starting` says that the driver is calling from its own start, when it must not be called back.
+pub fn watch_allocations(is_starting: bool) -> bool {
+    static IS_TAKEN: AtomicBool = AtomicBool::new(false);
+    if env::var_os("VRAMSCOPE_OWNERS").is_some_and(|value| value == "0") {
+        let _ = FAILURE.set(SWITCHED_OFF.into());
+    }
+    if FAILURE.get().is_some() || IS_TAKEN.load(SeqCst) {
+        return true;
+    }
+    let Some(library) = loaded_library() else { return false };
+    let found = import_table::find(library, "cuInit", c"ioctl");
+    let found = found.map(|entry| (Landmarks::new(library, entry.library.clone()), entry));
+    let has_context = !is_starting && CudaDriver::get().is_some_and(|it| it.gpus().iter().any(|gpu| gpu.has_context));
+    // From here on nothing waits for the loader, so a thread that finds it taken misses only microseconds.
+    if IS_TAKEN.swap(true, SeqCst) {
+        return true;
+    }
+    let redirect = || {
+        let (landmarks, entry) = found?;
+        // SAFETY: an entry for `ioctl` leads to a function that takes these arguments.
+        let original = unsafe { std::mem::transmute::<usize, Ioctl>(entry.target(libc::ioctl as *const () as usize)) };
+        let redirection =
+            REDIRECTION.get_or_init(|| Redirection { entry, original, landmarks, is_complete: !has_context });
+        redirection.entry.set(pass_through as *const () as usize)
+    };
+    if let Err(why) = redirect() {
+        let _ = FAILURE.set(format!("The driver's calls cannot be watched, as {why}."));
+    }
+    true
+}
+
+/// Gives the driver its entry back, for good.
+pub fn stop_watching(reason: String) {
+    if FAILURE.set(reason).is_ok()
+        && let Some(redirection) = REDIRECTION.get()
+    {
+        // Another tool may have put its own function there since, which goes on calling ours.
+        if redirection.entry.get() == pass_through as *const () as usize {
+            let _ = redirection.entry.set(redirection.original as usize);
+        }
+        *table() = Table::default();
+    }
+}
+
+/// Why allocations are not watched, where that is for good.
+pub fn watch_failure() -> Option<&'static str> {
+    FAILURE.get().map(String::as_str)
+}
+
+/// `None` while they are not watched.
+pub fn watched_allocations() -> Option<Allocations> {
+    let is_complete = REDIRECTION.get().filter(|_| FAILURE.get().is_none())?.is_complete;
+    Some(Allocations { is_complete, ..table().list() })
+}
+
+pub fn allocations_version() -> u64 {
+    table().version
+}
+
+/// Runs `work`, whose change of the stack limit is not to be taken for the program's.
+pub fn as_probe<T>(work: impl FnOnce() -> T) -> T {
+    table().probe_thread = Some(table::this_thread());
+    let result = work();
+    table().probe_thread = None;
+    result
+}

@@ -1,0 +1,82 @@
+//! Takes the calling thread's backtrace from inside the driver. glibc's `backtrace` will not do, as it loads a library.
+
+use std::{
+    ffi::{c_int, c_void},
+    ops::Range,
+};
+
+use libloading::os::unix::Library;
+
+use crate::allocations::{CallStack, ScriptFrame};
+
+/// Frames outside the driver. Under an interpreter they only have to tell the library, and otherwise the user's line too.
+const FRAMES_UNDER_SCRIPT: usize = 16;
+const FRAMES: usize = 64;
+/// A thread of the driver's own has only the C library's two frames above it.
+const THREAD_START_FRAMES: usize = 2;
+const GO_ON: c_int = 0;
+const STOP: c_int = 4;
+
+unsafe extern "C" {
+    fn _Unwind_Backtrace(visit: extern "C" fn(*mut c_void, *mut c_void) -> c_int, state: *mut c_void) -> c_int;
+    fn _Unwind_GetIP(context: *mut c_void) -> usize;
+    fn _Unwind_GetRegionStart(context: *mut c_void) -> usize;
+}
+
+/// The driver's function that was called, as far as it must be known at once.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Function {
+    NewContext,
+    SetLimit,
+    /// None was, as the thread is the driver's.
+    DriversOwn,
+    Other,
+}
+
+/// Places in the driver, looked up beforehand.
+pub struct Landmarks {
+    code: Range<usize>,
+    functions: Vec<(usize, Function)>,
+}
+
+struct Walk<'a> {
+    landmarks: &'a Landmarks,
+    stack: CallStack,
+    function: Function,
+}
+
+impl Landmarks {
+    pub fn new(library: &Library, code: Range<usize>) -> Self {
+        let names = [("cuDevicePrimaryCtxRetain", Function::NewContext), ("cuCtxSetLimit", Function::SetLimit)];
+        // SAFETY: only the address is used.
+        let find = |(name, function)| Some((*unsafe { library.get::<usize>(name) }.ok()?, function));
+        Self { code, functions: names.into_iter().filter_map(find).collect() }
+    }
+
+    pub fn capture(&self, script: Vec<ScriptFrame>) -> (CallStack, Function) {
+        let stack = CallStack { script, ..CallStack::default() };
+        let mut walk = Walk { landmarks: self, stack, function: Function::Other };
+        // SAFETY: `visit` gets this `Walk`, and nothing else uses it meanwhile.
+        unsafe { _Unwind_Backtrace(visit, (&raw mut walk).cast()) };
+        let is_drivers_own = walk.stack.native.len() <= THREAD_START_FRAMES && walk.stack.script.is_empty();
+        let function =
+            if is_drivers_own && walk.function == Function::Other { Function::DriversOwn } else { walk.function };
+        (walk.stack, function)
+    }
+}
+
+extern "C" fn visit(context: *mut c_void, walk: *mut c_void) -> c_int {
+    // SAFETY: the unwinder gives a frame's context, and the state that `capture` gave it.
+    let (walk, address, start) =
+        unsafe { (&mut *walk.cast::<Walk>(), _Unwind_GetIP(context), _Unwind_GetRegionStart(context)) };
+    let (stack, is_in_driver) = (&mut walk.stack, walk.landmarks.code.contains(&address));
+    if is_in_driver && stack.native.is_empty() {
+        stack.entry = address - 1;
+        let known = walk.landmarks.functions.iter().find(|(known, _)| *known == start);
+        walk.function = known.map_or(walk.function, |(_, function)| *function);
+    } else if !is_in_driver && stack.entry != 0 && address != 0 {
+        stack.native.push(address - 1);
+    }
+    let most = if stack.script.is_empty() { FRAMES } else { FRAMES_UNDER_SCRIPT };
+    if stack.native.len() < most { GO_ON } else { STOP }
+}
