@@ -237,3 +237,21 @@ def test_a_recordings_peak_counts_unclaimed_memory_and_a_short_one_cannot_rule_o
     assert "is 2.0 GiB, over" in standin.fails("report", "raw", "--max-peak", "1GiB")
     standin.cli("report", "raw", "--max-peak", "3GiB")
     assert "too short" in standin.fails("report", "raw", "--fail-on-leak")
+
+
+def test_a_trace_tells_what_its_peak_was_for_and_what_has_no_line(lab):
+    (device,) = lab.json("report", path("gpt2"))["devices"]
+    parts, weights = device["peak_parts"], 4 * 124_439_808
+    assert sum(parts.values()) == device["peak_bytes"]
+    assert parts["parameters_bytes"] == pytest.approx(weights, rel=0.01)
+    assert parts["optimizer_bytes"] == pytest.approx(2 * weights, rel=0.01)
+    assert {line.get("source") for line in device["peak_lines"] if line["line"] is None} == {"backward_pass"}
+    assert (device["phases"][0]["name"], device["phases"][0]["count"]) == ("Optimizer.step#AdamW.step", 4)
+    # As a ring would leave it.
+    snapshot = pickle.loads(gzip.decompress(path("gpt2").read_bytes()))
+    del snapshot["device_traces"][0][:9000]
+    (lab.folder / "ring.pickle").write_bytes(pickle.dumps(snapshot))
+    text = lab.cli("report", "ring.pickle")
+    assert "Made by a backward pass" in text
+    assert "There before the trace began" in text
+    assert "No line" not in text

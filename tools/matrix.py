@@ -17,7 +17,7 @@ PYTHON = "3.11"
 VERSIONS = [f"2.{minor}" for minor in range(1, 17)]
 # `make test` runs these, so their environments are kept. Each takes about 5 GB.
 KEPT = ["2.1", "2.8", VERSIONS[-1]]
-# Colab has the first pair. The notebook tests run where a pair is named.
+# Colab has the first pair. The tests of notebooks and peaks run where a pair is named.
 SHELLS = {
     "2.1": ["ipython==7.34.0", "ipykernel==6.17.1"],
     "2.8": ["ipython==8.37.0", "ipykernel==6.29.5"],
@@ -29,10 +29,11 @@ GROUPS = {
     "Actions": ["parts"],
     "Harm": ["search_harm", "drop_harm"],
     "Allocator": ["pytorch_allocator"],
+    "Peaks": ["peaks"],
     "Notebooks": ["actions", "cases", "magic", "subshells"],
 }
 # These take long, and depend on no version.
-NOT_SLOW = "not every_remedy and not million_deep and not a_modules_table"
+NOT_SLOW = "not every_remedy and not million_deep and not a_modules_table and not each_change_that and not the_routes and not evaluates and not other_batches"
 # Only the versions that are kept run these long ones.
 NOT_LONG = " and not survives_whatever and not safe_beside_backward"
 
@@ -63,7 +64,7 @@ def install(version: str) -> str:
 
 def run_tests(version: str) -> tuple[bool, list[str]]:
     """Whether all passed, and for each group how many did."""
-    groups = {name: files for name, files in GROUPS.items() if name != "Notebooks" or version in SHELLS}
+    groups = {name: files for name, files in GROUPS.items() if name not in ("Peaks", "Notebooks") or version in SHELLS}
     report = ROOT / f"build/matrix-{version}.xml"
     files = [f"tests/test_{name}.py" for names in groups.values() for name in names]
     chosen = NOT_SLOW + ("" if version in KEPT else NOT_LONG)

@@ -39,6 +39,8 @@ pub enum Command {
     Holders(Holders),
     /// Name the library or purpose behind every byte of a process's memory
     Owners(Owners),
+    /// Record the next step of PyTorch: what its peak is made of, and what would make it fit
+    Peak(Peak),
     /// Put a probe in a running Python or CUDA program
     Attach {
         #[arg(value_parser = pid)]
@@ -198,6 +200,21 @@ pub struct Owners {
     /// Explain every owner, and not only the large ones
     #[arg(long)]
     pub all: bool,
+}
+
+#[derive(Args)]
+pub struct Peak {
+    #[arg(value_parser = pid)]
+    pub pid: u32,
+    /// The step's batch size [default: the first dimension of the model's input]
+    #[arg(long, value_name = "N")]
+    pub batch: Option<u64>,
+    /// NVML's index, a UUID or `cpu` [default: the GPU with the highest peak, or else cpu]
+    #[arg(long)]
+    pub device: Option<DeviceRef>,
+    /// How long to wait for a whole step [default: 1min]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub wait: Option<Duration>,
 }
 
 #[derive(Args)]

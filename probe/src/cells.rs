@@ -1,4 +1,4 @@
-//! The start and the end of a notebook's cell, which the main thread announces.
+//! The start and the end of a notebook's cell, and of a phase that the program names.
 
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ use crate::Probe;
 
 /// How long a cell may be held up by the worker's reading. Past it, the cell goes without figures.
 const ENGINE_TIMEOUT: Duration = Duration::from_millis(200);
+const MAX_OPEN_PHASES: usize = 64;
 const MAX_TEXT: usize = 80;
 
 impl Probe {
@@ -24,6 +25,26 @@ impl Probe {
         self.state().cells_started += 1;
         let meter = self.gauges().map(Meter::new);
         self.state().cell = meter;
+    }
+
+    /// Returns the number by which it is ended.
+    pub fn phase_started(&self) -> u64 {
+        let meter = self.gauges().map(Meter::new);
+        let mut state = self.state();
+        state.phases_started += 1;
+        let number = state.phases_started;
+        // One that is never ended must not stay for ever.
+        if state.phases.len() == MAX_OPEN_PHASES {
+            state.phases.pop_first();
+        }
+        state.phases.extend(meter.map(|meter| (number, meter)));
+        number
+    }
+
+    pub fn phase_ended(&self, number: u64, name: &str, start: Time) {
+        let meter = self.state().phases.remove(&number);
+        let memory = meter.and_then(|meter| Some(meter.finish(&self.gauges()?))).unwrap_or_default();
+        self.state().note(EventKind::Phase { name: clip(name, MAX_TEXT), start, memory });
     }
 
     /// `error` is the name of the exception that ended it.

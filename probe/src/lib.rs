@@ -17,6 +17,8 @@ mod oom;
 mod oom_state;
 mod own_memory;
 mod owners;
+mod peak_state;
+mod peaks;
 mod program;
 mod reader;
 mod recent;

@@ -10,7 +10,7 @@ use vramscope_protocol::{
     action_kind::ActionKind,
     device::DeviceRef,
     event::EventKind,
-    finding::Finding,
+    finding::{Cause, Finding},
     holder::Holders,
     ledger::{Ledger, Share},
     problem::Result,
@@ -141,6 +141,14 @@ impl Probe {
         }
         let mut finding =
             Finding { time: Some(state.time), uuid: ledger.map(|l| l.uuid.clone()), line, ..figures.judge() };
+        if let Some(((ledger, in_use), requested)) = ledger.zip(figures.in_use).zip(figures.requested)
+            && finding.cause == Some(Cause::LiveData)
+            && figures.library.as_deref() == Some("pytorch")
+            && let Some((parts, change)) = self.account_for_failure(engine, program, ledger, in_use, requested)
+        {
+            finding.summary = format!("{} {parts}", finding.summary);
+            finding.advice = format!("{} {}", finding.advice, change.replace("peak PID", &format!("peak {}", id.pid)));
+        }
         let file = evidence::place(id, state.time);
         finding.evidence = file.as_ref().map(|file| file.display().to_string());
         let events = self.state().status(0).events;

@@ -3,13 +3,19 @@
 use std::{any::Any, sync::Arc};
 
 use vramscope_analysis::{
-    heap::{LiveBlock, Roots, SearchResult, resources::Resource},
+    heap::{LiveBlock, Resource, Roots, SearchResult},
     owners::origin::SourceFiles,
+    peaks::log::Log,
     plans::{Conditions, Task},
 };
 use vramscope_gpu::{CodePlace, Gpu};
 use vramscope_protocol::{
-    action::StepKind, action_kind::ActionKind, ledger::Unknown, lines::Stacks, map::Segment, problem::Result,
+    action::StepKind,
+    action_kind::ActionKind,
+    ledger::Unknown,
+    lines::Stacks,
+    map::Segment,
+    problem::{Problem, Result},
 };
 
 /// Where PyTorch keeps the two runs of statistics that `counters` reads.
@@ -107,6 +113,28 @@ pub trait Program: Send + Sync {
 
     /// The user's line in a backtrace that has no Python, innermost first.
     fn native_line(&self, _frames: &[CodePlace]) -> Option<String> {
+        None
+    }
+
+    /// Starts waiting for the next step. Unless it is told, it chooses the CPU only if no GPU is in use.
+    fn await_step(&self, _is_on_cpu: Option<bool>) -> Result<()> {
+        Err(Problem::refused("Only a step of PyTorch in Python can be recorded, and this program has no Python."))
+    }
+
+    /// Its log, once it has ended. It never waits.
+    fn recorded_step(&self) -> Option<Result<Log>> {
+        None
+    }
+
+    fn cancel_step(&self) {}
+
+    /// The most that PyTorch has been told to take.
+    fn allocator_limit(&self, _gpu: &Gpu) -> Option<u64> {
+        None
+    }
+
+    /// The bytes of all parameters, gradients and optimizer state.
+    fn weights_and_state(&self, _gpu: &Gpu) -> Option<[u64; 3]> {
         None
     }
 

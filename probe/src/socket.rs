@@ -226,6 +226,9 @@ impl Watcher {
                 probe.judge_idleness();
                 return Ok(Some(Reply::Status(probe.state().status(events_since))));
             }
+            Request::LastPeak { is_waiting } => {
+                return probe.state().peaks.answer(is_waiting).map(|peak| Some(Reply::Peak(peak)));
+            }
             Request::Action { id } => probe.state().follow(&id),
             Request::Cancel { id } => probe.state().cancel(&id),
             Request::Announce { what } => {

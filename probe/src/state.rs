@@ -3,7 +3,7 @@
 //! Its lock is held only to copy small things in and out.
 
 use std::{
-    collections::{BTreeSet, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     time::{Duration, Instant},
 };
 
@@ -23,7 +23,7 @@ use vramscope_protocol::{
 };
 use vramscope_render::{action::ActionText, event::EventText};
 
-use crate::{idle::IdleTracker, oom_state::OomState, program::Shown};
+use crate::{idle::IdleTracker, oom_state::OomState, peak_state::PeakState, program::Shown};
 
 /// A leak that no watcher has confirmed for this long is taken to be over.
 const LEAK_LIFE: Duration = Duration::from_secs(5);
@@ -97,6 +97,9 @@ pub struct ProbeState {
     pub cell_running: bool,
     pub(crate) cells_started: u64,
     pub(crate) cell: Option<Meter>,
+    pub(crate) phases_started: u64,
+    pub(crate) phases: BTreeMap<u64, Meter>,
+    pub(crate) peaks: PeakState,
     pub(crate) stacks: Option<Stacks>,
     pub(crate) oom: OomState,
     /// What a watcher last said it has seen, and when.

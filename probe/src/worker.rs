@@ -13,7 +13,7 @@ use vramscope_protocol::{
 };
 
 use crate::{
-    Probe, SafePoints,
+    Probe, ProbeState, SafePoints,
     actions::Caller,
     engine::Moment,
     job::{Answer, Job, encode},
@@ -31,7 +31,8 @@ impl Probe {
         self.state().idle.exclude_this_thread();
         let mut watches_optimizers = false;
         let next = || loop {
-            let is_attending = self.catch_fault(|| Ok(self.attend(&mut watches_optimizers))) == Ok(true);
+            let is_attending =
+                self.catch_fault(|| Ok(self.attend(&mut watches_optimizers) | self.attend_peak())) == Ok(true);
             if !is_attending && !self.program.awaits_library() {
                 return inbox.recv().ok();
             }
@@ -95,7 +96,8 @@ impl Probe {
                 engine.recent.follow(&engine.reader, &mut readings);
                 let owners = wants_owners.then(|| engine.routine_owners(program, &readings));
                 let mut state = self.state();
-                if let Some(meter) = &mut state.cell {
+                let ProbeState { cell, phases, .. } = &mut *state;
+                for meter in cell.iter_mut().chain(phases.values_mut()) {
                     meter.sample(&engine.reader.gauges());
                 }
                 state.stacks = engine.reader.stacks();
@@ -115,6 +117,7 @@ impl Probe {
             Request::Owners { totals } => {
                 self.with_engine(|engine, program| Ok(Reply::Owners(engine.owners(program, &totals))))
             }
+            Request::Peak { request } => self.await_step(request).map(|()| Reply::Peak(None)),
             Request::Snapshot => self.with_engine(|_, program| match program.snapshot()? {
                 Some(pickled) if pickled.len() <= MAX_SNAPSHOT_BYTES => {
                     Ok(Reply::Snapshot(BASE64_STANDARD.encode(pickled)))

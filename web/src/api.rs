@@ -5,7 +5,7 @@ use leptos::prelude::*;
 use serde::de::DeserializeOwned;
 use vramscope_protocol::problem::{Problem, Result};
 use wasm_bindgen::JsCast;
-use web_sys::HtmlDocument;
+use web_sys::{AbortSignal, HtmlDocument};
 
 use crate::store::Store;
 
@@ -32,15 +32,31 @@ pub fn interpret<T: DeserializeOwned>(status: u16, text: &str) -> Result<T> {
     }
 }
 
-pub async fn send(store: Store, method: Method, path: &str, body: Option<String>) -> Result<Response> {
-    let request = RequestBuilder::new(&store.url(path)).method(method);
+pub async fn send(
+    store: Store,
+    method: Method,
+    path: &str,
+    body: Option<String>,
+    abort: Option<&AbortSignal>,
+) -> Result<Response> {
+    let request = RequestBuilder::new(&store.url(path)).method(method).abort_signal(abort);
     let request = credentials(store).fold(request, |request, (name, value)| request.header(name, &value));
     request.body(body).map_err(lost)?.send().await.map_err(lost)
 }
 
-pub async fn call<T: DeserializeOwned>(store: Store, method: Method, path: &str, body: Option<String>) -> Result<T> {
-    let response = send(store, method, path, body).await?;
+pub async fn call_until<T: DeserializeOwned>(
+    store: Store,
+    method: Method,
+    path: &str,
+    body: Option<String>,
+    abort: Option<&AbortSignal>,
+) -> Result<T> {
+    let response = send(store, method, path, body, abort).await?;
     interpret(response.status(), &response.text().await.map_err(lost)?)
+}
+
+pub async fn call<T: DeserializeOwned>(store: Store, method: Method, path: &str, body: Option<String>) -> Result<T> {
+    call_until(store, method, path, body, None).await
 }
 
 pub async fn get<T: DeserializeOwned>(store: Store, path: &str) -> Result<T> {

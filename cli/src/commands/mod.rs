@@ -10,6 +10,7 @@ mod install;
 mod log;
 mod open;
 mod owners;
+mod peak;
 mod ps;
 mod record;
 mod report;
@@ -36,6 +37,7 @@ pub fn dispatch(command: Command, json: bool) -> Result<()> {
         Command::Ps(chosen) => ps::ps(chosen.device, json),
         Command::Holders(options) => holders::holders(options, json),
         Command::Owners(options) => owners::owners(options, json),
+        Command::Peak(options) => peak::peak(options, json),
         Command::Attach { pid, no_trace } => attach::attach(pid, !no_trace, json),
         Command::Run { stacks, command } => run::run(&command, stacks),
         Command::Explain { file } => explain::explain(file.as_deref(), json),

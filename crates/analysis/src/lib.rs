@@ -9,6 +9,7 @@ pub mod idle;
 pub mod ledger;
 pub mod names;
 pub mod owners;
+pub mod peaks;
 pub mod plans;
 pub mod report;
 pub mod snapshot;

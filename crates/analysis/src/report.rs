@@ -92,6 +92,9 @@ pub fn snapshot_report(name: String, traces: &[Trace], mut notes: Vec<String>) -
             allocation_count: trace.allocation_count(),
             peak_lines: trace.lines_at(peak_event),
             lines: trace.lines_at(last),
+            peak_parts: trace.parts_at(peak_event),
+            peak_phase: trace.phase_at(peak_event),
+            phases: trace.phases(),
             timeline: trace.timeline(0.0, end.time, COLUMNS),
             segments: trace.segments_at(last),
             ..ending_in(trace.device, end)

@@ -8,7 +8,7 @@ use std::{
 };
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use vramscope_analysis::actions::why_nothing_was_done;
+use vramscope_analysis::{actions::why_nothing_was_done, peaks::check_request};
 use vramscope_protocol::{
     action::{Action, ActionRequest, Asked},
     device::{Device, DeviceRef},
@@ -17,6 +17,7 @@ use vramscope_protocol::{
     lines::Stacks,
     map::Map,
     owner::Owners,
+    peak::{Peak, PeakRequest},
     problem::{Problem, Result},
     process::Process,
     wire::{MAX_REQUEST_BYTES, Reply, Request, Status},
@@ -112,13 +113,48 @@ impl Target {
         BASE64_STANDARD.decode(encoded).map_err(|_| unexpected_reply())
     }
 
-    pub fn owners(&self) -> Result<Owners> {
-        let Process { pid, memory, .. } = &self.process;
-        if self.status()?.protocol < versions::OWNERS {
-            return Err(Problem::refused(format!(
-                "The probe of PID {pid} is from before owners. Restart the process."
-            )));
+    fn check_new_enough(&self, what: &str) -> Result<()> {
+        let too_old = || {
+            Problem::refused(format!(
+                "The probe of PID {} is from before {what}. Restart the process.",
+                self.process.pid
+            ))
+        };
+        (self.status()?.protocol >= versions::OWNERS_AND_PEAKS).then_some(()).ok_or_else(too_old)
+    }
+
+    /// Records the next step, and waits for it for as long as `go_on` says yes.
+    pub fn peak(&self, request: PeakRequest, go_on: impl Fn() -> bool) -> Result<Peak> {
+        check_request(&request)?;
+        self.check_new_enough("`peak`")?;
+        let request = PeakRequest { device: resolve(request.device, &self.devices)?, ..request };
+        self.ask(&Request::Peak { request }, WORKER_TIMEOUT)?;
+        while go_on() {
+            std::thread::sleep(5 * POLL_PERIOD);
+            if let Some(peak) = self.ask_for_peak(true)? {
+                return Ok(peak);
+            }
         }
+        Err(Problem::refused("It was cancelled, and the probe stops waiting for a step."))
+    }
+
+    pub fn last_peak(&self) -> Result<Peak> {
+        self.check_new_enough("`peak`")?;
+        self.ask_for_peak(false)?.ok_or_else(|| Problem::not_found("No step of that process has been recorded yet."))
+    }
+
+    fn ask_for_peak(&self, is_waiting: bool) -> Result<Option<Peak>> {
+        let Reply::Peak(peak) = self.ask(&Request::LastPeak { is_waiting }, STATUS_TIMEOUT)? else {
+            return Err(unexpected_reply());
+        };
+        let index =
+            |peak: &Peak| self.devices.iter().find(|it| Some(&it.uuid) == peak.uuid.as_ref()).map(|it| it.device);
+        Ok(peak.map(|peak| Peak { device: index(&peak).or(peak.device), ..*peak }))
+    }
+
+    pub fn owners(&self) -> Result<Owners> {
+        self.check_new_enough("owners")?;
+        let memory = &self.process.memory;
         let totals = memory.iter().map(|ledger| (ledger.uuid.clone(), ledger.total_bytes)).collect();
         let Reply::Owners(mut found) = self.ask(&Request::Owners { totals }, WORKER_TIMEOUT)? else {
             return Err(unexpected_reply());

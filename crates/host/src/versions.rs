@@ -10,7 +10,7 @@ use vramscope_protocol::{
 
 /// The versions that brought each of these.
 pub const PARTS: u32 = 2;
-pub const OWNERS: u32 = 3;
+pub const OWNERS_AND_PEAKS: u32 = 3;
 
 /// A newer probe answers in this version if it can. One that answers in its own may be misread.
 pub fn mismatch(status: &Status) -> Option<String> {

@@ -58,7 +58,7 @@ impl Reply {
             Self::Action(_) => {
                 return Self::Error(Problem::refused("That action is from a newer version. Upgrade vramscope here."));
             }
-            Self::Readings(_) | Self::ReadingsAndOwners(..) | Self::Owners(_) => {}
+            Self::Readings(_) | Self::ReadingsAndOwners(..) | Self::Owners(_) | Self::Peak(_) => {}
             Self::Map(_) | Self::Snapshot(_) | Self::Error(_) => {}
         }
         self

@@ -27,6 +27,13 @@ pub enum EventKind {
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         memory: Vec<CellMemory>,
     },
+    /// A span that the program has named, from `start` to the event's time.
+    Phase {
+        name: String,
+        start: Time,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        memory: Vec<CellMemory>,
+    },
     /// A cell ended in an exception of this type.
     Error {
         name: String,
@@ -61,6 +68,11 @@ pub enum EventKind {
 }
 
 impl EventKind {
+    /// Where it is a span.
+    pub fn start(&self) -> Option<Time> {
+        if let Self::Cell { start, .. } | Self::Phase { start, .. } = self { Some(*start) } else { None }
+    }
+
     /// An action that did what was asked.
     pub fn done(action: ActionKind, freed_bytes: Option<u64>, asked: Option<Asked>) -> Self {
         Self::Action { action, freed_bytes, asked, skipped: None, failed: false, number: None }
@@ -72,9 +84,9 @@ impl EventKind {
         Self::Action { action: report.action, freed_bytes: report.freed_bytes, asked, skipped, failed, number }
     }
 
-    /// If it is a cell, what it did on the device with that UUID.
+    /// If it is a cell or a phase, what it did on the device with that UUID.
     pub fn cell_memory(&self, uuid: &str) -> Option<&CellMemory> {
-        let Self::Cell { memory, .. } = self else { return None };
+        let (Self::Cell { memory, .. } | Self::Phase { memory, .. }) = self else { return None };
         memory.iter().find(|memory| memory.uuid == uuid)
     }
 }

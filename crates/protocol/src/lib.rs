@@ -18,6 +18,7 @@ pub mod map;
 pub mod owner;
 pub mod park_note;
 pub mod past;
+pub mod peak;
 pub mod problem;
 pub mod process;
 pub mod process_id;

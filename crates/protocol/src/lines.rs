@@ -24,12 +24,26 @@ pub struct Line {
     pub line: Option<String>,
     pub size_bytes: u64,
     pub block_count: usize,
+    /// Which of the two, where a trace tells.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<NoLine>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum NoLine {
+    BeforeTrace,
+    BackwardPass,
 }
 
 pub const NO_LINE: &str = "No line: from a backward pass, or from before stacks were recorded";
 
 impl Line {
     pub fn label(&self) -> &str {
-        self.line.as_deref().unwrap_or(NO_LINE)
+        self.line.as_deref().unwrap_or(match self.source {
+            Some(NoLine::BeforeTrace) => "There before the trace began",
+            Some(NoLine::BackwardPass) => "Made by a backward pass",
+            None => NO_LINE,
+        })
     }
 }

@@ -3,7 +3,14 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{Time, finding::Finding, lines::Line, map::Segment, timeline::Point};
+use crate::{
+    Time,
+    finding::Finding,
+    lines::Line,
+    map::Segment,
+    peak::{Parts, Phase},
+    timeline::Point,
+};
 
 /// At the end, but for the peak. In a recording it is the sum over the processes, and null where none had a probe.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -28,6 +35,14 @@ pub struct DeviceReport {
     pub allocation_count: usize,
     pub peak_lines: Vec<Line>,
     pub lines: Vec<Line>,
+    /// What the memory at the peak was for. Null where the trace has no stacks of a model.
+    #[serde(default)]
+    pub peak_parts: Option<Parts>,
+    #[serde(default)]
+    pub peak_phase: Option<Phase>,
+    /// What `record_function` has named. The highest peak comes first.
+    #[serde(default)]
+    pub phases: Vec<NamedPhase>,
     /// False where no memory was seen over time.
     #[serde(skip)]
     pub can_tell_peak: bool,
@@ -36,6 +51,18 @@ pub struct DeviceReport {
     pub timeline: Vec<Point>,
     #[serde(skip)]
     pub segments: Vec<Segment>,
+}
+
+/// All the stretches of a trace that have one name.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct NamedPhase {
+    pub name: String,
+    pub count: usize,
+    /// The most that was in use in any of them.
+    pub peak_bytes: u64,
+    /// The start and the end of each of the last hundred, in seconds since the first event.
+    #[schema(value_type = Vec<Vec<f64>>)]
+    pub spans: Vec<(f64, f64)>,
 }
 
 /// How much more one line holds than it does in another file.
@@ -99,6 +126,8 @@ pub struct Moment {
     pub what: String,
     /// Its time is in seconds since the first event.
     pub figures: Point,
+    #[serde(default)]
+    pub parts: Option<Parts>,
     pub lines: Vec<Line>,
     pub segments: Vec<Segment>,
 }

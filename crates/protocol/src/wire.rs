@@ -15,10 +15,11 @@ use crate::{
     lines::Stacks,
     map::Map,
     owner::Owners,
+    peak::{Peak, PeakRequest},
     problem::Problem,
 };
 
-/// Version 2 adds `clear`, parts of holders, and tasks. Version 3 adds owners, and the holders and steps for what libraries
+/// Version 2 adds `clear`, parts of holders, and tasks. Version 3 adds owners, peaks, and the holders and steps for what libraries
 /// keep. A probe answers in the watcher's version if that is lower.
 pub const PROTOCOL: u32 = 3;
 
@@ -74,6 +75,14 @@ pub enum Request {
     Holders {
         device: Option<DeviceRef>,
     },
+    /// Starts waiting for a step. The probe gives up unless its watcher keeps asking for `LastPeak`.
+    Peak {
+        request: PeakRequest,
+    },
+    /// With `is_waiting`, it is answered with nothing until the step has been recorded.
+    LastPeak {
+        is_waiting: bool,
+    },
     /// Switches the recording of stacks, and answers with the status.
     Stacks {
         enabled: bool,
@@ -104,6 +113,7 @@ pub enum Reply {
     ReadingsAndOwners(Vec<Reading>, Option<Owners>),
     Map(Map),
     Owners(Owners),
+    Peak(Option<Box<Peak>>),
     /// In base64.
     Snapshot(String),
     Holders(Holders),

@@ -44,7 +44,7 @@ impl EventText for EventKind {
         match self {
             Self::Cell { count: Some(count), .. } => format!("In [{count}]"),
             Self::Cell { count: None, .. } => "A cell".into(),
-            Self::Error { name } => name.clone(),
+            Self::Error { name } | Self::Phase { name, .. } => name.clone(),
             Self::Action { action: ActionKind::Wake, .. } => "Woken".into(),
             Self::Action { action, failed: true, .. } => format!("{} failed", action.label()),
             Self::Action { action, skipped: Some(_), .. } => format!("{} was skipped", action.label()),

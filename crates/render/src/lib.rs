@@ -11,6 +11,8 @@ pub mod html;
 pub mod ledger;
 pub mod overview;
 pub mod owners;
+pub mod peak;
+pub mod peak_chart;
 pub mod process;
 pub mod report;
 pub mod sketch;

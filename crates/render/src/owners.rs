@@ -13,10 +13,14 @@ pub const WORTH_EXPLAINING: u64 = 32 * MIB;
 
 pub const PINNED: &str = "Pinned host memory";
 
-/// As in "since `import keras` at train.py:3". Where the largest origin is not all of it, that says how much it is.
+/// As in "since `import keras` at train.py:3". Where the largest origin is not nearly all of it, that says how much it is.
 pub fn since(owner: &Owner) -> Option<String> {
     let Origin { line, import, size_bytes } = owner.origins.first()?;
-    let part = if *size_bytes < owner.size_bytes { format!("{} ", size(*size_bytes)) } else { String::new() };
+    let part = if *size_bytes < owner.size_bytes - owner.size_bytes / 20 {
+        format!("{} ", size(*size_bytes))
+    } else {
+        String::new()
+    };
     Some(match import {
         Some(module) => format!("{part}since `import {module}` at {line}"),
         None => format!("{part}since {line}"),

@@ -7,7 +7,7 @@ use vramscope_protocol::{
     ledger::Row,
     lines::{Line, NO_LINE},
     map::Segment,
-    report::{DeviceReport, LineChange, Report},
+    report::{DeviceReport, LineChange, NamedPhase, Report},
     text::{change, count, instant, maybe_size, size},
     timeline::Point,
 };
@@ -17,11 +17,13 @@ use crate::{
     holders::line_markup,
     html::{FAINT, code, figures, fill, frame, hex, legend, prose, section, swatch},
     ledger::{RowStyle, STACK, WHOLE_COLOUR},
-    sketch,
+    peak, peak_chart, sketch,
 };
 
 /// In the terminal, and on the page. `--json` has all.
 const SHOWN: (usize, usize) = (8, 30);
+const BY_PURPOSE: &str = "At the peak, by purpose";
+pub const PHASES: &str = "The peak in each named phase";
 const TITLE_END: &str = " · vramscope";
 const CHART: (f64, f64) = (760.0, 180.0);
 
@@ -37,6 +39,17 @@ pub fn lines(report: &Report) -> Vec<String> {
         lines.extend(lines.first().map(|_| String::new()));
         let rows = device.rows().map(|(row, bytes)| format!("{} {}", row.label(), maybe_size(bytes))).join(", ");
         lines.extend([device.headline(), format!("{rows}. {}", device.extent()).trim_end().into()]);
+        if let Some(parts) = device.peak_parts {
+            lines.extend(
+                [format!("{BY_PURPOSE}:")]
+                    .into_iter()
+                    .chain(peak::part_rows(parts).into_iter().map(|row| format!("  {row}"))),
+            );
+        }
+        let phase_row =
+            |one: &NamedPhase| vec![format!("  {}", size(one.peak_bytes)), one.name.clone(), count(one.count, "time")];
+        lines.extend(device.phases.first().map(|_| format!("{PHASES}:")));
+        lines.extend(columns(device.phases.iter().take(SHOWN.0).map(phase_row), &[0]));
         for (title, listed) in device.lists() {
             let row = |line: &Line| {
                 vec![format!("  {}", size(line.size_bytes)), line.label().into(), count(line.block_count, "block")]
@@ -105,6 +118,12 @@ fn chart(device: &DeviceReport) -> Markup {
     }
 }
 
+pub fn phase_markup(phases: &[NamedPhase]) -> Markup {
+    figures(phases.iter().take(SHOWN.0).map(|one| {
+        (size(one.peak_bytes), html! { (code(&one.name)) " " span style=(FAINT) { (count(one.count, "time")) } })
+    }))
+}
+
 /// Whether a file that starts so was written by `page`.
 pub fn is_page(start: &str) -> bool {
     start.starts_with(DOCTYPE.0) && start.contains(&format!("{TITLE_END}</title>"))
@@ -127,6 +146,8 @@ pub fn page(report: &Report) -> String {
             h2 style="margin:24px 0 4px;font-size:15px" { (device.headline()) }
             (device_legend(device))
             @if device.seconds > 0.0 { (chart(device)) }
+            @if let Some(parts) = device.peak_parts { (section(BY_PURPOSE)) (peak_chart::bar(parts.amounts())) }
+            @if !device.phases.is_empty() { (section(PHASES)) (phase_markup(&device.phases)) }
             @for (title, listed) in device.lists() { (section(title)) (line_markup(listed, SHOWN.1)) }
             @if !device.segments.is_empty() { (section("The segments that strand most")) (sketch::markup(&device.segments)) }
         }
@@ -171,7 +192,9 @@ impl DeviceReportText for DeviceReport {
 
     fn headline(&self) -> String {
         let at = if self.event_count > 0 { format!(", at {}", self.when(self.peak_seconds)) } else { String::new() };
-        let peak = self.has_timeline().then(|| format!(" The peak in use is {}{at}.", size(self.peak_bytes)));
+        let phase =
+            self.peak_phase.map(|phase| format!(", in the {}", peak_chart::phase_name(phase))).unwrap_or_default();
+        let peak = self.has_timeline().then(|| format!(" The peak in use is {}{at}{phase}.", size(self.peak_bytes)));
         format!(
             "GPU {}: {} reserved at the end.{}",
             self.device,

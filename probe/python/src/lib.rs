@@ -11,6 +11,7 @@ mod moments;
 mod own_stack;
 mod program;
 mod search;
+mod steps;
 
 use std::sync::{
     Mutex, PoisonError,
@@ -175,11 +176,55 @@ mod _native {
         vramscope_gpu::allocations_version()
     }
 
+    /// The objects of exactly that class. Python code must not hold the list of all objects, which has tuples that other
+    /// threads are still building.
+    #[pyfunction]
+    fn objects_of<'py>(class: Bound<'py, PyAny>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let all = gc_pause::gc(class.py())?.call_method0("get_objects")?.cast_into::<PyList>()?;
+        Ok(all.iter().filter(|object| object.get_type().is(&class)).collect())
+    }
+
     /// `None` unless all of them can be read.
     #[pyfunction]
     fn read_words(address: u64, count: usize) -> Option<Vec<u64>> {
         let mut words = vec![0; count];
         vramscope_probe::read_scattered([(address, 8 * count)], &mut words).map(|()| words)
+    }
+
+    /// Records this thread until `end_peak`. `setup` is called with whether the request is for the CPU.
+    #[pyfunction]
+    fn begin_peak(py: Python, request: &str, setup: Bound<PyAny>, frame: Bound<PyAny>) -> PyResult<()> {
+        let request = parse(request)?;
+        let is_on_cpu = call(py, |probe| probe.begin_peak(request))?;
+        let begun = setup.call1((is_on_cpu,)).and_then(|setup| steps::begin_here(&setup, &frame).map_err(raise));
+        begun.inspect_err(|error| _ = running().map(|probe| probe.end_peak(Err(Problem::refused(error.to_string())))))
+    }
+
+    /// With `is_whole` false the step has raised, and is not described.
+    #[pyfunction]
+    fn end_peak(py: Python, is_whole: bool) -> PyResult<String> {
+        let log = steps::end_here(py)
+            .and_then(|log| is_whole.then_some(log).ok_or_else(|| Problem::refused("The step raised an error.")));
+        ask(py, |probe| probe.end_peak(log))
+    }
+
+    #[pyfunction]
+    fn show_peak(peak: &str) -> PyResult<Output> {
+        let peak = parse(peak)?;
+        Ok((
+            plain(&vramscope_render::peak::lines(&peak)),
+            vramscope_render::html::frame(vramscope_render::peak::markup(&peak)),
+        ))
+    }
+
+    #[pyfunction]
+    fn phase_started(py: Python) -> PyResult<u64> {
+        tell(py, Probe::phase_started)
+    }
+
+    #[pyfunction]
+    fn phase_ended(py: Python, number: u64, name: &str, start: f64) -> PyResult<()> {
+        tell(py, |probe| probe.phase_ended(number, name, start))
     }
 
     #[pyfunction]
@@ -194,6 +239,7 @@ mod _native {
 
     #[pyfunction]
     fn after_fork(py: Python) -> PyResult<()> {
+        steps::after_fork();
         gc_pause::after_fork(py)
     }
 

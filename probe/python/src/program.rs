@@ -11,12 +11,10 @@ use pyo3::{
     types::{PyBytes, PyDict, PyList},
 };
 use vramscope_analysis::{
-    heap::{
-        SearchResult,
-        resources::{ReleasedBy, Resource},
-    },
+    heap::{ReleasedBy, Resource, SearchResult},
     ledger::lines::{Frame, own_line},
     owners::origin::SourceFiles,
+    peaks::log::Log,
     plans::{CHANGED, Conditions, Task},
 };
 use vramscope_gpu::Gpu;
@@ -29,7 +27,7 @@ use vramscope_protocol::{
     problem::{Problem, Result},
 };
 
-use crate::{enum_names::wire_name, gc_pause, gil_request, search};
+use crate::{enum_names::wire_name, gc_pause, gil_request, search, steps};
 
 /// A signal handler may raise again and again, as a fast timer's does.
 const MAX_TRIES: usize = 5;
@@ -376,6 +374,32 @@ impl Program for PythonProgram {
         let (cells, install_folders) =
             self.call(|bridge| bridge.call_method0("source_files")?.extract()).unwrap_or_default();
         SourceFiles { cells, install_folders }
+    }
+
+    fn await_step(&self, is_on_cpu: Option<bool>) -> Result<()> {
+        self.call(|bridge| Ok(steps::watch(&bridge.call_method1("step_setup", (is_on_cpu,))?)))?
+    }
+
+    fn recorded_step(&self) -> Option<Result<Log>> {
+        steps::poll()
+    }
+
+    fn cancel_step(&self) {
+        let _ = self.call(|bridge| {
+            steps::cancel(bridge.py());
+            Ok(())
+        });
+    }
+
+    fn allocator_limit(&self, gpu: &Gpu) -> Option<u64> {
+        self.call(|bridge| bridge.call_method1("allocator_limit", (gpu.ordinal,))?.extract()).ok()?
+    }
+
+    fn weights_and_state(&self, gpu: &Gpu) -> Option<[u64; 3]> {
+        self.call(|bridge| {
+            steps::weights_and_state(bridge.py(), bridge.call_method0("step_classes")?.extract()?, gpu.ordinal)
+        })
+        .ok()?
     }
 
     fn notice_shell(&self) {

@@ -21,7 +21,7 @@ the report has ``predicted_bytes``. Call actions on the main thread: on any othe
 
 from __future__ import annotations
 
-from . import _bridge, _magic, _native, _where
+from . import _bridge, _magic, _native, _steps, _where
 from ._native import VramscopeError
 from ._typing import Any
 
@@ -35,6 +35,8 @@ __all__ = [
     "ledger",
     "offload",
     "owners",
+    "peak",
+    "phase",
     "reclaim",
     "reset",
     "safe_point",
@@ -94,6 +96,26 @@ def holders(device: _Device = None) -> list[dict[str, Any]]:
         warnings.warn(f"The search stopped short. {answer['incomplete']}", stacklevel=2)
     found: list[dict[str, Any]] = answer["holders"]
     return found
+
+
+def peak(batch: int | None = None, device: _Device = None) -> _steps.RecordedStep:
+    """Record the PyTorch step in a ``with`` block, and tell what its peak is made of and what would lower it.
+
+    Afterwards the block's ``result`` has ``peak_bytes``, its ``parts``, ``modules``, ``lines`` and ``tensors``, the
+    ``largest_batch`` that fits, and in ``what_if`` the peak after each change that applies. ``batch`` is the step's
+    batch size. By default that is the first dimension of the model's first input, and the device is the GPU with the
+    highest peak or, before CUDA has started, the CPU.
+    """
+    if batch is not None and (type(batch) is not int or batch < 1):
+        raise VramscopeError(f"A batch size is a whole number from 1 on, and this is {batch!r}.")
+    start()
+    return _steps.RecordedStep({"batch": batch, "device": None if device is None else str(device)})
+
+
+def phase(name: str) -> _steps.Phase:
+    """Mark a ``with`` block as a span with this name on the timeline, with its own peak."""
+    start()
+    return _steps.Phase(str(name))
 
 
 def empty_cache(device: _Device = None, *, dry_run: bool = False) -> dict[str, Any]:

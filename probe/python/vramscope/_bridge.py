@@ -28,9 +28,13 @@ from ._release import have_tasks_ended, release
 from ._search_context import SearchContext, install_folders
 from ._shell import notice_shell, wake
 from ._signals import is_interrupt
+from ._steps import allocator_limit
+from ._steps import classes as step_classes
+from ._steps import setup as step_setup
 
 __all__ = [
     "SearchContext",
+    "allocator_limit",
     "cell_files",
     "collect",
     "compact",
@@ -49,6 +53,8 @@ __all__ = [
     "search_gaps",
     "segments",
     "source_files",
+    "step_classes",
+    "step_setup",
     "usage",
     "wake",
     "watch_optimizers",

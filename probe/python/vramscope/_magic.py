@@ -5,7 +5,7 @@ What it needs is imported when it is called, since a kernel's start waits for th
 
 from __future__ import annotations
 
-from . import _native
+from . import _native, _steps
 from ._typing import TYPE_CHECKING, Any
 from ._where import on_main_thread
 
@@ -14,17 +14,17 @@ if TYPE_CHECKING:
 
 
 def register(shell: Any) -> None:
-    def vram(line: str) -> None:
+    def vram(line: str, cell: str | None = None) -> None:
         """Show where this process's GPU memory is, or free it. ``%vram --help`` lists the actions."""
         from importlib import import_module
 
         try:
-            _run(shell, line)
+            _run(shell, line, cell)
         except _native.VramscopeError as error:
             # IPython prints this one and stores no traceback, so the user's own last error stays.
             raise import_module("IPython.core.error").UsageError(_native.with_magics(str(error))) from None
 
-    shell.register_magic_function(vram)
+    shell.register_magic_function(vram, "line_cell")
 
 
 def _grammar() -> argparse.ArgumentParser:
@@ -40,16 +40,18 @@ def _grammar() -> argparse.ArgumentParser:
     parser = Parser(
         "%vram",
         "%%vram [ACTION [HOLDER ...]] [OPTIONS]",
-        f"With no action, show the ledger, the holders and a map. `%vram owners` lists the owners.\n\nactions:{listed}",
+        "With no action, show the ledger, the holders and a map. `%vram owners` lists the owners, and a cell that\n"
+        f"starts with `%%vram peak` shows what its peak is made of.\n\nactions:{listed}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         add_help=False,
     )
-    names = ["owners", *(name for name, _, _ in actions)]
+    names = ["owners", "peak", *(name for name, _, _ in actions)]
     parser.add_argument("action", nargs="?", type=_spelling, choices=names, metavar="ACTION", help="one of the above")
     parser.add_argument(
         "holders", nargs="*", metavar="HOLDER", help="a variable, a part such as model._cache, or an id"
     )
     parser.add_argument("--device", help="NVML's index, a UUID or cpu (default: every GPU in use, or else cpu)")
+    parser.add_argument("--batch", type=int, help="for peak: the step's batch size")
     parser.add_argument("--dry-run", action="store_true", help="say what would be freed and lost, and touch nothing")
     parser.add_argument("-y", "--yes", action="store_true", help="answer the question with yes")
     parser.add_argument("--all", action="store_true", help="list every holder")
@@ -70,7 +72,16 @@ def _words(line: str) -> list[str]:
     return shlex.split(re.sub(bare_brackets, lambda found: found[1] or shlex.quote(found[2]), line), comments=True)
 
 
-def _run(shell: Any, line: str) -> None:
+def _record(shell: Any, cell: str, batch: int | None, device: str | None) -> None:
+    source = "\n" + shell.transform_cell(cell)
+    count = max(shell.compile._filename_map.values(), default=0) if hasattr(shell.compile, "_filename_map") else 0
+    code = compile(source, shell.compile.cache(source, count), "exec")
+    with _steps.RecordedStep({"batch": batch, "device": device}) as step:
+        exec(code, shell.user_global_ns, shell.user_ns)
+    display(shell, (repr(step), step._repr_html_() or ""))
+
+
+def _run(shell: Any, line: str, cell: str | None) -> None:
     import json
     import re
 
@@ -81,6 +92,11 @@ def _run(shell: Any, line: str) -> None:
         parser.error(str(error))
     if options.help:
         parser.print_help()
+        return
+    if (options.action == "peak") != (cell is not None):
+        raise _native.VramscopeError("`%%vram peak` goes at the top of a cell that makes a step. All else is `%vram`.")
+    if cell is not None:
+        _record(shell, cell, options.batch, options.device)
         return
     if options.action == "owners":
         print(_native.show_owners(options.all))

@@ -155,7 +155,8 @@ impl Engine {
         if let Some(before) = self.last_holders.insert(device, growth::baseline(&holders)) {
             growth::set_growth(&mut holders, &before);
         }
-        let (in_use_bytes, seconds) = (now.search.in_use_bytes(), now.search.seconds);
+        let in_use_bytes = holders.iter().map(|holder| holder.retained_bytes - holder.outside_bytes).sum();
+        let seconds = now.search.seconds;
         let lines = by_line(now.segments.iter().flatten());
         Ok(Holders {
             time: vramscope_system::now(),

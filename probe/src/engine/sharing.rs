@@ -51,13 +51,17 @@ pub fn mark_received(holders: &mut [Holder], now: &MemoryState) {
         return;
     }
     let is_own = |address: u64| {
-        now.segments.iter().flatten().any(|it| (it.address..it.address + it.size_bytes).contains(&address))
+        now.segments
+            .iter()
+            .flatten()
+            .filter(|it| it.library == "pytorch")
+            .any(|it| (it.address..it.address + it.size_bytes).contains(&address))
     };
     let received = now.search.allocations.iter().filter(|one| one.library == "pytorch" && !is_own(one.address));
     for allocation in received {
-        holders
-            .iter_mut()
-            .filter(|it| it.blocks.contains(&allocation.address))
-            .for_each(|it| it.received_bytes += allocation.size_bytes);
+        for holder in holders.iter_mut().filter(|holder| holder.blocks.contains(&allocation.address)) {
+            holder.received_bytes += allocation.size_bytes;
+            holder.outside_bytes = holder.retained_bytes.min(holder.outside_bytes + allocation.size_bytes);
+        }
     }
 }

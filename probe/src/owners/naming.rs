@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use vramscope_analysis::owners::{
-    Claim, identify,
+    Claim, DRIVER, identify,
     origin::{Frame, SourceFiles, is_cell},
 };
 use vramscope_gpu::{
@@ -13,9 +13,6 @@ use vramscope_gpu::{
 use vramscope_protocol::owner::{Origin, Purpose};
 
 use crate::program::Program;
-
-/// The name for what the driver pins for its own use.
-const DRIVER: &str = "the CUDA driver";
 
 struct Name {
     /// It keeps the stack's address, which is this entry's key, from being used again.

@@ -1,6 +1,6 @@
 //! Kernel stacks that a launch has grown, and how far they may shrink.
 
-use vramscope_analysis::heap::resources::Resource;
+use vramscope_analysis::heap::Resource;
 use vramscope_gpu::{Gpu, KernelStacks, loaded_driver, watched_allocations};
 use vramscope_protocol::{MIB, owner::Purpose, text::size};
 

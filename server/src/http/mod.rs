@@ -8,6 +8,7 @@ mod cleanup;
 mod error;
 mod metrics;
 mod past;
+mod peak;
 mod reading;
 pub mod snapshots;
 mod stacks;
@@ -101,6 +102,7 @@ pub fn router(hub: Arc<Hub>, history: History, snapshots: SnapshotStore, access:
         .routes(routes!(reading::process))
         .routes(routes!(reading::holders))
         .routes(routes!(reading::owners))
+        .routes(routes!(peak::record, peak::last))
         .routes(routes!(reading::map))
         .routes(routes!(past::history))
         .routes(routes!(past::processes))

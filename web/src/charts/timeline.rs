@@ -125,7 +125,7 @@ pub fn TimelineChart(subject: Subject, label: &'static str) -> impl IntoView {
 }
 
 fn began(event: &Event) -> Time {
-    if let EventKind::Cell { start, .. } = event.what { start } else { event.time }
+    event.what.start().unwrap_or(event.time)
 }
 
 fn mark<F: Fn() -> bool + Send + Sync + 'static>(
@@ -139,12 +139,14 @@ fn mark<F: Fn() -> bool + Send + Sync + 'static>(
     let right = move || frame.read().share(end);
     let (class, text) = match &event.what {
         EventKind::Cell { .. } => ("cell", event.what.label()),
+        EventKind::Phase { .. } => ("cell phase", event.what.label()),
         EventKind::Action { action, .. } => ("action", action.label().into()),
         EventKind::Finding { finding } => ("alarm", finding.title().into()),
         EventKind::Error { .. } => ("error", caption.clone()),
         _ => ("other", caption.clone()),
     };
-    let figures = caption.strip_prefix(&text).filter(|_| class == "cell").map(String::from);
+    let is_span = event.what.start().is_some();
+    let figures = caption.strip_prefix(&text).filter(|_| is_span).map(String::from);
     view! {
         <div
             class=move || format!("mark {class} {}", if left() > LATE_SHARE { "late" } else { "early" })
@@ -153,7 +155,7 @@ fn mark<F: Fn() -> bool + Send + Sync + 'static>(
             title=caption
             on:click=move |_| sidebar.into_iter().for_each(|sidebar| sidebar.show_cell(&event.what))
         >
-            <span hidden=move || class != "cell" && is_covered()>{text}{figures.map(|figures| view! { <small>{figures}</small> })}</span>
+            <span hidden=move || !is_span && is_covered()>{text}{figures.map(|figures| view! { <small>{figures}</small> })}</span>
         </div>
     }
 }

@@ -26,6 +26,7 @@ const SETTLE: Duration = Duration::from_millis(60);
 const COLUMN: f64 = 2.0;
 const OVERVIEW_COLUMNS: u32 = 700;
 const CLOSEST_SECONDS: f64 = 20e-6;
+const LEAST_SPAN_PIXELS: f64 = 2.0;
 const MAX_MARKS: usize = 20;
 
 /// The moment that is shown, which the chart marks and the rest of the view describes.
@@ -127,8 +128,25 @@ pub fn TraceChart(
         let numbers = (frame.start / step).ceil() as u64..=(frame.end / step) as u64;
         numbers.map(|number| number as f64 * step).map(|time| (time, name(time, step))).collect()
     };
+    let phases = device.phases.iter().flat_map(|phase| phase.spans.iter().map(|span| (phase.name.clone(), *span)));
+    let mut phases: Vec<_> = phases.collect();
+    // The shortest lie on top.
+    phases.sort_by(|(_, a), (_, b)| (b.1 - b.0).total_cmp(&(a.1 - a.0)));
+    let phases = StoredValue::new(phases);
     let describe = move |frame: &Frame, time: Time| {
-        (name(time, (frame.end - frame.start) / 500.0), vec!["Click to see this moment".into()])
+        let phases = phases.read_value();
+        let around =
+            phases.iter().filter(|(_, (start, end))| (*start..=*end).contains(&time)).map(|(name, _)| name.clone());
+        (name(time, (frame.end - frame.start) / 500.0), around.chain(["Click to see this moment".into()]).collect())
+    };
+    let spans = move || {
+        let (frame, least) = (frame.read(), LEAST_SPAN_PIXELS / width.get());
+        let span = |(name, (start, end)): &(String, (Time, Time))| {
+            let (left, right) = (frame.share(*start).max(0.0), frame.share(*end).min(1.0));
+            let (name, width) = (name.clone(), percent(right - left));
+            (right - left >= least).then(|| view! { <div class="mark cell phase" style:left=percent(left) style:width=width title=name.clone()><span>{name.clone()}</span></div> })
+        };
+        phases.read_value().iter().filter_map(span).collect_view()
     };
 
     let mark = move |class: &'static str, time: Signal<Option<Time>>, text: String| {
@@ -160,6 +178,7 @@ pub fn TraceChart(
     let failures = failures.collect_view();
     view! {
         <Plot frame width label="The snapshot's memory over time" is_marked=true on_gesture ticks describe>
+            {spans}
             {mark("peak", Some(peak_seconds).into(), format!("Peak {}", size(peak_bytes)))}
             {failures}
             {mark("shown", Signal::derive(move || shown.get().map(|(_, time)| time)), String::new())}

@@ -13,6 +13,7 @@ mod lines;
 mod owners;
 mod panel;
 mod past;
+mod peak;
 mod process;
 mod save;
 mod snapshot;

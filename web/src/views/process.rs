@@ -21,6 +21,7 @@ use super::{
     lines::Lines,
     owners::OwnerList,
     past::Announcement,
+    peak::PeakCard,
     subject::{Scope, Subject},
 };
 use crate::{
@@ -164,6 +165,7 @@ fn InScope(process: Memo<Process>, scope: Scope, progress: Progress) -> impl Int
                     </div>
                     {subject.is_on_gpu().then(|| view! { <Maps subject /> })}
                 </div>
+                <PeakCard actions />
             </Show>
             <LogCard log=progress.log of_one_process=true />
         }

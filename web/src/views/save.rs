@@ -13,7 +13,7 @@ use crate::{
 };
 
 async fn download(store: Store, id: ProcessId) -> Result<()> {
-    let response = api::send(store, Method::GET, &format!("processes/{id}/snapshot"), None).await?;
+    let response = api::send(store, Method::GET, &format!("processes/{id}/snapshot"), None, None).await?;
     if !response.ok() {
         return api::interpret(response.status(), &response.text().await.map_err(lost)?);
     }

@@ -9,7 +9,11 @@ use vramscope_protocol::{
     report::DeviceReport,
     text::{count, maybe_size, size},
 };
-use vramscope_render::ledger::RowStyle;
+use vramscope_render::{
+    ledger::RowStyle,
+    peak_chart,
+    report::{PHASES, phase_markup},
+};
 
 use super::{
     common::{Empty, prose},
@@ -89,11 +93,21 @@ pub fn SnapshotDevice(
         at => format!("at event {at}"),
     };
     let no_lines = || view! { <Empty title="No lines" text="No block that is in use at this moment has a stack with a line of yours in it." /> };
+    let by_purpose = move || {
+        let bar = peak_chart::bar(moment.read().as_ref()?.parts?.amounts()).0;
+        Some(
+            view! { <section class="card"><header><h2>{format!("In use {}, by purpose", place())}</h2></header><div inner_html=bar /></section> },
+        )
+    };
+    let phases = device.phases.first().map(|_| {
+        view! { <section class="card"><header><h2>{PHASES}</h2></header><div inner_html=phase_markup(&device.phases).0 /></section> }
+    });
+    let phase = device.peak_phase.map(|phase| format!(", in the {}", peak_chart::phase_name(phase)));
     let figure = |bytes: Option<u64>| view! { <b>{maybe_size(bytes)}</b> };
     view! {
         <section class="card hero">
             <p class="sentence">
-                {(last > 0).then(|| view! { "Peaked at "<b>{size(device.peak_bytes)}</b>" in use. " })}
+                {(last > 0).then(|| view! { "Peaked at "<b>{size(device.peak_bytes)}</b>" in use"{phase}". " })}
                 "Ends with "{figure(device.in_use_bytes)}" in use, of "{figure(device.reserved_bytes)}" reserved."
                 {(is_all_clear && can_tell_leaks).then_some(" No leak and no error was found.")}
             </p>
@@ -117,10 +131,14 @@ pub fn SnapshotDevice(
         </section>
         {failure}
         <div class="columns" class:absent=move || trouble.read().is_some()>
-            <section class="card lines">
-                <header><h2>{move || format!("In use {}, by line", place())}</h2></header>
-                <Show when=move || !lines.read().is_empty() || moment.read().is_none() fallback=no_lines><LineList lines /></Show>
-            </section>
+            <div class="stack">
+                {by_purpose}
+                <section class="card lines">
+                    <header><h2>{move || format!("In use {}, by line", place())}</h2></header>
+                    <Show when=move || !lines.read().is_empty() || moment.read().is_none() fallback=no_lines><LineList lines /></Show>
+                </section>
+                {phases}
+            </div>
             <section class="card map">
                 <header><h2>{move || format!("Fragmentation {}", place())}</h2><small>"One row for each segment. Scroll to zoom."</small></header>
                 <FragmentationMap segments holders=Memo::new(|_| None) />

@@ -193,9 +193,11 @@ impl Subject {
         let id = self.process.read_untracked().id;
         let last_pause = Memo::new(move |before: Option<&Option<f64>>| match self.process.read().cell_running {
             Some(true) => before.copied().flatten(),
-            // A finding comes in the middle of a script's work, so it is no reason to pause that.
+            // A finding or a phase comes in the middle of a script's work, so it is no reason to pause that.
             _ => {
-                let is_pause = |event: &&Event| event.process == id && !matches!(event.what, EventKind::Finding { .. });
+                let is_pause = |event: &&Event| {
+                    event.process == id && !matches!(event.what, EventKind::Finding { .. } | EventKind::Phase { .. })
+                };
                 store.host_state.read().events.iter().rev().find(is_pause).map(|event| event.time)
             }
         });

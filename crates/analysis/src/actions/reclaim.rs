@@ -10,7 +10,7 @@ use vramscope_protocol::{
 
 use super::{Definition, Offered, ProbeAction, Runs};
 use crate::{
-    heap::{Roots, resources::ReleasedBy},
+    heap::{ReleasedBy, Roots},
     plans::{MemoryState, planner::Planner},
 };
 

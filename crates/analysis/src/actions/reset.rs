@@ -4,7 +4,7 @@ use vramscope_protocol::{action::StepKind, problem::Result};
 
 use super::{Definition, Offered, ProbeAction, Runs, reclaim};
 use crate::{
-    heap::{Roots, resources::ReleasedBy},
+    heap::{ReleasedBy, Roots},
     plans::planner::Planner,
 };
 

@@ -10,7 +10,6 @@ use super::{
     allocations::Array,
     graph::Node,
     path::Hop,
-    resources::Resource,
     result::{Binding, Removal},
 };
 
@@ -125,4 +124,39 @@ pub struct Edit {
     pub action: ActionKind,
     /// The references that go.
     pub cut: Vec<(Node, Node)>,
+}
+
+/// The mildest action that releases a resource.
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
+pub enum ReleasedBy {
+    Reclaim,
+    Reset,
+    #[default]
+    Drop,
+}
+
+/// What a library or the driver keeps, and lets go of by a call of its own.
+#[derive(Clone, Debug, Default)]
+pub struct Resource {
+    pub id: String,
+    pub name: String,
+    pub why: String,
+    pub prevention: String,
+    /// What the question says is lost.
+    pub loss: String,
+    pub released_by: ReleasedBy,
+    /// What it has in the ledger's `in_use` row beyond its arrays, and what it has in other rows.
+    pub in_use_bytes: u64,
+    pub outside_bytes: u64,
+    /// What releasing it returns beyond its arrays. `None` where that cannot be told.
+    pub gain_bytes: Option<u64>,
+    /// Whether code that is running would fail without it. Otherwise it is made again when it is needed.
+    pub is_in_use: bool,
+}
+
+impl Resource {
+    /// It takes memory, and nothing tells how much.
+    pub fn is_unsized(&self) -> bool {
+        self.gain_bytes.is_none() && self.released_by == ReleasedBy::Drop
+    }
 }

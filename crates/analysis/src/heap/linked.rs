@@ -40,10 +40,15 @@ impl<'a> Linked<'a> {
         let entries = roots().flat_map(|(root, node)| root.entries.iter().map(move |(_, to)| (node, *to)));
         let whole = Graph::new(top as usize + 1, stored.chain(heap.edges.iter().copied()).chain(entries));
 
-        // Weak roots, and after them garbage, keep only the edges to what nobody before them reached.
-        let rank = |root: &Root| 1 + u8::from(root.weak) + u8::from(root.kind == HolderKind::Garbage);
+        // Resources, then weak roots, and last garbage keep only the edges to what nobody before them reached.
+        let rank = |root: &Root| match root.kind {
+            HolderKind::Resource => 2,
+            HolderKind::Garbage if root.weak => 4,
+            HolderKind::Garbage => 3,
+            _ => 1 + 2 * u8::from(root.weak),
+        };
         let mut tier = vec![0; whole.node_count()];
-        for level in 1..=3 {
+        for level in 1..=4 {
             whole.flood(roots().filter(|(root, _)| rank(root) == level).map(|(_, node)| node), |node| {
                 let fresh = tier[node as usize] == 0;
                 tier[node as usize] = if fresh { level } else { tier[node as usize] };

@@ -25,7 +25,7 @@ use std::hash::BuildHasher;
 use allocations::Purpose;
 pub use allocations::{Allocation, Array, Form, LiveBlock};
 use graph::Node;
-pub use input::{Edit, Heap, Namer, Reference, Root};
+pub use input::{Edit, Heap, Namer, Reference, ReleasedBy, Resource, Root};
 use linked::Linked;
 use path::Hop;
 pub use result::{Binding, Removal, Roots, SearchResult};

@@ -1,51 +1,18 @@
 //! Resources: what a library or the driver keeps, and lets go of by a call of its own. Each is one holder, named by
-//! what it is, however many of the library's objects lead to its memory.
+//! what it is, however many of the library's objects lead to its memory. What a variable has too is the variable's, until
+//! that has let go.
 
 use rustc_hash::FxHashSet;
 use vramscope_protocol::holder::HolderKind;
 
 use super::{
     allocations::LiveBlock,
-    input::Root,
+    input::{Resource, Root},
     result::{Removal, SearchResult},
 };
 
 /// How the id of each starts.
 pub const PREFIX: &str = "resource:";
-
-/// The mildest action that releases a resource.
-#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
-pub enum ReleasedBy {
-    Reclaim,
-    Reset,
-    #[default]
-    Drop,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Resource {
-    pub id: String,
-    pub name: String,
-    pub why: String,
-    pub prevention: String,
-    /// What the question says is lost.
-    pub loss: String,
-    pub released_by: ReleasedBy,
-    /// What it has in the ledger's `in_use` row beyond its arrays, and what it has in other rows.
-    pub in_use_bytes: u64,
-    pub outside_bytes: u64,
-    /// What releasing it returns beyond its arrays. `None` where that cannot be told.
-    pub gain_bytes: Option<u64>,
-    /// Whether code that is running would fail without it. Otherwise it is made again when it is needed.
-    pub is_in_use: bool,
-}
-
-impl Resource {
-    /// It takes memory, and nothing tells how much.
-    pub fn is_unsized(&self) -> bool {
-        self.gain_bytes.is_none() && self.released_by == ReleasedBy::Drop
-    }
-}
 
 /// Gives each its root, which the walk has made already if it met any of its objects.
 pub(super) fn add_roots(roots: &mut Vec<Root>, resources: &[Resource]) {

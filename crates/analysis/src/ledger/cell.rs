@@ -22,6 +22,7 @@ pub type Gauges = BTreeMap<String, BTreeMap<String, Gauge>>;
 /// The cells that moved memory on a device, largest first.
 pub fn ranked<'a>(events: impl Iterator<Item = &'a EventKind>, uuid: &str) -> Vec<(&'a EventKind, &'a CellMemory)> {
     let weight = |memory: &CellMemory| memory.rise_bytes.max(memory.change_bytes.unsigned_abs());
+    let events = events.filter(|what| matches!(what, EventKind::Cell { .. }));
     let mut cells: Vec<_> =
         events.filter_map(|what| Some((what, what.cell_memory(uuid).filter(|memory| weight(memory) > 0)?))).collect();
     cells.sort_by_key(|(_, memory)| std::cmp::Reverse(weight(memory)));

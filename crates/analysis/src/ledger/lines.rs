@@ -83,7 +83,7 @@ impl<S: AsRef<str>> Frame<S> {
     }
 
     /// `train.py:11 in step`. Without debugging information, a binary's "line" is only an offset.
-    fn label(&self) -> String {
+    pub(crate) fn label(&self) -> String {
         let (file, function) = (self.file.as_ref(), self.function.as_ref());
         let short = &file[file.rmatch_indices(['/', '\\']).nth(1).map_or(0, |(at, _)| at + 1)..];
         // Compilers number a nested or a specialised function, as in `step.0`.
@@ -144,6 +144,7 @@ pub fn tally<'a>(blocks: impl Iterator<Item = (Option<&'a str>, u64)>) -> Vec<Li
         line: line.map(Into::into),
         size_bytes,
         block_count,
+        source: None,
     };
     let mut lines: Vec<_> = sums.into_iter().map(line).collect();
     lines.sort_by(|a, b| (b.size_bytes, &a.line).cmp(&(a.size_bytes, &b.line)));

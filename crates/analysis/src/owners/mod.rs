@@ -12,6 +12,7 @@ use vramscope_protocol::{
     ledger::{Row, Share},
     owner::{Origin, Owner, Purpose},
 };
+pub use words::DRIVER;
 
 /// An allocator is filled from many lines. The largest few tell enough.
 const MAX_ORIGINS: usize = 3;
@@ -46,8 +47,10 @@ pub fn tally<'a>(claims: impl Iterator<Item = Claim<'a>>, shares: &[Share]) -> V
         let mut origins: Vec<_> = by_line.into_iter().map(origin).collect();
         origins.sort_by_key(|origin| Reverse(origin.size_bytes));
         origins.truncate(MAX_ORIGINS);
-        let (why, advice) = words::explain(name, purpose);
-        let (label, row) = (words::label(name, purpose), row(name, purpose, shares));
+        let share = shares.iter().find(|share| share.library.eq_ignore_ascii_case(name));
+        let has_no_arena = share.is_some_and(|share| share.note.is_none());
+        let (why, advice) = words::explain(name, purpose, has_no_arena);
+        let (label, row) = (words::label(name, purpose, has_no_arena), row(name, purpose, share.is_some()));
         owners.push(Owner { name: name.into(), purpose, label, size_bytes, row, why, advice: advice.into(), origins });
     }
     owners.sort_by_key(|owner| Reverse(owner.size_bytes));
@@ -69,8 +72,7 @@ pub fn growing_line(before: &[Owner], after: &[Owner], row: Row) -> Option<Strin
     (whole > 0 && 2 * grown > whole).then(|| line.clone())
 }
 
-fn row(name: &str, purpose: Purpose, shares: &[Share]) -> Option<Row> {
-    let is_counted = shares.iter().any(|share| share.library.eq_ignore_ascii_case(name));
+fn row(name: &str, purpose: Purpose, is_counted: bool) -> Option<Row> {
     match purpose {
         Purpose::Pool | Purpose::Pinned => None,
         Purpose::Allocator if is_counted => None,

@@ -41,10 +41,11 @@ impl SourceFiles {
         if inside.len() < file.len() { path.replace('/', ".") } else { path.rsplit('/').next().unwrap_or(path).into() }
     }
 
-    /// The innermost frame that is the user's or, where all the code is installed, the outermost.
+    /// The innermost frame that is the user's or, where the program itself is installed, that of its script.
     pub fn origin(&self, innermost_first: &[Frame]) -> Option<Origin> {
         let at = innermost_first.iter().position(|frame| self.is_users(frame.file));
-        let (inner, outer) = innermost_first.split_at(at.or(innermost_first.len().checked_sub(1))?);
+        let script = || innermost_first.iter().rposition(|frame| frame.is_module);
+        let (inner, outer) = innermost_first.split_at(at.or_else(script)?);
         let Frame { file, line, is_importing, .. } = outer[0];
         let place = match self.cells.iter().find(|(cell, _)| cell == file) {
             Some((_, number)) => format!("In [{number}]"),

@@ -2,10 +2,14 @@
 
 use vramscope_protocol::owner::Purpose::{self, *};
 
+/// The name for what the driver pins for its own use.
+pub const DRIVER: &str = "the CUDA driver";
+const ARENAS: [&str; 3] = ["TensorFlow", "JAX", "ONNX Runtime"];
 const NO_RETURN: &str = "No action can return it. It goes when the process ends.";
 
 /// For a library and a purpose: why it is there, and what shrinks it.
-const PARTICULAR: [(&str, Purpose, &str, &str); 19] = [
+const PARTICULAR: [(&str, Purpose, &str, &str); 20] = [
+    (DRIVER, Pinned, "The driver keeps it for each context's queues of commands.", NO_RETURN),
     (
         "PyTorch",
         Allocator,
@@ -132,11 +136,12 @@ pub fn name(library: &str, purpose: Purpose) -> &str {
     }
 }
 
-pub fn label(name: &str, purpose: Purpose) -> String {
+/// `has_no_arena` is known where the ledger counts the library.
+pub fn label(name: &str, purpose: Purpose, has_no_arena: bool) -> String {
     match (name, purpose) {
         ("NCCL", Buffers) => "NCCL buffers".into(),
         ("CUPTI", Other) => "the profiler (CUPTI)".into(),
-        ("TensorFlow" | "JAX" | "ONNX Runtime", Allocator) => format!("{name}'s arena"),
+        (_, Allocator) if ARENAS.contains(&name) && !has_no_arena => format!("{name}'s arena"),
         (_, Allocator) => format!("{name}'s allocator"),
         (_, Code) => format!("{name}'s code"),
         (_, Streams) => format!("{name}'s streams"),
@@ -147,8 +152,11 @@ pub fn label(name: &str, purpose: Purpose) -> String {
 }
 
 /// Why it is there, and what shrinks it.
-pub fn explain(name: &str, purpose: Purpose) -> (String, &'static str) {
-    if let Some((.., why, advice)) = PARTICULAR.iter().find(|one| (one.0, one.1) == (name, purpose)) {
+pub fn explain(name: &str, purpose: Purpose, has_no_arena: bool) -> (String, &'static str) {
+    let is_plain = has_no_arena && purpose == Allocator && ARENAS.contains(&name);
+    if let Some((.., why, advice)) =
+        PARTICULAR.iter().find(|one| (one.0, one.1) == (name, purpose)).filter(|_| !is_plain)
+    {
         return ((*why).into(), advice);
     }
     match purpose {

@@ -8,7 +8,7 @@ pub mod repack;
 
 use vramscope_protocol::{action::Step, holder::Loss, ledger::Unknown, map::Segment};
 
-use crate::heap::{SearchResult, resources::Resource};
+use crate::heap::{Resource, SearchResult};
 
 /// The id of what `compact` loses.
 pub const POINTERS: &str = "pointers";

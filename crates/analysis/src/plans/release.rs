@@ -1,12 +1,10 @@
 //! The steps that have libraries and the driver let go of what they keep.
 
-use vramscope_protocol::{action::StepKind, holder::HolderKind};
+use rustc_hash::FxHashSet;
+use vramscope_protocol::{action::StepKind, holder::HolderKind, map::BlockState};
 
 use super::{CHANGED, IN_USE, MemoryState, planner::Planner};
-use crate::heap::{
-    Removal, Roots,
-    resources::{ReleasedBy, Resource},
-};
+use crate::heap::{Allocation, ReleasedBy, Removal, Resource, Roots};
 
 /// An arena rounds each allocation up to this.
 const ARENA_ALIGNMENT: u64 = 256;
@@ -34,11 +32,14 @@ impl<'a> Planner<'a> {
                 Some(if free.is_empty() { IN_USE } else { CHANGED }.into());
             return;
         }
+        let blocks = self.now.segments.iter().flatten().flat_map(|segment| &segment.blocks);
+        let live: FxHashSet<_> =
+            blocks.filter(|block| block.state == BlockState::InUse).map(|block| block.address).collect();
         let mut predicted = Some(0);
         for (at, resource) in listed.iter().filter_map(|at| Some((*at, self.resource(*at)?))).collect::<Vec<_>>() {
-            let arrays = self.free(search.freed_by(&Roots::from_iter([at])));
-            // Arrays in a pool that goes as a whole are part of its gain.
-            let arrays = if resource.outside_bytes > 0 { 0 } else { arrays };
+            // A CUDA graph's tensors may point into the free part of its pool, which its gain has already.
+            let is_real = |array: &&Allocation| resource.outside_bytes == 0 || live.contains(&array.address);
+            let arrays = self.free(search.freed_by(&Roots::from_iter([at])).filter(is_real));
             predicted = predicted.zip(resource.gain_bytes).map(|(sum, gain)| sum + arrays + gain);
             let own = self.plan.losses.iter_mut().filter(|loss| loss.id == resource.id && resource.is_unsized());
             own.for_each(|loss| loss.size_bytes = None);

@@ -1,5 +1,6 @@
 //! PyTorch's memory snapshots, from any version: the segments at one moment, and the events that led there.
 
+mod anatomy;
 mod findings;
 mod leaks;
 pub mod pickle;
@@ -45,6 +46,27 @@ pub struct Step {
     pub is_nested: bool,
     /// A hash of the whole stack, which tells apart the kinds of work that one line starts.
     pub site: u16,
+    pub work: Work,
+}
+
+/// What the program was doing when it allocated, by the stack.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Work {
+    #[default]
+    Unknown,
+    /// It has no Python frames. So it is on autograd's threads, and everywhere if no stacks were recorded.
+    NoStack,
+    Weights,
+    Forward,
+    Backward,
+    Update,
+}
+
+/// A start or an end of a `record_function`.
+pub struct Annotation {
+    pub name: String,
+    pub is_start: bool,
+    pub time: u64,
 }
 
 /// What a segment is for.
@@ -74,6 +96,7 @@ pub struct DeviceSnapshot {
     /// One for each segment.
     pools: Vec<Pool>,
     pub steps: Vec<Step>,
+    annotations: Vec<Annotation>,
     /// The file has only traces, so nothing says what there was at the end.
     lacks_segments: bool,
     /// What the allocator's settings make it.

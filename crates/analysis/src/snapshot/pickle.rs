@@ -60,6 +60,7 @@ keys! {
     SegmentType "segment_type" SegmentPool "segment_pool_id" IsExpandable "is_expandable" Blocks "blocks"
     Page "expandable_segment_size" Size "size" State "state" History "history" Frames "frames" File "filename" Line "line" Name "name"
     Action "action" Addr "addr" Time "time_us" DeviceFree "device_free" Pool "pool_id" Conf "PYTORCH_CUDA_ALLOC_CONF"
+    Annotations "external_annotations" Stage "stage"
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -10,11 +10,11 @@ use rustc_hash::{FxHashMap, FxHasher};
 use vramscope_protocol::{
     MIB,
     map::{BlockState, Segment},
-    text::{count, size},
+    text::{clip, count, size},
 };
 
 use super::{
-    DeviceSnapshot, Move, Pool, Snapshot, Step,
+    Annotation, DeviceSnapshot, Move, Pool, Snapshot, Step, Work,
     pickle::{self, Fault, Heap, Key, Value},
 };
 use crate::ledger::lines::{Frame, own_line};
@@ -25,6 +25,9 @@ const MAX_SIZE: u64 = 1 << 42;
 const MAX_RESERVED: u64 = 1 << 50;
 /// An event takes some 50 bytes, and may share a stack of a thousand frames with others.
 const SHARING: u64 = 20;
+/// The last so many are read.
+const MAX_ANNOTATIONS: usize = 200_000;
+const MAX_NAME: usize = 100;
 /// A model's call loops over its layers.
 const CALLS: [&str; 2] = ["_call_impl", "forward"];
 /// Libraries' functions that loop over parameters.
@@ -47,6 +50,22 @@ struct Origin {
     line: Option<u32>,
     is_nested: bool,
     site: u16,
+    work: Work,
+}
+
+/// What one frame tells. The outermost that tells anything counts, as a backward pass may call a model again.
+fn work_in(frame: &Frame<&str>) -> Option<Work> {
+    let is_in = |place| frame.file.contains(place);
+    match frame.function {
+        "_call_impl" => Some(Work::Forward),
+        "backward" | "grad" | "unpack_hook" if is_in("torch/autograd/") || is_in("torch/utils/checkpoint") => {
+            Some(Work::Backward)
+        }
+        "step" | "_init_group" if is_in("optim") && frame.is_installed() => Some(Work::Update),
+        "_apply" | "from_pretrained" | "load_state_dict" if frame.is_installed() => Some(Work::Weights),
+        "__init__" if is_in("torch/nn/") => Some(Work::Weights),
+        name => name.contains("torch::autograd::Engine").then_some(Work::Backward),
+    }
 }
 
 struct Reader<'a> {
@@ -103,6 +122,19 @@ fn read_any(source: &mut dyn Read) -> Result<Snapshot, Fault> {
         }
         if !steps.is_empty() {
             devices.entry(device).or_default().steps = steps;
+        }
+    }
+    let annotations = reader.items(heap.get(heap.root, Key::Annotations))?;
+    for annotation in &annotations[annotations.len().saturating_sub(MAX_ANNOTATIONS)..] {
+        let (text, number) = (|key| heap.text(heap.get(*annotation, key)), |key| heap.get(*annotation, key).int());
+        if let Some(((name, time), part)) =
+            text(Key::Name).zip(number(Key::Time)).zip(devices.get_mut(&(number(Key::Device).unwrap_or(0) as u32)))
+        {
+            part.annotations.push(Annotation {
+                name: clip(name, MAX_NAME),
+                is_start: text(Key::Stage) == Some("START"),
+                time,
+            });
         }
     }
     let Reader { mut snapshot, uneven: (segments, bytes), .. } = reader;
@@ -164,7 +196,10 @@ impl<'a> Reader<'a> {
             function: text(frame, Key::Name),
         };
         let (mut is_nested, mut is_innermost, mut site) = (false, true, FxHasher::default());
+        let mut work = None;
         for frame in stack.iter().map(frame) {
+            // Lightning runs the whole step inside the optimizer's.
+            work = work_in(&frame).filter(|outer| *outer != Work::Update || work.is_none()).or(work);
             // The user's own constructor may make a layer's weights, or be far out, with the whole training inside it.
             let sets_up = frame.is_installed() || is_innermost && frame.function == "__init__";
             is_nested |= CALLS.contains(&frame.function) || SETTING_UP.contains(&frame.function) && sets_up;
@@ -178,7 +213,8 @@ impl<'a> Reader<'a> {
                 .entry(line)
                 .or_insert_with_key(|line| (lines.push(line.clone()), lines.len() as u32 - 1).1)
         });
-        Ok(*self.origins.entry(stack).or_insert(Origin { line, is_nested, site: site.finish() as u16 }))
+        let work = work.unwrap_or(if is_innermost && line.is_none() { Work::NoStack } else { Work::Unknown });
+        Ok(*self.origins.entry(stack).or_insert(Origin { line, is_nested, site: site.finish() as u16, work }))
     }
 
     /// The number of a private pool.
@@ -257,7 +293,7 @@ impl<'a> Reader<'a> {
         // PyTorch's pools have a few dozen streams. Any past these share a place.
         let known = streams.iter().position(|known| *known == stream).or((streams.len() > 255).then_some(255));
         let stream = known.unwrap_or_else(|| (streams.push(stream), streams.len() - 1).1) as u16;
-        let Origin { line, is_nested, site } =
+        let Origin { line, is_nested, site, work } =
             if matches!(kind, Move::Alloc | Move::Oom) { self.origin(event)? } else { Origin::default() };
         Ok(Some(Step {
             kind,
@@ -267,6 +303,7 @@ impl<'a> Reader<'a> {
             line,
             is_nested,
             site,
+            work,
             stream,
             is_private: self.pool(event, Key::Pool).is_some(),
         }))

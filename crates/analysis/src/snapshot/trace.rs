@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use vramscope_protocol::{
     Time,
-    lines::Line,
+    lines::{Line, NoLine},
     map::{BlockState, Segment},
     report::Moment,
     text::size,
@@ -13,7 +13,7 @@ use vramscope_protocol::{
 };
 
 use super::{
-    DeviceSnapshot, Move, Snapshot, Step,
+    Annotation, DeviceSnapshot, Move, Snapshot, Step, Work,
     replay::{Allocation, Level, Replay, replay},
     runs::Run,
 };
@@ -30,6 +30,9 @@ pub struct Trace {
     pub(super) steps: Vec<Step>,
     pub(super) replay: Replay,
     pub(super) lines: Arc<[String]>,
+    pub(super) annotations: Vec<Annotation>,
+    /// Whether any stack is in a forward pass.
+    pub(super) has_model: bool,
     /// The file's own segments, if it has any list of them.
     last: Option<Vec<Segment>>,
 }
@@ -61,7 +64,17 @@ impl Trace {
                 step.time = latest;
             }
             let (start_time, lines) = (first.map(|first| first as f64 / 1e6), lines.clone());
-            Self { device: part.device, start_time, steps: part.steps, replay, lines, last }
+            let has_model = part.steps.iter().any(|step| step.work == Work::Forward);
+            Self {
+                device: part.device,
+                start_time,
+                steps: part.steps,
+                replay,
+                lines,
+                annotations: part.annotations,
+                has_model,
+                last,
+            }
         };
         parts.into_iter().map(trace).collect()
     }
@@ -121,17 +134,45 @@ impl Trace {
         events.into_iter().map(|event| self.figures(event)).collect()
     }
 
-    fn occupying(&self, event: u32) -> impl Iterator<Item = &Allocation> {
+    pub(super) fn work_at(&self, event: u32) -> Work {
+        match self.step(event).map_or(Work::Unknown, |step| step.work) {
+            Work::NoStack if self.has_model => Work::Backward,
+            work => work,
+        }
+    }
+
+    /// Divides the row of what has no line, as far as the trace tells.
+    fn explain_lineless(&self, event: u32, lines: &mut Vec<Line>) {
+        let Some(at) = lines.iter().position(|line| line.line.is_none()).filter(|_| self.event_count() > 0) else {
+            return;
+        };
+        for source in [NoLine::BeforeTrace, NoLine::BackwardPass] {
+            let is_its =
+                |born| if source == NoLine::BeforeTrace { born == 0 } else { self.work_at(born) == Work::Backward };
+            let own = self.occupying(event).filter(|one| event < one.freed && one.line.is_none() && is_its(one.born));
+            let (bytes, count) =
+                own.fold((0_u64, 0), |(bytes, count), one| (bytes.saturating_add(one.size_bytes), count + 1));
+            let rest = &mut lines[at];
+            let (size_bytes, block_count) = (bytes.min(rest.size_bytes), count.min(rest.block_count));
+            (rest.size_bytes, rest.block_count) = (rest.size_bytes - size_bytes, rest.block_count - block_count);
+            lines.push(Line { line: None, size_bytes, block_count, source: Some(source) });
+        }
+        lines.retain(|line| line.size_bytes > 0);
+        lines.sort_by_key(|line| std::cmp::Reverse(line.size_bytes));
+    }
+
+    pub(super) fn occupying(&self, event: u32) -> impl Iterator<Item = &Allocation> {
         self.replay.allocations.iter().take_while(move |one| one.born <= event).filter(move |one| event < one.released)
     }
 
     /// It is empty where no block has a line.
     pub fn lines_at(&self, event: u32) -> Vec<Line> {
         let live = self.occupying(event).filter(|one| event < one.freed);
-        let lines = match by_line(self.last.iter().flatten()) {
+        let mut lines = match by_line(self.last.iter().flatten()) {
             lines if event == self.event_count() && !lines.is_empty() => lines,
             _ => tally(live.map(|one| (self.line(one.line), one.size_bytes))),
         };
+        self.explain_lineless(event, &mut lines);
         if lines.iter().any(|line| line.line.is_some()) { lines } else { Vec::new() }
     }
 
@@ -189,6 +230,7 @@ impl Trace {
             event,
             what,
             figures: self.figures(event),
+            parts: self.parts_at(event),
             lines: self.lines_at(event),
             segments: self.segments_at(event),
         }

@@ -72,22 +72,29 @@ pub fn variables<'py>(frame: &Object<'py>) -> PyResult<Vec<(String, Object<'py>)
     let cells: Vec<String> = cells.into_iter().filter(|name| minor == 10 || !names.contains(name)).collect();
     names.extend(cells.into_iter().chain(code.getattr("co_freevars")?.extract::<Vec<String>>()?));
 
-    let value = |slot: usize, name: &str| {
-        let base = frame.as_ptr().cast::<u8>();
-        // SAFETY: `frame` is a frame of this version, with a slot for each name that holds null or a living object.
-        unsafe {
-            let slots = match minor {
-                10 => base.add(V310_LOCALS),
-                11 => base.add(V311_INTERPRETER_FRAME).cast::<*mut u8>().read().add(V311_LOCALS),
-                _ => {
-                    let name = pyo3::types::PyString::new(py, name);
-                    return Bound::from_owned_ptr_or_err(py, get_var()?(frame.as_ptr(), name.as_ptr())).ok();
-                }
-            };
-            Bound::from_borrowed_ptr_or_opt(py, slots.cast::<*mut ffi::PyObject>().add(slot).read())
-        }
-    };
-    Ok(names.into_iter().enumerate().filter_map(|(slot, name)| value(slot, &name).map(|value| (name, value))).collect())
+    Ok(names
+        .into_iter()
+        .enumerate()
+        .filter_map(|(slot, name)| variable(frame, slot, &name).map(|value| (name, value)))
+        .collect())
+}
+
+/// The variable that has this slot and this name.
+pub fn variable<'py>(frame: &Object<'py>, slot: usize, name: &str) -> Option<Object<'py>> {
+    let (py, minor) = (frame.py(), frame.py().version_info().minor);
+    let base = frame.as_ptr().cast::<u8>();
+    // SAFETY: `frame` is a frame of this version, with a slot for each name that holds null or a living object.
+    unsafe {
+        let slots = match minor {
+            10 => base.add(V310_LOCALS),
+            11 => base.add(V311_INTERPRETER_FRAME).cast::<*mut u8>().read().add(V311_LOCALS),
+            _ => {
+                let name = pyo3::types::PyString::new(py, name);
+                return Bound::from_owned_ptr_or_err(py, get_var()?(frame.as_ptr(), name.as_ptr())).ok();
+            }
+        };
+        Bound::from_borrowed_ptr_or_opt(py, slots.cast::<*mut ffi::PyObject>().add(slot).read())
+    }
 }
 
 /// It is outside the stable ABI, so it is looked up. The first call takes the dynamic loader's lock.

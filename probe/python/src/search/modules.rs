@@ -9,6 +9,8 @@ use super::{context::SearchContext, raw};
 pub fn is_users_module(context: &SearchContext, globals: &Bound<PyDict>) -> bool {
     match text_in(globals, "__file__") {
         _ if globals.is(&context.variables) => true,
+        // It is loaded from wherever the command is, which need not look like a place for packages.
+        _ if package_of(globals).is_some_and(|package| package == "vramscope") => false,
         Some(file) => !is_installed(&file) && !context.install_folders.iter().any(|folder| file.starts_with(folder)),
         None => !package_of(globals).is_some_and(|package| context.standard_modules.contains(&package)),
     }

@@ -100,16 +100,17 @@ pub struct Getter<'py>(Object<'py>, ffi::descrgetfunc);
 
 impl<'py> Getter<'py> {
     pub fn new(class: &Object<'py>, name: &str) -> PyResult<Self> {
-        let descriptor = class.getattr("__dict__")?.get_item(name)?;
+        Self::of(class.getattr("__dict__")?.get_item(name)?)
+            .ok_or_else(|| pyo3::exceptions::PyTypeError::new_err(format!("{name} is no descriptor")))
+    }
+
+    pub fn of(descriptor: Object<'py>) -> Option<Self> {
         // SAFETY: the slot has this signature, or is null.
         let get = unsafe {
             let slot = ffi::PyType_GetSlot(descriptor.get_type_ptr(), ffi::Py_tp_descr_get);
             std::mem::transmute::<*mut c_void, Option<ffi::descrgetfunc>>(slot)
         };
-        Ok(Self(
-            descriptor,
-            get.ok_or_else(|| pyo3::exceptions::PyTypeError::new_err(format!("{name} is no descriptor")))?,
-        ))
+        Some(Self(descriptor, get?))
     }
 
     pub fn get(&self, object: &Object<'py>) -> Option<Object<'py>> {

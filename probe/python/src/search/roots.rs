@@ -145,8 +145,8 @@ impl<'py> Rooted<'py> {
         let at = *self.by_id.entry(id).or_insert_with_key(|id| {
             let mut root = Root { id: id.clone(), kind, name: clip(&name, MAX_NAME), ..Root::default() };
             if kind == HolderKind::Resource {
-                // What a variable has too is the variable's. The resource shows once that has let go.
-                (root.weak, root.binding.removal) = (true, Removal::Unsafe);
+                // Until its adapter says how it lets go.
+                root.binding.removal = Removal::Unsafe;
             }
             self.heap.roots.push(root);
             self.slots.push(Vec::new());

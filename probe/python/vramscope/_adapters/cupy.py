@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from contextlib import suppress
 
 from .. import _native
@@ -86,7 +85,7 @@ def _clear_plans() -> None:
     """In every thread's cache. `clear` leaves a cache broken for a moment, in which its thread could run."""
     if (fft := imported("cupy.fft._cache")) is None:
         return
-    for cache in [one for one in gc.get_objects() if type(one) is fft.PlanCache]:
+    for cache in _native.objects_of(fft.PlanCache):
         # The list keeps each plan alive, so that nothing lets go of the GIL in the middle of a change.
         for key, node in list(cache):
             with suppress(KeyError):

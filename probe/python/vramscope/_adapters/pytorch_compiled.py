@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import sys
+from types import FunctionType
 
+from .. import _native
 from .._typing import Any
 from .base import RESET, Insides, Resource, imported, instances
 
@@ -13,24 +15,35 @@ _TREES = "torch._inductor.cudagraph_trees"
 _MAX_NAMED = 3
 
 
-def _name_of(code: Any, entry: Any) -> str | None:
-    if "torch_dynamo_resume_in" in code.co_name:
-        return None
-    if not code.co_filename.endswith("_dynamo/external_utils.py"):
-        return str(getattr(code, "co_qualname", code.co_name)).rpartition("<locals>.")[2] + "()"
-    # One of PyTorch's own modules is compiled through a wrapper, and only that wrapper's guards have its class.
-    guards = getattr(entry, "guard_manager", None)
-    for guard in getattr(guards, "code_parts", None) or ():
-        if guard.startswith("___check_type_id(L['fn'],") and "<class '" in guard:
-            return str(guard.partition("<class '")[2].partition("'")[0].rpartition(".")[2] + ".forward()")
-    return "a module's forward()"
+def _title(function: Any) -> str:
+    return str(getattr(function, "co_qualname", function.co_name)).rpartition("<locals>.")[2] + "()"
+
+
+def _wrapped(entries: list[Any]) -> list[str]:
+    """PyTorch's own modules and decorators are compiled through one wrapper. Only its guards tell what is inside."""
+    classes = [sys.modules["torch"].nn.Module]
+    for known in classes:
+        classes += type.__subclasses__(known)
+    names = {str(id(kind)): f"{kind.__name__}.forward()" for kind in classes}
+    codes = (function.__code__ for function in _native.objects_of(FunctionType))
+    names |= {str(id(code)): _title(code) for code in codes if "/torch/" not in code.co_filename}
+
+    def name(entry: Any) -> str:
+        guards = getattr(getattr(entry, "guard_manager", None), "code_parts", None) or ()
+        ids = (guard.partition(", ")[2].partition(")")[0] for guard in guards if "_id(L['fn']" in guard)
+        return next((names[one] for one in ids if one in names), "a module or a decorated function")
+
+    return list(map(name, entries))
 
 
 def _compiled_functions() -> list[str]:
-    entries_of = getattr(sys.modules["torch"]._C._dynamo.eval_frame, "_debug_get_cache_entry_list", lambda code: [None])
-    codes = [reference() for reference in list(imported("torch._dynamo.convert_frame").input_codes.seen)]
-    names = [_name_of(code, entry) for code in codes if code is not None for entry in entries_of(code)]
-    return list(dict.fromkeys(filter(None, names)))
+    entries_of = getattr(sys.modules["torch"]._C._dynamo.eval_frame, "_debug_get_cache_entry_list", lambda _: [None])
+    names: list[str] = []
+    for reference in list(imported("torch._dynamo.convert_frame").input_codes.seen):
+        code = reference()
+        if code is not None and "torch_dynamo_resume_in" not in code.co_name and (entries := entries_of(code)):
+            names += _wrapped(entries) if code.co_filename.endswith("_dynamo/external_utils.py") else [_title(code)]
+    return list(dict.fromkeys(names))
 
 
 def insides() -> list[Insides]:

@@ -1,7 +1,8 @@
 """Reads how much of an RMM pool is free, which RMM does not tell, from the pool's C++ object.
 
-Nothing is taken on trust. The object is the one whose blocks add up to the size that RMM reports, and its free lists are
-those whose every block lies in one of them. A wrong address reads as None, and a list that changes meanwhile fails these checks.
+Nothing is taken on trust. The object is the one whose blocks add up to the size that RMM reports, and its free lists
+are those whose every block lies in one of them. A wrong address reads as None, and a list that changes meanwhile fails
+these checks.
 """
 
 from __future__ import annotations
@@ -26,7 +27,8 @@ class Contents(NamedTuple):
 def _tree(header: list[int], words: int) -> list[tuple[int, list[int]]] | None:
     """The address and the words of each value in a `std::set` or a `std::map`."""
     _, _, root, _, _, count = header
-    nodes, values = [root], []
+    nodes = [root]
+    values: list[tuple[int, list[int]]] = []
     while nodes and len(values) < count <= _MAX_BLOCKS:
         address = nodes.pop()
         if (node := read_words(address, 4 + words)) is None:
@@ -55,7 +57,7 @@ def _free_bytes(header: list[int], taken: list[Block]) -> int | None:
 
 
 def _contents_at(address: int, size: int) -> Contents | None:
-    """The size is followed by an optional maximum and the set of blocks that were taken, and the free lists come first."""
+    """The free lists come first. The size is followed by an optional maximum, and by the set of blocks taken."""
     members = read_words(address, _MEMBERS) or []
     for at in (at for at, word in enumerate(members[:-8]) if word == size):
         taken = [(start, whole) for _, (start, whole) in _tree(members[at + 3 : at + 9], 2) or ()]

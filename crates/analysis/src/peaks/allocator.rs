@@ -1,0 +1,163 @@
+//! Plays a step through the rules of PyTorch's caching allocator, to tell whether it fits with its fragmentation.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use vramscope_protocol::{
+    MIB,
+    peak::{Category, Phase},
+};
+
+use super::{
+    spans::Spans,
+    step::{NEVER, Step},
+};
+
+const GRAIN: u64 = 512;
+/// Requests up to the first size share segments of the second, in a pool of their own.
+const SMALL: (u64, u64) = (MIB, 2 * MIB);
+const MEDIUM: (u64, u64) = (10 * MIB, 20 * MIB);
+const LARGE_GRAIN: u64 = 2 * MIB;
+/// The first step makes the optimizer's state, and by the third the cache has settled.
+const STEPS: usize = 3;
+/// One part in so many is kept back, as libraries choose other algorithms for other sizes.
+const MARGIN_SHARE: u64 = 100;
+const MAX_TIMES_BATCH: u64 = 1 << 16;
+
+/// What the allocator may take.
+#[derive(Clone, Copy, Debug)]
+pub struct Room {
+    pub limit_bytes: u64,
+    /// False for expandable segments and for the CPU, which give free pages back.
+    pub fragments: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Piece {
+    size: u64,
+    is_free: bool,
+    is_small: bool,
+    /// The address and the size of its segment.
+    segment: (u64, u64),
+}
+
+#[derive(Default)]
+struct Allocator {
+    limit: u64,
+    reserved: u64,
+    next_address: u64,
+    pieces: BTreeMap<u64, Piece>,
+    /// By pool, size and address.
+    free: BTreeSet<(bool, u64, u64)>,
+}
+
+impl Allocator {
+    fn put(&mut self, address: u64, piece: Piece) {
+        self.pieces.insert(address, piece);
+        if piece.is_free {
+            self.free.insert((piece.is_small, piece.size, address));
+        }
+    }
+
+    fn take(&mut self, address: u64) -> Option<Piece> {
+        self.pieces.remove(&address).inspect(|piece| _ = self.free.remove(&(piece.is_small, piece.size, address)))
+    }
+
+    fn reserve(&mut self, size: u64, is_small: bool) -> Option<u64> {
+        let shared = [SMALL, MEDIUM].into_iter().find(|(most, _)| size <= *most);
+        let size = shared.map_or(size.next_multiple_of(LARGE_GRAIN), |(_, segment)| segment);
+        if self.reserved + size > self.limit {
+            let unused: Vec<_> =
+                self.pieces.iter().filter(|(_, it)| it.is_free && it.size == it.segment.1).map(|(at, _)| *at).collect();
+            for address in unused {
+                self.reserved -= self.take(address)?.size;
+            }
+        }
+        self.reserved = Some(self.reserved + size).filter(|reserved| *reserved <= self.limit)?;
+        let address = self.next_address;
+        self.next_address += size;
+        self.put(address, Piece { size, is_free: true, is_small, segment: (address, size) });
+        Some(address)
+    }
+
+    fn allocate(&mut self, size: u64) -> Option<u64> {
+        let size = size.next_multiple_of(GRAIN);
+        let is_small = size <= SMALL.0;
+        let best = self.free.range((is_small, size, 0)..=(is_small, u64::MAX, u64::MAX)).next().map(|found| found.2);
+        let address = best.or_else(|| self.reserve(size, is_small))?;
+        let piece = self.take(address)?;
+        let rest =
+            Some(piece.size - size).filter(|rest| if is_small { *rest > 0 } else { *rest > SMALL.0 }).unwrap_or(0);
+        self.put(address, Piece { size: piece.size - rest, is_free: false, ..piece });
+        if rest > 0 {
+            self.put(address + size, Piece { size: rest, ..piece });
+        }
+        Some(address)
+    }
+
+    fn release(&mut self, mut address: u64) {
+        let Some(mut piece) = self.take(address) else { return };
+        let before = self.pieces.range(..address).next_back();
+        let beside = [before, self.pieces.get_key_value(&(address + piece.size))].into_iter().flatten();
+        let joining: Vec<_> =
+            beside.filter(|(_, it)| it.is_free && it.segment == piece.segment).map(|(at, _)| *at).collect();
+        for at in joining {
+            piece.size += self.take(at).map_or(0, |other| other.size);
+            address = address.min(at);
+        }
+        self.put(address, Piece { is_free: true, ..piece });
+    }
+}
+
+/// Runs the program from its start, as it would be run again with the change.
+fn run(step: &Step, spans: &Spans, limit: u64) -> Option<()> {
+    let mut allocator = Allocator { limit, ..Allocator::default() };
+    let mut addresses: Vec<Option<u64>> = vec![None; spans.all.len()];
+    let first_update =
+        step.phases.iter().find(|(start, phase)| *phase == Phase::Optimizer && *start > 1).map(|(start, _)| *start);
+    // Each is a moment, whether it allocates, the span, and whether it happens only in the first step.
+    let mut events = Vec::new();
+    for (at, span) in spans.all.iter().enumerate().filter(|(_, span)| span.size > 0 && span.born < span.died) {
+        let successor = step.blocks.get(at).and_then(|block| block.successor);
+        match (span.born, span.category, successor) {
+            (0, _, Some(_)) => events.push((span.died, false, at, false)),
+            (0, Category::Optimizer, _) => events.push((first_update.unwrap_or(0), true, at, true)),
+            (born, category, _) => {
+                events.push((born, true, at, born == 0 || (category == Category::Optimizer && span.died == NEVER)));
+                events.extend((span.died != NEVER).then_some((span.died, false, at, false)));
+            }
+        }
+    }
+    events.sort_unstable();
+    for round in 0..STEPS {
+        for (_, allocates, at, _) in events.iter().filter(|event| round == 0 || !event.3) {
+            if let Some(address) = addresses[*at].take() {
+                allocator.release(address);
+            }
+            if *allocates {
+                addresses[*at] = Some(allocator.allocate(spans.all[*at].size)?);
+            }
+        }
+        for (at, successor) in step.blocks.iter().enumerate().filter_map(|(at, block)| Some((at, block.successor?))) {
+            addresses[at] = addresses[successor].take();
+        }
+    }
+    Some(())
+}
+
+pub fn fits(step: &Step, spans: &Spans, room: Room) -> bool {
+    let limit = room.limit_bytes - room.limit_bytes / MARGIN_SHARE;
+    spans.peak_bytes() <= limit && (!room.fragments || run(step, spans, limit).is_some())
+}
+
+/// It is never less than `batch`, which has just run.
+pub fn largest_batch(step: &Step, batch: u64, room: Room) -> u64 {
+    let (mut fitting, mut failing) = (batch, batch * MAX_TIMES_BATCH);
+    while failing - fitting > 1 {
+        let tried = (2 * fitting).min(fitting.midpoint(failing));
+        match fits(step, &Spans::of(step, tried as f64 / batch as f64), room) {
+            true => fitting = tried,
+            false => failing = tried,
+        }
+    }
+    fitting
+}

@@ -1,0 +1,72 @@
+//! What a recorded step says of a later one that ran out of memory.
+
+use vramscope_protocol::text::size;
+
+use super::{
+    allocator::{Room, fits},
+    spans::Spans,
+    step::Step,
+    what_if::{keeping_the_batch, predicted},
+};
+
+/// The recorded step must explain what was in use to within one part in so many.
+const TOLERANCE_SHARE: f64 = 25.0;
+
+pub const HOW_TO_RECORD: &str = "To learn what would fit, record a smaller step that runs: `vramscope peak PID`, `with vramscope.peak():` or `%%vram peak`.";
+const UNLIKE: &str =
+    "It is unlike the step that was recorded, so no change can be predicted. Record a smaller one like it.";
+
+/// What was in use, by the program's own objects.
+pub fn parts_sentence([parameters, gradients, state]: [u64; 3], in_use_bytes: u64) -> String {
+    let rest = in_use_bytes.saturating_sub(parameters + gradients + state);
+    let parts = [
+        (parameters, "parameters"),
+        (gradients, "gradients"),
+        (state, "optimizer state"),
+        (rest, "activations and other tensors"),
+    ];
+    let parts: Vec<_> =
+        parts.iter().filter(|part| part.0 > 0).map(|(bytes, name)| format!("{} of {name}", size(*bytes))).collect();
+    format!("That was {}.", parts.join(", "))
+}
+
+/// How many times the recorded batch the failed step had. It is the scale at which one of the recorded allocations has
+/// the size that was refused, with as much in use before it as there was.
+fn scale_of_failure(step: &Step, in_use_bytes: u64, requested_bytes: u64) -> Option<f64> {
+    let totals =
+        |scale| Spans::of(step, scale).levels().map(|level| level.iter().sum::<u64>() as f64).collect::<Vec<_>>();
+    let (fixed, whole, wanted) = (totals(0.0), totals(1.0), (in_use_bytes + requested_bytes) as f64);
+    let candidates = step.blocks.iter().filter(|block| block.born > 0 && block.size > 0).filter_map(|block| {
+        let (fixed, scaling) = (fixed[block.born as usize], whole[block.born as usize] - fixed[block.born as usize]);
+        let scale = match block.scales {
+            true => requested_bytes as f64 / block.size as f64,
+            false => Some(1.0).filter(|_| block.size.abs_diff(requested_bytes) <= super::step::slack(block.size))?,
+        };
+        Some(((fixed + scale * scaling - wanted).abs(), scale))
+    });
+    let (error, scale) = candidates.min_by(|a, b| a.0.total_cmp(&b.0))?;
+    (error <= wanted / TOLERANCE_SHARE).then_some(scale)
+}
+
+/// The least costly change with which the failed step would have fitted, as a sentence.
+pub fn smallest_change(step: &Step, in_use_bytes: u64, requested_bytes: u64, room: Room) -> String {
+    let Some(scale) = scale_of_failure(step, in_use_bytes, requested_bytes) else { return UNLIKE.into() };
+    let needed = Spans::of(step, scale).peak_bytes();
+    let head = format!(
+        "By the step that was recorded, this one needs {}, and there is room for {}.",
+        size(needed),
+        size(room.limit_bytes)
+    );
+    let is_enough =
+        |outcome: &super::changes::Outcome| outcome.spans.peak_bytes() < needed && fits(step, &outcome.spans, room);
+    let change = keeping_the_batch(step, scale).find(is_enough).map(predicted);
+    let change = change.map(|it| format!("{} would have fitted, in {}: `{}`", it.title, size(it.peak_bytes), it.how));
+    let smaller = || {
+        let batch = step.batch?;
+        let mut sizes =
+            std::iter::successors(Some((batch as f64 * scale) as u64), |size| size.checked_sub(1 + size / 10));
+        let size = sizes.find(|size| *size > 0 && fits(step, &Spans::of(step, *size as f64 / batch as f64), room))?;
+        Some(format!("A batch of {size} would have fitted, with samples as large as the recorded ones."))
+    };
+    format!("{head} {}", change.or_else(smaller).unwrap_or("No single change would have been enough.".into()))
+}

@@ -1,0 +1,194 @@
+//! A step's peak: what it is made of, and what each change would make of it.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::{Time, device::DeviceRef, lines::Line};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct PeakRequest {
+    /// The step's batch size. By default it is the first dimension of the model's first input.
+    pub batch: Option<u64>,
+    /// NVML's index, a UUID or "cpu". By default it is the GPU with the highest peak or, if none is in use, the CPU.
+    #[schema(value_type = Option<serde_json::Value>)]
+    pub device: Option<DeviceRef>,
+    /// How long to wait for a whole step. By default 60, and at most 3,600.
+    pub wait_seconds: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    #[default]
+    Forward,
+    Backward,
+    Optimizer,
+    #[serde(other)]
+    Unknown,
+}
+
+/// What memory in a step is for, in the order in which it is stacked.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Category {
+    Parameters,
+    Optimizer,
+    Gradients,
+    Activations,
+    Temporary,
+    #[default]
+    #[serde(other)]
+    Other,
+}
+
+impl Category {
+    pub const ALL: [Self; 6] =
+        [Self::Parameters, Self::Optimizer, Self::Gradients, Self::Activations, Self::Temporary, Self::Other];
+}
+
+/// Bytes for each category, in their order.
+pub type Amounts = [u64; 6];
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Parts {
+    pub parameters_bytes: u64,
+    pub gradients_bytes: u64,
+    /// The optimizer's state.
+    pub optimizer_bytes: u64,
+    /// What the forward pass made.
+    pub activations_bytes: u64,
+    /// What the backward pass and the optimizer made, and do not keep.
+    pub temporary_bytes: u64,
+    /// What was there before the step, such as inputs, buffers and the last step's outputs.
+    pub other_bytes: u64,
+}
+
+impl From<Amounts> for Parts {
+    fn from(amounts: Amounts) -> Self {
+        let [parameters_bytes, optimizer_bytes, gradients_bytes, activations_bytes, temporary_bytes, other_bytes] =
+            amounts;
+        Self { parameters_bytes, gradients_bytes, optimizer_bytes, activations_bytes, temporary_bytes, other_bytes }
+    }
+}
+
+impl Parts {
+    pub fn amounts(&self) -> Amounts {
+        [
+            self.parameters_bytes,
+            self.optimizer_bytes,
+            self.gradients_bytes,
+            self.activations_bytes,
+            self.temporary_bytes,
+            self.other_bytes,
+        ]
+    }
+}
+
+/// A module's memory at the peak, with that of the modules inside it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct ModulePart {
+    /// `*` stands for the numbers of like layers, which are added up.
+    pub path: String,
+    pub size_bytes: u64,
+    pub parts: Parts,
+}
+
+/// Tensors of one size, in like modules.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct LargeTensor {
+    /// Of each.
+    pub size_bytes: u64,
+    pub count: usize,
+    pub category: Category,
+    /// Null where no tensor of that size was seen in Python or in autograd's graph.
+    pub shape: Option<Vec<u64>>,
+    pub dtype: Option<String>,
+    /// The shape is that of another tensor of its size.
+    pub is_shape_inferred: bool,
+    pub module: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Change {
+    Batch,
+    Accumulation,
+    Autocast,
+    Checkpointing,
+    FusedOptimizer,
+    EightBitOptimizer,
+    NoGrad,
+    ChunkedLoss,
+    Sharding,
+    #[default]
+    #[serde(other)]
+    Unknown,
+}
+
+/// The peak that is predicted after one change.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct WhatIf {
+    pub change: Change,
+    pub title: String,
+    /// For `batch` and `accumulation`: how many samples go through the model at once.
+    pub batch: Option<u64>,
+    /// For `sharding`.
+    pub ranks: Option<u32>,
+    /// For `checkpointing`: the paths of the modules.
+    pub modules: Vec<String>,
+    pub peak_bytes: u64,
+    /// Set where the step does not tell it closely. `peak_bytes` is then the middle of this range.
+    pub low_bytes: Option<u64>,
+    pub high_bytes: Option<u64>,
+    /// The line to write.
+    pub how: String,
+    pub cost: String,
+    #[schema(value_type = Vec<Vec<u64>>)]
+    pub curve_bytes: Vec<Amounts>,
+}
+
+/// A stretch of the step. Places in a step go from 0 to 1, in the order of its allocations, with more room for larger ones.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct PhaseSpan {
+    pub phase: Phase,
+    pub start: f64,
+    pub end: f64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Peak {
+    pub time: Time,
+    /// NVML's index. Null is the CPU.
+    pub device: Option<u32>,
+    pub uuid: Option<String>,
+    pub peak_bytes: u64,
+    pub phase: Phase,
+    /// Whether the step has a backward pass.
+    pub is_training: bool,
+    /// Null where it was not given and could not be told.
+    pub batch: Option<u64>,
+    pub largest_batch: Option<u64>,
+    /// The most that PyTorch could reserve now, beside the context, other libraries and other processes.
+    pub limit_bytes: Option<u64>,
+    /// They add up to `peak_bytes`.
+    pub parts: Parts,
+    /// Each comes before those inside it.
+    pub modules: Vec<ModulePart>,
+    /// What the step itself had allocated by then.
+    pub lines: Vec<Line>,
+    pub tensors: Vec<LargeTensor>,
+    /// The lowest peak comes first.
+    pub what_if: Vec<WhatIf>,
+    /// For each of so many equal stretches of the step, its fullest moment: parameters, optimizer state, gradients,
+    /// activations, temporaries and the rest.
+    #[schema(value_type = Vec<Vec<u64>>)]
+    pub curve_bytes: Vec<Amounts>,
+    pub phases: Vec<PhaseSpan>,
+    pub notes: Vec<String>,
+}

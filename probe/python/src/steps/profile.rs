@@ -1,0 +1,105 @@
+//! Sets the interpreter's profile function from C. One that is set from Python would copy each frame's variables, and
+//! `torch.compile` would try to compile it.
+
+use std::{
+    ffi::{CStr, c_int, c_void},
+    sync::OnceLock,
+};
+
+use pyo3::{ffi, prelude::*};
+use vramscope_probe::read_words;
+use vramscope_protocol::problem::{Problem, Result};
+
+pub const CALL: c_int = 0;
+pub const RETURN: c_int = 3;
+/// How many words of a thread's state are searched for its profile function.
+const STATE_WORDS: usize = 24;
+
+type Thread = *mut ffi::PyThreadState;
+pub type Function =
+    unsafe extern "C" fn(*mut ffi::PyObject, *mut ffi::PyFrameObject, c_int, *mut ffi::PyObject) -> c_int;
+type Set = unsafe extern "C" fn(Option<Function>, *mut ffi::PyObject);
+
+/// These are outside the stable ABI.
+struct Calls {
+    set: Set,
+    /// From 3.12 on, and before that.
+    set_for_all: Option<Set>,
+    set_for: Option<unsafe extern "C" fn(Thread, Option<Function>, *mut ffi::PyObject) -> c_int>,
+    first_thread: unsafe extern "C" fn(*mut ffi::PyInterpreterState) -> Thread,
+    next_thread: unsafe extern "C" fn(Thread) -> Thread,
+}
+
+static CALLS: OnceLock<Option<Calls>> = OnceLock::new();
+
+/// # Safety
+/// `T` must be a pointer to a function with that symbol's signature.
+unsafe fn find<T: Copy>(name: &CStr) -> Option<T> {
+    // SAFETY: the caller vouches for the type.
+    unsafe {
+        Some(libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()))
+            .filter(|at| !at.is_null())
+            .map(|at| std::mem::transmute_copy::<*mut c_void, T>(&at))
+    }
+}
+
+/// It takes the dynamic loader's lock, so call it without the GIL.
+pub fn prepare() -> Result<()> {
+    // SAFETY: each field has its symbol's signature.
+    let find_all = || unsafe {
+        let calls = Calls {
+            set: find(c"PyEval_SetProfile")?,
+            set_for_all: find(c"PyEval_SetProfileAllThreads"),
+            set_for: find(c"_PyEval_SetProfile"),
+            first_thread: find(c"PyInterpreterState_ThreadHead")?,
+            next_thread: find(c"PyThreadState_Next")?,
+        };
+        (calls.set_for_all.is_some() || calls.set_for.is_some()).then_some(calls)
+    };
+    let missing = || Problem::refused("This Python does not export its profiling calls, so no step can be followed.");
+    CALLS.get_or_init(find_all).as_ref().map(drop).ok_or_else(missing)
+}
+
+fn calls() -> Option<&'static Calls> {
+    CALLS.get()?.as_ref()
+}
+
+fn threads(_: Python, calls: &Calls) -> Vec<Thread> {
+    // SAFETY: the GIL is held, and a thread's state is taken off that list only with it.
+    unsafe {
+        let first = Some((calls.first_thread)(ffi::PyInterpreterState_Get())).filter(|thread| !thread.is_null());
+        std::iter::successors(first, |thread| Some((calls.next_thread)(*thread)).filter(|next| !next.is_null()))
+            .collect()
+    }
+}
+
+pub fn set_here(_: Python, function: Option<Function>) {
+    // SAFETY: the GIL is held.
+    calls().inspect(|calls| unsafe { (calls.set)(function, std::ptr::null_mut()) });
+}
+
+pub fn set_everywhere(py: Python, function: Option<Function>) {
+    let Some(calls) = calls() else { return };
+    // SAFETY: the GIL is held.
+    unsafe {
+        match (calls.set_for_all, calls.set_for) {
+            (Some(set), _) => set(function, std::ptr::null_mut()),
+            (None, set) => {
+                threads(py, calls).into_iter().for_each(|it| _ = set.map(|set| set(it, function, std::ptr::null_mut())))
+            }
+        }
+    }
+}
+
+/// Whether any thread has a profile function other than `ours`. Call it on a thread that has none.
+pub fn is_taken(py: Python, ours: Function) -> bool {
+    let state = |thread: Thread| read_words::<STATE_WORDS>(thread as u64);
+    set_here(py, Some(ours));
+    // SAFETY: the GIL is held.
+    let own = state(unsafe { ffi::PyThreadState_Get() });
+    set_here(py, None);
+    let place = own.and_then(|words| words.iter().position(|word| *word == ours as usize as u64));
+    let has_other =
+        |thread| state(thread).zip(place).is_some_and(|(words, at)| ![0, ours as usize as u64].contains(&words[at]));
+    calls().is_some_and(|calls| threads(py, calls).into_iter().any(has_other))
+}

@@ -1,0 +1,447 @@
+//! One recording, from the wait for a step to its log. The interpreter calls `on_event` at each call and return.
+
+use std::{
+    ffi::c_int,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::{
+        Mutex, MutexGuard, PoisonError,
+        atomic::{
+            AtomicBool, AtomicUsize,
+            Ordering::{Relaxed, SeqCst},
+        },
+    },
+    time::{Duration, Instant},
+};
+
+use pyo3::{ffi, prelude::*};
+use vramscope_analysis::peaks::{
+    bounds::{Bounds, Sign, Verdict},
+    log::{Entry, Log, Role},
+};
+use vramscope_protocol::problem::{Problem, Result};
+
+use super::{
+    allocations::{self, MAX_ENTRIES, PROFILER_RUNS, WHEREABOUTS, entries, push, this_thread},
+    census::{self, Census},
+    code::{Codes, Meaning},
+    profile::{self, CALL, RETURN},
+    tensors::{Classes, Tensors},
+};
+use crate::search::{
+    frames::variable,
+    raw::{self, Object},
+};
+
+/// A step that needs no other sign has ended once no model has been called for this long.
+const IDLE_TIME: Duration = Duration::from_secs(1);
+const HAS_PROFILE: &str = "The program has a profile function of its own, which is left alone. Ask again without it.";
+const FAULT: &str = "Recording the step met a fault, and has stopped. Please report it.";
+
+/// What `vramscope._steps.setup` gives.
+#[derive(FromPyObject)]
+struct Setup {
+    classes: Classes,
+    is_on_cpu: bool,
+    foreign_folders: Vec<String>,
+}
+
+struct Session {
+    is_on_cpu: bool,
+    /// `None` where the program says where its step ends.
+    bounds: Option<Bounds>,
+    codes: Codes,
+    tensors: Tensors,
+    census: Census,
+    has_checkpoints: bool,
+    has_graph: bool,
+    /// The calls of modules that are running, outermost first: whether the tensors of each are noted.
+    is_noted: Vec<bool>,
+    /// The running frames that mean something, outermost first. It is empty until a thread is recorded.
+    frames: Vec<(Py<PyAny>, Meaning)>,
+    /// Since when no model has been running.
+    idle_since: Option<Instant>,
+}
+
+/// It is never waited for, since whoever has it may be waiting for the GIL.
+static SESSION: Mutex<Option<Session>> = Mutex::new(None);
+static OUTCOME: Mutex<Option<Result<Log>>> = Mutex::new(None);
+/// The thread that is recorded, or 0.
+static THREAD: AtomicUsize = AtomicUsize::new(0);
+/// That thread is to clean up at its next event, which no other can do for it.
+static IS_OVER: AtomicBool = AtomicBool::new(false);
+
+fn session() -> Option<MutexGuard<'static, Option<Session>>> {
+    match SESSION.try_lock() {
+        Ok(guard) => Some(guard),
+        Err(std::sync::TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+        Err(std::sync::TryLockError::WouldBlock) => None,
+    }
+}
+
+fn outcome() -> MutexGuard<'static, Option<Result<Log>>> {
+    OUTCOME.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn refused(error: PyErr) -> Problem {
+    Problem::refused(format!("No step can be recorded: {error}."))
+}
+
+fn open(setup: &Object, is_bounded: bool) -> Result<()> {
+    let py = setup.py();
+    py.detach(|| profile::prepare().and(allocations::prepare()))?;
+    let Setup { classes, is_on_cpu, foreign_folders } = setup.extract().map_err(refused)?;
+    let has_optimizer =
+        || census::instances(classes.optimizer.bind(py)).map(|found| !found.is_empty()).map_err(refused);
+    let bounds = (!is_bounded).then(|| has_optimizer().map(Bounds::new)).transpose()?;
+    let busy = || Problem::refused("The thread of the last recording has not run since. Ask again when it has.");
+    let mut current = session().filter(|_| THREAD.load(SeqCst) == 0).ok_or_else(busy)?;
+    let mut codes = Codes::default();
+    codes.foreign_folders = foreign_folders;
+    let (tensors, census) = (Tensors::new(classes), Census::default());
+    *current = Some(Session {
+        is_on_cpu,
+        bounds,
+        codes,
+        tensors,
+        census,
+        has_checkpoints: false,
+        has_graph: false,
+        is_noted: Vec::new(),
+        frames: Vec::new(),
+        idle_since: None,
+    });
+    *outcome() = None;
+    IS_OVER.store(false, SeqCst);
+    Ok(())
+}
+
+/// Waits on every thread for a step to begin. The worker calls it.
+pub fn watch(setup: &Object) -> Result<()> {
+    open(setup, false)?;
+    if profile::is_taken(setup.py(), on_event) {
+        session().map(|mut current| current.take());
+        return Err(Problem::refused(HAS_PROFILE));
+    }
+    profile::set_everywhere(setup.py(), Some(on_event));
+    Ok(())
+}
+
+/// Records this thread from now until `end_here`.
+pub fn begin_here(setup: &Object, frame: &Object) -> Result<()> {
+    open(setup, true)?;
+    let begun = session().and_then(|mut current| Some(current.as_mut()?.take_thread(frame)));
+    begun
+        .unwrap_or_else(|| Err(Problem::refused(FAULT)))
+        .inspect_err(|_| _ = session().map(|mut current| current.take()))
+}
+
+pub fn end_here(py: Python) -> Result<Log> {
+    if THREAD.load(SeqCst) == this_thread()
+        && let Some(mut current) = session()
+    {
+        let log = current.as_mut().map(|session| session.last_census(py).log());
+        close(py, &mut current, log);
+    }
+    outcome().take().unwrap_or_else(|| Err(Problem::refused("A step must end on the thread on which it began.")))
+}
+
+/// The log, once the step has ended. It needs no GIL.
+pub fn poll() -> Option<Result<Log>> {
+    if let Some(session) = session().as_mut().and_then(|current| current.as_mut()).filter(|_| !IS_OVER.load(SeqCst))
+        && session.idle_since.is_some_and(|since| since.elapsed() >= IDLE_TIME)
+        && session.bounds.as_ref().is_some_and(Bounds::may_end_idle)
+    {
+        allocations::pause();
+        IS_OVER.store(true, SeqCst);
+        return Some(session.log());
+    }
+    outcome().take()
+}
+
+pub fn cancel(py: Python) {
+    allocations::pause();
+    IS_OVER.store(true, SeqCst);
+    if THREAD.load(SeqCst) == 0 {
+        profile::set_everywhere(py, None);
+        session().map(|mut current| current.take());
+    }
+}
+
+/// A child has the state of the thread that forked, and no worker to end the recording.
+pub fn after_fork() {
+    allocations::pause();
+    IS_OVER.store(true, SeqCst);
+}
+
+/// On the recorded thread.
+fn close(py: Python, current: &mut Option<Session>, result: Option<Result<Log>>) {
+    allocations::stop();
+    profile::set_here(py, None);
+    *current = None;
+    if result.is_some() {
+        *entries() = Vec::new();
+        *outcome() = result;
+    }
+    THREAD.store(0, SeqCst);
+}
+
+unsafe extern "C" fn on_event(
+    _: *mut ffi::PyObject,
+    frame: *mut ffi::PyFrameObject,
+    what: c_int,
+    value: *mut ffi::PyObject,
+) -> c_int {
+    if what != CALL && what != RETURN {
+        return 0;
+    }
+    // SAFETY: the interpreter calls it with the GIL, a running frame and, at a return, the result or null.
+    let (py, frame, value) = unsafe {
+        let py = Python::assume_attached();
+        (py, Borrowed::from_ptr(py, frame.cast()), Borrowed::from_ptr_or_opt(py, value))
+    };
+    let thread = THREAD.load(Relaxed);
+    if thread != 0 && thread != this_thread() {
+        profile::set_here(py, None);
+    } else if let Some(mut current) = session() {
+        let mut observe = || match current.as_mut().filter(|_| !IS_OVER.load(Relaxed)) {
+            Some(session) => session.observe(&frame, what, value.as_deref()).map(Some),
+            None => Some(None),
+        };
+        let ending =
+            catch_unwind(AssertUnwindSafe(&mut observe)).unwrap_or_else(|_| Some(Some(Err(Problem::refused(FAULT)))));
+        if let Some(result) = ending {
+            // Dropping what the session has needs PyO3 to know that the GIL is held.
+            Python::attach(|py| close(py, &mut current, result));
+        }
+    }
+    0
+}
+
+impl Session {
+    fn log(&mut self) -> Result<Log> {
+        let entries = std::mem::take(&mut *entries());
+        if entries.len() >= MAX_ENTRIES {
+            return Err(Problem::refused(format!(
+                "The step has over {MAX_ENTRIES} events. Record a shorter one with `vramscope.peak()`."
+            )));
+        }
+        Ok(Log {
+            is_on_cpu: self.is_on_cpu,
+            has_checkpoints: self.has_checkpoints,
+            entries,
+            forms: self.tensors.forms.clone(),
+            modules: self.census.modules.clone(),
+            functions: self.codes.functions.clone(),
+            optimizers: self.census.optimizer_classes.clone(),
+        })
+    }
+
+    fn last_census(&mut self, py: Python) -> &mut Self {
+        if self.is_on_cpu {
+            self.note_gradients(py);
+        }
+        self
+    }
+
+    fn note_gradients(&mut self, py: Python) {
+        self.tensors.without_overrides(py, |tensors| self.census.note_gradients(py, tensors, self.is_on_cpu));
+    }
+
+    /// `frame` and those that it was called from, innermost first.
+    fn stack<'py>(&mut self, frame: &Object<'py>) -> Vec<(Object<'py>, Meaning)> {
+        let frames = std::iter::successors(Some(frame.clone()), |frame| {
+            frame.getattr("f_back").ok().filter(|back| !back.is_none())
+        });
+        frames.map(|frame| (self.meaning(&frame), frame)).map(|(meaning, frame)| (frame, meaning)).collect()
+    }
+
+    fn meaning(&mut self, frame: &Object) -> Meaning {
+        match self.codes.meaning(frame) {
+            Meaning::Generate if self.module_of(frame).is_none() => Meaning::None,
+            meaning => meaning,
+        }
+    }
+
+    fn module_of<'py>(&self, frame: &Object<'py>) -> Option<Object<'py>> {
+        variable(frame, 0, "self").filter(|own| raw::is_a(own, self.tensors.classes.module.bind(frame.py())))
+    }
+
+    /// Makes this the thread that is recorded. Of the frames that run already, only the user's matter.
+    fn take_thread(&mut self, frame: &Object) -> Result<()> {
+        allocations::start(self.is_on_cpu)?;
+        THREAD.store(this_thread(), SeqCst);
+        *entries() = Vec::new();
+        if self.bounds.is_some() {
+            profile::set_everywhere(frame.py(), None);
+        }
+        profile::set_here(frame.py(), Some(on_event));
+        let running =
+            self.stack(frame).into_iter().rev().filter(|(_, it)| matches!(it, Meaning::Users(_) | Meaning::Update));
+        self.frames = running.map(|(frame, meaning)| (frame.unbind(), meaning)).collect();
+        self.publish();
+        Ok(())
+    }
+
+    fn publish(&self) {
+        let users = self.frames.iter().rev().find_map(|(frame, meaning)| match meaning {
+            Meaning::Users(function) => Some((frame.as_ptr().cast(), *function)),
+            _ => None,
+        });
+        let (frame, function) = users.unwrap_or((std::ptr::null_mut(), 0));
+        WHEREABOUTS.frame.store(frame, Relaxed);
+        WHEREABOUTS.function.store(function, Relaxed);
+        WHEREABOUTS
+            .is_distributed
+            .store(self.frames.last().is_some_and(|(_, it)| *it == Meaning::Distributed), Relaxed);
+    }
+
+    fn is_within(&self, meanings: &[Meaning]) -> bool {
+        self.frames.iter().any(|(_, meaning)| meanings.contains(meaning))
+    }
+
+    /// `Some` ends the recording.
+    fn observe(&mut self, frame: &Object, what: c_int, result: Option<&Object>) -> Option<Result<Log>> {
+        let meaning = self.meaning(frame);
+        if meaning == Meaning::None {
+            return None;
+        }
+        Python::attach(|_| match (THREAD.load(Relaxed), what) {
+            (0, _) => self.wait(frame, meaning, what, result),
+            (_, CALL) => self.enter(frame, meaning),
+            _ => self.leave(frame, result),
+        })
+    }
+
+    fn wait(&mut self, frame: &Object, meaning: Meaning, what: c_int, result: Option<&Object>) -> Option<Result<Log>> {
+        let is_sign =
+            matches!((meaning, what), (Meaning::Module | Meaning::Generate, CALL) | (Meaning::Update, RETURN));
+        let outer = is_sign.then(|| self.stack(frame))?;
+        let is_enclosing =
+            |it: &Meaning| matches!(it, Meaning::Module | Meaning::Generate | Meaning::Backward) || *it == meaning;
+        (!outer.iter().skip(1).any(|(_, it)| is_enclosing(it))).then_some(())?;
+        (what == RETURN || census::has_weights(&self.module_of(frame)?)).then_some(())?;
+        match self.take_thread(frame) {
+            Err(problem) => {
+                profile::set_everywhere(frame.py(), None);
+                Some(Err(problem))
+            }
+            Ok(()) if what == CALL => self.enter(frame, meaning),
+            Ok(()) => self.leave(frame, result),
+        }
+    }
+
+    /// The verdict on a sign, with the log if the step ends there.
+    fn judge(&mut self, py: Python, sign: Sign) -> (Verdict, Option<Result<Log>>) {
+        let verdict = self.bounds.as_mut().map_or(Verdict::GoOn, |bounds| bounds.observe(sign));
+        if verdict == Verdict::Begin {
+            self.census = Census::default();
+            entries().clear();
+        }
+        let log = (verdict == Verdict::End).then(|| self.last_census(py).log());
+        (verdict, log)
+    }
+
+    fn enter(&mut self, frame: &Object, meaning: Meaning) -> Option<Result<Log>> {
+        let py = frame.py();
+        match meaning {
+            Meaning::Profiler => return Some(Err(Problem::refused(PROFILER_RUNS))),
+            Meaning::Checkpoint => self.has_checkpoints = true,
+            Meaning::Module | Meaning::Generate => {
+                let module = self.module_of(frame)?;
+                let is_outermost = !self.is_within(&[Meaning::Module, Meaning::Generate, Meaning::Backward]);
+                if is_outermost
+                    && self.bounds.is_some()
+                    && census::has_weights(&module)
+                    && let (_, Some(log)) = self.judge(py, Sign::Model(raw::address(&module)))
+                {
+                    return Some(log);
+                }
+                self.idle_since = None;
+                self.enter_module(frame, &module, meaning, is_outermost)?;
+            }
+            Meaning::Backward => self.begin_backward(frame),
+            Meaning::Update if !self.is_within(&[Meaning::Update]) => push(Entry::Optimizer(true)),
+            _ => {}
+        }
+        self.frames.push((frame.clone().unbind(), meaning));
+        self.publish();
+        None
+    }
+
+    fn enter_module(&mut self, frame: &Object, module: &Object, meaning: Meaning, is_outermost: bool) -> Option<()> {
+        let repeated = self.census.repeated(module).filter(|_| !self.has_graph && !is_outermost);
+        match repeated {
+            Some(place) => push(Entry::Enter(place)),
+            None => self.tensors.without_overrides(frame.py(), |tensors| {
+                push(Entry::Enter(self.census.place(module, tensors)?));
+                let inputs = [(1, "args"), (2, "kwargs")].into_iter().filter(|_| meaning == Meaning::Module);
+                inputs
+                    .filter_map(|(slot, name)| variable(frame, slot, name))
+                    .for_each(|it| _ = tensors.note_all(&it, Role::Input));
+                Some(())
+            })??,
+        }
+        self.is_noted.push(repeated.is_none());
+        Some(())
+    }
+
+    fn begin_backward(&mut self, frame: &Object) {
+        if !self.is_within(&[Meaning::Backward]) {
+            self.idle_since = None;
+            self.bounds.iter_mut().for_each(|bounds| bounds.has_backward = true);
+            self.last_census(frame.py());
+            if let Some(outputs) = variable(frame, 0, "tensors").or_else(|| variable(frame, 0, "outputs")) {
+                let _ = census::note_saved(&outputs, &mut self.tensors);
+            }
+            WHEREABOUTS.line_at_backward.store(WHEREABOUTS.line(), Relaxed);
+        }
+        push(Entry::Backward(true));
+    }
+
+    /// `result` is `None` where it raises.
+    fn leave(&mut self, frame: &Object, result: Option<&Object>) -> Option<Result<Log>> {
+        let (py, at) = (frame.py(), self.frames.iter().rposition(|(known, _)| known.is(frame))?);
+        // It is kept until nothing points at it any more.
+        let (_kept, meaning) = self.frames.remove(at);
+        self.publish();
+        match meaning {
+            Meaning::Module | Meaning::Generate => {
+                let note =
+                    |result| self.tensors.without_overrides(py, |tensors| tensors.note_all(result, Role::Output));
+                let has_graph = self.is_noted.pop().filter(|it| *it).and(result).and_then(note) == Some(true);
+                self.has_graph |= has_graph;
+                self.bounds.iter_mut().for_each(|bounds| bounds.has_graph |= has_graph);
+                push(Entry::Leave);
+                self.idle_since =
+                    (!self.is_within(&[Meaning::Module, Meaning::Generate, Meaning::Backward])).then(Instant::now);
+            }
+            Meaning::Backward => {
+                push(Entry::Backward(false));
+                if !self.is_within(&[Meaning::Backward]) {
+                    self.note_gradients(py);
+                    self.idle_since = Some(Instant::now());
+                }
+            }
+            Meaning::ZeroGradients => _ = self.last_census(py),
+            Meaning::Update if !self.is_within(&[Meaning::Update]) => return self.end_update(frame, result.is_some()),
+            _ => {}
+        }
+        None
+    }
+
+    fn end_update(&mut self, frame: &Object, has_succeeded: bool) -> Option<Result<Log>> {
+        // Where variables are found by their slots, the first may be `args`.
+        let (py, first) = (frame.py(), variable(frame, 0, "self")?);
+        let optimizer = if first.is_instance_of::<pyo3::types::PyTuple>() { raw::items(&first).next()? } else { first };
+        let note = |this: &mut Self| {
+            this.tensors.without_overrides(py, |tensors| this.census.note_optimizer(&optimizer, tensors))
+        };
+        note(self);
+        push(Entry::Optimizer(false));
+        let (verdict, log) = has_succeeded.then(|| self.judge(py, Sign::UpdateEnded(raw::address(&optimizer))))?;
+        if verdict == Verdict::Begin && self.is_on_cpu {
+            note(self);
+        }
+        log
+    }
+}

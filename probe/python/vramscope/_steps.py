@@ -1,0 +1,101 @@
+"""What the recorder of a step needs from PyTorch, and the blocks that a program marks."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from types import SimpleNamespace
+
+from . import _native
+from ._adapters.base import imported
+from ._native import VramscopeError
+from ._search_context import install_folders
+from ._typing import Any
+
+
+def classes() -> SimpleNamespace:
+    if (torch := imported("torch")) is None:
+        raise VramscopeError("Only a step of PyTorch can be recorded, and this process has not imported it.")
+    base = vars(torch.Tensor.__base__)
+    getters = {"shape_of": "shape", "dtype_of": "dtype", "needs_gradient": "requires_grad", "is_leaf": "is_leaf"}
+    getters |= {"dispatches": "_python_dispatch", "gradient_of": "grad"}
+    return SimpleNamespace(
+        torch=torch,
+        tensor=torch.Tensor,
+        module=torch.nn.Module,
+        optimizer=torch.optim.Optimizer,
+        disable_overrides=(guard := torch._C.DisableTorchFunction()).__enter__,
+        restore_overrides=guard.__exit__,
+        address_of=base["data_ptr"],
+        device_of=base["get_device"],
+        element_bytes_of=base["element_size"],
+        **{name: base[getter] for name, getter in getters.items()},
+    )
+
+
+def setup(is_on_cpu: bool | None) -> SimpleNamespace:
+    found = classes()
+    torch = found.torch
+    if is_on_cpu is None:
+        is_on_cpu = not torch.cuda.is_initialized()
+    if not is_on_cpu and torch.cuda.is_initialized() and (backend := torch._C._cuda_getAllocatorBackend()) != "native":
+        raise VramscopeError(f"PyTorch's {backend} allocator does not report its blocks. Record with the default one.")
+    if getattr(torch.autograd.profiler, "_is_profiler_enabled", False):
+        raise VramscopeError("The program runs PyTorch's profiler, which is left alone. Ask again when it has stopped.")
+    folders = [os.path.dirname(__file__) + "/", os.path.dirname(os.__file__) + "/", *install_folders()]
+    return SimpleNamespace(classes=found, is_on_cpu=is_on_cpu, foreign_folders=folders)
+
+
+def allocator_limit(ordinal: int) -> int | None:
+    cuda = sys.modules["torch"].cuda
+    fraction = getattr(cuda, "get_per_process_memory_fraction", lambda _: 1)(ordinal)
+    return int(fraction * cuda.get_device_properties(ordinal).total_memory) if fraction < 1 else None
+
+
+class RecordedStep:
+    """What ``vramscope.peak`` returns. Printing it, or leaving it as a cell's value, shows the result."""
+
+    def __init__(self, request: dict[str, object]) -> None:
+        self._request = request
+        self._text: str | None = None
+        self.result: dict[str, Any] | None = None
+
+    def __enter__(self) -> RecordedStep:
+        import json
+
+        if sys.getprofile() is not None:
+            raise VramscopeError("This thread has a profile function, which is left alone. Record without it.")
+        _native.begin_peak(json.dumps(self._request), setup, sys._getframe(1))
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        try:
+            self._text = _native.end_peak(kind is None)
+        except VramscopeError:
+            # The block's own error is the one to see.
+            if kind is None:
+                raise
+        else:
+            self.result = sys.modules["json"].loads(self._text)
+
+    def __repr__(self) -> str:
+        return _native.show_peak(self._text)[0] if self._text else "<a step that has not been recorded>"
+
+    def _repr_html_(self) -> str | None:
+        return self._text and _native.show_peak(self._text)[1]
+
+
+class Phase:
+    """What ``vramscope.phase`` returns."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name.encode(errors="replace").decode()
+        self._open: list[tuple[int, float]] = []
+
+    def __enter__(self) -> None:
+        self._open.append((_native.phase_started(), time.time()))
+
+    def __exit__(self, *_: object) -> None:
+        number, start = self._open.pop()
+        _native.phase_ended(number, self._name, start)

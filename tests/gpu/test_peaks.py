@@ -1,0 +1,96 @@
+"""A step's peak inside real training stacks, and after the GPU has run out."""
+
+import subprocess
+import sys
+
+import pytest
+from harness import MIB, free_port, until
+from harness.parts import PROGRAMS
+
+START = """import os, torch, vramscope; from small_model import *
+def is_done():
+    if not os.path.exists("peak"):
+        torch.cuda.reset_peak_memory_stats()
+        print(torch.cuda.max_memory_allocated(), file=open("running", "w"))
+    print(torch.cuda.max_memory_allocated(), file=open("most", "a"))
+    return os.path.exists("stop")
+job = Job(256, device="cuda")
+"""
+DISTRIBUTED = "torch.distributed.init_process_group('nccl', rank=0, world_size=1)\n"
+LOOP = "\nfor _ in range(3): job()\nwhile not is_done(): job()"
+STACKS = {
+    "plain": LOOP,
+    "compiled": "job.model = torch.compile(job.model); job(); torch._dynamo.config.error_on_recompile = True" + LOOP,
+    "ddp": DISTRIBUTED + "job.model = torch.nn.parallel.DistributedDataParallel(job.model)" + LOOP,
+    "fsdp1": DISTRIBUTED
+    + "job.model = torch.distributed.fsdp.FullyShardedDataParallel(job.model)\n"
+    + "job.optimizer = torch.optim.AdamW(job.model.parameters())"
+    + LOOP,
+    "fsdp2": DISTRIBUTED
+    + "for layer in [*job.model.layers, job.model]: torch.distributed.fsdp.fully_shard(layer)\n"
+    + "job.optimizer = torch.optim.AdamW(job.model.parameters())"
+    + LOOP,
+    "lightning": """import lightning
+class Task(lightning.LightningModule):
+    def __init__(self): super().__init__(); self.model = job.model
+    def configure_optimizers(self): return job.optimizer
+    def training_step(self, tokens): return self.model(tokens)
+    def on_train_batch_end(self, *_): self.trainer.should_stop = self.global_step > 3 and is_done()
+trainer = lightning.Trainer(max_epochs=-1, logger=False, enable_checkpointing=False, enable_progress_bar=False)
+trainer.fit(Task(), torch.utils.data.DataLoader([job.tokens.cpu()] * 999, None))""",
+    "trainer": """import transformers as hf
+class Stop(hf.TrainerCallback):
+    def on_step_end(self, _, state, control, **__): control.should_training_stop = state.global_step > 3 and is_done()
+model = hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=2, n_embd=256, n_head=4))
+options = {"per_device_train_batch_size": 16, "gradient_accumulation_steps": 2, "bf16": True, "disable_tqdm": True}
+options = hf.TrainingArguments("out", max_steps=10**6, save_strategy="no", report_to=[], **options)
+rows = [{"input_ids": row, "labels": row} for row in job.tokens.cpu().repeat(8, 1)]
+hf.Trainer(model, options, train_dataset=rows, callbacks=[Stop()]).train()""",
+}
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_the_peak_of_an_unmodified_job_is_the_allocators_own(gpu, stack):
+    code = f"import sys, torch.distributed.fsdp; sys.path.append({str(PROGRAMS)!r})\n{START}{STACKS[stack]}"
+    (gpu.folder / "train.py").write_text(code)
+    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    job = gpu.start(["vramscope", "run", "--", sys.executable, "train.py"], stdout=subprocess.DEVNULL, **address)
+    until(lambda: (gpu.folder / "running").exists() or job.poll() is not None, 140)
+    (gpu.folder / "peak").touch()
+    found = gpu.json("peak", job.pid)
+    print(gpu.cli("peak", job.pid))
+    (gpu.folder / "stop").touch()
+    assert job.wait() == 0
+    parts = found["parts"]
+    assert found["peak_bytes"] == pytest.approx(int((gpu.folder / "most").read_text().split()[-1]), rel=0.01)
+    assert (found["is_training"], found["batch"]) == (True, 16 if stack == "trainer" else 256)
+    assert min(parts["parameters_bytes"], parts["optimizer_bytes"] / 2, parts["activations_bytes"]) > 16 * MIB
+    assert found["largest_batch"] > 4 * found["batch"]
+
+
+def test_the_programs_peak_figure_its_history_and_its_weights_are_left_alone(gpu):
+    script = gpu.script("import torch, vramscope; from small_model import *; torch.ones(2**28, device='cuda')")
+    script.run("torch.cuda.memory._record_memory_history(); job = Job(device='cuda')()")
+    assert any("own memory history" in note for note in script.value("record(job)")["notes"])
+    events = "len(torch.cuda.memory._snapshot()['device_traces'][0])"
+    before = script.value(events)
+    assert script.value("job().digest()") == script.value("Job(device='cuda')()()().digest()")
+    assert script.value(events) > before + 100
+    assert script.value("torch.cuda.max_memory_allocated()") >= 1024 * MIB
+
+
+def test_running_out_says_what_was_alive_and_the_change_that_it_names_then_fits(gpu):
+    kernel = gpu.kernel()
+    kernel.run(f"import sys; sys.path.append({str(PROGRAMS)!r}); from small_model import *")
+    kernel.run("torch.cuda.set_per_process_memory_fraction(2**31 / torch.cuda.mem_get_info()[1])")
+    failure = lambda: kernel.show("Job(1000, device='cuda')()")["text/plain"]  # noqa: E731
+    told = failure()
+    assert "17 MiB of parameters" in told
+    assert f"vramscope peak {kernel.pid}" in told
+    kernel.run("%vram reclaim")
+    kernel.run("job = Job(100, device='cuda')()()")
+    kernel.run("%%vram peak\njob()")
+    kernel.run("del job")
+    assert "Accumulating 2 batches of 500 would have fitted" in failure()
+    kernel.run("%vram reclaim")
+    kernel.run("Job(1000, parts=2, device='cuda')()()")

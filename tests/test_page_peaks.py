@@ -1,0 +1,58 @@
+"""Owners, a step's peak and named phases on the page, in real Chromium."""
+
+import re
+
+from harness import MIB, until
+from harness.browser import drop_files
+from harness.snapshots import path
+from playwright.sync_api import expect
+from test_page import POOLED, open_process
+from test_peaks import START, start
+
+
+def test_a_button_records_a_step_and_a_what_if_redraws_it(lab, page):
+    start(lab)
+    open_process(page, lab.serve(), "small_model.py")
+    card = page.locator(".peak-card")
+    card.get_by_role("button", name="Record a step").click()
+    expect(card).to_contain_text("With a batch of 16, it peaks at")
+    picture = card.get_by_role("img")
+    before = picture.get_attribute("aria-label")
+    card.get_by_role("button", name="Batch of 64").click()
+    expect(picture).not_to_have_attribute("aria-label", before)
+    expect(card.locator(".how")).to_contain_text("batch_size=64")
+    expect(card.get_by_title(re.compile(r"^layers\.\*\.up: "))).to_be_visible()
+    page.reload()
+    expect(picture).to_have_attribute("aria-label", before)
+
+
+def test_waiting_for_a_step_can_be_stopped(lab, page):
+    script = lab.script(START + "job = Job(2)()")
+    open_process(page, lab.serve(), "puppet.py")
+    page.get_by_role("button", name="Record a step").click()
+    until(lambda: "being recorded already" in lab.fails("peak", script.pid, "--wait", "0.01s"))
+    page.get_by_role("button", name="Stop waiting").click()
+    until(lambda: "no whole step" in lab.fails("peak", script.pid, "--wait", "0.01s"))
+
+
+def test_owners_are_listed_and_a_phase_is_marked_with_its_own_peak(standin, page):
+    script, server = standin.script(POOLED), standin.serve()
+    open_process(page, server, "puppet.py")
+    owners = page.locator(".owners")
+    owners.locator("summary", has_text="kernel stacks").click()
+    expect(owners.locator("details[open] p")).to_contain_text("thread")
+    expect(page.locator(".peak-card")).to_have_count(0)
+    script.run(
+        "import time, vramscope\nwith vramscope.phase('<b>validation'): cuda.churn(cuda.pool(), 64); time.sleep(2)"
+    )
+    expect(page.locator(".mark.phase")).to_have_attribute("title", re.compile("^<b>validation: .*, peak "))
+    (event,) = server.get("events", process=server.process_of(script.pid)["id"])["events"]
+    assert (event["kind"], event["name"], event["memory"][0]["change_bytes"]) == ("phase", "<b>validation", 64 * MIB)
+
+
+def test_a_snapshot_shows_its_purposes_and_its_named_phases(lab, page):
+    page.goto(lab.serve().link)
+    drop_files(page, {"gpt2.pickle.gz": path("gpt2").read_bytes()})
+    expect(page.locator(".card", has_text="at the peak, by purpose")).to_contain_text("Parameters 475 MiB")
+    expect(page.locator(".card", has_text="each named phase")).to_contain_text("Optimizer.step#AdamW.step 4 times")
+    expect(page.locator(".mark.phase").first).to_be_visible()

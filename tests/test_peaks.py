@@ -1,0 +1,186 @@
+"""A step's peak, on the CPU with the real PyTorch. Each prediction is set beside a recording of the change itself."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+from harness import MIB, until
+from harness.parts import PROGRAMS
+
+START = "import sys, torch, vramscope; from small_model import *\n"
+WEIGHT_BYTES = 4 * (2 * 4000 * 256 + 4000 + 4 * (9 * 256 * 256 + 8 * 256))
+
+
+@pytest.fixture
+def script(lab):
+    return lab.script(START)
+
+
+def recorded(script, **options):
+    return script.value(f"record(Job(**{options!r})()())")
+
+
+def start(lab, kind="trains", probe=True):
+    command = [*(["vramscope", "run", "--"] if probe else []), sys.executable, PROGRAMS / "small_model.py", kind]
+    job = lab.start(command, stdout=subprocess.PIPE)
+    assert job.stdout.readline() == "running\n"
+    return job
+
+
+def finish(lab, job):
+    (lab.folder / "stop").touch()
+    return job.communicate()[0], job.returncode
+
+
+def test_the_anatomy_adds_up_and_names_modules_lines_and_tensors(script):
+    found = recorded(script)
+    parts, modules = found["parts"], {one["path"]: one for one in found["modules"]}
+    assert (found["phase"], found["batch"], found["device"]) == ("backward", 32, None)
+    assert sum(parts.values()) == found["peak_bytes"] == max(map(sum, found["curve_bytes"]))
+    assert (parts["parameters_bytes"], parts["gradients_bytes"]) == (WEIGHT_BYTES, 0)
+    assert parts["optimizer_bytes"] == pytest.approx(2 * WEIGHT_BYTES, rel=1e-3)
+    assert modules["layers.*.up"]["parts"]["activations_bytes"] == 4 * (32 * 32 * 1024 * 4)
+    assert any(re.search(r"small_model.py:\d+ in head_and_loss", line["line"]) for line in found["lines"])
+    assert (found["tensors"][0]["size_bytes"], found["tensors"][0]["shape"][-1]) == (32 * 32 * 4000 * 4, 4000)
+    assert [span["phase"] for span in found["phases"]] == ["forward", "backward", "optimizer"]
+
+
+def test_the_step_itself_takes_what_pytorchs_profiler_says(script):
+    script.run("job = Job()()()\nwith torch.profiler.profile(profile_memory=True) as profile: job()")
+    events = "sorted(profile.profiler.kineto_results.events(), key=lambda it: getattr(it, 'start_ns', None) and it.start_ns() or it.start_us())"
+    script.run(
+        f"import itertools; most = max(itertools.accumulate(it.nbytes() for it in {events} if it.name() == '[memory]'))"
+    )
+    found = script.value("record(job)")
+    assert found["peak_bytes"] - 3 * WEIGHT_BYTES == pytest.approx(script.value("most"), rel=0.01)
+
+
+@pytest.mark.parametrize("batch", [8, 32])
+def test_other_batches_are_predicted_even_where_an_activation_is_like_a_weight(script, batch):
+    sizes = {
+        one["batch"]: one["peak_bytes"] for one in recorded(script, batch=batch)["what_if"] if one["change"] == "batch"
+    }
+    for other in (batch // 4, 4 * batch):
+        assert sizes[other] == pytest.approx(recorded(script, batch=other)["peak_bytes"], rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("options", "wanted"),
+    [
+        ({"batch": 64}, {"accumulation", "checkpointing", "chunked_loss"}),
+        ({"batch": 2}, {"fused_optimizer"}),
+        ({"trains": False}, {"no_grad", "autocast"}),
+    ],
+)
+def test_each_change_that_is_offered_gives_what_was_predicted(script, options, wanted):
+    if "fused_optimizer" in wanted and script.value("torch.__version__ < (2, 4)"):
+        pytest.skip("this PyTorch has no fused optimizer for the CPU")
+    found = recorded(script, **options)
+    peaks, changes = (
+        [one["peak_bytes"] for one in found["what_if"]],
+        [it for it in found["what_if"] if it["change"] != "batch"],
+    )
+    assert peaks == sorted(peaks)
+    assert wanted <= {one["change"] for one in changes} <= wanted | {"autocast"}
+    for one in changes:
+        # Most CPUs multiply in 16 bits very slowly.
+        if one["change"] == "autocast" and found["is_training"]:
+            continue
+        parts = found["batch"] // (one["batch"] or found["batch"])
+        real = recorded(script, **options, change=one["change"], parts=parts)
+        low, high = one["low_bytes"] or one["peak_bytes"] / 1.1, one["high_bytes"] or one["peak_bytes"] / 0.9
+        assert low <= real["peak_bytes"] <= high, one["title"]
+        assert one["change"] == "accumulation" or one["change"] not in [it["change"] for it in real["what_if"]]
+
+
+@pytest.mark.parametrize("kind", ["trains", "evaluates", "compiles"])
+def test_the_next_step_of_an_unmodified_job_is_found_and_the_job_comes_out_the_same(lab, kind):
+    job, alone = start(lab, kind, probe=False), start(lab, kind, probe=False)
+    lab.cli("attach", job.pid)
+    first, second = lab.json("peak", job.pid), lab.json("peak", job.pid, "--batch", "4")
+    assert (first["is_training"], first["batch"], second["batch"]) == (kind != "evaluates", 16, 4)
+    assert first["peak_bytes"] == pytest.approx(second["peak_bytes"], rel=0.01)
+    assert first["parts"]["parameters_bytes"] == WEIGHT_BYTES
+    if kind != "compiles":
+        own = recorded(lab.script(START), batch=16, trains=kind == "trains")
+        assert first["peak_bytes"] == pytest.approx(own["peak_bytes"], rel=0.01)
+    assert "With a batch of 16, it peaks at " in lab.cli("peak", job.pid)
+    output, status = finish(lab, job)
+    assert (output, status) == finish(lab, alone)
+    assert output.endswith(" None False\n")
+
+
+def test_a_model_that_a_server_calls_once_on_another_thread_is_a_step(lab, script):
+    script.run("import threading; job = Job(trains=False, change='no_grad')")
+    asking = lab.command("--json", "peak", script.pid)
+    script.run(
+        "from concurrent.futures import ThreadPoolExecutor; pool = ThreadPoolExecutor(1); pool.submit(job).result()"
+    )
+    while True:
+        script.run("pool.submit(job).result()")
+        try:
+            output = asking.communicate(timeout=4)[0]
+            break
+        except subprocess.TimeoutExpired:
+            continue
+    assert '"is_training":false' in output.replace(" ", "")
+    assert script.value("pool.submit(lambda: (job(), sys.getprofile())[1]).result()") is None
+
+
+def test_what_cannot_be_recorded_gets_its_reason_and_is_left_alone(lab, script):
+    assert "has not imported it" in lab.fails("peak", lab.script().pid)
+    assert "made no whole step in 1 s" in lab.fails("peak", script.pid, "--wait", "1s")
+    assert "whole number from 1" in lab.fails("peak", script.pid, "--batch", "0")
+    script.run("job = Job(4)(); profile = torch.profiler.profile(); profile.start()")
+    with pytest.raises(AssertionError, match="profiler, which is left alone"):
+        script.run("record(job)")
+    assert script.value("(job(), profile.stop(), len(profile.events()))[2]") > 100
+    script.run("calls = []; sys.setprofile(lambda *_: calls.append(1))")
+    assert "profile function" in lab.fails("peak", script.pid)
+    assert script.value("(calls.clear(), job(), sys.setprofile(None), len(calls))[3]") > 100
+    with pytest.raises(AssertionError, match="ZeroDivisionError"):
+        script.run("with vramscope.peak(): job(); 1 / 0")
+    with pytest.raises(AssertionError, match="being recorded already"):
+        script.run("with vramscope.peak(): record(job)")
+    with pytest.raises(AssertionError, match="allocated nothing on the CPU"):
+        script.run("with vramscope.peak(): pass")
+    assert script.value("record(job)")["batch"] == 4
+
+
+def test_a_recording_keeps_nothing_alive_and_survives_a_fork_and_a_watcher_that_goes(lab, script):
+    script.run("import os, weakref; job = Job(4)(); model = weakref.ref(job.model)")
+    script.run("with vramscope.peak() as found:\n job(); child = os.fork() or os._exit(job() and 0)")
+    assert script.value("os.waitpid(child, 0)[1]") == 0
+    asking = lab.command("peak", script.pid)
+    assert "Waiting for a whole step" in asking.stderr.readline()
+    asking.kill()
+    until(lambda: "no whole step" in lab.fails("peak", script.pid, "--wait", "0.1s"))
+    assert script.value("record(job)")["batch"] == 4
+    assert script.value("(globals().pop('job') and None, model())[1] is None")
+
+
+def test_the_routes_record_a_step_and_keep_the_last(lab):
+    job, server = start(lab), lab.serve()
+    path = f"processes/{server.process_of(job.pid, lambda one: one['attached'])['id']}/peak"
+    assert server.http.get(path).status_code == 404
+    assert server.http.post(path, json={"batch": -1}).status_code in (400, 422)
+    found = server.http.post(path, json={"batch": 16}).json()
+    assert found["peak_bytes"] > 60 * MIB
+    assert server.http.get(path).json() == found
+
+
+def test_the_cell_magic_shows_a_picture_with_no_script_and_runs_in_the_users_namespace(lab):
+    kernel = lab.kernel()
+    kernel.run(f"import sys; sys.path.append({str(PROGRAMS)!r}); from small_model import *; job = Job()()")
+    kernel.run(
+        "job.model.add_module('<i>x', job.model._modules.pop('head')); Model.head = property(lambda it: it._modules['<i>x'])"
+    )
+    shown = kernel.show("%%vram peak --batch 32\nwide = torch.ones(2**22)\njob()")
+    assert "Checkpointing each Block" in shown["text/plain"]
+    # IPython 7 does not number its cells' files.
+    assert "In [3]:2" in shown["text/plain"] or kernel.value("__import__('IPython').version_info[0]") == 7
+    assert "&lt;i&gt;x" in shown["text/html"]
+    assert not any(tag in shown["text/html"] for tag in ("<script", "<svg", "<style", "<i>"))
+    assert kernel.value("len(wide)") == 2**22
+    assert "top of a cell" in kernel.show("%vram peak")["stderr"]

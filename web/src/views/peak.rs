@@ -1,0 +1,137 @@
+//! The button that records a step, and that step: its picture, the what-ifs that redraw it, and its anatomy.
+
+use std::sync::Arc;
+
+use gloo_net::http::Method;
+use leptos::{prelude::*, task::spawn_local_scoped_with_cancellation as spawn};
+use vramscope_protocol::{
+    peak::{Change, Peak, PeakRequest, WhatIf},
+    problem::Problem,
+};
+use vramscope_render::{
+    peak::{difference, fits, headline, room, tensor_markup},
+    peak_chart::{chart, highest, icicle, legend, predicted},
+};
+use web_sys::AbortController;
+
+use super::{
+    actions::Actions,
+    common::{as_of, prose, warning},
+    lines::LineList,
+};
+use crate::{
+    api,
+    store::{Connection, store},
+};
+
+const OFFER: &str = "Record the next step of PyTorch, to see what its peak is made of and what would make it fit. The program's results stay the same.";
+const WAITING: &str = "Waiting for a whole step. In a notebook, run a cell that makes two.";
+
+#[component]
+pub fn PeakCard(actions: Actions) -> impl IntoView {
+    let (store, subject) = (store(), actions.subject);
+    let path = StoredValue::new(format!("processes/{}/peak", subject.process.read_untracked().id));
+    let (peak, trouble) = (RwSignal::new(None::<Arc<Peak>>), RwSignal::new(None::<Problem>));
+    let (is_waiting, batch) = (RwSignal::new(false), RwSignal::new(None));
+    // The program may have recorded one itself, in the cell that has just ended.
+    let cell_running = Memo::new(move |_| subject.process.read().cell_running);
+    Effect::new(move || {
+        if cell_running.get() != Some(true) && store.connection.get() == Connection::Live {
+            spawn(async move {
+                let last = api::get::<Peak>(store, &path.get_value()).await.ok();
+                last.filter(|last| peak.read_untracked().as_deref() != Some(last))
+                    .inspect(|last| peak.set(Some(Arc::new(last.clone()))));
+            });
+        }
+    });
+    // Closing the connection is what stops the probe.
+    Effect::new(move || {
+        let Some(abort) = is_waiting.get().then(AbortController::new).and_then(Result::ok) else { return };
+        let request = PeakRequest { batch: batch.get_untracked(), device: subject.scope.device(), wait_seconds: None };
+        let (signal, abort) = (abort.signal(), StoredValue::new_local(abort));
+        on_cleanup(move || _ = abort.try_with_value(AbortController::abort));
+        trouble.set(None);
+        spawn(async move {
+            let found = api::call_until(
+                store,
+                Method::POST,
+                &path.get_value(),
+                serde_json::to_string(&request).ok(),
+                Some(&signal),
+            )
+            .await;
+            trouble.set(found.map(|found| peak.set(Some(Arc::new(found)))).err());
+            is_waiting.set(false);
+        });
+    });
+    let remark = move || if is_waiting.get() { Some(WAITING) } else { peak.read().is_none().then_some(OFFER) };
+    let may_have_pytorch = move || {
+        !subject.is_on_gpu()
+            || subject.ledgers.read().iter().flat_map(|it| &it.libraries).any(|it| it.library == "pytorch")
+    };
+    let is_offered =
+        move || may_have_pytorch() && subject.process.read().permitted && store.connection.get() == Connection::Live;
+    view! {
+        <Show when=is_offered>
+            <section class="card peak-card">
+                <header>
+                    <h2>"Peak"</h2>
+                    <small>{move || as_of(peak.read().as_ref()?.time, store.now.get())}</small>
+                    <input type="number" min="1" placeholder="Batch size" aria-label="The step's batch size, if it is not the first dimension of its input"
+                        on:input=move |input| batch.set(event_target_value(&input).parse().ok()) />
+                    <button class="small" disabled=move || actions.is_blocked() && !is_waiting.get() on:click=move |_| is_waiting.update(|it| *it = !*it)>
+                        {move || if is_waiting.get() { "Stop waiting" } else { "Record a step" }}
+                    </button>
+                </header>
+                {move || remark().map(|text| view! { <p class="aside" role="status">{text}</p> })}
+                {move || trouble.get().map(|problem| warning(&problem.detail))}
+                {move || peak.get().map(|peak| view! { <StepView peak /> })}
+            </section>
+        </Show>
+    }
+}
+
+#[component]
+fn StepView(peak: Arc<Peak>) -> impl IntoView {
+    let (chosen, kept) = (RwSignal::new(None::<usize>), StoredValue::new(peak.clone()));
+    let picture = move || {
+        let peak = kept.get_value();
+        let what_if = chosen.get().map(|at| &peak.what_if[at]);
+        legend(highest(what_if.map_or(&peak.curve_bytes, |one| &one.curve_bytes)).1).0 + &chart(&peak, what_if).0
+    };
+    let how = move || {
+        let WhatIf { how, cost, .. } = kept.read_value().what_if[chosen.get()?].clone();
+        Some(view! { <p class="how"><code>{how}</code><span class="aside">{cost}</span></p> })
+    };
+    let control = |(at, one): (usize, &WhatIf)| {
+        let is_chosen = move || chosen.get() == Some(at);
+        view! {
+            <li>
+                <button aria-pressed=move || is_chosen().to_string() on:click=move |_| chosen.set((!is_chosen()).then_some(at))>
+                    <span>{one.title.clone()}{(!fits(&peak, one)).then(|| view! { <span class="tag alarm">"Does not fit"</span> })}</span>
+                    <small>{difference(&peak, one)}</small>
+                    <b>{predicted(one)}</b>
+                </button>
+            </li>
+        }
+    };
+    let group = |title: &'static str, is_batch: bool| {
+        let own = peak.what_if.iter().enumerate().filter(|(_, one)| (one.change == Change::Batch) == is_batch);
+        let controls: Vec<_> = own.map(control).collect();
+        (!controls.is_empty()).then(|| view! { <h3>{title}</h3><ul class="rows">{controls}</ul> })
+    };
+    view! {
+        <p class="verdict">{headline(&peak)}</p>
+        <p>{room(&peak)}</p>
+        <div class="columns">
+            <div><div class="picture" inner_html=picture />{how}</div>
+            <div>{group("What if", false)}{group("At another batch size", true)}</div>
+        </div>
+        {peak.modules.first().map(|_| view! { <h3>"By module"</h3><div inner_html=icicle(&peak).0 /> })}
+        <div class="columns">
+            {peak.lines.first().map(|_| view! { <div><h3>"By the line that allocated it"</h3><LineList lines=peak.lines.clone() /></div> })}
+            <div><h3>"The largest tensors"</h3><div inner_html=tensor_markup(&peak).0 /></div>
+        </div>
+        {peak.notes.iter().map(|note| view! { <p class="aside">{prose(note)}</p> }).collect_view()}
+    }
+}
