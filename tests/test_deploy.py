@@ -10,7 +10,7 @@ import time
 import httpx
 import pytest
 from harness import MIB, free_port, until
-from harness.lab import ROOT, SITE
+from harness.lab import ROOT, SITE, Lab
 from harness.parts import PROGRAMS
 from websockets.sync.client import connect
 
@@ -60,7 +60,7 @@ def test_prometheus_scrapes_the_ledger_and_every_shipped_query_has_an_answer(sta
     }
     assert rows[0]["metric"]["name"] == 'a"b\\c\\n{x}\\u{1b}[2J.ipynb'
     for panel in json.loads((DEPLOY / "grafana.json").read_text())["panels"]:
-        expression = panel["targets"][0]["expr"].replace("$instance", ".*")
+        expression = panel["targets"][0]["expr"].replace("$instance", ".*").replace("$idle", "1")
         until(lambda expression=expression: query(expression), 60, f"the answer for the panel {panel['title']!r}")
     names = set(re.findall(r"alert: (\w+)", rules))
     until(lambda: {one["metric"]["alertname"] for one in query('ALERTS{alertstate="firing"}')} == names)
@@ -127,3 +127,42 @@ def test_the_units_are_valid_and_their_commands_run(standin):
         pytest.skip("systemd is not installed")
     verify = standin.start(["systemd-analyze", "verify", *(f"./{unit.name}" for unit in units)], stderr=subprocess.PIPE)
     assert ("vramscope" in verify.communicate()[1], verify.returncode) == (False, 0)
+
+
+def test_three_hosts_under_one_prometheus_tell_who_is_sitting_on_idle_memory(standin):
+    targets = []
+    for name in ("ada", "busy", "cai"):
+        (folder := standin.folder / name).mkdir()
+        standin.cleanups.callback((host := Lab(folder)).close)
+        host.use_standin()
+        (folder / f"{name}.py").write_text(START + ("while True: pass" if name == "busy" else "time.sleep(99)"))
+        host.start(["vramscope", "run", "--", "python", f"{name}.py"], PYTHONPATH=str(PROGRAMS))
+        targets.append(f"127.0.0.1:{host.serve(VRAMSCOPE_LOOK_TOKEN='looking').port}")
+    config = (DEPLOY / "prometheus.yml").read_text().replace('["127.0.0.1:8642"]', json.dumps(targets))
+    (standin.folder / "prometheus.yml").write_text(config.replace("15s", "1s"))
+    (standin.folder / "vramscope-token").write_text("looking")
+    shutil.copy(DEPLOY / "alerts.yml", standin.folder)
+    address = f"127.0.0.1:{free_port()}"
+    standin.start(["prometheus", f"--web.listen-address={address}", "--log.level=error"])
+    panel = json.loads((DEPLOY / "grafana.json").read_text())["panels"][0]
+    client = httpx.Client(trust_env=False, transport=httpx.HTTPTransport(retries=8))
+
+    def answer(target):
+        query = target["expr"].replace("$instance", ".*").replace("$idle", "2")
+        reply = client.get(f"http://{address}/api/v1/query", params={"query": query})
+        rows = reply.json()["data"]["result"] if reply.is_success else []
+        return {(row["metric"]["instance"], row["metric"]["name"]): float(row["value"][1]) for row in rows}
+
+    idle = {(targets[0], "ada.py"): 614 * MIB, (targets[2], "cai.py"): 614 * MIB}
+    until(lambda: answer(panel["targets"][0]) == idle, 60)
+    assert answer(panel["targets"][1]).keys() == idle.keys()
+    assert "<title>vramscope" in client.get(f"http://{targets[2]}/").text
+
+
+def test_the_containers_commands_serve(standin):
+    listed = re.search(r"args: \[(.*)\]", (DEPLOY / "daemonset.yaml").read_text())[1].replace('"', "").split(", ")
+    here = {"0.0.0.0": "127.0.0.1", "8642": "0", "$(POD_IP)": "10.1.2.3", "/var/lib/vramscope": "data"}
+    for words in (listed, json.loads(re.search("CMD (.*)", (DEPLOY / "Containerfile").read_text())[1])):
+        server = standin.command(*(here.get(word, word) for word in words))
+        url = re.search(r"http://[\d.:]+", server.stdout.readline())[0]
+        assert httpx.get(f"{url}/healthz", headers={"Host": "10.1.2.3:8642"}, trust_env=False).is_success

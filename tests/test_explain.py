@@ -7,6 +7,7 @@ from itertools import zip_longest
 
 import pytest
 from harness import MIB
+from harness.lab import ROOT
 
 GIB = 1024 * MIB
 OLD = "RuntimeError: CUDA out of memory. Tried to allocate "
@@ -84,6 +85,11 @@ DISGUISES = [
     lambda text: text.replace(" GiB", "^[[1;36m GiB[0m"),
     lambda text: "\n".join(f"| {line:70} |" for line in wrapped(text, 70).splitlines()),
     str.upper,
+    lambda text: "".join(
+        json.dumps({"log": piece, "stream": "stderr", "time": "2026-05-01T10:00:00Z"}) + "\n"
+        for line in wrapped(text, 80).splitlines()
+        for piece in (line[:33], line[33:] + "\n")
+    ),
 ]
 LOGGERS = [
     "2026-05-01 10:00:{0:02},123 - train - ERROR - ",
@@ -183,3 +189,25 @@ def test_a_log_can_be_named(lab):
     (lab.folder / "job.log").write_text(OLD + "90.00 GiB (GPU 0; 15.78 GiB total capacity; 0 bytes already allocated)")
     assert lab.json("explain", "job.log")["cause"] == "too_large"
     assert "Cannot read other.log" in lab.fails("explain", "other.log")
+
+
+@pytest.mark.parametrize(
+    "case", json.loads((ROOT / "tests/cases/reports/messages.json").read_text()), ids=lambda it: it["name"]
+)
+def test_each_stack_gets_its_own_advice_and_what_only_looks_like_gpu_memory_is_told(lab, case):
+    for disguise in [str, *DISGUISES[:4], DISGUISES[11]]:
+        found = json.loads(explain(lab, disguise(case["text"]), "--json")[0])
+        assert any(word in f"{found['summary']} {found['advice']}".lower() for word in case["says"]), disguise(
+            case["text"]
+        )
+        assert found["requested_bytes"] == case["requested_bytes"]
+        assert found["library"]
+
+
+def test_the_rank_that_ran_out_is_judged_among_those_that_timed_out(lab):
+    waited = TRACEBACK.format("Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9)")
+    log = textwrap.indent(waited, "[rank0]: ") + textwrap.indent(MESSAGES["2.4"][0], "[rank1]: ")
+    assert [json.loads(explain(lab, text, "--json")[0])["cause"] for text in (waited, log)] == [
+        "not_memory",
+        "live_data",
+    ]

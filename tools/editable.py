@@ -38,6 +38,9 @@ def install_editable() -> None:
         (PREFIX / "vramscope" / source.name).symlink_to(source)
     for source in (SOURCE / "vramscope_jupyter", DATA / "data/etc", DATA / "data/share"):
         (PREFIX / source.name).symlink_to(source)
+    (about := PREFIX / "vramscope-0.dist-info").mkdir()
+    (about / "METADATA").write_text("Name: vramscope\nVersion: 0\n")
+    (about / "entry_points.txt").write_text("[pytest11]\nvramscope = vramscope._pytest\n")
 
 
 if __name__ == "__main__":

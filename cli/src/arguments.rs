@@ -11,10 +11,12 @@ use clap::{
     builder::{PossibleValue, TypedValueParser},
 };
 use vramscope_analysis::actions::ActionInfo;
-use vramscope_protocol::{MIB, action_kind::ActionKind, cleanup::LADDER, device::DeviceRef};
+use vramscope_protocol::{action_kind::ActionKind, cleanup::LADDER, device::DeviceRef, process_id::ProcessId};
+use vramscope_render::typed::size;
 
 const EXAMPLES: &str = "Examples:
   vramscope serve                  the dashboard, for every process on this host
+  vramscope top                    the same in the terminal
   vramscope attach 4121            put a probe in a running program
   vramscope run -- python train.py start a script with a probe
   vramscope holders 4121           what keeps its memory alive
@@ -33,6 +35,8 @@ struct Cli {
 pub enum Command {
     /// Serve the dashboard and the HTTP API. The token is VRAMSCOPE_TOKEN, or a new one
     Serve(Serve),
+    /// Watch GPUs and processes in the terminal, and act on them
+    Top(Top),
     /// List the processes that hold GPU memory or have a probe
     Ps(Chosen),
     /// Name what keeps a process's memory alive
@@ -54,6 +58,9 @@ pub enum Command {
         /// Also record which line allocates each of PyTorch's blocks. An allocation then takes about 2 µs longer
         #[arg(long)]
         stacks: bool,
+        /// Record its processes and their errors in this folder, which all hosts of a job may share
+        #[arg(long, value_name = "DIR")]
+        record: Option<PathBuf>,
         #[arg(required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
     },
@@ -63,6 +70,8 @@ pub enum Command {
     Log(Kept),
     #[command(hide = true)]
     Checkpoint { job: String },
+    #[command(hide = true)]
+    RecordJob { folder: PathBuf, process: ProcessId },
     /// Load the probe and %vram into every IPython kernel that this user starts from now on
     Install {
         /// Instead, give every program of this Python environment a probe once it imports a GPU library
@@ -95,6 +104,19 @@ pub struct Chosen {
     /// NVML's index, a UUID or `cpu` [default: every GPU]
     #[arg(long)]
     pub device: Option<DeviceRef>,
+}
+
+#[derive(Args)]
+pub struct Top {
+    /// The links that `vramscope serve` printed on other hosts, or recordings [default: this host]
+    #[arg(value_name = "LINK|FILE")]
+    pub sources: Vec<String>,
+    /// The time between two samples
+    #[arg(long, value_name = "TIME", value_parser = duration, default_value = "1s")]
+    pub interval: Duration,
+    /// Show this host even if it has no GPU and no probe
+    #[arg(long, conflicts_with = "sources")]
+    pub live: bool,
 }
 
 #[derive(Args)]
@@ -234,7 +256,8 @@ pub struct Record {
 
 #[derive(Args)]
 pub struct Open {
-    pub file: Option<PathBuf>,
+    /// A snapshot or a recording; or the files of a job's ranks, or their folder
+    pub file: Vec<PathBuf>,
     /// An earlier snapshot, to compare with by line
     #[arg(long, value_name = "FILE", requires = "file")]
     pub against: Option<PathBuf>,
@@ -247,11 +270,11 @@ pub struct Open {
 
 // The file is optional only to clap, which takes it for --html's value in `report --html FILE`.
 #[derive(Args)]
-#[command(override_usage = "vramscope report [OPTIONS] <FILE>")]
+#[command(override_usage = "vramscope report [OPTIONS] <FILE>...")]
 pub struct Report {
-    /// A snapshot or a recording
+    /// A snapshot or a recording; or the snapshots, recordings and error files of a job's ranks, or their folder
     #[arg(required_unless_present = "html")]
-    pub file: Option<PathBuf>,
+    pub file: Vec<PathBuf>,
     /// An earlier snapshot, to compare with by line
     #[arg(long, value_name = "FILE")]
     pub against: Option<PathBuf>,
@@ -284,14 +307,6 @@ pub struct Act {
     /// Only `wake` has it.
     #[arg(skip)]
     pub wait: Option<Duration>,
-}
-
-fn size(typed: &str) -> Result<u64, &'static str> {
-    match parse_size::parse_size(typed.trim()) {
-        // Taken as bytes, it would be met at once.
-        Ok(1..MIB) if typed.trim().parse::<f64>().is_ok() => Err("it has no unit. Write it as 40GiB or 500MiB"),
-        parsed => parsed.map_err(|_| "it is no size. Write it as 40GiB, 1.5GB or 500MiB"),
-    }
 }
 
 /// A type, so that completions can offer the rungs.

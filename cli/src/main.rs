@@ -4,9 +4,11 @@ mod arguments;
 mod commands;
 mod huge_pages;
 mod input;
+mod job_files;
 mod listen;
 mod output;
 mod resident;
+mod top;
 
 use std::process::ExitCode;
 

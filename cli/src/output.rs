@@ -1,18 +1,34 @@
 //! Printing. Text from processes passes through `printable`, and a closed pipe is no error.
 
-use std::io::{ErrorKind, Write, stderr, stdout};
+use std::{
+    io::{ErrorKind, Write, stderr, stdout},
+    sync::OnceLock,
+};
 
 use anyhow::{Context, Result};
 use serde::Serialize;
-use vramscope_protocol::{problem::Problem, text::printable};
+use vramscope_protocol::{device::DeviceRef, problem::Problem, text::printable};
+use vramscope_render::advice::as_commands;
+
+static SUBJECT: OnceLock<(u32, Option<DeviceRef>)> = OnceLock::new();
+
+/// From now on, each hint is printed as a whole command for this process.
+pub fn speak_of(pid: u32, device: Option<DeviceRef>) {
+    let _ = SUBJECT.set((pid, device));
+}
+
+fn typed(line: &str) -> String {
+    let line = printable(line);
+    SUBJECT.get().map(|(pid, device)| as_commands(&line, *pid, device.as_ref())).unwrap_or(line)
+}
 
 pub fn say(line: impl AsRef<str>) {
-    let _ = writeln!(stdout(), "{}", printable(line.as_ref()));
+    let _ = writeln!(stdout(), "{}", typed(line.as_ref()));
 }
 
 /// For what is not the command's result.
 pub fn remark(line: impl AsRef<str>) {
-    let _ = writeln!(stderr(), "{}", printable(line.as_ref()));
+    let _ = writeln!(stderr(), "{}", typed(line.as_ref()));
 }
 
 pub fn json(value: &impl Serialize) {

@@ -86,7 +86,7 @@ impl Probe {
 
     /// For an error that ended a cell or the program. `None` if it is not about GPU memory. Main thread only.
     pub fn explain_error(&self, message: &str, line: Option<String>) -> Option<Explanation> {
-        let told = message::figures(message).ok()?;
+        let told = message::figures(message)?;
         let is_known = {
             let state = self.state();
             let is_same = |report: &OomReport| {

@@ -121,7 +121,7 @@ impl Probe {
             .map(|(_, it)| it.clone());
         let change = step
             .zip(room(engine, program, ledger))
-            .map(|(step, room)| failure::smallest_change(&step, in_use, requested, room));
+            .map(|(step, room)| failure::smallest_change(&step, in_use, parts[2], requested, room));
         Some((failure::parts_sentence(parts, in_use), change.unwrap_or(failure::HOW_TO_RECORD.into())))
     }
 }

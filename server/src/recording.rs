@@ -24,6 +24,11 @@ pub struct Recording {
     pub is_cut_short: bool,
 }
 
+/// A session on a real GPU, for machines that have none.
+pub fn demo() -> Result<Recording> {
+    read(flate2::read::GzDecoder::new(&include_bytes!("../demo/notebooks.jsonl.gz")[..]))
+}
+
 /// Whether a file that starts so is for `read`. A container's log is JSON lines too.
 pub fn is_start(head: &[u8]) -> bool {
     let first = serde_json::Deserializer::from_slice(head).into_iter().next();

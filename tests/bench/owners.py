@@ -6,6 +6,7 @@ training, whose figure is its median step.
 
 import os
 import random
+from concurrent.futures import ThreadPoolExecutor
 from statistics import mean, stdev
 
 PAIRS = int(os.environ.get("OWNERS_PAIRS", "20"))
@@ -26,7 +27,7 @@ def step():
 def spell(): return statistics.median(step() for _ in range(50))
 spell()
 """
-LOOP_COPIES = 4
+LOOP_COPIES = 6
 
 
 def start_seconds(lab, setting):
@@ -52,10 +53,12 @@ def run(lab):
     # With no context on it, the GPU would be set up anew for each program.
     lab.script(START)
     starts = [paired(lambda setting: start_seconds(lab, setting)) for _ in range(PAIRS)]
+    print(f"  the start of CUDA: {compare(starts)}", flush=True)
+    with ThreadPoolExecutor(2 * LOOP_COPIES) as pool:
+        scripts = list(pool.map(lambda setting: lab.script(LOOP, VRAMSCOPE_OWNERS=setting), "01" * LOOP_COPIES))
     # One process is faster than another for good, so each pair of processes counts once.
     loops = []
-    for _ in range(LOOP_COPIES):
-        scripts = {setting: lab.script(LOOP, VRAMSCOPE_OWNERS=setting) for setting in "01"}
-        spells = [paired(lambda setting, scripts=scripts: scripts[setting].value("spell()")) for _ in range(5)]
+    for both in zip(scripts[::2], scripts[1::2], strict=True):
+        spells = [paired(lambda setting, both=both: both[int(setting)].value("spell()")) for _ in range(5)]
         loops.append([mean(column) for column in zip(*spells, strict=True)])
-    return f"the start of CUDA {compare(starts)}; a step {compare(loops)} (95%)"
+    return f"a step: {compare(loops)} (95%)"

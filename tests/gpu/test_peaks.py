@@ -91,6 +91,7 @@ def test_running_out_says_what_was_alive_and_the_change_that_it_names_then_fits(
     kernel.run("job = Job(100, device='cuda')()()")
     kernel.run("%%vram peak\njob()")
     kernel.run("del job")
-    assert "Accumulating 2 batches of 500 would have fitted" in failure()
+    told = failure()
+    assert "Accumulating 2 batches of 500 would have fitted" in told, told
     kernel.run("%vram reclaim")
     kernel.run("Job(1000, parts=2, device='cuda')()()")

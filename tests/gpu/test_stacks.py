@@ -76,7 +76,8 @@ before = [predict(x).item() for _ in range(4)][-1]""")
     assert "recompiled" in gpu.cli("drop", kernel.pid, holder["id"], "--dry-run")
     report = gpu.json("drop", kernel.pid, holder["id"], "--yes")
     assert 128 * MIB <= report["freed_bytes"] == pytest.approx(report["predicted_bytes"], abs=32 * MIB)
-    assert kernel.value("[predict(x).item() for _ in range(4)][-1] == before")
+    # A scan on the GPU adds its numbers in no fixed order.
+    assert kernel.value("[predict(x).item() for _ in range(4)][-1]") == pytest.approx(kernel.value("before"), rel=1e-4)
 
 
 @pytest.mark.parametrize("is_late", [False, True])

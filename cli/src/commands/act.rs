@@ -78,7 +78,7 @@ pub fn act(action: ActionKind, options: arguments::Act, holders: Vec<String>, js
     }
     show(&report, json);
     match report.skipped {
-        Some(why) => bail!("`{}` was skipped. {why}", action.command()),
+        Some(why) => bail!("The {} was skipped. {why}", action.command()),
         None => Ok(()),
     }
 }

@@ -13,6 +13,7 @@ mod owners;
 mod peak;
 mod ps;
 mod record;
+mod record_job;
 mod report;
 mod run;
 mod serve;
@@ -28,9 +29,20 @@ use vramscope_host::{monitor::Monitor, target::Target};
 use vramscope_protocol::problem::Problem;
 use vramscope_system::names;
 
-use crate::arguments::Command;
+use crate::{
+    arguments::{Act, Command, Holders},
+    output,
+};
 
 pub fn dispatch(command: Command, json: bool) -> Result<()> {
+    match &command {
+        Command::Holders(Holders { pid, chosen, .. }) | Command::Act(_, Act { pid, chosen, .. }, _) => {
+            output::speak_of(*pid, chosen.device.clone())
+        }
+        Command::Owners(options) => output::speak_of(options.pid, None),
+        Command::Peak(options) => output::speak_of(options.pid, None),
+        _ => {}
+    }
     match command {
         Command::Serve(options) => serve::serve(options),
         Command::Open(options) => open::open(options),
@@ -39,7 +51,9 @@ pub fn dispatch(command: Command, json: bool) -> Result<()> {
         Command::Owners(options) => owners::owners(options, json),
         Command::Peak(options) => peak::peak(options, json),
         Command::Attach { pid, no_trace } => attach::attach(pid, !no_trace, json),
-        Command::Run { stacks, command } => run::run(&command, stacks),
+        Command::Run { stacks, record, command } => run::run(&command, stacks, record.as_deref()),
+        Command::RecordJob { folder, process } => record_job::record_job(&folder, process),
+        Command::Top(options) => crate::top::top(options),
         Command::Explain { file } => explain::explain(file.as_deref(), json),
         Command::Record(options) => record::record(options),
         Command::Cleanup(options) => cleanup::cleanup(options, json),
@@ -49,7 +63,7 @@ pub fn dispatch(command: Command, json: bool) -> Result<()> {
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut crate::arguments::grammar(), "vramscope", &mut script);
-            String::from_utf8_lossy(&script).lines().for_each(crate::output::say);
+            String::from_utf8_lossy(&script).lines().for_each(output::say);
             Ok(())
         }
         Command::Install { scripts: false } => install::install(json),
@@ -73,7 +87,7 @@ fn find(pid: u32) -> Result<Target> {
 /// Fails unless the user answers with yes.
 fn confirm(command: &str) -> Result<()> {
     if !stdin().is_terminal() {
-        bail!("`{command}` asks first, and there is no terminal to ask at. Add --yes to agree.");
+        bail!("The {command} asks first, and there is no terminal to ask at. Add --yes to agree.");
     }
     if !ask("Go ahead?")? {
         bail!("Nothing was touched.");

@@ -1,26 +1,50 @@
 //! `vramscope open`: the server, on a recording or on snapshots.
 
 use std::{
+    cmp::Reverse,
     env,
+    path::{Path, PathBuf},
     process::{Command, Stdio},
     sync::Arc,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use vramscope_protocol::record::{FORMAT_VERSION, Hello, Record, RecordingFile, State};
 use vramscope_server::{files::Contents, history::History, http::snapshots::SnapshotStore, hub::Hub};
 
 use crate::{
-    arguments, input,
+    arguments, input, job_files,
     listen::{bind, run, token},
     output::remark,
 };
 
-pub fn open(options: arguments::Open) -> Result<()> {
-    let none = "No out-of-memory error has left evidence here. Name the file to open.";
-    let file = options.file.or_else(|| vramscope_system::datadir::evidence().pop()).context(none)?;
-    let snapshots = SnapshotStore::default();
-    let hub = match (input::read_file(&file)?, options.against.as_deref().map(input::read_file).transpose()?) {
+/// The server keeps so many open.
+const RANKS_OPENED: usize = 4;
+
+/// The snapshots of the ranks that matter most are opened too.
+fn hub_for_job(paths: &[PathBuf], snapshots: &SnapshotStore) -> Result<Arc<Hub>> {
+    let mut job = job_files::report(paths)?;
+    let mut order: Vec<_> = (0..job.ranks.len()).collect();
+    order.sort_by_key(|at| {
+        Reverse((
+            job.first_failure == Some(*at),
+            job.ranks[*at].difference.as_ref().map(|it| it.change_bytes.unsigned_abs()),
+        ))
+    });
+    for at in order.into_iter().take(RANKS_OPENED) {
+        for file in job.ranks[at].files.clone() {
+            if let Ok(Contents::Snapshot(analysed)) = input::read_file(file.as_ref()) {
+                job.ranks[at].snapshot = Some(snapshots.add(analysed).checksum);
+                break;
+            }
+        }
+    }
+    Ok(hub_for(Hello { job: Some(job.into()), ..Hello::default() }))
+}
+
+fn hub_for_file(file: &Path, against: Option<&Path>, snapshots: &SnapshotStore) -> Result<Arc<Hub>> {
+    let showing = |snapshots| hub_for(Hello { snapshots, ..Hello::default() });
+    Ok(match (input::read_file(file)?, against.map(input::read_file).transpose()?) {
         (Contents::Recording(mut recording), None) => {
             recording.notes().into_iter().for_each(remark);
             if let Some(Record::Hello(hello)) = recording.records.first_mut() {
@@ -30,12 +54,24 @@ pub fn open(options: arguments::Open) -> Result<()> {
             hub.live().recording_file = Some(RecordingFile { is_cut_short: recording.is_cut_short });
             hub
         }
-        (Contents::Snapshot(later), None) => hub_for(vec![snapshots.add(later).id]),
+        (Contents::Snapshot(later), None) => showing(vec![snapshots.add(later).id]),
         (Contents::Snapshot(later), Some(Contents::Snapshot(earlier))) => {
-            hub_for(vec![snapshots.add(later).id, snapshots.add(earlier).id])
+            showing(vec![snapshots.add(later).id, snapshots.add(earlier).id])
         }
-        (Contents::Log(_), _) => return Err(input::refuse_log(&file)),
+        (Contents::Log(_), _) => return Err(input::refuse_log(file)),
         _ => bail!("The page compares only snapshots. For recordings, use `vramscope report --against`."),
+    })
+}
+
+pub fn open(mut options: arguments::Open) -> Result<()> {
+    let snapshots = SnapshotStore::default();
+    let hub = if job_files::is_job(&options.file) {
+        ensure!(options.against.is_none(), "--against is for one file. Name only that.");
+        hub_for_job(&options.file, &snapshots)?
+    } else {
+        let none = "No out-of-memory error has left evidence here. Name the file to open.";
+        let file = options.file.pop().or_else(|| vramscope_system::datadir::evidence().pop()).context(none)?;
+        hub_for_file(&file, options.against.as_deref(), &snapshots)?
     };
     let has_screen = ["DISPLAY", "WAYLAND_DISPLAY"].iter().any(|name| env::var_os(name).is_some());
     let browse = |url: &str| {
@@ -47,9 +83,8 @@ pub fn open(options: arguments::Open) -> Result<()> {
     run((hub, History::new(None), snapshots), bind(&options.listen)?, &options.listen, token(None)?, browse)
 }
 
-/// A recording of nothing, which sends the page on to these snapshots.
-fn hub_for(snapshots: Vec<u32>) -> Arc<Hub> {
-    let hello =
-        Hello { format_version: FORMAT_VERSION, recording: Some("A snapshot".into()), snapshots, ..Hello::default() };
+/// A recording of nothing, which sends the page on to the snapshots or the job in `hello`.
+fn hub_for(hello: Hello) -> Arc<Hub> {
+    let hello = Hello { format_version: FORMAT_VERSION, recording: Some("A snapshot".into()), ..hello };
     Hub::replay(vec![Record::Hello(hello), Record::State(State { time: vramscope_system::now(), ..State::default() })])
 }

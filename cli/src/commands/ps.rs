@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use vramscope_analysis::actions::ActionInfo;
+use vramscope_analysis::{
+    actions::ActionInfo,
+    families::{Listed, grouped},
+};
 use vramscope_host::{monitor::Monitor, target::resolve};
 use vramscope_protocol::{
     device::DeviceRef,
@@ -11,7 +14,7 @@ use vramscope_protocol::{
     process::{Parked, Process, Processes},
     text::{clip, duration, maybe_size, size},
 };
-use vramscope_render::{columns, device::DeviceText, ledger::RowStyle, process::ProcessText};
+use vramscope_render::{advice::as_commands, columns, device::DeviceText, ledger::RowStyle, process::ProcessText};
 
 use crate::output::{self, remark, say};
 
@@ -50,8 +53,15 @@ pub fn ps(device: Option<DeviceRef>, json: bool) -> Result<()> {
     }
     state.processes.sort_by_key(|process| std::cmp::Reverse(process.known_bytes()));
     let heads = ["PID", "Name", "User", "GPU", "Total"].into_iter().chain(Row::ALL.map(Row::label));
-    let rows = [heads.map(str::to_uppercase).collect()].into_iter().chain(state.processes.iter().flat_map(rows));
-    let lines = columns(rows, &[0, 3, 4, 5, 6, 7, 8, 9]);
+    let (mut table, mut headings) = (vec![heads.map(str::to_uppercase).collect()], Vec::new());
+    for listed in grouped(&state.processes.iter().collect::<Vec<_>>()) {
+        match listed {
+            Listed::Heading(name, about) => headings.push((table.len(), format!("{name} ({about}):"))),
+            Listed::Process(process, is_under) => table.extend(rows(process, is_under)),
+        }
+    }
+    let mut lines = columns(table, &[0, 3, 4, 5, 6, 7, 8, 9]);
+    headings.into_iter().rev().for_each(|(at, heading)| lines.insert(at, heading));
     state.devices.first().map(|_| String::new()).into_iter().chain(lines).for_each(say);
     for process in &state.processes {
         let pid = process.pid;
@@ -68,9 +78,7 @@ pub fn ps(device: Option<DeviceRef>, json: bool) -> Result<()> {
         for finding in &process.findings {
             say(format!(
                 "PID {pid}: {}",
-                vramscope_render::finding::lines(finding, &[])
-                    .join(" ")
-                    .replace("holders PID", &format!("holders {pid}"))
+                as_commands(&vramscope_render::finding::lines(finding, &[]).join(" "), pid, None)
             ));
         }
         for w in &process.waiting {
@@ -86,10 +94,14 @@ pub fn ps(device: Option<DeviceRef>, json: bool) -> Result<()> {
     Ok(())
 }
 
-fn rows(process: &Process) -> Vec<Vec<String>> {
+fn rows(process: &Process, is_under: bool) -> Vec<Vec<String>> {
     let rank = process.rank.map_or(String::new(), |rank| format!(" (rank {rank})"));
     let place = process.container.as_ref().map_or(String::new(), |container| format!(" in {}", clip(container, 32)));
-    let who = [process.pid.to_string(), clip(&process.name, 32) + &rank + &place, process.user.clone()];
+    let who = [
+        process.pid.to_string(),
+        format!("{}{}", if is_under { "  " } else { "" }, clip(&process.name, 32)) + &rank + &place,
+        process.user.clone(),
+    ];
     let row = |ledger: &Ledger| {
         let figures = [ledger.total_bytes].into_iter().chain(Row::ALL.map(|row| ledger.row(row))).map(maybe_size);
         who.iter().cloned().chain([ledger.device.to_string()]).chain(figures).collect()

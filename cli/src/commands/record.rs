@@ -81,7 +81,7 @@ pub fn record(options: arguments::Record) -> Result<()> {
     }
 }
 
-fn ask(target: &Target, with_holders: bool) -> Vec<Record> {
+pub fn ask(target: &Target, with_holders: bool) -> Vec<Record> {
     let process = target.process.id;
     let map = target.map().ok().map(|map| Record::Map { process, map });
     let holders = with_holders.then(|| target.holders(target.process.default_device()).ok()).flatten();

@@ -7,19 +7,22 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use serde::Serialize;
 use vramscope_analysis::{
     findings::trend,
     report::{line_changes, recording_report},
 };
 use vramscope_protocol::{
     finding::FindingKind,
+    ranks::JobReport,
     report::Report,
     text::{printable, size},
 };
+use vramscope_render::ranks;
 use vramscope_server::files::Contents;
 
 use crate::{
-    arguments, input,
+    arguments, input, job_files,
     output::{self, remark},
 };
 
@@ -49,31 +52,60 @@ fn report_of(path: &Path, device: Option<u32>, may_differ: bool) -> Result<Repor
 
 pub fn report(mut options: arguments::Report, json: bool) -> Result<()> {
     // In `report --html FILE`, the one name is that of the file to read.
-    let file = options.file.take().or_else(|| options.html.as_mut()?.take()).context("Name the file to report on.")?;
-    let mut report = report_of(&file, options.device, false)?;
+    if options.file.is_empty() {
+        options.file.push(options.html.as_mut().and_then(Option::take).context("Name the file to report on.")?);
+    }
+    if job_files::is_job(&options.file) {
+        ensure!(
+            options.against.is_none() && options.device.is_none(),
+            "--against and --device are for one file. Name only that."
+        );
+        let report = job_files::report(&options.file)?;
+        let page = || vramscope_render::report::document("Ranks", ranks::markup(&report));
+        print(&options, "ranks", page, json.then_some(&report), || ranks::lines(&report))?;
+        return check_job(&report, &options);
+    }
+    let mut report = report_of(&options.file[0], options.device, false)?;
     if let Some(earlier) = &options.against {
         report.changes = Some(line_changes(&report, &report_of(earlier, options.device, true)?));
     }
+    let page = || vramscope_render::report::page(&report);
+    print(&options, &report.name, page, json.then_some(&report), || vramscope_render::report::lines(&report))?;
+    check(&report, &options)
+}
+
+fn print(
+    options: &arguments::Report,
+    name: &str,
+    page: impl Fn() -> String,
+    as_json: Option<&impl Serialize>,
+    lines: impl Fn() -> Vec<String>,
+) -> Result<()> {
     if options.html == Some(Some("-".into())) {
-        output::whole(&vramscope_render::report::page(&report))?;
-        return check(&report, &options);
+        return output::whole(&page());
     }
     if let Some(chosen) = options.html.clone() {
-        let page = chosen.unwrap_or_else(|| format!("{}.html", report.name).into());
-        check_replaceable(&page)?;
-        let written = fs::write(&page, vramscope_render::report::page(&report));
-        written.with_context(|| format!("Cannot write {}. Choose another place", page.display()))?;
-        remark(format!("Wrote {}.", page.display()));
+        let path = chosen.unwrap_or_else(|| format!("{name}.html").into());
+        check_replaceable(&path)?;
+        fs::write(&path, page()).with_context(|| format!("Cannot write {}. Choose another place", path.display()))?;
+        remark(format!("Wrote {}.", path.display()));
     }
-    let as_text = || {
-        vramscope_render::report::lines(&report)
-            .iter()
-            .map(|line| printable(line).to_string())
-            .collect::<Vec<_>>()
-            .join("\n")
-    };
-    output::whole(&if json { serde_json::to_string(&report)? } else { as_text() })?;
-    check(&report, &options)
+    let as_text = || Ok(lines().iter().map(|line| printable(line)).collect::<Vec<_>>().join("\n"));
+    output::whole(&as_json.map_or_else(as_text, serde_json::to_string)?)
+}
+
+/// Every rank must pass, and so must have something to be checked by.
+fn check_job(report: &JobReport, options: &arguments::Report) -> Result<()> {
+    for rank in &report.ranks {
+        let name = rank.files.join(" and ");
+        ensure!(!options.fail_on_leak || rank.leak.is_none(), "{name} has a leak, and --fail-on-leak was given.");
+        ensure!(!options.fail_on_leak || rank.can_tell_leaks, "{name} has too little in it to be checked for leaks.");
+        if let Some(limit) = options.max_peak {
+            let peak = rank.peak_bytes.with_context(|| format!("{name} has no peak to check"))?;
+            ensure!(peak <= limit, "The peak in {name} is {}, over the --max-peak of {}.", size(peak), size(limit));
+        }
+    }
+    Ok(())
 }
 
 /// `report --html *.pickle` makes the first snapshot the page's name.

@@ -5,6 +5,7 @@ use std::{
     ffi::OsString,
     io::ErrorKind,
     os::unix::process::CommandExt,
+    path::Path,
     process::{self, Command},
 };
 
@@ -17,7 +18,7 @@ use crate::output::remark;
 /// How libtorch names C++ frames.
 const SYMBOLS: &str = "TORCH_SYMBOLIZE_MODE";
 
-pub fn run(command: &[OsString], stacks: bool) -> Result<()> {
+pub fn run(command: &[OsString], stacks: bool, record: Option<&Path>) -> Result<()> {
     let package = package::folder()?;
     let site = format!("{package}/_site");
     let library = format!("{package}/libvramscope.so");
@@ -37,6 +38,10 @@ pub fn run(command: &[OsString], stacks: bool) -> Result<()> {
     if stacks {
         remark(format!("vramscope: {STACKS_COST}"));
         program.env("VRAMSCOPE_STACKS", "1").env(SYMBOLS, env::var_os(SYMBOLS).unwrap_or("fast".into()));
+    }
+    if let Some(shared) = record {
+        // The evidence of errors goes there too.
+        program.env("VRAMSCOPE_DATA_DIR", super::record_job::start(shared)?);
     }
     let error = program.exec();
     remark(format!(

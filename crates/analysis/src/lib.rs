@@ -3,6 +3,7 @@
 //! Nothing here does I/O or reads a clock, so all of it also runs in wasm, and its tests need no set-up.
 
 pub mod actions;
+pub mod families;
 pub mod findings;
 pub mod heap;
 pub mod idle;
@@ -11,6 +12,7 @@ pub mod names;
 pub mod owners;
 pub mod peaks;
 pub mod plans;
+pub mod ranks;
 pub mod report;
 pub mod snapshot;
 pub mod stream;

@@ -57,7 +57,7 @@ fn a_paste_that_is_cut_anywhere_gives_each_figure_right_or_not_at_all() {
     for _ in 0..10 {
         let (text, expected) = random_message(&mut random);
         for length in 0..text.len() {
-            let Ok(figures) = message::figures(&text[..length]) else { continue };
+            let Some(figures) = message::figures(&text[..length]) else { continue };
             let is_right = |(found, expected): (Option<u64>, Option<u64>)| found.is_none() || found == expected;
             assert!(key_figures(&figures).into_iter().zip(expected).all(is_right), "{}", &text[..length]);
         }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fs::File};
 
 use flate2::read::GzDecoder;
 use serde::Deserialize;
-use vramscope_analysis::peaks::{describe, log::Log, read_step};
+use vramscope_analysis::peaks::{Room, describe, failure::smallest_change, log::Log, read_step};
 use vramscope_protocol::peak::Change;
 
 #[derive(Deserialize)]
@@ -38,4 +38,19 @@ fn each_prediction_is_near_what_the_change_gave() {
     }
     assert_eq!(misses, [""; 0]);
     assert!(compared > 50);
+}
+
+#[test]
+fn a_first_step_that_fails_at_its_logits_gets_the_change_that_fits() {
+    let file = GzDecoder::new(File::open("../../tests/steps/gpt-2.json.gz").unwrap());
+    let trial: Trial = serde_json::from_reader(std::io::BufReader::new(file)).unwrap();
+    let step = read_step(&trial.log, None, None).unwrap();
+    // A batch of 16 has its weights, cuBLAS's workspaces and four times the layers' activations, but no state yet.
+    let (in_use, logits) = ((475 + 64 + 4 * 2222) << 20, (16 * 512 * 50257 * 4_u64).next_multiple_of(2 << 20));
+    let told =
+        |in_use, gib: u64| smallest_change(&step, in_use, 0, logits, Room { limit_bytes: gib << 30, fragments: true });
+    assert!(told(in_use, 12).contains("Accumulating 2 batches of 8 would have fitted"), "{}", told(in_use, 12));
+    assert!(told(in_use, 12).contains("a batch of 16"));
+    assert!(told(in_use, 2).contains("No single change"));
+    assert!(told(in_use / 100, 10).contains("unlike the step"));
 }

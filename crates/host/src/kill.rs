@@ -72,6 +72,18 @@ pub fn kill(target: &Target, request: &ActionRequest, plan: Option<Action>) -> R
     Ok(action)
 }
 
+/// Sends one signal, to that process alone.
+pub fn signal(target: &Target, signal: Signal) -> Result<()> {
+    target.check_permission()?;
+    let id = target.process.id;
+    refuse_service(id.pid)?;
+    let pid = Pid::from_raw(id.pid as i32)
+        .filter(|_| is_alive(id))
+        .ok_or_else(|| Problem::not_found(format!("PID {} has exited.", id.pid)))?;
+    kill_process(pid, signal)
+        .map_err(|error| Problem::refused(format!("PID {} could not be signalled: {error}.", id.pid)))
+}
+
 fn held_bytes(nvml: &mut dyn Sampler, victims: &[ProcessId], chosen: Option<&DeviceRef>) -> Option<u64> {
     nvml.read_memory();
     // Such a card says of no process what it holds.

@@ -5,7 +5,7 @@ pub mod action_log;
 pub mod attach;
 pub mod cleanup;
 mod discover;
-mod kill;
+pub mod kill;
 mod language;
 mod leftovers;
 mod link;

@@ -54,8 +54,25 @@ pub enum Cause {
     LiveData,
     /// The request alone would not have fitted.
     TooLarge,
+    /// A setting of a server or a library asks for more than there is.
+    Setting,
+    /// It was the host's RAM, pinned memory or /dev/shm.
+    HostMemory,
+    /// One kernel wants more on-chip shared memory than the GPU has.
+    KernelResources,
+    /// It only looks like a lack of memory, or follows from an error elsewhere.
+    NotMemory,
+    /// The program went on.
+    Warning,
     #[serde(other)]
     Unknown,
+}
+
+impl Cause {
+    /// Whether a GPU's memory ran out.
+    pub fn is_gpu_memory(self) -> bool {
+        !matches!(self, Self::HostMemory | Self::KernelResources | Self::NotMemory | Self::Warning)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -73,9 +90,11 @@ pub struct Finding {
     pub advice: String,
     /// The user's line of code that allocated it, where stacks were recorded.
     pub line: Option<String>,
-    /// For an out-of-memory error, as are the next two.
+    /// For an out-of-memory error, as are the next three.
     pub cause: Option<Cause>,
     pub requested_bytes: Option<u64>,
+    /// The library or server whose message it was.
+    pub library: Option<String>,
     /// The file that `vramscope open` shows.
     pub evidence: Option<String>,
     /// For a leak, as are the next two.

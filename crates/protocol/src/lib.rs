@@ -22,6 +22,7 @@ pub mod peak;
 pub mod problem;
 pub mod process;
 pub mod process_id;
+pub mod ranks;
 pub mod record;
 pub mod report;
 pub mod text;

@@ -32,6 +32,15 @@ pub struct Parent {
     pub name: String,
 }
 
+/// What a launcher's variables say of the job that a process is in.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Job {
+    /// The same in all of its processes, on every host.
+    pub name: String,
+    /// How many ranks it has in all.
+    pub size: Option<u32>,
+}
+
 /// A process's GPU state, while it is in host RAM.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
@@ -61,6 +70,8 @@ pub struct Process {
     /// Jupyter's id for the kernel, in any language, that it is.
     pub kernel_id: Option<String>,
     pub rank: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub job: Option<Job>,
     /// Set for ranks and workers.
     pub parent: Option<Parent>,
     /// The nearest listed process that it descends from. `kill` of that one ends this one too.

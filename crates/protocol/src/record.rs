@@ -5,7 +5,7 @@ use utoipa::ToSchema;
 
 use crate::{
     Time, device::Device, event::Event, holder::Holders, ledger::Ledger, map::Map, owner::Owners, process::Process,
-    process_id::ProcessId,
+    process_id::ProcessId, ranks::JobReport,
 };
 
 pub const FORMAT_VERSION: u32 = 1;
@@ -30,6 +30,9 @@ pub struct Hello {
     /// Set where the server was started on snapshots: their ids.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub snapshots: Vec<u32>,
+    /// Set where it was started on the files of several ranks.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub job: Option<Box<JobReport>>,
 }
 
 /// What the server knows of the recording that it shows, beyond the records.

@@ -1,7 +1,7 @@
 //! Advice names commands, in backticks. Where a button or a magic does the same, this names that one.
 
 use vramscope_analysis::actions::ActionInfo;
-use vramscope_protocol::{action::Action, action_kind::ActionKind, finding::Finding};
+use vramscope_protocol::{action::Action, action_kind::ActionKind, device::DeviceRef, finding::Finding};
 
 /// A command that has a counterpart in the page.
 #[derive(Debug, PartialEq)]
@@ -49,6 +49,35 @@ pub fn with_magics(text: &str) -> String {
         Command::parse(piece).filter(|_| at % 2 == 1).and_then(|command| command.as_magic()).unwrap_or(piece.into())
     };
     text.split('`').enumerate().map(piece).collect::<Vec<_>>().join("`")
+}
+
+/// `text`, with each command in it as it is typed at a shell for that process.
+pub fn as_commands(text: &str, pid: u32, device: Option<&DeviceRef>) -> String {
+    let whole = |code: &str| {
+        let (name, rest) = code.split_once(' ').unwrap_or((code, ""));
+        let action = ActionKind::ALL.into_iter().find(|action| action.command() == name);
+        if let Some((name, rest)) = code.strip_prefix("vramscope ").and_then(|words| words.split_once(" PID")) {
+            return Some(format!("vramscope {name} {pid}{rest}"));
+        }
+        let rest = match action {
+            Some(action) if action.takes_holders() => Some(rest).filter(|rest| !rest.is_empty())?,
+            _ if rest.is_empty() && (action.is_some() || ["holders", "owners"].contains(&name)) => rest,
+            _ if code == "vramscope holders" => return Some(format!("{code} {pid}{}", flag(device))),
+            _ => return None,
+        };
+        // An id may have spaces or brackets in it. A part has been quoted already.
+        let is_plain = rest.starts_with(['\'', '"']) || rest.chars().all(|c| c.is_alphanumeric() || "_.:-".contains(c));
+        let rest = if is_plain { rest.into() } else { format!("'{}'", rest.replace('\'', r"'\''")) };
+        let device = device.filter(|_| name != "owners" && action.is_none_or(|action| action.is_done_by_probe()));
+        Some(format!("vramscope {name} {pid} {rest}").trim_end().to_owned() + &flag(device))
+    };
+    let piece =
+        |(at, piece): (usize, &str)| Some(piece).filter(|_| at % 2 == 1).and_then(whole).unwrap_or(piece.into());
+    text.split('`').enumerate().map(piece).collect::<Vec<_>>().join("`")
+}
+
+fn flag(device: Option<&DeviceRef>) -> String {
+    device.map(|device| format!(" --device {device}")).unwrap_or_default()
 }
 
 pub fn report_with_magics(mut report: Action) -> Action {

@@ -14,8 +14,10 @@ pub mod owners;
 pub mod peak;
 pub mod peak_chart;
 pub mod process;
+pub mod ranks;
 pub mod report;
 pub mod sketch;
+pub mod typed;
 
 use comfy_table::{CellAlignment, Table, presets::NOTHING};
 use vramscope_protocol::text::printable;

@@ -49,7 +49,7 @@ pub fn phase_name(phase: Phase) -> &'static str {
 pub fn legend(amounts: Amounts) -> Markup {
     html! {
         div style="display:flex;flex-wrap:wrap;gap:0 18px;margin:6px 0" {
-            @for (category, bytes) in Category::ALL.into_iter().zip(amounts).filter(|(_, bytes)| *bytes > 0) {
+            @for (category, bytes) in Category::ALL.into_iter().zip(amounts) {
                 span style="white-space:nowrap" { (swatch(category.colour())) (category.label()) " " b { (size(bytes)) } }
             }
         }
@@ -103,7 +103,7 @@ pub fn chart(peak: &Peak, what_if: Option<&WhatIf>) -> Markup {
         div role="img" aria-label={ "Memory over the step, which peaks at " (size(bytes)) } style="margin-top:24px" {
             div style={ "position:relative;display:flex;height:" (HEIGHT_PIXELS) "px" } {
                 @for amounts in curve {
-                    span style={ "flex:1 1 0;" (stripes("to top", *amounts, top)) } {}
+                    span style={ "flex:1 1 0;margin-right:-1px;" (stripes("to top", *amounts, top)) } {}
                 }
                 @if let Some(limit) = limit {
                     div style={ (level(limit, &format!("1px dashed {DANGER}"))) ";color:" (DANGER) ";text-align:" (far_side) } { "Limit " (size(limit)) }
@@ -118,7 +118,7 @@ pub fn chart(peak: &Peak, what_if: Option<&WhatIf>) -> Markup {
             div style={ "display:flex;border-top:" (LINE) ";" (FAINT) } {
                 @for span in &peak.phases {
                     @let share = span.end - span.start;
-                    span title=(phase_name(span.phase)) style={ "box-sizing:border-box;overflow:hidden;white-space:nowrap;text-align:center;border-left:" (LINE) ";width:" (format!("{:.2}%", 100.0 * share)) } {
+                    span title=(phase_name(span.phase)) style={ "box-sizing:border-box;overflow:hidden;white-space:nowrap;text-overflow:ellipsis;text-align:center;border-left:" (LINE) ";width:" (format!("{:.2}%", 100.0 * share)) } {
                         @if share >= LEAST_LABELLED_SHARE { (["Forward", "Backward", "Optimizer", ""][span.phase as usize]) }
                     }
                 }

@@ -152,12 +152,16 @@ pub fn page(report: &Report) -> String {
             @if !device.segments.is_empty() { (section("The segments that strand most")) (sketch::markup(&device.segments)) }
         }
     };
+    document(&report.name, body)
+}
+
+pub fn document(title: &str, body: Markup) -> String {
     let page = html! {
         (DOCTYPE)
         meta charset="utf-8";
         meta name="viewport" content="width=device-width";
         meta name="color-scheme" content="light dark";
-        title { (report.name) (TITLE_END) }
+        title { (title) (TITLE_END) }
         body style="max-width:760px;margin:24px auto;padding:0 16px" { (PreEscaped(frame(body))) }
     };
     page.into_string()

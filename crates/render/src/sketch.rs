@@ -18,19 +18,19 @@ const ROWS: usize = 10;
 const TEXT_CELLS: usize = 56;
 const HTML_CELLS: usize = 200;
 /// By ledger row.
-const GLYPHS: [char; 5] = ['█', '·', '░', '▒', ' '];
+pub const GLYPHS: [char; 5] = ['█', '·', '░', '▒', ' '];
 
 /// The segments to show, and a remark on the rest.
-fn chosen(segments: &[Segment]) -> (Vec<&Segment>, Option<String>) {
+pub fn chosen(segments: &[Segment], most: usize) -> (Vec<&Segment>, Option<String>) {
     let mut shown: Vec<_> = segments.iter().filter(|segment| segment.size_bytes > 0).collect();
     shown.sort_by_cached_key(|segment| std::cmp::Reverse((segment.stranded_bytes(), segment.size_bytes)));
-    let rest = shown.split_off(ROWS.min(shown.len()));
+    let rest = shown.split_off(most.min(shown.len()));
     let bytes = size(rest.iter().map(|segment| segment.size_bytes).sum());
     (shown, rest.first().map(|_| format!("{bytes} in {}", count(rest.len(), "more segment"))))
 }
 
 /// A segment in equal cells. A live block always gets one, since a small one may pin all the rest.
-fn cells(segment: &Segment, width: usize) -> Vec<Row> {
+pub fn cells(segment: &Segment, width: usize) -> Vec<Row> {
     let mut cells = vec![Row::Cached; width];
     let place =
         |address: u64| address.saturating_sub(segment.address) as f64 / segment.size_bytes as f64 * width as f64;
@@ -44,7 +44,7 @@ fn cells(segment: &Segment, width: usize) -> Vec<Row> {
 }
 
 pub fn lines(segments: &[Segment]) -> Vec<String> {
-    let (shown, rest) = chosen(segments);
+    let (shown, rest) = chosen(segments, ROWS);
     let row = |segment: &&Segment| {
         let picture = cells(segment, TEXT_CELLS).into_iter().map(|row| GLYPHS[row as usize]).collect();
         vec![size(segment.size_bytes), picture, segment.library.clone()]
@@ -55,7 +55,7 @@ pub fn lines(segments: &[Segment]) -> Vec<String> {
 }
 
 pub fn markup(segments: &[Segment]) -> Markup {
-    let (shown, rest) = chosen(segments);
+    let (shown, rest) = chosen(segments, ROWS);
     html! {
         @for segment in shown {
             @let cells = cells(segment, HTML_CELLS);

@@ -4,6 +4,7 @@
 
 pub mod datadir;
 pub mod host_ram;
+mod jobs;
 pub mod names;
 pub mod park_note;
 mod process;

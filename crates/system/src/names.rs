@@ -51,8 +51,8 @@ pub fn describe(id: ProcessId) -> Process {
         let kind = if is_python(&arguments) { ProcessKind::Script } else { ProcessKind::Program };
         (kind, notebook.unwrap_or_else(|| plain_name(id.pid, &arguments)))
     };
-    let rank = ["RANK", "LOCAL_RANK", "OMPI_COMM_WORLD_RANK"].iter().find_map(|name| variable(name)?.parse().ok());
     let parent_pid = crate::stat(id.pid).map_or(0, |stat| stat.ppid as u32);
+    let (rank, launched) = crate::jobs::place(|name| variable(name).map(Into::into), parent_pid);
     let parents_arguments = self::arguments(parent_pid);
     let is_spawned = arguments.iter().any(|argument| argument.starts_with("from multiprocessing."));
     let is_worker = rank.is_some() || is_spawned || parents_arguments == arguments;
@@ -70,6 +70,7 @@ pub fn describe(id: ProcessId) -> Process {
         // A forked worker has its kernel's command line.
         kernel_id: kernel_id.filter(|_| parents_arguments != arguments),
         rank,
+        job: launched,
         parent,
         permitted: geteuid().is_root() || geteuid().as_raw() == uid,
         ..Process::default()

@@ -373,6 +373,21 @@ mod _native {
     }
 
     #[pyfunction]
+    fn parse_size(typed: &str) -> PyResult<u64> {
+        vramscope_render::typed::size(typed).map_err(VramscopeError::new_err)
+    }
+
+    #[pyfunction]
+    fn format_size(size_bytes: u64) -> String {
+        vramscope_protocol::text::size(size_bytes)
+    }
+
+    #[pyfunction]
+    fn parse_device(typed: &str) -> PyResult<String> {
+        Ok(typed.parse::<vramscope_protocol::device::DeviceRef>().map_err(raise)?.to_string())
+    }
+
+    #[pyfunction]
     fn oom_is_due() -> bool {
         running().is_some_and(Probe::oom_is_due)
     }

@@ -14,6 +14,9 @@ it is not running yet.
 A ``device`` is the index that ``nvidia-smi`` shows, a UUID or ``"cpu"``. By default it is every GPU that the process
 uses.
 
+With ``pid``, a reading or an action is for that other process, by way of the ``vramscope`` command. That process needs a
+probe for all but its total.
+
 Calling an action answers its question with yes. It returns a report with ``freed_bytes``, ``steps``, ``losses`` and,
 if nothing that was asked for could be done, the reason in ``skipped``. With ``dry_run=True`` it touches nothing, and
 the report has ``predicted_bytes``. Call actions on the main thread: on any other, only cached memory is returned.
@@ -21,12 +24,15 @@ the report has ``predicted_bytes``. Call actions on the main thread: on any othe
 
 from __future__ import annotations
 
-from . import _bridge, _magic, _native, _steps, _where
+import os
+
+from . import _binary, _bridge, _magic, _native, _steps, _where
 from ._native import VramscopeError
 from ._typing import Any
 
 __all__ = [
     "VramscopeError",
+    "cleanup",
     "clear",
     "compact",
     "drop",
@@ -37,6 +43,7 @@ __all__ = [
     "owners",
     "peak",
     "phase",
+    "ps",
     "reclaim",
     "reset",
     "safe_point",
@@ -57,39 +64,48 @@ def safe_point() -> None:
         _native.safe_point(True)
 
 
-def ledger() -> list[dict[str, Any]]:
+def ledger(*, pid: int | None = None) -> list[dict[str, Any]]:
     """Return the ledger of each GPU that this process uses.
 
     Each has ``total_bytes``, and the five rows that add up to it: ``in_use_bytes``, ``cached_bytes``,
     ``stranded_bytes``, ``unclaimed_bytes`` and ``context_bytes``. Where the libraries count more than NVML does, the
     difference is in ``excess``.
     """
+    if _binary.is_other(pid):
+        if not os.path.exists(f"/proc/{pid}"):
+            raise VramscopeError(f"There is no process with PID {pid}. `vramscope.ps()` lists those on a GPU.")
+        return [one for process in ps() if process["pid"] == pid for one in process["memory"]]
     start()
     found: list[dict[str, Any]] = _parse(_native.ledgers())
     return found
 
 
-def owners() -> dict[str, Any]:
+def owners(*, pid: int | None = None) -> dict[str, Any]:
     """Return the library or purpose for which the driver gave out each byte.
 
     Each of its ``devices`` has ``owners``, largest first, which with ``unnamed_bytes`` add up to ``total_bytes``. What
     was there before the probe started is unnamed, so call ``start`` before the GPU is first used. ``pinned_host`` has
     the owners of pinned host memory.
     """
+    if _binary.is_other(pid):
+        return dict(_binary.run("owners", {}, pid))
     start()
     found: dict[str, Any] = _parse(_native.owners())
     return found
 
 
-def holders(device: _Device = None) -> list[dict[str, Any]]:
+def holders(device: _Device = None, *, pid: int | None = None) -> list[dict[str, Any]]:
     """Return what keeps memory alive, largest first.
 
     Each holder has an ``id`` that ``drop``, ``clear`` and ``offload`` take, a ``path`` to its memory, and
     ``retained_bytes``, which is what dropping it alone would free. The search pauses the program, and gives a warning
     if it stops short.
     """
-    start()
-    answer = _parse(_native.holders(None if device is None else str(device), _where.on_main_thread()))
+    if _binary.is_other(pid):
+        answer = _binary.run("holders", {"device": device}, pid)
+    else:
+        start()
+        answer = _parse(_native.holders(None if device is None else str(device), _where.on_main_thread()))
     if answer["incomplete"]:
         import warnings
 
@@ -98,16 +114,19 @@ def holders(device: _Device = None) -> list[dict[str, Any]]:
     return found
 
 
-def peak(batch: int | None = None, device: _Device = None) -> _steps.RecordedStep:
+def peak(batch: int | None = None, device: _Device = None, *, pid: int | None = None) -> _steps.RecordedStep:
     """Record the PyTorch step in a ``with`` block, and tell what its peak is made of and what would lower it.
 
     Afterwards the block's ``result`` has ``peak_bytes``, its ``parts``, ``modules``, ``lines`` and ``tensors``, the
     ``largest_batch`` that fits, and in ``what_if`` the peak after each change that applies. ``batch`` is the step's
     batch size. By default that is the first dimension of the model's first input, and the device is the GPU with the
-    highest peak or, before CUDA has started, the CPU.
+    highest peak or, before CUDA has started, the CPU. With a ``pid``, the call itself waits for that process's next
+    step, and what it returns has the ``result`` at once.
     """
     if batch is not None and (type(batch) is not int or batch < 1):
         raise VramscopeError(f"A batch size is a whole number from 1 on, and this is {batch!r}.")
+    if _binary.is_other(pid):
+        return _steps.RecordedStep({}, _binary.run("peak", {"batch": batch, "device": device}, pid))
     start()
     return _steps.RecordedStep({"batch": batch, "device": None if device is None else str(device)})
 
@@ -118,39 +137,76 @@ def phase(name: str) -> _steps.Phase:
     return _steps.Phase(str(name))
 
 
-def empty_cache(device: _Device = None, *, dry_run: bool = False) -> dict[str, Any]:
+def empty_cache(device: _Device = None, *, dry_run: bool = False, pid: int | None = None) -> dict[str, Any]:
     """Return the free blocks of every library's pool. Nothing is lost."""
-    return _act("empty_cache", device, dry_run)
+    return _act("empty_cache", device, dry_run, pid)
 
 
-def reclaim(device: _Device = None, *, dry_run: bool = False) -> dict[str, Any]:
+def reclaim(device: _Device = None, *, dry_run: bool = False, pid: int | None = None) -> dict[str, Any]:
     """Forget stored errors and outputs that hold memory, collect garbage and clear caches. Variables stay."""
-    return _act("reclaim", device, dry_run)
+    return _act("reclaim", device, dry_run, pid)
 
 
-def compact(device: _Device = None, *, dry_run: bool = False) -> dict[str, Any]:
+def compact(device: _Device = None, *, dry_run: bool = False, pid: int | None = None) -> dict[str, Any]:
     """Move live PyTorch tensors together, so that stranded memory is returned. Saved raw pointers go stale."""
-    return _act("compact", device, dry_run)
+    return _act("compact", device, dry_run, pid)
 
 
-def reset(device: _Device = None, *, dry_run: bool = False) -> dict[str, Any]:
+def reset(device: _Device = None, *, dry_run: bool = False, pid: int | None = None) -> dict[str, Any]:
     """Drop every variable that holds memory on the device, then reclaim."""
-    return _act("reset", device, dry_run)
+    return _act("reset", device, dry_run, pid)
 
 
-def drop(*holders: str, device: _Device = None, dry_run: bool = False) -> dict[str, Any]:
+def drop(*holders: str, device: _Device = None, dry_run: bool = False, pid: int | None = None) -> dict[str, Any]:
     """Let go of holders or their parts, each given by its id or as it is written: ``"model._cache"``."""
-    return _act("drop", device, dry_run, holders)
+    return _act("drop", device, dry_run, pid, holders)
 
 
-def clear(*holders: str, device: _Device = None, dry_run: bool = False) -> dict[str, Any]:
+def clear(*holders: str, device: _Device = None, dry_run: bool = False, pid: int | None = None) -> dict[str, Any]:
     """Empty lists, dictionaries, sets, deques, function caches or PyTorch's containers, in place."""
-    return _act("clear", device, dry_run, holders)
+    return _act("clear", device, dry_run, pid, holders)
 
 
-def offload(*holders: str, device: _Device = None, dry_run: bool = False) -> dict[str, Any]:
+def offload(*holders: str, device: _Device = None, dry_run: bool = False, pid: int | None = None) -> dict[str, Any]:
     """Move the PyTorch tensors of holders or their parts to host RAM, in place."""
-    return _act("offload", device, dry_run, holders)
+    return _act("offload", device, dry_run, pid, holders)
+
+
+def ps(device: _Device = None) -> list[dict[str, Any]]:
+    """Return every process of this host that holds GPU memory or has a probe, with its ledgers in ``memory``."""
+    return list(_binary.run("ps", {"device": device})["processes"])
+
+
+def cleanup(
+    need_bytes: int | None = None,
+    *,
+    up_to: str = "empty_cache",
+    idle_seconds: float = 3600,
+    wait_seconds: float | None = None,
+    pids: list[int] | None = None,
+    users: list[str] | None = None,
+    notebooks: bool = False,
+    exclude: list[str] | None = None,
+    device: _Device = None,
+    dry_run: bool = False,
+) -> dict[str, Any]:
+    """Make room on this host with the least harm, as ``vramscope cleanup --yes`` does.
+
+    It empties caches and, in processes that have been idle for ``idle_seconds``, goes on through ``"reclaim"``,
+    ``"park"``, ``"reset"`` and ``"kill"`` as far as ``up_to``. It stops when one GPU has ``need_bytes`` free, and the
+    report's ``met`` says whether one does.
+    """
+    lists = {"pid": pids, "user": users, "exclude": exclude}
+    if any(isinstance(one, str | int) for one in lists.values()):
+        raise VramscopeError("Give `pids`, `users` and `exclude` as lists, as in pids=[4121].")
+    if any(one is not None and not one for one in (pids, users)):
+        raise VramscopeError(
+            "An empty `pids` or `users` names nothing to touch. Leave it out to take in every process."
+        )
+    options: dict[str, object] = {name: one and list(one) for name, one in lists.items() if one}
+    options |= {"up-to": up_to, "idle": f"{round(1000 * idle_seconds)}ms", "device": device, "yes": True}
+    options |= {"need": need_bytes and f"{int(need_bytes)}B", "notebooks": bool(notebooks), "dry-run": bool(dry_run)}
+    return dict(_binary.run("cleanup", options | {"wait": f"{round(1000 * wait_seconds)}ms" if wait_seconds else None}))
 
 
 def load_ipython_extension(shell: object) -> None:
@@ -159,11 +215,14 @@ def load_ipython_extension(shell: object) -> None:
     _magic.register(shell)
 
 
-def _act(action: str, device: _Device, dry_run: bool, names: tuple[str, ...] = ()) -> dict[str, Any]:
+def _act(action: str, device: _Device, dry_run: bool, pid: int | None, names: tuple[str, ...] = ()) -> dict[str, Any]:
     import json
 
     if not all(isinstance(name, str) for name in names):
         raise VramscopeError(f'Name each holder in quotes, as in vramscope.{action}("model").')
+    if _binary.is_other(pid):
+        options: dict[str, object] = {"device": device, "dry-run": bool(dry_run), "yes": True}
+        return dict(_binary.run(action.replace("_", "-"), options, pid, *names))
     start()
     request = {"action": action, "dry_run": bool(dry_run), "holders": names}
     if device is not None:

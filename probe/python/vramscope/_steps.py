@@ -56,14 +56,16 @@ def allocator_limit(ordinal: int) -> int | None:
 class RecordedStep:
     """What ``vramscope.peak`` returns. Printing it, or leaving it as a cell's value, shows the result."""
 
-    def __init__(self, request: dict[str, object]) -> None:
+    def __init__(self, request: dict[str, object], result: dict[str, Any] | None = None) -> None:
         self._request = request
-        self._text: str | None = None
-        self.result: dict[str, Any] | None = None
+        self._text: str | None = sys.modules["json"].dumps(result) if result else None
+        self.result = result
 
     def __enter__(self) -> RecordedStep:
         import json
 
+        if not self._request:
+            raise VramscopeError("Another process's step needs no `with`. Its `result` is there already.")
         if sys.getprofile() is not None:
             raise VramscopeError("This thread has a profile function, which is left alone. Record without it.")
         _native.begin_peak(json.dumps(self._request), setup, sys._getframe(1))

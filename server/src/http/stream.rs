@@ -11,7 +11,6 @@ use axum::{
     },
     response::Response,
 };
-use flate2::read::GzDecoder;
 use serde::Deserialize;
 use tokio::sync::broadcast::error::RecvError;
 use utoipa::IntoParams;
@@ -27,8 +26,6 @@ use super::{
 };
 use crate::{hub::Hub, recording};
 
-/// A session on a real GPU, for machines that have none.
-const DEMO: &[u8] = include_bytes!("../../demo/notebooks.jsonl.gz");
 /// A viewer that takes nothing for this long is cut off.
 const STALL: Duration = Duration::from_secs(60);
 /// Viewers have nothing to say.
@@ -60,11 +57,9 @@ pub async fn stream(
     let permit = app.viewers.clone().try_acquire_owned().map_err(full)?;
     let hub = match source?.demo {
         false if app.hub.replay.is_some() => right.require_full("see a recording").map(|()| app.hub.clone())?,
-        true => Hub::replay(
-            recording::read(GzDecoder::new(DEMO))
-                .map_err(|error| Problem::not_found(format!("The demo {error}")))?
-                .records,
-        ),
+        true => {
+            Hub::replay(recording::demo().map_err(|error| Problem::not_found(format!("The demo {error}")))?.records)
+        }
         false => app.hub.clone(),
     };
     Ok(upgrade.on_upgrade(move |socket| async move {

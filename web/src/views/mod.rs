@@ -51,6 +51,7 @@ pub fn Shell() -> impl IntoView {
         Connection::Live if store.host_state.read().hello.read_only => ("live", "Live, read-only"),
         Connection::Live => ("live", "Live"),
         Connection::Replay if !store.host_state.read().hello.snapshots.is_empty() => ("recorded", "Snapshot"),
+        Connection::Replay if store.host_state.read().hello.job.is_some() => ("recorded", "Ranks"),
         Connection::Replay => ("recorded", "Recording"),
         Connection::Loading => ("", "Connecting"),
         Connection::Disconnected => ("lost", "Reconnecting"),
@@ -65,9 +66,16 @@ pub fn Shell() -> impl IntoView {
     // A link changes only the address's fragment, so the browser would leave the new view where the old one was.
     let shown = Memo::new(move |_| store.route.read().content());
     Effect::watch(move || shown.with(|_| ()), |_, _, _| window().scroll_to_with_x_and_y(0.0, 0.0), false);
+    let job = Memo::new(move |_| {
+        store.host_state.read().hello.job.as_deref().map(|job| vramscope_render::ranks::markup(job).0)
+    });
     let content = move || {
         match page.get() {
         Ok(_) if snapshot.read().is_some() => snapshot.get().map(|link| view! { <snapshot::SnapshotView link /> }).into_any(),
+        Ok(_) if job.read().is_some() => view! {
+            <section class="card ranks" inner_html=job.get() />
+            <p class="aside">"To see a file that has no link, run "<code>"vramscope open FILE"</code>"."</p>
+        }.into_any(),
         Ok(Some(id)) => view! { <process::ProcessView id /> }.into_any(),
         Ok(None) => view! { <host::HostView /> }.into_any(),
         Err(Connection::Locked) => view! { <SignIn /> }.into_any(),
@@ -86,7 +94,7 @@ pub fn Shell() -> impl IntoView {
             </header>
             <main class:stale=move || store.connection.get() == Connection::Disconnected>
                 <files::DropZone />
-                <Show when=move || store.connection.get() == Connection::Replay && snapshot.get().is_none()><ReplayBar /></Show>
+                <Show when=move || store.connection.get() == Connection::Replay && snapshot.get().is_none() && job.read().is_none()><ReplayBar /></Show>
                 <Show when=move || store.connection.get() == Connection::Disconnected && page.get().is_ok()>
                     <p class="notice warning">"The connection is lost, so these figures are old. The page reconnects by itself."</p>
                 </Show>

@@ -3,11 +3,12 @@
 use std::{cmp::Ordering, collections::BTreeMap};
 
 use leptos::prelude::*;
+use vramscope_analysis::families::{Listed, grouped};
 use vramscope_protocol::{
     ledger::Row,
-    process::{Parent, Process},
+    process::Process,
     process_id::ProcessId,
-    text::{count, maybe_size, size},
+    text::{maybe_size, size},
 };
 use vramscope_render::{finding::FindingText, ledger::RowStyle};
 
@@ -29,8 +30,7 @@ const COLUMNS: [(&str, &str); 6] = [
 enum Line {
     /// A process, and whether it is indented.
     Process(ProcessId, bool),
-    /// A parent that is not listed itself: its name and PID, and how many it started.
-    Launcher(String, u32, usize),
+    Heading(String, String),
 }
 
 /// Each column's natural order: names upwards, and figures downwards.
@@ -50,28 +50,11 @@ fn compare(key: &str, a: &Process, b: &Process) -> Ordering {
 fn lines(processes: &BTreeMap<ProcessId, Process>, sort: &str) -> Vec<Line> {
     let mut sorted: Vec<&Process> = processes.values().collect();
     sorted.sort_by(|a, b| sort.strip_prefix('-').map_or_else(|| compare(sort, a, b), |key| compare(key, b, a)));
-    let by_pid: BTreeMap<u32, &Process> = sorted.iter().map(|process| (process.pid, *process)).collect();
-    // A group is named after its top process, and stands where its first member would.
-    let mut families: Vec<(Parent, Vec<&Process>)> = Vec::new();
-    for process in sorted {
-        let ancestors = std::iter::successors(process.parent.clone(), |parent| by_pid.get(&parent.pid)?.parent.clone());
-        let root = ancestors
-            .take(by_pid.len())
-            .last()
-            .unwrap_or_else(|| Parent { pid: process.pid, name: process.name.clone() });
-        match families.iter_mut().find(|(head, _)| head.pid == root.pid) {
-            Some((_, members)) => members.push(process),
-            None => families.push((root, vec![process])),
-        }
-    }
-    let family = |(Parent { pid, name }, members): (Parent, Vec<&Process>)| {
-        let head =
-            by_pid.get(&pid).map_or(Line::Launcher(name, pid, members.len()), |head| Line::Process(head.id, false));
-        let workers: Vec<_> =
-            members.iter().filter(|member| member.pid != pid).map(|member| Line::Process(member.id, true)).collect();
-        [head].into_iter().chain(workers)
+    let line = |listed| match listed {
+        Listed::Process(process, is_worker) => Line::Process(process.id, is_worker),
+        Listed::Heading(name, about) => Line::Heading(name, about),
     };
-    families.into_iter().flat_map(family).collect()
+    grouped(&sorted).into_iter().map(line).collect()
 }
 
 #[component]
@@ -94,8 +77,7 @@ pub fn ProcessTable() -> impl IntoView {
     };
     let line = move |line| match line {
         Line::Process(id, is_worker) => view! { <ProcessRow id is_worker largest /> }.into_any(),
-        Line::Launcher(name, pid, workers) => {
-            let about = format!("PID {pid} · {}", count(workers, "worker"));
+        Line::Heading(name, about) => {
             view! { <tr><td class="name" colspan="6"><b>{name}</b><small>{about}</small></td></tr> }.into_any()
         }
     };
@@ -167,32 +149,5 @@ fn ProcessRow(id: ProcessId, is_worker: bool, largest: Memo<u64>) -> impl IntoVi
             </td>
             <td class="freeable">{freeable}</td>
         </tr>
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn workers_follow_their_parent_wherever_it_sorts() {
-        let id = |pid| ProcessId { pid, start: 0 };
-        let process = |(pid, name, parent): (u32, &str, Option<u32>)| {
-            let parent = parent.map(|pid| Parent { pid, name: "torchrun".into() });
-            (id(pid), Process { id: id(pid), pid, name: name.into(), parent, ..Process::default() })
-        };
-        let processes = [(1, "m", None), (2, "z", Some(1)), (3, "n", None), (4, "a", Some(9)), (5, "y", Some(4))]
-            .map(process)
-            .into();
-        let row = |pid, is_worker| Line::Process(id(pid), is_worker);
-        let expected = [
-            Line::Launcher("torchrun".into(), 9, 2),
-            row(4, true),
-            row(5, true),
-            row(1, false),
-            row(2, true),
-            row(3, false),
-        ];
-        assert!(lines(&processes, "name") == expected);
     }
 }

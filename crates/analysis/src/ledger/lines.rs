@@ -206,6 +206,6 @@ mod tests {
         let caller = |frame| own(&[inner[0], inner[1], frame, ("/opt/solver", "main")]).unwrap();
         assert_eq!(caller(("/opt/solver", "tensor_from_array()")), "tensor_from_array() in solver");
         assert_eq!(caller(("/libtorch/libtorch-leak", "run()")), "run() in libtorch-leak");
-        assert_eq!(caller(("src/net.F90", "__net_MOD_infer")), "src/net.F90:7 in __net_MOD_infer");
+        assert_eq!(caller(("src/net.F90", "__net_MOD_infer")), "src/net.F90:7 in infer");
     }
 }

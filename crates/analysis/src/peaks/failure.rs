@@ -1,16 +1,22 @@
 //! What a recorded step says of a later one that ran out of memory.
 
-use vramscope_protocol::text::size;
+use vramscope_protocol::{
+    MIB,
+    peak::{Amounts, Category},
+    text::size,
+};
 
 use super::{
     allocator::{Room, fits},
     spans::Spans,
-    step::Step,
+    step::{Step, slack},
     what_if::{keeping_the_batch, predicted},
 };
 
 /// The recorded step must explain what was in use to within one part in so many.
 const TOLERANCE_SHARE: f64 = 25.0;
+
+const SEGMENT_GRAIN: u64 = 2 * MIB;
 
 pub const HOW_TO_RECORD: &str = "To learn what would fit, record a smaller step that runs: `vramscope peak PID`, `with vramscope.peak():` or `%%vram peak`.";
 const UNLIKE: &str =
@@ -32,15 +38,18 @@ pub fn parts_sentence([parameters, gradients, state]: [u64; 3], in_use_bytes: u6
 
 /// How many times the recorded batch the failed step had. It is the scale at which one of the recorded allocations has
 /// the size that was refused, with as much in use before it as there was.
-fn scale_of_failure(step: &Step, in_use_bytes: u64, requested_bytes: u64) -> Option<f64> {
-    let totals =
-        |scale| Spans::of(step, scale).levels().map(|level| level.iter().sum::<u64>() as f64).collect::<Vec<_>>();
-    let (fixed, whole, wanted) = (totals(0.0), totals(1.0), (in_use_bytes + requested_bytes) as f64);
+fn scale_of_failure(step: &Step, in_use_bytes: u64, state_bytes: u64, requested_bytes: u64) -> Option<f64> {
+    // The optimizer's state is left out, since a first step has none yet.
+    let rest = |level: Amounts| (level.iter().sum::<u64>() - level[Category::Optimizer as usize]) as f64;
+    let [fixed, whole] = [0.0, 1.0].map(|scale| Spans::of(step, scale).levels().map(rest).collect::<Vec<_>>());
+    let wanted = (in_use_bytes.saturating_sub(state_bytes) + requested_bytes) as f64;
     let candidates = step.blocks.iter().filter(|block| block.born > 0 && block.size > 0).filter_map(|block| {
         let (fixed, scaling) = (fixed[block.born as usize], whole[block.born as usize] - fixed[block.born as usize]);
+        let bytes =
+            step.form(block).map(|form| form.bytes()).filter(|bytes| bytes.abs_diff(block.size) <= slack(block.size));
         let scale = match block.scales {
-            true => requested_bytes as f64 / block.size as f64,
-            false => Some(1.0).filter(|_| block.size.abs_diff(requested_bytes) <= super::step::slack(block.size))?,
+            true => likeliest_scale(step.batch, bytes.unwrap_or(block.size), requested_bytes),
+            false => Some(1.0).filter(|_| block.size.abs_diff(requested_bytes) <= SEGMENT_GRAIN)?,
         };
         Some(((fixed + scale * scaling - wanted).abs(), scale))
     });
@@ -48,12 +57,27 @@ fn scale_of_failure(step: &Step, in_use_bytes: u64, requested_bytes: u64) -> Opt
     (error <= wanted / TOLERANCE_SHARE).then_some(scale)
 }
 
+/// A request is reported rounded up to a segment. Of the batches that would give it, people choose the roundest.
+fn likeliest_scale(batch: Option<u64>, recorded_bytes: u64, requested_bytes: u64) -> f64 {
+    let scale = |bytes: u64| bytes as f64 / recorded_bytes as f64;
+    let roundest = batch.and_then(|batch| {
+        let [least, most] = [requested_bytes.saturating_sub(SEGMENT_GRAIN), requested_bytes]
+            .map(|bytes| (batch as f64 * scale(bytes)) as u64);
+        let roundness = |size: &u64| {
+            size.trailing_zeros() + (1..5).filter(|power| size.is_multiple_of(5_u64.pow(*power))).count() as u32
+        };
+        Some((least + 1..=most).rev().take(1000).max_by_key(roundness)? as f64 / batch as f64)
+    });
+    roundest.unwrap_or(scale(requested_bytes))
+}
+
 /// The least costly change with which the failed step would have fitted, as a sentence.
-pub fn smallest_change(step: &Step, in_use_bytes: u64, requested_bytes: u64, room: Room) -> String {
-    let Some(scale) = scale_of_failure(step, in_use_bytes, requested_bytes) else { return UNLIKE.into() };
+pub fn smallest_change(step: &Step, in_use_bytes: u64, state_bytes: u64, requested_bytes: u64, room: Room) -> String {
+    let Some(scale) = scale_of_failure(step, in_use_bytes, state_bytes, requested_bytes) else { return UNLIKE.into() };
     let needed = Spans::of(step, scale).peak_bytes();
+    let batch = step.batch.map(|batch| format!(" with a batch of {:.0}", batch as f64 * scale)).unwrap_or_default();
     let head = format!(
-        "By the step that was recorded, this one needs {}, and there is room for {}.",
+        "If it is the recorded step{batch}, it needs {}, and there is room for {}.",
         size(needed),
         size(room.limit_bytes)
     );

@@ -51,3 +51,13 @@ pub fn command(pid: u32) -> Command {
     command.args(["--json", "attach", &pid.to_string()]).stdin(Stdio::null()).stderr(Stdio::null());
     command
 }
+
+/// Runs `command`, and gives the process as it is then.
+pub fn in_child(pid: u32) -> Result<Process> {
+    let output = command(pid).output().map(|output| output.stdout).unwrap_or_default();
+    match serde_json::from_slice::<Problem>(&output) {
+        Ok(problem) => Err(problem),
+        Err(_) => serde_json::from_slice(&output)
+            .map_err(|_| Problem::refused(format!("Attaching did not finish. `vramscope attach {pid}` says why."))),
+    }
+}

@@ -33,6 +33,12 @@ impl Ancestry {
     }
 }
 
+pub fn descends_from(pid: u32, root: u32) -> bool {
+    successors(Some(pid), |pid| vramscope_system::stat(*pid).map(|stat| stat.ppid as u32))
+        .take(MAX_DEPTH)
+        .any(|pid| pid == root)
+}
+
 fn nearest_ancestors(processes: &[Process]) -> BTreeMap<ProcessId, Option<ProcessId>> {
     let listed: HashMap<_, _> = processes.iter().map(|process| (process.pid, process.id)).collect();
     let mut parents = HashMap::new();

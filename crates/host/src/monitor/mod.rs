@@ -73,6 +73,8 @@ type FindDirectories = Box<dyn Fn() -> Vec<PathBuf> + Send>;
 
 pub struct Monitor {
     pub kernel_names: KernelNames,
+    /// If it is set, only that process and its descendants are watched.
+    pub root: Option<u32>,
     ancestry: Ancestry,
     find_directories: FindDirectories,
     nvml: Result<Box<dyn Sampler>, String>,
@@ -105,6 +107,7 @@ impl Monitor {
     fn new(nvml: Result<Box<dyn Sampler>, String>, find_directories: FindDirectories) -> Self {
         Self {
             kernel_names: KernelNames::new(),
+            root: None,
             ancestry: Ancestry::default(),
             nvml,
             find_directories,
@@ -166,7 +169,9 @@ impl Monitor {
         let devices =
             nvml.into_iter().flat_map(|nvml| nvml.cards()).map(|card| with_unattributed(&card.device, &processes));
         let devices: Vec<_> = devices.collect();
-        self.add_leftovers(&devices, &mut processes);
+        if self.root.is_none() {
+            self.add_leftovers(&devices, &mut processes);
+        }
         self.ancestry.fill_in(&mut processes);
         let probes = || self.watched.values().filter_map(|watched| Some((watched.process.id, watched.probe.as_ref()?)));
         Sample {
@@ -230,6 +235,7 @@ impl Monitor {
     }
 
     fn watch(&mut self, pid: u32) -> Option<&mut WatchedProcess> {
+        self.root.is_none_or(|root| ancestry::descends_from(pid, root)).then_some(())?;
         let stat = vramscope_system::stat(pid)?;
         let id = ProcessId { pid, start: stat.starttime };
         Some(self.watched.entry(pid).or_insert_with(|| WatchedProcess::new(id, stat)))

@@ -35,13 +35,24 @@ pub fn choose(ranks: &[String], read: impl Fn(&str) -> Option<Figures>) -> Optio
         // JAX and TensorFlow log their figures above the traceback, and other programs log the same error there.
         let is_same = |whole: &Figures, raised: &Figures| {
             matches!(raised.library.as_deref(), Some("jax" | "tensorflow")) && raised.library == whole.library
+                || whole.known.is_some()
+                    && raised.requested.is_none()
+                    && (whole.requested.is_none() || raised.library.is_none())
                 || raised.requested.is_some() && raised.requested == whole.requested
         };
         let figures = match (read(text)?, raised) {
             (whole, Some(raised)) if !is_same(&whole, &raised) => raised,
             (whole, _) => whole,
         };
-        Some(((doubt(text, has_traceback), figures.requested.is_none(), figures.in_use.is_none()), figures))
+        Some((
+            (
+                !figures.is_gpu_memory(),
+                doubt(text, has_traceback),
+                figures.requested.is_none(),
+                figures.in_use.is_none(),
+            ),
+            figures,
+        ))
     };
     ranks.iter().filter_map(judged).min_by_key(|(doubt, _)| *doubt).map(|(_, figures)| figures)
 }

@@ -1,12 +1,17 @@
 //! Reads the figures out of an out-of-memory message, as people paste it.
 
 use vramscope_protocol::{
-    finding::Finding,
+    finding::{Cause, Finding},
     problem::{Problem, Result},
     text::size,
 };
 
-use super::{CONTEXT_ALLOWANCE, Figures, GIB, RMM_POOL, fatal, paste::squeeze};
+use super::{
+    CONTEXT_ALLOWANCE, Figures, GIB, RMM_POOL, fatal,
+    formats::Format,
+    paste::squeeze,
+    text::{Text, is_numeric, leading, leading_count},
+};
 
 pub const MAX_BYTES: usize = 16 << 20;
 /// One message of PyTorch's, with a long list of processes, is shorter than this.
@@ -15,97 +20,6 @@ const LONGEST_MESSAGE: usize = 4000;
 const MAX_MESSAGES: usize = 64;
 /// PyTorch prints an unknown figure as 2^64.
 const NONSENSE: f64 = 1e18;
-
-/// A longer name comes before one that it ends in.
-const UNITS: [(&str, u32); 15] = [
-    ("bytes", 0),
-    ("kib", 1),
-    ("mib", 2),
-    ("gib", 3),
-    ("tib", 4),
-    ("pib", 5),
-    ("eib", 6),
-    ("kb", 1),
-    ("mb", 2),
-    ("gb", 3),
-    ("tb", 4),
-    ("eb", 6),
-    ("b", 0),
-    ("m", 2),
-    ("g", 3),
-];
-
-fn is_numeric(c: char) -> bool {
-    c.is_ascii_digit() || c == '.' || c == ','
-}
-
-fn bytes(number: &str, power: u32) -> Option<f64> {
-    Some(number.trim_matches(['.', ',']).replace(',', "").parse::<f64>().ok()? * 1024_f64.powi(power as i32))
-}
-
-/// The count of bytes with which `text` starts. At the very end it may have been cut short, and so it is none.
-fn leading_count(text: &str) -> Option<f64> {
-    let (number, rest) = text.split_at(text.find(|c| !is_numeric(c))?);
-    let is_cut_unit = UNITS.iter().any(|(name, _)| name.starts_with(rest));
-    bytes(number, 0).filter(|_| !is_cut_unit && !number.trim_end_matches('.').contains('.'))
-}
-
-/// The size with which `text` starts. Without its unit, as in a paste that was cut there, it is none.
-fn leading(text: &str) -> Option<f64> {
-    let (number, rest) = text.split_at(text.find(|c| !is_numeric(c))?);
-    // In `InUse: 123 MaxInUse`, the M is no unit.
-    let is_unit = |(name, _): &&(&str, u32)| {
-        rest.strip_prefix(name).is_some_and(|after| name.len() > 1 || !after.starts_with(char::is_alphabetic))
-    };
-    let (unit, power) = UNITS.iter().find(is_unit)?;
-    // `2.99GiB (3206250496B)` has the exact figure too.
-    let exact = rest[unit.len()..]
-        .strip_prefix('(')
-        .and_then(|rest| rest.trim_start_matches("roundedto").split_once([')', 'b']));
-    exact.and_then(|(exact, _)| exact.parse().ok()).filter(|_| *power > 0).or(bytes(number, *power))
-}
-
-fn trailing(text: &str) -> Option<f64> {
-    let (rest, power) = UNITS.iter().find_map(|(name, power)| Some((text.strip_suffix(name)?, *power)))?;
-    bytes(&rest[rest.trim_end_matches(is_numeric).len()..], power)
-}
-
-#[derive(Clone, Copy)]
-struct Text<'a>(&'a str);
-
-impl Text<'_> {
-    /// From the last of these phrases on.
-    fn since_last(self, phrases: &[&str]) -> Option<Self> {
-        Some(Self(&self.0[phrases.iter().filter_map(|phrase| self.0.rfind(phrase)).max()?..]))
-    }
-
-    fn has(self, phrases: &[&str]) -> bool {
-        phrases.iter().any(|phrase| self.0.contains(phrase))
-    }
-
-    /// The size that follows the first of these phrases to have one.
-    fn after(self, phrases: &[&str]) -> Option<u64> {
-        let after = |phrase: &&str| self.0.split(phrase).skip(1).find_map(leading);
-        phrases.iter().find_map(after).map(|bytes| bytes as u64)
-    }
-
-    /// An `InUse` that ends the text is whole if it has as many digits as the `limit`.
-    fn whole_last_line(self, limit: Option<u64>) -> Option<u64> {
-        let bytes: u64 = self.0.split_once("inuse:")?.1.parse().ok()?;
-        (bytes.checked_ilog10() == limit?.checked_ilog10()).then_some(bytes)
-    }
-
-    /// Like `after`, for a library that may leave the unit out.
-    fn count_after(self, phrases: &[&str]) -> Option<u64> {
-        let after = |phrase: &&str| self.0.split(phrase).skip(1).find_map(|rest| leading(rest).or(leading_count(rest)));
-        phrases.iter().find_map(after).map(|bytes| bytes as u64)
-    }
-
-    fn before(self, phrases: &[&str]) -> Option<u64> {
-        let before = |phrase: &&str| self.0.match_indices(phrase).find_map(|(at, _)| trailing(&self.0[..at]));
-        phrases.iter().find_map(before).map(|bytes| bytes as u64)
-    }
-}
 
 fn sane(bytes: Option<u64>) -> Option<u64> {
     bytes.filter(|bytes| (*bytes as f64) < NONSENSE)
@@ -277,7 +191,9 @@ fn xla(text: Text) -> Figures {
 }
 
 /// Messages that have no figures, each with its library.
-const BARE: [(&str, Option<&str>); 17] = [
+const BARE: [(&str, Option<&str>); 19] = [
+    ("hiperror:outofmemory", Some("pytorch")),
+    ("hiperroroutofmemory", None),
     ("dsttensorisnotinitialized", Some("tensorflow")),
     ("cudadrivererror:outofmemory", Some("pytorch")),
     ("[cuda]:outofmemory", None),
@@ -297,8 +213,12 @@ const BARE: [(&str, Option<&str>); 17] = [
     ("cufft_alloc_failed", None),
 ];
 
-/// The figures of the error that ended the program.
-pub fn figures(pasted: &str) -> Result<Figures> {
+/// The figures of the error that ended the program, if a GPU's memory ran out.
+pub fn figures(pasted: &str) -> Option<Figures> {
+    read(pasted).ok().filter(Figures::is_gpu_memory)
+}
+
+fn read(pasted: &str) -> Result<Figures> {
     if pasted.len() > MAX_BYTES {
         return Err(Problem::invalid(format!(
             "The text is over {}. Give only the part around the error.",
@@ -306,7 +226,7 @@ pub fn figures(pasted: &str) -> Result<Figures> {
         )));
     }
     let ranks = squeeze(pasted);
-    fatal::choose(&ranks, fullest).ok_or_else(|| {
+    fatal::choose(&ranks, recognize).ok_or_else(|| {
         let whole = ranks.concat();
         Problem::invalid(match () {
             _ if whole.is_empty() => "The text is empty. Give the error's message, as in `vramscope explain < log`.",
@@ -371,6 +291,27 @@ fn fullest(squeezed: &str) -> Option<Figures> {
     found.into_iter().min_by_key(|found| std::cmp::Reverse(fullness(found)))
 }
 
+/// A message that has figures of its own gives way only to an entry that is about the same request.
+fn recognize(squeezed: &str) -> Option<Figures> {
+    let (text, found) = (Text(squeezed), fullest(squeezed));
+    let requested = found.as_ref().and_then(|found| found.requested);
+    let applies = |format: &&Format| match format.cause {
+        None => found.is_some(),
+        Some(Cause::NotMemory) if requested >= Some(NONSENSE as u64) => true,
+        Some(_) => requested.is_none() || format.requested(text) == requested,
+    };
+    let is_on_amd = text.has(&["hipoutofmemory", "hiperror:outofmemory", "hiperroroutofmemory"]);
+    let figures = match Format::matching(text).find(applies) {
+        Some(format) if format.cause.is_some() => Figures {
+            requested: format.requested(text),
+            known: Some((format, format.summary(text))),
+            ..found.unwrap_or_default()
+        },
+        format => Figures { known: format.map(|format| (format, String::new())), ..found? },
+    };
+    Some(Figures { is_on_amd, ..figures })
+}
+
 pub fn explain(pasted: &str) -> Result<Finding> {
-    Ok(figures(pasted)?.judge())
+    Ok(read(pasted)?.judge())
 }

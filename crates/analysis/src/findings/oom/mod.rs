@@ -2,8 +2,10 @@
 //! are judged here.
 
 mod fatal;
+mod formats;
 pub mod message;
 mod paste;
+mod text;
 
 use vramscope_protocol::{
     MIB,
@@ -54,23 +56,55 @@ pub struct Figures {
     pub is_first_hand: bool,
     /// PyTorch refused it by its own count, without asking the driver or emptying its cache.
     pub is_rejected: bool,
+    /// The entry that knows the message, and its summary.
+    pub known: Option<(&'static formats::Format, String)>,
+    pub is_on_amd: bool,
 }
 
 struct Verdict(Cause, String, String);
 
 impl Figures {
     pub fn judge(&self) -> Finding {
-        let Verdict(cause, why, advice) = self.verdict();
-        let asked =
-            self.requested.map_or("A request was refused.".into(), |bytes| format!("{} was refused.", size(bytes)));
+        let Verdict(cause, why, advice) = self.known_verdict();
+        let advice = if self.is_on_amd { for_amd(&advice) } else { advice };
+        let asked = match self.requested {
+            Some(bytes) => format!("{} was refused. ", size(bytes)),
+            None if self.known.is_some() => String::new(),
+            None => "A request was refused. ".into(),
+        };
         Finding {
             kind: FindingKind::Oom,
             device: self.device,
-            summary: format!("{asked} {why}"),
+            summary: asked + &why,
+            library: self
+                .known
+                .as_ref()
+                .map(|(format, _)| format.library)
+                .or(self.library.as_deref().map(library_name))
+                .map(Into::into),
             advice,
             cause: Some(cause),
             requested_bytes: self.requested,
             ..Finding::default()
+        }
+    }
+
+    pub fn is_gpu_memory(&self) -> bool {
+        self.known.as_ref().and_then(|(format, _)| format.cause).is_none_or(Cause::is_gpu_memory)
+    }
+
+    /// What a probe has read settles more than a message's words do. A server's own advice holds unless the fault is not its own.
+    fn known_verdict(&self) -> Verdict {
+        let Verdict(cause, why, advice) = self.verdict();
+        let Some((format, summary)) = &self.known else { return Verdict(cause, why, advice) };
+        match format.cause {
+            _ if cause == Cause::Neighbour
+                || (cause == Cause::TooLarge && format.cause.is_none_or(Cause::is_gpu_memory)) =>
+            {
+                Verdict(cause, why, format!("{advice} {}", format.advice))
+            }
+            Some(own) if !self.is_first_hand => Verdict(own, summary.clone(), format.advice.into()),
+            _ => Verdict(cause, why, format.advice.into()),
         }
     }
 
@@ -306,6 +340,27 @@ impl Figures {
     }
 }
 
+fn library_name(library: &str) -> &str {
+    let names = ["PyTorch", "CuPy", "JAX", "TensorFlow", "Numba", "PyCUDA", "RMM", "Paddle"];
+    names.into_iter().find(|name| library.starts_with(&name.to_lowercase())).unwrap_or(library)
+}
+
+/// vramscope itself reads only NVIDIA's GPUs.
+fn for_amd(advice: &str) -> String {
+    let sentences = advice
+        .split_inclusive(". ")
+        .filter(|sentence| !sentence.contains("`vramscope run`") && !sentence.contains("`vramscope record`"));
+    let words = [
+        ("`vramscope ps`", "`amd-smi process` or `rocm-smi --showpids`"),
+        ("CUDA_VISIBLE", "HIP_VISIBLE"),
+        ("PYTORCH_CUDA", "PYTORCH_HIP"),
+        (", or run `compact` on the live process", ""),
+    ];
+    words
+        .iter()
+        .fold(sentences.collect::<String>().trim_end().into(), |text: String, (from, to)| text.replace(from, to))
+}
+
 fn title(finding: &Finding) -> &'static str {
     match finding.cause {
         Some(Cause::Fragmentation) => "Out of memory: fragmentation",
@@ -313,6 +368,11 @@ fn title(finding: &Finding) -> &'static str {
         Some(Cause::Leak) => "Out of memory: a leak",
         Some(Cause::LiveData) => "Out of memory: full of live data",
         Some(Cause::TooLarge) => "Out of memory: the request is too large",
+        Some(Cause::Setting) => "Out of memory: a setting asks for too much",
+        Some(Cause::HostMemory) => "Not the GPU: the host's memory ran out",
+        Some(Cause::KernelResources) => "Not the GPU's memory: one kernel is too large",
+        Some(Cause::NotMemory) => "Not a lack of memory",
+        Some(Cause::Warning) => "Only a warning",
         Some(Cause::Unknown) | None => "Out of memory: cause unknown",
     }
 }

@@ -38,12 +38,36 @@ fn shared_prefix(line: &str, neighbour: &str) -> usize {
     shared[..own].rfind([':', ']', '|']).max(shared[..own].rfind(" -").map(|at| at + 1)).map_or(0, |at| at + 1)
 }
 
+/// A container's log has a JSON record for each line, or for each piece of a long one.
+fn without_records(pasted: &str) -> String {
+    let text_of = |line: &str| {
+        let record: serde_json::Value =
+            serde_json::from_str(line.trim_start_matches('\u{feff}').trim().trim_end_matches(',')).ok()?;
+        let whole_line = || {
+            ["message", "MESSAGE", "textPayload", "msg"]
+                .iter()
+                .find_map(|key| record.get(key)?.as_str())
+                .filter(|_| ["error", "exc_info", "exception", "traceback"].iter().all(|key| record.get(key).is_none()))
+        };
+        record
+            .get("log")
+            .and_then(|log| log.as_str())
+            .map(String::from)
+            .or_else(|| Some(format!("{}\n", whole_line()?)))
+    };
+    pasted
+        .split_inclusive('\n')
+        .map(|line| line.contains('{').then(|| text_of(line)).flatten().unwrap_or_else(|| line.into()))
+        .collect()
+}
+
 /// Each rank's lines together, in lower case and without spaces, in the order in which the ranks first spoke.
 pub fn squeeze(pasted: &str) -> Vec<String> {
     // A message inside JSON or a repr has its line ends spelt out, perhaps twice over.
     let spelt = [("\\\\", "\\"), ("\\n", "\n"), ("\\r", "\n"), ("\r", "\n"), ("\\t", " "), ("\t", " ")];
-    let text =
-        strip_ansi_escapes::strip_str(spelt.iter().fold(pasted.to_owned(), |text, (from, to)| text.replace(from, to)));
+    let text = strip_ansi_escapes::strip_str(
+        spelt.iter().fold(without_records(pasted), |text, (from, to)| text.replace(from, to)),
+    );
     let text = COLOUR.replace_all(&text, "");
     let lines: Vec<_> = text.lines().filter(|line| !line.trim().is_empty()).collect();
     let (mut ranks, mut speaker) = (BTreeMap::<&str, (usize, String)>::new(), "");

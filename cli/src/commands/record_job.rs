@@ -1,0 +1,132 @@
+//! The recorder behind `vramscope run --record`: a process of its own, which follows the command and ends with it.
+
+use std::{
+    fs, io,
+    os::unix::process::CommandExt,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    thread::{self, JoinHandle},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use vramscope_host::monitor::Monitor;
+use vramscope_protocol::{
+    process_id::ProcessId,
+    record::{Hello, Record},
+    text::size,
+};
+use vramscope_server::{
+    hub::{Live, SAMPLE_TIMEOUT},
+    recording::Writer,
+};
+use vramscope_system::{is_alive, wait_until};
+
+use crate::{job_files, output::remark};
+
+/// A job may run for weeks, and its folder may be on a file system that many hosts share.
+const PERIOD: Duration = Duration::from_millis(500);
+const FLUSH_PERIOD: Duration = Duration::from_secs(5);
+const DETAIL_PERIOD: Duration = Duration::from_secs(60);
+/// A shell's prompt comes back when the command ends, and Slurm then ends what is left. So that is seen soon.
+const POLL_PERIOD: Duration = Duration::from_millis(25);
+/// With so many records, a file is closed and the next begun.
+const RECORDS_PER_FILE: usize = 50_000;
+
+/// Starts the recorder for this process. Returns its folder, which no other host or task writes to.
+pub fn start(shared: &Path) -> Result<PathBuf> {
+    let own = vramscope_system::identify(std::process::id()).context("Cannot read /proc")?;
+    let name =
+        format!("{}-{:.0}-{}", vramscope_system::host_name().replace('/', "_"), vramscope_system::now(), own.pid);
+    let folder = std::path::absolute(shared)?.join(name);
+    fs::create_dir_all(&folder)
+        .with_context(|| format!("Cannot write to {}. Give --record another folder", shared.display()))?;
+    let mut recorder = Command::new("/proc/self/exe");
+    recorder
+        .arg0("vramscope")
+        .arg("record-job")
+        .arg(&folder)
+        .arg(own.to_string())
+        .stdin(Stdio::null())
+        .stdout(Stdio::null());
+    // It must be no child of the command, which may wait for all of those, and out of the reach of Ctrl-C.
+    // SAFETY: this process has one thread, and the child makes only system calls.
+    unsafe {
+        recorder.pre_exec(|| match libc::fork() {
+            -1 => Err(io::Error::last_os_error()),
+            0 => rustix::process::setsid().map(drop).map_err(Into::into),
+            _ => libc::_exit(0),
+        })
+    };
+    recorder.status().context("Cannot start the recorder")?;
+    Ok(folder)
+}
+
+pub fn record_job(folder: &Path, job: ProcessId) -> Result<()> {
+    let is_interrupted = super::catch_interrupts()?;
+    let (mut monitor, mut live) = (Monitor::default(), Live::default());
+    monitor.root = Some(job.pid);
+    let is_over = || !is_alive(job) || is_interrupted();
+    for number in 1.. {
+        let file = folder.join(format!("recording-{number:04}.jsonl.gz"));
+        let stopped = || format!("The recording in {} has stopped, and the job goes on", folder.display());
+        if record_file(Writer::create(&file)?, &mut monitor, &mut live, &is_over).with_context(stopped)? {
+            break;
+        }
+    }
+    let summary = match job_files::report(&[folder.into()]) {
+        Ok(report) => {
+            let peak = report
+                .ranks
+                .iter()
+                .filter_map(|rank| rank.peak_bytes)
+                .max()
+                .map(|peak| format!("The highest peak seen was {}.", size(peak)));
+            vramscope_render::ranks::summary(&report).into_iter().chain(peak).collect()
+        }
+        Err(_) => vec!["No process was seen to hold GPU memory.".to_owned()],
+    };
+    let _ = fs::write(folder.join(job_files::SUMMARY), summary.join("\n") + "\n");
+    let shared = folder.parent().unwrap_or(folder).display();
+    remark(format!("vramscope: {} `vramscope report {shared}` has every host's ranks.", summary.join(" ")));
+    Ok(())
+}
+
+/// True once the job is over, and false when the file is full.
+fn record_file(
+    mut writer: Writer,
+    monitor: &mut Monitor,
+    live: &mut Live,
+    is_over: &dyn Fn() -> bool,
+) -> io::Result<bool> {
+    live.advance(monitor.sample(SAMPLE_TIMEOUT));
+    let hello = monitor.hello();
+    let mut records = vec![
+        Record::Hello(Hello { recording: Some(format!("A job on {}", hello.host)), ..hello }),
+        Record::State(live.host_state.state()),
+    ];
+    let (mut flushed, mut detailed, mut written) = (None::<Instant>, Instant::now(), 0);
+    let mut asking: Vec<JoinHandle<Vec<Record>>> = Vec::new();
+    loop {
+        written += records.len();
+        records.iter().try_for_each(|record| writer.write(record))?;
+        if flushed.is_none_or(|last| last.elapsed() >= FLUSH_PERIOD) {
+            flushed = Some(Instant::now());
+            writer.flush()?;
+        }
+        if written >= RECORDS_PER_FILE || wait_until(PERIOD, POLL_PERIOD, is_over) {
+            return writer.flush().map(|()| is_over());
+        }
+        if asking.is_empty() && detailed.elapsed() >= DETAIL_PERIOD {
+            detailed = Instant::now();
+            let working =
+                live.host_state.processes.values().filter(|process| process.attached && !process.memory.is_empty());
+            let targets = working.filter_map(|process| live.target(process.id).ok());
+            asking.extend(targets.map(|target| thread::spawn(move || super::record::ask(&target, false))));
+        }
+        records = live.advance(monitor.sample(5 * SAMPLE_TIMEOUT));
+        records.extend(
+            asking.extract_if(.., |thread| thread.is_finished()).flat_map(|thread| thread.join().unwrap_or_default()),
+        );
+    }
+}

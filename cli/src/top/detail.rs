@@ -1,0 +1,254 @@
+//! One process: its timeline, and under it its holders, owners, map, peak or findings.
+
+use ratatui::{
+    Frame,
+    layout::{Constraint::*, Layout, Rect},
+    style::{Style, Stylize},
+    text::Line,
+    widgets::{Block, Borders, Paragraph, Row as TableRow, Table, Wrap},
+};
+use vramscope_analysis::actions::ActionInfo;
+use vramscope_protocol::{
+    action_kind::ActionKind,
+    event::EventKind,
+    map::Map,
+    problem::Result,
+    process::Process,
+    text::{duration, maybe_size, size},
+    timeline::{Point, Subject},
+};
+use vramscope_render::{finding, holders::HolderText, ledger::STACK, owners, peak, sketch};
+
+use super::{
+    app::{App, Click, Detail, Tab},
+    host::Host,
+    style::{self, ACCENT, GAIN, text},
+};
+
+const AXIS_WIDTH: u16 = 10;
+const SPAN_SECONDS: (f64, f64) = (30.0, 600.0);
+const MAX_SEGMENTS: usize = 500;
+const KEYS: [(char, &str, &str); 7] = [
+    ('\x1b', "Esc", "back"),
+    ('a', "a", "actions"),
+    ('e', "e", "empty cache"),
+    ('r', "r", "reclaim"),
+    ('d', "d", "drop"),
+    ('p', "p", "peak"),
+    ('?', "?", "help"),
+];
+
+fn sentence(process: &Process, detail: &Detail) -> Line<'static> {
+    let found = detail.holders.iter().flatten().next();
+    let holds = match (&process.parked, found) {
+        (Some(parked), _) => format!("Parked, with {} in host RAM. ", size(parked.size_bytes)),
+        _ if !process.memory.is_empty() => format!("Holds {}. ", maybe_size(process.sum(|ledger| ledger.total_bytes))),
+        (_, Some(found)) => format!("Holds {} in CPU tensors and arrays. ", size(found.in_use_bytes)),
+        _ => "Holds no GPU memory. ".into(),
+    };
+    let beyond_cache = found.and_then(|it| {
+        Some(it.offer(ActionKind::Reclaim)?.saturating_sub(it.offer(ActionKind::EmptyCache).unwrap_or(0)))
+    });
+    let freeable = process.sum(|ledger| ledger.cached_bytes).unwrap_or(0) + beyond_cache.unwrap_or(0);
+    let frees = [size(freeable).bold().fg(GAIN), " can be freed without losing a variable.".into()];
+    [holds.bold()].into_iter().chain(frees.into_iter().filter(|_| freeable > 0)).collect()
+}
+
+/// Each column is the fullest moment of its time. With no GPU in use, it is the host RAM.
+fn timeline(frame: &mut Frame, host: &Host, process: &Process, area: Rect) {
+    let [axis, plot] = Layout::horizontal([Length(AXIS_WIDTH), Fill(1)]).areas(area);
+    let devices =
+        process.memory.iter().map(|ledger| Some(ledger.device)).chain(process.memory.is_empty().then_some(None));
+    let timelines: Vec<_> =
+        devices.filter_map(|device| host.state.timelines.get(&Subject { process: Some(process.id), device })).collect();
+    let now = host.state.time;
+    let span = timelines
+        .iter()
+        .filter_map(|it| it.0.first())
+        .map(|first| now - first.time)
+        .fold(SPAN_SECONDS.0, f64::max)
+        .min(SPAN_SECONDS.1);
+    let column = |at: u16| -> Vec<&Point> {
+        let time = |at: u16| now - span * f64::from(plot.width - at) / f64::from(plot.width);
+        timelines
+            .iter()
+            .filter_map(|it| it.between(time(at), time(at + 1)).iter().max_by_key(|point| point.top()))
+            .collect()
+    };
+    let columns: Vec<_> = (0..plot.width).map(column).collect();
+    let height = |points: &[&Point]| points.iter().map(|point| point.top()).sum::<u64>();
+    let top = columns.iter().map(|points| height(points)).max().unwrap_or(0);
+    for (points, x) in columns.iter().zip(plot.x..) {
+        let rows =
+            STACK.map(|row| (Some(row), points.iter().filter_map(|point| point.rows()[row as usize]).sum::<u64>()));
+        for (level, y) in (plot.y..plot.bottom()).rev().enumerate() {
+            let (middle, mut below) = ((level as f64 + 0.5) / f64::from(plot.height) * top as f64, 0);
+            let row =
+                rows.iter().find(|(_, bytes)| (below += bytes, middle < below as f64).1).and_then(|found| found.0);
+            if middle < height(points) as f64 {
+                frame.render_widget(style::cells(row, 1, "█"), Rect::new(x, y, 1, 1));
+            }
+        }
+    }
+    let last = if process.memory.is_empty() { "host RAM ".into() } else { format!("{} ago ", duration(span)) };
+    for (label, place) in [(last, axis.rows().next_back()), (format!("{} ", size(top)), axis.rows().next())] {
+        place.inspect(|place| frame.render_widget(Line::from(label.dim()).right_aligned(), *place));
+    }
+}
+
+fn plain(lines: Vec<String>) -> Vec<Line<'static>> {
+    lines.iter().map(|line| text(line).into()).collect()
+}
+
+fn fetched<T>(
+    answer: &Option<Result<T>>,
+    waiting: &str,
+    show: impl Fn(&T) -> Vec<Line<'static>>,
+) -> Vec<Line<'static>> {
+    match answer {
+        Some(Ok(found)) => show(found),
+        Some(Err(problem)) => vec![text(&problem.detail).into()],
+        None => vec![text(waiting).dim().into()],
+    }
+}
+
+fn map_lines(map: &Map, width: u16) -> Vec<Line<'static>> {
+    let mut lines = Vec::new();
+    for part in map.devices.iter().filter(|part| !part.segments.is_empty()) {
+        let (shown, rest) = sketch::chosen(&part.segments, MAX_SEGMENTS);
+        lines.push(
+            format!("GPU {}: one row for each segment, and those that strand most first", part.device).dim().into(),
+        );
+        for segment in shown {
+            let cells = sketch::cells(segment, width.saturating_sub(AXIS_WIDTH + 12).into());
+            let runs = cells.chunk_by(|a, b| a == b).map(|run| style::cells(Some(run[0]), run.len(), "■"));
+            lines.push(
+                [format!("{:>9} ", size(segment.size_bytes)).into()]
+                    .into_iter()
+                    .chain(runs)
+                    .chain([text(&format!(" {:.10}", segment.library)).dim()])
+                    .collect(),
+            );
+        }
+        lines.extend(rest.map(|rest| format!("and {rest}").dim().into()));
+    }
+    if lines.is_empty() { vec!["It has no segments on a GPU.".into()] } else { lines }
+}
+
+fn findings(host: &Host, process: &Process) -> Vec<Line<'static>> {
+    let past = host.state.events.iter().rev().filter(|event| event.process == process.id).filter_map(|event| {
+        match &event.what {
+            EventKind::Finding { finding } if finding.cause.is_some() => Some(&**finding),
+            _ => None,
+        }
+    });
+    let lines: Vec<_> = process
+        .findings
+        .iter()
+        .chain(past)
+        .flat_map(|one| finding::lines(one, &[]).into_iter().chain([String::new()]))
+        .collect();
+    plain(if lines.is_empty() { vec!["No leak and no out-of-memory error has been seen.".into()] } else { lines })
+}
+
+/// False where there is no tree to draw.
+fn tree(frame: &mut Frame, detail: &mut Detail, area: Rect, clicks: &mut Vec<(Rect, Click)>) -> bool {
+    let branches = detail.branches();
+    let Some(last) = branches.len().checked_sub(1) else { return false };
+    let (place, count) = (detail.place.min(last), branches.len());
+    let rows = branches.iter().map(|branch| {
+        let (figure, path) = branch.part.map_or((branch.holder.figure().bold(), &branch.holder.path), |part| {
+            (size(part.size_bytes).into(), &part.path)
+        });
+        let path = path
+            .strip_prefix(&branch.holder.path)
+            .filter(|_| branch.depth > 0)
+            .map_or(&**path, |rest| rest.trim_start_matches([' ', '→']));
+        let ways: Vec<_> = branch.remedies().iter().map(|(action, _)| action.command()).collect();
+        TableRow::new([
+            Line::from(figure).right_aligned(),
+            text(&format!("{}{path}", "  ".repeat(branch.depth))).into(),
+            Line::from(ways.join(" ").dim()).right_aligned(),
+        ])
+    });
+    let table = Table::new(rows.collect::<Vec<_>>(), [Length(9), Fill(1), Length(18)])
+        .row_highlight_style(Style::new().reversed().not_dim());
+    let holder = branches[place].holder;
+    let prevention = holder.prevention.as_ref().map(|line| format!("To prevent it: {line}"));
+    let cut = detail
+        .holders
+        .iter()
+        .flatten()
+        .find_map(|found| found.incomplete.as_ref())
+        .map(|why| format!("The search stopped short. {why}"));
+    let why = [cut, holder.why.clone(), prevention].into_iter().flatten().collect::<Vec<_>>().join(" ");
+    let [list, below] = Layout::vertical([Fill(1), Length(2)]).areas(area);
+    detail.place = place;
+    detail.rows.select(Some(place));
+    frame.render_stateful_widget(table, list, &mut detail.rows);
+    frame.render_widget(Paragraph::new(text(&why).dim()).wrap(Wrap { trim: true }), below);
+    clicks.extend(list.rows().zip(detail.rows.offset()..count).map(|(row, at)| (row, Click::Row(at))));
+    true
+}
+
+pub fn draw(frame: &mut Frame, app: &mut App) {
+    app.clicks.clear();
+    let heights = [
+        Length(1),
+        Length(1),
+        Length(1),
+        Length((frame.area().height / 5).min(10)),
+        Length(1),
+        Length(1),
+        Fill(1),
+        Length(1),
+    ];
+    let [title, name, holds, chart, key, tabs, body, footer] = Layout::vertical(heights).areas(frame.area());
+    style::title(frame, app, title);
+    style::footer(frame, app, footer, &KEYS);
+    let (host, Some(detail)) = (&app.hosts[app.shown], &mut app.detail) else { return };
+    let Some(process) = host.state.processes.get(&detail.id) else {
+        return frame.render_widget(format!("PID {} has exited. Esc goes back.", detail.id.pid), holds);
+    };
+    frame.render_widget(
+        Line::from_iter([
+            text(&process.name).bold(),
+            text(&format!("  PID {} · {} · {}", process.pid, process.user, process.command)).dim(),
+        ]),
+        name,
+    );
+    frame.render_widget(sentence(process, detail), holds);
+    timeline(frame, host, process, chart);
+    if process.memory.iter().any(|ledger| ledger.in_use_bytes.is_some()) {
+        let figure = |row| format!(" {}", maybe_size(process.sum(|ledger| ledger.row(row))));
+        let brief = |row| figure(row).replace(" GiB", "G").replace(" MiB", "M");
+        frame.render_widget(
+            if key.width >= 100 { style::legend(|row| figure(row) + " ") } else { style::legend(brief) },
+            key,
+        );
+    }
+    frame.render_widget(Block::new().borders(Borders::TOP).dim(), tabs);
+    let mut x = tabs.x + 1;
+    for (tab, label) in Tab::ALL {
+        let own = Rect { x, width: label.len() as u16 + 2, ..tabs }.intersection(tabs);
+        let label = format!(" {label} ").not_dim();
+        frame.render_widget(if tab == detail.tab { label.bold().fg(ACCENT).reversed() } else { label }, own);
+        app.clicks.push((own, Click::Tab(tab)));
+        x = own.right() + 1;
+    }
+    if detail.tab == Tab::Holders && tree(frame, detail, body, &mut app.clicks) {
+        return;
+    }
+    let lines = match detail.tab {
+        Tab::Holders if !process.attached && host.source.is_some() => vec!["It has no probe. A attaches one.".into()],
+        Tab::Holders => fetched(&detail.holders, "Searching…", |_| vec!["Nothing is in use.".into()]),
+        Tab::Owners => fetched(&detail.owners, "Asking…", |found| plain(owners::lines(found, false))),
+        Tab::Map => fetched(&detail.map, "Asking…", |map| map_lines(map, body.width)),
+        Tab::Peak => fetched(&detail.peak, "p records the next step, and says what would make it fit.", |found| {
+            plain(peak::lines(found))
+        }),
+        Tab::Findings => findings(host, process),
+    };
+    detail.place = detail.place.min(lines.len().saturating_sub(1));
+    frame.render_widget(Paragraph::new(lines[detail.place..].to_vec()).wrap(Wrap { trim: false }), body);
+}

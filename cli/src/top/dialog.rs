@@ -1,0 +1,71 @@
+//! Questions, menus and reports, which lie over the screen.
+
+use ratatui::{
+    Frame,
+    layout::{Constraint::*, Layout},
+    style::Stylize,
+    text::Line,
+    widgets::{Block, BorderType, Clear, Padding, Paragraph, Wrap},
+};
+
+use super::{
+    app::{App, Click, Dialog},
+    style::{self, ACCENT, ALARM, text},
+};
+
+const MAX_WIDTH: u16 = 110;
+/// The border and the padding.
+const FRAME_WIDTH: u16 = 4;
+
+pub fn draw(frame: &mut Frame, app: &mut App) {
+    let Some(dialog) = &mut app.dialog else { return };
+    let (is_menu, colour) =
+        (matches!(dialog, Dialog::Menu { .. }), if matches!(dialog, Dialog::Question { .. }) { ALARM } else { ACCENT });
+    let (title, lines, scroll, keys): (_, Vec<Line>, _, &[_]) = match dialog {
+        Dialog::Text { title, lines, scroll } => {
+            (title, lines.iter().map(|it| text(it).into()).collect(), Some(scroll), &[('\x1b', "Esc", "close")])
+        }
+        Dialog::Question { title, lines, scroll, .. } => (
+            title,
+            lines.iter().map(|it| text(it).into()).collect(),
+            Some(scroll),
+            &[('y', "y", "go ahead"), ('n', "n", "cancel")],
+        ),
+        Dialog::Menu { title, entries, place, .. } => {
+            let line = |(at, (label, _)): (usize, &(String, _))| {
+                Line::from(if at == *place { text(label).reversed() } else { text(label) })
+            };
+            (
+                title,
+                entries.iter().enumerate().map(line).collect(),
+                None,
+                &[('\n', "Enter", "choose"), ('\x1b', "Esc", "cancel")],
+            )
+        }
+    };
+    let title = text(&format!(" {title} ")).bold();
+    let widest = lines.iter().map(Line::width).chain([title.width(), 36]).max().unwrap_or(0);
+    let width = (widest.min(MAX_WIDTH.into()) as u16 + FRAME_WIDTH).min(frame.area().width).max(FRAME_WIDTH + 1);
+    // A line that wraps does so at a word, and may need a row more than its length says.
+    let room = usize::from(width - FRAME_WIDTH);
+    let rows = |line: &Line| if is_menu || line.width() <= room { 1 } else { line.width().div_ceil(room * 9 / 10 + 1) };
+    let height = lines.iter().map(rows).sum::<usize>().min(9999) as u16;
+    let area = frame.area().centered(Length(width), Length(height + 4));
+    let mut block = Block::bordered()
+        .border_type(BorderType::Rounded)
+        .border_style(colour)
+        .padding(Padding::horizontal(1))
+        .title(title);
+    let [body, _, footer] = Layout::vertical([Fill(1), Length(1), Length(1)]).areas(block.inner(area));
+    let hidden = height.saturating_sub(body.height);
+    let scroll = scroll.map_or(0, |scroll| (*scroll = hidden.min(*scroll), *scroll).1);
+    if hidden > scroll {
+        block = block.title_bottom(Line::from(format!(" ↓ {} more lines ", hidden - scroll)).right_aligned());
+    }
+    app.clicks = body.rows().zip(0..lines.len()).filter(|_| is_menu).map(|(row, at)| (row, Click::Row(at))).collect();
+    let paragraph = Paragraph::new(lines).scroll((scroll, 0));
+    frame.render_widget(Clear, area);
+    frame.render_widget(block, area);
+    frame.render_widget(if is_menu { paragraph } else { paragraph.wrap(Wrap { trim: false }) }, body);
+    style::keys(frame, app, footer, keys);
+}

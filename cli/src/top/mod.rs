@@ -1,0 +1,120 @@
+//! `vramscope top`: the terminal view.
+//!
+//! Threads send messages, and the main thread draws after each. A `source` feeds a `host`, `keys` changes the `app`, and
+//! `list`, `detail` and `dialog` draw it.
+
+mod app;
+mod detail;
+mod dialog;
+mod host;
+mod keys;
+mod list;
+mod local;
+mod remote;
+mod source;
+mod style;
+mod tasks;
+
+use std::{
+    io::{IsTerminal, stdout},
+    sync::mpsc::{self, Receiver},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Result, ensure};
+use app::App;
+use host::Host;
+use keys::Outcome;
+use ratatui::{
+    DefaultTerminal,
+    crossterm::{
+        cursor::Show,
+        event::{self, DisableMouseCapture},
+        execute,
+        style::Print,
+    },
+};
+use source::Message;
+
+use crate::arguments;
+
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
+/// Presses and the wheel. The usual request also reports every move, and each would be a redraw.
+const REPORT_MOUSE: &str = "\x1b[?1000h\x1b[?1006h";
+/// By then a picture with every probe's figures has been drawn.
+const START_UP_DRAWS: u32 = 3;
+
+/// Gives the terminal back when it is dropped, as in a panic.
+struct Screen(DefaultTerminal);
+
+impl Screen {
+    fn take() -> Result<Self> {
+        let screen = Self(ratatui::try_init()?);
+        execute!(stdout(), Print(REPORT_MOUSE))?;
+        Ok(screen)
+    }
+}
+
+impl Drop for Screen {
+    fn drop(&mut self) {
+        let _ = execute!(stdout(), DisableMouseCapture, Show);
+        let _ = ratatui::try_restore();
+    }
+}
+
+pub fn top(options: arguments::Top) -> Result<()> {
+    ensure!(stdout().is_terminal(), "`vramscope top` needs a terminal. For a script, use `vramscope ps --json`.");
+    ensure!(options.interval >= SHORTEST_INTERVAL, "The interval is at least 100ms.");
+    let (sender, messages) = mpsc::channel();
+    let hosts: Result<Vec<_>> = match &*options.sources {
+        [] => local::open(options.interval, options.live, sender.clone()).map(|host| vec![host]),
+        named => named.iter().enumerate().map(|(at, name)| open(at, name, &options, &sender)).collect(),
+    };
+    let mut app = App::new(hosts?, sender.clone());
+    let on_signal = sender.clone();
+    ctrlc::set_handler(move || _ = on_signal.send(Message::Quit))?;
+    let mut screen = Screen::take()?;
+    thread::spawn(move || {
+        while event::read().is_ok_and(|event| sender.send(Message::Input(event)).is_ok()) {}
+        sender.send(Message::Quit)
+    });
+    while run(&mut screen, &mut app, &messages)? == Outcome::Suspend {
+        drop(screen);
+        rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::TSTP)?;
+        screen = Screen::take()?;
+    }
+    drop(screen);
+    app.finish_tasks();
+    Ok(())
+}
+
+fn open(at: usize, name: &str, options: &arguments::Top, sender: &mpsc::Sender<Message>) -> Result<Host> {
+    match name.contains("://") {
+        true => remote::open(at, name, options.interval, sender.clone()),
+        false => local::open_recording(at, name.as_ref(), options.interval, sender.clone()),
+    }
+}
+
+fn run(screen: &mut Screen, app: &mut App, messages: &Receiver<Message>) -> Result<Outcome> {
+    for draws in 1.. {
+        screen.0.draw(|frame| {
+            match app.detail.is_some() {
+                true => detail::draw(frame, app),
+                false => list::draw(frame, app),
+            }
+            dialog::draw(frame, app);
+            style::finish(frame.buffer_mut());
+        })?;
+        if draws == START_UP_DRAWS {
+            crate::resident::unload_start_up_code();
+        }
+        for message in [messages.recv()?].into_iter().chain(messages.try_iter()) {
+            match keys::receive(app, message) {
+                Outcome::GoOn => {}
+                outcome => return Ok(outcome),
+            }
+        }
+    }
+    Ok(Outcome::Quit)
+}

@@ -1,0 +1,96 @@
+//! The messages of libraries that allocate by themselves.
+
+use vramscope_protocol::finding::Cause::*;
+
+use super::Format;
+
+pub const FORMATS: &[Format] = &[
+    Format {
+        library: "faiss",
+        signs: &[&["standardgpuresources"], &["alloc fail"]],
+        cause: Some(Unknown),
+        requested: &["size"],
+        summary: "faiss could not get memory for an index or for its scratch buffer.",
+        advice: "Share one `StandardGpuResources` among indexes, and shrink its buffer with `setTempMemory`. Add and search in smaller batches.",
+        example: "StandardGpuResources: alloc fail type FlatData dev 0 size 9 bytes",
+        ..Format::BLANK
+    },
+    Format {
+        library: "XGBoost",
+        signs: &[&["memory allocation error on worker"]],
+        cause: Some(LiveData),
+        requested: &["requested memory:"],
+        summary: "XGBoost's data and histograms do not fit.[ Only {free memory:} was free.]",
+        advice: "Use a `QuantileDMatrix`, a lower `max_bin` or `max_depth`, or external memory.",
+        example: "Memory allocation error on worker 0: std::bad_alloc",
+        ..Format::BLANK
+    },
+    Format {
+        library: "NCCL",
+        signs: &[&["nccl"], &["failed to cuda calloc", "cuda failure 2 'out of memory", "cuda failure 'out of memory"]],
+        cause: Some(Unknown),
+        requested: &["failed to cuda calloc async", "failed to cuda calloc"],
+        summary: "NCCL takes its buffers outside PyTorch's cache, at a group's first collective, and found no room.",
+        advice: "Make one collective on each group before the model is built, or call `torch.cuda.empty_cache()` before it. Check that each rank sets its own device.",
+        example: "NCCL WARN Failed to CUDA calloc 9 bytes",
+        ..Format::BLANK
+    },
+    Format {
+        library: "TensorFlow",
+        signs: &[&[
+            "could not create cudnn handle",
+            "failed to create cublas handle",
+            "failed to get convolution algorithm",
+        ]],
+        cause: Some(Setting),
+        summary: "TensorFlow takes nearly all of the GPU at its start, which may leave cuDNN and cuBLAS no room.",
+        advice: "Start it with `TF_FORCE_GPU_ALLOW_GROWTH=true`, or call `tf.config.experimental.set_memory_growth`. If it still fails, check cuDNN's version.",
+        example: "Could not create cudnn handle: CUDNN_STATUS_ALLOC_FAILED",
+        ..Format::BLANK
+    },
+    Format {
+        library: "cuDNN",
+        signs: &[&[
+            "cudnn_status_not_initialized",
+            "cudnn_status_alloc_failed",
+            "device_allocation_failed",
+            "cudnn_status_internal_error",
+            "unable to find a valid cudnn algorithm",
+            "unable to find an engine to execute",
+        ]],
+        cause: Some(Unknown),
+        summary: "cuDNN often fails so when the GPU is full. A mismatch of versions does it too.",
+        advice: "Try a much smaller batch, and see `vramscope ps`. If it still fails, check that the cuDNN which is loaded is the framework's own.",
+        example: "cuDNN error: CUDNN_STATUS_NOT_INITIALIZED",
+        ..Format::BLANK
+    },
+    Format {
+        library: "cuBLAS",
+        signs: &[&["cublas_status_alloc_failed", "cublas_status_not_initialized"]],
+        cause: Some(Unknown),
+        summary: "cuBLAS takes memory for its handle outside the framework's cache, so the GPU may have been full. An earlier kernel's error shows so too.",
+        advice: "See `vramscope ps`, and try a smaller batch. If there is room, run it with `CUDA_LAUNCH_BLOCKING=1` to find the earlier error.",
+        example: "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        ..Format::BLANK
+    },
+    Format {
+        library: "JAX",
+        signs: &[&["bufferassignment stats"]],
+        cause: Some(LiveData),
+        requested: &["while trying to allocate"],
+        summary: "One compiled function needs more than there is.[ It needs {total allocation:} in all.][ Its outputs are {maybe_live_out allocation:}.]",
+        advice: "Use a smaller batch, `jax.remat` or `donate_argnums`. `XLA_PYTHON_CLIENT_MEM_FRACTION` gives JAX more of the GPU.",
+        example: "Out of memory while trying to allocate 9 bytes.\nBufferAssignment stats:",
+        ..Format::BLANK
+    },
+    Format {
+        library: "PyTorch",
+        signs: &[&["mps backend out of memory"]],
+        cause: Some(LiveData),
+        requested: &["tried to allocate"],
+        summary: "The program has reached the limit that PyTorch keeps to on a Mac.[ It has {mps allocated:}][ and {other allocations:} more,][ of {max allowed:}.]",
+        advice: "Use a smaller batch, or call `torch.mps.empty_cache()`. `PYTORCH_MPS_HIGH_WATERMARK_RATIO` raises the limit, at the risk of freezing the Mac.",
+        example: "MPS backend out of memory (MPS allocated: 1 GB, other allocations: 1 GB, max allowed: 2 GB). Tried to allocate 9 MB",
+        ..Format::BLANK
+    },
+];

@@ -1,0 +1,141 @@
+//! Messages that only look like a GPU's memory running out.
+
+use vramscope_protocol::finding::Cause::*;
+
+use super::Format;
+
+pub const FORMATS: &[Format] = &[
+    Format {
+        library: "PyTorch",
+        signs: &[&["assertion `", "device-side assert"], &["_status_alloc_failed", "_status_not_initialized"]],
+        cause: Some(NotMemory),
+        summary: "A kernel's assertion failed first, most often for an index that is out of range. The library failed only after that.",
+        advice: "Run it with `CUDA_LAUNCH_BLOCKING=1`, or on the CPU, to find the line. Check token ids and labels against their tables.",
+        example: "Indexing.cu:1: Assertion `index < size` failed.\nCUDA error: CUBLAS_STATUS_ALLOC_FAILED",
+        ..Format::BLANK
+    },
+    Format {
+        library: "PyTorch",
+        signs: &[&["more than 1eb"], &["distributed_c10d", "_object_list", "gather_object"]],
+        cause: Some(NotMemory),
+        summary: "No program asks for an exabyte. That size is corrupt, and came from a collective between ranks.",
+        advice: "Check that every rank makes the same collectives in the same order, and calls `torch.cuda.set_device` first.",
+        example: "in all_gather_object\nCUDA out of memory. Tried to allocate more than 1EB memory.",
+        ..Format::BLANK
+    },
+    Format {
+        library: "PyTorch",
+        signs: &[&["defaultcpuallocator"], &["cuda out of memory"]],
+        unless: &["total capac"],
+        cause: Some(HostMemory),
+        requested: &["you tried to allocate"],
+        summary: "The host's RAM ran out. The words on CUDA are only the program's own hint.",
+        advice: "See `free -h` and the job's memory limit. Load less at a time, or use fewer workers.",
+        example: "DefaultCPUAllocator: can't allocate memory: you tried to allocate 8 bytes.\nOn CUDA out of memory, use tiles.",
+    },
+    Format {
+        library: "PyTorch",
+        signs: &[
+            &[
+                ".pin_memory(",
+                "in pin memory thread",
+                "cudahostalloc",
+                "cudamallochost",
+                "cudahostregister",
+                "cumemhostalloc",
+                "cachinghostallocator",
+            ],
+            &["out of memory", "out_of_memory", "cudaerrormemoryallocation"],
+        ],
+        cause: Some(HostMemory),
+        summary: "It was pinned host memory that could not be had. WSL allows little of it. A GPU with no room for a context fails there too.",
+        advice: "Set `pin_memory=False`, or lower `prefetch_factor` and `num_workers`. If it still fails, see `vramscope ps`.",
+        example: "return data.pin_memory(device)\nRuntimeError: CUDA error: out of memory",
+        ..Format::BLANK
+    },
+    Format {
+        library: "Linux",
+        signs: &[&["out of memory: kill", "oom-kill", "oom_kill", "oomkilled", "oom killer"]],
+        unless: &["cuda error: out of memory"],
+        cause: Some(HostMemory),
+        summary: "The kernel ended the process for lack of the host's RAM, or at its cgroup's limit. The GPU had no part in it.",
+        advice: "See `free -h`. Ask for more, as with Slurm's `--mem` or a pod's `limits.memory`, or use fewer workers.",
+        example: "Memory cgroup out of memory: Killed process 7 (python)",
+        ..Format::BLANK
+    },
+    Format {
+        library: "Ray",
+        signs: &[&["node running low on memory", "killed due to memory pressure"]],
+        cause: Some(HostMemory),
+        summary: "Ray ended a worker because the host's RAM was nearly full. The GPU had no part in it.",
+        advice: "Run fewer tasks at once by giving each more `num_cpus`, or take a node with more RAM.",
+        example: "Task was killed due to the node running low on memory.",
+        ..Format::BLANK
+    },
+    Format {
+        library: "Linux",
+        signs: &[&[
+            "out of shared memory",
+            "insufficient shared memory",
+            "unable to write to file </torch_",
+            "unable to allocate shared memory",
+            "error while creating shared memory segment",
+            "failed to extend /dev/shm",
+        ]],
+        cause: Some(HostMemory),
+        summary: "/dev/shm is full. That is host memory, and Docker gives a container only 64 MiB of it.",
+        advice: "Start the container with `--shm-size=8g` or `--ipc=host`, or lower the DataLoader's `num_workers`.",
+        example: "ERROR: Unexpected bus error encountered in worker. This might be caused by insufficient shared memory (shm).",
+        ..Format::BLANK
+    },
+    Format {
+        library: "Triton",
+        signs: &[&["out of resource: shared memory", "out of resource: registers", "out of resource: triton_"]],
+        cause: Some(KernelResources),
+        summary: "One kernel wants more on-chip memory than this GPU has. Freeing memory cannot help.",
+        advice: "Lower the kernel's block sizes or `num_stages`.",
+        example: "OutOfResources: out of resource: shared memory, Required: 9, Hardware limit: 8.",
+        ..Format::BLANK
+    },
+    Format {
+        library: "CUDA",
+        signs: &[&["too many resources requested for launch", "uses too much shared data", "launch_out_of_resources"]],
+        cause: Some(KernelResources),
+        summary: "One kernel wants more registers or on-chip shared memory than a block may have. Freeing memory cannot help.",
+        advice: "Launch it with a smaller block size, or give it smaller shared arrays.",
+        example: "CUDA error: too many resources requested for launch",
+        ..Format::BLANK
+    },
+    Format {
+        library: "NCCL",
+        signs: &[&[
+            "watchdog caught collective operation timeout",
+            "connection closed by peer",
+            "remote process exited",
+        ]],
+        unless: &["out of memory", "out_of_memory"],
+        cause: Some(NotMemory),
+        summary: "This rank only waited for another, which had stopped.",
+        advice: "Look for the rank that failed first. `vramscope report` finds it among all ranks' logs.",
+        example: "Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9) ran for 600000 milliseconds",
+        ..Format::BLANK
+    },
+    Format {
+        library: "TensorFlow",
+        signs: &[&["the caller indicates that this is not a failure"]],
+        unless: &[
+            "resource_exhausted",
+            "resourceexhausted",
+            "oom when",
+            "cuda error",
+            "cuda_error",
+            "inuse:",
+            "_status_",
+        ],
+        cause: Some(Warning),
+        requested: &["trying to allocate"],
+        summary: "This line alone is a warning, and not a failure. The program goes on with a slower algorithm.",
+        advice: "Nothing needs to change. A smaller batch would leave room for the faster one.",
+        example: "Allocator (GPU_0_bfc) ran out of memory trying to allocate 2.00GiB. The caller indicates that this is not a failure",
+    },
+];

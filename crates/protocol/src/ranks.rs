@@ -1,0 +1,47 @@
+//! What the files of a job's ranks come to.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::{Time, finding::Finding};
+
+/// By what a rank's peak differs from the median rank's.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Difference {
+    pub change_bytes: i64,
+    /// The line or the holder that differs most, where the files tell.
+    pub what: Option<String>,
+    pub what_change_bytes: Option<i64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct RankReport {
+    /// From its launcher's variables or from its file's name.
+    pub rank: Option<u32>,
+    pub host: Option<String>,
+    pub pid: Option<u32>,
+    pub files: Vec<String>,
+    pub peak_bytes: Option<u64>,
+    /// At the end.
+    pub in_use_bytes: Option<u64>,
+    /// Its last error, and when that was.
+    pub failure: Option<Finding>,
+    pub failure_time: Option<Time>,
+    pub leak: Option<Finding>,
+    pub can_tell_leaks: bool,
+    pub difference: Option<Difference>,
+    /// Why a file of it tells nothing.
+    pub problem: Option<String>,
+    /// Its snapshot's checksum, where a server has that open.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub snapshot: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct JobReport {
+    pub ranks: Vec<RankReport>,
+    /// Its place in `ranks`. Null where none ran out of memory, or where the files do not tell which was first.
+    pub first_failure: Option<usize>,
+}

@@ -1,0 +1,128 @@
+//! A job's ranks side by side, for the terminal and for a page.
+
+use maud::{Markup, html};
+use vramscope_analysis::ranks::has_run_out;
+use vramscope_protocol::{
+    ranks::{Difference, JobReport, RankReport},
+    text::{change, clip, count, maybe_size},
+};
+
+use crate::{
+    columns,
+    finding::{self, FindingText},
+    html::{FAINT, code, prose},
+};
+
+const NAMED: usize = 3;
+const HEADS: [&str; 5] = ["Rank", "Peak", "At the end", "From", "What happened"];
+
+fn source(rank: &RankReport) -> String {
+    let process = rank.host.as_ref().zip(rank.pid).map(|(host, pid)| format!("{host}, PID {pid}"));
+    process.or_else(|| rank.files.first().cloned()).unwrap_or_default()
+}
+
+fn name(rank: &RankReport) -> String {
+    rank.rank.map_or_else(|| source(rank), |number| format!("Rank {number}"))
+}
+
+fn cause_of(Difference { what, what_change_bytes, .. }: &Difference) -> String {
+    match (what, what_change_bytes) {
+        (Some(what), Some(bytes)) => format!(", with {} at `{what}`", change(*bytes)),
+        (Some(what), None) => format!(", and most of its memory is in `{what}`"),
+        _ => String::new(),
+    }
+}
+
+fn remarks(report: &JobReport, at: usize) -> String {
+    let rank = &report.ranks[at];
+    let first = if report.first_failure == Some(at) { "Failed first. " } else { "" };
+    let failure = rank.failure.as_ref().map(|failure| format!("{first}{}.", failure.title()));
+    let leak = rank.leak.as_ref().map(|_| "It leaks.".into());
+    let differs =
+        rank.difference.as_ref().map(|it| format!("{} against the median{}.", change(it.change_bytes), cause_of(it)));
+    [failure, leak, differs, rank.problem.as_ref().map(|why| clip(why, 160))]
+        .into_iter()
+        .flatten()
+        .collect::<Vec<_>>()
+        .join(" ")
+}
+
+/// A few sentences.
+pub fn summary(report: &JobReport) -> Vec<String> {
+    let (total, failed) =
+        (count(report.ranks.len(), "rank"), report.ranks.iter().filter(|rank| has_run_out(rank)).count());
+    let head = match report.first_failure.map(|at| name(&report.ranks[at])) {
+        Some(first) if failed == 1 => format!("{first} ran out of memory, and no other of {total} did."),
+        Some(first) => format!("{first} ran out of memory first, and {failed} of {total} did in all."),
+        None if failed > 0 => {
+            format!("{failed} of {total} ran out of memory. The files have no times that tell which was first.")
+        }
+        None => format!("The files of {total} show no GPU's out-of-memory error."),
+    };
+    let mut odd: Vec<_> = report.ranks.iter().filter_map(|rank| Some((rank, rank.difference.as_ref()?))).collect();
+    odd.sort_by_key(|(_, it)| std::cmp::Reverse(it.change_bytes.unsigned_abs()));
+    let odd = odd
+        .into_iter()
+        .take(NAMED)
+        .map(|(rank, it)| format!("{} peaks {} from the median{}.", name(rank), change(it.change_bytes), cause_of(it)));
+    let leaks = report
+        .ranks
+        .iter()
+        .filter_map(|rank| Some(format!("{}: {}", name(rank), rank.leak.as_ref()?.account())))
+        .take(1);
+    [head].into_iter().chain(odd).chain(leaks).collect()
+}
+
+fn cells(report: &JobReport, at: usize) -> Vec<String> {
+    let rank = &report.ranks[at];
+    let number = rank.rank.map_or("?".into(), |number| number.to_string());
+    vec![number, maybe_size(rank.peak_bytes), maybe_size(rank.in_use_bytes), source(rank), remarks(report, at)]
+}
+
+pub fn lines(report: &JobReport) -> Vec<String> {
+    let verdict =
+        report.first_failure.and_then(|at| report.ranks[at].failure.as_ref()).map(|it| finding::lines(it, &[]));
+    let rows =
+        [HEADS.map(str::to_uppercase).into()].into_iter().chain((0..report.ranks.len()).map(|at| cells(report, at)));
+    let blocks = [Some(summary(report)), verdict, Some(columns(rows, &[0, 1, 2]))];
+    blocks.into_iter().flatten().collect::<Vec<_>>().join(&String::new())
+}
+
+pub fn markup(report: &JobReport) -> Markup {
+    let (sentences, highest) =
+        (summary(report), report.ranks.iter().filter_map(|rank| rank.peak_bytes).max().unwrap_or(0).max(1));
+    let cell = |at: usize| {
+        format!(
+            "padding:5px 14px 5px 0;white-space:{};text-align:{}",
+            if at < 3 { "nowrap" } else { "normal" },
+            if at < 3 { "right" } else { "left" }
+        )
+    };
+    html! {
+        div style="font-size:1.4em;font-weight:600" { (sentences[0]) }
+        @for sentence in &sentences[1..] { div { (prose(sentence)) } }
+        @if let Some(failure) = report.first_failure.and_then(|at| report.ranks[at].failure.as_ref()) { (finding::markup(failure, &[])) }
+        table style="width:100%;margin-top:12px;border-collapse:collapse;table-layout:auto" {
+            tr style=(FAINT) { @for (at, head) in HEADS.iter().enumerate() { th style={ (cell(at)) ";font-weight:400" } { (head) } } }
+            @for (place, rank) in report.ranks.iter().enumerate() {
+                tr style={ "border-top:1px solid rgba(128,128,128,.2)" @if report.first_failure == Some(place) { ";background:rgba(230,159,0,.14)" } } {
+                    @for (at, text) in cells(report, place).iter().enumerate() {
+                        td style=(cell(at)) {
+                            @match (at, &rank.snapshot) {
+                                (3, Some(checksum)) => a href={ "#snapshot=" (checksum) } { (text) },
+                                (3, None) => (code(text)),
+                                (4, _) => (prose(text)),
+                                _ => (text),
+                            }
+                            @if let Some(peak) = rank.peak_bytes.filter(|_| at == 1) {
+                                span style="display:inline-block;width:90px;margin-left:10px;text-align:left" {
+                                    span style={ "display:inline-block;height:8px;border-radius:2px;background:#2b7fd0;width:" (100 * peak / highest) "%" } {}
+                                }
+                            }
+                        }
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! A process's rank and job, from the variables that torchrun, MPI, Ray and Slurm start it with.
+
+use vramscope_protocol::{process::Job, text::clip};
+
+const MAX_NAME: usize = 80;
+
+/// The innermost launcher counts, as torchrun may run under `srun`.
+pub fn place(variable: impl Fn(&str) -> Option<String>, parent_pid: u32) -> (Option<u32>, Option<Job>) {
+    let first = |names: &[&str]| names.iter().find_map(|name| variable(name).filter(|value| !value.is_empty()));
+    let number = |names: &[&str]| names.iter().find_map(|name| variable(name)?.parse::<u32>().ok());
+    let of_torch = || {
+        let rank = number(&["RANK", "LOCAL_RANK"])?;
+        let address = || Some(format!("{}:{}", first(&["MASTER_ADDR"])?, first(&["MASTER_PORT"])?));
+        let launcher = if variable("TORCHELASTIC_RUN_ID").is_some() { "torchrun" } else { "PyTorch" };
+        Some((Some(rank), address().map(|address| format!("{launcher} job at {address}")), number(&["WORLD_SIZE"])))
+    };
+    let of_slurm = || {
+        let size = number(&["SLURM_STEP_NUM_TASKS"]).filter(|size| *size > 1)?;
+        let name = format!("Slurm job {}.{}", first(&["SLURM_JOB_ID"])?, first(&["SLURM_STEP_ID"])?);
+        Some((number(&["SLURM_PROCID"]), Some(name), Some(size)))
+    };
+    let of_mpi = || {
+        let rank = number(&["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"])?;
+        let id = first(&["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"]).unwrap_or(format!("under PID {parent_pid}"));
+        Some((Some(rank), Some(format!("MPI job {id}")), number(&["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"])))
+    };
+    // A worker that was started ahead of time has no job in its environment.
+    let of_ray = || {
+        let node = first(&["RAY_RAYLET_PID"])?;
+        let job = first(&["RAY_JOB_ID"]).filter(|id| id != "ffffffff");
+        Some((None, Some(job.map_or(format!("Ray workers of PID {node}"), |id| format!("Ray job {id}"))), None))
+    };
+    // `srun` gives its tasks MPI's variables too, and `mpirun` starts one task of Slurm's on each node.
+    let is_srun = variable("OMPI_COMM_WORLD_RANK").is_none() && variable("MPI_LOCALRANKID").is_none();
+    let found = of_torch().or_else(of_ray).or_else(|| of_slurm().filter(|_| is_srun)).or_else(of_mpi);
+    let (rank, name, size) = found.unwrap_or_default();
+    (rank, name.map(|name| Job { name: clip(&name, MAX_NAME), size }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_launcher_gives_a_rank_and_a_job() {
+        let slurm = "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=4";
+        for (environment, rank, name) in [
+            (format!("{slurm} PMI_RANK=3"), Some(3), Some("Slurm job 7.0")),
+            (
+                format!("{slurm} RANK=25 MASTER_ADDR=a MASTER_PORT=1 TORCHELASTIC_RUN_ID=none"),
+                Some(25),
+                Some("torchrun job at a:1"),
+            ),
+            (format!("{slurm} OMPI_COMM_WORLD_RANK=9 PMIX_NAMESPACE=x"), Some(9), Some("MPI job x")),
+            ("RAY_RAYLET_PID=5 RAY_JOB_ID=01000000".into(), None, Some("Ray job 01000000")),
+            ("SLURM_JOB_ID=7 SLURM_PROCID=0".into(), None, None),
+        ] {
+            let variable = |wanted: &str| {
+                environment.split(' ').find_map(|pair| Some(pair.strip_prefix(wanted)?.strip_prefix('=')?.into()))
+            };
+            let (found, job) = place(variable, 1);
+            assert_eq!((found, job.as_ref().map(|job| &*job.name)), (rank, name));
+        }
+    }
+}

@@ -1,0 +1,64 @@
+"""Tells what a test has left behind, from the holders before and after it."""
+
+from __future__ import annotations
+
+import gc
+
+import vramscope
+
+from .meters import CpuMeter, GpuMeter
+
+# Python's own objects move the CPU's level by less.
+LEAST_BYTES = 2**20
+# These are no variable's, and are made once.
+_KEPT_BY_LIBRARIES = ("workspace", "resource", "no_object", "libraries")
+
+
+class Leftovers:
+    def __init__(self, meter: CpuMeter | GpuMeter) -> None:
+        self.meter = meter
+        # As of the last search.
+        self.level: int | None = None
+        self.holders: dict[str, int] | None = None
+        self.used_caches: set[str] = set()
+
+    def _has_moved(self, least_bytes: int) -> bool:
+        level = self.meter.level()
+        return self.level is None or level is None or abs(level - self.level) >= least_bytes
+
+    def search(self, freed_bytes: int = 0, *, is_charged: bool = True) -> list[tuple[str, int]]:
+        """Each holder that has grown since the last search, and by how much. A library's may do so once."""
+        found = vramscope.holders(self.meter.device)
+        before, self.holders = (
+            self.holders,
+            {one["id"]: one["retained_bytes"] for one in found if one["kind"] != "garbage"},
+        )
+        self.level = self.meter.level()
+        if before is None or not is_charged:
+            return []
+        # Memory that has only changed hands was there before.
+        rest = sum(self.holders.values()) - sum(before.values()) + freed_bytes
+        grown = []
+        for one in sorted(found, key=lambda one: before.get(one["id"], 0) - one["retained_bytes"]):
+            size = min(rest, one["retained_bytes"] - before.get(one["id"], 0))
+            if size <= 0 or one["kind"] == "garbage":
+                continue
+            rest -= size
+            is_cache = one["in_library"] or one["kind"] in _KEPT_BY_LIBRARIES or "cached_result" in one["path"]
+            if not is_cache or (one["id"] in self.used_caches and one["kind"] not in ("workspace", "resource")):
+                grown.append((one["path"], size))
+            self.used_caches.add(one["id"])
+        return grown
+
+    def settle(self) -> int:
+        """Takes what is there now as nobody's fault, and returns by how much that has grown."""
+        before = sum((self.holders or {}).values())
+        if self.holders is None or self._has_moved(LEAST_BYTES):
+            self.search(is_charged=False)
+        return sum((self.holders or {}).values()) - before
+
+    def judge(self, least_bytes: int, freed_bytes: int) -> list[tuple[str, int]]:
+        """`freed_bytes` is what wider fixtures had that have ended with this test, which could hide as much."""
+        if freed_bytes or self._has_moved(least_bytes):
+            gc.collect()
+        return self.search(freed_bytes) if freed_bytes or self._has_moved(least_bytes) else []

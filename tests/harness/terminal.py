@@ -1,0 +1,61 @@
+"""A command in a pseudo-terminal, whose screen a terminal emulator keeps."""
+
+import contextlib
+import fcntl
+import os
+import pty
+import struct
+import termios
+import threading
+
+import pyte
+
+from . import until
+
+
+class Terminal:
+    def __init__(self, lab, *command, columns=80, rows=24, **environment):
+        self.master, self.slave = pty.openpty()
+        self.screen, self.output = pyte.Screen(columns, rows), b""
+        self.resize(columns, rows)
+        self.settings = termios.tcgetattr(self.slave)
+        self.process = lab.start(
+            ["setsid", "--ctty", *command], *[self.slave] * 3, TERM="xterm-256color", **environment
+        )
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def _read(self):
+        stream = pyte.ByteStream(self.screen)
+        with contextlib.suppress(OSError):
+            while data := os.read(self.master, 65536):
+                self.output += data
+                stream.feed(data)
+
+    def resize(self, columns, rows):
+        self.screen.resize(rows, columns)
+        fcntl.ioctl(self.master, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+
+    def text(self):
+        return "\n".join(
+            "".join(self.screen.buffer[y][x].data for x in range(self.screen.columns)) for y in range(self.screen.lines)
+        )
+
+    def wait(self, *texts, gone=None):
+        try:
+            until(lambda: all(text in self.text() for text in texts) and not (gone and gone in self.text()), 30)
+        except BaseException as error:
+            raise AssertionError(f"{texts}, and no {gone}:\n{self.text()}") from error
+
+    def press(self, keys, *texts, gone=None):
+        os.write(self.master, keys.encode())
+        self.wait(*texts, gone=gone)
+
+    def click(self, text, *texts):
+        row, line = next((at, line) for at, line in enumerate(self.text().splitlines(), 1) if text in line)
+        self.press("".join(f"\x1b[<0;{line.index(text) + 1};{row}{end}" for end in "Mm"), *texts)
+
+    def is_whole(self):
+        """Its settings, its own screen, its cursor and its mouse are as they were."""
+        is_undone = lambda on, off: self.output.rfind(off) > self.output.rfind(on)  # noqa: E731
+        pairs = [(b"?1049h", b"?1049l"), (b"?25l", b"?25h"), (b"?1000h", b"?1000l")]
+        return termios.tcgetattr(self.slave) == self.settings and all(is_undone(*pair) for pair in pairs)

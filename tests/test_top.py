@@ -1,0 +1,105 @@
+"""`vramscope top`, in a terminal of 80 by 24."""
+
+import re
+import shutil
+import signal
+import subprocess
+
+import pytest
+from harness import MIB, until
+from harness.terminal import Terminal
+
+POOLED = "import raw_cuda as cuda; cuda.start(); cuda.allocate(200); cuda.churn(cuda.pool(), 32, -992)"
+ARRAYS = "import numpy, types; box = types.SimpleNamespace(x=numpy.ones(2**21), y=numpy.ones(2**20)); kept = [1]"
+
+
+def top(lab, *arguments, **options):
+    return Terminal(lab, "vramscope", "top", "--interval", "200ms", *arguments, **options)
+
+
+def test_it_lists_sorts_filters_and_frees_what_it_said(standin):
+    large, small = standin.script(POOLED), standin.script("import raw_cuda as cuda; cuda.start()", probe=False)
+    view = top(standin)
+    view.wait("992 MiB", "no probe", "Utilisation")
+    order = lambda: [int(pid) for pid in re.findall(r"^ *(\d+) root", view.text(), re.M)]  # noqa: E731
+    assert order() == [large.pid, small.pid]
+    view.click("MEMORY")
+    until(lambda: order() == [small.pid, large.pid])
+    view.press(f"/{large.pid}\r", "Filter", gone="no probe")
+    view.press("\r", "992 MiB can be freed")
+    view.click("Owners", "kernel stacks")
+    view.press("\t", "each segment")
+    view.press("e", "Freed 992 MiB by NVML's count")
+    assert standin.nvml(large.pid) == 750 * MIB
+    view.press(" ?", "Filter by PID")
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_drop_asks_first_and_takes_only_the_selected_part(standin, is_remote):
+    script = standin.script(ARRAYS, probe=False)
+    standin.cli("attach", script.pid)
+    view = top(standin, *([standin.serve().link] if is_remote else []))
+    view.wait("puppet.py")
+    view.press("\r", "box", ".x")
+    view.press("jd", "You would lose", "box.x")
+    view.press("\rn", gone="You would lose")
+    assert script.value("hasattr(box, 'x')")
+    view.press("d", "You would lose")
+    view.press("y", "Freed 16 MiB")
+    assert script.value("[getattr(box, 'x', None), box.y.sum(), kept]") == [None, 2**20, [1]]
+
+
+def test_attach_a_signal_and_kill_each_ask(standin):
+    first = standin.script(POOLED, probe=False)
+    view = top(standin)
+    view.wait("no probe")
+    view.press("A", "Attach to puppet.py")
+    view.press("y", "has a probe now")
+    view.press(" ", "992 MiB", gone="no probe")
+    view.press("K", "You would lose")
+    view.press("ns", "SIGINT")
+    view.click("SIGHUP", "Send SIGHUP to puppet.py")
+    assert first.process.poll() is None
+    view.press("y", "was sent")
+    assert first.process.wait() == -signal.SIGHUP
+
+
+@pytest.mark.parametrize("ending", ["q", "\x03", signal.SIGTERM, signal.SIGHUP])
+def test_with_no_gpu_it_plays_the_recording_and_any_exit_leaves_the_terminal_whole(no_gpu, ending):
+    view = top(no_gpu, NO_COLOR="1")
+    view.press("", "this is a recording")
+    view.press("..", "finetune.ipynb")
+    view.press("r", "nothing can be done")
+    for size in [(3, 2), (20, 5), (200, 60)]:
+        view.resize(*size)
+    view.press(" \r", "Holders")
+    assert not view.is_whole()
+    view.press(ending) if isinstance(ending, str) else view.process.send_signal(ending)
+    assert view.process.wait(30) == 0
+    until(view.is_whole)
+    assert not re.search(rb"[34]8;[25];", view.output)
+
+
+def test_a_name_with_escapes_stays_text_and_a_lost_server_is_told(standin):
+    standin.kernel(JPY_SESSION_NAME="a\x1b]0;taken\x07.ipynb")
+    server = standin.serve()
+    view = top(standin, server.link, server.link.replace("token=", "token=x"), columns=130)
+    view.wait("a\\u{1b}]0;taken")
+    view.press("]", "refuses this link")
+    server.process.kill()
+    view.press("[", "does not answer")
+    assert view.screen.title == ""
+    assert "needs a terminal" in standin.fails("top")
+
+
+@pytest.mark.skipif(not shutil.which("tmux"), reason="tmux is not installed")
+def test_it_works_in_tmux(standin):
+    standin.script(POOLED)
+    tmux = lambda *words: standin.start(
+        ["tmux", "-S", standin.sockets / "t", *words], stdout=subprocess.PIPE
+    ).communicate()[0]  # noqa: E731
+    standin.stops.append(lambda: tmux("kill-server"))
+    tmux("new", "-d", "-x80", "-y24", "vramscope top")
+    until(lambda: "992 MiB" in tmux("capture-pane", "-p"))
+    tmux("send-keys", "Enter")
+    until(lambda: "can be freed" in tmux("capture-pane", "-p"))
