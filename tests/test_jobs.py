@@ -49,7 +49,7 @@ def test_a_folder_tells_which_rank_failed_and_by_which_line_it_differs(lab):
         2,
         [None, None, difference, None],
     )
-    assert lab.cli("report", "job", "--html").startswith("Rank 2 ran out of memory, and no other of 4 ranks did.")
+    assert lab.cli("report", "job", "--html").startswith("Rank 2 ran out of memory. It is the only one of 4 ranks")
     assert "log_images" in (lab.folder / "ranks.html").read_text()
     assert "rank2.pickle" in lab.fails("report", "job", "--max-peak", "4GiB")
 
@@ -84,7 +84,7 @@ def test_torchrun_is_recorded_with_no_server_and_its_ranks_are_one_job(standin, 
     page.goto(standin.serve().link)
     expect(page.get_by_role("row").filter(has_text="torchrun job at")).to_contain_text("3 ranks")
     (standin.folder / "stop").touch()
-    assert "vramscope: Rank 1 ran out of memory, and no other of 3 ranks did." in job.communicate()[1]
+    assert "vramscope: Rank 1 ran out of memory. It is the only one of 3 ranks" in job.communicate()[1]
     assert job.returncode == 1
     found = standin.json("report", "memory")
     assert [(one["rank"], one["peak_bytes"] // MIB) for one in found["ranks"]] == [(0, 64), (1, 640), (2, 64)]

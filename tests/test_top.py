@@ -95,9 +95,10 @@ def test_a_name_with_escapes_stays_text_and_a_lost_server_is_told(standin):
 @pytest.mark.skipif(not shutil.which("tmux"), reason="tmux is not installed")
 def test_it_works_in_tmux(standin):
     standin.script(POOLED)
-    tmux = lambda *words: standin.start(
-        ["tmux", "-S", standin.sockets / "t", *words], stdout=subprocess.PIPE
-    ).communicate()[0]  # noqa: E731
+
+    def tmux(*words):
+        return standin.start(["tmux", "-S", standin.sockets / "t", *words], stdout=subprocess.PIPE).communicate()[0]
+
     standin.stops.append(lambda: tmux("kill-server"))
     tmux("new", "-d", "-x80", "-y24", "vramscope top")
     until(lambda: "992 MiB" in tmux("capture-pane", "-p"))

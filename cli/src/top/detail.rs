@@ -162,7 +162,7 @@ fn tree(frame: &mut Frame, detail: &mut Detail, area: Rect, clicks: &mut Vec<(Re
         });
         let path = path
             .strip_prefix(&branch.holder.path)
-            .filter(|_| branch.depth > 0)
+            .filter(|rest| branch.depth > 0 && !rest.is_empty())
             .map_or(&**path, |rest| rest.trim_start_matches([' ', '→']));
         let ways: Vec<_> = branch.remedies().iter().map(|(action, _)| action.command()).collect();
         TableRow::new([

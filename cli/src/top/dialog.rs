@@ -7,6 +7,7 @@ use ratatui::{
     text::Line,
     widgets::{Block, BorderType, Clear, Padding, Paragraph, Wrap},
 };
+use vramscope_protocol::text::clip;
 
 use super::{
     app::{App, Click, Dialog},
@@ -33,7 +34,8 @@ pub fn draw(frame: &mut Frame, app: &mut App) {
         ),
         Dialog::Menu { title, entries, place, .. } => {
             let line = |(at, (label, _)): (usize, &(String, _))| {
-                Line::from(if at == *place { text(label).reversed() } else { text(label) })
+                let label = text(&clip(label, usize::from(frame.area().width.saturating_sub(FRAME_WIDTH + 1))));
+                Line::from(if at == *place { label.reversed() } else { label })
             };
             (
                 title,

@@ -226,10 +226,12 @@ fn on_process(app: &mut App, key: char) {
             let on_holder = remedies
                 .into_iter()
                 .map(|(action, part)| (format!("{:12} {part}", action.label()), Task::Ask(action, vec![part])));
-            let whole = ActionKind::ALL
-                .into_iter()
-                .filter(is_possible)
-                .map(|action| (format!("{:12} {}", action.label(), action.summary()), ask(action)));
+            let whole = ActionKind::ALL.into_iter().filter(is_possible).map(|action| {
+                (
+                    format!("{:12} {}", action.label(), action.summary().split(". ").next().unwrap_or_default()),
+                    ask(action),
+                )
+            });
             let first = match process.attached {
                 true => ("Peak         Record the next step".into(), Task::Peak),
                 false => ("Attach       Load a probe into it".into(), Task::Attach),

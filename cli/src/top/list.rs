@@ -115,7 +115,7 @@ fn history(frame: &mut Frame, host: &Host, device: &Device, area: Rect) {
         let highest = shown.iter().flatten().max().copied();
         let figure = if at == 0 { maybe_size(highest) } else { maybe(highest, ["%", " °C", " W"][at - 1]) };
         let gpu = if at == 0 { format!("GPU {} ", device.device) } else { String::new() };
-        let title = if label.width >= 26 { format!("{gpu}{name}, at most {figure}") } else { format!("{gpu}{name}") };
+        let title = if label.width >= 26 { format!("{gpu}{name}, max {figure}") } else { format!("{gpu}{name}") };
         frame.render_widget(title.dim(), label);
         // The least mark shows that there was a sample.
         let most = most.or(highest).unwrap_or(1).max(1);

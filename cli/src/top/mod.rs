@@ -77,7 +77,7 @@ pub fn top(options: arguments::Top) -> Result<()> {
     let mut screen = Screen::take()?;
     thread::spawn(move || {
         while event::read().is_ok_and(|event| sender.send(Message::Input(event)).is_ok()) {}
-        sender.send(Message::Quit)
+        let _ = sender.send(Message::Quit);
     });
     while run(&mut screen, &mut app, &messages)? == Outcome::Suspend {
         drop(screen);

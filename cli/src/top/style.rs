@@ -11,7 +11,7 @@ use ratatui::{
 };
 use vramscope_protocol::{
     ledger::Row,
-    text::{duration, printable},
+    text::{clip, duration, printable},
 };
 use vramscope_render::ledger::RowStyle;
 
@@ -85,16 +85,18 @@ pub fn title(frame: &mut Frame, app: &App, area: Rect) {
         Feed::Recording(playback, moment, _) => {
             let (place, length) = (duration(moment - playback.range.0), duration(playback.range.1 - playback.range.0));
             text(&format!(
-                "{} · {place} of {length}{}",
-                hello.recording.as_deref().unwrap_or("A recording"),
-                if host.is_paused { " · paused" } else { "" }
+                "{place} of {length}{} · {}",
+                if host.is_paused { ", paused" } else { "" },
+                hello.recording.as_deref().unwrap_or("A recording")
             ))
             .fg(ALARM)
         }
         _ => text(&hello.driver.as_ref().map(|version| format!("driver {version}")).unwrap_or_default()).dim(),
     };
-    frame.render_widget(Line::from(state).right_aligned(), area);
-    frame.render_widget(["vramscope ".bold().fg(ACCENT)].into_iter().chain(names).collect::<Line>(), area);
+    let left: Line = ["vramscope ".bold().fg(ACCENT)].into_iter().chain(names).collect();
+    let room = usize::from(area.width).saturating_sub(left.width() + 2);
+    frame.render_widget(Line::from(Span::styled(clip(&state.content, room), state.style)).right_aligned(), area);
+    frame.render_widget(left, area);
 }
 
 /// Each is a key, its name and what it does, and can be clicked.

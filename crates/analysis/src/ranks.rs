@@ -64,6 +64,7 @@ impl Rank {
     pub fn of_recording(records: Vec<Record>) -> Vec<Self> {
         let (mut state, mut ranks, mut first_seen) =
             (HostState::default(), BTreeMap::<ProcessId, Self>::new(), BTreeMap::new());
+        let mut probed = BTreeSet::new();
         for record in records {
             match &record {
                 Record::Event(event) => {
@@ -92,18 +93,22 @@ impl Rank {
             state.apply(record);
             for process in state.processes.values().filter(|process| !process.memory.is_empty()) {
                 let own = &mut ranks.entry(process.id).or_default().report;
-                let live = process
+                let in_use = process
                     .memory
                     .iter()
-                    .filter_map(|ledger| {
-                        ledger
-                            .in_use_bytes
-                            .map(|bytes| bytes + ledger.unclaimed_bytes.unwrap_or(0))
-                            .or(ledger.total_bytes.filter(|_| !process.attached))
-                    })
+                    .filter_map(|ledger| Some(ledger.in_use_bytes? + ledger.unclaimed_bytes.unwrap_or(0)))
                     .max();
-                (own.rank, own.pid, own.peak_bytes, own.in_use_bytes) =
-                    (process.rank, Some(process.pid), own.peak_bytes.max(live), live.or(own.in_use_bytes));
+                // A total has the context and the cache in it, so it counts only if no probe ever tells more.
+                if in_use.is_some() && probed.insert(process.id) {
+                    own.peak_bytes = None;
+                }
+                let live = if probed.contains(&process.id) {
+                    in_use
+                } else {
+                    process.memory.iter().filter_map(|ledger| ledger.total_bytes).max()
+                };
+                (own.rank, own.pid) = (process.rank, Some(process.pid));
+                (own.peak_bytes, own.in_use_bytes) = (own.peak_bytes.max(live), live.or(own.in_use_bytes));
                 own.can_tell_leaks = state.time - *first_seen.entry(process.id).or_insert(state.time) >= LEAST_SECONDS;
             }
         }

@@ -18,7 +18,8 @@ const HEADS: [&str; 5] = ["Rank", "Peak", "At the end", "From", "What happened"]
 
 fn source(rank: &RankReport) -> String {
     let process = rank.host.as_ref().zip(rank.pid).map(|(host, pid)| format!("{host}, PID {pid}"));
-    process.or_else(|| rank.files.first().cloned()).unwrap_or_default()
+    let more = if rank.files.len() > 1 { format!(" +{}", rank.files.len() - 1) } else { String::new() };
+    process.or_else(|| Some(rank.files.first()?.clone() + &more)).unwrap_or_default()
 }
 
 fn name(rank: &RankReport) -> String {
@@ -36,7 +37,10 @@ fn cause_of(Difference { what, what_change_bytes, .. }: &Difference) -> String {
 fn remarks(report: &JobReport, at: usize) -> String {
     let rank = &report.ranks[at];
     let first = if report.first_failure == Some(at) { "Failed first. " } else { "" };
-    let failure = rank.failure.as_ref().map(|failure| format!("{first}{}.", failure.title()));
+    let failure = rank
+        .failure
+        .as_ref()
+        .map(|it| if has_run_out(rank) { format!("{first}{}.", it.title()) } else { it.summary.clone() });
     let leak = rank.leak.as_ref().map(|_| "It leaks.".into());
     let differs =
         rank.difference.as_ref().map(|it| format!("{} against the median{}.", change(it.change_bytes), cause_of(it)));
@@ -52,7 +56,7 @@ pub fn summary(report: &JobReport) -> Vec<String> {
     let (total, failed) =
         (count(report.ranks.len(), "rank"), report.ranks.iter().filter(|rank| has_run_out(rank)).count());
     let head = match report.first_failure.map(|at| name(&report.ranks[at])) {
-        Some(first) if failed == 1 => format!("{first} ran out of memory, and no other of {total} did."),
+        Some(first) if failed == 1 => format!("{first} ran out of memory. It is the only one of {total} that did."),
         Some(first) => format!("{first} ran out of memory first, and {failed} of {total} did in all."),
         None if failed > 0 => {
             format!("{failed} of {total} ran out of memory. The files have no times that tell which was first.")

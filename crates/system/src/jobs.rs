@@ -24,12 +24,8 @@ pub fn place(variable: impl Fn(&str) -> Option<String>, parent_pid: u32) -> (Opt
         let id = first(&["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"]).unwrap_or(format!("under PID {parent_pid}"));
         Some((Some(rank), Some(format!("MPI job {id}")), number(&["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"])))
     };
-    // A worker that was started ahead of time has no job in its environment.
-    let of_ray = || {
-        let node = first(&["RAY_RAYLET_PID"])?;
-        let job = first(&["RAY_JOB_ID"]).filter(|id| id != "ffffffff");
-        Some((None, Some(job.map_or(format!("Ray workers of PID {node}"), |id| format!("Ray job {id}"))), None))
-    };
+    // Ray starts workers ahead of time, with no job in their environment. So they go by the node's raylet.
+    let of_ray = || Some((None, Some(format!("Ray workers of PID {}", first(&["RAY_RAYLET_PID"])?)), None));
     // `srun` gives its tasks MPI's variables too, and `mpirun` starts one task of Slurm's on each node.
     let is_srun = variable("OMPI_COMM_WORLD_RANK").is_none() && variable("MPI_LOCALRANKID").is_none();
     let found = of_torch().or_else(of_ray).or_else(|| of_slurm().filter(|_| is_srun)).or_else(of_mpi);
@@ -52,7 +48,7 @@ mod tests {
                 Some("torchrun job at a:1"),
             ),
             (format!("{slurm} OMPI_COMM_WORLD_RANK=9 PMIX_NAMESPACE=x"), Some(9), Some("MPI job x")),
-            ("RAY_RAYLET_PID=5 RAY_JOB_ID=01000000".into(), None, Some("Ray job 01000000")),
+            ("RAY_RAYLET_PID=5 RAY_JOB_ID=01000000".into(), None, Some("Ray workers of PID 5")),
             ("SLURM_JOB_ID=7 SLURM_PROCID=0".into(), None, None),
         ] {
             let variable = |wanted: &str| {

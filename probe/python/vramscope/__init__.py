@@ -14,8 +14,8 @@ it is not running yet.
 A ``device`` is the index that ``nvidia-smi`` shows, a UUID or ``"cpu"``. By default it is every GPU that the process
 uses.
 
-With ``pid``, a reading or an action is for that other process, by way of the ``vramscope`` command. That process needs a
-probe for all but its total.
+With ``pid``, a reading or an action is for that other process, by way of the ``vramscope`` command. That process needs
+a probe for all but its total.
 
 Calling an action answers its question with yes. It returns a report with ``freed_bytes``, ``steps``, ``losses`` and,
 if nothing that was asked for could be done, the reason in ``skipped``. With ``dry_run=True`` it touches nothing, and

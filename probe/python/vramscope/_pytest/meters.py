@@ -27,7 +27,8 @@ class CpuMeter:
     device: str | None = "cpu"
 
     def __init__(self) -> None:
-        self.libc, self.start = ctypes.CDLL(None), None
+        self.libc = ctypes.CDLL(None)
+        self.start: int | None = None
         # glibc has it from 2.33 on, and only on x86-64 does PyTorch allocate with `malloc`.
         self.mallinfo = getattr(self.libc, "mallinfo2", None) if os.uname().machine == "x86_64" else None
         if self.mallinfo:
@@ -77,11 +78,11 @@ class GpuMeter:
     def _counters(self, name: str) -> dict[int, int]:
         if (cuda := self._cuda()) is None:
             return {}
-        ordinals = range(cuda.device_count())
+        ordinals = list(range(cuda.device_count()))
         if self.device is not None and len(ordinals) > 1:
             uuids = [one["uuid"] for one in self._ledgers()]
-            uuid_of = lambda at: str(getattr(cuda.get_device_properties(at), "uuid", ""))  # noqa: E731
-            ordinals = [at for at in ordinals if any(uuid.endswith(uuid_of(at)) for uuid in uuids)]  # type: ignore[assignment]
+            own = {at: str(getattr(cuda.get_device_properties(at), "uuid", "")) for at in ordinals}
+            ordinals = [at for at in ordinals if any(uuid.endswith(own[at]) for uuid in uuids)]
         return {
             at: cuda.memory_stats_as_nested_dict(at).get("allocated_bytes", {}).get("all", {}).get(name, 0)
             for at in ordinals
