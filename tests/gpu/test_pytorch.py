@@ -145,7 +145,7 @@ def train(width):
     assert "process group" in gpu.fails("compact", script.pid, "--dry-run").lower()
     script.run("dist.all_reduce(torch.ones(4, device='cuda'))")
     # The process group keeps the tensor of its last collective until the next one.
-    assert [holder["id"] for holder in report["remaining"]] in ([], ["no-object"])
+    assert [holder["id"] for holder in report["remaining"] if holder["id"] != "no-object"] == ["resource:group-0"]
     assert gpu.ledger(script.pid)["in_use_bytes"] < 2 * MIB
 
 
