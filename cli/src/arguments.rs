@@ -112,7 +112,7 @@ pub struct Top {
     #[arg(value_name = "LINK|FILE")]
     pub sources: Vec<String>,
     /// The time between two samples
-    #[arg(long, value_name = "TIME", value_parser = duration, default_value = "1s")]
+    #[arg(long, value_name = "TIME", value_parser = duration, default_value = "2s")]
     pub interval: Duration,
     /// Show this host even if it has no GPU and no probe
     #[arg(long, conflicts_with = "sources")]

@@ -146,7 +146,8 @@ def train(width):
     script.run("dist.all_reduce(torch.ones(4, device='cuda'))")
     # The process group keeps the tensor of its last collective until the next one.
     assert [holder["id"] for holder in report["remaining"] if holder["id"] != "no-object"] == ["resource:group-0"]
-    assert gpu.ledger(script.pid)["in_use_bytes"] < 2 * MIB
+    shares = {share["library"]: share["in_use_bytes"] for share in gpu.ledger(script.pid)["libraries"]}
+    assert shares["pytorch"] < 2 * MIB < shares["nccl"]
 
 
 @pytest.mark.parametrize("setting", SETTINGS[:2])

@@ -43,7 +43,7 @@ const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 /// Presses and the wheel. The usual request also reports every move, and each would be a redraw.
 const REPORT_MOUSE: &str = "\x1b[?1000h\x1b[?1006h";
 /// By then a picture with every probe's figures has been drawn.
-const START_UP_DRAWS: u32 = 3;
+const START_UP_DRAWS: u32 = 2;
 
 /// Gives the terminal back when it is dropped, as in a panic.
 struct Screen(DefaultTerminal);

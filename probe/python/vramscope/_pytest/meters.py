@@ -33,7 +33,6 @@ class CpuMeter:
         self.mallinfo = getattr(self.libc, "mallinfo2", None) if os.uname().machine == "x86_64" else None
         if self.mallinfo:
             self.mallinfo.restype = _Mallinfo
-        self.may_have_spare_pages = True
 
     def level(self) -> int | None:
         info = self.mallinfo and self.mallinfo()
@@ -43,9 +42,9 @@ class CpuMeter:
         status = Path("/proc/self/status").read_bytes()
         return {name: 1024 * int(kib) for name, kib in re.findall(rb"Vm(HWM|RSS):\s*(\d+)", status)}
 
-    def begin_peak(self) -> None:
-        # Pages that an earlier test freed would be used again without a trace.
-        if self.may_have_spare_pages:
+    def begin_peak(self, is_checked: bool) -> None:
+        # Pages that an earlier test freed would be used again without a trace. Giving them back first takes time.
+        if is_checked:
             self.libc.malloc_trim(0)
         self.start = None
         with suppress(OSError):
@@ -53,9 +52,7 @@ class CpuMeter:
             self.start = self._resident().get(b"HWM")
 
     def peak(self) -> int | None:
-        found = None if self.start is None else max(0, self._resident()[b"HWM"] - self.start)
-        self.may_have_spare_pages = (found or 0) > 2**20
-        return found
+        return None if self.start is None else max(0, self._resident()[b"HWM"] - self.start)
 
 
 class GpuMeter:
@@ -93,7 +90,7 @@ class GpuMeter:
             return sum(one["in_use_bytes"] or 0 for one in self._ledgers())
         return sum(self._counters("current").values())
 
-    def begin_peak(self) -> None:
+    def begin_peak(self, is_checked: bool) -> None:
         self.start = self._counters("current")
         for ordinal in [at for at, peak in self._counters("peak").items() if peak]:
             self._cuda().reset_peak_memory_stats(ordinal)

@@ -67,8 +67,8 @@ class Plugin:
         self.freed_bytes += self.fixture_bytes.pop(fixturedef, 0)
 
     @pytest.hookimpl(hookwrapper=True)
-    def pytest_runtest_call(self) -> Generator[None, Any, None]:
-        self.meter.begin_peak()
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, Any, None]:
+        self.meter.begin_peak(self._limits_of(item)["max_peak"] is not None)
         yield
         self.peak_bytes = self.meter.peak()
 
