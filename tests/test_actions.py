@@ -191,7 +191,8 @@ def test_terminal_ipython_serves_actions_at_its_prompt(lab):
 
 def test_mistakes_name_their_fix(lab, kernel):
     kernel.run("import signal; signal.signal(signal.SIGUSR1, lambda *_, held=big(): 0);")
-    assert "`vramscope holders` lists" in lab.fails("drop", kernel.pid, "nothing", *CPU, "--yes")
+    hint = f"`vramscope holders {kernel.pid} --device cpu` lists"
+    assert hint in lab.fails("drop", kernel.pid, "nothing", *CPU, "--yes")
     assert "signal.SIG_DFL" in lab.fails("drop", kernel.pid, "signal:SIGUSR1", *CPU, "--yes")
     assert "does not apply to `cpu`" in lab.fails("compact", kernel.pid, *CPU)
     assert "choose the device `cpu`" in lab.fails("drop", kernel.pid, "held", "--yes")

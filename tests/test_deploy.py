@@ -165,4 +165,6 @@ def test_the_containers_commands_serve(standin):
     for words in (listed, json.loads(re.search("CMD (.*)", (DEPLOY / "Containerfile").read_text())[1])):
         server = standin.command(*(here.get(word, word) for word in words))
         url = re.search(r"http://[\d.:]+", server.stdout.readline())[0]
-        assert httpx.get(f"{url}/healthz", headers={"Host": "10.1.2.3:8642"}, trust_env=False).is_success
+        # The kubelet asks by the pod's address.
+        headers = {"Host": "10.1.2.3:8642"} if words is listed else {}
+        assert httpx.get(f"{url}/healthz", headers=headers, trust_env=False).is_success

@@ -181,7 +181,8 @@ def test_a_check_does_not_pass_on_a_file_that_cannot_tell(lab, flags):
 
 
 def test_a_folder_and_a_full_disk_are_named(lab):
-    assert "is a folder" in lab.fails("report", ".")
+    (lab.folder / "empty").mkdir()
+    assert "No file in empty is a snapshot" in lab.fails("report", "empty")
     with open("/dev/full", "w") as full:
         assert lab.start(["vramscope", "report", path("gpt2"), "--json"], stdout=full).wait() == 1
 

@@ -1,5 +1,6 @@
 """Actions in programs that name no safe point: they work, and the program goes on."""
 
+import re
 import subprocess
 import sys
 
@@ -97,9 +98,8 @@ def test_what_running_code_still_uses_is_spared(lab, python):
     output = job.act("reset")
     assert output.startswith("Freed 16 MiB"), output
     (spared,) = [line for line in output.splitlines() if line.startswith("Left alone, as running code")]
-    assert all(
-        name in spared for name in ("through_helper", "after", "handler", "box", "fixed", "`clear rows` frees 16 MiB")
-    )
+    assert all(name in spared for name in ("through_helper", "after", "handler", "box", "fixed"))
+    assert re.search(r"`vramscope clear \d+ rows --device cpu` frees 16 MiB", spared), spared
     for command in (["drop", "after"], ["drop", "box.kept"], ["clear", "fixed"], ["drop", "fixed[1]"]):
         assert "Running code still uses it" in job.act(*command), command
     assert job.act("drop", "box.stale").startswith("Freed 8 MiB")

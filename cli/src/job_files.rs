@@ -87,7 +87,9 @@ pub fn report(paths: &[PathBuf]) -> Result<JobReport> {
     found.sort_by_key(|(at, _)| *at);
     ensure!(
         !found.is_empty(),
-        "No file there is a snapshot, a recording of GPU memory or a log with an out-of-memory error."
+        "No file in {} is a snapshot, a recording of GPU memory or a log with an out-of-memory error. To make such a \
+         folder, run `vramscope run --record DIR -- COMMAND`.",
+        paths.iter().map(|path| path.display().to_string()).collect::<Vec<_>>().join(", ")
     );
     let names: Vec<_> = found.iter().map(|(at, _)| listed[*at].0.display().to_string()).collect();
     let mut all = Vec::new();

@@ -28,7 +28,9 @@ class Leftovers:
 
     def search(self, freed_bytes: int = 0, *, is_charged: bool = True) -> list[tuple[str, int]]:
         """Each holder that has grown since the last search, and by how much. A library's may do so once."""
-        found = vramscope.holders(self.meter.device)
+        # A GPU suite usually starts with nothing in use. A named device is searched anyway, as its name may be wrong.
+        is_empty = self.meter.device is None and self.meter.level() == 0
+        found = [] if is_empty else vramscope.holders(self.meter.device)
         before, self.holders = (
             self.holders,
             {one["id"]: one["retained_bytes"] for one in found if one["kind"] != "garbage"},
