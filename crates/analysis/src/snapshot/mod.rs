@@ -1,9 +1,12 @@
 //! PyTorch's memory snapshots, from any version: the segments at one moment, and the events that led there.
 
 mod anatomy;
+mod fault;
 mod findings;
+mod heap;
 mod leaks;
 pub mod pickle;
+mod places;
 mod read;
 mod replay;
 mod runs;

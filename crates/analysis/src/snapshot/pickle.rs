@@ -1,7 +1,7 @@
 //! Reads a pickle as data. It knows no opcode that names or calls anything, and it does not recurse.
 //!
 //! The libraries for this format build a tree with a string for every key, which takes more time and memory than
-//! Python does. Here a value is one word, and a dictionary keeps only the keys that a snapshot's reader asks for.
+//! Python does. This builds a [`Heap`].
 
 use std::{
     collections::HashMap,
@@ -9,174 +9,17 @@ use std::{
 };
 
 use rustc_hash::FxHashMap;
-use vramscope_protocol::text::size;
 
-/// Unpacked.
-pub const MAX_BYTES: u64 = 4 << 30;
-/// A snapshot is nested eight deep.
-pub const MAX_DEPTH: u8 = 32;
+use super::heap::Kind;
+pub use super::{
+    fault::{Fault, MAX_BYTES, MAX_DEPTH},
+    heap::{Heap, Key, Value},
+};
+
 const MAX_STRING_BYTES: usize = 16 << 20;
 /// What may be built: this much, and so many times what was read. A real snapshot takes about its own size.
 const ALLOWANCE: (u64, u64) = (64 << 20, 3);
 const CHUNK_BYTES: usize = 256 << 10;
-
-#[derive(Debug, thiserror::Error)]
-pub enum Fault {
-    #[error("is empty. Write a snapshot with torch.cuda.memory._dump_snapshot(FILE).")]
-    Empty,
-    #[error("is not a pickle of protocol 2 to 5. Write a snapshot with torch.cuda.memory._dump_snapshot(FILE).")]
-    Foreign,
-    #[error("ends too early, after {}. Copy it again, or let its writer finish.", size(*.0))]
-    Truncated(u64),
-    #[error(
-        "names a class or a function at byte {0}, and a snapshot is only data. Nothing was run. Do not unpickle it."
-    )]
-    Callable(u64),
-    #[error("is damaged at byte {0}. Copy it again.")]
-    Damaged(u64),
-    #[error("is nested more than {MAX_DEPTH} deep, which no snapshot is. Check that it is the right file.")]
-    TooDeep,
-    #[error("is over the limit of {} unpacked. Record fewer events, with max_entries.", size(MAX_BYTES))]
-    TooLarge,
-    #[error("expands to far more than its size, which no snapshot does. Check that it is the right file.")]
-    Inflated,
-    #[error("is a pickle, but has no segments in it. Write a snapshot with torch.cuda.memory._dump_snapshot(FILE).")]
-    NoSegments,
-    #[error("cannot be read: {0}. Copy it again.")]
-    Unreadable(std::io::Error),
-}
-
-macro_rules! keys {
-    ($($variant:ident $name:literal)*) => {
-        #[derive(Clone, Copy, PartialEq)]
-        pub enum Key { $($variant),* }
-        const KEYS: &[&str] = &[$($name),*];
-    };
-}
-
-keys! {
-    Segments "segments" Traces "device_traces" Settings "allocator_settings" MaxSplit "max_split_size"
-    Device "device" Address "address" TotalSize "total_size" AllocatedSize "allocated_size" Stream "stream"
-    SegmentType "segment_type" SegmentPool "segment_pool_id" IsExpandable "is_expandable" Blocks "blocks"
-    Page "expandable_segment_size" Size "size" State "state" History "history" Frames "frames" File "filename" Line "line" Name "name"
-    Action "action" Addr "addr" Time "time_us" DeviceFree "device_free" Pool "pool_id" Conf "PYTORCH_CUDA_ALLOC_CONF"
-    Annotations "external_annotations" Stage "stage"
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Kind {
-    /// 0 is for whatever a snapshot's reader has no use for.
-    Int = 1,
-    Str,
-    List,
-    Dict,
-}
-
-/// Three bits of kind, six of a key, and a number or a place in a table. The key, counted from 1, is the one that it has
-/// in a dictionary or, outside one, the one that it spells.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub struct Value(u64);
-
-impl Value {
-    const SHIFT: u32 = 9;
-
-    fn new(kind: Kind, payload: u64) -> Self {
-        if payload >> (64 - Self::SHIFT) == 0 { Self(payload << Self::SHIFT | kind as u64) } else { Self::default() }
-    }
-
-    fn payload(self, kind: Kind) -> Option<usize> {
-        (self.0 & 7 == kind as u64).then_some((self.0 >> Self::SHIFT) as usize)
-    }
-
-    fn key(self) -> u64 {
-        self.0 >> 3 & 63
-    }
-
-    fn keyed(self, key: u64) -> Self {
-        Self(self.0 & !(63 << 3) | key << 3)
-    }
-
-    /// A negative number, or one of more than 55 bits, is none.
-    pub fn int(self) -> Option<u64> {
-        (self.0 & 7 == Kind::Int as u64).then_some(self.0 >> Self::SHIFT)
-    }
-}
-
-#[derive(Clone, Copy, Default)]
-struct Dict {
-    /// Its run of `entries`.
-    start: u32,
-    length: u8,
-    depth: u8,
-}
-
-#[derive(Default)]
-pub struct Heap {
-    pub root: Value,
-    /// The bytes that were read.
-    pub length: u64,
-    strings: Vec<Box<str>>,
-    lists: Vec<(Vec<Value>, u8)>,
-    dicts: Vec<Dict>,
-    entries: Vec<Value>,
-}
-
-impl Heap {
-    pub fn text(&self, value: Value) -> Option<&str> {
-        Some(&self.strings[value.payload(Kind::Str)?])
-    }
-
-    /// A tuple is a list too.
-    pub fn list(&self, value: Value) -> Option<&[Value]> {
-        Some(&self.lists[value.payload(Kind::List)?].0)
-    }
-
-    /// What is missing is a value of no kind.
-    pub fn get(&self, dict: Value, key: Key) -> Value {
-        let Some(Dict { start, length, .. }) = dict.payload(Kind::Dict).map(|at| self.dicts[at]) else {
-            return Value::default();
-        };
-        let found = self.entries[start as usize..][..length.into()].iter().find(|entry| entry.key() == key as u64 + 1);
-        found.map_or(Value::default(), |entry| entry.keyed(0))
-    }
-
-    /// The depth of a container that has these in it.
-    fn depth_around(&self, items: &[Value]) -> Result<u8, Fault> {
-        let mut depth = 0;
-        for item in items.iter().filter(|item| item.0 & 7 >= Kind::List as u64) {
-            let at = (item.0 >> Value::SHIFT) as usize;
-            depth =
-                depth.max(1 + if item.0 & 7 == Kind::List as u64 { self.lists[at].1 } else { self.dicts[at].depth });
-        }
-        if depth < MAX_DEPTH { Ok(depth) } else { Err(Fault::TooDeep) }
-    }
-
-    fn set(&mut self, at: usize, pairs: &[Value]) -> Result<(), Fault> {
-        let Dict { start, length, depth } = self.dicts[at];
-        let depth = depth.max(self.depth_around(pairs)?);
-        let old = start as usize..start as usize + usize::from(length);
-        let start = if old.end == self.entries.len() { old.start } else { self.entries.len() };
-        if start != old.start {
-            self.entries.extend_from_within(old);
-        }
-        let mut present = self.entries[start..].iter().fold(0_u64, |present, entry| present | 1 << entry.key());
-        for pair in pairs.chunks_exact(2).filter(|pair| pair[0].key() != 0) {
-            let (key, entry) = (pair[0].key(), pair[1].keyed(pair[0].key()));
-            match present >> key & 1 {
-                0 => self.entries.push(entry),
-                _ => {
-                    for known in self.entries[start..].iter_mut().filter(|known| known.key() == key) {
-                        *known = entry;
-                    }
-                }
-            }
-            present |= 1 << key;
-        }
-        let length = (self.entries.len() - start) as u8;
-        self.dicts[at] = Dict { start: start.try_into().map_err(|_| Fault::Inflated)?, length, depth };
-        Ok(())
-    }
-}
 
 struct Input<R> {
     source: R,
@@ -250,13 +93,14 @@ pub fn load(source: impl Read) -> Result<Heap, Fault> {
         loose_bytes: 0,
     };
     loop {
-        for _ in 0..256 {
+        for _ in 0..8 {
             machine.skim();
             if let Some(root) = machine.step()? {
                 // A compressed file's checksum comes after the pickle's end.
                 std::io::copy(&mut machine.input.source.by_ref().take(CHUNK_BYTES as u64), &mut std::io::sink())
                     .map_err(Fault::Unreadable)?;
-                return Ok(Heap { root, length: machine.input.position(), ..machine.heap });
+                (machine.heap.root, machine.heap.length) = (root, machine.input.position());
+                return Ok(machine.heap);
             }
         }
         machine.check_footprint()?;
@@ -269,9 +113,8 @@ impl<R: Read> Machine<R> {
     }
 
     fn check_footprint(&self) -> Result<(), Fault> {
-        let Heap { lists, dicts, entries, .. } = &self.heap;
-        let words = 4 * lists.len() + dicts.len() + entries.len() + self.stack.len() + self.memo.len();
-        let is_modest = 8 * words as u64 + self.loose_bytes <= ALLOWANCE.0 + ALLOWANCE.1 * self.input.position();
+        let tables = self.heap.table_bytes() + size_of::<Value>() * (self.stack.len() + self.memo.len());
+        let is_modest = tables as u64 + self.loose_bytes <= ALLOWANCE.0 + ALLOWANCE.1 * self.input.position();
         is_modest.then_some(()).ok_or(Fault::Inflated)
     }
 
@@ -289,10 +132,7 @@ impl<R: Read> Machine<R> {
         if kind == Kind::Dict {
             self.heap.set(at, items)?;
         } else {
-            let depth = self.heap.depth_around(items)?;
-            let list = &mut self.heap.lists[at];
-            list.0.extend_from_slice(items);
-            list.1 = list.1.max(depth);
+            self.heap.append(at, items)?;
             self.loose_bytes += 8 * items.len() as u64;
         }
         self.stack.truncate(start);
@@ -300,12 +140,11 @@ impl<R: Read> Machine<R> {
     }
 
     fn list(&mut self, count: Option<usize>) -> Result<Value, Fault> {
-        let start = self.operands(count)?;
-        let items = self.stack.split_off(start);
-        let depth = self.heap.depth_around(&items)?;
-        self.loose_bytes += 8 * items.len() as u64;
-        self.heap.lists.push((items, depth));
-        Ok(Value::new(Kind::List, self.heap.lists.len() as u64 - 1))
+        let (start, list) = (self.operands(count)?, self.heap.new_list());
+        self.stack.insert(start, list);
+        self.fill(Kind::List, Some(self.stack.len() - start - 1))?;
+        self.stack.truncate(start);
+        Ok(list)
     }
 
     fn string(&mut self, length: u64) -> Result<Value, Fault> {
@@ -315,10 +154,7 @@ impl<R: Read> Machine<R> {
         if let Some(known) = self.interned.get(bytes) {
             return Ok(*known);
         }
-        let text = String::from_utf8_lossy(bytes);
-        let value = Value::new(Kind::Str, self.heap.strings.len() as u64);
-        let value = value.keyed(KEYS.iter().position(|key| *key == text).map_or(0, |at| at as u64 + 1));
-        self.heap.strings.push(text.into());
+        let value = self.heap.new_string(String::from_utf8_lossy(bytes).into());
         self.interned.insert(bytes.into(), value);
         self.loose_bytes += 2 * length as u64 + 64;
         Ok(value)
@@ -344,7 +180,7 @@ impl<R: Read> Machine<R> {
         self.memo.get(at as usize).copied().ok_or_else(|| self.damaged())
     }
 
-    /// Runs the opcodes that only push a number or a remembered value. Nine in ten are such, and here they are spared
+    /// Runs the opcodes that are short and read little from the stack. Nine in ten are such, and here they are spared
     /// the checks for the buffer's end.
     #[inline(always)]
     fn skim(&mut self) {
@@ -356,10 +192,23 @@ impl<R: Read> Machine<R> {
                 b'j' => (self.memo.get(word as u32 as usize).copied(), 4),
                 b'h' => (self.memo.get(word as u8 as usize).copied(), 1),
                 b'K' => (int(word & 0xff), 1),
+                b'M' => (int(word & 0xffff), 2),
                 b'J' => (int(word as i32 as u64), 4),
                 // Addresses and times.
                 0x8a if matches!(operand[0], 1..=7) && operand[usize::from(operand[0])] < 0x80 => {
                     (int(word >> 8 & ((1 << (8 * operand[0])) - 1)), 1 + usize::from(operand[0]))
+                }
+                b'}' => (Some(self.heap.new_dict()), 0),
+                b']' => (Some(self.heap.new_list()), 0),
+                0x94 if !self.stack.is_empty() => {
+                    self.memo.push(self.stack[self.stack.len() - 1]);
+                    at += 1;
+                    continue;
+                }
+                b'(' if self.marks.len() < usize::from(MAX_DEPTH) => {
+                    self.marks.push(self.stack.len());
+                    at += 1;
+                    continue;
                 }
                 _ => break,
             };
@@ -394,13 +243,10 @@ impl<R: Read> Machine<R> {
             0x89 => int(0),
             b'N' => Value::default(),
             b'G' => self.input.take(8).map(|_| Value::default())?,
-            b']' | b')' | 0x8f => self.list(Some(0))?,
+            b']' | b')' | 0x8f => self.heap.new_list(),
             tuple @ 0x85..=0x87 => self.list(Some(usize::from(tuple - 0x84)))?,
             b't' | b'l' | 0x91 => self.list(None)?,
-            b'}' => {
-                self.heap.dicts.push(Dict::default());
-                Value::new(Kind::Dict, self.heap.dicts.len() as u64 - 1)
-            }
+            b'}' => self.heap.new_dict(),
             b'.' => return self.stack.pop().ok_or_else(|| self.damaged()).map(Some),
             other => {
                 match other {

@@ -183,9 +183,9 @@ impl<'a> Reader<'a> {
         self.heap.get(dict, key).int().filter(|bytes| *bytes <= MAX_SIZE)
     }
 
-    fn origin(&mut self, dict: Value) -> Result<Origin, Fault> {
+    fn origin(&mut self, frames: Value) -> Result<Origin, Fault> {
         let heap = self.heap;
-        let stack = self.items(heap.get(dict, Key::Frames))?;
+        let stack = self.items(frames)?;
         if let Some(known) = self.origins.get(stack) {
             return Ok(*known);
         }
@@ -218,14 +218,8 @@ impl<'a> Reader<'a> {
     }
 
     /// The number of a private pool.
-    fn pool(&self, dict: Value, key: Key) -> Option<u64> {
-        self.heap
-            .list(self.heap.get(dict, key))?
-            .iter()
-            .take(2)
-            .filter_map(|part| part.int())
-            .max()
-            .filter(|id| *id > 0)
+    fn pool(&self, id: Value) -> Option<u64> {
+        self.heap.list(id)?.iter().take(2).filter_map(|part| part.int()).max().filter(|id| *id > 0)
     }
 
     fn segment(&mut self, dict: Value) -> Result<(Segment, Pool), Fault> {
@@ -245,7 +239,7 @@ impl<'a> Reader<'a> {
             is_small,
             is_expandable,
             large_page_bytes,
-            private: self.pool(dict, Key::SegmentPool),
+            private: self.pool(heap.get(dict, Key::SegmentPool)),
         };
         let mut segment = pool.segment(number(Key::Address));
         for block in blocks {
@@ -256,7 +250,11 @@ impl<'a> Reader<'a> {
             };
             // Before 2.1, a block's frames were in its history.
             let history = heap.list(heap.get(*block, Key::History)).and_then(<[Value]>::first);
-            let line = if state == BlockState::InUse { self.origin(*history.unwrap_or(block))?.line } else { None };
+            let line = if state == BlockState::InUse {
+                self.origin(heap.get(*history.unwrap_or(block), Key::Frames))?.line
+            } else {
+                None
+            };
             let size_bytes = self.size(*block, Key::Size).unwrap_or(0).min(MAX_SIZE - segment.size_bytes);
             segment.push(size_bytes, state, line.map(|at| &*self.snapshot.lines[at as usize]));
             segment.size_bytes += size_bytes;
@@ -277,8 +275,9 @@ impl<'a> Reader<'a> {
 
     fn step(&mut self, event: Value) -> Result<Option<Step>, Fault> {
         let heap = self.heap;
-        let number = |key| heap.get(event, key).int().unwrap_or(0);
-        let kind = match heap.text(heap.get(event, Key::Action)) {
+        let field = heap.fields(event);
+        let number = |key| field(key).int().unwrap_or(0);
+        let kind = match heap.text(field(Key::Action)) {
             Some("alloc") => Move::Alloc,
             Some("free_requested" | "free") => Move::Free,
             Some("free_completed") => Move::Release,
@@ -294,18 +293,18 @@ impl<'a> Reader<'a> {
         let known = streams.iter().position(|known| *known == stream).or((streams.len() > 255).then_some(255));
         let stream = known.unwrap_or_else(|| (streams.push(stream), streams.len() - 1).1) as u16;
         let Origin { line, is_nested, site, work } =
-            if matches!(kind, Move::Alloc | Move::Oom) { self.origin(event)? } else { Origin::default() };
+            if matches!(kind, Move::Alloc | Move::Oom) { self.origin(field(Key::Frames))? } else { Origin::default() };
         Ok(Some(Step {
             kind,
             time: number(Key::Time),
             address: number(if kind == Move::Oom { Key::DeviceFree } else { Key::Addr }),
-            size_bytes: if kind == Move::Oom { number(Key::Size) } else { self.size(event, Key::Size).unwrap_or(0) },
+            size_bytes: Some(number(Key::Size)).filter(|bytes| kind == Move::Oom || *bytes <= MAX_SIZE).unwrap_or(0),
             line,
             is_nested,
             site,
             work,
             stream,
-            is_private: self.pool(event, Key::Pool).is_some(),
+            is_private: self.pool(field(Key::Pool)).is_some(),
         }))
     }
 }

@@ -3,13 +3,14 @@
 //! A trace has sizes as they were asked for, and is a ring, so it may begin anywhere. What there was at its start is
 //! found by going back from the segments at its end.
 
-use std::collections::{BTreeMap, hash_map::Entry};
+use std::collections::hash_map::Entry;
 
 use rustc_hash::FxHashMap;
 use vramscope_protocol::{MIB, map::BlockState};
 
 use super::{
     DeviceSnapshot, Move, Pool, Snapshot, Step,
+    places::Places,
     runs::{Run, Runs},
 };
 
@@ -48,28 +49,58 @@ pub struct Replay {
     pub changes: Vec<(u32, Run, bool)>,
 }
 
-#[derive(Default)]
 struct Allocator {
     runs: Runs,
-    /// By address, each with its end and its place in `allocations`.
-    in_use: BTreeMap<u64, (u64, usize)>,
-    pending: BTreeMap<u64, usize>,
-    /// The latest of those, which the next event nearly always releases.
-    just_freed: Option<(u64, usize)>,
+    /// Every address that a block ever has, in order. The sets below hold places in this list.
+    addresses: Vec<u64>,
+    places: FxHashMap<u64, usize>,
+    /// For each place, the last of `allocations` to be there.
+    latest: Vec<usize>,
+    /// The runs that were looked up since `runs` last changed, and for each place which of them it was last in.
+    found: Vec<Run>,
+    hints: Vec<usize>,
+    in_use: Places,
+    pending: Places,
     allocations: Vec<Allocation>,
     level: Level,
 }
 
 impl Allocator {
+    fn new(runs: Runs, mut addresses: Vec<u64>) -> Self {
+        addresses.sort_unstable();
+        addresses.dedup();
+        Self {
+            runs,
+            places: addresses.iter().copied().zip(0..).collect(),
+            latest: vec![0; addresses.len()],
+            found: Vec::new(),
+            hints: vec![0; addresses.len()],
+            in_use: Places::below(addresses.len()),
+            pending: Places::below(addresses.len()),
+            addresses,
+            allocations: Vec::new(),
+            level: Level::default(),
+        }
+    }
+
+    fn run_at(&mut self, place: usize) -> Option<Run> {
+        let address = self.addresses[place];
+        if !self.found.get(self.hints[place]).is_some_and(|run| (run.start..run.end).contains(&address)) {
+            self.found.push(self.runs.at(address)?);
+            self.hints[place] = self.found.len() - 1;
+        }
+        Some(self.found[self.hints[place]])
+    }
+
     /// Books a block that is not in `in_use` just now, as taken (1) or given back (-1). With `max_split`, its size is
     /// first made what the allocator would have made it.
-    fn book(&mut self, block: &mut Allocation, sign: i64, max_split: Option<u64>) {
-        if let Some(run) = self.runs.at(block.address) {
+    fn book(&mut self, block: &mut Allocation, place: usize, sign: i64, max_split: Option<u64>) {
+        if let Some(run) = self.run_at(place) {
             // The free stretch around it ends here.
-            let to = self.in_use.range(block.address..).next().map_or(run.end, |(start, _)| run.end.min(*start));
+            let to = self.in_use.after(place).map_or(run.end, |next| run.end.min(self.addresses[next]));
             if let Some(max_split) = max_split.filter(|_| !run.pool.is_small && !run.pool.is_expandable) {
                 let available =
-                    self.pending.range(block.address..).next().map_or(to, |(start, _)| to.min(*start)) - block.address;
+                    self.pending.after(place).map_or(to, |next| to.min(self.addresses[next])) - block.address;
                 if available >= block.size_bytes
                     && (available - block.size_bytes <= UNSPLIT || block.size_bytes >= max_split)
                 {
@@ -77,8 +108,8 @@ impl Allocator {
                 }
             }
             if run.pool.is_expandable || to == run.end {
-                let before = self.in_use.range(..block.address).next_back();
-                let from = before.map_or(run.start, |(_, (end, _))| run.start.max(*end));
+                let before = self.in_use.before(place).map(|before| self.allocations[self.latest[before]]);
+                let from = before.map_or(run.start, |before| run.start.max(before.address + before.size_bytes));
                 let rest = run.returnable(from, block.address) + run.returnable(block.address + block.size_bytes, to);
                 self.level.cached = self.level.cached.wrapping_add(sign * (rest - run.returnable(from, to)));
             }
@@ -87,30 +118,24 @@ impl Allocator {
     }
 
     fn allocate(&mut self, mut block: Allocation, max_split: Option<u64>) {
-        self.pending.extend(self.just_freed.take());
+        let place = self.places[&block.address];
         // A trace may leave kinds of event out.
-        self.free(block.address, block.born, true);
-        self.book(&mut block, 1, max_split);
-        self.in_use.insert(block.address, (block.address + block.size_bytes, self.allocations.len()));
+        self.free(place, block.born, true);
+        self.book(&mut block, place, 1, max_split);
+        self.in_use.insert(place);
+        self.latest[place] = self.allocations.len();
         self.allocations.push(block);
     }
 
-    fn free(&mut self, address: u64, moment: u32, is_released: bool) {
-        if let Some((_, at)) = self.in_use.remove(&address) {
+    fn free(&mut self, place: usize, moment: u32, is_released: bool) {
+        let at = self.latest[place];
+        if self.in_use.remove(place) {
             let mut block = self.allocations[at];
-            self.book(&mut block, -1, None);
+            self.book(&mut block, place, -1, None);
             self.allocations[at].freed = moment;
-            if let Some((address, at)) = self.just_freed.replace((address, at)) {
-                let _ = self.pending.insert(address, at);
-            }
+            self.pending.insert(place);
         }
-        let waiting = |this: &mut Self| {
-            this.just_freed
-                .take_if(|last| last.0 == address)
-                .map(|last| last.1)
-                .or_else(|| this.pending.remove(&address))
-        };
-        if let Some(at) = is_released.then(|| waiting(self)).flatten() {
+        if is_released && self.pending.remove(place) {
             self.allocations[at].released = moment;
         }
     }
@@ -208,7 +233,8 @@ pub fn replay(part: &DeviceSnapshot, snapshot: &Snapshot, line_of: impl Fn(&str)
         }
     }
 
-    let mut allocator = Allocator { runs: first_runs.clone(), ..Allocator::default() };
+    let addresses = latest.into_keys().chain(earlier.iter().map(|(block, _)| block.address));
+    let mut allocator = Allocator::new(first_runs.clone(), addresses.collect());
     for run in first_runs.iter() {
         allocator.book_run(*run, 1);
     }
@@ -232,7 +258,7 @@ pub fn replay(part: &DeviceSnapshot, snapshot: &Snapshot, line_of: impl Fn(&str)
                 }
             }
             Move::Free | Move::Release => {
-                allocator.free(step.address, moment, step.kind == Move::Release || !has_releases)
+                allocator.free(allocator.places[&step.address], moment, step.kind == Move::Release || !has_releases)
             }
             Move::Oom => {}
             _ => {
@@ -242,6 +268,7 @@ pub fn replay(part: &DeviceSnapshot, snapshot: &Snapshot, line_of: impl Fn(&str)
                     } else {
                         allocator.runs.remove(run.start, run.end)
                     }
+                    allocator.found.clear();
                     allocator.book_run(run, if is_new { 1 } else { -1 });
                 }
             }

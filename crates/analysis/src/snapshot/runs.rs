@@ -19,7 +19,9 @@ impl Run {
     pub fn returnable(&self, from: u64, to: u64) -> i64 {
         let page = match self.pool {
             Pool { private: Some(_), .. } => return 0,
-            Pool { is_expandable: false, .. } => (self.end - self.start).max(1),
+            Pool { is_expandable: false, .. } => {
+                return if from <= self.start && to >= self.end { (self.end - self.start) as i64 } else { 0 };
+            }
             Pool { is_small: true, .. } => 2 * MIB,
             Pool { large_page_bytes, .. } => large_page_bytes.max(1),
         };
