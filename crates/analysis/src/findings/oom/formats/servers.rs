@@ -129,7 +129,7 @@ pub const FORMATS: &[Format] = &[
     },
     Format {
         library: "llama.cpp",
-        signs: &[&["failed to allocate compute", "ggml_gallocr_reserve_n: failed"]],
+        signs: &[&["failed to allocate compute", "gallocr_reserve_n: failed", "gallocr_reserve_n_impl: failed"]],
         cause: Some(Setting),
         requested: &["buffer of size", "allocating"],
         summary: "The weights and the KV cache fit, and the compute buffers do not.",
@@ -193,6 +193,16 @@ pub const FORMATS: &[Format] = &[
         summary: "TensorRT found no room for an engine, a context or a workspace.",
         advice: "Limit the workspace with `set_memory_pool_limit` (`setMemoryPoolLimit` in C++) or trtexec's `--memPoolSize=workspace:`, or lower the profile's largest shapes. `vramscope ps` shows what else is on the GPU.",
         example: "Error Code 1: Cuda Runtime (out of memory)",
+        ..Format::BLANK
+    },
+    Format {
+        library: "TensorRT",
+        signs: &[&["allocate: 2 (out of memory)", "outofmemory error in"]],
+        cause: Some(LiveData),
+        requested: &["requested amount of memory ("],
+        summary: "TensorRT, of version 7 or earlier, found no room for an engine, a context or a workspace.",
+        advice: "Lower the workspace with `max_workspace_size` (`setMaxWorkspaceSize` in C++) or trtexec's `--workspace`, or lower the largest batch. `vramscope ps` shows what else is on the GPU.",
+        example: "[TRT] safeRuntime.cpp (25) - Cuda Error in allocate: 2 (out of memory)",
         ..Format::BLANK
     },
 ];
