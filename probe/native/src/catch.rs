@@ -5,27 +5,43 @@
 mod x86_64 {
     use std::ffi::{c_int, c_void};
 
+    use libloading::os::unix::Library;
+
     const SEARCHING: c_int = 1;
     const HANDLER_FOUND: c_int = 6;
     const INSTALL_CONTEXT: c_int = 7;
+    const CONTINUE: c_int = 8;
     const RAX: c_int = 0;
 
     unsafe extern "C" {
         pub fn vramscope_call_catching(first: usize, second: usize, third: usize, function: usize) -> bool;
         fn vramscope_caught();
-        fn _Unwind_SetGR(context: *mut c_void, register: c_int, value: usize);
-        fn _Unwind_SetIP(context: *mut c_void, address: usize);
+    }
+
+    type SetRegister = unsafe extern "C" fn(context: *mut c_void, register: c_int, value: usize);
+    type SetAddress = unsafe extern "C" fn(context: *mut c_void, address: usize);
+
+    /// The functions of the unwinder that C++ throws with, which alone knows its contexts. Linking to these names would
+    /// give those of another: the wheel has LLVM's unwinder inside it, and the program nearly always has GCC's.
+    fn unwinder() -> Option<(SetRegister, SetAddress)> {
+        // SAFETY: with RTLD_NOLOAD nothing is loaded, and the types are the Itanium ABI's.
+        unsafe {
+            let own = Library::open(Some("libgcc_s.so.1"), libc::RTLD_NOLOAD | libc::RTLD_LAZY).ok();
+            let both = |from: Library| Some((*from.get("_Unwind_SetGR").ok()?, *from.get("_Unwind_SetIP").ok()?));
+            [Some(Library::this()), own].into_iter().flatten().find_map(both)
+        }
     }
 
     /// The unwinder asks it about the frame below, which handles everything.
     unsafe extern "C" fn personality(_: c_int, phase: c_int, _: u64, exception: usize, context: *mut c_void) -> c_int {
+        let Some((set_register, set_address)) = unwinder() else { return CONTINUE };
         if phase & SEARCHING != 0 {
             return HANDLER_FOUND;
         }
         // SAFETY: the context is that frame's, and the code there expects the exception in this register.
         unsafe {
-            _Unwind_SetGR(context, RAX, exception);
-            _Unwind_SetIP(context, vramscope_caught as *const () as usize);
+            set_register(context, RAX, exception);
+            set_address(context, vramscope_caught as *const () as usize);
         }
         INSTALL_CONTEXT
     }
