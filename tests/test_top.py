@@ -50,7 +50,8 @@ def test_a_drop_asks_first_and_takes_only_the_selected_part(standin, is_remote):
 
 
 def test_attach_a_signal_and_kill_each_ask(standin):
-    first = standin.script(POOLED, probe=False)
+    # Under nohup, it would inherit that the signal is ignored.
+    first = standin.script(f"import signal; signal.signal(signal.SIGHUP, signal.SIG_DFL); {POOLED}", probe=False)
     view = top(standin)
     view.wait("no probe")
     view.press("A", "Attach to puppet.py")
