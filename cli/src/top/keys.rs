@@ -211,7 +211,8 @@ fn press(app: &mut App, key: KeyCode) -> Outcome {
 
 fn on_process(app: &mut App, key: char) {
     let Some(process) = app.process() else { return };
-    let (subject, title) = ((app.shown, process.id), format!("{} (PID {})", process.name, process.pid));
+    let subject = (app.shown, process.id);
+    let title = app.name(subject);
     let detail = app.detail.as_ref().filter(|detail| detail.tab == Tab::Holders);
     let remedies = detail.and_then(|detail| Some(detail.branches().get(detail.place)?.remedies())).unwrap_or_default();
     let is_possible = |action: &ActionKind| match action {

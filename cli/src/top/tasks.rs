@@ -57,7 +57,7 @@ impl App {
         self.dialog = Some(Dialog::Text { title: title.into(), lines, scroll: 0 });
     }
 
-    fn name(&self, (host, id): Subject) -> String {
+    pub fn name(&self, (host, id): Subject) -> String {
         format!("{} (PID {})", self.hosts[host].state.processes.get(&id).map_or("", |process| &process.name), id.pid)
     }
 

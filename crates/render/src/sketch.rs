@@ -18,7 +18,7 @@ const ROWS: usize = 10;
 const TEXT_CELLS: usize = 56;
 const HTML_CELLS: usize = 200;
 /// By ledger row.
-pub const GLYPHS: [char; 5] = ['█', '·', '░', '▒', ' '];
+const GLYPHS: [char; 5] = ['█', '·', '░', '▒', ' '];
 
 /// The segments to show, and a remark on the rest.
 pub fn chosen(segments: &[Segment], most: usize) -> (Vec<&Segment>, Option<String>) {
