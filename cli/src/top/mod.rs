@@ -31,8 +31,9 @@ use ratatui::{
     crossterm::{
         cursor::Show,
         event::{self, DisableMouseCapture},
-        execute,
+        execute, queue,
         style::Print,
+        terminal::{BeginSynchronizedUpdate, EndSynchronizedUpdate},
     },
 };
 use source::Message;
@@ -58,7 +59,7 @@ impl Screen {
 
 impl Drop for Screen {
     fn drop(&mut self) {
-        let _ = execute!(stdout(), DisableMouseCapture, Show);
+        let _ = execute!(stdout(), EndSynchronizedUpdate, DisableMouseCapture, Show);
         let _ = ratatui::try_restore();
     }
 }
@@ -98,6 +99,8 @@ fn open(at: usize, name: &str, options: &arguments::Top, sender: &mpsc::Sender<M
 
 fn run(screen: &mut Screen, app: &mut App, messages: &Receiver<Message>) -> Result<Outcome> {
     for draws in 1.. {
+        // Over SSH a picture comes in pieces. A terminal that knows these marks shows none until it has all.
+        queue!(stdout(), BeginSynchronizedUpdate)?;
         screen.0.draw(|frame| {
             match app.detail.is_some() {
                 true => detail::draw(frame, app),
@@ -106,6 +109,7 @@ fn run(screen: &mut Screen, app: &mut App, messages: &Receiver<Message>) -> Resu
             dialog::draw(frame, app);
             style::finish(frame.buffer_mut());
         })?;
+        execute!(stdout(), EndSynchronizedUpdate)?;
         if draws == START_UP_DRAWS {
             crate::resident::unload_start_up_code();
         }
