@@ -12,7 +12,6 @@ use vramscope_analysis::families::{Listed, grouped};
 use vramscope_protocol::{
     action::ActionRequest,
     action_kind::ActionKind,
-    device::DeviceRef,
     holder::{Holder, Holders, Part},
     map::Map,
     owner::Owners,
@@ -130,8 +129,7 @@ impl Detail {
 
 #[derive(Clone)]
 pub enum Task {
-    /// The question comes first, if the action has one.
-    Ask(ActionKind, Vec<String>),
+    /// A dry run leads to its question.
     Act(ActionRequest),
     Attach,
     Peak,
@@ -215,10 +213,6 @@ impl App {
             Some(id) => self.processes().into_iter().find(|process| process.id == id),
             None => self.processes().first().copied(),
         }
-    }
-
-    pub fn device(&self, (host, id): Subject) -> Option<DeviceRef> {
-        self.hosts[host].state.processes.get(&id).and_then(Process::default_device)
     }
 
     /// Names go upwards, and figures downwards.

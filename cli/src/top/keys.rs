@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use ratatui::crossterm::event::{Event, KeyCode, KeyModifiers, MouseButton, MouseEventKind};
 use rustix::process::Signal;
 use vramscope_analysis::{actions::ActionInfo, families::Listed};
-use vramscope_protocol::action_kind::ActionKind;
+use vramscope_protocol::{action::ActionRequest, action_kind::ActionKind};
 
 use super::{
     app::{App, Click, Column, Detail, Dialog, Tab, Task},
@@ -221,12 +221,16 @@ fn on_process(app: &mut App, key: char) {
         _ if process.parked.is_some() || (action.definition().needs_gpu && process.memory.is_empty()) => false,
         _ => !action.takes_holders() && (process.attached || !action.is_done_by_probe()),
     };
-    let ask = |action| Task::Ask(action, Vec::new());
+    let ask_about = |action: ActionKind, holders| {
+        let device = process.default_device().filter(|_| action.is_done_by_probe());
+        Task::Act(ActionRequest { action, dry_run: action.asks(), device, holders, plan: None })
+    };
+    let ask = |action| ask_about(action, Vec::new());
     let task = match key {
         'a' => {
             let on_holder = remedies
                 .into_iter()
-                .map(|(action, part)| (format!("{:12} {part}", action.label()), Task::Ask(action, vec![part])));
+                .map(|(action, part)| (format!("{:12} {part}", action.label()), ask_about(action, vec![part])));
             let whole = ActionKind::ALL.into_iter().filter(is_possible).map(|action| {
                 (
                     format!("{:12} {}", action.label(), action.summary().split(". ").next().unwrap_or_default()),
@@ -251,7 +255,7 @@ fn on_process(app: &mut App, key: char) {
             return;
         }
         'd' | 'c' | 'o' => match remedies.into_iter().find(|(action, _)| action.command().starts_with(key)) {
-            Some((action, part)) => Task::Ask(action, vec![part]),
+            Some((action, part)) => ask_about(action, vec![part]),
             None => {
                 return app.tell(
                     &title,

@@ -12,6 +12,7 @@ use vramscope_protocol::{
     device::Device,
     ledger::{Ledger, Row},
     process::Process,
+    process_id::ProcessId,
     text::{duration, maybe_size, size},
 };
 use vramscope_render::{device::DeviceText, finding::FindingText, process::ProcessText};
@@ -160,7 +161,7 @@ fn cell(host: &Host, process: &Process, column: Column, (width, largest): (u16, 
     }
 }
 
-fn table(frame: &mut Frame, app: &mut App, area: Rect) {
+fn table(frame: &mut Frame, app: &mut App, own: Option<ProcessId>, area: Rect) {
     let is_wide = area.width >= WIDE;
     let widths = if is_wide { [7, 9, 5, 9, area.width / 7, 8, 5, 8, 4, 4] } else { [7, 6, 3, 9, 6, 8, 4, 8, 4, 0] };
     let places =
@@ -188,8 +189,7 @@ fn table(frame: &mut Frame, app: &mut App, area: Rect) {
         frame.render_widget(Line::from(head).alignment(side(column)), place(column, area.y));
         clicks.push((place(column, area.y), Click::Sort(column)));
     }
-    let (listed, own, room) =
-        (app.listed(), app.process().map(|process| process.id), usize::from(area.height.saturating_sub(1)));
+    let (listed, room) = (app.listed(), usize::from(area.height.saturating_sub(1)));
     let selected = listed.iter().position(|row| matches!(row, Listed::Process(process, _) if Some(process.id) == own));
     let offset =
         selected.map_or(0, |at| app.rows.offset().min(at.saturating_sub(1)).max((at + 1).saturating_sub(room)));
@@ -232,8 +232,8 @@ fn table(frame: &mut Frame, app: &mut App, area: Rect) {
 }
 
 /// What is worth saying of the selected process.
-fn remark(app: &App) -> Line<'static> {
-    let Some(process) = app.process() else {
+fn remark(app: &App, selected: Option<&Process>) -> Line<'static> {
+    let Some(process) = selected else {
         return text(app.host().state.hello.notice.as_deref().unwrap_or("")).into();
     };
     let parked = process
@@ -265,7 +265,9 @@ pub fn draw(frame: &mut Frame, app: &mut App) {
     ];
     let [title, gpus, key, charts, _, processes, about, footer] = Layout::vertical(heights).areas(frame.area());
     style::title(frame, app, title);
-    let wanted = app.gpu.or_else(|| Some(app.process()?.memory.first()?.device));
+    let selected = app.process();
+    frame.render_widget(Paragraph::new(remark(app, selected)).wrap(Wrap { trim: true }), about);
+    let (own, wanted) = (selected.map(|it| it.id), app.gpu.or_else(|| Some(selected?.memory.first()?.device)));
     let charted = devices.iter().position(|device| Some(device.device) == wanted).unwrap_or(0);
     for ((at, device), area) in
         devices.iter().enumerate().skip((charted + 1).saturating_sub(gpu_rows.into())).zip(gpus.rows())
@@ -280,7 +282,6 @@ pub fn draw(frame: &mut Frame, app: &mut App) {
         frame.render_widget(format!("g: {} more", devices.len() - usize::from(gpu_rows)).dim(), key);
     }
     devices.get(charted).inspect(|device| history(frame, app.host(), device, charts));
-    table(frame, app, processes);
-    frame.render_widget(Paragraph::new(remark(app)).wrap(Wrap { trim: true }), about);
+    table(frame, app, own, processes);
     style::footer(frame, app, footer, &KEYS);
 }

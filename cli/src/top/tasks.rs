@@ -12,6 +12,7 @@ use vramscope_analysis::actions::ActionInfo;
 use vramscope_protocol::{
     action::{Action, ActionRequest},
     problem::{Problem, Result},
+    process::Process,
 };
 use vramscope_render::action::{ActionText, lines, losses};
 
@@ -48,7 +49,6 @@ fn perform(
         Task::Signal(name, signal) => {
             Answer::Done(source.signal(id, signal).map(|()| format!("{name} was sent to PID {}.", id.pid)))
         }
-        Task::Ask(..) => Answer::Done(Err(Problem::refused("Its question was not asked."))),
     })
 }
 
@@ -83,13 +83,6 @@ impl App {
                 vec!["Something else is under way. Wait for it, or cancel it with Esc.".into()],
             );
         }
-        let task = match task {
-            Task::Ask(action, holders) => {
-                let device = self.device(subject).filter(|_| action.is_done_by_probe());
-                Task::Act(ActionRequest { action, dry_run: action.asks(), device, holders, plan: None })
-            }
-            task => task,
-        };
         let words = match &task {
             Task::Act(request) => format!("{}: {}…", request.action.label(), self.name(subject)),
             Task::Peak => format!("Waiting for a whole step of {}…", self.name(subject)),
@@ -115,8 +108,7 @@ impl App {
 
     /// Asks for what the open tab shows. A search pauses the process, so it is never made on a timer.
     pub fn fetch(&mut self) {
-        let Some(subject) = self.detail.as_ref().map(|detail| (self.shown, detail.id)) else { return };
-        let (device, host, sender) = (self.device(subject), &self.hosts[self.shown], self.sender.clone());
+        let (at, host, sender) = (self.shown, &self.hosts[self.shown], self.sender.clone());
         let Some(detail) = &mut self.detail else { return };
         let Some(source) = host.source.clone() else {
             let missing = || Problem::not_found("The recording has none at this moment.");
@@ -126,6 +118,7 @@ impl App {
             return;
         };
         let (tab, id) = (detail.tab, detail.id);
+        let device = host.state.processes.get(&id).and_then(Process::default_device);
         thread::spawn(move || {
             let answer = match tab {
                 Tab::Holders => Answer::Holders(source.holders(id, device)),
@@ -133,7 +126,7 @@ impl App {
                 Tab::Map => Answer::Map(source.map(id)),
                 Tab::Peak | Tab::Findings => return,
             };
-            let _ = sender.send(Message::Answer(subject.0, id, answer));
+            let _ = sender.send(Message::Answer(at, id, answer));
         });
     }
 
