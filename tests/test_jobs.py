@@ -58,8 +58,10 @@ def test_errors_with_no_times_are_not_put_in_order_and_a_broken_file_is_a_row(la
     for name in ("out.3.log", "out.10.log"):
         (lab.folder / name).write_text(MESSAGES["2.4"][0])
     (lab.folder / "out.4.log").write_bytes(path("gpt2").read_bytes()[:999])
-    found = lab.json("report", "out.10.log", "out.3.log", "out.4.log")
-    assert ([one["rank"] for one in found["ranks"]], found["first_failure"]) == ([3, 4, 10], None)
+    (lab.folder / "out.5.log").write_text("step 100, loss 2.1")
+    found = lab.json("report", "out.10.log", "out.3.log", "out.4.log", "out.5.log")
+    assert ([one["rank"] for one in found["ranks"]], found["first_failure"]) == ([3, 4, 5, 10], None)
+    assert found["ranks"][2]["problem"] == "Its file has no out-of-memory error in it."
     assert "ends too early" in found["ranks"][1]["problem"]
 
 

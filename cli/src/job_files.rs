@@ -8,7 +8,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use vramscope_analysis::ranks::{Rank, job_report, ranks_in_names};
+use vramscope_analysis::{
+    findings::oom::message,
+    ranks::{Rank, job_report, ranks_in_names},
+};
 use vramscope_protocol::{
     Time,
     ranks::{JobReport, RankReport},
@@ -61,9 +64,10 @@ fn read(path: &Path, is_named: bool) -> Vec<Rank> {
             // A folder also has checkpoints, and logs with no error in them.
             let is_meant =
                 is_named || [".pickle", ".pkl", ".jsonl"].iter().any(|ending| path.to_string_lossy().contains(ending));
-            let problem = format!("Its file {error:#}");
-            let is_log = problem.contains("There is no GPU's");
-            let problem = Some(if is_log { "Its file has no out-of-memory error in it.".into() } else { problem });
+            let problem = Some(match error.downcast_ref() == Some(&message::no_message()) {
+                true => "Its file has no out-of-memory error in it.".into(),
+                false => format!("Its file {error:#}"),
+            });
             Vec::from_iter(is_meant.then(|| RankReport { problem, ..RankReport::default() }.into()))
         }
     }

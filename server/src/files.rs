@@ -110,7 +110,7 @@ fn read_log(source: impl Read) -> Result<Contents> {
             "is a web page with no snapshot in it. PyTorch's `trace_plot` and `segment_plot` have one, but its profiler's \
              memory timeline is only a picture. Make a snapshot with torch.cuda.memory._dump_snapshot(FILE)."
         ),
-        Err(problem) => bail!("{neither}. {how} If it is a log: {problem}"),
+        Err(problem) => Err(anyhow::Error::new(problem).context(format!("{neither}. {how} If it is a log"))),
     }
 }
 

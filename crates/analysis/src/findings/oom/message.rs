@@ -228,14 +228,21 @@ fn read(pasted: &str) -> Result<Figures> {
     let ranks = squeeze(pasted);
     fatal::choose(&ranks, recognize).ok_or_else(|| {
         let whole = ranks.concat();
-        Problem::invalid(match () {
-            _ if whole.is_empty() => "The text is empty. Give the error's message, as in `vramscope explain < log`.",
-            _ if is_about_host(Text(&whole)) => {
-                "That error is about the host's RAM, and not a GPU's. See `free -h`, and the job's memory limit."
+        match () {
+            _ if whole.is_empty() => {
+                Problem::invalid("The text is empty. Give the error's message, as in `vramscope explain < log`.")
             }
-            _ => "There is no GPU's out-of-memory message in that text. Give the error's last lines, whole.",
-        })
+            _ if is_about_host(Text(&whole)) => Problem::invalid(
+                "That error is about the host's RAM, and not a GPU's. See `free -h`, and the job's memory limit.",
+            ),
+            _ => no_message(),
+        }
     })
+}
+
+/// What `explain` answers for a text with no memory error in it, such as the log of a rank that did not fail.
+pub fn no_message() -> Problem {
+    Problem::invalid("There is no GPU's out-of-memory message in that text. Give the error's last lines, whole.")
 }
 
 fn is_xla_on_host(text: Text) -> bool {
