@@ -1,6 +1,7 @@
 """A job of many ranks: its files side by side, `run --record` under real torchrun, and its group in lists."""
 
 import pickle
+import shutil
 import subprocess
 import sys
 
@@ -99,3 +100,26 @@ def test_the_recorder_is_no_child_of_the_command(standin):
     job = standin.command("run", "--record", "a/b", "--", sys.executable, "-c", code)
     output, errors = job.communicate(timeout=30)
     assert (int(output), "No process was seen" in errors) == (job.pid, True)
+
+
+def test_with_a_recorder_for_each_task_few_speak_and_none_takes_its_rank_for_the_job(standin):
+    """The variables are those of `srun -n3`."""
+    (standin.folder / "train.py").write_text(RANK.replace('"RANK"', '"SLURM_PROCID"'))
+    step = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "3", "PYTHONPATH": str(PROGRAMS)}
+    command = ["run", "--record", "memory", "--", sys.executable, "train.py"]
+    tasks = [standin.command(*command, SLURM_PROCID=rank, **step) for rank in "012"]
+    until(lambda: "Slurm job 7.0 (3 ranks):" in standin.cli("ps"), 90)
+    (standin.folder / "stop").touch()
+    failed = tasks[1].communicate()[1]
+    assert "vramscope: Rank 1 ran out of memory. The job has 3 ranks, and these files do not have them all." in failed
+    tasks[0].terminate(), tasks[2].terminate()
+    assert "has every host's ranks" in tasks[0].communicate()[1]
+    assert tasks[2].communicate()[1] == ""
+    found = standin.json("report", "memory")
+    assert (len(found["ranks"]), found["first_failure"], found["whole_size"]) == (3, 1, None)
+
+
+def test_a_recorder_in_front_of_srun_says_where_it_belongs_and_the_job_runs(standin):
+    (standin.folder / "srun").symlink_to(shutil.which("echo"))
+    output, errors = standin.command("run", "--record", "memory", "--", "./srun", "ran").communicate(timeout=30)
+    assert (output, "after srun and its options" in errors) == ("ran\n", True)

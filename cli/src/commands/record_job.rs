@@ -13,6 +13,7 @@ use anyhow::{Context, Result};
 use vramscope_host::monitor::Monitor;
 use vramscope_protocol::{
     process_id::ProcessId,
+    ranks::JobReport,
     record::{Hello, Record},
     text::size,
 };
@@ -74,22 +75,28 @@ pub fn record_job(folder: &Path, job: ProcessId) -> Result<()> {
             break;
         }
     }
-    let summary = match job_files::report(&[folder.into()]) {
-        Ok(report) => {
-            let peak = report
-                .ranks
-                .iter()
-                .filter_map(|rank| rank.peak_bytes)
-                .max()
-                .map(|peak| format!("The highest peak seen was {}.", size(peak)));
-            vramscope_render::ranks::summary(&report).into_iter().chain(peak).collect()
-        }
-        Err(_) => vec!["No process was seen to hold GPU memory.".to_owned()],
-    };
-    let _ = fs::write(folder.join(job_files::SUMMARY), summary.join("\n") + "\n");
-    let shared = folder.parent().unwrap_or(folder).display();
-    remark(format!("vramscope: {} `vramscope report {shared}` has every host's ranks.", summary.join(" ")));
+    summarise(folder);
     Ok(())
+}
+
+/// Where each task or host has a recorder, all write to one log. So only rank 0's speaks, and those that found a fault.
+fn is_worth_printing(report: &JobReport) -> bool {
+    report.whole_size.is_none()
+        || report.ranks.iter().any(|rank| rank.rank == Some(0) || rank.failure.is_some() || rank.leak.is_some())
+}
+
+fn summarise(folder: &Path) {
+    let report = job_files::report(&[folder.into()]).ok();
+    let summary = report.as_ref().map_or(vec!["No process was seen to hold GPU memory.".to_owned()], |report| {
+        let peak = report.ranks.iter().filter_map(|rank| rank.peak_bytes).max();
+        let peak = peak.map(|peak| format!("The highest peak seen was {}.", size(peak)));
+        vramscope_render::ranks::summary(report).into_iter().chain(peak).collect()
+    });
+    let _ = fs::write(folder.join(job_files::SUMMARY), summary.join("\n") + "\n");
+    if report.as_ref().is_none_or(is_worth_printing) {
+        let shared = folder.parent().unwrap_or(folder).display();
+        remark(format!("vramscope: {} `vramscope report {shared}` has every host's ranks.", summary.join(" ")));
+    }
 }
 
 /// True once the job is over, and false when the file is full.

@@ -40,6 +40,13 @@ pub fn run(command: &[OsString], stacks: bool, record: Option<&Path>) -> Result<
         program.env("VRAMSCOPE_STACKS", "1").env(SYMBOLS, env::var_os(SYMBOLS).unwrap_or("fast".into()));
     }
     if let Some(shared) = record {
+        // A job that has waited in the queue is not refused for this.
+        if Path::new(&command[0]).ends_with("srun") {
+            remark(
+                "vramscope: Slurm starts srun's tasks out of this recorder's sight, so only their errors are kept. \
+                 To record their memory too, put `vramscope run --record DIR --` after srun and its options.",
+            );
+        }
         // The evidence of errors goes there too.
         program.env("VRAMSCOPE_DATA_DIR", super::record_job::start(shared)?);
     }

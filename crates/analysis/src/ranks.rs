@@ -28,6 +28,7 @@ pub struct Rank {
     pub report: RankReport,
     /// Bytes by line or by holder.
     items: BTreeMap<String, u64>,
+    job_size: Option<u32>,
 }
 
 fn items_of(lines: &[Line]) -> BTreeMap<String, u64> {
@@ -53,7 +54,7 @@ impl Rank {
             can_tell_leaks: fullest.is_some_and(|device| device.can_tell_leaks),
             ..RankReport::default()
         };
-        Self { report: own, items: fullest.map(|device| items_of(&device.peak_lines)).unwrap_or_default() }
+        Self { items: fullest.map(|device| items_of(&device.peak_lines)).unwrap_or_default(), ..own.into() }
     }
 
     pub fn of_log(failure: Finding) -> Self {
@@ -92,7 +93,8 @@ impl Rank {
             }
             state.apply(record);
             for process in state.processes.values().filter(|process| !process.memory.is_empty()) {
-                let own = &mut ranks.entry(process.id).or_default().report;
+                let Self { report: own, job_size, .. } = ranks.entry(process.id).or_default();
+                *job_size = process.job.as_ref().and_then(|job| job.size);
                 let in_use = process
                     .memory
                     .iter()
@@ -117,7 +119,8 @@ impl Rank {
         ranks.into_values().collect()
     }
 
-    fn absorb(&mut self, Self { report: other, items }: Self) {
+    fn absorb(&mut self, Self { report: other, items, job_size }: Self) {
+        self.job_size = self.job_size.or(job_size);
         let own = &mut self.report;
         own.files.extend(other.files);
         if other.failure.is_some() && (own.failure.is_none() || other.failure_time > own.failure_time) {
@@ -137,7 +140,7 @@ impl Rank {
 
 impl From<RankReport> for Rank {
     fn from(report: RankReport) -> Self {
-        Self { report, items: BTreeMap::new() }
+        Self { report, ..Self::default() }
     }
 }
 
@@ -207,7 +210,9 @@ pub fn job_report(found: Vec<Rank>) -> JobReport {
     let failed: Vec<_> = (0..ranks.len()).filter(|at| has_run_out(&ranks[*at])).collect();
     let can_tell = failed.len() == 1 || failed.iter().all(|at| ranks[*at].failure_time.is_some());
     let time = |at: &usize| ranks[*at].failure_time.unwrap_or(0.0);
+    let numbers: BTreeSet<_> = ranks.iter().filter_map(|rank| rank.rank).collect();
     JobReport {
+        whole_size: all.iter().filter_map(|one| one.job_size).max().filter(|size| *size as usize > numbers.len()),
         first_failure: failed.into_iter().filter(|_| can_tell).min_by(|a, b| time(a).total_cmp(&time(b))),
         ranks,
     }

@@ -44,4 +44,6 @@ pub struct JobReport {
     pub ranks: Vec<RankReport>,
     /// Its place in `ranks`. Null where none ran out of memory, or where the files do not tell which was first.
     pub first_failure: Option<usize>,
+    /// How many ranks the job has, where a recording tells that it has more than `ranks`.
+    pub whole_size: Option<u32>,
 }

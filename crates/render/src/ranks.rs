@@ -56,6 +56,7 @@ pub fn summary(report: &JobReport) -> Vec<String> {
     let (total, failed) =
         (count(report.ranks.len(), "rank"), report.ranks.iter().filter(|rank| has_run_out(rank)).count());
     let head = match report.first_failure.map(|at| name(&report.ranks[at])) {
+        Some(first) if report.ranks.len() == 1 => format!("{first} ran out of memory."),
         Some(first) if failed == 1 => format!("{first} ran out of memory. It is the only one of {total} that did."),
         Some(first) => format!("{first} ran out of memory first, and {failed} of {total} did in all."),
         None if failed > 0 => {
@@ -63,6 +64,8 @@ pub fn summary(report: &JobReport) -> Vec<String> {
         }
         None => format!("The files of {total} show no GPU's out-of-memory error."),
     };
+    let missing =
+        report.whole_size.map(|size| format!("The job has {size} ranks, and these files do not have them all."));
     let mut odd: Vec<_> = report.ranks.iter().filter_map(|rank| Some((rank, rank.difference.as_ref()?))).collect();
     odd.sort_by_key(|(_, it)| std::cmp::Reverse(it.change_bytes.unsigned_abs()));
     let odd = odd
@@ -74,7 +77,7 @@ pub fn summary(report: &JobReport) -> Vec<String> {
         .iter()
         .filter_map(|rank| Some(format!("{}: {}", name(rank), rank.leak.as_ref()?.account())))
         .take(1);
-    [head].into_iter().chain(odd).chain(leaks).collect()
+    [head].into_iter().chain(missing).chain(odd).chain(leaks).collect()
 }
 
 fn cells(report: &JobReport, at: usize) -> Vec<String> {
