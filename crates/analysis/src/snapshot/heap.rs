@@ -1,5 +1,7 @@
 //! The values of a pickle. Each is one word, and a dictionary keeps only the keys that a snapshot's reader asks for.
 
+use std::{collections::BTreeMap, ops::Range};
+
 use super::fault::{Fault, MAX_DEPTH};
 
 macro_rules! keys {
@@ -60,10 +62,17 @@ impl Value {
 
 #[derive(Clone, Copy, Default)]
 struct Dict {
-    /// Its run of `entries`.
+    /// Its run of `entries`. Of two with one key, the later counts.
     start: u32,
     length: u8,
     depth: u8,
+}
+
+/// Nearly every list is filled at once, and is spared an allocation of its own.
+enum Items {
+    /// A run of the heap's `items`.
+    Run(Range<usize>),
+    Grown(Vec<Value>),
 }
 
 #[derive(Default)]
@@ -75,7 +84,8 @@ pub struct Heap {
     /// For each list, its place in `filled`, counted from 1. Most lists of frames are empty, and have none.
     lists: Vec<u32>,
     /// Each with its depth.
-    filled: Vec<(Vec<Value>, u8)>,
+    filled: Vec<(Items, u8)>,
+    items: Vec<Value>,
     dicts: Vec<Dict>,
     entries: Vec<Value>,
 }
@@ -92,7 +102,11 @@ impl Heap {
 
     /// A list's items and depth.
     fn contents(&self, at: usize) -> (&[Value], u8) {
-        self.filled.get((self.lists[at] as usize).wrapping_sub(1)).map_or((&[], 0), |(items, depth)| (items, *depth))
+        match self.filled.get((self.lists[at] as usize).wrapping_sub(1)) {
+            None => (&[], 0),
+            Some((Items::Run(run), depth)) => (&self.items[run.clone()], *depth),
+            Some((Items::Grown(items), depth)) => (items, *depth),
+        }
     }
 
     pub fn new_list(&mut self) -> Value {
@@ -111,20 +125,33 @@ impl Heap {
         Value::new(Kind::Str, self.strings.len() as u64 - 1).keyed(key)
     }
 
+    /// Makes room for so many values in each table, of which a snapshot has fewer lists and dictionaries.
+    pub fn reserve(&mut self, values: usize) {
+        self.entries.reserve(values);
+        self.items.reserve(values);
+        self.lists.reserve(values / 2);
+        self.dicts.reserve(values / 4);
+        self.filled.reserve(values / 16);
+    }
+
     /// Without what strings and lists hold.
     pub fn table_bytes(&self) -> usize {
         size_of_val(&*self.lists) + size_of_val(&*self.filled) + size_of_val(&*self.dicts) + size_of_val(&*self.entries)
     }
 
     pub fn append(&mut self, at: usize, items: &[Value]) -> Result<(), Fault> {
-        let depth = self.depth_around(items)?;
-        if self.lists[at] == 0 {
-            self.filled.push((Vec::with_capacity(items.len()), 0));
+        let depth = self.depth_around(items.iter())?;
+        let Some((list, deepest)) = self.filled.get_mut((self.lists[at] as usize).wrapping_sub(1)) else {
+            self.filled.push((Items::Run(self.items.len()..self.items.len() + items.len()), depth));
+            self.items.extend_from_slice(items);
             self.lists[at] = self.filled.len().try_into().map_err(|_| Fault::Inflated)?;
+            return Ok(());
+        };
+        match list {
+            Items::Run(run) => *list = Items::Grown([&self.items[run.clone()], items].concat()),
+            Items::Grown(known) => known.extend_from_slice(items),
         }
-        let list = &mut self.filled[self.lists[at] as usize - 1];
-        list.0.extend_from_slice(items);
-        list.1 = list.1.max(depth);
+        *deepest = depth.max(*deepest);
         Ok(())
     }
 
@@ -135,11 +162,12 @@ impl Heap {
 
     /// What is missing is a value of no kind.
     pub fn get(&self, dict: Value, key: Key) -> Value {
-        let found = self.entries_of(dict).iter().find(|entry| entry.key() == key as u64 + 1);
+        let found = self.entries_of(dict).iter().rfind(|entry| entry.key() == key as u64 + 1);
         found.map_or(Value::default(), |entry| entry.keyed(0))
     }
 
     /// Quicker than `get`, for many keys of one dictionary.
+    #[inline(always)]
     pub fn fields(&self, dict: Value) -> impl Fn(Key) -> Value {
         let mut fields = [Value::default(); KEYS.len() + 1];
         for entry in self.entries_of(dict) {
@@ -149,9 +177,9 @@ impl Heap {
     }
 
     /// The depth of a container that has these in it.
-    fn depth_around(&self, items: &[Value]) -> Result<u8, Fault> {
+    fn depth_around<'a>(&self, items: impl Iterator<Item = &'a Value>) -> Result<u8, Fault> {
         let mut depth = 0;
-        for item in items.iter().filter(|item| item.0 & 7 >= Kind::List as u64) {
+        for item in items.filter(|item| item.0 & 7 >= Kind::List as u64) {
             let at = (item.0 >> Value::SHIFT) as usize;
             depth =
                 depth.max(1 + if item.0 & 7 == Kind::List as u64 { self.contents(at).1 } else { self.dicts[at].depth });
@@ -161,24 +189,19 @@ impl Heap {
 
     pub fn set(&mut self, at: usize, pairs: &[Value]) -> Result<(), Fault> {
         let Dict { start, length, depth } = self.dicts[at];
-        let depth = depth.max(self.depth_around(pairs)?);
+        let (pairs, _) = pairs.as_chunks::<2>();
+        let depth = depth.max(self.depth_around(pairs.iter().map(|[_, value]| value))?);
         let old = start as usize..start as usize + usize::from(length);
         let start = if old.end == self.entries.len() { old.start } else { self.entries.len() };
         if start != old.start {
             self.entries.extend_from_within(old);
         }
-        let mut present = self.entries[start..].iter().fold(0_u64, |present, entry| present | 1 << entry.key());
-        for pair in pairs.chunks_exact(2).filter(|pair| pair[0].key() != 0) {
-            let (key, entry) = (pair[0].key(), pair[1].keyed(pair[0].key()));
-            match present >> key & 1 {
-                0 => self.entries.push(entry),
-                _ => {
-                    for known in self.entries[start..].iter_mut().filter(|known| known.key() == key) {
-                        *known = entry;
-                    }
-                }
-            }
-            present |= 1 << key;
+        for [key, value] in pairs.iter().filter(|[key, _]| key.key() != 0) {
+            self.entries.push(value.keyed(key.key()));
+        }
+        if self.entries.len() - start > KEYS.len() {
+            let latest: BTreeMap<_, _> = self.entries.drain(start..).map(|entry| (entry.key(), entry)).collect();
+            self.entries.extend(latest.into_values());
         }
         let length = (self.entries.len() - start) as u8;
         self.dicts[at] = Dict { start: start.try_into().map_err(|_| Fault::Inflated)?, length, depth };

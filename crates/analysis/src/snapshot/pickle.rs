@@ -20,6 +20,9 @@ const MAX_STRING_BYTES: usize = 16 << 20;
 /// What may be built: this much, and so many times what was read. A real snapshot takes about its own size.
 const ALLOWANCE: (u64, u64) = (64 << 20, 3);
 const CHUNK_BYTES: usize = 256 << 10;
+/// Once so many bytes are read, the tables get room for so many values. Room that stays empty takes no RAM, and a table
+/// that grows by steps misses out on huge pages.
+const LARGE_FILE: (u64, usize) = (2 << 20, 8 << 20);
 
 struct Input<R> {
     source: R,
@@ -74,6 +77,8 @@ struct Machine<R> {
     marks: Vec<usize>,
     memo: Vec<Value>,
     interned: FxHashMap<Box<[u8]>, Value>,
+    /// The last string of up to seven bytes, after its length. PyTorch writes "N/A" anew for every event.
+    short_string: Option<(u64, Value)>,
     /// Bytes in strings and in lists' items, which no table's length tells.
     loose_bytes: u64,
 }
@@ -90,8 +95,10 @@ pub fn load(source: impl Read) -> Result<Heap, Fault> {
         marks: Vec::default(),
         memo: Vec::default(),
         interned: HashMap::default(),
+        short_string: None,
         loose_bytes: 0,
     };
+    let mut has_room = false;
     loop {
         for _ in 0..8 {
             machine.skim();
@@ -104,6 +111,11 @@ pub fn load(source: impl Read) -> Result<Heap, Fault> {
             }
         }
         machine.check_footprint()?;
+        if !has_room && machine.input.position() > LARGE_FILE.0 {
+            has_room = true;
+            machine.heap.reserve(LARGE_FILE.1);
+            machine.memo.reserve(LARGE_FILE.1 / 2);
+        }
     }
 }
 
@@ -184,8 +196,8 @@ impl<R: Read> Machine<R> {
     /// the checks for the buffer's end.
     #[inline(always)]
     fn skim(&mut self) {
-        let (buffer, mut at) = (&self.input.buffer[..], self.input.at);
-        while let Some([opcode, operand @ ..]) = buffer[at..].first_chunk::<9>() {
+        let mut rest = &self.input.buffer[self.input.at..];
+        while let Some([opcode, operand @ ..]) = rest.first_chunk::<9>() {
             let word = u64::from_le_bytes(*operand);
             let int = |number| Some(Value::new(Kind::Int, number));
             let (value, width) = match opcode {
@@ -198,25 +210,32 @@ impl<R: Read> Machine<R> {
                 0x8a if matches!(operand[0], 1..=7) && operand[usize::from(operand[0])] < 0x80 => {
                     (int(word >> 8 & ((1 << (8 * operand[0])) - 1)), 1 + usize::from(operand[0]))
                 }
+                0x8c if operand[0] <= 7 => {
+                    let (own, width) = (word << (56 - 8 * operand[0]), 1 + usize::from(operand[0]));
+                    if self.short_string.is_none_or(|(last, _)| last != own) {
+                        self.short_string = self.interned.get(&operand[1..width]).map(|value| (own, *value));
+                    }
+                    (self.short_string.map(|(_, value)| value), width)
+                }
                 b'}' => (Some(self.heap.new_dict()), 0),
                 b']' => (Some(self.heap.new_list()), 0),
                 0x94 if !self.stack.is_empty() => {
                     self.memo.push(self.stack[self.stack.len() - 1]);
-                    at += 1;
+                    rest = &rest[1..];
                     continue;
                 }
                 b'(' if self.marks.len() < usize::from(MAX_DEPTH) => {
                     self.marks.push(self.stack.len());
-                    at += 1;
+                    rest = &rest[1..];
                     continue;
                 }
                 _ => break,
             };
             let Some(value) = value else { break };
             self.stack.push(value);
-            at += 1 + width;
+            rest = &rest[1 + width..];
         }
-        self.input.at = at;
+        self.input.at = self.input.buffer.len() - rest.len();
     }
 
     /// Runs one opcode. The last one gives the root.
@@ -270,5 +289,36 @@ impl<R: Read> Machine<R> {
         };
         self.stack.push(pushed);
         Ok(None)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// With enough after it that all of it can be skimmed.
+    fn loaded(opcodes: &[u8]) -> Heap {
+        load(&*[b"\x80\x04", opcodes, b".........."].concat()).unwrap()
+    }
+
+    #[test]
+    fn a_key_that_is_set_again_and_again_has_its_last_value() {
+        for times in [2, 300] {
+            let sets: Vec<u8> =
+                (1..=times).flat_map(|n: u16| [&b"h\0M"[..], &n.to_le_bytes(), b"s"].concat()).collect();
+            let heap = loaded(&[&b"}\x8c\x04lineK\x07s\x8c\x04size\x94K\0s"[..], &sets].concat());
+            assert_eq!(heap.get(heap.root, Key::Size).int(), Some(times.into()));
+            assert_eq!(heap.fields(heap.root)(Key::Size).int(), Some(times.into()));
+            assert_eq!(heap.get(heap.root, Key::Line).int(), Some(7));
+        }
+    }
+
+    #[test]
+    fn a_list_that_is_filled_in_turn_with_another_keeps_its_items_and_short_strings_stay_apart() {
+        let heap = loaded(b"](\x8c\x01a\x8c\x01a\x8c\x02a\0\x8c\0e]K\x05aa(\x8c\x01b\x8c\x01a\x8c\x01be");
+        let items = heap.list(heap.root).unwrap();
+        let texts: Vec<_> = items.iter().map(|item| heap.text(*item).unwrap_or("list")).collect();
+        assert_eq!(texts, ["a", "a", "a\0", "", "list", "b", "a", "b"]);
+        assert_eq!(heap.list(items[4]).unwrap().iter().map(|item| item.int()).collect::<Vec<_>>(), [Some(5)]);
     }
 }

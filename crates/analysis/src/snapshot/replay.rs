@@ -235,6 +235,7 @@ pub fn replay(part: &DeviceSnapshot, snapshot: &Snapshot, line_of: impl Fn(&str)
 
     let addresses = latest.into_keys().chain(earlier.iter().map(|(block, _)| block.address));
     let mut allocator = Allocator::new(first_runs.clone(), addresses.collect());
+    allocator.allocations.reserve(earlier.len() + part.steps.len());
     for run in first_runs.iter() {
         allocator.book_run(*run, 1);
     }
