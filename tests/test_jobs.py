@@ -1,6 +1,8 @@
 """A job of many ranks: its files side by side, `run --record` under real torchrun, and its group in lists."""
 
 import pickle
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -97,8 +99,9 @@ def test_torchrun_is_recorded_with_no_server_and_its_ranks_are_one_job(standin, 
 
 def test_the_recorder_is_no_child_of_the_command(standin):
     code = "import os\ntry: os.wait()\nexcept ChildProcessError: print(os.getpid())"
-    job = standin.command("run", "--record", "a/b", "--", sys.executable, "-c", code)
+    job = standin.command("run", "--record", "a/it's b", "--", sys.executable, "-c", code)
     output, errors = job.communicate(timeout=30)
+    assert shlex.split(errors.split("`")[1]) == ["vramscope", "report", str(standin.folder / "a/it's b")]
     assert (int(output), "No process was seen" in errors) == (job.pid, True)
 
 
@@ -112,6 +115,8 @@ def test_with_a_recorder_for_each_task_few_speak_and_none_takes_its_rank_for_the
     (standin.folder / "stop").touch()
     failed = tasks[1].communicate()[1]
     assert "vramscope: Rank 1 ran out of memory. The job has 3 ranks, and these files do not have them all." in failed
+    _, command, evidence = shlex.split(re.search(r"`([^`]*)` shows the evidence", failed)[1])
+    assert standin.serve(evidence, "--no-browser", command=command).get("recording")
     tasks[0].terminate(), tasks[2].terminate()
     assert "has every host's ranks" in tasks[0].communicate()[1]
     assert tasks[2].communicate()[1] == ""

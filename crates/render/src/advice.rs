@@ -1,5 +1,7 @@
 //! Advice names commands, in backticks. Where a button or a magic does the same, this names that one.
 
+use std::path::Path;
+
 use vramscope_analysis::actions::ActionInfo;
 use vramscope_protocol::{action::Action, action_kind::ActionKind, device::DeviceRef, finding::Finding};
 
@@ -41,6 +43,13 @@ impl<'a> Command<'a> {
             _ => None,
         }
     }
+}
+
+/// A file's name, as it must be typed in a command.
+pub fn as_argument(path: &Path) -> String {
+    let text = path.to_string_lossy();
+    let text = if text.starts_with('-') { format!("./{text}").into() } else { text };
+    shlex::try_quote(&text).unwrap_or_default().into()
 }
 
 /// `text`, with `%vram` wherever that can do what a command in it does.

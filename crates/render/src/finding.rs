@@ -4,10 +4,13 @@ use maud::{Markup, html};
 use vramscope_analysis::findings;
 use vramscope_protocol::finding::Finding;
 
-use crate::html::{FAINT, prose};
+use crate::{
+    advice::as_argument,
+    html::{FAINT, prose},
+};
 
 fn evidence(finding: &Finding) -> Option<String> {
-    finding.evidence.as_ref().map(|file| format!("`vramscope open` shows the evidence, which is in {file}"))
+    finding.evidence.as_ref().map(|file| format!("`vramscope open {}` shows the evidence.", as_argument(file.as_ref())))
 }
 
 /// `more` goes between the account and the advice.
