@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 from harness import MIB, free_port, until
 from harness.parts import PROGRAMS
@@ -117,6 +118,7 @@ def test_with_a_recorder_for_each_task_few_speak_and_none_takes_its_rank_for_the
     assert "vramscope: Rank 1 ran out of memory. The job has 3 ranks, and these files do not have them all." in failed
     _, command, evidence = shlex.split(re.search(r"`([^`]*)` shows the evidence", failed)[1])
     assert standin.serve(evidence, "--no-browser", command=command).get("recording")
+    assert "Failed first" not in standin.cli("report", Path(evidence).parent.parent)
     tasks[0].terminate(), tasks[2].terminate()
     assert "has every host's ranks" in tasks[0].communicate()[1]
     assert tasks[2].communicate()[1] == ""

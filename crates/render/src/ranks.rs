@@ -36,7 +36,7 @@ fn cause_of(Difference { what, what_change_bytes, .. }: &Difference) -> String {
 
 fn remarks(report: &JobReport, at: usize) -> String {
     let rank = &report.ranks[at];
-    let first = if report.first_failure == Some(at) { "Failed first. " } else { "" };
+    let first = if report.first_failure == Some(at) && report.whole_size.is_none() { "Failed first. " } else { "" };
     let failure = rank
         .failure
         .as_ref()
