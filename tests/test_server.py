@@ -3,6 +3,8 @@
 import fcntl
 import signal
 import socket
+from contextlib import closing
+from http.client import HTTPConnection
 
 import httpx
 import pytest
@@ -51,6 +53,18 @@ def test_a_foreign_host_or_origin_is_refused_unless_it_is_named(standin):
         assert server.http.get("devices", headers=headers).status_code == 200
     with pytest.raises(InvalidStatus, match="403"), server.stream(origin="http://other.example"):
         pass
+
+
+def test_an_answer_that_comes_before_the_body_says_that_the_connection_closes(standin):
+    server = standin.serve()
+    refusals = [("/api/v1/cleanup", "wrong", 401), ("/api/v1/devices", server.token, 405), ("/api/v1/no", "", 404)]
+    for path, token, status in refusals:
+        with closing(HTTPConnection("127.0.0.1", server.port, timeout=30)) as connection:
+            connection.request("POST", path, headers={"Authorization": f"Bearer {token}", "Content-Length": "2"})
+            answer = connection.getresponse()
+            assert (answer.status, answer.will_close) == (status, True)
+    read_whole = [server.http.post("cleanup", json={}), server.http.post("cleanup", content="{")]
+    assert [(one.status_code, one.headers.get("connection")) for one in read_whole] == [(200, None), (400, None)]
 
 
 def test_a_read_only_server_looks_and_does_not_act(standin):

@@ -6,6 +6,7 @@ mod assets;
 mod attach;
 mod cleanup;
 mod error;
+mod keep_alive;
 mod metrics;
 mod past;
 mod peak;
@@ -136,6 +137,7 @@ pub fn router(hub: Arc<Hub>, history: History, snapshots: SnapshotStore, access:
         .layer(DefaultBodyLimit::max(MAX_REQUEST_BYTES))
         .layer(CompressionLayer::new().quality(CompressionLevel::Precise(4)))
         .layer(middleware::from_fn_with_state(app.clone(), access::require_own_site))
+        .layer(middleware::from_fn(keep_alive::announce_close))
         .with_state(app)
 }
 
