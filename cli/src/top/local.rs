@@ -102,7 +102,6 @@ impl Source for Local {
 /// With no GPU and no probe there is nothing to show, so it plays the built-in recording unless `is_forced`.
 pub fn open(interval: Duration, is_forced: bool, sender: Sender<Message>) -> anyhow::Result<Host> {
     let mut monitor = Monitor::default();
-    crate::resident::release_zeroed_pages();
     let local = Arc::new(Local { targets: Mutex::default(), runner: ActionRunner::new(History::new(None)) });
     let mut host = Host::new(Feed::Local, Some(local.clone()));
     host.state.hello = monitor.hello();
