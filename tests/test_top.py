@@ -70,6 +70,8 @@ def test_with_no_gpu_it_plays_the_recording_and_any_exit_leaves_the_terminal_who
     view = top(no_gpu, NO_COLOR="1")
     view.press("", "this is a recording")
     view.press("..", "finetune.ipynb")
+    # The recording plays on, and another process becomes the first.
+    view.press("/finetune\r", "Filter")
     view.press("r", "nothing can be done")
     for size in [(3, 2), (20, 5), (200, 60)]:
         view.resize(*size)
