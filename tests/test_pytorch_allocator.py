@@ -159,6 +159,12 @@ def test_libtorch_is_read_empties_its_cache_and_records_stacks(gpu, cuda):
     (gpu.folder / "keeper.cpp").write_text("""
 #include <ATen/ops/empty.h>
 #include <cstdio>
+#include <dlfcn.h>
+#include <unistd.h>
+// While that file is there, freeing fails with "not supported", and libtorch throws.
+extern "C" int cudaFree(void *address) {
+    return access("free-fails", F_OK) ? ((int (*)(void *))dlsym(RTLD_NEXT, "cudaFree"))(address) : 801;
+}
 at::Tensor keep_more() { return at::empty({25 << 20}, at::kCUDA); }
 int main() {
     std::vector<at::Tensor> kept;
@@ -183,16 +189,16 @@ int main() {
         "-ltorch_cuda",
         "-ltorch_cpu",
         "-lc10",
+        "-ldl",
     ]
     assert gpu.start(["c++", *flags, "keeper.cpp", "-o", "keeper", *libraries]).wait() == 0
     program = gpu.start(["vramscope", "run", "--stacks", "--", "./keeper"], stdin=subprocess.PIPE, **cuda)
     until(lambda: (gpu.listed(program.pid) or {}).get("stacks") == "on")
     until(lambda: gpu.ledger(program.pid)["cached_bytes"] == 300 * MIB)
     assert assert_all_is_named(gpu, program.pid)["PyTorch's allocator"]["size_bytes"] == 300 * MIB
-    if cuda:
-        (gpu.folder / "free-fails").touch()
-        assert "libtorch raised an error" in gpu.fails("empty-cache", program.pid)
-        (gpu.folder / "free-fails").unlink()
+    (gpu.folder / "free-fails").touch()
+    assert "libtorch raised an error" in gpu.fails("empty-cache", program.pid)
+    (gpu.folder / "free-fails").unlink()
     report = gpu.json("empty-cache", program.pid)
     assert report["freed_bytes"] == report["predicted_bytes"] == 300 * MIB
     print(file=program.stdin, flush=True)

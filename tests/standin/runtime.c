@@ -7,7 +7,6 @@
 #include <stdint.h>
 #include <stdio.h>
 #include <string.h>
-#include <unistd.h>
 
 enum { OUT_OF_MEMORY = 2, NOT_SUPPORTED = 801 };
 // Places in cudaDeviceProp, which are the same in CUDA 12 and 13.
@@ -39,7 +38,7 @@ int cudaDeviceGetStreamPriorityRange(int *least, int *greatest) { return *least 
 int cuDeviceGetAttribute(int *value, int name, int device) { return *value = 0; }
 
 // It fails while the working directory has a file with this name.
-int cudaFree(void *address) { return start(), access("free-fails", F_OK) ? cuMemFree_v2(address) : NOT_SUPPORTED; }
+int cudaFree(void *address) { return start(), cuMemFree_v2(address); }
 
 int cudaMalloc(void **address, size_t bytes) {
     size_t free, total;
