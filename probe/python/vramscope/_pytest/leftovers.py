@@ -6,6 +6,7 @@ import gc
 
 import vramscope
 
+from .._typing import Any
 from .meters import CpuMeter, GpuMeter
 
 # Python's own objects move the CPU's level by less.
@@ -21,16 +22,26 @@ class Leftovers:
         self.level: int | None = None
         self.holders: dict[str, int] | None = None
         self.used_caches: set[str] = set()
+        self.is_first_move = True
 
     def _has_moved(self, least_bytes: int) -> bool:
         level = self.meter.level()
         return self.level is None or level is None or abs(level - self.level) >= least_bytes
 
-    def search(self, freed_bytes: int = 0, *, is_charged: bool = True) -> list[tuple[str, int]]:
-        """Each holder that has grown since the last search, and by how much. A library's may do so once."""
+    def _search(self) -> list[dict[str, Any]]:
         # A GPU suite usually starts with nothing in use. A named device is searched anyway, as its name may be wrong.
         is_empty = self.meter.device is None and self.meter.level() == 0
-        found = [] if is_empty else vramscope.holders(self.meter.device)
+        return [] if is_empty else vramscope.holders(self.meter.device)
+
+    def _growth(self, found: list[dict[str, Any]]) -> int:
+        """Of garbage, and of every holder but cuBLAS's workspaces."""
+        before, others = self.holders or {}, [one for one in found if one["kind"] != "workspace"]
+        return sum(max(0, one["retained_bytes"] - before.get(one["id"], 0)) for one in others)
+
+    def _update(
+        self, found: list[dict[str, Any]], freed_bytes: int = 0, *, is_charged: bool = True
+    ) -> list[tuple[str, int]]:
+        """Each holder that has grown since the last search, and by how much. A library's may do so once."""
         before, self.holders = (
             self.holders,
             {one["id"]: one["retained_bytes"] for one in found if one["kind"] != "garbage"},
@@ -56,11 +67,17 @@ class Leftovers:
         """Takes what is there now as nobody's fault, and returns by how much that has grown."""
         before = sum((self.holders or {}).values())
         if self.holders is None or self._has_moved(LEAST_BYTES):
-            self.search(is_charged=False)
+            self._update(self._search(), is_charged=False)
         return sum((self.holders or {}).values()) - before
 
     def judge(self, least_bytes: int, freed_bytes: int) -> list[tuple[str, int]]:
         """`freed_bytes` is what wider fixtures had that have ended with this test, which could hide as much."""
-        if freed_bytes or self._has_moved(least_bytes):
-            gc.collect()
-        return self.search(freed_bytes) if freed_bytes or self._has_moved(least_bytes) else []
+        if not freed_bytes and not self._has_moved(least_bytes):
+            return []
+        # The first move is usually from imports and workspaces. A collection takes half as long as a search, and would
+        # not undo that. Later it goes first, since it often spares the search.
+        is_first, self.is_first_move = self.is_first_move, False
+        if is_first and self._growth(found := self._search()) < least_bytes:
+            return self._update(found, freed_bytes)
+        gc.collect()
+        return self._update(self._search(), freed_bytes) if freed_bytes or self._has_moved(least_bytes) else []
