@@ -8,7 +8,7 @@ from statistics import median
 
 from harness.lab import SITE
 
-PAIRS = 3
+PAIRS = 9
 SUITE = """import pytest, torch
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 @pytest.mark.parametrize("seed", range(300))
