@@ -48,8 +48,12 @@ def test_without_room_it_stays_parked_and_says_who_has_it(standin):
     standin.cli("park", script.pid, "--yes")
     # The state itself would fit, but not with the margin.
     neighbour = holding(standin, 12100, probe=False)
-    assert f"puppet.py (PID {neighbour.pid}" in standin.fails("wake", script.pid)
-    waiting = standin.command("wake", script.pid, "--wait", "1min")
+    refusal = standin.fails("wake", script.pid)
+    assert f"puppet.py (PID {neighbour.pid}" in refusal
+    assert standin.fails("wake", script.pid, "--dry-run") == refusal
+    advice = refusal.split("`")[1].split()
+    assert advice == ["vramscope", "wake", str(script.pid), "--wait", "1h"]
+    waiting = standin.command(*advice[1:])
     assert "Waiting for room" in waiting.stderr.readline()
     neighbour.process.kill()
     assert waiting.wait() == 0

@@ -7,6 +7,8 @@ from harness import MIB, until
 
 FILL = "import torch; torch.manual_seed(0); data = torch.rand({}, device='cuda'); digest = lambda: [part.sum().item() for part in data.chunk(64)]"
 CALL = "import ctypes; cuda = ctypes.CDLL('libcuda.so.1'); cuda.cuInit(0); assert cuda.cuCheckpointProcess{}({}, (ctypes.c_uint * 16)({})) == 0"
+# Tests that run beside these may be filling the GPU, and `wake` does not start while free memory shrinks fast.
+PATIENCE = ("--wait", "2min")
 
 
 def timed(lab, *arguments):
@@ -21,7 +23,7 @@ def test_8_gib_go_to_nothing_and_come_back_equal(gpu, probe):
     parked, parking = timed(gpu, "park", script.pid, "--yes")
     assert (parked["freed_bytes"], gpu.nvml(script.pid)) == (held, 0)
     assert server.process_of(script.pid, lambda process: process["parked"])["parked"]["size_bytes"] == held > 8192 * MIB
-    waking = timed(gpu, "wake", script.pid)[1]
+    waking = timed(gpu, "wake", script.pid, *PATIENCE)[1]
     print(f"\nprobe {probe}: {held // MIB} MiB parked in {parking:.1f} s, woken in {waking:.1f} s")
     assert script.value("digest()") == before
     assert gpu.nvml(server.process.pid) == 0
@@ -45,10 +47,10 @@ def test_wake_recovers_a_process_that_was_left_locked_before_or_after(gpu):
     script, other = gpu.script(FILL.format(2**26)), gpu.script(probe=False)
     before = script.value("digest()")
     other.run(CALL.format("Lock", script.pid, 5000))
-    gpu.cli("wake", script.pid)
+    gpu.cli("wake", script.pid, *PATIENCE)
     gpu.cli("park", script.pid, "--yes")
     other.run(CALL.format("Restore", script.pid, 0))
-    gpu.cli("wake", script.pid)
+    gpu.cli("wake", script.pid, *PATIENCE)
     assert script.value("digest()") == before
 
 

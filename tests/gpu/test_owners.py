@@ -58,5 +58,5 @@ def test_after_a_late_attach_the_rest_is_unnamed_even_once_it_has_been_parked(gp
     before = checked_owners(gpu, script.pid)
     assert (before["unnamed_bytes"], list(before["by_label"])) == (unnamed, ["PyTorch's allocator"])
     gpu.cli("park", script.pid, "--yes")
-    gpu.cli("wake", script.pid)
+    gpu.cli("wake", script.pid, "--wait", "2min")
     assert checked_owners(gpu, script.pid)["owners"] == before["owners"]

@@ -56,8 +56,15 @@ pub fn act(action: ActionKind, options: arguments::Act, holders: Vec<String>, js
         );
         return Ok(());
     }
+    let device = request.device.as_ref().map(|device| format!(" --device {device}")).unwrap_or_default();
+    let advise = |mut problem: Problem| {
+        if problem.is_no_room() && !json {
+            problem.detail += &format!(" To wait for room, run `vramscope wake {}{device} --wait 1h`.", options.pid);
+        }
+        problem
+    };
     if options.dry_run || action.asks() {
-        let plan = perform(&request, &|| false)?;
+        let plan = perform(&request, &|| false).map_err(advise)?;
         if options.dry_run {
             show(&plan, json);
             return Ok(());
@@ -69,7 +76,7 @@ pub fn act(action: ActionKind, options: arguments::Act, holders: Vec<String>, js
         request.plan = Some(plan.id);
     }
     request.dry_run = false;
-    let report = perform(&request, &super::catch_interrupts()?)?;
+    let report = perform(&request, &super::catch_interrupts()?).map_err(advise)?;
     if report.state != ActionState::Done {
         if json {
             output::json(&report);
