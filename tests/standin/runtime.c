@@ -37,7 +37,6 @@ int cudaStreamGetCaptureInfo_v2(void *stream, int *status) { return *status = 0;
 int cudaDeviceGetStreamPriorityRange(int *least, int *greatest) { return *least = 0, *greatest = -5, 0; }
 int cuDeviceGetAttribute(int *value, int name, int device) { return *value = 0; }
 
-// It fails while the working directory has a file with this name.
 int cudaFree(void *address) { return start(), cuMemFree_v2(address); }
 
 int cudaMalloc(void **address, size_t bytes) {

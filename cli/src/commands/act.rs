@@ -13,7 +13,10 @@ use vramscope_protocol::{
     action_kind::ActionKind,
     problem::Problem,
 };
-use vramscope_render::action::{ActionText, lines, losses};
+use vramscope_render::{
+    action::{ActionText, lines, losses},
+    advice::device_flag,
+};
 use vramscope_server::history::History;
 
 use crate::{
@@ -56,7 +59,7 @@ pub fn act(action: ActionKind, options: arguments::Act, holders: Vec<String>, js
         );
         return Ok(());
     }
-    let device = request.device.as_ref().map(|device| format!(" --device {device}")).unwrap_or_default();
+    let device = device_flag(request.device.as_ref());
     let advise = |mut problem: Problem| {
         if problem.is_no_room() && !json {
             problem.detail += &format!(" To wait for room, run `vramscope wake {}{device} --wait 1h`.", options.pid);

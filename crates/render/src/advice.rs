@@ -71,21 +71,22 @@ pub fn as_commands(text: &str, pid: u32, device: Option<&DeviceRef>) -> String {
         let rest = match action {
             Some(action) if action.takes_holders() => Some(rest).filter(|rest| !rest.is_empty())?,
             _ if rest.is_empty() && (action.is_some() || ["holders", "owners"].contains(&name)) => rest,
-            _ if code == "vramscope holders" => return Some(format!("{code} {pid}{}", flag(device))),
+            _ if code == "vramscope holders" => return Some(format!("{code} {pid}{}", device_flag(device))),
             _ => return None,
         };
         // An id may have spaces or brackets in it. A part has been quoted already.
         let is_plain = rest.starts_with(['\'', '"']) || rest.chars().all(|c| c.is_alphanumeric() || "_.:-".contains(c));
         let rest = if is_plain { rest.into() } else { format!("'{}'", rest.replace('\'', r"'\''")) };
         let device = device.filter(|_| name != "owners" && action.is_none_or(|action| action.is_done_by_probe()));
-        Some(format!("vramscope {name} {pid} {rest}").trim_end().to_owned() + &flag(device))
+        Some(format!("vramscope {name} {pid} {rest}").trim_end().to_owned() + &device_flag(device))
     };
     let piece =
         |(at, piece): (usize, &str)| Some(piece).filter(|_| at % 2 == 1).and_then(whole).unwrap_or(piece.into());
     text.split('`').enumerate().map(piece).collect::<Vec<_>>().join("`")
 }
 
-fn flag(device: Option<&DeviceRef>) -> String {
+/// The option that names this device, with a space before it. With no device it is empty.
+pub fn device_flag(device: Option<&DeviceRef>) -> String {
     device.map(|device| format!(" --device {device}")).unwrap_or_default()
 }
 
