@@ -73,8 +73,10 @@ def test_with_no_gpu_it_plays_the_recording_and_any_exit_leaves_the_terminal_who
     # The recording plays on, and another process becomes the first.
     view.press("/finetune\r", "Filter")
     view.press("r", "nothing can be done")
-    for size in [(3, 2), (20, 5), (200, 60)]:
-        view.resize(*size)
+    # crossterm holds back a key that comes together with a resize, until the next key. So each is drawn first.
+    for columns, rows in [(3, 2), (20, 5), (200, 60)]:
+        view.resize(columns, rows)
+        until(lambda rows=rows: len(view.text().split("\n")) == rows)
     view.press(" \r", "Holders")
     assert not view.is_whole()
     view.press(ending) if isinstance(ending, str) else view.process.send_signal(ending)

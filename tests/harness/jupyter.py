@@ -43,6 +43,14 @@ class Jupyter:
         self.http = lab.cleanups.enter_context(
             httpx.Client(base_url=self.url, headers=headers, timeout=60, trust_env=False)
         )
+        # The server writes that file before it listens.
+        until(self._is_listening, 90)
+
+    def _is_listening(self):
+        try:
+            return self.http.get("api") is not None
+        except httpx.ConnectError:
+            return False
 
     def stop(self):
         """By SIGTERM, so that it ends its kernels."""
