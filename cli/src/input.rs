@@ -5,7 +5,7 @@ use std::{fs::File, path::Path};
 use anyhow::{Context, Result, anyhow, bail};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use vramscope_analysis::snapshot::pickle::{Fault, MAX_BYTES};
-use vramscope_render::advice::as_argument;
+use vramscope_render::shell::as_argument;
 use vramscope_server::files::{self, Contents};
 
 pub fn name_of(path: &Path) -> String {

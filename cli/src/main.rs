@@ -14,10 +14,11 @@ use std::process::ExitCode;
 
 fn main() -> ExitCode {
     let (command, json) = arguments::parse();
-    match commands::dispatch(command, json) {
+    let front_end = commands::front_end(&command);
+    match commands::dispatch(command, json, &front_end) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            output::failure(&error, json);
+            output::failure(&error, json, &front_end);
             ExitCode::FAILURE
         }
     }

@@ -1,34 +1,19 @@
 //! Printing. Text from processes passes through `printable`, and a closed pipe is no error.
 
-use std::{
-    io::{ErrorKind, Write, stderr, stdout},
-    sync::OnceLock,
-};
+use std::io::{ErrorKind, Write, stderr, stdout};
 
 use anyhow::{Context, Result};
 use serde::Serialize;
-use vramscope_protocol::{device::DeviceRef, problem::Problem, text::printable};
-use vramscope_render::advice::as_commands;
-
-static SUBJECT: OnceLock<(u32, Option<DeviceRef>)> = OnceLock::new();
-
-/// From now on, each hint is printed as a whole command for this process.
-pub fn speak_of(pid: u32, device: Option<DeviceRef>) {
-    let _ = SUBJECT.set((pid, device));
-}
-
-fn typed(line: &str) -> String {
-    let line = printable(line);
-    SUBJECT.get().map(|(pid, device)| as_commands(&line, *pid, device.as_ref())).unwrap_or(line)
-}
+use vramscope_analysis::advice::FrontEnd;
+use vramscope_protocol::{problem::Problem, text::printable};
 
 pub fn say(line: impl AsRef<str>) {
-    let _ = writeln!(stdout(), "{}", typed(line.as_ref()));
+    let _ = writeln!(stdout(), "{}", printable(line.as_ref()));
 }
 
 /// For what is not the command's result.
 pub fn remark(line: impl AsRef<str>) {
-    let _ = writeln!(stderr(), "{}", typed(line.as_ref()));
+    let _ = writeln!(stderr(), "{}", printable(line.as_ref()));
 }
 
 pub fn json(value: &impl Serialize) {
@@ -43,9 +28,11 @@ pub fn whole(text: &str) -> Result<()> {
     }
 }
 
-pub fn failure(error: &anyhow::Error, as_json: bool) {
-    if let Some(problem) = error.downcast_ref::<Problem>().filter(|_| as_json) {
+pub fn failure(error: &anyhow::Error, as_json: bool, front_end: &FrontEnd) {
+    let problem = error.downcast_ref::<Problem>();
+    if let Some(problem) = problem.filter(|_| as_json) {
         json(problem);
     }
-    remark(format!("vramscope: {error:#}"));
+    let tips = problem.map(|problem| front_end.tips(&problem.tips)).unwrap_or_default();
+    remark(format!("vramscope: {error:#} {tips}").trim_end());
 }

@@ -235,6 +235,7 @@ impl Probe {
             if self.is_parked() {
                 return Err(Problem::refused("It is parked. Run `vramscope wake` on it first."));
             }
+            engine.owner_reader.has_safe_points = self.state().safe_points != SafePoints::Never;
             work(&mut engine, &*self.program)
         });
         IN_ENGINE.set(false);
@@ -259,11 +260,12 @@ impl Probe {
         self.has_queued.load(SeqCst) || self.state().oom.wants_holders()
     }
 
-    /// Does an action that the program asks of itself.
+    /// Does an action that the program asks of itself. One that failed is an error.
     pub fn act(&self, request: ActionRequest, on_main_thread: bool) -> Result<Action> {
         let id = self.state().open(request, None)?;
         self.run(&id, Caller::Program, if on_main_thread { Moment::Chosen } else { Moment::Aside });
-        self.state().action(&id)
+        let mut report = self.state().action(&id)?;
+        report.error.take().map_or(Ok(report), Err)
     }
 
     /// Searches for the program itself.

@@ -4,10 +4,14 @@
 
 use std::time::{Duration, Instant};
 
-use vramscope_analysis::findings::oom::{Figures, message};
+use vramscope_analysis::{
+    advice::advice_of,
+    findings::oom::{Figures, message},
+};
 use vramscope_protocol::{
     MIB,
     action_kind::ActionKind,
+    advice::Tip,
     device::DeviceRef,
     event::EventKind,
     finding::{Cause, Finding},
@@ -37,17 +41,18 @@ pub struct Explanation {
 }
 
 impl Explanation {
-    /// `how` goes before an action's name, as `%vram `. Nothing can be done for a program that is ending.
-    pub fn remarks(&self, how: Option<&str>) -> Vec<String> {
+    /// Nothing can be done for a program that is ending.
+    pub fn remarks(&self, goes_on: bool) -> Vec<Tip> {
         let Some(found) = &self.holders else { return Vec::new() };
         let large =
             found.holders.iter().take(3).filter(|holder| holder.retained_bytes >= (found.in_use_bytes / 20).max(MIB));
         let named: Vec<_> =
             large.map(|holder| format!("`{}` ({})", holder.path, size(holder.retained_bytes))).collect();
-        let held = named.first().map(|_| format!("Held by {}.", named.join(", ")));
-        let reclaim = found.offer(ActionKind::Reclaim).filter(|bytes| *bytes >= 32 * MIB).zip(how);
-        let reclaim =
-            reclaim.map(|(bytes, how)| format!("`{how}reclaim` frees {} now, without losing a variable.", size(bytes)));
+        let held = named.first().map(|_| Tip::say(format!("Held by {}.", named.join(", "))));
+        let reclaim = found.offer(ActionKind::Reclaim).filter(|bytes| *bytes >= 32 * MIB && goes_on);
+        let reclaim = reclaim.map(|bytes| {
+            Tip::act(ActionKind::Reclaim, format!("frees {} now, without losing a variable.", size(bytes)))
+        });
         held.into_iter().chain(reclaim).collect()
     }
 }
@@ -147,7 +152,7 @@ impl Probe {
             && let Some((parts, change)) = self.account_for_failure(engine, program, ledger, in_use, requested)
         {
             finding.summary = format!("{} {parts}", finding.summary);
-            finding.advice = format!("{} {}", finding.advice, change.replace("peak PID", &format!("peak {}", id.pid)));
+            finding.advice = advice_of(finding.advice.to_tips().into_iter().chain([change]));
         }
         let file = evidence::place(id, state.time);
         finding.evidence = file.as_ref().map(|file| file.display().to_string());
@@ -178,7 +183,9 @@ fn with_ledger(told: Figures, ledger: &Ledger, state: &State) -> Figures {
     let (own, others): (Vec<&Share>, Vec<_>) =
         ledger.libraries.iter().partition(|share| Some(&share.library) == library.as_ref());
     let kept = |share: &&Share| share.cached_bytes + if share.note.is_some() { share.stranded_bytes } else { 0 };
-    let remedy = |share: &Share| share.note.clone().unwrap_or("`empty-cache` returns it to the driver.".into());
+    let remedy = |share: &Share| {
+        share.note.clone().map_or(Tip::act(ActionKind::EmptyCache, "returns it to the driver."), Tip::say)
+    };
     let held = |process: &Process| process.memory.iter().find(|other| other.uuid == ledger.uuid)?.total_bytes;
     let neighbours =
         state.processes[1..].iter().filter_map(|p| Some((format!("{} (PID {}, {})", p.name, p.pid, p.user), held(p)?)));

@@ -5,6 +5,7 @@
 use std::{collections::BTreeMap, ops::Range};
 
 use procfs::process::{MMPermissions, MMapPath, MemoryMap};
+use vramscope_analysis::ledger::POOL_LIBRARY;
 use vramscope_gpu::{Driver, Pointer};
 use vramscope_protocol::{
     MIB,
@@ -16,8 +17,6 @@ const PAGE: u64 = 2 * MIB;
 const ALIGNMENT: u64 = 512;
 /// About 50 ms of questions to the driver.
 const MAX_CLOSER_LOOKS: u64 = 500_000;
-
-pub const POOL_LIBRARY: &str = "cuda pool";
 
 /// Every allocation, in address order. `pools` are those known so far, each as its handle, reserved and used bytes.
 pub fn scan(driver: &dyn Driver, maps: &[MemoryMap], pools: &[(usize, u64, u64)]) -> Vec<Pointer> {

@@ -6,17 +6,17 @@ use std::{
 };
 
 use anyhow::{Result, bail};
-use vramscope_analysis::actions::ActionInfo;
+use vramscope_analysis::{
+    actions::{ActionInfo, flow::Consent},
+    advice::{FrontEnd, device_flag},
+};
 use vramscope_host::runner::{ActionRunner, Checkpoint, Requester, Unfinished};
 use vramscope_protocol::{
     action::{Action, ActionRequest, ActionState},
     action_kind::ActionKind,
     problem::Problem,
 };
-use vramscope_render::{
-    action::{ActionText, lines, losses},
-    advice::device_flag,
-};
+use vramscope_render::action::{ActionText, confirmation, lines};
 use vramscope_server::history::History;
 
 use crate::{
@@ -31,14 +31,23 @@ const REMINDER_PERIOD: Duration = Duration::from_secs(60);
 /// Room that has just appeared may have been made for a job that is about to start. It must stay for this long.
 const SETTLING: Duration = Duration::from_secs(10);
 
-pub fn act(action: ActionKind, options: arguments::Act, holders: Vec<String>, json: bool) -> Result<()> {
+pub fn act(
+    action: ActionKind,
+    options: arguments::Act,
+    holders: Vec<String>,
+    json: bool,
+    front_end: &FrontEnd,
+) -> Result<()> {
     let target = match action.is_done_by_probe() {
         true => super::attach::find_or_offer(options.pid, json)?,
         false => super::find(options.pid)?,
     };
-    let mut request = ActionRequest { action, dry_run: true, device: options.chosen.device, holders, plan: None };
+    let request =
+        ActionRequest { action, dry_run: options.dry_run, device: options.chosen.device, holders, plan: None };
     let runner = ActionRunner::new(History::new(None));
     let requester = Requester::new("the command line");
+    let show =
+        |report: &Action| if json { output::json(report) } else { lines(report, front_end).into_iter().for_each(say) };
     let mut told = None;
     let mut perform = |request: &ActionRequest, is_interrupted: &dyn Fn() -> bool| {
         let go_on = |report: &Action| {
@@ -53,10 +62,7 @@ pub fn act(action: ActionKind, options: arguments::Act, holders: Vec<String>, js
     };
 
     if let Some(wait) = options.wait.filter(|_| !options.dry_run) {
-        show(
-            &when_there_is_room(wait, |dry_run| perform(&ActionRequest { dry_run, ..request.clone() }, &|| false))?,
-            json,
-        );
+        show(&when_there_is_room(wait, |dry_run| perform(&ActionRequest { dry_run, ..request.clone() }, &|| false))?);
         return Ok(());
     }
     let device = device_flag(request.device.as_ref());
@@ -66,28 +72,25 @@ pub fn act(action: ActionKind, options: arguments::Act, holders: Vec<String>, js
         }
         problem
     };
-    if options.dry_run || action.asks() {
-        let plan = perform(&request, &|| false).map_err(advise)?;
-        if options.dry_run {
-            show(&plan, json);
-            return Ok(());
+    let send = |request: ActionRequest| -> Result<Action> {
+        match request.dry_run {
+            true => Ok(perform(&request, &|| false).map_err(advise)?),
+            false => Ok(perform(&request, &super::catch_interrupts()?).map_err(advise)?),
         }
-        if !options.yes && !plan.losses.is_empty() {
-            [plan.headline()].into_iter().chain(losses(&plan)).chain(plan.notes.clone()).for_each(remark);
-            super::confirm(action.command())?;
-        }
-        request.plan = Some(plan.id);
-    }
-    request.dry_run = false;
-    let report = perform(&request, &super::catch_interrupts()?).map_err(advise)?;
+    };
+    let confirm = |plan: &Action| {
+        confirmation(plan, front_end).into_iter().for_each(remark);
+        super::confirm(action.command())
+    };
+    let report = if options.yes { Consent::Given } else { Consent::Asked }.carry_out(request, send, confirm)?;
     if report.state != ActionState::Done {
         if json {
             output::json(&report);
         }
         bail!(report.headline());
     }
-    show(&report, json);
-    match report.skipped {
+    show(&report);
+    match report.skipped.filter(|_| !report.dry_run) {
         Some(why) => bail!("The {} was skipped. {why}", action.command()),
         None => Ok(()),
     }
@@ -126,8 +129,4 @@ pub fn checkpoint(job: &str) -> Result<()> {
     let target = super::find(job.process.pid).ok().filter(|target| target.process.id == job.process).ok_or(gone);
     output::json(&target.and_then(|target| job.perform_here(&target)));
     Ok(())
-}
-
-fn show(report: &Action, json: bool) {
-    if json { output::json(report) } else { lines(report).into_iter().for_each(say) }
 }

@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use vramscope_analysis::advice::ANY_SHELL;
 use vramscope_analysis::findings::oom::message;
 
 use crate::output::{self, remark, say};
@@ -28,7 +29,7 @@ pub fn explain(file: Option<&Path>, json: bool) -> Result<()> {
     if json {
         output::json(&finding)
     } else {
-        vramscope_render::finding::lines(&finding, &[]).into_iter().for_each(say)
+        vramscope_render::finding::lines(&finding, &[], &ANY_SHELL).into_iter().for_each(say)
     }
     Ok(())
 }

@@ -25,6 +25,7 @@ use std::{
 };
 
 use anyhow::{Result, bail};
+use vramscope_analysis::advice::{ANY_SHELL, FrontEnd};
 use vramscope_host::{monitor::Monitor, target::Target};
 use vramscope_protocol::problem::Problem;
 use vramscope_system::names;
@@ -34,21 +35,24 @@ use crate::{
     output,
 };
 
-pub fn dispatch(command: Command, json: bool) -> Result<()> {
-    match &command {
+/// Advice is written for the process and the device that the command names.
+pub fn front_end(command: &Command) -> FrontEnd {
+    match command {
         Command::Holders(Holders { pid, chosen, .. }) | Command::Act(_, Act { pid, chosen, .. }, _) => {
-            output::speak_of(*pid, chosen.device.clone())
+            FrontEnd::Shell(Some(*pid), chosen.device.clone())
         }
-        Command::Owners(options) => output::speak_of(options.pid, None),
-        Command::Peak(options) => output::speak_of(options.pid, None),
-        _ => {}
+        Command::Owners(options) => FrontEnd::Shell(Some(options.pid), options.device.clone()),
+        _ => ANY_SHELL,
     }
+}
+
+pub fn dispatch(command: Command, json: bool, front_end: &FrontEnd) -> Result<()> {
     match command {
         Command::Serve(options) => serve::serve(options),
         Command::Open(options) => open::open(options),
         Command::Ps(chosen) => ps::ps(chosen.device, json),
-        Command::Holders(options) => holders::holders(options, json),
-        Command::Owners(options) => owners::owners(options, json),
+        Command::Holders(options) => holders::holders(options, json, front_end),
+        Command::Owners(options) => owners::owners(options, json, front_end),
         Command::Peak(options) => peak::peak(options, json),
         Command::Attach { pid, no_trace } => attach::attach(pid, !no_trace, json),
         Command::Run { stacks, record, command } => run::run(&command, stacks, record.as_deref()),
@@ -70,7 +74,7 @@ pub fn dispatch(command: Command, json: bool) -> Result<()> {
         Command::Install { scripts: true } => install::install_for_scripts(json),
         Command::Uninstall => install::uninstall(json),
         Command::Doctor => doctor::doctor(json),
-        Command::Act(action, options, holders) => act::act(action, options, holders, json),
+        Command::Act(action, options, holders) => act::act(action, options, holders, json, front_end),
     }
 }
 

@@ -1,17 +1,23 @@
 //! `vramscope owners`.
 
 use anyhow::Result;
+use vramscope_analysis::advice::FrontEnd;
 use vramscope_host::target::resolve;
-use vramscope_protocol::{device::DeviceRef, problem::Problem};
+use vramscope_protocol::{
+    advice::{Tip, View},
+    device::DeviceRef,
+    problem::Problem,
+};
 
 use crate::{
     arguments,
     output::{self, say},
 };
 
-pub fn owners(options: arguments::Owners, json: bool) -> Result<()> {
+pub fn owners(options: arguments::Owners, json: bool, front_end: &FrontEnd) -> Result<()> {
     if options.device == Some(DeviceRef::Cpu) {
-        return Err(Problem::invalid("Only a GPU's memory has owners. For `cpu`, use `vramscope holders`.").into());
+        let instead = Tip::show(View::Holders, "names what holds the arrays on the CPU.");
+        return Err(Problem::invalid("Only a GPU's memory has owners.").with_tip(instead).into());
     }
     let target = super::attach::find_or_offer(options.pid, json)?;
     let chosen = resolve(options.device, &target.devices)?;
@@ -19,7 +25,7 @@ pub fn owners(options: arguments::Owners, json: bool) -> Result<()> {
     found.devices.retain(|part| chosen.as_ref().is_none_or(|chosen| chosen.names(part.device, &part.uuid)));
     match json {
         true => output::json(&found),
-        false => vramscope_render::owners::lines(&found, options.all).into_iter().for_each(say),
+        false => vramscope_render::owners::lines(&found, options.all, front_end).into_iter().for_each(say),
     }
     Ok(())
 }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use vramscope_analysis::advice::FrontEnd;
 use vramscope_analysis::{
     actions::ActionInfo,
     families::{Listed, grouped},
@@ -14,7 +15,7 @@ use vramscope_protocol::{
     process::{Parked, Process, Processes},
     text::{clip, duration, maybe_size, size},
 };
-use vramscope_render::{advice::as_commands, columns, device::DeviceText, ledger::RowStyle, process::ProcessText};
+use vramscope_render::{columns, device::DeviceText, ledger::RowStyle, process::ProcessText};
 
 use crate::output::{self, remark, say};
 
@@ -76,10 +77,8 @@ pub fn ps(device: Option<DeviceRef>, json: bool) -> Result<()> {
             ));
         }
         for finding in &process.findings {
-            say(format!(
-                "PID {pid}: {}",
-                as_commands(&vramscope_render::finding::lines(finding, &[]).join(" "), pid, None)
-            ));
+            let lines = vramscope_render::finding::lines(finding, &[], &FrontEnd::Shell(Some(pid), None));
+            say(format!("PID {pid}: {}", lines.join(" ")));
         }
         for w in &process.waiting {
             say(format!("PID {pid}: {} waits for {}.", w.action.command(), w.waiting_for));

@@ -17,7 +17,7 @@ use vramscope_protocol::{
     record::{Hello, Record},
     text::size,
 };
-use vramscope_render::advice::as_argument;
+use vramscope_render::shell::as_argument;
 use vramscope_server::{
     hub::{Live, SAMPLE_TIMEOUT},
     recording::Writer,

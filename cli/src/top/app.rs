@@ -20,7 +20,10 @@ use vramscope_protocol::{
     process::Process,
     process_id::ProcessId,
 };
-use vramscope_render::holders::{HolderText, fold};
+use vramscope_render::{
+    headline::Headline,
+    holders::{HolderText, PartText, fold},
+};
 
 use super::{host::Host, source::Message};
 
@@ -88,26 +91,18 @@ pub struct Branch<'a> {
 }
 
 impl Branch<'_> {
-    /// The actions that would work on it, each with the name to give.
-    pub fn remedies(&self) -> Vec<(ActionKind, String)> {
-        let own = self
-            .part
-            .map_or(&self.holder.remedies, |part| &part.remedies)
-            .iter()
-            .map(|remedy| (remedy.action, remedy.part.clone()));
-        let whole = [(ActionKind::Drop, self.holder.droppable), (ActionKind::Offload, self.holder.offloadable)];
-        let whole = whole
-            .into_iter()
-            .filter(|(_, works)| *works && self.part.is_none())
-            .map(|(action, _)| (action, self.holder.id.clone()));
-        let mut all: Vec<_> = whole.chain(own).collect();
-        all.sort_by_key(|(action, _)| *action as u8);
-        all.dedup_by_key(|(action, _)| *action);
-        all
+    /// The deleting actions that would work on it, each with the name to give.
+    pub fn deletions(&self) -> Vec<(ActionKind, String)> {
+        self.part.map_or_else(|| self.holder.deletions(), Part::deletions)
     }
 }
 
 impl Detail {
+    pub fn headline(&self, process: &Process) -> Headline {
+        let found = self.holders.iter().flatten().next();
+        Headline::of_parked(process).unwrap_or_else(|| Headline::new(&process.memory, found, ""))
+    }
+
     pub fn branches(&self) -> Vec<Branch<'_>> {
         let holders = self.holders.iter().flatten().flat_map(|found| fold(&found.holders, usize::MAX, false).0);
         let mut waiting: Vec<_> =
@@ -115,8 +110,8 @@ impl Detail {
         let mut rows = Vec::new();
         waiting.reverse();
         while let Some(row) = waiting.pop() {
-            let parts = row.part.map_or(&row.holder.parts, |part| &part.parts);
-            waiting.extend(parts.iter().rev().map(|part| Branch {
+            let parts = row.part.map_or_else(|| row.holder.top_parts(), |part| part.parts.iter().collect());
+            waiting.extend(parts.into_iter().rev().map(|part| Branch {
                 holder: row.holder,
                 part: Some(part),
                 depth: row.depth + 1,

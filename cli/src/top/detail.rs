@@ -7,7 +7,7 @@ use ratatui::{
     text::Line,
     widgets::{Block, Borders, Paragraph, Row as TableRow, Table, Wrap},
 };
-use vramscope_analysis::actions::ActionInfo;
+use vramscope_analysis::{actions::ActionInfo, advice::FrontEnd};
 use vramscope_protocol::{
     action_kind::ActionKind,
     event::EventKind,
@@ -17,7 +17,13 @@ use vramscope_protocol::{
     text::{duration, maybe_size, size},
     timeline::{Point, Subject},
 };
-use vramscope_render::{finding, holders::HolderText, ledger::STACK, owners, peak, sketch};
+use vramscope_render::{
+    finding,
+    headline::Emphasis,
+    holders::{DELETING, HolderText, name_receivers},
+    ledger::STACK,
+    owners, peak, sketch,
+};
 
 use super::{
     app::{App, Click, Detail, Tab},
@@ -28,30 +34,26 @@ use super::{
 const AXIS_WIDTH: u16 = 10;
 const SPAN_SECONDS: (f64, f64) = (30.0, 600.0);
 const MAX_SEGMENTS: usize = 500;
-const KEYS: [(char, &str, &str); 7] = [
-    ('\x1b', "Esc", "back"),
-    ('a', "a", "actions"),
-    ('e', "e", "empty cache"),
-    ('r', "r", "reclaim"),
-    ('d', "d", "drop"),
-    ('p', "p", "peak"),
-    ('?', "?", "help"),
-];
+const KEYS: [(char, &str, &str); 4] =
+    [('\x1b', "Esc", "back"), ('a', "a", "actions"), ('p', "p", "peak"), ('?', "?", "help")];
+
+/// The footer starts with the recommended action, and has no other.
+fn keys(recommended: Option<ActionKind>) -> Vec<(char, &'static str, &'static str)> {
+    let first = match recommended {
+        Some(ActionKind::EmptyCache) => Some(('e', "e", "empty cache")),
+        Some(ActionKind::Reclaim) => Some(('r', "r", "reclaim")),
+        _ => None,
+    };
+    first.into_iter().chain(KEYS).collect()
+}
 
 fn sentence(process: &Process, detail: &Detail) -> Line<'static> {
-    let found = detail.holders.iter().flatten().next();
-    let holds = match (&process.parked, found) {
-        (Some(parked), _) => format!("Parked, with {} in host RAM. ", size(parked.size_bytes)),
-        _ if !process.memory.is_empty() => format!("Holds {}. ", maybe_size(process.sum(|ledger| ledger.total_bytes))),
-        (_, Some(found)) => format!("Holds {} in CPU tensors and arrays. ", size(found.in_use_bytes)),
-        _ => "Holds no GPU memory. ".into(),
+    let styled = |(words, emphasis): (String, Emphasis)| match emphasis {
+        Emphasis::None => words.into(),
+        Emphasis::Total => words.bold(),
+        Emphasis::Gain => words.bold().fg(GAIN),
     };
-    let beyond_cache = found.and_then(|it| {
-        Some(it.offer(ActionKind::Reclaim)?.saturating_sub(it.offer(ActionKind::EmptyCache).unwrap_or(0)))
-    });
-    let freeable = process.sum(|ledger| ledger.cached_bytes).unwrap_or(0) + beyond_cache.unwrap_or(0);
-    let frees = [size(freeable).bold().fg(GAIN), " can be freed without losing a variable.".into()];
-    [holds.bold()].into_iter().chain(frees.into_iter().filter(|_| freeable > 0)).collect()
+    detail.headline(process).pieces.into_iter().map(styled).collect()
 }
 
 /// Each column is the fullest moment of its time. With no GPU in use, it is the host RAM.
@@ -146,7 +148,7 @@ fn findings(host: &Host, process: &Process) -> Vec<Line<'static>> {
         .findings
         .iter()
         .chain(past)
-        .flat_map(|one| finding::lines(one, &[]).into_iter().chain([String::new()]))
+        .flat_map(|one| finding::lines(one, &[], &FrontEnd::Screen).into_iter().chain([String::new()]))
         .collect();
     plain(if lines.is_empty() { vec!["No leak and no out-of-memory error has been seen.".into()] } else { lines })
 }
@@ -157,21 +159,21 @@ fn tree(frame: &mut Frame, detail: &mut Detail, area: Rect, clicks: &mut Vec<(Re
     let Some(last) = branches.len().checked_sub(1) else { return false };
     let (place, count) = (detail.place.min(last), branches.len());
     let rows = branches.iter().map(|branch| {
-        let (figure, path) = branch.part.map_or((branch.holder.figure().bold(), &branch.holder.path), |part| {
+        let (figure, path) = branch.part.map_or((branch.holder.figure().bold(), &branch.holder.name), |part| {
             (size(part.size_bytes).into(), &part.path)
         });
         let path = path
-            .strip_prefix(&branch.holder.path)
-            .filter(|rest| branch.depth > 0 && !rest.is_empty())
+            .strip_prefix(&branch.holder.name)
+            .filter(|rest| branch.depth > 0 && rest.starts_with([' ', '.', '[']))
             .map_or(&**path, |rest| rest.trim_start_matches([' ', '→']));
-        let ways: Vec<_> = branch.remedies().iter().map(|(action, _)| action.command()).collect();
+        let gain = branch.holder.safe_gain().filter(|_| branch.part.is_none());
         TableRow::new([
             Line::from(figure).right_aligned(),
             text(&format!("{}{path}", "  ".repeat(branch.depth))).into(),
-            Line::from(ways.join(" ").dim()).right_aligned(),
+            Line::from(gain.unwrap_or_default().fg(GAIN)).right_aligned(),
         ])
     });
-    let table = Table::new(rows.collect::<Vec<_>>(), [Length(9), Fill(1), Length(18)])
+    let table = Table::new(rows.collect::<Vec<_>>(), [Length(9), Fill(1), Length(23)])
         .row_highlight_style(Style::new().reversed().not_dim());
     let holder = branches[place].holder;
     let prevention = holder.prevention.as_ref().map(|line| format!("To prevent it: {line}"));
@@ -181,8 +183,14 @@ fn tree(frame: &mut Frame, detail: &mut Detail, area: Rect, clicks: &mut Vec<(Re
         .flatten()
         .find_map(|found| found.incomplete.as_ref())
         .map(|why| format!("The search stopped short. {why}"));
-    let why = [cut, holder.why.clone(), prevention].into_iter().flatten().collect::<Vec<_>>().join(" ");
-    let [list, below] = Layout::vertical([Fill(1), Length(2)]).areas(area);
+    let ways: Vec<_> = branches[place].deletions().iter().map(|(action, _)| action.command()).collect();
+    let ways = ways.first().map(|_| format!("{DELETING}: {}, under a.", ways.join(", ")));
+    let why = [cut, holder.why.clone(), name_receivers(holder), prevention, ways]
+        .into_iter()
+        .flatten()
+        .collect::<Vec<_>>()
+        .join(" ");
+    let [list, below] = Layout::vertical([Fill(1), Length(3)]).areas(area);
     detail.place = place;
     detail.rows.select(Some(place));
     frame.render_stateful_widget(table, list, &mut detail.rows);
@@ -205,7 +213,8 @@ pub fn draw(frame: &mut Frame, app: &mut App) {
     ];
     let [title, name, holds, chart, key, tabs, body, footer] = Layout::vertical(heights).areas(frame.area());
     style::title(frame, app, title);
-    style::footer(frame, app, footer, &KEYS);
+    let recommended = app.detail.as_ref().zip(app.process()).and_then(|(detail, own)| detail.headline(own).recommended);
+    style::footer(frame, app, footer, &keys(recommended.map(|offer| offer.action)));
     let (host, Some(detail)) = (&app.hosts[app.shown], &mut app.detail) else { return };
     let Some(process) = host.state.processes.get(&detail.id) else {
         return frame.render_widget(format!("PID {} has exited. Esc goes back.", detail.id.pid), holds);
@@ -242,7 +251,9 @@ pub fn draw(frame: &mut Frame, app: &mut App) {
     let lines = match detail.tab {
         Tab::Holders if !process.attached && host.source.is_some() => vec!["It has no probe. A attaches one.".into()],
         Tab::Holders => fetched(&detail.holders, "Searching…", |_| vec!["Nothing is in use.".into()]),
-        Tab::Owners => fetched(&detail.owners, "Asking…", |found| plain(owners::lines(found, false))),
+        Tab::Owners => {
+            fetched(&detail.owners, "Asking…", |found| plain(owners::lines(found, false, &FrontEnd::Screen)))
+        }
         Tab::Map => fetched(&detail.map, "Asking…", |map| map_lines(map, body.width)),
         Tab::Peak => fetched(&detail.peak, "p records the next step, and says what would make it fit.", |found| {
             plain(peak::lines(found))

@@ -4,8 +4,12 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use ratatui::crossterm::event::{Event, KeyCode, KeyModifiers, MouseButton, MouseEventKind};
 use rustix::process::Signal;
-use vramscope_analysis::{actions::ActionInfo, families::Listed};
+use vramscope_analysis::{
+    actions::{ActionInfo, flow::Consent},
+    families::Listed,
+};
 use vramscope_protocol::{action::ActionRequest, action_kind::ActionKind};
+use vramscope_render::holders::DELETING;
 
 use super::{
     app::{App, Click, Column, Detail, Dialog, Tab, Task},
@@ -35,7 +39,7 @@ Space , .   In a recording: pause, and skip back or on
 
 a           All actions. Each asks first if something would be lost
 e  r  K     Empty cache, reclaim, kill
-d  c  o     Drop, clear or offload the selected holder
+d  c  o     Drop, clear or offload the selected row. These delete
 A  p  s     Attach, record a step's peak, send a signal
 q           Quit
 
@@ -214,7 +218,7 @@ fn on_process(app: &mut App, key: char) {
     let subject = (app.shown, process.id);
     let title = app.name(subject);
     let detail = app.detail.as_ref().filter(|detail| detail.tab == Tab::Holders);
-    let remedies = detail.and_then(|detail| Some(detail.branches().get(detail.place)?.remedies())).unwrap_or_default();
+    let remedies = detail.and_then(|detail| Some(detail.branches().get(detail.place)?.deletions())).unwrap_or_default();
     let is_possible = |action: &ActionKind| match action {
         ActionKind::Wake => process.parked.is_some(),
         ActionKind::Kill => true,
@@ -223,27 +227,29 @@ fn on_process(app: &mut App, key: char) {
     };
     let ask_about = |action: ActionKind, holders| {
         let device = process.default_device().filter(|_| action.is_done_by_probe());
-        Task::Act(ActionRequest { action, dry_run: action.asks(), device, holders, plan: None })
+        Task::Act(Consent::Asked.first(ActionRequest { action, device, holders, ..ActionRequest::default() }))
     };
     let ask = |action| ask_about(action, Vec::new());
     let task = match key {
         'a' => {
-            let on_holder = remedies
-                .into_iter()
-                .map(|(action, part)| (format!("{:12} {part}", action.label()), ask_about(action, vec![part])));
-            let whole = ActionKind::ALL.into_iter().filter(is_possible).map(|action| {
-                (
-                    format!("{:12} {}", action.label(), action.summary().split(". ").next().unwrap_or_default()),
-                    ask(action),
-                )
-            });
+            let entry = |action: ActionKind, what: &str, task| {
+                let kind = if action.is_deleting() { format!("{DELETING}: ") } else { String::new() };
+                (format!("{:18} {what}", kind + action.label()), task)
+            };
+            let on_holder =
+                remedies.into_iter().map(|(action, part)| entry(action, &part.clone(), ask_about(action, vec![part])));
+            let whole = |is_deleting: bool| {
+                let all = ActionKind::ALL.into_iter().filter(is_possible);
+                all.filter(move |action| action.is_deleting() == is_deleting)
+                    .map(|action| entry(action, action.summary().split(". ").next().unwrap_or_default(), ask(action)))
+            };
             let first = match process.attached {
-                true => ("Peak         Record the next step".into(), Task::Peak),
-                false => ("Attach       Load a probe into it".into(), Task::Attach),
+                true => ("Peak               Record the next step".into(), Task::Peak),
+                false => ("Attach             Load a probe into it".into(), Task::Attach),
             };
             app.dialog = Some(Dialog::Menu {
                 title,
-                entries: on_holder.chain([first]).chain(whole).collect(),
+                entries: [first].into_iter().chain(whole(false)).chain(on_holder).chain(whole(true)).collect(),
                 place: 0,
                 subject,
             });

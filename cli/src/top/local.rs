@@ -26,7 +26,7 @@ use vramscope_protocol::{
     process_id::ProcessId,
     record::Record,
 };
-use vramscope_render::advice::as_argument;
+use vramscope_render::shell::as_argument;
 use vramscope_server::{files::Contents, history::History, hub::SAMPLE_TIMEOUT, recording};
 
 use super::{

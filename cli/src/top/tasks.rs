@@ -8,13 +8,19 @@ use std::{
     thread,
 };
 
-use vramscope_analysis::actions::ActionInfo;
+use vramscope_analysis::{
+    actions::{
+        ActionInfo,
+        flow::{Consent, agreed},
+    },
+    advice::FrontEnd,
+};
 use vramscope_protocol::{
-    action::{Action, ActionRequest},
+    action::Action,
     problem::{Problem, Result},
     process::Process,
 };
-use vramscope_render::action::{ActionText, lines, losses};
+use vramscope_render::action::{ActionText, confirmation, lines};
 
 use super::{
     app::{App, Dialog, Running, Subject, Tab, Task},
@@ -37,8 +43,8 @@ fn perform(
     Ok(match task {
         Task::Act(request) if request.dry_run => {
             let plan = source.act(id, request.clone(), &go_on)?;
-            let request = ActionRequest { dry_run: false, plan: Some(plan.id.clone()), ..request };
-            match plan.losses.is_empty() && !is_cancelled.load(SeqCst) {
+            let request = agreed(request, &plan);
+            match !Consent::Asked.must_confirm(&plan) && !is_cancelled.load(SeqCst) {
                 true => Answer::Report(source.act(id, request, &go_on)?.into()),
                 false => Answer::Plan(plan.into(), request),
             }
@@ -148,14 +154,14 @@ impl App {
             ),
             (Answer::Progress(words), _) => self.running.iter_mut().for_each(|running| running.words = words.clone()),
             (Answer::Plan(plan, request), _) => {
-                let lines = [plan.headline()].into_iter().chain(losses(&plan)).chain(plan.notes.clone()).collect();
+                let lines = confirmation(&plan, &FrontEnd::Screen);
                 let title = format!("{} {name}?", plan.action.label());
                 self.dialog = Some(Dialog::Question { title, lines, scroll: 0, subject, task: Task::Act(request) });
             }
             (Answer::Report(report), _) => {
                 self.tell(
                     &format!("{}: {name}", report.action.label()),
-                    lines(&report).into_iter().chain(report.skipped.clone()).collect(),
+                    lines(&report, &FrontEnd::Screen).into_iter().chain(report.skipped.clone()).collect(),
                 );
                 self.fetch();
             }

@@ -3,6 +3,7 @@
 //! Nothing here does I/O or reads a clock, so all of it also runs in wasm, and its tests need no set-up.
 
 pub mod actions;
+pub mod advice;
 pub mod families;
 pub mod findings;
 pub mod heap;

@@ -77,7 +77,7 @@ fn a_garbled_paste_is_judged_or_refused_as_invalid() {
             }
         }
         match message::explain(&text) {
-            Ok(finding) => assert!(finding.cause.is_some() && !finding.advice.is_empty(), "{text:?}"),
+            Ok(finding) => assert!(finding.cause.is_some() && !finding.advice.text.is_empty(), "{text:?}"),
             Err(problem) => assert_eq!(problem.status, 400, "{text:?}"),
         }
     }

@@ -55,6 +55,7 @@ pub fn kill(target: &Target, request: &ActionRequest, plan: Option<Action>) -> R
         id: victim.to_string(),
         what: format!("{} (PID {})", name(*victim), victim.pid),
         size_bytes: held(&[*victim]),
+        ..Loss::default()
     };
     action.losses = victims.iter().map(loss).collect();
     let mut step = Step::new(StepKind::Kill, before);

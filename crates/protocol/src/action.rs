@@ -5,6 +5,7 @@ use utoipa::ToSchema;
 
 use crate::{
     action_kind::ActionKind,
+    advice::Tip,
     device::DeviceRef,
     holder::{Holder, Loss},
     problem::Problem,
@@ -132,8 +133,10 @@ pub struct Action {
     pub waiting_for: Option<String>,
     /// The largest holders of what stays in use.
     pub remaining: Vec<Holder>,
-    /// What else could be tried, and what was left alone.
+    /// What was left alone, and what to know about the outcome.
     pub notes: Vec<String>,
+    /// What could be done next.
+    pub tips: Vec<Tip>,
     pub error: Option<Problem>,
     /// Set when it ended as `done` though nothing that was asked for was done: the reason.
     pub skipped: Option<String>,

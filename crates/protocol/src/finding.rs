@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{Time, ledger::Row};
+use crate::{Time, advice::Advice, ledger::Row};
 
 /// Calls the macro `$then` with every kind of finding, as `Variant => module`. The module is in the analysis crate's
 /// `findings`. A new kind is registered here and nowhere else.
@@ -86,8 +86,8 @@ pub struct Finding {
     pub uuid: Option<String>,
     /// What is wrong, with its figures.
     pub summary: String,
-    /// The action or the setting that cures it.
-    pub advice: String,
+    #[serde(flatten)]
+    pub advice: Advice,
     /// The user's line of code that allocated it, where stacks were recorded.
     pub line: Option<String>,
     /// For an out-of-memory error, as are the next three.

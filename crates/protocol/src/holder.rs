@@ -78,7 +78,7 @@ impl std::fmt::Display for Shape {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Remedy {
     pub action: ActionKind,
-    /// What to name to the action. It is the row, or the container or entry that the row's path ends in.
+    /// What to name to the action. It is the row's own object, and empty for an action that takes no name.
     pub part: String,
     /// What would no longer be in use.
     pub size_bytes: u64,
@@ -114,6 +114,8 @@ pub struct Holder {
     pub name: String,
     /// From the root to most of its memory, in at most 100 characters.
     pub path: String,
+    /// The row for the end of `path`, where that is not the root itself. Its figure and remedies are its own.
+    pub main_part: Option<Part>,
     /// The whole chain, and that of each member of a joint entry, where `path` is shorter.
     pub full_path: Option<String>,
     /// Whether it is a library's own, and not in the user's code.
@@ -130,9 +132,9 @@ pub struct Holder {
     /// All that `drop` of this holder takes, which may be more than its path shows.
     pub drop_losses: Vec<Loss>,
     pub offloadable: bool,
-    /// Those for the container or the part that has all of its memory.
+    /// The deleting actions that work on the root itself, besides `drop` and `offload` of its id.
     pub remedies: Vec<Remedy>,
-    /// The way to free much of it with the least loss, where that is not to drop it.
+    /// The safe action that would free some of it now. It is never an action that deletes.
     pub best_remedy: Option<Remedy>,
     /// The members of a joint entry.
     pub shared_by: Vec<String>,
@@ -147,7 +149,7 @@ pub struct Holder {
     pub shapes: Vec<Shape>,
     /// Why it holds more than it seems to.
     pub why: Option<String>,
-    /// The line of code that would prevent it.
+    /// A line of code that would prevent it, and that can be run as it stands.
     pub prevention: Option<String>,
     pub parts: Vec<Part>,
     /// The addresses of the blocks that it retains. Thousands of like arrays in one container are left out, unless the
@@ -172,6 +174,9 @@ pub struct Receiver {
 pub struct Offer {
     pub action: ActionKind,
     pub predicted_bytes: u64,
+    /// It also clears caches whose size is unknown, and some memory has no Python object.
+    #[serde(default)]
+    pub may_free_more: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -183,6 +188,8 @@ pub struct Holders {
     /// Largest first.
     pub holders: Vec<Holder>,
     pub offers: Vec<Offer>,
+    /// The safe action that frees the most, if one frees anything.
+    pub recommended: Option<Offer>,
     /// The same memory by the line that allocated it, where stacks are recorded.
     pub lines: Vec<Line>,
     /// Why the search stopped short, if it did.
@@ -198,10 +205,16 @@ impl Holders {
 }
 
 /// One thing that the user loses.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Loss {
     /// A holder's id, or a process's.
     pub id: String,
     pub what: String,
     pub size_bytes: Option<u64>,
+    /// The layers, parameters and queued items that go with it, and the finalizers that would run.
+    #[serde(default)]
+    pub includes: Vec<String>,
+    /// Whether it is more than the request's own words say.
+    #[serde(default)]
+    pub is_beyond_request: bool,
 }

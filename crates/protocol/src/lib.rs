@@ -4,6 +4,7 @@
 
 pub mod action;
 pub mod action_kind;
+pub mod advice;
 pub mod cleanup;
 pub mod device;
 mod downgrade;

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{Time, ledger::Row};
+use crate::{Time, advice::Advice, ledger::Row};
 
 /// What memory was taken for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, ToSchema)]
@@ -54,8 +54,8 @@ pub struct Owner {
     pub row: Option<Row>,
     /// Why it is there.
     pub why: String,
-    /// The action or the setting that shrinks it.
-    pub advice: String,
+    #[serde(flatten)]
+    pub advice: Advice,
     /// Largest first. What was taken on a library's own thread has none.
     pub origins: Vec<Origin>,
 }

@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::advice::Tip;
+
 /// An error, as RFC 9457 has it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema, thiserror::Error)]
 #[error("{detail}")]
@@ -15,6 +17,9 @@ pub struct Problem {
     /// Set for the problems that a caller may want to wait out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub code: Option<ProblemCode>,
+    /// Ways forward, which a front end writes after the detail.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tips: Vec<Tip>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -30,7 +35,12 @@ pub type Result<T> = std::result::Result<T, Problem>;
 
 impl Problem {
     pub fn new(status: u16, title: &str, detail: impl Into<String>) -> Self {
-        Self { status, title: title.into(), detail: detail.into(), code: None }
+        Self { status, title: title.into(), detail: detail.into(), code: None, tips: Vec::new() }
+    }
+
+    pub fn with_tip(mut self, tip: Tip) -> Self {
+        self.tips.push(tip);
+        self
     }
 
     pub fn invalid(detail: impl Into<String>) -> Self {

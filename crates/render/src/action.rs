@@ -1,15 +1,16 @@
 //! An action's question and its report.
 
 use maud::{Markup, html};
-use vramscope_analysis::{actions::ActionInfo, plans::advice::remedy};
+use vramscope_analysis::{actions::ActionInfo, advice::FrontEnd};
 use vramscope_protocol::{
     action::{Action, ActionState, Meter, Step, StepKind},
     action_kind::ActionKind,
-    text::{self, maybe_size, size},
+    holder::Loss,
+    text::{self, maybe_size},
 };
 
 use crate::{
-    columns,
+    columns, holders,
     html::{FAINT, figures, prose, section},
 };
 
@@ -22,37 +23,52 @@ pub fn losses_title(report: &Action) -> &'static str {
     }
 }
 
-pub fn losses(report: &Action) -> Vec<String> {
-    let rows = report.losses.iter().map(|loss| vec![format!("  {}", maybe_size(loss.size_bytes)), loss.what.clone()]);
+/// What goes with a loss, as a remark after it.
+pub fn included(loss: &Loss) -> Option<String> {
+    loss.includes.first().map(|_| format!("with {}", loss.includes.join(", ")))
+}
+
+fn losses(report: &Action) -> Vec<String> {
+    let rows = report.losses.iter().flat_map(|loss| {
+        let more = included(loss).map(|text| vec![String::new(), format!("  {text}")]);
+        [vec![format!("  {}", maybe_size(loss.size_bytes)), loss.what.clone()]].into_iter().chain(more)
+    });
     let head = report.losses.first().map(|_| format!("{}:", losses_title(report)));
     head.into_iter().chain(columns(rows, &[0])).collect()
 }
 
-pub fn lines(report: &Action) -> Vec<String> {
+fn remarks(report: &Action, front_end: &FrontEnd) -> Vec<String> {
+    report.notes.iter().cloned().chain(report.tips.iter().filter_map(|tip| front_end.sentence(tip))).collect()
+}
+
+/// A dry run, as it is put to the user who must confirm it.
+pub fn confirmation(plan: &Action, front_end: &FrontEnd) -> Vec<String> {
+    [plan.headline()].into_iter().chain(losses(plan)).chain(remarks(plan, front_end)).collect()
+}
+
+pub fn lines(report: &Action, front_end: &FrontEnd) -> Vec<String> {
     let row =
         |step: &Step| vec![format!("  {}", step.figure()), step.step.label().into(), step.remark().unwrap_or_default()];
     let mut lines = vec![report.headline()];
     lines.extend(columns(report.steps.iter().map(row), &[0]).into_iter().chain(losses(report)));
     lines.extend(report.remaining.first().map(|_| "Still held:".into()));
-    // That advice would be to do what has just been skipped.
-    let advice = |holder| if report.lacks_main_thread() { String::new() } else { remedy(holder, "") };
-    let rows =
-        report.remaining.iter().map(|h| vec![format!("  {}", size(h.retained_bytes)), h.path.clone(), advice(h)]);
-    lines.extend(columns(rows, &[0]).into_iter().chain(report.notes.clone()));
+    lines.extend(holders::brief_rows(&report.remaining).into_iter().chain(remarks(report, front_end)));
     lines
 }
 
-pub fn markup(report: &Action) -> Markup {
+pub fn markup(report: &Action, front_end: &FrontEnd) -> Markup {
     let step = |step: &Step| {
         (step.figure(), html! { (step.step.label()) " " span style=(FAINT) { (step.remark().unwrap_or_default()) } })
     };
-    let losses = report.losses.iter().map(|loss| (maybe_size(loss.size_bytes), html! { (loss.what) }));
+    let loss = |loss: &Loss| {
+        (maybe_size(loss.size_bytes), html! { (loss.what) div style=(FAINT) { (included(loss).unwrap_or_default()) } })
+    };
     html! {
         div style="font-size:1.15em;font-weight:600" { (report.headline()) }
         (figures(report.steps.iter().filter(|step| step.is_worth_showing()).map(step)))
-        @if !report.losses.is_empty() { (section(losses_title(report))) (figures(losses)) }
-        @if !report.remaining.is_empty() { (section("Still held by")) (super::holders::markup(&report.remaining)) }
-        @for note in &report.notes { div style=(FAINT) { (prose(note)) } }
+        @if !report.losses.is_empty() { (section(losses_title(report))) (figures(report.losses.iter().map(loss))) }
+        @if !report.remaining.is_empty() { (section("Still held by")) (holders::markup(&report.remaining, false)) }
+        @for remark in remarks(report, front_end) { div style=(FAINT) { (prose(&remark)) } }
     }
 }
 

@@ -1,29 +1,33 @@
 //! A finding, in a few lines.
 
 use maud::{Markup, html};
-use vramscope_analysis::findings;
-use vramscope_protocol::finding::Finding;
+use vramscope_analysis::{advice::FrontEnd, findings};
+use vramscope_protocol::{advice::Tip, finding::Finding};
 
 use crate::{
-    advice::as_argument,
     html::{FAINT, prose},
+    shell::as_argument,
 };
 
 fn evidence(finding: &Finding) -> Option<String> {
     finding.evidence.as_ref().map(|file| format!("`vramscope open {}` shows the evidence.", as_argument(file.as_ref())))
 }
 
-/// `more` goes between the account and the advice.
-pub fn lines(finding: &Finding, more: &[String]) -> Vec<String> {
-    let head = format!("{}. {}", finding.title(), finding.account());
-    [head].into_iter().chain(more.iter().cloned()).chain([finding.advice.clone()]).chain(evidence(finding)).collect()
+/// `more` goes before the finding's own advice.
+fn advice(finding: &Finding, more: &[Tip], front_end: &FrontEnd) -> Vec<String> {
+    more.iter().filter_map(|tip| front_end.sentence(tip)).chain([front_end.advice(&finding.advice)]).collect()
 }
 
-pub fn markup(finding: &Finding, more: &[String]) -> Markup {
+pub fn lines(finding: &Finding, more: &[Tip], front_end: &FrontEnd) -> Vec<String> {
+    let head = format!("{}. {}", finding.title(), finding.account());
+    [head].into_iter().chain(advice(finding, more, front_end)).chain(evidence(finding)).collect()
+}
+
+pub fn markup(finding: &Finding, more: &[Tip], front_end: &FrontEnd) -> Markup {
     html! {
         div style="margin:6px 0;padding:2px 0 2px 12px;border-left:3px solid #e69f00" {
             div { b { (finding.title()) "." } " " (prose(&finding.account())) }
-            @for line in more.iter().chain([&finding.advice]) { div { (prose(line)) } }
+            @for line in advice(finding, more, front_end) { div { (prose(&line)) } }
             @if let Some(evidence) = evidence(finding) { div style=(FAINT) { (prose(&evidence)) } }
         }
     }

@@ -1,13 +1,13 @@
 //! The list of holders.
 
+use std::collections::BTreeSet;
+
 use maud::{Markup, html};
-use vramscope_analysis::{
-    actions::ActionInfo,
-    plans::advice::{command, remedy},
-};
+use vramscope_analysis::actions::ActionInfo;
 use vramscope_protocol::{
     MIB,
-    holder::{Holder, HolderKind, Holders, Part, Remedy},
+    action_kind::ActionKind,
+    holder::{Holder, HolderKind, Holders, Loss, Part, Receiver},
     lines::Line,
     text::{self, count, size},
 };
@@ -21,10 +21,25 @@ use crate::{
 pub const LISTED: usize = 15;
 const DETAILED: usize = 5;
 const PARTS: usize = 4;
+/// A row names so many of the things that its drop takes.
+const MAX_LOSSES_NAMED: usize = 12;
+
+/// Goes before the names or the buttons of the actions that delete.
+pub const DELETING: &str = "Deleting";
+
+/// Remembers what has been said, so that rows of one kind are explained once.
+#[derive(Default)]
+struct Said(BTreeSet<String>);
+
+impl Said {
+    fn once(&mut self, text: Option<String>) -> Option<String> {
+        text.filter(|text| self.0.insert(text.clone()))
+    }
+}
 
 pub fn lines(found: &Holders, all: bool) -> Vec<String> {
     let (listed, rest) = fold(&found.holders, if all { usize::MAX } else { LISTED }, all);
-    let (mut rows, mut was_detailed) = (Vec::new(), true);
+    let (mut rows, mut was_detailed, mut said) = (Vec::new(), true, Said::default());
     for (at, holder) in listed.iter().enumerate() {
         let matters = at < DETAILED && holder.retained_bytes >= found.in_use_bytes / 1000;
         let is_detailed = holder.is_unsized() || (holder.retained_bytes > 0 && (all || matters));
@@ -32,9 +47,12 @@ pub fn lines(found: &Holders, all: bool) -> Vec<String> {
             rows.push(vec![String::new()]);
         }
         was_detailed = is_detailed;
-        rows.push(vec![holder.figure(), title(holder)]);
-        let details = is_detailed.then(|| details(holder, all)).into_iter().flatten();
-        rows.extend(details.map(|line| vec![String::new(), format!("  {line}")]));
+        rows.push(vec![holder.figure(), with_asides(&holder.name, &holder.asides())]);
+        let below = match is_detailed {
+            true => details(holder, all, &mut said),
+            false => holder.main_part.iter().map(PartText::line).collect(),
+        };
+        rows.extend(below.into_iter().map(|line| vec![String::new(), format!("  {line}")]));
     }
     if !rest.is_empty() {
         let bytes = rest.iter().map(|holder| holder.retained_bytes).sum();
@@ -43,7 +61,27 @@ pub fn lines(found: &Holders, all: bool) -> Vec<String> {
     let incomplete = found.incomplete.iter().map(|why| format!("The search stopped short. {why}"));
     let by_line = found.lines.first().map(|_| [String::new(), "By the line that allocated it:".into()]);
     let by_line = by_line.into_iter().flatten().chain(line_rows(&found.lines, all));
-    incomplete.chain(columns(rows, &[0])).chain(by_line).collect()
+    let further = how_to_delete(&listed, all).map(|text| [String::new(), text.into()]).into_iter().flatten();
+    incomplete.chain(columns(rows, &[0])).chain(by_line).chain(further).collect()
+}
+
+/// The deleting actions are one step away.
+pub fn how_to_delete(listed: &[&Holder], all: bool) -> Option<&'static str> {
+    let any = |holder: &&Holder| {
+        !holder.deletions().is_empty() || holder.top_parts().iter().any(|part| !part.remedies.is_empty())
+    };
+    (!all && listed.iter().any(any))
+        .then_some("The actions drop, clear and offload delete what you name. --all shows where each would work.")
+}
+
+/// A few holders, as the end of a report has them.
+pub fn brief_rows(holders: &[Holder]) -> Vec<String> {
+    let rows = |holder: &Holder| {
+        let below = holder.main_part.iter().map(PartText::line).chain(name_receivers(holder));
+        let below: Vec<_> = below.map(|line| vec![String::new(), format!("  {line}")]).collect();
+        [vec![format!("  {}", holder.figure()), holder.name.clone()]].into_iter().chain(below)
+    };
+    columns(holders.iter().flat_map(rows), &[0])
 }
 
 pub fn line_rows(lines: &[Line], all: bool) -> Vec<String> {
@@ -58,49 +96,73 @@ pub fn line_markup(lines: &[Line], most: usize) -> Markup {
 }
 
 /// For a cell's output.
-pub fn markup<'a>(holders: impl IntoIterator<Item = &'a Holder>) -> Markup {
+pub fn markup<'a>(holders: impl IntoIterator<Item = &'a Holder>, all: bool) -> Markup {
+    let mut said = Said::default();
     let row = |holder: &Holder| {
-        let aside = holder
-            .asides()
-            .into_iter()
-            .chain((holder.retained_bytes > 0 || holder.is_unsized()).then(|| remedy(holder, "%vram ")));
-        let what =
-            html! { (code(&holder.path)) br; span style=(FAINT) { (prose(&aside.collect::<Vec<_>>().join(" · "))) } };
+        let parts = holder.top_parts().into_iter().take(if all { usize::MAX } else { PARTS });
+        let what = html! {
+            (code(&holder.name)) " " span style=(FAINT) { (holder.asides().join(" · ")) }
+            div style=(FAINT) {
+                @for part in parts { div { (size(part.size_bytes)) " in " (code(&part.path)) " " (part_asides(part, all).join(" · ")) } }
+                @for line in remarks(holder, all, &mut said) { div { (prose(&line)) } }
+            }
+        };
         (holder.figure(), what)
     };
     figures(holders.into_iter().map(row))
 }
 
-fn title(holder: &Holder) -> String {
-    let asides = holder.asides();
-    if asides.is_empty() { holder.path.clone() } else { format!("{}  ({})", holder.path, asides.join(", ")) }
+fn with_asides(title: &str, asides: &[String]) -> String {
+    if asides.is_empty() { title.into() } else { format!("{title}  ({})", asides.join(", ")) }
 }
 
-fn details(holder: &Holder, all: bool) -> Vec<String> {
+fn details(holder: &Holder, all: bool, said: &mut Said) -> Vec<String> {
     let shapes: Vec<_> = holder.shapes.iter().map(ToString::to_string).collect();
     let tensors =
         (holder.tensor_count > 0).then(|| format!("{}: {}", count(holder.tensor_count, "tensor"), shapes.join(", ")));
     let chain = holder.full_path.iter().filter(|_| all).map(|path| format!("In full: {path}"));
-    let parts = part_lines(&holder.parts, all).into_iter().filter(|_| all || holder.parts.len() > 1);
-    let prevention = holder.prevention.iter().map(|line| format!("To prevent it: {line}"));
-    chain.chain(tensors).chain(parts).chain(holder.why.clone()).chain([remedy(holder, "")]).chain(prevention).collect()
+    let parts = holder.top_parts().into_iter().take(if all { usize::MAX } else { PARTS });
+    parts.flat_map(|part| part_lines(part, all)).chain(chain).chain(tensors).chain(remarks(holder, all, said)).collect()
 }
 
-fn part_lines(parts: &[Part], all: bool) -> Vec<String> {
-    let lines = |part: &Part| {
-        let offer = |remedy: &Remedy| match part.path == remedy.part
-            || part.path.ends_with(remedy.part.trim_end_matches(".grad"))
-        {
-            true => remedy.action.command().into(),
-            false => command(remedy),
-        };
-        let asides: Vec<String> = part.alone().into_iter().chain(part.remedies.iter().map(offer)).collect();
-        let asides = if asides.is_empty() { String::new() } else { format!("  ({})", asides.join(", ")) };
-        let below = if all { part_lines(&part.parts, all) } else { Vec::new() };
-        let own = format!("{} in {}{asides}", size(part.size_bytes), part.path);
-        [own].into_iter().chain(below.into_iter().map(|line| format!("  {line}")))
+fn remarks(holder: &Holder, all: bool, said: &mut Said) -> Vec<String> {
+    let prevention = holder.prevention.as_ref().map(|line| format!("To prevent it: {line}"));
+    let deleting = deleting(&holder.deletions(), &holder.name).filter(|_| all);
+    let deleting = deleting.map(|text| format!("{text}.{}", holder.drop_warning().unwrap_or_default()));
+    [said.once(holder.why.clone()), name_receivers(holder), prevention, deleting].into_iter().flatten().collect()
+}
+
+/// `Deleting: clear, drop`. An action's target is given where the row's own label would not do.
+fn deleting(actions: &[(ActionKind, String)], label: &str) -> Option<String> {
+    let word = |(action, target): &(ActionKind, String)| match target == label {
+        true => action.command().into(),
+        false => format!("{} {}", action.command(), shlex::try_quote(target).unwrap_or_default()),
     };
-    parts.iter().take(if all { usize::MAX } else { PARTS }).flat_map(lines).collect()
+    let words: Vec<String> = actions.iter().map(word).collect();
+    words.first().map(|_| format!("{DELETING}: {}", words.join(", ")))
+}
+
+fn part_asides(part: &Part, all: bool) -> Vec<String> {
+    part.alone().into_iter().chain(deleting(&part.deletions(), &part.path).filter(|_| all)).collect()
+}
+
+fn part_lines(part: &Part, all: bool) -> Vec<String> {
+    let below = part.parts.iter().filter(|_| all).flat_map(|below| part_lines(below, all));
+    [with_asides(&part.line(), &part_asides(part, all))]
+        .into_iter()
+        .chain(below.map(|line| format!("  {line}")))
+        .collect()
+}
+
+/// The processes that keep a holder's memory alive from outside, as sentences.
+pub fn name_receivers(holder: &Holder) -> Option<String> {
+    let verb = if holder.kind == HolderKind::NoObject { "may keep" } else { "keeps" };
+    let sentence = |Receiver { pid, name, holders }: &Receiver| match holders.as_deref() {
+        None => format!("PID {pid} ({name}) {verb} it through CUDA IPC."),
+        Some([]) => format!("PID {pid} ({name}) has opened it through CUDA IPC, and no object there has it now."),
+        Some(paths) => format!("PID {pid} ({name}) {verb} it through CUDA IPC, in `{}`.", paths.join("`, `")),
+    };
+    holder.receivers.iter().map(sentence).reduce(|before, next| format!("{before} {next}"))
 }
 
 /// The first `most` holders that are worth a line, or with `all` any, and the rest.
@@ -120,28 +182,27 @@ pub fn describe_folded(rest: &[&Holder]) -> String {
     format!("{} more{kinds}", rest.len())
 }
 
-/// The part that frees the most for the least loss, as `2.0 GiB is in `model._cache`; the weights stay.`
-pub fn least_loss(found: &Holders) -> Option<(String, &Remedy)> {
-    let offered = found.holders.iter().filter_map(|holder| Some((holder, holder.best_remedy.as_ref()?)));
-    let (holder, remedy) = offered.max_by_key(|(_, remedy)| remedy.size_bytes)?;
-    let stays = if holder.weight_bytes > 0 { "; the weights stay" } else { "" };
-    let place = match remedy.part.strip_suffix(".grad") {
-        Some(model) => format!("the gradients of `{model}`"),
-        None => format!("`{}`", text::clip(&remedy.part, 100)),
-    };
-    let is_worthwhile = remedy.size_bytes >= MIB.max(found.in_use_bytes / 20);
-    is_worthwhile.then(|| (format!("{} is in {place}{stays}.", size(remedy.size_bytes)), remedy))
-}
-
 pub trait PartText {
     /// What freeing it alone returns, where that is less than it has.
     fn alone(&self) -> Option<String>;
+    /// Its figure with its path.
+    fn line(&self) -> String;
+    /// The deleting actions that would work on it, each with the name to give.
+    fn deletions(&self) -> Vec<(ActionKind, String)>;
 }
 
 impl PartText for Part {
     fn alone(&self) -> Option<String> {
         let retained = self.retained_bytes.filter(|bytes| *bytes < self.size_bytes)?;
         Some(format!("{} alone", size(retained)))
+    }
+
+    fn line(&self) -> String {
+        format!("{} in {}", size(self.size_bytes), self.path)
+    }
+
+    fn deletions(&self) -> Vec<(ActionKind, String)> {
+        self.remedies.iter().map(|remedy| (remedy.action, remedy.part.clone())).collect()
     }
 }
 
@@ -154,8 +215,16 @@ pub trait HolderText {
 
     /// Libraries keep many tiny arrays of their own. A short list folds those, and rows of 0 B, into one line.
     fn is_minor(&self) -> bool;
-    /// What it shares, and how it has grown.
+    /// What it shares, how it has grown, and what the safe action frees.
     fn asides(&self) -> Vec<String>;
+    /// How much of it the safe action frees.
+    fn safe_gain(&self) -> Option<String>;
+    /// The rows right under it: the end of its path, unless another row shows that, and then its parts.
+    fn top_parts(&self) -> Vec<&Part>;
+    /// The deleting actions that would work on the root itself, each with the name to give.
+    fn deletions(&self) -> Vec<(ActionKind, String)>;
+    /// What its drop takes, where that is not just the root. It starts with a space.
+    fn drop_warning(&self) -> Option<String>;
 }
 
 impl HolderText for Holder {
@@ -181,6 +250,38 @@ impl HolderText for Holder {
             .into_iter()
             .chain(received)
             .chain(growth.map(|bytes| format!("{} since the last search", text::change(bytes))))
+            .chain(self.safe_gain())
             .collect()
+    }
+
+    fn safe_gain(&self) -> Option<String> {
+        // A recording may have an earlier version's advice.
+        let remedy = self.best_remedy.as_ref().filter(|remedy| !remedy.action.is_deleting())?;
+        let share = if remedy.size_bytes < self.retained_bytes { size(remedy.size_bytes) } else { "all of it".into() };
+        Some(format!("{} frees {share}", remedy.action.command()))
+    }
+
+    fn top_parts(&self) -> Vec<&Part> {
+        let is_same = |main: &Part, part: &Part| {
+            part.path.strip_prefix(&main.path).is_some_and(|rest| rest.is_empty() || rest == "[*]")
+        };
+        let main = self.main_part.iter().filter(|main| !self.parts.iter().any(|part| is_same(main, part)));
+        main.chain(&self.parts).collect()
+    }
+
+    fn deletions(&self) -> Vec<(ActionKind, String)> {
+        let whole = [(ActionKind::Drop, self.droppable), (ActionKind::Offload, self.offloadable)];
+        let whole = whole.into_iter().filter(|(_, works)| *works).map(|(action, _)| (action, self.id.to_string()));
+        self.remedies.iter().map(|remedy| (remedy.action, remedy.part.clone())).chain(whole).collect()
+    }
+
+    fn drop_warning(&self) -> Option<String> {
+        let losses = &self.drop_losses;
+        let is_plain = |loss: &Loss| self.kind.is_history() || (loss.what == self.name && self.shared_by.is_empty());
+        let describe = |loss: &Loss| format!("{} ({})", loss.what, text::maybe_size(loss.size_bytes));
+        let more = losses.len().checked_sub(MAX_LOSSES_NAMED).filter(|more| *more > 0);
+        let more = more.map(|more| format!("and {more} more, which a dry run lists"));
+        let named: Vec<_> = losses.iter().take(MAX_LOSSES_NAMED).map(describe).chain(more).collect();
+        (!losses.iter().all(is_plain)).then(|| format!(" A drop would lose {}.", named.join(", ")))
     }
 }

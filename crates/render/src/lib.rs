@@ -1,11 +1,11 @@
 //! Results as lines of text and as static HTML, for the terminal and for a cell's output.
 
 pub mod action;
-pub mod advice;
 pub mod cleanup;
 pub mod device;
 pub mod event;
 pub mod finding;
+pub mod headline;
 pub mod holders;
 pub mod html;
 pub mod ledger;
@@ -16,6 +16,7 @@ pub mod peak_chart;
 pub mod process;
 pub mod ranks;
 pub mod report;
+pub mod shell;
 pub mod sketch;
 pub mod typed;
 

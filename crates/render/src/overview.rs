@@ -1,21 +1,22 @@
 //! What `%vram` shows: the ledger, the holders, the largest cells and a small map.
 
 use maud::{Markup, html};
-use vramscope_analysis::ledger::cell;
+use vramscope_analysis::{advice::FrontEnd, ledger::cell};
 use vramscope_protocol::{
-    action_kind::ActionKind,
     event::EventKind,
     finding::Finding,
     holder::Holders,
     ledger::{Ledger, Row},
     map::{Map, Segment},
-    text::{maybe_size, size},
+    text::maybe_size,
 };
 
 use crate::{
     columns,
     event::{CellText, EventText},
-    finding, holders,
+    finding,
+    headline::Headline,
+    holders,
     html::{FAINT, bar, figures, legend, prose, section},
     ledger::RowStyle,
     sketch,
@@ -35,19 +36,8 @@ pub struct Overview {
 }
 
 impl Overview {
-    fn headline(&self) -> String {
-        let total = size(self.ledgers.iter().map(Ledger::known_bytes).sum());
-        let holds = match self.ledgers.iter().all(|ledger| ledger.total_bytes.is_some()) {
-            _ if self.ledgers.is_empty() => {
-                format!("Holds {} in CPU tensors and arrays.", size(self.holders.in_use_bytes))
-            }
-            true => format!("Holds {total}."),
-            false => format!("Holds at least {total}."),
-        };
-        let reclaim = self.holders.offer(ActionKind::Reclaim).filter(|bytes| *bytes > 0);
-        let reclaim = reclaim.map(|bytes| format!("`%vram reclaim` frees {} without losing a variable.", size(bytes)));
-        let part = holders::least_loss(&self.holders).map(|(sentence, _)| sentence);
-        [holds].into_iter().chain(reclaim).chain(part).collect::<Vec<_>>().join(" ")
+    fn headline(&self) -> Headline {
+        Headline::of_search(&self.ledgers, &self.holders)
     }
 
     fn segments(&self, ledger: &Ledger) -> &[Segment] {
@@ -60,11 +50,11 @@ impl Overview {
         ranked.map(|(cell, memory)| (memory.change(), format!("{}, peak {}", cell.label(), memory.peak()))).collect()
     }
 
-    pub fn lines(&self) -> Vec<String> {
-        let mut lines = vec![self.headline()];
+    pub fn lines(&self, front_end: &FrontEnd) -> Vec<String> {
+        let mut lines = self.headline().lines(front_end);
         lines.extend(self.ledgers.iter().find_map(|ledger| ledger.unknown_reason.clone()));
         lines.extend(self.ledgers.iter().filter_map(|ledger| Some(ledger.excess.as_ref()?.reason.clone())));
-        lines.extend(self.leaks.iter().flat_map(|leak| finding::lines(leak, &[])));
+        lines.extend(self.leaks.iter().flat_map(|leak| finding::lines(leak, &[], front_end)));
         let heads = ["GPU", "Total"].into_iter().chain(Row::ALL.map(Row::label)).map(Into::into).collect();
         let row = |ledger: &Ledger| {
             let figures = [ledger.total_bytes].into_iter().chain(Row::ALL.map(|row| ledger.row(row))).map(maybe_size);
@@ -82,12 +72,14 @@ impl Overview {
         lines
     }
 
-    pub fn markup(&self) -> Markup {
+    pub fn markup(&self, front_end: &FrontEnd) -> Markup {
         let most = if self.all { usize::MAX } else { holders::LISTED };
         let (listed, rest) = holders::fold(&self.holders.holders, most, self.all);
         html! {
-            div style="font-size:1.15em;font-weight:600" { (prose(&self.headline())) }
-            @for leak in &self.leaks { (finding::markup(leak, &[])) }
+            @for (at, line) in self.headline().lines(front_end).iter().enumerate() {
+                div style=[(at == 0).then_some("font-size:1.15em;font-weight:600")] { (prose(line)) }
+            }
+            @for leak in &self.leaks { (finding::markup(leak, &[], front_end)) }
             @for ledger in &self.ledgers {
                 (section(&format!("GPU {}: {}", ledger.device, maybe_size(ledger.total_bytes))))
                 (bar(Row::ALL.into_iter().filter_map(|row| Some((row, ledger.row(row)?))), "height:14px;border-radius:4px"))
@@ -95,8 +87,9 @@ impl Overview {
                 @if let Some(why) = &ledger.unknown_reason { div style=(FAINT) { (prose(why)) } }
                 @if let Some(excess) = &ledger.excess { div style=(FAINT) { (prose(&excess.reason)) } }
             }
-            @if !listed.is_empty() { (section("Holders")) (holders::markup(listed)) }
+            @if !listed.is_empty() { (section("Holders")) (holders::markup(listed.iter().copied(), self.all)) }
             @if !rest.is_empty() { div style=(FAINT) { (holders::describe_folded(&rest)) (prose(", which `%vram --all` lists")) } }
+            @if let Some(text) = holders::how_to_delete(&listed, self.all) { div style=(FAINT) { (text) } }
             @if !self.holders.lines.is_empty() { (section("By the line that allocated it")) (holders::line_markup(&self.holders.lines, holders::LISTED)) }
             @if let Some(why) = &self.holders.incomplete { div style=(FAINT) { "The search stopped short. " (why) } }
             @for ledger in &self.ledgers {

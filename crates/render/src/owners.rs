@@ -1,5 +1,6 @@
 //! The list of owners.
 
+use vramscope_analysis::advice::FrontEnd;
 use vramscope_protocol::{
     MIB,
     owner::{DeviceOwners, Origin, Owner, Owners},
@@ -27,16 +28,17 @@ pub fn since(owner: &Owner) -> Option<String> {
     })
 }
 
-fn rows(owner: &Owner, all: bool) -> Vec<Vec<String>> {
+fn rows(owner: &Owner, all: bool, front_end: &FrontEnd) -> Vec<Vec<String>> {
     let row = owner.row.map(|row| format!("  ({})", row.label().to_lowercase())).unwrap_or_default();
     let title = [owner.label.clone()].into_iter().chain(since(owner)).collect::<Vec<_>>().join(", ");
-    let details = [&owner.why, &owner.advice].into_iter().filter(|_| all || owner.size_bytes >= WORTH_EXPLAINING);
+    let details = [owner.why.clone(), front_end.advice(&owner.advice)].into_iter();
+    let details = details.filter(|text| !text.is_empty() && (all || owner.size_bytes >= WORTH_EXPLAINING));
     let details = details.map(|sentence| vec![String::new(), format!("  {sentence}")]);
     [vec![size(owner.size_bytes), title + &row]].into_iter().chain(details).collect()
 }
 
-fn device_lines(part: &DeviceOwners, all: bool) -> Vec<String> {
-    let mut table: Vec<_> = part.owners.iter().flat_map(|owner| rows(owner, all)).collect();
+fn device_lines(part: &DeviceOwners, all: bool, front_end: &FrontEnd) -> Vec<String> {
+    let mut table: Vec<_> = part.owners.iter().flat_map(|owner| rows(owner, all, front_end)).collect();
     if part.unnamed_bytes != Some(0) {
         table.push(vec![maybe_size(part.unnamed_bytes), "unnamed".into()]);
         table.extend(part.unnamed_reason.iter().map(|why| vec![String::new(), format!("  {why}")]));
@@ -45,11 +47,11 @@ fn device_lines(part: &DeviceOwners, all: bool) -> Vec<String> {
     [head].into_iter().chain(columns(table, &[0])).collect()
 }
 
-pub fn lines(found: &Owners, all: bool) -> Vec<String> {
-    let mut blocks: Vec<_> = found.devices.iter().map(|part| device_lines(part, all)).collect();
+pub fn lines(found: &Owners, all: bool, front_end: &FrontEnd) -> Vec<String> {
+    let mut blocks: Vec<_> = found.devices.iter().map(|part| device_lines(part, all, front_end)).collect();
     if let Some(bytes) = found.pinned_host_bytes.filter(|bytes| *bytes > 0) {
         let at_least = if found.is_partial { "at least " } else { "" };
-        let table = columns(found.pinned_host.iter().flat_map(|owner| rows(owner, all)), &[0]);
+        let table = columns(found.pinned_host.iter().flat_map(|owner| rows(owner, all, front_end)), &[0]);
         blocks.push(
             [format!("{PINNED}, which is on no GPU: {at_least}{}", size(bytes))].into_iter().chain(table).collect(),
         );

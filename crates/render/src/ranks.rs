@@ -1,6 +1,7 @@
 //! A job's ranks side by side, for the terminal and for a page.
 
 use maud::{Markup, html};
+use vramscope_analysis::advice::ANY_SHELL;
 use vramscope_analysis::ranks::has_run_out;
 use vramscope_protocol::{
     ranks::{Difference, JobReport, RankReport},
@@ -87,8 +88,10 @@ fn cells(report: &JobReport, at: usize) -> Vec<String> {
 }
 
 pub fn lines(report: &JobReport) -> Vec<String> {
-    let verdict =
-        report.first_failure.and_then(|at| report.ranks[at].failure.as_ref()).map(|it| finding::lines(it, &[]));
+    let verdict = report
+        .first_failure
+        .and_then(|at| report.ranks[at].failure.as_ref())
+        .map(|it| finding::lines(it, &[], &ANY_SHELL));
     let rows =
         [HEADS.map(str::to_uppercase).into()].into_iter().chain((0..report.ranks.len()).map(|at| cells(report, at)));
     let blocks = [Some(summary(report)), verdict, Some(columns(rows, &[0, 1, 2]))];
@@ -108,7 +111,7 @@ pub fn markup(report: &JobReport) -> Markup {
     html! {
         div style="font-size:1.4em;font-weight:600" { (sentences[0]) }
         @for sentence in &sentences[1..] { div { (prose(sentence)) } }
-        @if let Some(failure) = report.first_failure.and_then(|at| report.ranks[at].failure.as_ref()) { (finding::markup(failure, &[])) }
+        @if let Some(failure) = report.first_failure.and_then(|at| report.ranks[at].failure.as_ref()) { (finding::markup(failure, &[], &ANY_SHELL)) }
         table style="width:100%;margin-top:12px;border-collapse:collapse;table-layout:auto" {
             tr style=(FAINT) { @for (at, head) in HEADS.iter().enumerate() { th style={ (cell(at)) ";font-weight:400" } { (head) } } }
             @for (place, rank) in report.ranks.iter().enumerate() {

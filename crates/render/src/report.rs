@@ -1,6 +1,7 @@
 //! A report, for the terminal and as a page that needs no other file.
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
+use vramscope_analysis::advice::ANY_SHELL;
 use vramscope_analysis::ledger::segments::AllocatorRules;
 use vramscope_protocol::{
     finding::{Finding, FindingKind},
@@ -33,7 +34,7 @@ fn change_row(one: &LineChange) -> Vec<String> {
 
 pub fn lines(report: &Report) -> Vec<String> {
     let (findings, remark) = shown_findings(report, SHOWN.0);
-    let verdicts = findings.iter().flat_map(|one| finding::lines(one, &[])).chain(remark);
+    let verdicts = findings.iter().flat_map(|one| finding::lines(one, &[], &ANY_SHELL)).chain(remark);
     let mut lines: Vec<_> = verdicts.chain(report.notes.clone()).collect();
     for device in &report.devices {
         lines.extend(lines.first().map(|_| String::new()));
@@ -139,7 +140,7 @@ pub fn page(report: &Report) -> String {
     };
     let body = html! {
         h1 style="font-size:20px" { (report.name) }
-        @for one in &findings { (finding::markup(one, &[])) }
+        @for one in &findings { (finding::markup(one, &[], &ANY_SHELL)) }
         @for note in remark.iter().chain(&report.notes) { p { (prose(note)) } }
         @if let Some(changes) = &report.changes { (section("Against the other file")) (figures(changes.iter().take(SHOWN.1).map(changed))) }
         @for device in &report.devices {

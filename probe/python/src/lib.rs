@@ -7,6 +7,7 @@ mod allocator;
 mod enum_names;
 mod gc_pause;
 mod gil_request;
+mod magic;
 mod moments;
 mod own_stack;
 mod program;
@@ -18,6 +19,7 @@ use std::sync::{
     atomic::{AtomicBool, Ordering::SeqCst},
 };
 
+use magic::{Output, plain};
 use program::PythonProgram;
 use pyo3::{
     create_exception,
@@ -25,18 +27,22 @@ use pyo3::{
     prelude::*,
     types::{PyDict, PyList, PyTuple},
 };
-use vramscope_analysis::{actions::ActionInfo, findings::oom::Figures};
+use vramscope_analysis::{
+    actions::{ActionInfo, flow::Consent},
+    advice::{ANY_SHELL, FrontEnd},
+    findings::oom::Figures,
+};
 use vramscope_gpu::{ask_to_be_injected, loaded_driver, set_script_reader, watch_allocations, withdraw_injection};
 use vramscope_probe::{Counters, Moment, Probe, SafePoints};
 use vramscope_protocol::{
-    action::{Action, ActionRequest},
+    action::ActionRequest,
     action_kind::ActionKind,
+    device::DeviceRef,
     owner::Purpose,
     problem::{Problem, Result},
     text,
     wire::AdapterStatus,
 };
-use vramscope_render::advice;
 use vramscope_render::event::EventText;
 
 create_exception!(vramscope, VramscopeError, PyRuntimeError, "What went wrong, and the fix.");
@@ -51,7 +57,12 @@ fn running() -> Option<&'static Probe> {
 }
 
 fn raise(problem: Problem) -> PyErr {
-    VramscopeError::new_err(problem.detail)
+    VramscopeError::new_err(FrontEnd::Python(None).problem(&problem))
+}
+
+/// The problem, with its tips written into its detail.
+fn spelled(problem: Problem, front_end: &FrontEnd) -> Problem {
+    Problem { detail: front_end.problem(&problem), tips: Vec::new(), ..problem }
 }
 
 /// Runs `work` without the GIL.
@@ -103,17 +114,6 @@ pub extern "C" fn InitializeInjection() -> std::ffi::c_int {
 
 fn parse<T: serde::de::DeserializeOwned>(json: &str) -> PyResult<T> {
     serde_json::from_str(json).map_err(|error| VramscopeError::new_err(error.to_string()))
-}
-
-/// Text, and HTML.
-type Output = (String, String);
-
-fn plain(lines: &[String]) -> String {
-    lines.iter().map(|line| text::printable(line)).collect::<Vec<_>>().join("\n")
-}
-
-fn plain_with_magics(lines: &[String]) -> String {
-    plain(&lines.iter().map(|line| advice::with_magics(line)).collect::<Vec<_>>())
 }
 
 #[pymodule]
@@ -234,7 +234,7 @@ mod _native {
 
     #[pyfunction]
     fn show_owners(py: Python, all: bool) -> PyResult<String> {
-        Ok(plain_with_magics(&vramscope_render::owners::lines(&call(py, Probe::owners)?, all)))
+        Ok(plain(&vramscope_render::owners::lines(&call(py, Probe::owners)?, all, &FrontEnd::Magic(None))))
     }
 
     #[pyfunction]
@@ -337,10 +337,8 @@ mod _native {
     #[pyfunction]
     fn act(py: Python, request: &str, on_main_thread: bool) -> PyResult<String> {
         let request: ActionRequest = parse(request)?;
-        ask(py, |probe| match probe.act(request, on_main_thread)? {
-            Action { error: Some(problem), .. } => Err(problem),
-            action => Ok(action),
-        })
+        let front_end = FrontEnd::Python(request.device.clone());
+        ask(py, |probe| probe.act(request, on_main_thread).map_err(|problem| spelled(problem, &front_end)))
     }
 
     /// Each action that a process can do to itself: its command, its summary, and whether it takes holders.
@@ -353,23 +351,24 @@ mod _native {
     #[pyfunction]
     fn show_overview(py: Python, device: Option<&str>, all: bool) -> PyResult<Output> {
         let device = device.map(str::parse).transpose().map_err(raise)?;
-        let mut overview = call(py, |probe| probe.overview(device, all))?;
-        overview.leaks = overview.leaks.into_iter().map(advice::finding_with_magics).collect();
-        Ok((plain_with_magics(&overview.lines()), vramscope_render::html::frame(overview.markup())))
+        let overview = call(py, |probe| probe.overview(device.clone(), all))?;
+        Ok(magic::overview(&overview, device))
     }
 
+    /// Does an action for `%vram`. `confirm` is given the plan's output, and raises unless the user agrees.
     #[pyfunction]
-    fn show_action(report: &str) -> PyResult<Output> {
-        let report = advice::report_with_magics(parse::<Action>(report)?);
-        Ok((
-            plain_with_magics(&vramscope_render::action::lines(&report)),
-            vramscope_render::html::frame(vramscope_render::action::markup(&report)),
-        ))
-    }
-
-    #[pyfunction]
-    fn with_magics(text: &str) -> String {
-        advice::with_magics(text)
+    fn run_action(request: &str, is_agreed: bool, on_main_thread: bool, confirm: Bound<PyAny>) -> PyResult<Output> {
+        let (py, request): (_, ActionRequest) = (confirm.py(), parse(request)?);
+        let front_end = FrontEnd::Magic(request.device.clone());
+        let request = match request.device.is_none() && !request.action.definition().needs_gpu {
+            true => ActionRequest { device: call(py, Probe::ledgers)?.is_empty().then_some(DeviceRef::Cpu), ..request },
+            false => request,
+        };
+        let perform =
+            |request| call(py, |probe| probe.act(request, on_main_thread).map_err(|it| spelled(it, &front_end)));
+        let ask = |plan: &_| confirm.call1((magic::report(plan, &front_end),)).map(drop);
+        let consent = if is_agreed { Consent::Given } else { Consent::Typed };
+        Ok(magic::report(&consent.carry_out(request, perform, ask)?, &front_end))
     }
 
     #[pyfunction]
@@ -384,7 +383,7 @@ mod _native {
 
     #[pyfunction]
     fn parse_device(typed: &str) -> PyResult<String> {
-        Ok(typed.parse::<vramscope_protocol::device::DeviceRef>().map_err(raise)?.to_string())
+        Ok(typed.parse::<DeviceRef>().map_err(raise)?.to_string())
     }
 
     #[pyfunction]
@@ -404,22 +403,22 @@ mod _native {
         tell(py, |probe| probe.failed(figures, line))
     }
 
-    /// `None` for an error that is not about GPU memory. `how` goes before an action's name.
+    /// `None` for an error that is not about GPU memory. Only in a notebook does the program go on.
     #[pyfunction]
     fn explain(
         py: Python,
         message: &str,
         frames: Bound<PyList>,
         cells: Bound<PyDict>,
-        how: Option<&str>,
+        is_in_notebook: bool,
     ) -> PyResult<Option<Output>> {
         let line = program::line_of(&frames, &cells);
         Ok(tell(py, |probe| probe.explain_error(message, line))?.map(|explanation| {
-            let (more, finding) = (explanation.remarks(how), explanation.finding);
-            let finding = &if how.is_some() { advice::finding_with_magics(finding) } else { finding };
+            let (more, finding) = (explanation.remarks(is_in_notebook), &explanation.finding);
+            let front_end = if is_in_notebook { FrontEnd::Magic(None) } else { ANY_SHELL };
             (
-                plain(&vramscope_render::finding::lines(finding, &more)),
-                vramscope_render::html::frame(vramscope_render::finding::markup(finding, &more)),
+                plain(&vramscope_render::finding::lines(finding, &more, &front_end)),
+                vramscope_render::html::frame(vramscope_render::finding::markup(finding, &more, &front_end)),
             )
         }))
     }

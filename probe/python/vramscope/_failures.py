@@ -56,13 +56,13 @@ def describe(error: BaseException | None) -> tuple[str, list[dict[str, Any]]]:
     return "\n".join(messages).encode(errors="replace").decode(), _as_pytorch_has_them(reversed(frames))
 
 
-def explain(description: tuple[str, list[dict[str, Any]]], how: str | None) -> tuple[str, str] | None:
-    return _native.explain(*description, cell_files(), how)
+def explain(description: tuple[str, list[dict[str, Any]]], is_in_notebook: bool) -> tuple[str, str] | None:
+    return _native.explain(*description, cell_files(), is_in_notebook)
 
 
 def explain_uncaught() -> None:
     """At exit. The interpreter has stored the error that ended the program, and with it all that its frames held."""
     is_interactive = "ps1" in vars(sys)
     error_is_stored = isinstance(vars(sys).get("last_value"), Exception)
-    if error_is_stored and not is_interactive and (output := explain(describe(sys.last_value), None)) and sys.stderr:
+    if error_is_stored and not is_interactive and (output := explain(describe(sys.last_value), False)) and sys.stderr:
         print(f"vramscope: {output[0]}", file=sys.stderr)

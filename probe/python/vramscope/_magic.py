@@ -22,7 +22,7 @@ def register(shell: Any) -> None:
             _run(shell, line, cell)
         except _native.VramscopeError as error:
             # IPython prints this one and stores no traceback, so the user's own last error stays.
-            raise import_module("IPython.core.error").UsageError(_native.with_magics(str(error))) from None
+            raise import_module("IPython.core.error").UsageError(str(error)) from None
 
     shell.register_magic_function(vram, "line_cell")
 
@@ -105,30 +105,17 @@ def _run(shell: Any, line: str, cell: str | None) -> None:
         display(shell, _native.show_overview(options.device, options.all))
         return
 
-    def act(**fields: object) -> str:
-        return _native.act(json.dumps(request | fields), on_main_thread())
+    def confirm(plan: tuple[str, str]) -> None:
+        display(shell, plan)
+        _confirm(options.action)
 
-    is_on_cpu = options.device is None and options.action not in ("compact", "offload") and _native.ledgers() == "[]"
     request = {
-        "action": options.action.replace("-", "_"),
+        "action": options.action,
         "holders": [name for word in options.holders for name in re.split(r",(?![^[]*])", word) if name],
-        "device": "cpu" if is_on_cpu else options.device,
+        "device": options.device,
+        "dry_run": options.dry_run,
     }
-    # Typing an action agrees to it. Only one that takes something which was not typed asks.
-    if options.action in ("reset", "drop", "clear", "offload") and not (options.yes or options.dry_run):
-        plan = json.loads(question := act(dry_run=True))
-        if not all(_was_typed(loss["id"], request["holders"]) for loss in plan["losses"]):
-            display(shell, _native.show_action(question))
-            _confirm(options.action)
-        request["plan"] = plan["id"]
-    display(shell, _native.show_action(act(dry_run=options.dry_run)))
-
-
-def _was_typed(holder_id: str, typed: list[str]) -> bool:
-    kind, _, name = holder_id.partition(":")
-    shown = {"out": f"Out[{name}]", "cache": f"{name}() cache", "traceback": "last traceback"}.get(kind, name)
-    # What releasing a resource costs is not plain from its name.
-    return kind != "resource" and (holder_id in typed or shown in typed)
+    display(shell, _native.run_action(json.dumps(request), options.yes, on_main_thread(), confirm))
 
 
 def _confirm(action: str) -> None:

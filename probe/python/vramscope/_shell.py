@@ -80,7 +80,7 @@ class _Follower:
     def end(self, result: Any, start: float) -> None:
         kind = type(result.error_in_exec if result.error_before_exec is None else result.error_before_exec)
         if issubclass(type(result.error_in_exec), Exception):
-            output = _failures.explain(_failures.describe(result.error_in_exec), "%vram ")
+            output = _failures.explain(_failures.describe(result.error_in_exec), True)
             if output:
                 _magic.display(self.shell, output)
         name = None if kind is type(None) else kind.__name__

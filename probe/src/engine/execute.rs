@@ -2,12 +2,12 @@
 
 use std::time::Instant;
 
-use vramscope_analysis::{actions::ActionInfo, plans::Task};
+use vramscope_analysis::{actions::ActionInfo, ledger::POOL_LIBRARY, plans::Task};
 use vramscope_gpu::{Driver, Gpu, loaded_driver, set_stack_limit};
 use vramscope_protocol::{
     MIB,
     action::{Action, ActionRequest, Meter, Step, StepKind},
-    action_kind::ActionKind,
+    advice::{Tip, View},
     device::DeviceRef,
     ledger::Share,
     problem::{Problem, Result},
@@ -18,7 +18,6 @@ use super::{Engine, Planned, RunContext, Scope, ordinals};
 use crate::{
     owners::stacks,
     program::{Named, Program, SearchQuery, Spared},
-    scan::POOL_LIBRARY,
 };
 
 /// How many of the remaining holders a report names, and the least that is worth naming.
@@ -197,19 +196,18 @@ impl Engine {
                 (holder.blocks, holder.block_sizes, holder.parts) = Default::default();
             }
         } else if in_use >= WORTH_NAMING {
-            report.notes.push(format!("{} is still in use. `holders` names what keeps it.", size(in_use)));
+            report
+                .tips
+                .push(Tip::show(View::Holders, format!("names what keeps the {} that is still in use.", size(in_use))));
         }
         if request.action.needs_main_thread() {
-            report.notes.extend(self.name_unclaimed(program, request.device.as_ref()));
+            report.tips.extend(self.name_unclaimed(program, request.device.as_ref()));
         }
         for share in shares {
             let Share { library, stranded_bytes, cached_bytes, .. } = &share;
             if *stranded_bytes >= 32 * WORTH_NAMING {
-                let fix = match (&share.note, library.as_str(), request.action) {
-                    (Some(note), ..) => note,
-                    (None, "pytorch", action) if action != ActionKind::Compact => "`compact` may return it.",
-                    _ => "It shares its segments with live blocks, or is in a private pool.",
-                };
+                let usual = "It shares its segments with live blocks, or is in a private pool.";
+                let fix = share.note.as_deref().unwrap_or(usual);
                 report.notes.push(format!("{} is stranded in {library}. {fix}", size(*stranded_bytes)));
             }
             if library == POOL_LIBRARY && *cached_bytes > 0 {

@@ -41,7 +41,7 @@ type Scope = Option<Vec<Gpu>>;
 pub struct Engine {
     pub reader: Reader,
     pub recent: RecentHistory,
-    owner_reader: OwnerReader,
+    pub owner_reader: OwnerReader,
     /// Loaded by the first action, since it costs RAM that a probe which is only watched has no use for.
     nvml: Option<Option<Box<dyn Sampler>>>,
     /// Each holder's blocks at the last search of a device.
@@ -143,7 +143,11 @@ impl Engine {
             let mut plan = plan_action(action, &Roots::default(), &|_| true, &now).ok()?;
             let context = context.for_action(action);
             context.restrict(&mut plan, &now);
-            now.unknown.is_none().then(|| Offer { action, predicted_bytes: plan.predicted_bytes() })
+            now.unknown.is_none().then(|| Offer {
+                action,
+                predicted_bytes: plan.predicted_bytes(),
+                may_free_more: false,
+            })
         };
         let offered = |place| {
             ActionKind::ALL.into_iter().filter(move |action| action.in_probe().is_some_and(|it| it.offered == place))
@@ -163,6 +167,7 @@ impl Engine {
             in_use_bytes,
             holders,
             offers,
+            recommended: None,
             lines,
             incomplete: now.search.incomplete,
             seconds,

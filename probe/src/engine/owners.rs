@@ -3,9 +3,10 @@
 use vramscope_gpu::{allocations_version, loaded_driver};
 use vramscope_protocol::{
     MIB,
+    advice::Tip,
     device::DeviceRef,
     ledger::{Reading, Row},
-    owner::Owners,
+    owner::{Owner, Owners},
     text::size,
     wire::Total,
 };
@@ -46,8 +47,8 @@ impl Engine {
         found
     }
 
-    /// Sentences on the large allocations that no holder stands for, for the end of a report.
-    pub(super) fn name_unclaimed(&mut self, program: &dyn Program, device: Option<&DeviceRef>) -> Vec<String> {
+    /// Advice on the large allocations that no holder stands for, for the end of a report.
+    pub(super) fn name_unclaimed(&mut self, program: &dyn Program, device: Option<&DeviceRef>) -> Vec<Tip> {
         if device == Some(&DeviceRef::Cpu) {
             return Vec::new();
         }
@@ -55,7 +56,13 @@ impl Engine {
         let owners =
             parts.filter(|part| device.is_none_or(|it| it.names(part.device, &part.uuid))).flat_map(|it| it.owners);
         let large = owners.filter(|owner| owner.row == Some(Row::Unclaimed) && owner.size_bytes >= WORTH_NAMING);
-        large.map(|owner| format!("{} stays with {}. {}", size(owner.size_bytes), owner.name, owner.advice)).collect()
+        let tips = |owner: Owner| {
+            // The action that has just run is no news.
+            let lasting = owner.advice.to_tips().into_iter().filter(|tip| tip.suggestion.is_none());
+            let text: String = lasting.map(|tip| format!(" {}", tip.text)).collect();
+            Tip::say(format!("{} stays with {}.{text}", size(owner.size_bytes), owner.name))
+        };
+        large.map(tips).collect()
     }
 
     /// By the totals that came with these readings. `None` if memory may have moved since.

@@ -1,6 +1,6 @@
 //! Memory that is shared through CUDA IPC: which processes have opened this one's, and what this one has received.
 
-use vramscope_analysis::plans::{MemoryState, advice::name_receivers};
+use vramscope_analysis::plans::MemoryState;
 use vramscope_gpu::{Sampler, ipc_senders};
 use vramscope_protocol::{
     holder::{Holder, HolderKind, Receiver},
@@ -38,7 +38,7 @@ pub fn mark_sent(holders: &mut [Holder], receivers: &[Receiver], shared_ranges: 
             }
             _ if holder.blocks.iter().any(is_shared) => {
                 holder.receivers = receivers.into();
-                holder.why = Some(format!("It may stay after it is dropped here. {}", name_receivers(holder)));
+                holder.why = Some("It may stay after it is dropped here.".into());
             }
             _ => {}
         }

@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, time::Instant};
 pub use naming::seen_bytes;
 use naming::{Names, on_gpu};
 use vramscope_analysis::owners::{
-    Claim,
+    Abilities, Claim,
     check::{Check, Figures, Verdict},
     tally,
 };
@@ -33,11 +33,12 @@ pub struct OwnerReader {
     /// By UUID.
     checks: BTreeMap<String, Check>,
     started: Instant,
+    pub has_safe_points: bool,
 }
 
 impl Default for OwnerReader {
     fn default() -> Self {
-        Self { names: Names::default(), checks: BTreeMap::new(), started: Instant::now() }
+        Self { names: Names::default(), checks: BTreeMap::new(), started: Instant::now(), has_safe_points: false }
     }
 }
 
@@ -68,7 +69,8 @@ impl OwnerReader {
                 let own: Vec<_> = on_gpu(seen, gpu, gpus).collect();
                 match self.check(gpu, seen, &own, total_bytes) {
                     Verdict::AddsUp => {
-                        part.owners = tally(self.claims(&own, stacks::read(gpu)).into_iter(), &reading.shares);
+                        let can = self.abilities(program, gpu);
+                        part.owners = tally(self.claims(&own, stacks::read(gpu)).into_iter(), &reading.shares, can);
                         reason = if seen.is_complete { ELSEWHERE } else { BEFORE_PROBE };
                     }
                     Verdict::NotNow => is_checked = false,
@@ -86,11 +88,17 @@ impl OwnerReader {
         }
         if let Some(seen) = seen.filter(|_| is_checked) {
             let pinned = seen.live.iter().filter(|one| one.is_on_host).map(|one| self.names.pinned_claim(one));
-            found.pinned_host = tally(pinned, &[]);
+            found.pinned_host = tally(pinned, &[], Abilities::default());
             found.pinned_host_bytes = Some(found.pinned_host.iter().map(|owner| owner.size_bytes).sum());
             found.is_partial = !seen.is_complete;
         }
         (found, is_checked)
+    }
+
+    fn abilities(&self, program: &dyn Program, gpu: &Gpu) -> Abilities {
+        let has_safe_points = self.has_safe_points;
+        let can_shrink_stacks = has_safe_points && stacks::growth(gpu, false).is_some_and(|it| it.doubt.is_none());
+        Abilities { has_python: program.can_be_interrupted(), has_safe_points, can_shrink_stacks }
     }
 
     fn check(&mut self, gpu: &Gpu, seen: &Allocations, own: &[&Allocation], total_bytes: u64) -> Verdict {

@@ -13,7 +13,7 @@ const WORTH_SHRINKING: u64 = 16 * MIB;
 
 const LIMIT_UNKNOWN: &str =
     "The probe did not see CUDA start, so it cannot tell whether the program set that limit itself.";
-const BESIDE_GRAPH: &str = "A CUDA graph has been made, whose kernels may need them, so `reclaim` leaves them.";
+const BESIDE_GRAPH: &str = "A CUDA graph has been made, whose kernels may need those stacks.";
 
 pub struct Growth {
     pub size_bytes: u64,

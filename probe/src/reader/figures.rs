@@ -1,5 +1,6 @@
 //! Ledger rows, gauges and maps, from what was last read. The last exact figures correct the counters.
 
+use vramscope_analysis::ledger::POOL_LIBRARY;
 use vramscope_analysis::ledger::{
     cell::{Gauge, Gauges},
     excess::Cause,
@@ -14,10 +15,7 @@ use vramscope_protocol::{
 };
 
 use super::{Layout, Reader};
-use crate::{
-    program::Usage,
-    scan::{self, POOL_LIBRARY},
-};
+use crate::{program::Usage, scan};
 
 impl Reader {
     /// The reading, joined with the figure that NVML gave before it. `index` is NVML's.

@@ -1,14 +1,15 @@
 //! Small pieces that several views use.
 
 use leptos::prelude::*;
-use vramscope_analysis::actions::ActionInfo;
+use vramscope_analysis::advice::{ANY_SHELL, label_of};
 use vramscope_protocol::{
     Time,
+    advice::{Suggestion, Tip, View},
     ledger::Row,
     process::Process,
     text::{duration, size},
 };
-use vramscope_render::{advice::Command, ledger::RowStyle};
+use vramscope_render::ledger::RowStyle;
 use web_sys::MouseEvent;
 
 use crate::{
@@ -22,28 +23,35 @@ const FRESH_SECONDS: f64 = 5.0;
 #[derive(Clone, Copy)]
 pub struct HasButtons(pub Signal<bool>);
 
-/// What stands for a command on the screen.
-fn control(command: Command) -> AnyView {
-    let (label, holders) = match command {
-        Command::Action(action, holders) => (action.label(), holders),
-        Command::Holders => ("Holders", ""),
-        Command::Growth => ("Find the holder", ""),
-        Command::Log => ("Actions", ""),
-        Command::Processes => (if store().is_sidebar { "Dashboard" } else { "All processes" }, ""),
-    };
-    let holders = (!holders.is_empty()).then(|| view! { " "<code>{holders.to_owned()}</code> });
-    view! { <b>{label}</b>{holders} }.into_any()
-}
-
-/// Text in which `backticks` mark code. All of it stays text. Beside the buttons, it names those in place of commands.
+/// Text in which `backticks` mark code. All of it stays text.
 pub fn prose(text: &str) -> impl IntoView + use<> {
-    let has_buttons = use_context::<HasButtons>().is_some_and(|has| has.0.get_untracked());
-    let piece = |(at, piece): (usize, &str)| match (at % 2, Command::parse(piece).filter(|_| has_buttons)) {
-        (0, _) => piece.to_owned().into_any(),
-        (_, Some(command)) => control(command),
-        (_, None) => view! { <code>{piece.to_owned()}</code> }.into_any(),
+    let piece = |(at, piece): (usize, &str)| match at % 2 {
+        0 => piece.to_owned().into_any(),
+        _ => view! { <code>{piece.to_owned()}</code> }.into_any(),
     };
     text.split('`').enumerate().map(piece).collect_view()
+}
+
+/// The button, heading or link that does what is suggested.
+fn control(suggestion: &Suggestion) -> Option<&'static str> {
+    match suggestion {
+        Suggestion::Show { view: View::Growth } => Some("Find the holder"),
+        Suggestion::Show { view: View::Peak } => Some("Record a step"),
+        Suggestion::Show { view: View::Processes } => {
+            Some(if store().is_sidebar { "Dashboard" } else { "All processes" })
+        }
+        other => label_of(other),
+    }
+}
+
+/// Advice names the buttons where they can be pressed, and commands elsewhere.
+pub fn tips(all: &[Tip]) -> impl IntoView + use<> {
+    let has_buttons = use_context::<HasButtons>().is_some_and(|has| has.0.get_untracked());
+    let sentence = |tip: &Tip| match tip.suggestion.as_ref().filter(|_| has_buttons).and_then(control) {
+        Some(label) => view! { <b>{label}</b>" "{prose(&tip.text)}" " }.into_any(),
+        None => view! { {ANY_SHELL.sentence(tip).map(|text| prose(&text))}" " }.into_any(),
+    };
+    all.iter().map(sentence).collect_view()
 }
 
 /// A handler that passes over the second click of a double click, which may land on a button that has just appeared.

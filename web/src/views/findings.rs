@@ -14,7 +14,7 @@ use vramscope_protocol::{
 use vramscope_render::finding::FindingText;
 
 use super::{
-    common::{prose, warning},
+    common::{prose, tips, warning},
     subject::Subject,
 };
 use crate::store::{Connection, store};
@@ -34,7 +34,7 @@ pub fn FindingCard(
         <section class="card finding" class:failure=move || finding.read().kind == FindingKind::Oom>
             <h3>{move || finding.read().title()}{place}</h3>
             <p>{move || prose(&finding.read().account())}</p>
-            <p class="advice">{move || prose(&finding.read().advice)}</p>
+            <p class="advice">{move || tips(&finding.read().advice.to_tips())}</p>
             {children.map(|children| children())}
         </section>
     }

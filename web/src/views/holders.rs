@@ -1,17 +1,14 @@
 //! The holders as a tree. Selecting one opens it, and lights up its blocks on the map.
 
 use leptos::prelude::*;
-use vramscope_analysis::{
-    actions::ActionInfo,
-    plans::advice::{drop_warning, remedy},
-};
+use vramscope_analysis::actions::ActionInfo;
 use vramscope_protocol::{
     action::Waiting,
     action_kind::ActionKind,
-    holder::{Holder, HolderKind, Loss, Part, Remedy},
+    holder::{Holder, Loss, Part},
     text::{change, count, size},
 };
-use vramscope_render::holders::{HolderText, PartText, fold};
+use vramscope_render::holders::{DELETING, HolderText, PartText, fold, name_receivers};
 
 use super::{
     actions::Actions,
@@ -88,7 +85,9 @@ fn HolderRow(actions: Actions, id: String, selected: Memo<Option<String>>) -> im
         let shared = (reachable_bytes > retained_bytes && retained_bytes == 0 && !holder.read().is_unsized())
             .then(|| format!("shares {}", size(reachable_bytes)));
         let growth = growth_bytes.filter(|bytes| *bytes != 0 && bytes.unsigned_abs() != retained_bytes).map(change);
-        shared.into_iter().chain(growth).map(|text| view! { <span class="tag">{text}</span> }).collect_view()
+        let tags =
+            shared.into_iter().chain(growth).map(|text| view! { <span class="tag">{text}</span> }).collect_view();
+        (tags, holder.read().safe_gain().map(|text| view! { <span class="tag gain">{text}</span> }))
     };
     let pending = Memo::new(move |_| {
         let concerns =
@@ -98,31 +97,18 @@ fn HolderRow(actions: Actions, id: String, selected: Memo<Option<String>>) -> im
     let mark = move || {
         pending.get().map(|action| view! { <span class="tag alarm">{format!("{} is waiting", action.label())}</span> })
     };
-    // A best remedy that is further down has its button on its own row, and in the sentence above.
-    let first_remedy = move || {
-        let is_offered = |remedy: &&Remedy| remedy.action == ActionKind::Clear && remedy.keeps_weights;
-        holder.read().remedies.iter().find(is_offered).cloned()
-    };
-    let button = move |action: ActionKind, applies: fn(&Holder) -> bool| {
-        let label = move || format!("{} {}", action.label(), holder.read().name);
-        // Its path may show a part, which has a button of its own.
-        let scope = move || holder.read().best_remedy.is_some().then_some(" all");
-        let press = once(move || actions.press(action, vec![id.get_value()]));
-        view! { <button class:absent=move || !applies(&holder.read()) aria-label=label title=action.summary() disabled=move || actions.is_blocked() || actions.progress.will_take(action, &id.read_value()) on:click=press>{action.label()}{scope}</button>
-        }
+    // Once the row is open, its parts say the same.
+    let main_part = move || {
+        let part = holder.get().main_part.filter(|_| !is_open())?;
+        Some(view! { <small class="main-part">{size(part.size_bytes)}" in "<code>{part.path}</code></small> })
     };
     view! {
         <li class:open=is_open class:pending=move || pending.get().is_some()>
             <div class="line">
                 <button class="pick" aria-expanded=move || is_open().to_string() on:click=toggle>
                     <b>{move || holder.read().figure()}</b>
-                    <span class="what"><span><code>{move || holder.read().path.clone()}</code>{asides}{mark}</span><i style:width=share /></span>
+                    <span class="what"><span><code>{move || holder.read().name.clone()}</code>{asides}{mark}</span><i style:width=share />{main_part}</span>
                 </button>
-                <div class="ways">
-                    {move || first_remedy().map(|remedy| remedy_button(actions, remedy))}
-                    {subject.is_on_gpu().then(|| button(ActionKind::Offload, |holder| holder.offloadable))}
-                    {button(ActionKind::Drop, |holder| holder.droppable)}
-                </div>
             </div>
             {move || is_open().then(|| details(actions, holder.get()))}
         </li>
@@ -143,36 +129,44 @@ fn details(actions: Actions, holder: Holder) -> impl IntoView {
         holder.shapes.iter().map(|shape| view! { <span class="tag">{shape.to_string()}</span> }).collect_view();
     let tensors = (holder.tensor_count > 0)
         .then(|| view! { <p class="aside shapes">{count(holder.tensor_count, "tensor")}{shapes}</p> });
-    let is_sent = matches!(holder.kind, HolderKind::Shared | HolderKind::NoObject) && !holder.receivers.is_empty();
-    let receivers = is_sent.then(|| view! { <p>{prose(&remedy(&holder, ""))}</p> });
-    let losses = drop_warning(&holder).map(|text| view! { <p class="aside">"If you drop it:"{text}</p> });
+    let losses = holder.drop_warning().map(|text| view! { <p class="aside">{text}</p> });
+    let whole = |(action, target): (ActionKind, String)| {
+        let label = format!("{} {}", action.label(), holder.name);
+        delete_button(actions, action, target, label.clone(), label)
+    };
+    let buttons: Vec<_> = holder.deletions().into_iter().map(whole).collect();
+    let ways = (!buttons.is_empty()).then(|| view! { <div class="ways"><small>{DELETING}</small>{buttons}</div> });
     view! {
         <div class="details">
-            {holder.why.map(|why| view! { <p>{prose(&why)}</p> })}
-            {receivers}
-            {parts(actions, holder.parts, &holder.name, true)}
+            {holder.why.clone().into_iter().chain(name_receivers(&holder)).map(|why| view! { <p>{prose(&why)}</p> }).collect_view()}
+            {parts(actions, holder.top_parts().into_iter().cloned().collect(), "", true)}
             {holder.full_path.map(|path| view! { <p class="aside">"In full: "<code>{path}</code></p> })}
             {tensors}
-            {losses}
             {holder.prevention.map(|line| view! { <p class="aside">"To prevent it: "<code>{line}</code></p> })}
+            {ways}
+            {losses}
         </div>
     }
 }
 
-pub fn remedy_button(actions: Actions, remedy: Remedy) -> impl IntoView {
-    let Remedy { action, part, size_bytes, .. } = remedy;
-    let label = format!("{} {part}", action.label());
-    let title = format!("{label}, which frees {}", size(size_bytes));
-    let id = format!("part:{part}");
-    let press = once(move || actions.press(action, vec![part.clone()]));
-    view! { <button aria-label=label title=title disabled=move || actions.is_blocked() || actions.progress.will_take(action, &id) on:click=press>{action.label()}</button> }
+fn delete_button(actions: Actions, action: ActionKind, target: String, text: String, label: String) -> impl IntoView {
+    let own = target.clone();
+    let is_disabled = move || actions.is_blocked() || actions.progress.will_take(action, &own);
+    let press = once(move || actions.press(action, vec![target.clone()]));
+    view! { <button class="danger" aria-label=label title=action.summary() disabled=is_disabled on:click=press>{text}</button> }
 }
 
 /// Each part is shown from where its parent's path ends.
 fn parts(actions: Actions, all: Vec<Part>, above: &str, is_top: bool) -> AnyView {
     let part = |part: Part| {
         let alone = part.alone().map(|text| view! { <span class="tag" title="What freeing only this returns. The rest is shared.">{text}</span> });
-        let Part { path, size_bytes, count, parts: below, remedies, .. } = part;
+        let button = |(action, target): (ActionKind, String)| {
+            let label = format!("{} {target}", action.label());
+            delete_button(actions, action, target, action.label().into(), label)
+        };
+        let buttons: Vec<_> = part.deletions().into_iter().map(button).collect();
+        let heading = buttons.first().map(|_| view! { <small>{DELETING}</small> });
+        let Part { path, size_bytes, count, parts: below, .. } = part;
         let own = path
             .strip_prefix(above)
             .filter(|rest| rest.starts_with([' ', '.', '[']))
@@ -180,10 +174,9 @@ fn parts(actions: Actions, all: Vec<Part>, above: &str, is_top: bool) -> AnyView
             .trim()
             .to_owned();
         let count = (count > 1).then(|| view! { <small>{format!("× {count}")}</small> });
-        let buttons = remedies.into_iter().map(|remedy| remedy_button(actions, remedy)).collect_view();
         let line = view! {
             <span class="part"><b>{size(size_bytes)}</b><span><code>{own}</code>{count}{alone}</span></span>
-            <span class="remedies">{buttons}</span>
+            <span class="remedies">{heading}{buttons}</span>
         };
         match below.is_empty() {
             true => view! { <div class="branch">{line}</div> }.into_any(),

@@ -13,7 +13,7 @@ use vramscope_protocol::{
 use vramscope_render::owners::{PINNED, since};
 
 use super::{
-    common::{prose, show_more, warning},
+    common::{prose, show_more, tips, warning},
     subject::Subject,
 };
 use crate::{
@@ -106,7 +106,7 @@ fn group(title: impl Fn() -> AnyView + Send + Sync + 'static, fill: String, owne
                         <i style:width=share style:background=fill.get_value() />
                     </span>
                 </summary>
-                <p>{move || prose(&owner.read().why)}" "{move || prose(&owner.read().advice)}</p>
+                <p>{move || prose(&owner.read().why)}" "{move || tips(&owner.read().advice.to_tips())}</p>
             </details>
         }
     };

@@ -1,14 +1,8 @@
 //! One process: the sentence, the buttons, the timeline, the holders and the map.
 
 use leptos::{context::Provider, prelude::*};
-use vramscope_protocol::{
-    action_kind::ActionKind,
-    ledger::Ledger,
-    process::Process,
-    process_id::ProcessId,
-    text::{duration, size},
-};
-use vramscope_render::{holders::least_loss, process::ProcessText};
+use vramscope_protocol::{process::Process, process_id::ProcessId, text::duration};
+use vramscope_render::{headline::Emphasis, process::ProcessText};
 
 use super::{
     actions::{Actions, Buttons, LogCard, Progress, Question, Tray},
@@ -17,7 +11,7 @@ use super::{
     common::{Empty, HasButtons, activity, prose},
     devices::{DeviceTabs, Maps, Timelines},
     findings::Findings,
-    holders::{HolderTree, remedy_button},
+    holders::HolderTree,
     lines::Lines,
     owners::OwnerList,
     past::Announcement,
@@ -126,11 +120,6 @@ fn InScope(process: Memo<Process>, scope: Scope, progress: Progress) -> impl Int
     let is_bare = Memo::new(move |_| {
         process.with(|own| own.permitted && !own.attached && own.parked.is_none()) && !is_gone.get()
     });
-    let part_to_free = move || {
-        let found = subject.holders.get().filter(|_| is_probed.get())?;
-        let (sentence, remedy) = least_loss(&found)?;
-        Some(view! { <div class="least-loss"><p>{prose(&sentence)}</p>{remedy_button(actions, remedy.clone())}</div> })
-    };
     let content = move || {
         view! {
             <nav class="heading">
@@ -142,10 +131,7 @@ fn InScope(process: Memo<Process>, scope: Scope, progress: Progress) -> impl Int
                 <DeviceTabs subject />
             </nav>
             <section class="card hero">
-                <div>
-                    <p class="sentence">{move || sentence(subject, is_gone.get())}</p>
-                    {part_to_free}
-                </div>
+                <p class="sentence">{move || sentence(subject, is_gone.get())}</p>
                 <Show when=move || process.read().permitted && !is_gone.get()><Buttons actions /></Show>
             </section>
             {move || obstacle.get().map(|text| view! { <p class="notice">{prose(&text)}</p> })}
@@ -175,34 +161,13 @@ fn InScope(process: Memo<Process>, scope: Scope, progress: Progress) -> impl Int
 }
 
 fn sentence(subject: Subject, is_gone: bool) -> AnyView {
-    let figure = |bytes| view! { <b>{size(bytes)}</b> };
-    if let Some(parked) = subject.process.get().parked.filter(|_| !is_gone) {
-        let next = match subject.process.read().cell_running {
-            _ if parked.is_lost => " Waking it failed, and that state is lost.",
-            Some(_) => " It wakes before its next cell.",
-            None => "",
-        };
-        return view! { "Parked, with "{figure(parked.size_bytes)}" in host RAM."{next} }.into_any();
+    if is_gone {
+        return "It has exited, and holds nothing now.".into_any();
     }
-    let in_use = subject.holders.read().as_ref().map(|found| found.in_use_bytes);
-    let (ledgers, place) = (subject.ledgers.get(), subject.place());
-    let known_bytes: u64 = ledgers.iter().map(Ledger::known_bytes).sum();
-    let holds = match (subject.is_on_gpu(), in_use) {
-        _ if is_gone => return "It has exited, and holds nothing now.".into_any(),
-        (true, _) if ledgers.iter().all(|ledger| ledger.total_bytes.is_some()) => {
-            view! { "Holds "{figure(known_bytes)}{place}". " }.into_any()
-        }
-        (true, _) if known_bytes > 0 => view! { "Holds at least "{figure(known_bytes)}{place}". " }.into_any(),
-        (true, _) => "Holds an amount that the driver does not tell. ".into_any(),
-        (false, Some(bytes)) => view! { "Holds "{figure(bytes)}" in CPU tensors and arrays. " }.into_any(),
-        (false, None) if subject.process.read().memory.is_empty() => "Holds no GPU memory. ".into_any(),
-        (false, None) => "CPU tensors and arrays. ".into_any(),
+    let styled = |(words, emphasis): (String, Emphasis)| match emphasis {
+        Emphasis::None => words.into_any(),
+        Emphasis::Total => view! { <b>{words}</b> }.into_any(),
+        Emphasis::Gain => view! { <b class="gain">{words}</b> }.into_any(),
     };
-    let cached = || subject.predicted(ActionKind::EmptyCache).filter(|bytes| *bytes > 0);
-    let frees = subject.predicted(ActionKind::Reclaim).or_else(cached).map(|bytes| match bytes {
-        0 if in_use == Some(0) => ().into_any(),
-        0 => "None of it can be freed without touching a variable.".into_any(),
-        _ => view! { <b class="gain">{size(bytes)}</b>" can be freed without losing a variable." }.into_any(),
-    });
-    view! { {holds}<span>{frees}</span> }.into_any()
+    subject.headline().pieces.into_iter().map(styled).collect_view().into_any()
 }

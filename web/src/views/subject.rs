@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use gloo_timers::future::sleep;
 use leptos::{prelude::*, task::spawn_local_scoped_with_cancellation as spawn};
+use vramscope_analysis::advice::predicted;
 use vramscope_protocol::{
     Time,
     action_kind::ActionKind,
@@ -15,6 +16,7 @@ use vramscope_protocol::{
     problem::{Problem, Result},
     process::Process,
 };
+use vramscope_render::headline::Headline;
 
 use crate::{
     api,
@@ -216,7 +218,16 @@ impl Subject {
         });
     }
 
-    /// What `action` would free now: the cache as it is, and beyond it what the last search found.
+    pub fn headline(self) -> Headline {
+        let (process, found) = (self.process.get(), self.holders.get());
+        if self.scope == Scope::Cpu && found.is_none() && !process.memory.is_empty() {
+            return Headline::of_unsearched_cpu();
+        }
+        Headline::of_parked(&process)
+            .unwrap_or_else(|| Headline::new(&self.ledgers.get(), found.as_deref(), &self.place()))
+    }
+
+    /// What `action` would free now.
     pub fn predicted(self, action: ActionKind) -> Option<u64> {
         let cached = self.ledgers.read().iter().map(|ledger| ledger.cached_bytes).sum::<Option<u64>>();
         match action {
@@ -225,10 +236,7 @@ impl Subject {
             ActionKind::Kill => self.family_bytes.get().filter(|bytes| *bytes > 0),
             _ if self.process.read().parked.is_some() => None,
             ActionKind::Park => self.process.read().sum(|ledger| ledger.total_bytes),
-            _ => {
-                let found = self.holders.get()?;
-                Some(cached? + found.offer(action)?.saturating_sub(found.offer(ActionKind::EmptyCache).unwrap_or(0)))
-            }
+            _ => predicted(action, cached?, &*self.holders.get()?),
         }
     }
 }

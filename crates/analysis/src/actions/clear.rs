@@ -14,12 +14,12 @@ use crate::{
 pub const DEFINITION: Definition = Definition {
     command: "clear",
     label: "Clear",
-    summary: "Empty the named lists, dictionaries or caches in place",
+    summary: "Delete the contents of the named lists, dictionaries or caches",
     example: "4121 app.state.results",
     asks: true,
     takes_holders: true,
     needs_gpu: false,
-    is_drastic: true,
+    is_deleting: true,
     destroys: true,
     loss_notice: Some("Some containers that held GPU memory are now empty."),
     runs: Runs::InProbe(ProbeAction {

@@ -22,7 +22,7 @@ pub const DEFINITION: Definition = Definition {
     asks: true,
     takes_holders: false,
     needs_gpu: true,
-    is_drastic: false,
+    is_deleting: false,
     destroys: true,
     loss_notice: Some("Your variables are kept."),
     runs: Runs::InProbe(ProbeAction {
@@ -38,7 +38,7 @@ pub const DEFINITION: Definition = Definition {
 fn plan(planner: &mut Planner, _: &Roots) -> Result<()> {
     let MemoryState { search, conditions, segments, .. } = planner.now;
     if let Some(hazard) = conditions.lock_hazard.as_ref().or(conditions.no_segments.as_ref()) {
-        return Err(Problem::refused(format!("{hazard} Use `drop` or `offload`.")));
+        return Err(Problem::refused(hazard));
     }
     if conditions.graphs || conditions.process_group {
         let (what, fix) = match conditions.graphs {
@@ -70,7 +70,7 @@ fn plan(planner: &mut Planner, _: &Roots) -> Result<()> {
     task.addresses = plans.into_iter().flat_map(|plan| plan.addresses).collect();
     if moved > 0 {
         let what = "Raw pointers, such as a saved data_ptr(), into the tensors that move".into();
-        planner.plan.losses.push(Loss { id: POINTERS.into(), what, size_bytes: Some(moved) });
+        planner.plan.losses.push(Loss { id: POINTERS.into(), what, size_bytes: Some(moved), ..Loss::default() });
     } else {
         task.step.skipped = Some("Moving what can be moved would free nothing.".into());
     }

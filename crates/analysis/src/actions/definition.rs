@@ -24,8 +24,8 @@ pub struct Definition {
     pub takes_holders: bool,
     /// Whether it is refused on the `cpu` device.
     pub needs_gpu: bool,
-    /// Whether the page's question has a red button.
-    pub is_drastic: bool,
+    /// Whether it takes or changes what the program could read. It is then labelled so, and never recommended.
+    pub is_deleting: bool,
     /// Whether the things that its question lists are destroyed. Otherwise they only move.
     pub destroys: bool,
     /// What the owner is told when someone else has done it. `None` if nothing is lost by it.

@@ -9,18 +9,18 @@ use vramscope_protocol::{
 use super::{Definition, Offered, ProbeAction, Runs};
 use crate::{
     heap::{Roots, SearchResult},
-    plans::{advice::remedy, planner::Planner},
+    plans::planner::Planner,
 };
 
 pub const DEFINITION: Definition = Definition {
     command: "drop",
     label: "Drop",
-    summary: "Let go of the named holders or parts",
+    summary: "Delete the named holders or parts",
     example: "4121 optimizer model._cache",
     asks: true,
     takes_holders: true,
     needs_gpu: false,
-    is_drastic: true,
+    is_deleting: true,
     destroys: true,
     loss_notice: Some("Variables that held GPU memory are gone."),
     runs: Runs::InProbe(ProbeAction {
@@ -38,7 +38,7 @@ fn plan(planner: &mut Planner, named: &Roots) -> Result<()> {
     if let Some(holder) =
         named.iter().filter(|at| !bindings[**at].is_in_use).map(|at| &holders[*at]).find(|holder| !holder.droppable)
     {
-        return Err(Problem::refused(format!("`{}` cannot be dropped. {}", holder.name, remedy(holder, ""))));
+        return Err(Problem::refused(format!("`{}` cannot be dropped.", holder.name)));
     }
     let (resources, objects): (Roots, Roots) = named.iter().partition(|at| holders[**at].kind == HolderKind::Resource);
     if resources.is_empty() || !objects.is_empty() {

@@ -10,7 +10,7 @@ pub const DEFINITION: Definition = Definition {
     asks: true,
     takes_holders: false,
     needs_gpu: false,
-    is_drastic: true,
+    is_deleting: true,
     destroys: true,
     loss_notice: Some("Variables that held GPU memory are gone."),
     runs: Runs::OnHost(HostAction::Kill),

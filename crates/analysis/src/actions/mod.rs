@@ -3,12 +3,14 @@
 //! An action's route, command, button, `%vram` word, question and report all follow from its `Definition`.
 
 mod definition;
+pub mod flow;
 mod unknown;
 
 pub use definition::{Definition, HostAction, Offered, ProbeAction, Runs};
 use vramscope_protocol::{
     action::{Action, ActionRequest, ActionState},
     action_kind::ActionKind,
+    advice::{Tip, View},
     device::DeviceRef,
     problem::{Problem, Result},
 };
@@ -53,6 +55,10 @@ pub trait ActionInfo: Copy {
         self.definition().asks
     }
 
+    fn is_deleting(self) -> bool {
+        self.definition().is_deleting
+    }
+
     fn takes_holders(self) -> bool {
         self.definition().takes_holders
     }
@@ -83,10 +89,13 @@ impl ActionInfo for ActionKind {
 pub fn check_request(request: &ActionRequest) -> Result<()> {
     let name = request.action.command();
     let fault = match (request.action.takes_holders(), request.holders.is_empty()) {
-        (true, true) if request.plan.is_none() => format!("`{name}` needs a holder. `vramscope holders` lists them."),
-        (false, false) => format!("`{name}` takes no holders. Leave them out, or use `drop`, `clear` or `offload`."),
+        (true, true) if request.plan.is_none() => {
+            let fault = Problem::invalid(format!("`{name}` needs a holder."));
+            return Err(fault.with_tip(Tip::show(View::Holders, "lists them.")));
+        }
+        (false, false) => format!("`{name}` takes no holders. Leave them out."),
         _ if request.device == Some(DeviceRef::Cpu) && request.action.definition().needs_gpu => {
-            format!("`{name}` moves memory off a GPU, so it does not apply to `cpu`. Use `drop` there.")
+            format!("`{name}` moves memory off a GPU, so it does not apply to `cpu`. Choose a GPU.")
         }
         _ => return Ok(()),
     };

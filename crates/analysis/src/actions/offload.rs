@@ -9,18 +9,18 @@ use vramscope_protocol::{
 use super::{Definition, Offered, ProbeAction, Runs};
 use crate::{
     heap::Roots,
-    plans::{CHANGED, IN_USE, MemoryState, advice::offer, planner::Planner, why_missing},
+    plans::{CHANGED, IN_USE, MemoryState, planner::Planner, why_missing},
 };
 
 pub const DEFINITION: Definition = Definition {
     command: "offload",
     label: "Offload",
-    summary: "Move the tensors of the named holders or parts to host RAM, in place",
+    summary: "Turn the tensors of the named holders or parts into CPU tensors",
     example: "4121 model",
     asks: true,
     takes_holders: true,
     needs_gpu: true,
-    is_drastic: false,
+    is_deleting: true,
     destroys: false,
     loss_notice: Some("Some tensors are now on the CPU."),
     runs: Runs::InProbe(ProbeAction {
@@ -47,9 +47,7 @@ fn plan(planner: &mut Planner, named: &Roots) -> Result<()> {
     let (moving, staying): (Vec<_>, Vec<_>) = unused.into_iter().partition(|(_, whole)| *whole);
     if !in_use.is_empty() {
         let bytes = text::size(in_use.iter().map(|(allocation, _)| allocation.size_bytes).sum());
-        let offers = named.iter().filter_map(|at| offer(&search.holders[*at], ""));
-        let offers: String = offers.map(|offer| format!(" {offer}")).collect();
-        planner.plan.notes.push(format!("{bytes} stay on the GPU, as running code still uses them.{offers}"));
+        planner.plan.notes.push(format!("{bytes} stay on the GPU, as running code still uses them."));
     }
     let predicted = planner.free(moving.iter().map(|(allocation, _)| *allocation));
     let skipped = match (named.is_empty(), listed.is_empty()) {

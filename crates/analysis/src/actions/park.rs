@@ -10,7 +10,7 @@ pub const DEFINITION: Definition = Definition {
     asks: true,
     takes_holders: false,
     needs_gpu: true,
-    is_drastic: false,
+    is_deleting: false,
     destroys: false,
     loss_notice: None,
     runs: Runs::OnHost(HostAction::Park),

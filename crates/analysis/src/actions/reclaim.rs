@@ -22,7 +22,7 @@ pub const DEFINITION: Definition = Definition {
     asks: true,
     takes_holders: false,
     needs_gpu: false,
-    is_drastic: false,
+    is_deleting: false,
     destroys: true,
     loss_notice: Some("Your variables are kept. Stored errors and outputs that held GPU memory are gone."),
     runs: Runs::InProbe(ProbeAction {

@@ -11,12 +11,12 @@ use crate::{
 pub const DEFINITION: Definition = Definition {
     command: "reset",
     label: "Reset",
-    summary: "Drop every variable that holds memory on the device. All else stays",
+    summary: "Delete every variable that holds memory on the device. All else stays",
     example: "4121 --yes",
     asks: true,
     takes_holders: false,
     needs_gpu: false,
-    is_drastic: true,
+    is_deleting: true,
     destroys: true,
     loss_notice: Some("Variables that held GPU memory are gone."),
     runs: Runs::InProbe(ProbeAction {

@@ -12,7 +12,7 @@ pub const DEFINITION: Definition = Definition {
     asks: true,
     takes_holders: false,
     needs_gpu: false,
-    is_drastic: true,
+    is_deleting: true,
     destroys: true,
     loss_notice: Some("This version cannot tell what was lost."),
     runs: Runs::InProbe(ProbeAction {

@@ -10,7 +10,7 @@ pub const DEFINITION: Definition = Definition {
     asks: false,
     takes_holders: false,
     needs_gpu: false,
-    is_drastic: false,
+    is_deleting: false,
     destroys: false,
     loss_notice: None,
     runs: Runs::OnHost(HostAction::Wake),

@@ -1,12 +1,14 @@
 //! Memory that grows steadily. `trend` tells when that is so.
 
 use vramscope_protocol::{
+    advice::{Tip, View},
     finding::{Finding, FindingKind},
     ledger::{Ledger, Row},
     text::{size, span},
 };
 
 use super::Definition;
+use crate::advice::advice_of;
 
 pub const DEFINITION: Definition = Definition { title: |_| "Leak", line_intro: "It is allocated", detect: None };
 
@@ -45,12 +47,15 @@ pub fn leak_finding(ledger: &Ledger, row: Option<Row>, bytes_per_second: f64, fr
         None => "Its memory",
     };
     let advice = match row {
-        Some(Row::InUse) => &format!(
-            "{LEAK_ADVICE} `vramscope holders PID --growth 5s` shows which holder grows, and recording stacks names the line."
-        ),
-        Some(Row::Context) => "Look for kernels, graphs, streams or library handles that each step makes anew.",
-        Some(_) => "No known library owns it. Look for a cudaMalloc, a handle or a plan that is never freed.",
-        None => "Without a probe, a cache that grows steadily looks the same. Start it with `vramscope run` to tell.",
+        Some(Row::InUse) => advice_of([
+            Tip::say(LEAK_ADVICE),
+            Tip::show(View::Growth, "shows which holder grows, and recording stacks names the line."),
+        ]),
+        Some(Row::Context) => "Look for kernels, graphs, streams or library handles that each step makes anew.".into(),
+        Some(_) => "No known library owns it. Look for a cudaMalloc, a handle or a plan that is never freed.".into(),
+        None => {
+            "Without a probe, a cache that grows steadily looks the same. Start it with `vramscope run` to tell.".into()
+        }
     };
     let available = free_bytes.map(|free| free + ledger.cached_bytes.unwrap_or(0));
     let full_in_seconds = available.map(|available| (available as f64 / bytes_per_second) as u64);
@@ -61,7 +66,7 @@ pub fn leak_finding(ledger: &Ledger, row: Option<Row>, bytes_per_second: f64, fr
         device: Some(ledger.device),
         uuid: Some(ledger.uuid.clone()),
         summary: format!("{subject} grows {} a minute{outlook}.", size(growth)),
-        advice: advice.into(),
+        advice,
         growth_per_minute_bytes: Some(growth),
         full_in_seconds,
         row,

@@ -7,13 +7,15 @@ use super::Definition;
 pub const DEFINITION: Definition =
     Definition { title: |_| "A leftover worker", line_intro: "It was asked for", detect: None };
 
-pub fn leftover_finding(pid: u32) -> Finding {
+pub fn leftover_finding() -> Finding {
     Finding {
         kind: FindingKind::Leftover,
         summary: "It was forked from a process that has ended, and keeps that one's GPU memory, which shows as \
                       unattributed."
             .into(),
-        advice: format!("`vramscope kill {pid}` ends it. The memory returns when the last such worker has gone."),
+        advice:
+            "The memory returns when the last such worker has ended. `kill` ends a worker, whose work is then lost."
+                .into(),
         ..Finding::default()
     }
 }

@@ -44,7 +44,7 @@ impl Root {
             Removal::Whole if self.kind == HolderKind::Traceback => "%debug on the last error".into(),
             Removal::Whole => self.name.clone(),
         };
-        Some(Loss { id: self.id.clone(), what, size_bytes: Some(size_bytes) })
+        Some(Loss { id: self.id.clone(), what, size_bytes: Some(size_bytes), ..Loss::default() })
     }
 }
 

@@ -2,6 +2,7 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use vramscope_protocol::{
+    advice::{Tip, View},
     holder::{Holder, HolderKind},
     problem::{Problem, Result},
     text,
@@ -144,5 +145,6 @@ impl SearchResult {
 
 pub(super) fn holds_nothing(typed: &str) -> Problem {
     let typed = text::clip(typed, 80);
-    Problem::not_found(format!("{typed:?} holds no memory on this device. `vramscope holders` lists those that do."))
+    Problem::not_found(format!("{typed:?} holds no memory on this device."))
+        .with_tip(Tip::show(View::Holders, "lists those that do."))
 }

@@ -11,6 +11,9 @@ use vramscope_protocol::{
     process::Process,
 };
 
+/// In place of a library, for the driver's stream-ordered pools.
+pub const POOL_LIBRARY: &str = "cuda pool";
+
 /// Splits `total_bytes` by a probe's reading. A reading that does not fit in the total is from another moment, and
 /// leaves the rows unknown.
 pub fn join_ledger(device: u32, uuid: &str, total_bytes: Option<u64>, reading: Option<&Reading>) -> Ledger {

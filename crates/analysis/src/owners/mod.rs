@@ -9,10 +9,13 @@ use std::{cmp::Reverse, collections::BTreeMap};
 
 pub use libraries::{identify, is_known_library};
 use vramscope_protocol::{
+    advice::Tip,
     ledger::{Row, Share},
     owner::{Origin, Owner, Purpose},
 };
-pub use words::DRIVER;
+pub use words::{Abilities, DRIVER};
+
+use crate::{advice::advice_of, ledger::POOL_LIBRARY};
 
 /// An allocator is filled from many lines. The largest few tell enough.
 const MAX_ORIGINS: usize = 3;
@@ -27,7 +30,7 @@ pub struct Claim<'a> {
 }
 
 /// Adds claims up into owners, largest first. `shares` are the libraries that the ledger counts.
-pub fn tally<'a>(claims: impl Iterator<Item = Claim<'a>>, shares: &[Share]) -> Vec<Owner> {
+pub fn tally<'a>(claims: impl Iterator<Item = Claim<'a>>, shares: &[Share], can: Abilities) -> Vec<Owner> {
     let mut sums: BTreeMap<_, (u64, BTreeMap<_, u64>)> = BTreeMap::new();
     for Claim { library, purpose, size_bytes, origin } in claims {
         let sum = sums.entry((words::name(library, purpose), purpose)).or_default();
@@ -50,8 +53,13 @@ pub fn tally<'a>(claims: impl Iterator<Item = Claim<'a>>, shares: &[Share]) -> V
         let share = shares.iter().find(|share| share.library.eq_ignore_ascii_case(name));
         let has_no_arena = share.is_some_and(|share| share.note.is_none());
         let (why, advice) = words::explain(name, purpose, has_no_arena);
+        let has_cache = match purpose {
+            Purpose::Pool => shares.iter().any(|share| share.library == POOL_LIBRARY && share.cached_bytes > 0),
+            _ => share.is_some_and(|share| share.cached_bytes > 0),
+        };
+        let advice = advice_of(words::action(name, purpose, can, has_cache).into_iter().chain([Tip::say(advice)]));
         let (label, row) = (words::label(name, purpose, has_no_arena), row(name, purpose, share.is_some()));
-        owners.push(Owner { name: name.into(), purpose, label, size_bytes, row, why, advice: advice.into(), origins });
+        owners.push(Owner { name: name.into(), purpose, label, size_bytes, row, why, advice, origins });
     }
     owners.sort_by_key(|owner| Reverse(owner.size_bytes));
     owners

@@ -1,21 +1,20 @@
 //! What is said of each owner: its name, why it is there, and what shrinks it.
 
-use vramscope_protocol::owner::Purpose::{self, *};
+use vramscope_protocol::{
+    action_kind::ActionKind,
+    advice::{Tip, View},
+    owner::Purpose::{self, *},
+};
 
 /// The name for what the driver pins for its own use.
 pub const DRIVER: &str = "the CUDA driver";
 const ARENAS: [&str; 3] = ["TensorFlow", "JAX", "ONNX Runtime"];
 const NO_RETURN: &str = "No action can return it. It goes when the process ends.";
 
-/// For a library and a purpose: why it is there, and what shrinks it.
+/// For a library and a purpose: why it is there, and what shrinks it besides an action.
 const PARTICULAR: [(&str, Purpose, &str, &str); 20] = [
     (DRIVER, Pinned, "The driver keeps it for each context's queues of commands.", NO_RETURN),
-    (
-        "PyTorch",
-        Allocator,
-        "PyTorch keeps its tensors here, and caches the blocks that they have freed.",
-        "`empty-cache` returns the cached part, and `holders` names what keeps the rest.",
-    ),
+    ("PyTorch", Allocator, "PyTorch keeps its tensors here, and caches the blocks that they have freed.", ""),
     (
         "PyTorch",
         Streams,
@@ -32,7 +31,7 @@ const PARTICULAR: [(&str, Purpose, &str, &str); 20] = [
         "CuPy",
         Allocator,
         "CuPy keeps its arrays in a pool, and caches the blocks that they have freed.",
-        "`empty-cache` returns the cached part. CUPY_GPU_MEMORY_LIMIT caps the pool.",
+        "CUPY_GPU_MEMORY_LIMIT caps the pool.",
     ),
     (
         "JAX",
@@ -44,7 +43,7 @@ const PARTICULAR: [(&str, Purpose, &str, &str); 20] = [
         "JAX",
         Code,
         "Each compiled function is loaded with the constants that it closed over.",
-        "`reclaim` clears JAX's caches. Pass large arrays as arguments.",
+        "Pass large arrays as arguments.",
     ),
     (
         "TensorFlow",
@@ -56,7 +55,7 @@ const PARTICULAR: [(&str, Purpose, &str, &str); 20] = [
         "RMM",
         Allocator,
         "RMM keeps its buffers here. A pool of RMM's also keeps what they have freed.",
-        "`reclaim` releases a pool that is empty. A `maximum_pool_size` caps it.",
+        "A `maximum_pool_size` caps the pool.",
     ),
     (
         "ONNX Runtime",
@@ -68,7 +67,7 @@ const PARTICULAR: [(&str, Purpose, &str, &str); 20] = [
         "NCCL",
         Buffers,
         "Each communicator has buffers for every one of its channels.",
-        "`holders` lists PyTorch's process groups, and `drop` destroys one. NCCL_MAX_NCHANNELS and NCCL_BUFFSIZE shrink each.",
+        "NCCL_MAX_NCHANNELS and NCCL_BUFFSIZE shrink those buffers.",
     ),
     (
         "NCCL",
@@ -86,7 +85,7 @@ const PARTICULAR: [(&str, Purpose, &str, &str); 20] = [
         "cuFFT",
         Buffers,
         "Each FFT plan keeps its tables, and libraries cache their plans.",
-        "`reclaim` clears the plans. CuPy's `get_plan_cache().set_size()` and PyTorch's `cufft_plan_cache.max_size` limit them.",
+        "CuPy's `get_plan_cache().set_size()` and PyTorch's `cufft_plan_cache.max_size` limit the plans.",
     ),
     (
         "cuSOLVER",
@@ -151,7 +150,30 @@ pub fn label(name: &str, purpose: Purpose, has_no_arena: bool) -> String {
     }
 }
 
-/// Why it is there, and what shrinks it.
+/// What the actions can do in a process as it is now.
+#[derive(Clone, Copy, Default)]
+pub struct Abilities {
+    pub has_python: bool,
+    /// The libraries' caches are cleared only between cells, or where the program calls `safe_point()`.
+    pub has_safe_points: bool,
+    pub can_shrink_stacks: bool,
+}
+
+/// The safe action that shrinks the owner, if it would work now. `has_cache` says that the owner has free blocks.
+pub fn action(name: &str, purpose: Purpose, can: Abilities, has_cache: bool) -> Option<Tip> {
+    let reclaim = |text| Some(Tip::act(ActionKind::Reclaim, text));
+    match (name, purpose) {
+        (_, Allocator | Pool) if has_cache => Some(Tip::act(ActionKind::EmptyCache, "returns the cached part.")),
+        (_, Stacks) if can.can_shrink_stacks => reclaim("shrinks them."),
+        (_, Graphs) => reclaim("returns what no graph is using."),
+        ("JAX", Code) if can.has_safe_points => reclaim("clears JAX's caches."),
+        ("cuFFT", Buffers) if can.has_safe_points => reclaim("clears the cached plans."),
+        (_, Allocator) if can.has_python => Some(Tip::show(View::Holders, "names what keeps its arrays alive.")),
+        _ => None,
+    }
+}
+
+/// Why it is there, and what shrinks it besides an action.
 pub fn explain(name: &str, purpose: Purpose, has_no_arena: bool) -> (String, &'static str) {
     let is_plain = has_no_arena && purpose == Allocator && ARENAS.contains(&name);
     if let Some((.., why, advice)) =
@@ -162,17 +184,14 @@ pub fn explain(name: &str, purpose: Purpose, has_no_arena: bool) -> (String, &'s
     match purpose {
         Context => (
             "The driver needs this much for each context, before anything is in it.".into(),
-            "It goes when the process ends, and `park` moves it away until then. CUDA_VISIBLE_DEVICES keeps a process off the GPUs that it does not need.",
+            "It goes when the process ends. CUDA_VISIBLE_DEVICES keeps a process off the GPUs that it does not need.",
         ),
         Stacks => (
             "The driver keeps a stack for every thread that the GPU can run, each as large as any kernel has needed."
                 .into(),
-            "`reclaim` shrinks them if a launch has grown them. Large local arrays in a kernel are what grows them.",
+            "Large local arrays in a kernel are what grows them.",
         ),
-        Graphs => (
-            "The driver keeps what a CUDA graph has allocated, even after the graph is destroyed.".into(),
-            "`reclaim` returns what no graph is using, as `cudaDeviceGraphMemTrim` does.",
-        ),
+        Graphs => ("The driver keeps what a CUDA graph has allocated, even after the graph is destroyed.".into(), ""),
         Code => (
             format!("The kernels of {name} that have been used stay loaded."),
             "No action can return it. With CUDA_MODULE_LOADING=LAZY, the default, unused kernels take nothing.",
@@ -180,9 +199,9 @@ pub fn explain(name: &str, purpose: Purpose, has_no_arena: bool) -> (String, &'s
         Streams => (format!("The driver needs some memory for the streams that {name} has made."), NO_RETURN),
         Pool => (
             format!("A pool of the driver serves the asynchronous allocations of {name}, and keeps what is freed."),
-            "`empty-cache` returns its free part. The pool's release threshold sets how much it keeps.",
+            "The pool's release threshold sets how much it keeps.",
         ),
-        Allocator => (format!("The arrays of {name} are here."), "`holders` names what keeps them."),
+        Allocator => (format!("The arrays of {name} are here."), ""),
         Pinned => (
             format!("It was locked for fast transfers by {name}, and cannot be swapped out."),
             "No action can return it. Only the code that locked it can.",

@@ -2,6 +2,7 @@
 
 use vramscope_protocol::{
     MIB,
+    advice::{Tip, View},
     peak::{Amounts, Category},
     text::size,
 };
@@ -18,9 +19,12 @@ const TOLERANCE_SHARE: f64 = 25.0;
 
 const SEGMENT_GRAIN: u64 = 2 * MIB;
 
-pub const HOW_TO_RECORD: &str = "To learn what would fit, record a smaller step that runs: `vramscope peak PID`, `with vramscope.peak():` or `%%vram peak`.";
 const UNLIKE: &str =
     "It is unlike the step that was recorded, so no change can be predicted. Record a smaller one like it.";
+
+pub fn how_to_record() -> Tip {
+    Tip::show(View::Peak, "records a smaller step that runs, and tells what would fit.")
+}
 
 /// What was in use, by the program's own objects.
 pub fn parts_sentence([parameters, gradients, state]: [u64; 3], in_use_bytes: u64) -> String {

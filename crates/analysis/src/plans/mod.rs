@@ -1,6 +1,5 @@
 //! Plans: an action as steps, each with the bytes that it will free. Nothing here touches the process.
 
-pub mod advice;
 pub mod cleanup;
 pub mod planner;
 mod release;

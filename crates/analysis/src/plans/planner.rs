@@ -3,8 +3,6 @@
 //! A prediction plays the step through on the map: its blocks are marked free, and the allocator's rule says what
 //! could then be returned.
 
-use std::collections::BTreeSet;
-
 use rustc_hash::FxHashSet;
 use vramscope_protocol::{
     action::{Step, StepKind},
@@ -12,15 +10,13 @@ use vramscope_protocol::{
     text,
 };
 
-use super::{CHANGED, IN_USE, MemoryState, Plan, Task, advice::offer, why_missing};
+use super::{CHANGED, IN_USE, MemoryState, Plan, Task, why_missing};
 use crate::{
     heap::{AUTOGRAD_CYCLES, Allocation, Removal, Roots},
     ledger::segments::AllocatorRules,
 };
 
 const SHARED: &str = "Other holders have the same container or memory. Drop them together.";
-
-const MAX_OFFERS: usize = 3;
 
 pub struct Planner<'a> {
     pub(crate) now: &'a MemoryState,
@@ -121,6 +117,8 @@ impl<'a> Planner<'a> {
             id: holder.id.clone(),
             what: what(holder),
             size_bytes: Some(holder.reachable_bytes),
+            is_beyond_request: !holder.kind.is_history(),
+            ..Loss::default()
         }));
         if !spared.is_empty() {
             let names = self.names(spared.into_iter());
@@ -158,13 +156,8 @@ impl<'a> Planner<'a> {
         let mut needed: Vec<usize> = roots.iter().copied().filter(is_needed).collect();
         needed.sort_unstable();
         if !needed.is_empty() {
-            let ids: Vec<_> = needed.iter().map(|at| &search.holders[*at].id).collect();
-            let is_theirs = |holder: &&Holder| holder.shared_by.iter().chain([&holder.id]).any(|id| ids.contains(&id));
-            let offers = search.holders.iter().filter(is_theirs).filter_map(|holder| offer(holder, ""));
-            let offers: String =
-                offers.collect::<BTreeSet<_>>().iter().take(MAX_OFFERS).map(|offer| format!(" {offer}")).collect();
             let names = self.names(needed.iter().copied());
-            self.plan.notes.push(format!("Left alone, as running code still uses it: {names}.{offers}"));
+            self.plan.notes.push(format!("Left alone, as running code still uses it: {names}."));
         }
         needed.into_iter().collect()
     }

@@ -191,7 +191,7 @@ impl Monitor {
             return;
         }
         if last.is_none_or(|(then, before)| before.abs_diff(bytes) >= least && then.elapsed() >= period) {
-            let describe = |id: ProcessId| Process { findings: vec![leftover_finding(id.pid)], ..names::describe(id) };
+            let describe = |id: ProcessId| Process { findings: vec![leftover_finding()], ..names::describe(id) };
             *found = leftovers().into_iter().map(describe).collect();
             *last = Some((Instant::now(), bytes));
         }

@@ -13,6 +13,7 @@ use vramscope_protocol::{
     MIB,
     action::{Action, ActionState, Asked, Meter, Step, StepKind},
     action_kind::ActionKind,
+    advice::Tip,
     event::EventKind,
     holder::Loss,
     ledger::Ledger,
@@ -58,19 +59,19 @@ fn check(target: &Target, nvml: &mut dyn Sampler) -> Result<Vec<Ledger>> {
     } else if nvml.cards().iter().all(|card| card.device.shares_host_ram)
         || held.iter().any(|(device, _)| device.shares_host_ram)
     {
-        return refuse("is on a GPU that uses the host's RAM, so parking it would free nothing. Use `reset`.".into());
+        return refuse("is on a GPU that uses the host's RAM, so parking it would free nothing.".into());
     } else if runs_under_wsl(process.pid) {
-        return refuse("runs under WSL, where NVML has no figure for it. Use `offload` or `reset`.".into());
+        return refuse("runs under WSL, where NVML has no figure for it.".into());
     } else if held.is_empty() && nvml.cards().iter().any(|card| card.has_no_list) {
-        return refuse("has no figure in NVML, which lists no processes here. Use `offload` or `reset`.".into());
+        return refuse("has no figure in NVML, which lists no processes here.".into());
     } else if held.is_empty() {
         return refuse("holds no GPU memory that NVML lists, so there is nothing to park.".into());
     } else if version.split('.').next().and_then(|major| major.parse().ok()) < Some(LEAST_DRIVER) {
         return refuse(format!("cannot be parked by driver {version}. Upgrade to {LEAST_DRIVER} or newer."));
     } else if held.iter().any(|(device, _)| device.is_split || device.parent.is_some()) {
-        return refuse("is on a GPU that is split by MIG, where parking is not safe. Use `offload` or `reset`.".into());
+        return refuse("is on a GPU that is split by MIG, where parking is not safe.".into());
     } else if let Some(why) = parking_obstacle(&process) {
-        return refuse(format!("{why}. Parking it could hang the GPU. Use `offload` or `reset`."));
+        return refuse(format!("{why}. Parking it could hang the GPU."));
     }
     let Some(bytes) = process.sum(|ledger| ledger.total_bytes) else {
         return refuse("has no figure in NVML, so nothing could tell when there is room to wake it.".into());
@@ -87,7 +88,8 @@ fn check(target: &Target, nvml: &mut dyn Sampler) -> Result<Vec<Ledger>> {
         ));
     }
     if held.iter().any(|(device, bytes)| device.capacity() < bytes.map(|bytes| bytes + LEAST_LEFT)) {
-        return refuse("fills its GPU, so it could not be woken with a margin. Run `empty-cache` on it first.".into());
+        return refuse("fills its GPU, so it could not be woken with a margin.".into())
+            .map_err(|problem| problem.with_tip(Tip::act(ActionKind::EmptyCache, "may make that room.")));
     }
     if target.socket.is_some() && target.status()?.cell_running == Some(true) {
         return refuse("is running a cell. Park it when that has ended.".into());
@@ -134,7 +136,7 @@ pub fn park(target: &Target, asked: Option<Asked>) -> Result<Action> {
         }
     } else {
         let what = "The process cannot use the GPU while this is in host RAM".into();
-        report.losses.push(Loss { id: id.to_string(), what, size_bytes: step.predicted_bytes });
+        report.losses.push(Loss { id: id.to_string(), what, size_bytes: step.predicted_bytes, ..Loss::default() });
         report.notes.push(until);
     }
     report.steps.push(step);

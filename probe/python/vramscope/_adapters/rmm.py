@@ -12,7 +12,7 @@ _ARENA = (
     "RMM's pool cannot shrink while anything lives in it. Give it a maximum_pool_size, or use "
     "rmm.mr.CudaAsyncMemoryResource, which can be trimmed."
 )
-_RELEASABLE = " Once it is empty, `reclaim` releases it."
+_RELEASABLE = " An empty pool can be released."
 _KEPT = " A variable or another resource refers to it, so only rmm.reinitialize() and deleting those can release it."
 _UNREAD = (
     " Its free lists cannot be read, so all of it counts as in use. rmm.statistics.enable_statistics() would tell."

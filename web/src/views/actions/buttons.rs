@@ -3,6 +3,7 @@
 use leptos::prelude::*;
 use vramscope_analysis::actions::{ActionInfo, Offered};
 use vramscope_protocol::{action_kind::ActionKind, text::size};
+use vramscope_render::holders::DELETING;
 
 use super::control::Actions;
 use crate::{store::store, views::common::once};
@@ -30,16 +31,7 @@ pub fn Buttons(actions: Actions) -> impl IntoView {
             Some(Offered::ForEachHolder) => false,
         },
     };
-    // The least drastic button that frees all that can be had for nothing.
-    let best = Memo::new(move |_| {
-        let [cached, reclaimed] =
-            [ActionKind::EmptyCache, ActionKind::Reclaim].map(|action| subject.predicted(action).unwrap_or(0));
-        (cached.max(reclaimed) > 0).then_some(if reclaimed > cached {
-            ActionKind::Reclaim
-        } else {
-            ActionKind::EmptyCache
-        })
-    });
+    let best = Memo::new(move |_| subject.headline().recommended.map(|offer| offer.action));
     let button = move |action: ActionKind| {
         let figure = move || match subject.predicted(action) {
             Some(bytes) => size(bytes),
@@ -59,5 +51,14 @@ pub fn Buttons(actions: Actions) -> impl IntoView {
             </button>
         }
     };
-    view! { <div class="buttons">{move || ActionKind::ALL.into_iter().filter(applies).map(button).collect_view()}</div> }
+    let group = move |is_deleting: bool| {
+        let own = ActionKind::ALL.into_iter().filter(move |action| action.is_deleting() == is_deleting);
+        own.filter(applies).map(button).collect_view()
+    };
+    view! {
+        <div class="buttons">
+            {move || group(false)}
+            <fieldset class="deleting"><legend>{DELETING}</legend>{move || group(true)}</fieldset>
+        </div>
+    }
 }

@@ -5,7 +5,10 @@ use std::time::Duration;
 use gloo_net::http::Method;
 use gloo_timers::future::sleep;
 use leptos::{prelude::*, task::spawn_local};
-use vramscope_analysis::actions::{ActionInfo, Offered};
+use vramscope_analysis::actions::{
+    ActionInfo, Offered,
+    flow::{Consent, agreed},
+};
 use vramscope_protocol::{
     action::{Action, ActionRequest},
     action_kind::ActionKind,
@@ -58,12 +61,12 @@ impl Actions {
 
     pub fn press(self, action: ActionKind, holders: Vec<String>) {
         let device = self.subject.scope.device().filter(|_| action.is_done_by_probe());
-        let request = ActionRequest { action, dry_run: action.asks(), device, holders, plan: None };
+        let request = Consent::Clicked.first(ActionRequest { action, device, holders, ..ActionRequest::default() });
         if self.store.connection.get_untracked() == Connection::Replay {
             let refusal = Problem::forbidden("This is a recording. On a live process, the button frees what it says.");
             return self.progress.refuse(action, refusal);
         }
-        if !action.asks() {
+        if !request.dry_run {
             return self.progress.start(request);
         }
         self.plan.set(None);
@@ -81,7 +84,7 @@ impl Actions {
     pub(super) fn agree(self) {
         if let (Some(request), Some(Ok(plan))) = (self.question.get_untracked(), self.plan.get_untracked()) {
             self.question.set(None);
-            self.progress.start(ActionRequest { dry_run: false, plan: Some(plan.id), ..request });
+            self.progress.start(agreed(request, &plan));
         }
     }
 

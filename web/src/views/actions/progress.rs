@@ -254,7 +254,8 @@ impl Progress {
     /// Whether a waiting action has that holder or part on its list already.
     pub fn will_take(self, action: ActionKind, id: &str) -> bool {
         let waiting = self.waiting.read();
-        waiting.iter().filter(|one| one.action == action).flat_map(|one| self.losses(one)).any(|loss| loss.id == id)
+        let mut losses = waiting.iter().filter(|one| one.action == action).flat_map(|one| self.losses(one));
+        losses.any(|loss| loss.id == id || loss.id == format!("part:{id}"))
     }
 
     /// What a waiting action will take. It is empty for a token that may not see variables' names.

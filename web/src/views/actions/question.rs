@@ -38,7 +38,7 @@ pub fn Question(actions: Actions) -> impl IntoView {
         let place = if action().is_done_by_probe() { subject.place() } else { String::new() };
         format!("{}: {}{place}", action().label(), subject.process.read().name)
     };
-    let is_drastic = move || action().definition().is_drastic;
+    let is_deleting = move || action().definition().is_deleting;
     view! {
         <dialog node_ref=dialog aria-labelledby="question" on:close=move |_| question.set(None)>
             <h2 id="question">{title}</h2>
@@ -46,7 +46,7 @@ pub fn Question(actions: Actions) -> impl IntoView {
             {body}
             <footer>
                 <button autofocus on:click=move |_| question.set(None)>"Cancel"</button>
-                <button class="primary" class:danger=is_drastic disabled=move || !matches!(*plan.read(), Some(Ok(_))) on:click=once(move || actions.agree())>
+                <button class="primary" class:danger=is_deleting disabled=move || !matches!(*plan.read(), Some(Ok(_))) on:click=once(move || actions.agree())>
                     {move || action().label()}
                 </button>
             </footer>

@@ -4,16 +4,23 @@ use leptos::prelude::*;
 use vramscope_analysis::actions::ActionInfo;
 use vramscope_protocol::{
     action::{Action, ActionState, Step},
+    advice::Tip,
+    holder::{Holder, Loss},
     past::Logged,
     problem::Result,
     text::{maybe_size, size},
 };
 use vramscope_render::{
-    action::{ActionText, StepLabel, StepText, losses_title},
+    action::{ActionText, StepLabel, StepText, included, losses_title},
     event::LoggedText,
+    holders::PartText,
 };
 
-use crate::{api, store::Store, views::common::prose};
+use crate::{
+    api,
+    store::Store,
+    views::common::{prose, tips},
+};
 
 /// How an action ended, as fully as is known.
 #[derive(Clone, PartialEq)]
@@ -76,10 +83,11 @@ impl Account {
         if report.state != ActionState::Done {
             return verdict.into_any();
         }
-        let held = report
-            .remaining
-            .iter()
-            .map(|h| (size(h.retained_bytes), view! { <code>{h.path.clone()}</code> }.into_any()));
+        let row = |holder: &Holder| {
+            let main = holder.main_part.as_ref().map(|part| view! { <small>{part.line()}</small> });
+            (size(holder.retained_bytes), view! { <code>{holder.name.clone()}</code>{main} }.into_any())
+        };
+        let held = report.remaining.iter().map(row);
         let remaining =
             (!report.remaining.is_empty()).then(|| view! { <div><h3>"Still held by"</h3>{figures(held)}</div> });
         let lost =
@@ -106,9 +114,14 @@ pub fn steps(report: &Action) -> AnyView {
 }
 
 pub fn notes(report: &Action) -> impl IntoView + use<> {
-    report.notes.iter().map(|note| view! { <p class="aside">{prose(note)}</p> }).collect_view()
+    let all = report.notes.iter().map(Tip::say).chain(report.tips.clone());
+    all.map(|tip| view! { <p class="aside">{tips(&[tip])}</p> }).collect_view()
 }
 
 pub fn losses(report: &Action) -> AnyView {
-    figures(report.losses.iter().map(|loss| (maybe_size(loss.size_bytes), loss.what.clone().into_any())))
+    let row = |loss: &Loss| {
+        let more = included(loss).map(|text| view! { <small>{text}</small> });
+        (maybe_size(loss.size_bytes), view! { {loss.what.clone()}{more} }.into_any())
+    };
+    figures(report.losses.iter().map(row))
 }

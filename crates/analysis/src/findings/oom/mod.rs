@@ -9,11 +9,13 @@ mod text;
 
 use vramscope_protocol::{
     MIB,
+    advice::{Tip, View},
     finding::{Cause, Finding, FindingKind},
     text::size,
 };
 
 use super::Definition;
+use crate::advice::advice_of;
 
 pub const DEFINITION: Definition = Definition { title, line_intro: "It was asked for", detect: None };
 
@@ -50,7 +52,7 @@ pub struct Figures {
     /// The largest of the other processes, by name.
     pub neighbour: Option<(String, u64)>,
     /// Free memory that the process's other libraries keep, and how to get it back.
-    pub kept_elsewhere: Option<(u64, String)>,
+    pub kept_elsewhere: Option<(u64, Tip)>,
     pub leak: Option<Finding>,
     /// They were read from the process, so what is outside the library is known to be in use too.
     pub is_first_hand: bool,
@@ -61,12 +63,11 @@ pub struct Figures {
     pub is_on_amd: bool,
 }
 
-struct Verdict(Cause, String, String);
+struct Verdict(Cause, String, Vec<Tip>);
 
 impl Figures {
     pub fn judge(&self) -> Finding {
         let Verdict(cause, why, advice) = self.known_verdict();
-        let advice = if self.is_on_amd { for_amd(&advice) } else { advice };
         let asked = match self.requested {
             Some(bytes) => format!("{} was refused. ", size(bytes)),
             None if self.known.is_some() => String::new(),
@@ -82,7 +83,7 @@ impl Figures {
                 .map(|(format, _)| format.library)
                 .or(self.library.as_deref().map(library_name))
                 .map(Into::into),
-            advice,
+            advice: advice_of(advice),
             cause: Some(cause),
             requested_bytes: self.requested,
             ..Finding::default()
@@ -97,15 +98,40 @@ impl Figures {
     fn known_verdict(&self) -> Verdict {
         let Verdict(cause, why, advice) = self.verdict();
         let Some((format, summary)) = &self.known else { return Verdict(cause, why, advice) };
+        let others = format.blames_others.then(|| self.list_processes("shows what else is on the GPU."));
+        let own_advice = [Tip::say(format.advice)].into_iter().chain(others);
         match format.cause {
             _ if cause == Cause::Neighbour
                 || (cause == Cause::TooLarge && format.cause.is_none_or(Cause::is_gpu_memory)) =>
             {
-                Verdict(cause, why, format!("{advice} {}", format.advice))
+                Verdict(cause, why, [advice, vec![Tip::say(format.advice)]].concat())
             }
-            Some(own) if !self.is_first_hand => Verdict(own, summary.clone(), format.advice.into()),
-            _ => Verdict(cause, why, format.advice.into()),
+            Some(own) if !self.is_first_hand => Verdict(own, summary.clone(), own_advice.collect()),
+            _ => Verdict(cause, why, own_advice.collect()),
         }
+    }
+
+    /// vramscope itself reads only NVIDIA's GPUs.
+    fn list_processes(&self, text: &str) -> Tip {
+        match self.is_on_amd {
+            true => Tip::code("amd-smi process", format!("or `rocm-smi --showpids` {text}")),
+            false => Tip::show(View::Processes, text),
+        }
+    }
+
+    /// Advice to run the program under vramscope, where that can read its GPU.
+    fn next_run(&self, text: &str) -> Option<Tip> {
+        (!self.is_on_amd).then(|| Tip::say(text))
+    }
+
+    fn how_to_settle(&self) -> Vec<Tip> {
+        let next = self.next_run("Under `vramscope run`, the next error keeps the figures that settle it.");
+        [self.list_processes("shows who holds the GPU now.")].into_iter().chain(next).collect()
+    }
+
+    /// The vendor's word in the names of environment variables.
+    fn platform(&self) -> &'static str {
+        if self.is_on_amd { "HIP" } else { "CUDA" }
     }
 
     fn is(&self, library: &str) -> bool {
@@ -146,9 +172,11 @@ impl Figures {
                 "PyTorch rejected it before trying, since with all that it had reserved, cache included, it would have \
                  passed its limit."
                     .into(),
-                "Take `throw_on_cudamalloc_oom` out of PYTORCH_CUDA_ALLOC_CONF, so that PyTorch empties its cache and \
-                 tries again, or raise `per_process_memory_fraction`."
-                    .into(),
+                vec![Tip::say(format!(
+                    "Take `throw_on_cudamalloc_oom` out of PYTORCH_{}_ALLOC_CONF, so that PyTorch empties its cache \
+                     and tries again, or raise `per_process_memory_fraction`.",
+                    self.platform()
+                ))],
             );
         }
         let (Some(in_use), Some(available)) = (self.in_use, self.available()) else { return self.unsettled() };
@@ -158,12 +186,13 @@ impl Figures {
             return self.unsettled();
         };
         if available >= requested + ROUNDING {
+            let doubt = "Another process may have held the memory for a moment, or a limit applies that is not shown, \
+                         as under Windows, WSL or MIG.";
+            let record = self.next_run("`vramscope record` during another run would show which.");
             return Verdict(
                 Cause::Unknown,
                 format!("By these figures it should have fitted, as {} was free.", size(available)),
-                "Another process may have held the memory for a moment, or a limit applies that is not shown, as under \
-                 Windows, WSL or MIG. `vramscope record` during another run would show which."
-                    .into(),
+                [Tip::say(doubt)].into_iter().chain(record).collect(),
             );
         }
         let spare = self.reserved() - in_use;
@@ -179,28 +208,42 @@ impl Figures {
             (_, Some((_, remedy))) if would_fit(elsewhere) && elsewhere > spare.max(capacity / 20) => Verdict(
                 Cause::Fragmentation,
                 format!("Other libraries in this process keep {} that is free, in their own pools.", size(elsewhere)),
-                remedy.clone(),
+                vec![remedy.clone()],
             ),
             (Some(leak), _) if !(is_fragmented && spare > in_use) => {
-                let grew = leak.growth_per_minute_bytes.map_or("steadily".into(), |rate| format!("{} a minute", size(rate)));
+                let grew =
+                    leak.growth_per_minute_bytes.map_or("steadily".into(), |rate| format!("{} a minute", size(rate)));
                 let at = leak.line.as_ref().map_or(String::new(), |line| format!(", at `{line}`"));
                 let why = format!("{} is in use, and memory had been growing {grew}{at}.", size(in_use));
-                Verdict(Cause::Leak, why, leak.advice.clone())
+                Verdict(Cause::Leak, why, leak.advice.to_tips())
             }
             _ if is_crowded && !(is_fragmented && spare >= others) => self.crowded(others, capacity),
             _ if is_fragmented && spare >= outside / 2 => self.fragmented(in_use, spare, available),
             _ if outside >= (capacity / 4).max(2 * GIB) && !self.is_first_hand => Verdict(
                 Cause::Unknown,
-                format!("The process holds {} outside this library, and the message does not say for what.", size(outside)),
-                "JAX and TensorFlow take most of a GPU when they start, and NCCL and cuDNN keep buffers. Start it with \
-                 `vramscope run`, and `vramscope ps` splits that figure."
-                    .into(),
+                format!(
+                    "The process holds {} outside this library, and the message does not say for what.",
+                    size(outside)
+                ),
+                [Tip::say("JAX and TensorFlow take most of a GPU when they start, and NCCL and cuDNN keep buffers.")]
+                    .into_iter()
+                    .chain(self.next_run("Start it with `vramscope run`, and `vramscope ps` splits that figure."))
+                    .collect(),
             ),
-            _ if !self.is_first_hand && self.binding_limit().is_none() && self.reserved() + outside + requested < capacity / 2 => Verdict(
-                Cause::Unknown,
-                format!("The library held only {} of {}, and the message does not say what held the rest.", size(self.reserved()), size(capacity)),
-                "`vramscope ps` shows who holds the GPU now. Under `vramscope run`, the next error keeps the figures that settle it.".into(),
-            ),
+            _ if !self.is_first_hand
+                && self.binding_limit().is_none()
+                && self.reserved() + outside + requested < capacity / 2 =>
+            {
+                Verdict(
+                    Cause::Unknown,
+                    format!(
+                        "The library held only {} of {}, and the message does not say what held the rest.",
+                        size(self.reserved()),
+                        size(capacity)
+                    ),
+                    self.how_to_settle(),
+                )
+            }
             _ => self.squeezed_out().unwrap_or_else(|| self.full(in_use, outside, available)),
         }
     }
@@ -210,8 +253,8 @@ impl Figures {
         let reach = self.reserved() + self.free.filter(|_| self.capacity.or(self.limit).is_none())?;
         (self.is_first_hand && reach < BELOW_ANY_GPU && self.requested? <= BEYOND_ANY_GPU).then(|| {
             let why = format!("Only {} of the GPU was within its reach, so something else held the rest.", size(reach));
-            let advice = "That may be another process, or another library in this one. `vramscope ps` shows which.";
-            Verdict(Cause::Unknown, why, advice.into())
+            let doubt = Tip::say("That may be another process, or another library in this one.");
+            Verdict(Cause::Unknown, why, vec![doubt, self.list_processes("shows which.")])
         })
     }
 
@@ -238,7 +281,7 @@ impl Figures {
             "Freeing memory cannot help. Look at the failing line for a shape that broadcasts by mistake, or work in \
              chunks.{advice}"
         );
-        Some(Verdict(Cause::TooLarge, why, advice))
+        Some(Verdict(Cause::TooLarge, why, vec![Tip::say(advice)]))
     }
 
     fn how_to_raise_limit(&self) -> &'static str {
@@ -265,19 +308,13 @@ impl Figures {
         };
         let more = match self.library.as_deref() {
             Some("jax" | "tensorflow") => {
-                " So may the allocator's `Limit` and `InUse` lines, from higher up in the log."
+                "So may the allocator's `Limit` and `InUse` lines, from higher up in the log."
             }
-            Some(RMM_POOL) => {
-                " If the GPU has room, raise the pool's `maximum_pool_size`. If not, hold less at a time."
-            }
-            Some("paddle") => " If no other process holds it, use a smaller batch.",
+            Some(RMM_POOL) => "If the GPU has room, raise the pool's `maximum_pool_size`. If not, hold less at a time.",
+            Some("paddle") => "If no other process holds it, use a smaller batch.",
             _ => "",
         };
-        let advice = format!(
-            "`vramscope ps` shows who holds the GPU now. Under `vramscope run`, the next error keeps the figures that \
-             settle it.{more}"
-        );
-        Verdict(Cause::Unknown, missing, advice)
+        Verdict(Cause::Unknown, missing, [self.how_to_settle(), vec![Tip::say(more)]].concat())
     }
 
     fn crowded(&self, others: u64, capacity: u64) -> Verdict {
@@ -291,28 +328,34 @@ impl Figures {
         Verdict(
             Cause::Neighbour,
             format!("{who} {} of {}, and this one {own}.{}", size(others), size(capacity), largest.unwrap_or_default()),
-            format!(
-                "`vramscope ps` names them.{doubt} Free their memory, or choose another GPU with CUDA_VISIBLE_DEVICES."
-            ),
+            vec![
+                self.list_processes(&format!("names them.{doubt}")),
+                Tip::say(format!("Free their memory, or choose another GPU with {}_VISIBLE_DEVICES.", self.platform())),
+            ],
         )
     }
 
     fn fragmented(&self, in_use: u64, spare: u64, available: u64) -> Verdict {
+        let or_shapes = "prevents that, if the program starts with it. So does keeping shapes the same.";
         let advice = match self.library.as_deref() {
-            Some("pytorch") => {
-                "Start it with `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`, or run `compact` on the live process."
-            }
-            Some("jax") => "Start it with `XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async`, or keep shapes the same.",
-            Some("tensorflow") => "Start it with `TF_GPU_ALLOCATOR=cuda_malloc_async`, or keep shapes the same.",
-            Some("CUDA.jl") => "Call `GC.gc(); CUDA.reclaim()` before the large allocation.",
-            _ => "Allocate long-lived arrays first and the largest early, so that they do not pin freed blocks.",
+            Some("pytorch") => Tip::set(
+                &format!("PYTORCH_{}_ALLOC_CONF", self.platform()),
+                "expandable_segments:True",
+                "prevents that, if the program starts with it.",
+            ),
+            Some("jax") => Tip::set("XLA_PYTHON_CLIENT_ALLOCATOR", "cuda_async", or_shapes),
+            Some("tensorflow") => Tip::set("TF_GPU_ALLOCATOR", "cuda_malloc_async", or_shapes),
+            Some("CUDA.jl") => Tip::code("GC.gc(); CUDA.reclaim()", "makes room, before the large allocation."),
+            _ => Tip::say(
+                "Allocate long-lived arrays first and the largest early, so that they do not pin freed blocks.",
+            ),
         };
         let available = if available == 0 { "nothing".into() } else { format!("only {}", size(available)) };
         let (in_use, spare) = (size(in_use), size(spare));
         let why = format!(
             "{in_use} is in use. {spare} more is reserved and free, but in pieces, and {available} could be added."
         );
-        Verdict(Cause::Fragmentation, why, advice.into())
+        Verdict(Cause::Fragmentation, why, vec![advice])
     }
 
     fn full(&self, in_use: u64, outside: u64, available: u64) -> Verdict {
@@ -330,35 +373,16 @@ impl Figures {
             true => "a smaller batch, mixed precision, checkpointing, or `torch.no_grad()` for inference",
             false => "a smaller batch, a narrower type, or fewer arrays alive at once",
         };
-        let hint = if self.is_first_hand {
-            ""
-        } else {
-            " If it ran for long before it failed, it may be a leak: `vramscope run` tells."
-        };
+        let hint = self.next_run("If it ran for long before it failed, it may be a leak: `vramscope run` tells.");
+        let advice = [Tip::say(format!("Need less at a time: {means}.{limit}"))];
         let why = format!("{}{of} is in use{rest}, and {} is left.", size(in_use), size(available));
-        Verdict(Cause::LiveData, why, format!("Need less at a time: {means}.{limit}{hint}"))
+        Verdict(Cause::LiveData, why, advice.into_iter().chain(hint.filter(|_| !self.is_first_hand)).collect())
     }
 }
 
 fn library_name(library: &str) -> &str {
     let names = ["PyTorch", "CuPy", "JAX", "TensorFlow", "Numba", "PyCUDA", "RMM", "Paddle"];
     names.into_iter().find(|name| library.starts_with(&name.to_lowercase())).unwrap_or(library)
-}
-
-/// vramscope itself reads only NVIDIA's GPUs.
-fn for_amd(advice: &str) -> String {
-    let sentences = advice
-        .split_inclusive(". ")
-        .filter(|sentence| !sentence.contains("`vramscope run`") && !sentence.contains("`vramscope record`"));
-    let words = [
-        ("`vramscope ps`", "`amd-smi process` or `rocm-smi --showpids`"),
-        ("CUDA_VISIBLE", "HIP_VISIBLE"),
-        ("PYTORCH_CUDA", "PYTORCH_HIP"),
-        (", or run `compact` on the live process", ""),
-    ];
-    words
-        .iter()
-        .fold(sentences.collect::<String>().trim_end().into(), |text: String, (from, to)| text.replace(from, to))
 }
 
 fn title(finding: &Finding) -> &'static str {

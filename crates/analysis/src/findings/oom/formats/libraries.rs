@@ -60,7 +60,8 @@ pub const FORMATS: &[Format] = &[
         ]],
         cause: Some(Unknown),
         summary: "cuDNN often fails so when the GPU is full. A mismatch of versions does it too.",
-        advice: "Try a much smaller batch, and see `vramscope ps`. If it still fails, check that the cuDNN which is loaded is the framework's own.",
+        advice: "Try a much smaller batch. If it still fails, check that the cuDNN which is loaded is the framework's own.",
+        blames_others: true,
         example: "cuDNN error: CUDNN_STATUS_NOT_INITIALIZED",
         ..Format::BLANK
     },
@@ -69,7 +70,8 @@ pub const FORMATS: &[Format] = &[
         signs: &[&["cublas_status_alloc_failed", "cublas_status_not_initialized"]],
         cause: Some(Unknown),
         summary: "cuBLAS takes memory for its handle outside the framework's cache, so the GPU may have been full. An earlier kernel's error shows so too.",
-        advice: "See `vramscope ps`, and try a smaller batch. If there is room, run it with `CUDA_LAUNCH_BLOCKING=1` to find the earlier error.",
+        advice: "Try a smaller batch. If there is room, run it with `CUDA_LAUNCH_BLOCKING=1` to find the earlier error.",
+        blames_others: true,
         example: "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
         ..Format::BLANK
     },

@@ -32,6 +32,7 @@ pub const FORMATS: &[Format] = &[
         summary: "The host's RAM ran out. The words on CUDA are only the program's own hint.",
         advice: "See `free -h` and the job's memory limit. Load less at a time, or use fewer workers.",
         example: "DefaultCPUAllocator: can't allocate memory: you tried to allocate 8 bytes.\nOn CUDA out of memory, use tiles.",
+        ..Format::BLANK
     },
     Format {
         library: "PyTorch",
@@ -49,7 +50,8 @@ pub const FORMATS: &[Format] = &[
         ],
         cause: Some(HostMemory),
         summary: "It was pinned host memory that could not be had. WSL allows little of it. A GPU with no room for a context fails there too.",
-        advice: "Set `pin_memory=False`, or lower `prefetch_factor` and `num_workers`. If it still fails, see `vramscope ps`.",
+        advice: "Set `pin_memory=False`, or lower `prefetch_factor` and `num_workers`.",
+        blames_others: true,
         example: "return data.pin_memory(device)\nRuntimeError: CUDA error: out of memory",
         ..Format::BLANK
     },
@@ -137,5 +139,6 @@ pub const FORMATS: &[Format] = &[
         summary: "This line alone is a warning, and not a failure. The program goes on with a slower algorithm.",
         advice: "Nothing needs to change. A smaller batch would leave room for the faster one.",
         example: "Allocator (GPU_0_bfc) ran out of memory trying to allocate 2.00GiB. The caller indicates that this is not a failure",
+        ..Format::BLANK
     },
 ];

@@ -22,6 +22,8 @@ pub struct Format {
     /// `[… {phrase} …]` has the size after that phrase, or with `{#phrase}` the number. Without one it is left out.
     summary: &'static str,
     pub advice: &'static str,
+    /// Whether the advice ends by pointing at the GPU's other processes.
+    pub blames_others: bool,
     example: &'static str,
 }
 
@@ -49,6 +51,7 @@ impl Format {
         requested: &[],
         summary: "",
         advice: "",
+        blames_others: false,
         example: "",
     };
 
@@ -83,7 +86,7 @@ mod tests {
         for format in all() {
             let finding = explain(format.example).expect(format.example);
             assert_eq!(
-                (finding.library.as_deref(), &*finding.advice),
+                (finding.library.as_deref(), finding.advice.to_tips()[0].text.as_str()),
                 (Some(format.library), format.advice),
                 "{}",
                 format.example

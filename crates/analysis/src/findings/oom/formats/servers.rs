@@ -19,7 +19,8 @@ pub const FORMATS: &[Format] = &[
         signs: &[&["on startup is less than desired gpu memory utilization"]],
         cause: Some(Neighbour),
         summary: "Something else was on the GPU before vLLM started, which wants a share of the whole GPU.",
-        advice: "`vramscope ps` names the other processes. Stop them, or lower `--gpu-memory-utilization` to the share that is free.",
+        advice: "Stop the other processes, or lower `--gpu-memory-utilization` to the share that is free.",
+        blames_others: true,
         example: "Free memory on device (1.0/8.0 GiB) on startup is less than desired GPU memory utilization (0.9, 7.2 GiB).",
         ..Format::BLANK
     },
@@ -46,7 +47,8 @@ pub const FORMATS: &[Format] = &[
         signs: &[&["increase --mem-fraction-static", "raise --mem-fraction-static"]],
         cause: Some(Setting),
         summary: "The weights leave no KV cache within the static share of the GPU.",
-        advice: "Raise `--mem-fraction-static`, take a quantized model, or spread it with `--tp-size`. `vramscope ps` shows whether another process is there.",
+        advice: "Raise `--mem-fraction-static`, take a quantized model, or spread it with `--tp-size`.",
+        blames_others: true,
         example: "Not enough memory. Please try to increase --mem-fraction-static.",
         ..Format::BLANK
     },
@@ -179,6 +181,7 @@ pub const FORMATS: &[Format] = &[
         summary: "The builder skipped a tactic that had no room. It may still finish, with a slower engine.",
         advice: "Limit the workspace with `set_memory_pool_limit` (`setMemoryPoolLimit` in C++) or trtexec's `--memPoolSize=workspace:`, or lower the profile's largest shapes.",
         example: "Skipping tactic 3 due to insufficient memory on requested size of 9 detected",
+        ..Format::BLANK
     },
     Format {
         library: "TensorRT",
@@ -191,7 +194,8 @@ pub const FORMATS: &[Format] = &[
         cause: Some(LiveData),
         requested: &["requested amount of gpu memory (", "requested size of"],
         summary: "TensorRT found no room for an engine, a context or a workspace.",
-        advice: "Limit the workspace with `set_memory_pool_limit` (`setMemoryPoolLimit` in C++) or trtexec's `--memPoolSize=workspace:`, or lower the profile's largest shapes. `vramscope ps` shows what else is on the GPU.",
+        advice: "Limit the workspace with `set_memory_pool_limit` (`setMemoryPoolLimit` in C++) or trtexec's `--memPoolSize=workspace:`, or lower the profile's largest shapes.",
+        blames_others: true,
         example: "Error Code 1: Cuda Runtime (out of memory)",
         ..Format::BLANK
     },
@@ -201,7 +205,8 @@ pub const FORMATS: &[Format] = &[
         cause: Some(LiveData),
         requested: &["requested amount of memory ("],
         summary: "TensorRT, of version 7 or earlier, found no room for an engine, a context or a workspace.",
-        advice: "Lower the workspace with `max_workspace_size` (`setMaxWorkspaceSize` in C++) or trtexec's `--workspace`, or lower the largest batch. `vramscope ps` shows what else is on the GPU.",
+        advice: "Lower the workspace with `max_workspace_size` (`setMaxWorkspaceSize` in C++) or trtexec's `--workspace`, or lower the largest batch.",
+        blames_others: true,
         example: "[TRT] safeRuntime.cpp (25) - Cuda Error in allocate: 2 (out of memory)",
         ..Format::BLANK
     },

@@ -1,0 +1,99 @@
+//! The sentence that every front end starts with, and the one action that it recommends.
+
+use vramscope_analysis::advice::{FrontEnd, recommend};
+use vramscope_protocol::{
+    action_kind::ActionKind,
+    advice::Tip,
+    holder::{Holders, Offer},
+    ledger::Ledger,
+    process::Process,
+    text::size,
+};
+
+/// How a piece of the sentence stands out, where a front end can show that.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Emphasis {
+    None,
+    Total,
+    Gain,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Headline {
+    pub pieces: Vec<(String, Emphasis)>,
+    pub recommended: Option<Offer>,
+}
+
+impl Headline {
+    /// `ledgers` are those of the chosen GPUs, and none for the `cpu` device. `place` is like ` on GPU 1`.
+    pub fn new(ledgers: &[Ledger], found: Option<&Holders>, place: &str) -> Self {
+        let cached_bytes = ledgers.iter().map(|ledger| ledger.cached_bytes).sum::<Option<u64>>();
+        Self::recommending(recommend(cached_bytes.unwrap_or(0), found), ledgers, found, place)
+    }
+
+    /// For a search that is newer than the ledgers.
+    pub fn of_search(ledgers: &[Ledger], found: &Holders) -> Self {
+        let cached_bytes = found.offer(ActionKind::EmptyCache).unwrap_or(0);
+        Self::recommending(recommend(cached_bytes, Some(found)), ledgers, Some(found), "")
+    }
+
+    fn recommending(recommended: Option<Offer>, ledgers: &[Ledger], found: Option<&Holders>, place: &str) -> Self {
+        let mut headline = Self { pieces: Vec::new(), recommended };
+        let known_bytes: u64 = ledgers.iter().map(Ledger::known_bytes).sum();
+        match (ledgers, found) {
+            ([], Some(found)) => headline.figure("Holds ", found.in_use_bytes, " in CPU tensors and arrays"),
+            ([], None) => headline.say("Holds no GPU memory"),
+            _ if ledgers.iter().all(|ledger| ledger.total_bytes.is_some()) => {
+                headline.figure("Holds ", known_bytes, place)
+            }
+            _ if known_bytes > 0 => headline.figure("Holds at least ", known_bytes, place),
+            _ => headline.say("Holds an amount that the driver does not tell"),
+        }
+        match headline.recommended.as_ref().map(|offer| offer.predicted_bytes) {
+            Some(0) => headline.say(", some of which may be freed without losing a variable."),
+            Some(bytes) => {
+                headline.say(", of which ");
+                headline.pieces.push((size(bytes), Emphasis::Gain));
+                headline.say(" can be freed without losing a variable.");
+            }
+            None if found.is_some_and(|found| found.in_use_bytes > 0) => {
+                headline.say(", and there is no safe action to recommend.")
+            }
+            None => headline.say("."),
+        }
+        headline
+    }
+
+    /// For the `cpu` device of a process that also uses a GPU, until a search has answered.
+    pub fn of_unsearched_cpu() -> Self {
+        Self { pieces: vec![("CPU tensors and arrays.".into(), Emphasis::None)], recommended: None }
+    }
+
+    /// `None` unless the process is parked.
+    pub fn of_parked(process: &Process) -> Option<Self> {
+        let (parked, mut headline) = (process.parked.as_ref()?, Self::default());
+        headline.figure("Parked, with ", parked.size_bytes, " in host RAM.");
+        match process.cell_running {
+            _ if parked.is_lost => headline.say(" Waking it failed, and that state is lost."),
+            Some(_) => headline.say(" It wakes before its next cell."),
+            None => {}
+        }
+        Some(headline)
+    }
+
+    fn say(&mut self, text: &str) {
+        self.pieces.push((text.into(), Emphasis::None));
+    }
+
+    fn figure(&mut self, before: &str, bytes: u64, after: &str) {
+        self.say(before);
+        self.pieces.push((size(bytes), Emphasis::Total));
+        self.say(after);
+    }
+
+    /// The sentence and then its command, for a front end that has no buttons.
+    pub fn lines(&self, front_end: &FrontEnd) -> Vec<String> {
+        let command = self.recommended.as_ref().and_then(|it| front_end.sentence(&Tip::act(it.action, "does that.")));
+        [self.pieces.iter().map(|(text, _)| text.as_str()).collect()].into_iter().chain(command).collect()
+    }
+}
