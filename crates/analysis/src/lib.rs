@@ -9,6 +9,7 @@ pub mod findings;
 pub mod heap;
 pub mod idle;
 pub mod ledger;
+pub mod lookups;
 pub mod names;
 pub mod owners;
 pub mod peaks;
