@@ -5,20 +5,20 @@
 
 use std::{sync::atomic::Ordering::SeqCst, time::Duration};
 
-use vramscope_analysis::actions::ActionInfo;
+use vramscope_analysis::{actions::ActionInfo, plans::Moment};
 use vramscope_protocol::action::ActionState;
 
 use crate::{
     IN_ENGINE, Probe,
-    engine::{Engine, Moment, RunContext},
+    engine::{Engine, INTERRUPT_TIMEOUT, RunContext},
     job::Job,
     lock,
-    program::Program,
+    program::{Activity, Program},
     state::{Entry, SafePoints},
 };
 
-/// A main thread that has not taken an action on after this long counts as blocked.
-const INTERRUPT_TIMEOUT: Duration = Duration::from_millis(150);
+/// An action with finalizers to run waits this long for the main thread, which may be in one long native call.
+const FINALIZER_TIMEOUT: Duration = Duration::from_secs(2);
 /// Longer than a step takes, even with gradients that are accumulated.
 const STEP_TIMEOUT: Duration = Duration::from_secs(10);
 const TASK_TIMEOUT: Duration = Duration::from_secs(2);
@@ -34,11 +34,17 @@ pub enum Caller {
 impl Probe {
     pub(crate) fn context(&self, caller: Caller, moment: Moment) -> RunContext {
         let state = self.state();
+        let activity = match (state.safe_points, caller) {
+            (SafePoints::BetweenCells, _) => Activity::Notebook,
+            (_, Caller::Program) => Activity::OwnCall,
+            (_, Caller::Watcher) => Activity::Interrupted,
+        };
         RunContext {
             moment,
             beside_cell: state.cell_running && moment == Moment::Aside,
             is_idle_kernel: state.safe_points == SafePoints::BetweenCells && !state.cell_running,
-            interrupts_main_thread: caller == Caller::Watcher && state.safe_points != SafePoints::BetweenCells,
+            activity,
+            is_running: activity != Activity::Notebook || (state.cell_running && caller == Caller::Watcher),
         }
     }
 
@@ -64,7 +70,7 @@ impl Probe {
         let is_prompt = context.is_idle_kernel || context.moment == Moment::Interrupted;
         if !is_prompt && entry.action.state == ActionState::Waiting {
             let planned = self.with_engine(|engine, program| {
-                engine.plan(program, &entry.request, entry.agreement.as_ref(), context, &mut entry.action)
+                engine.plan(program, &entry.request, entry.agreement.as_ref(), (context, false), &mut entry.action)
             });
             match planned {
                 Ok((_, agreement)) => entry.agreement = Some(agreement),
@@ -101,16 +107,23 @@ impl Probe {
     pub(crate) fn attend(&self, watches_optimizers: &mut bool) -> bool {
         let is_settling = self.settle();
         let is_interruptible = self.expected_moment() == Moment::Interrupted;
-        let describe = |entry: &Entry| (entry.action.id.clone(), entry.needs_step_end(), entry.opened.elapsed());
+        let describe = |entry: &Entry| {
+            let timeout = match (entry.needs_step_end(), entry.wants_main_thread) {
+                (true, _) => STEP_TIMEOUT,
+                (false, true) => FINALIZER_TIMEOUT,
+                (false, false) => INTERRUPT_TIMEOUT,
+            };
+            (entry.action.id.clone(), entry.needs_step_end(), entry.opened.elapsed() < timeout)
+        };
         let queued: Vec<_> = self.state().queued().filter(|_| is_interruptible).map(describe).collect();
         let is_wanted = queued.iter().any(|(_, needs_step_end, _)| *needs_step_end);
         if is_wanted != *watches_optimizers {
             *watches_optimizers = self.program.watch_optimizers(is_wanted) && is_wanted;
         }
-        for (id, needs_step_end, waited) in &queued {
+        for (id, needs_step_end, may_wait) in &queued {
             match needs_step_end {
-                true if *watches_optimizers && *waited < STEP_TIMEOUT => {}
-                false if *waited < INTERRUPT_TIMEOUT => self.program.interrupt(),
+                true if *watches_optimizers && *may_wait => {}
+                false if *may_wait => self.program.interrupt(),
                 _ => self.run(id, Caller::Watcher, Moment::Blocked),
             }
         }
@@ -145,15 +158,23 @@ impl Probe {
         let Some(mut entry) = self.state().start(id) else { return };
         let context = self.context(caller, moment);
         let is_real_run = !entry.request.dry_run;
+        let may_wait = is_real_run && moment == Moment::Blocked && !entry.wants_main_thread && !entry.needs_step_end();
+        let mut waits = false;
         let outcome = self.with_engine(|engine, program| {
             if is_real_run {
                 self.count(engine, program);
                 self.state().idle.begin_action();
             }
-            let (planned, agreement) =
-                engine.plan(program, &entry.request, entry.agreement.as_ref(), context, &mut entry.action)?;
+            let (planned, agreement) = engine.plan(
+                program,
+                &entry.request,
+                entry.agreement.as_ref(),
+                (context, is_real_run),
+                &mut entry.action,
+            )?;
+            waits = may_wait && planned.wants_main_thread;
             entry.agreement = entry.request.dry_run.then_some(agreement);
-            match entry.request.dry_run {
+            match entry.request.dry_run || waits {
                 true => Ok(None),
                 false => engine.execute(program, &entry.request, planned, context, &mut entry.action),
             }
@@ -162,6 +183,7 @@ impl Probe {
             self.state().idle.end_action();
         }
         match outcome {
+            _ if waits => self.state().wait_for_main_thread(id),
             Ok(Some(settling)) if caller == Caller::Watcher => {
                 lock(&self.settling).push((entry, settling));
                 let _ = self.submit(Job::Attend);

@@ -47,14 +47,16 @@ pub use budget::holding_gil;
 pub use counters::{Counters, find_counters, read_counters};
 pub use diagnostics::init_diagnostics;
 use engine::Engine;
-pub use engine::Moment;
 use job::Job;
 pub use oom::Explanation;
 pub use own_memory::{read_scattered, read_words};
 pub use owners::seen_bytes;
-pub use program::{CountersAddress, Named, Program, SearchQuery, Shown, Spared, Usage};
+pub use program::{
+    Activity, CountersAddress, Keep, Named, Program, Releases, SearchQuery, Searched, Shown, Spared, Usage,
+};
 pub use signals::with_signals_blocked;
 pub use state::{ProbeState, SafePoints};
+pub use vramscope_analysis::plans::Moment;
 use vramscope_protocol::{
     action::{Action, ActionRequest},
     device::DeviceRef,

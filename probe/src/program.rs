@@ -1,6 +1,6 @@
 //! What the probe needs from the program around it: its libraries, its objects and its main thread.
 
-use std::{any::Any, sync::Arc};
+use std::{any::Any, sync::Arc, time::Duration};
 
 use vramscope_analysis::{
     heap::{LiveBlock, Resource, Roots, SearchResult},
@@ -12,6 +12,7 @@ use vramscope_gpu::{CodePlace, Gpu};
 use vramscope_protocol::{
     action::StepKind,
     action_kind::ActionKind,
+    holder_id::HolderId,
     ledger::Unknown,
     lines::Stacks,
     map::Segment,
@@ -53,11 +54,35 @@ pub struct Usage {
 /// The program's own record of the objects that a question showed. It keeps none of them alive.
 pub type Shown = Arc<dyn Any + Send + Sync>;
 
+/// The program's own record of how each concerned holder lets go. It keeps those objects alive until it is dropped.
+pub type Releases = Arc<dyn Any + Send + Sync>;
+
 /// The holders and parts that a request names.
 #[derive(Clone, Copy)]
 pub struct Named<'a> {
     pub action: ActionKind,
     pub texts: &'a [String],
+}
+
+/// What the program is doing, as far as that limits what may be deleted.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Activity {
+    /// A kernel, whose actions run between cells.
+    #[default]
+    Notebook,
+    /// A script that has asked for this itself.
+    OwnCall,
+    /// A script that did not ask for this, and goes on afterwards with whatever it was doing.
+    Interrupted,
+}
+
+/// What a search keeps of the holders that an action concerns.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Keep {
+    #[default]
+    Nothing,
+    Shown,
+    Releases,
 }
 
 /// What a search looks for.
@@ -68,21 +93,35 @@ pub struct SearchQuery<'a> {
     pub live: Vec<LiveBlock>,
     pub in_use_bytes: u64,
     pub resources: Vec<Resource>,
-    /// The main thread is in the middle of code that did not ask for this, and goes on with it afterwards.
-    pub interrupts_main_thread: bool,
+    pub activity: Activity,
+    /// The action runs off the main thread, so a stored error keeps those frames whose variables have finalizers.
+    pub spares_finalizers: bool,
     pub named: Option<Named<'a>>,
     /// Whether each row is to say what would free it, which takes a while.
     pub wants_remedies: bool,
     /// What an earlier question showed. Holders that have anything else are marked as changed.
     pub shown: Option<Shown>,
-    /// Chooses the holders whose objects are to be remembered.
-    pub remember: Option<&'a (dyn Fn(&SearchResult) -> Roots + Sync)>,
+    /// Chooses the holders that the action may take.
+    pub concerned: Option<&'a (dyn Fn(&SearchResult) -> Roots + Sync)>,
+    pub keep: Keep,
+}
+
+pub struct Searched {
+    pub result: SearchResult,
+    pub shown: Option<Shown>,
+    pub releases: Option<Releases>,
+}
+
+impl From<SearchResult> for Searched {
+    fn from(result: SearchResult) -> Self {
+        Self { result, shown: None, releases: None }
+    }
 }
 
 /// What a step left alone, since the program changed between the plan and the step.
 pub struct Spared {
     /// The ids of the holders of which nothing was taken. It is empty where only a part was spared.
-    pub holders: Vec<String>,
+    pub holders: Vec<HolderId>,
     pub reason: &'static str,
 }
 
@@ -99,11 +138,11 @@ pub trait Program: Send + Sync {
     }
     /// Unless `thorough`, only what is known without a look at the heap.
     fn conditions(&self, gpus: &[Gpu], thorough: bool) -> Result<Conditions>;
-    fn search(&self, query: &SearchQuery) -> Result<(SearchResult, Option<Shown>)>;
+    fn search(&self, query: &SearchQuery) -> Result<Searched>;
     /// Does the part of a step that concerns one device.
     fn perform_on(&self, gpu: &Gpu, step: StepKind) -> Result<()>;
-    /// Does a step that concerns objects, then collects garbage.
-    fn perform(&self, task: &Task, query: &SearchQuery) -> Result<Vec<Spared>>;
+    /// Does a step that concerns objects. `releases` are from the search that planned it.
+    fn perform(&self, task: &Task, query: &SearchQuery, releases: Option<&Releases>) -> Result<Vec<Spared>>;
     /// PyTorch's own snapshot, pickled. `None` where PyTorch has nothing on a GPU, or keeps no snapshots.
     fn snapshot(&self) -> Result<Option<Vec<u8>>>;
     fn record_stacks(&self, enabled: bool) -> Result<()>;
@@ -158,12 +197,17 @@ pub trait Program: Send + Sync {
     /// Asks a running main thread to call `Probe::safe_point` between two instructions.
     fn interrupt(&self) {}
 
+    /// Whether the main thread answers an interrupt within `timeout`.
+    fn main_thread_answers(&self, _timeout: Duration) -> bool {
+        false
+    }
+
     /// Has it do so after each step of an optimizer, or no longer. False if the program has none.
     fn watch_optimizers(&self, _is_wanted: bool) -> bool {
         false
     }
 
-    /// Whether the tasks that a step cancelled have ended. If so, it collects garbage.
+    /// Whether the tasks that a step cancelled have ended.
     fn have_tasks_ended(&self) -> bool {
         true
     }

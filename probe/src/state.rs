@@ -9,6 +9,7 @@ use std::{
 
 use vramscope_analysis::{
     actions::{ActionInfo, check_request, why_nothing_was_done},
+    heap::Binding,
     ledger::cell::Meter,
 };
 use vramscope_protocol::{
@@ -16,6 +17,7 @@ use vramscope_protocol::{
     action::{Action, ActionRequest, ActionState, Asked, Step, Waiting},
     event::EventKind,
     finding::Finding,
+    holder_id::HolderId,
     lines::Stacks,
     problem::{Problem, Result},
     process_id::ProcessId,
@@ -36,7 +38,7 @@ const MAX_UNFINISHED: usize = 16;
 const MAX_ANNOUNCEMENTS: usize = 8;
 /// An action that has not started after this long is shown as waiting.
 const PROMPT: Duration = Duration::from_secs(1);
-/// A dry run remembers its arrays by weak references, and NumPy refuses to resize an array that has one.
+/// A dry run remembers its tensors by weak references, which take the program's RAM.
 const PLAN_LIFETIME: Duration = Duration::from_secs(3600);
 /// A watcher that follows an action asks about it far more often than this.
 const FOLLOWER_TIMEOUT: Duration = Duration::from_secs(1);
@@ -53,12 +55,20 @@ pub enum SafePoints {
 /// What a question listed. The action that follows touches nothing else.
 #[derive(Clone)]
 pub struct Agreement {
-    /// The ids of its losses.
-    pub listed: BTreeSet<String>,
+    /// The ids of its losses, each with the types whose finalizers it named.
+    pub listed: BTreeMap<HolderId, BTreeSet<String>>,
     /// The objects that those holders had.
     pub shown: Option<Shown>,
     pub steps: Vec<Step>,
     pub predicted_bytes: u64,
+}
+
+impl Agreement {
+    /// Whether the question showed all that this root would take now.
+    pub fn covers(&self, id: &HolderId, binding: &Binding) -> bool {
+        let has_all = |listed: &BTreeSet<String>| binding.aftermath.finalizers.keys().all(|kind| listed.contains(kind));
+        !binding.is_changed && self.listed.get(id).is_some_and(has_all)
+    }
 }
 
 #[derive(Clone)]
@@ -68,6 +78,8 @@ pub struct Entry {
     pub agreement: Option<Agreement>,
     /// It is checked, and waits only for a safe point.
     pub queued: bool,
+    /// It has finalizers to run, so it waits longer for the main thread.
+    pub wants_main_thread: bool,
     pub opened: Instant,
     asked: Option<Asked>,
     /// When a watcher was last told that it is not over.
@@ -212,7 +224,16 @@ impl ProbeState {
         let ActionRequest { action, dry_run, .. } = request;
         let action = Action { id: id.clone(), process: self.process, action, dry_run, losses, ..Action::default() };
         let opened = Instant::now();
-        self.entries.push_back(Entry { action, request, agreement, queued: false, opened, asked, followed: None });
+        self.entries.push_back(Entry {
+            action,
+            request,
+            agreement,
+            queued: false,
+            wants_main_thread: false,
+            opened,
+            asked,
+            followed: None,
+        });
         Ok(id)
     }
 
@@ -278,6 +299,13 @@ impl ProbeState {
         // It is planned afresh, and has lost nothing if that fails.
         started.action.losses.clear();
         Some(started)
+    }
+
+    /// Puts an action that has touched nothing back to wait for the main thread.
+    pub(crate) fn wait_for_main_thread(&mut self, id: &str) {
+        if let Ok(entry) = self.entry(id) {
+            (entry.action.state, entry.wants_main_thread) = (ActionState::Waiting, true);
+        }
     }
 
     /// The actions that wait for a safe point, oldest first.

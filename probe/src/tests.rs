@@ -6,7 +6,7 @@ use std::{
 };
 
 use vramscope_analysis::{
-    heap::{self, Array, Binding, Heap, Namer, Root, SearchResult, graph::Node, path::Hop},
+    heap::{self, Array, Binding, Heap, Namer, Root, graph::Node, path::Hop},
     plans::{Conditions, Task},
 };
 use vramscope_gpu::Gpu;
@@ -15,15 +15,15 @@ use vramscope_protocol::{
     action::{Action, ActionRequest, ActionState, StepKind},
     action_kind::ActionKind,
     device::DeviceRef,
-    holder::HolderKind,
+    holder_id::HolderId,
     map::Segment,
     problem::{Problem, Result},
     process_id::ProcessId,
 };
 
-use crate::{Moment, Probe, Program, SafePoints, SearchQuery, Shown, Spared, Usage};
+use crate::{Moment, Probe, Program, Releases, SafePoints, SearchQuery, Searched, Spared, Usage};
 
-/// Each variable's bytes, by its id. Dropping `fails` is an error, and dropping `panics` a panic.
+/// Each variable's bytes, by its name. Dropping `fails` is an error, and dropping `panics` a panic.
 #[derive(Clone, Default)]
 struct Variables(Arc<Mutex<BTreeMap<String, u64>>>);
 
@@ -50,28 +50,27 @@ impl Namer for Variables {
 }
 
 impl Program for Variables {
-    fn search(&self, _: &SearchQuery) -> Result<(SearchResult, Option<Shown>)> {
+    fn search(&self, _: &SearchQuery) -> Result<Searched> {
         let mut heap = Heap::default();
         for (node, (name, size_bytes)) in (0..).zip(self.now()) {
             let binding = Binding { resettable: true, ..Binding::default() };
             heap.roots.push(Root {
-                id: name.clone(),
+                id: HolderId::Variable(name.clone()),
                 name,
-                kind: HolderKind::Variable,
                 binding,
                 entries: vec![(Hop::Hidden, node)],
-                weak: false,
+                ..Root::default()
             });
             let form = vramscope_analysis::heap::Form { size_bytes, ..Default::default() }.into();
             heap.arrays.push(Array { node, address: u64::from(node + 1) << 32, form, ..Array::default() });
             heap.node_count += 1;
         }
-        Ok((heap::attribute(heap, &[], 0, self), None))
+        Ok(heap::attribute(heap, &[], 0, self).into())
     }
 
-    fn perform(&self, task: &Task, _: &SearchQuery) -> Result<Vec<Spared>> {
-        for id in &task.holders {
-            match id.as_str() {
+    fn perform(&self, task: &Task, _: &SearchQuery, _: Option<&Releases>) -> Result<Vec<Spared>> {
+        for id in task.holders.iter().filter_map(HolderId::key) {
+            match id {
                 "fails" => return Err(Problem::refused("It would not go.")),
                 "panics" => panic!("a bug"),
                 _ => _ = self.0.lock().unwrap().remove(id),
@@ -159,7 +158,8 @@ fn in_any_order_of_requests_only_what_was_listed_goes_and_the_reports_say_so() {
                         assert!(
                             done.losses.iter().all(|loss| question.losses.iter().any(|listed| listed.id == loss.id))
                         );
-                        let lost: u64 = done.losses.iter().map(|loss| expected.remove(&loss.id).unwrap()).sum();
+                        let lost: u64 =
+                            done.losses.iter().map(|loss| expected.remove(loss.id.key().unwrap()).unwrap()).sum();
                         assert_eq!(done.freed_bytes.unwrap_or(0), lost);
                         dropped += done.losses.len();
                     }

@@ -13,9 +13,8 @@ use vramscope_protocol::{
 };
 
 use crate::{
-    Probe, ProbeState, SafePoints,
+    Moment, Probe, ProbeState, SafePoints,
     actions::Caller,
-    engine::Moment,
     job::{Answer, Job, encode},
     reader::Effort,
 };

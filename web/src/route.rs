@@ -1,6 +1,6 @@
 //! The view, kept in the address's fragment so that a link brings it back.
 
-use vramscope_protocol::{Time, device::DeviceRef, process_id::ProcessId, report::OpenSnapshot};
+use vramscope_protocol::{Time, device::DeviceRef, holder_id::HolderId, process_id::ProcessId, report::OpenSnapshot};
 use web_sys::UrlSearchParams;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,7 +36,7 @@ pub struct Route {
     pub source: Option<Source>,
     pub process: Option<ProcessId>,
     pub device: Option<DeviceRef>,
-    pub holder: Option<String>,
+    pub holder: Option<HolderId>,
     /// The seconds that timelines show, and where they end. Unset, they fit the data and follow the present.
     pub span: Option<f64>,
     pub end: Option<Time>,
@@ -64,7 +64,7 @@ impl Route {
             source: field("source").map(|name| if name == "demo" { Source::Demo } else { Source::Live }),
             process: field("process").and_then(|id| id.parse().ok()),
             device: field("device").and_then(|device| device.parse().ok()),
-            holder: field("holder"),
+            holder: field("holder").map(HolderId::from),
             span: number("span"),
             end: number("end"),
             sort: field("sort"),
@@ -86,7 +86,7 @@ impl Route {
             ("source", self.source.map(|source| if source == Source::Demo { "demo" } else { "live" }.into())),
             ("process", self.process.map(|id| id.to_string())),
             ("device", self.device.as_ref().map(ToString::to_string)),
-            ("holder", self.holder.clone()),
+            ("holder", self.holder.as_ref().map(ToString::to_string)),
             ("span", seconds(self.span)),
             ("end", seconds(self.end)),
             ("sort", self.sort.clone()),

@@ -9,10 +9,11 @@ use vramscope_protocol::{
     action_kind::ActionKind,
     device::DeviceRef,
     holder::Loss,
+    holder_id::HolderId,
     problem::{Problem, Result},
     process_id::ProcessId,
 };
-use vramscope_system::{is_alive, names, wait_until};
+use vramscope_system::{is_alive, names, park_note, wait_until};
 
 use crate::{
     services::refuse_service,
@@ -36,7 +37,7 @@ pub fn kill(target: &Target, request: &ActionRequest, plan: Option<Action>) -> R
     let mut action = Action { process: id, action: ActionKind::Kill, dry_run: request.dry_run, ..Action::default() };
     let mut victims = family(id);
     if let Some(asked) = plan {
-        let listed: Vec<ProcessId> = asked.losses.iter().filter_map(|loss| loss.id.parse().ok()).collect();
+        let listed: Vec<ProcessId> = asked.losses.iter().filter_map(|loss| loss.id.process()).collect();
         let spared = victims.iter().filter(|victim| !listed.contains(victim));
         action
             .notes
@@ -51,11 +52,16 @@ pub fn kill(target: &Target, request: &ActionRequest, plan: Option<Action>) -> R
     let mut held = |victims: &[ProcessId]| held_bytes(nvml.as_deref_mut()?, victims, device.as_ref());
     let before = held(&victims);
     let name = |victim| if victim == id { target.process.name.clone() } else { names::describe(victim).name };
-    let loss = |victim: &ProcessId| Loss {
-        id: victim.to_string(),
-        what: format!("{} (PID {})", name(*victim), victim.pid),
-        size_bytes: held(&[*victim]),
-        ..Loss::default()
+    let loss = |victim: &ProcessId| {
+        let own = target.process.parked.as_ref().filter(|_| *victim == id);
+        let parked = own.map(|parked| parked.size_bytes).or_else(|| parked_bytes(*victim));
+        let state = if parked.is_some() { ", with its parked GPU state" } else { "" };
+        Loss {
+            id: HolderId::Process(*victim),
+            what: format!("{} (PID {}){state}", name(*victim), victim.pid),
+            size_bytes: parked.or_else(|| held(&[*victim])),
+            ..Loss::default()
+        }
     };
     action.losses = victims.iter().map(loss).collect();
     let mut step = Step::new(StepKind::Kill, before);
@@ -83,6 +89,12 @@ pub fn signal(target: &Target, signal: Signal) -> Result<()> {
         .ok_or_else(|| Problem::not_found(format!("PID {} has exited.", id.pid)))?;
     kill_process(pid, signal)
         .map_err(|error| Problem::refused(format!("PID {} could not be signalled: {error}.", id.pid)))
+}
+
+/// NVML does not list a parked process, whose GPU state is in host RAM and is lost all the same.
+fn parked_bytes(id: ProcessId) -> Option<u64> {
+    let owner = vramscope_system::owner(id.pid)?;
+    Some(park_note::read(&park_note::open_existing(&park_note::on_host(id, owner), owner, false)?).size_bytes)
 }
 
 fn held_bytes(nvml: &mut dyn Sampler, victims: &[ProcessId], chosen: Option<&DeviceRef>) -> Option<u64> {

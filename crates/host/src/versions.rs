@@ -43,7 +43,7 @@ pub fn check(request: &ActionRequest, status: &Status, search: impl FnOnce() -> 
     let found = search()?.holders;
     let is_part = |typed: &&str| {
         let is_inside = |name: &str| typed.strip_prefix(name).is_some_and(|rest| rest.starts_with(['.', '[']));
-        found.iter().all(|holder| holder.id != *typed && holder.name != *typed)
+        found.iter().all(|holder| holder.id.to_string() != *typed && holder.name != *typed)
             && found.iter().any(|holder| is_inside(&holder.name))
     };
     let part = request.holders.iter().map(|typed| typed.trim()).find(is_part);

@@ -19,6 +19,7 @@ fn downgrade_holders(holders: &mut [Holder]) {
         holder.kind = match holder.kind {
             HolderKind::Task => HolderKind::Thread,
             HolderKind::Resource => HolderKind::Global,
+            HolderKind::ExitFunction => HolderKind::Native,
             HolderKind::Shared => HolderKind::NoObject,
             kind => kind,
         };

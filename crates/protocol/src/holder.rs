@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{Time, action_kind::ActionKind, lines::Line};
+use crate::{Time, action_kind::ActionKind, holder_id::HolderId, lines::Line};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
@@ -18,13 +18,15 @@ pub enum HolderKind {
     Global,
     /// Many globals that reach memory only through another, as every module's logger does through the root.
     Libraries,
-    /// A function's `functools` cache.
+    /// A function's cache of results.
     Cache,
     /// The running frames of a thread.
     Thread,
     /// The frames of an asyncio task that waits.
     Task,
     SignalHandler,
+    /// A function that `atexit` has, with its arguments.
+    ExitFunction,
     /// An attribute of the IPython shell.
     Shell,
     /// A Python object that only native code refers to.
@@ -48,6 +50,31 @@ pub enum HolderKind {
 }
 
 impl HolderKind {
+    pub fn of(id: &HolderId) -> Self {
+        match id {
+            HolderId::Variable(_) | HolderId::Part(_) => Self::Variable,
+            HolderId::Output(_) => Self::Output,
+            HolderId::Traceback => Self::Traceback,
+            HolderId::Global(_) => Self::Global,
+            HolderId::Libraries => Self::Libraries,
+            HolderId::Cache(_) => Self::Cache,
+            HolderId::Thread(_) => Self::Thread,
+            HolderId::Task(_) => Self::Task,
+            HolderId::Signal(_) => Self::SignalHandler,
+            HolderId::ExitFunction(_) => Self::ExitFunction,
+            HolderId::Shell(_) => Self::Shell,
+            HolderId::Native(_) => Self::Native,
+            HolderId::Garbage | HolderId::GarbageWithFinalizers | HolderId::AutogradCycles => Self::Garbage,
+            HolderId::Workspaces => Self::Workspace,
+            HolderId::Orphans => Self::Orphan,
+            HolderId::Resource(_) => Self::Resource,
+            HolderId::Shared => Self::Shared,
+            HolderId::Joint(_) => Self::Joint,
+            HolderId::NoObject => Self::NoObject,
+            HolderId::StoredErrors | HolderId::Pointers | HolderId::Process(_) | HolderId::Unknown(_) => Self::Unknown,
+        }
+    }
+
     /// Whether a holder of this kind can be dropped at all. One global can be, and another not.
     pub fn droppable(self) -> bool {
         use HolderKind::*;
@@ -90,9 +117,9 @@ pub struct Remedy {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Part {
-    /// What `drop`, `clear` and `offload` take. Null for a row that stands for several, or lies past a `…`.
+    /// What `drop`, `clear` and `offload` take. Null where no name means exactly this row.
     pub id: Option<String>,
-    /// `[*]` stands for many like siblings.
+    /// `[*]` stands for every item, and `[…]` for those that have no row of their own.
     pub path: String,
     pub size_bytes: u64,
     /// What freeing it alone returns. Null where that was not worked out.
@@ -108,7 +135,7 @@ pub struct Part {
 #[serde(default)]
 pub struct Holder {
     /// What `drop` and `offload` take. It stays the same from search to search.
-    pub id: String,
+    pub id: HolderId,
     pub kind: HolderKind,
     /// The root alone.
     pub name: String,
@@ -137,7 +164,7 @@ pub struct Holder {
     /// The safe action that would free some of it now. It is never an action that deletes.
     pub best_remedy: Option<Remedy>,
     /// The members of a joint entry.
-    pub shared_by: Vec<String>,
+    pub shared_by: Vec<HolderId>,
     /// For memory that was sent through CUDA IPC: the processes that have opened some of this one's.
     pub receivers: Vec<Receiver>,
     /// How much of its memory belongs to another process, which sent it through CUDA IPC.
@@ -208,7 +235,10 @@ impl Holders {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Loss {
     /// A holder's id, or a process's.
-    pub id: String,
+    pub id: HolderId,
+    /// The holder that it is a part of, if it is a part.
+    #[serde(default)]
+    pub part_of: Option<HolderId>,
     pub what: String,
     pub size_bytes: Option<u64>,
     /// The layers, parameters and queued items that go with it, and the finalizers that would run.

@@ -11,6 +11,7 @@ mod downgrade;
 pub mod event;
 pub mod finding;
 pub mod holder;
+pub mod holder_id;
 pub mod ledger;
 mod lenient;
 pub mod lines;

@@ -7,13 +7,13 @@ use std::{
 };
 
 use vramscope_analysis::{
-    heap::{self, Heap, Namer, SearchResult, graph::Node, path::Hop},
+    heap::{self, Heap, NoObjects},
     ledger::segments::AllocatorRules,
     plans::{Conditions, Task},
     snapshot::{self, Snapshot},
 };
 use vramscope_gpu::{CodePlace, Gpu};
-use vramscope_probe::{Program, SearchQuery, Shown, Spared, Usage};
+use vramscope_probe::{Program, Releases, SearchQuery, Searched, Spared, Usage};
 use vramscope_protocol::{
     action::StepKind,
     lines::Stacks,
@@ -120,22 +120,6 @@ impl State {
     }
 }
 
-struct NoObjects;
-
-impl Namer for NoObjects {
-    fn hops(&self, _: Node, _: &[Node]) -> Vec<Hop> {
-        Vec::new()
-    }
-
-    fn kind(&self, _: Node) -> usize {
-        0
-    }
-
-    fn out_of_time(&self) -> bool {
-        false
-    }
-}
-
 impl Program for Native {
     fn run_worker(&self, body: &mut (dyn FnMut() + Send)) {
         body();
@@ -181,8 +165,8 @@ impl Program for Native {
         Ok(Conditions::default())
     }
 
-    fn search(&self, query: &SearchQuery) -> Result<(SearchResult, Option<Shown>)> {
-        Ok((heap::attribute(Heap::default(), &query.live, query.in_use_bytes, &NoObjects), None))
+    fn search(&self, query: &SearchQuery) -> Result<Searched> {
+        Ok(heap::attribute(Heap::default(), &query.live, query.in_use_bytes, &NoObjects).into())
     }
 
     fn perform_on(&self, gpu: &Gpu, step: StepKind) -> Result<()> {
@@ -200,7 +184,7 @@ impl Program for Native {
         self.state().lines.own_line(frames)
     }
 
-    fn perform(&self, _: &Task, _: &SearchQuery) -> Result<Vec<Spared>> {
+    fn perform(&self, _: &Task, _: &SearchQuery, _: Option<&Releases>) -> Result<Vec<Spared>> {
         Err(Problem::refused("That takes a Python program. Only `empty-cache` works on this one."))
     }
 

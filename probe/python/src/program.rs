@@ -4,6 +4,7 @@ use std::{
     cell::Cell,
     mem::ManuallyDrop,
     sync::atomic::{AtomicBool, Ordering::SeqCst},
+    time::Duration,
 };
 
 use pyo3::{
@@ -11,14 +12,16 @@ use pyo3::{
     types::{PyBytes, PyDict, PyList},
 };
 use vramscope_analysis::{
-    heap::{ReleasedBy, Resource, SearchResult},
+    heap::{ReleasedBy, Resource},
     ledger::lines::{Frame, own_line},
     owners::origin::SourceFiles,
     peaks::log::Log,
     plans::{CHANGED, Conditions, Task},
 };
 use vramscope_gpu::Gpu;
-use vramscope_probe::{CountersAddress, Program, SearchQuery, Shown, Spared, Usage, holding_gil, with_signals_blocked};
+use vramscope_probe::{
+    CountersAddress, Program, Releases, SearchQuery, Searched, Spared, Usage, holding_gil, with_signals_blocked,
+};
 use vramscope_protocol::{
     action::StepKind,
     ledger::{Row, Unknown},
@@ -101,7 +104,7 @@ struct PyResource {
     id: String,
     name: String,
     why: String,
-    prevention: String,
+    prevention: Option<String>,
     loss: String,
     released_by: usize,
     in_use: u64,
@@ -112,9 +115,10 @@ struct PyResource {
 
 fn resource(read: PyResource) -> Resource {
     let PyResource { id, name, why, prevention, loss, released_by, in_use, outside, gain, is_in_use } = read;
-    let released_by = [ReleasedBy::Reclaim, ReleasedBy::Reset, ReleasedBy::Drop][released_by.min(2)];
+    let released_by =
+        [ReleasedBy::Reclaim, ReleasedBy::Reset, ReleasedBy::Drop, ReleasedBy::Nothing][released_by.min(3)];
     Resource {
-        id,
+        id: id.into(),
         name,
         why,
         prevention,
@@ -184,21 +188,19 @@ impl PythonProgram {
         })
     }
 
-    fn release(&self, task: &Task, query: &SearchQuery) -> Result<Vec<Spared>> {
-        let (releases, mut spared) = self.call_off_main_thread(|bridge| {
-            let (releases, spared) = search::releases(bridge, task, query)?;
-            Ok((PyList::new(bridge.py(), releases)?.unbind(), spared))
-        })?;
-        let keeps_errors = task.step.step == StepKind::Drop;
-        let rebound = self.call(|bridge| bridge.call_method1("release", (&releases, keeps_errors))?.extract());
-        // The last references go here, on the main thread, also after a failure.
-        self.call(|bridge| releases.bind(bridge.py()).call_method0("clear").map(drop))?;
-        let holders: Vec<String> = rebound?;
-        if !holders.is_empty() {
-            spared.push(Spared { holders, reason: CHANGED });
-        }
-        Ok(spared)
+    /// The last references go here, on the thread that acts.
+    fn release(&self, task: &Task, releases: Option<&Releases>) -> Result<Vec<Spared>> {
+        let Some(search::Calls(calls)) = releases.and_then(|releases| releases.downcast_ref()) else {
+            return Ok(Vec::new());
+        };
+        let changed: Vec<String> = self.call(|bridge| bridge.call_method1("release", (calls, ids(task)))?.extract())?;
+        let holders: Vec<_> = changed.into_iter().map(Into::into).collect();
+        Ok(Vec::from_iter((!holders.is_empty()).then_some(Spared { holders, reason: CHANGED })))
     }
+}
+
+fn ids(task: &Task) -> Vec<String> {
+    task.holders.iter().map(ToString::to_string).collect()
 }
 
 /// The user's line in a list of PyTorch's frames. `cells` has the number of each file that is a notebook's cell.
@@ -261,7 +263,7 @@ impl Program for PythonProgram {
         // From 3.15 on, the interpreter counts as started only once `site`, which may have loaded the probe, is done.
         // SAFETY: it reads one flag, and may be called at any time.
         while unsafe { pyo3::ffi::Py_IsInitialized() } == 0 {
-            std::thread::sleep(std::time::Duration::from_millis(1));
+            std::thread::sleep(Duration::from_millis(1));
         }
         Python::try_attach(|py| py.detach(body));
     }
@@ -317,7 +319,7 @@ impl Program for PythonProgram {
         })
     }
 
-    fn search(&self, query: &SearchQuery) -> Result<(SearchResult, Option<Shown>)> {
+    fn search(&self, query: &SearchQuery) -> Result<Searched> {
         self.call_off_main_thread(|bridge| search::run(bridge, query))
     }
 
@@ -327,7 +329,7 @@ impl Program for PythonProgram {
 
     // A step that had no arm of its own would do nothing, and report success.
     #[deny(clippy::wildcard_enum_match_arm)]
-    fn perform(&self, task: &Task, query: &SearchQuery) -> Result<Vec<Spared>> {
+    fn perform(&self, task: &Task, query: &SearchQuery, releases: Option<&Releases>) -> Result<Vec<Spared>> {
         let spared = match task.step.step {
             step @ (StepKind::Offload | StepKind::Compact) => self.call_off_main_thread(|bridge| {
                 let (groups, spared) = search::tensors(bridge, task, query)?;
@@ -337,11 +339,10 @@ impl Program for PythonProgram {
                 self.call(|bridge| bridge.call_method1("free_orphans", (&task.addresses,)).map(|_| Vec::new()))?
             }
             StepKind::Release => {
-                self.call(|bridge| bridge.call_method1("release_resources", (&task.holders,)).map(|_| Vec::new()))?
+                self.call(|bridge| bridge.call_method1("release_resources", (ids(task),)).map(|_| Vec::new()))?
             }
-            StepKind::Collect if task.holders.is_empty() => Vec::new(),
             StepKind::Collect | StepKind::Forget | StepKind::Drop | StepKind::Clear | StepKind::Reset => {
-                self.release(task, query)?
+                self.release(task, releases)?
             }
             step @ (StepKind::EmptyCache
             | StepKind::ClearWorkspaces
@@ -356,7 +357,9 @@ impl Program for PythonProgram {
                 return Err(Problem::invalid(format!("The step {} does not apply to objects.", wire_name(step))));
             }
         };
-        self.call(|bridge| bridge.call_method0("collect").map(drop))?;
+        if task.collects {
+            self.call(|bridge| bridge.call_method0("collect").map(drop))?;
+        }
         Ok(spared)
     }
 
@@ -431,12 +434,16 @@ impl Program for PythonProgram {
         }
     }
 
+    fn main_thread_answers(&self, timeout: Duration) -> bool {
+        self.interrupt();
+        vramscope_system::wait_until(timeout, Duration::from_millis(1), || !IS_INTERRUPT_PENDING.load(SeqCst))
+    }
+
     fn watch_optimizers(&self, is_wanted: bool) -> bool {
         self.call(|bridge| bridge.call_method1("watch_optimizers", (is_wanted,))?.extract()).unwrap_or(false)
     }
 
     fn have_tasks_ended(&self) -> bool {
-        let have_ended = self.call(|bridge| bridge.call_method0("have_tasks_ended")?.extract()).unwrap_or(true);
-        have_ended && self.call(|bridge| bridge.call_method0("collect").map(drop)).is_ok()
+        self.call(|bridge| bridge.call_method0("have_tasks_ended")?.extract()).unwrap_or(true)
     }
 }

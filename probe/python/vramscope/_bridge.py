@@ -33,7 +33,6 @@ from ._steps import classes as step_classes
 from ._steps import setup as step_setup
 
 __all__ = [
-    "SearchContext",
     "allocator_limit",
     "cell_files",
     "collect",
@@ -50,6 +49,7 @@ __all__ = [
     "record_stacks",
     "release",
     "release_resources",
+    "search_context",
     "search_gaps",
     "segments",
     "source_files",
@@ -75,6 +75,10 @@ def start() -> None:
             _adapters.prepare()
         _adapters.publish()
     notice_shell()
+
+
+def search_context() -> SearchContext:
+    return SearchContext(_stop)
 
 
 def source_files() -> tuple[list[tuple[str, int]], list[str]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import atexit
 import builtins
 import collections
 import functools
@@ -10,9 +11,10 @@ import opcode
 import os
 import sys
 import types
+import weakref
 from contextlib import suppress
 
-from . import _adapters, _opcodes, _shell, _signals
+from . import _adapters, _library_caches, _opcodes, _shell, _signals
 from ._adapters.pytorch_settings import version as torch_version
 from ._native import VramscopeError
 from ._typing import Any
@@ -21,10 +23,10 @@ from ._where import main_thread_id
 # For how long a search may hold the GIL. It covers tens of millions of objects.
 _DEFAULT_SECONDS = 10.0
 
-# A holder's id, kind and name.
-Identity = tuple[str, str, str]
-_TRACEBACK = ("traceback", "traceback", "last traceback")
-_EARLIER_OUTPUT = ("out:_", "output", "_ (an earlier output)")
+# A holder's id and name.
+Identity = tuple[str, str]
+_TRACEBACK = ("traceback", "last traceback")
+_EARLIER_OUTPUT = ("out:_", "_ (an earlier output)")
 LAST_ERROR = ("last_exc", "last_type", "last_value", "last_traceback")
 UNDERSCORES = ("_", "__", "___")
 
@@ -39,7 +41,8 @@ TYPES = types.SimpleNamespace(
     local=_thread._local,
     deque=collections.deque,
     mappings=[dict, collections.OrderedDict, collections.defaultdict],
-    weak_mapping=None,
+    weak_reference=weakref.ref,
+    property=property,
     wrappers=[types.CellType, staticmethod, classmethod, property],
     generators=[
         (types.GeneratorType, "gi_frame"),
@@ -55,42 +58,39 @@ _UNRELATED_MODULES = [
     *("torch.utils.data._utils.pin_memory", "torch._inductor.compile_worker"),
 ]
 
-FIGURES = "global:matplotlib._pylab_helpers.Gcf.figs"
-_LIBRARY_LOSSES = {
-    FIGURES: "the open figures that hold memory, as by plt.close()",
-    "global:weakref.finalize._registry": "the weakref.finalize callbacks that hold memory, which then never run",
-}
-
 
 class SearchContext:
-    def __init__(self) -> None:
+    """`exit_function` is the probe's own, by which the search knows the table of `atexit`."""
+
+    def __init__(self, exit_function: object) -> None:
         shell = _shell.current()
         self.modules = sys.modules
         self.variables: dict[str, Any] = shell.user_ns if shell else vars(sys.modules["__main__"])
         self.namespaces: list[tuple[dict[Any, Any], object, Identity]] = []
         self.claims: dict[tuple[int, int], Identity] = {}
         self.handlers = [
-            ((f"signal:{name}", "signal_handler", f"{name} handler"), handler)
-            for name, handler in _signals.handlers().items()
+            ((f"signal:{name}", f"{name} handler"), handler) for name, handler in _signals.handlers().items()
         ]
-        self.resources = [((one.id, "resource", one.name), one.classes, one.names) for one in _adapters.insides()]
+        insides = _adapters.insides()
+        self.resources = [((one.id, one.name), one.classes, one.names) for one in insides]
+        self.native_objects = [((one.id, one.name), kept) for one in insides for kept in one.objects]
+        self.caches = _library_caches.found()
+        self.exit_functions = (exit_function, atexit._ncallbacks)
         self.threads: dict[int, Identity] = {}
         self.torch = _adapters.searchable_torch()
         self.torch_block_bytes = _adapters.torch_block_bytes()
         self.torch_keeps_storages = self.torch is not None and torch_version(self.torch) >= (2, 2)
         self.ndarray = getattr(_adapters.base.imported("numpy"), "ndarray", None)
         self.array_types = _adapters.array_types()
-        weak_mapping = getattr(sys.modules.get("weakref"), "WeakKeyDictionary", None)
-        self.types = types.SimpleNamespace(**vars(TYPES) | {"weak_mapping": weak_mapping})
+        self.types = types.SimpleNamespace(**vars(TYPES), queues=_queue_types())
         self.opcodes = _opcodes.kinds()
-        self.stack_effect = vars(opcode)["stack_effect"]
+        self.plain_getter = (lambda self: self.attribute).__code__.co_code
         self.model_types = _model_types(self.torch)
         self.task_types = _task_types()
         self.standard_modules = set(sys.stdlib_module_names)
         self.install_folders = install_folders()
         self.is_launched = shell is None and _is_launched(self.install_folders)
         self.unrelated_modules = _UNRELATED_MODULES
-        self.library_losses = _LIBRARY_LOSSES
         # Before 3.11, a frame may point at the prefix of the instruction that it runs.
         self.stores = [opcode.opmap[name] for name in ("STORE_ATTR", "DELETE_ATTR", "EXTENDED_ARG")]
         self.seconds = _seconds()
@@ -107,14 +107,14 @@ class SearchContext:
         self.claims.update({(id(namespace), id(key)): holders[key] for key in list(namespace) if key in holders})
 
     def add_namespace(self, namespace: dict[Any, Any], owner: object, prefix: str, kind: str = "shell") -> None:
-        self.namespaces.append((namespace, owner, (f"{kind}:{prefix}", kind, prefix)))
+        self.namespaces.append((namespace, owner, (f"{kind}:{prefix}", prefix)))
 
     def add_threads(self) -> None:
         active: dict[int, object] = getattr(sys.modules.get("threading"), "_active", {})
         for ident, thread in list(active.items()):
             name = object.__getattribute__(thread, "_name")
-            self.threads[ident] = (f"thread:{name}", "thread", f"thread {name}")
-        self.threads[main_thread_id()] = ("thread:main", "thread", "main thread")
+            self.threads[ident] = (f"thread:{name}", f"thread {name}")
+        self.threads[main_thread_id()] = ("thread:main", "main thread")
         self.add_namespace(active, None, "thread ", "thread")
         self.claim(active, self.threads)
 
@@ -134,7 +134,7 @@ class SearchContext:
             copies.append(vars(module))
         for copy in copies:
             same = [name for name, value in list(copy.items()) if self.variables.get(name, copy) is value]
-            self.claim(copy, {name: (f"var:{name}", "variable", name) for name in same})
+            self.claim(copy, {name: (f"var:{name}", name) for name in same})
 
     def add_outputs(self, shell: Any) -> None:
         hook, hidden, outputs = vars(shell.displayhook), shell.user_ns_hidden, self.variables.get("_oh", {})
@@ -163,9 +163,15 @@ def _model_types(torch: Any) -> types.SimpleNamespace | None:
         return None
     return types.SimpleNamespace(
         module=nn.Module,
+        parameter=nn.Parameter,
         sequences=[nn.Sequential, nn.ModuleList, nn.ParameterList],
         mappings=[nn.ModuleDict, nn.ParameterDict],
     )
+
+
+def _queue_types() -> list[type]:
+    names = [("queue", "Queue"), ("queue", "SimpleQueue"), ("asyncio.queues", "Queue")]
+    return [kind for module, name in names if (kind := getattr(sys.modules.get(module), "__dict__", {}).get(name))]
 
 
 def _task_types() -> list[type]:
@@ -202,7 +208,7 @@ def _has_distributions(folder: str) -> bool:
 
 
 def _output(number: object) -> Identity:
-    return (f"out:{number}", "output", f"Out[{number}]")
+    return (f"out:{number}", f"Out[{number}]")
 
 
 def _seconds() -> float:

@@ -2,31 +2,37 @@
 
 use std::time::Instant;
 
-use vramscope_analysis::{actions::ActionInfo, ledger::POOL_LIBRARY, plans::Task};
+use vramscope_analysis::{
+    actions::ActionInfo,
+    heap::{Allocation, SearchResult},
+    ledger::POOL_LIBRARY,
+    plans::{Moment, Task},
+};
 use vramscope_gpu::{Driver, Gpu, loaded_driver, set_stack_limit};
 use vramscope_protocol::{
     MIB,
     action::{Action, ActionRequest, Meter, Step, StepKind},
+    action_kind::ActionKind,
     advice::{Tip, View},
-    device::DeviceRef,
+    holder_id::HolderId,
     ledger::Share,
     problem::{Problem, Result},
     text::{clip, size},
 };
 
-use super::{Engine, Planned, RunContext, Scope, ordinals};
+use super::{Engine, RunContext, ordinals, planning::Planned};
 use crate::{
     owners::stacks,
-    program::{Named, Program, SearchQuery, Spared},
+    program::{Program, Releases, SearchQuery, Spared},
 };
 
 /// How many of the remaining holders a report names, and the least that is worth naming.
 const MAX_REMAINING: usize = 5;
 const WORTH_NAMING: u64 = MIB;
 
-/// An action that waits for the tasks which it has cancelled.
+/// An action whose steps are done, and whose report is not.
 pub struct Settling {
-    scope: Scope,
+    planned: Planned,
     held: Option<u64>,
     by_nvml: bool,
     context: RunContext,
@@ -41,67 +47,72 @@ impl Engine {
         &mut self,
         program: &dyn Program,
         request: &ActionRequest,
-        planned: Planned,
+        mut planned: Planned,
         context: RunContext,
         report: &mut Action,
     ) -> Result<Option<Settling>> {
-        let Planned { scope, tasks, in_use_bytes, shown } = planned;
-        let device = request.device.as_ref();
-        let by_nvml = if context.beside_cell { None } else { self.nvml_bytes(&scope) };
-        report.measured_by = Some(if by_nvml.is_some() { Meter::Nvml } else { Meter::Allocator });
-        let start = match (by_nvml, &scope) {
-            (Some(bytes), _) => Some(bytes),
-            (None, None) => in_use_bytes,
-            (None, Some(_)) => self.allocator_bytes(program, device),
-        };
-        let named = Some(Named { action: request.action, texts: &request.holders });
-        let query = SearchQuery { ordinals: ordinals(&scope), shown, named, ..context.query() };
-        let mut held = start;
+        let (releases, Planned { scope, tasks, shown, .. }) = (planned.releases.take(), &planned);
+        let by_nvml = !context.beside_cell && self.nvml_bytes(scope.as_deref()).is_some();
+        report.measured_by = Some(if by_nvml { Meter::Nvml } else { Meter::Allocator });
+        let start = self.gpu_bytes(program, request, scope.as_deref(), by_nvml);
+        let query = SearchQuery { ordinals: ordinals(scope), shown: shown.clone(), ..context.query() };
+        let (mut held, mut failure) = (start, None);
         for (at, task) in tasks.iter().enumerate().filter(|(_, task)| task.step.skipped.is_none()) {
-            let outcome = self.perform(program, scope.as_deref(), task, &query);
-            // On `cpu` each measurement is a search, so a first step that has nothing to free gets none.
-            let is_idle_step = scope.is_none()
-                && task.step.predicted_bytes == Some(0)
-                && matches!(task.step.step, StepKind::EmptyCache | StepKind::Collect);
-            let after = match by_nvml {
-                Some(_) => self.nvml_bytes(&scope),
-                None if is_idle_step => held,
-                None => self.allocator_bytes(program, device),
-            };
+            let outcome = self.perform(program, scope.as_deref(), task, &query, releases.as_ref());
+            let after = self.gpu_bytes(program, request, scope.as_deref(), by_nvml);
             let freed_since = |before: Option<u64>| Some(before?.saturating_sub(after?));
             report.steps[at].freed_bytes = freed_since(held);
             report.freed_bytes = freed_since(start);
             held = after;
             match outcome {
                 Ok(spared) => note_spared(report, at, task, spared),
-                Err(problem) => return Err(stop_short(report, &tasks[at..], problem)),
+                Err(problem) => {
+                    failure = Some(stop_short(report, &tasks[at..], problem));
+                    break;
+                }
             }
         }
-        if report.losses.iter().any(|loss| loss.id.starts_with("task:")) {
-            return Ok(Some(Settling { scope, held, by_nvml: by_nvml.is_some(), context, since: Instant::now() }));
+        // They would pass for holders in the search for the report.
+        drop(releases);
+        if failure.is_none() && report.losses.iter().any(|loss| matches!(loss.id, HolderId::Task(_))) {
+            return Ok(Some(Settling { planned, held, by_nvml, context, since: Instant::now() }));
         }
-        self.explain(program, request, context, report);
-        Ok(None)
+        self.complete(program, request, &planned, context, report);
+        failure.map_or(Ok(None), Err)
     }
 
     /// Credits the last step with what cancelled tasks have let go of since.
     pub fn settle(&mut self, program: &dyn Program, request: &ActionRequest, settling: Settling, report: &mut Action) {
-        let Settling { scope, held, by_nvml, context, .. } = settling;
-        let empty = Task { step: Step::new(StepKind::EmptyCache, None), holders: Vec::new(), addresses: Vec::new() };
-        let _ = self.perform(program, scope.as_deref(), &empty, &context.query());
-        let after =
-            if by_nvml { self.nvml_bytes(&scope) } else { self.allocator_bytes(program, request.device.as_ref()) };
+        let Settling { planned, held, by_nvml, context, .. } = settling;
+        let (gpus, empty) = (planned.scope.as_deref(), Task::new(Step::new(StepKind::EmptyCache, None)));
+        let _ = self.perform(program, gpus, &empty, &context.query(), None);
+        let after = self.gpu_bytes(program, request, gpus, by_nvml);
         let more = held.zip(after).map(|(before, after)| before.saturating_sub(after));
         for freed in
             report.steps.last_mut().map(|step| &mut step.freed_bytes).into_iter().chain([&mut report.freed_bytes])
         {
             *freed = freed.zip(more).map(|(before, more)| before + more);
         }
-        self.explain(program, request, context, report);
+        self.complete(program, request, &planned, context, report);
     }
 
-    fn explain(&mut self, program: &dyn Program, request: &ActionRequest, context: RunContext, report: &mut Action) {
-        if let Err(problem) = self.explain_rest(program, request, context, report) {
+    /// Ends the report with one search. It names what is left and, on `cpu`, also measures what has gone.
+    fn complete(
+        &mut self,
+        program: &dyn Program,
+        request: &ActionRequest,
+        planned: &Planned,
+        context: RunContext,
+        report: &mut Action,
+    ) {
+        let rest = match request.action.needs_main_thread() {
+            true => self.name_rest(program, request, context, report),
+            false => Ok(SearchResult::default()),
+        };
+        if let (None, Ok(rest)) = (&planned.scope, &rest) {
+            measure_by_search(planned, rest, report);
+        }
+        if let Err(problem) = rest.and_then(|_| self.explain_pools(program, request, report)) {
             report.notes.push(format!("What holds the rest could not be read. {problem}"));
         }
     }
@@ -114,6 +125,7 @@ impl Engine {
         gpus: Option<&[Gpu]>,
         task: &Task,
         query: &SearchQuery,
+        releases: Option<&Releases>,
     ) -> Result<Vec<Spared>> {
         let step = task.step.step;
         let on_each = |step: StepKind| {
@@ -130,11 +142,12 @@ impl Engine {
             }
             StepKind::ShrinkStacks => shrink_stacks(gpus, false).map(|()| Vec::new()),
             StepKind::Release => {
-                let (stacks, holders): (Vec<_>, _) = task.holders.iter().cloned().partition(|id| id == stacks::ID);
+                let (stacks, holders): (Vec<_>, _) = task.holders.iter().cloned().partition(|id| *id == stacks::id());
                 if !stacks.is_empty() {
                     shrink_stacks(gpus, true)?;
                 }
-                let outcome = program.perform(&Task { step: task.step.clone(), holders, addresses: Vec::new() }, query);
+                let outcome =
+                    program.perform(&Task { holders, collects: true, ..Task::new(task.step.clone()) }, query, releases);
                 let _ = on_each(StepKind::EmptyCache);
                 outcome
             }
@@ -150,7 +163,7 @@ impl Engine {
             | StepKind::FreeOrphans
             | StepKind::Offload
             | StepKind::Compact => {
-                let outcome = program.perform(task, query);
+                let outcome = program.perform(task, query, releases);
                 let _ = on_each(StepKind::EmptyCache);
                 outcome
             }
@@ -160,48 +173,64 @@ impl Engine {
         }
     }
 
-    fn nvml_bytes(&mut self, scope: &Scope) -> Option<u64> {
-        let gpus = scope.as_ref().filter(|gpus| !gpus.is_empty())?;
+    fn nvml_bytes(&mut self, gpus: Option<&[Gpu]>) -> Option<u64> {
+        let gpus = gpus.filter(|gpus| !gpus.is_empty())?;
         let nvml = self.nvml()?;
         let bytes = |gpu: &Gpu| nvml.usage_of(std::process::id()).find(|(device, _)| device.uuid == gpu.uuid)?.1;
         gpus.iter().map(bytes).sum()
     }
 
-    fn allocator_bytes(&mut self, program: &dyn Program, device: Option<&DeviceRef>) -> Option<u64> {
-        match self.read(program, device).ok()? {
-            (Some(_), shares) => Some(shares.iter().map(Share::reserved_bytes).sum()),
-            (None, _) => {
-                let search = self.memory_state(program, device, Some(SearchQuery::default())).ok()?.1.search;
-                search.incomplete.is_none().then(|| search.in_use_bytes())
-            }
+    /// What the process has on the chosen GPUs. On `cpu`, only a search can tell.
+    fn gpu_bytes(
+        &mut self,
+        program: &dyn Program,
+        request: &ActionRequest,
+        gpus: Option<&[Gpu]>,
+        by_nvml: bool,
+    ) -> Option<u64> {
+        if by_nvml || gpus.is_none() {
+            return self.nvml_bytes(gpus);
         }
+        Some(self.read(program, request.device.as_ref()).ok()?.1.iter().map(Share::reserved_bytes).sum())
     }
 
     /// Says what holds the memory that did not come back.
-    fn explain_rest(
+    fn name_rest(
         &mut self,
         program: &dyn Program,
         request: &ActionRequest,
         context: RunContext,
         report: &mut Action,
-    ) -> Result<()> {
+    ) -> Result<SearchResult> {
+        // This is the main thread if the moment is an interruption, so nothing needs to ask whether that is blocked.
+        let moment = if context.moment == Moment::StepEnd { Moment::Interrupted } else { context.moment };
+        let context = RunContext { moment, ..context };
+        let now = self.survey_for_reclaim(program, request.device.as_ref(), context, false)?.now;
+        if report.steps.iter().any(|step| step.step == StepKind::ClearCaches && step.skipped.is_none()) {
+            self.uncleared_bytes = now.unexplained_bytes();
+        }
+        let holders = self.ranked(&now, moment);
+        let safe_bytes: u64 = holders.iter().flat_map(|it| &it.best_remedy).map(|remedy| remedy.size_bytes).sum();
+        if safe_bytes >= WORTH_NAMING && request.action != ActionKind::Reclaim {
+            let gain = format!("frees {} of that without losing a variable.", size(safe_bytes));
+            report.tips.push(Tip::act(ActionKind::Reclaim, gain));
+        }
+        let large = holders.into_iter().filter(|holder| holder.retained_bytes >= WORTH_NAMING);
+        report.remaining = large.take(MAX_REMAINING).collect();
+        for holder in &mut report.remaining {
+            (holder.blocks, holder.block_sizes, holder.parts) = Default::default();
+        }
+        report.tips.extend(self.name_unclaimed(program, request.device.as_ref()));
+        Ok(now.search)
+    }
+
+    /// Says what the allocators still keep.
+    fn explain_pools(&mut self, program: &dyn Program, request: &ActionRequest, report: &mut Action) -> Result<()> {
         let (_, shares) = self.read(program, request.device.as_ref())?;
         let in_use: u64 = shares.iter().map(|share| share.in_use_bytes).sum();
-        if request.action.needs_main_thread() {
-            let query = SearchQuery { wants_remedies: true, ..context.query() };
-            let (_, now, _) = self.memory_state(program, request.device.as_ref(), Some(query))?;
-            let large = self.ranked(&now).into_iter().filter(|holder| holder.retained_bytes >= WORTH_NAMING);
-            report.remaining = large.take(MAX_REMAINING).collect();
-            for holder in &mut report.remaining {
-                (holder.blocks, holder.block_sizes, holder.parts) = Default::default();
-            }
-        } else if in_use >= WORTH_NAMING {
-            report
-                .tips
-                .push(Tip::show(View::Holders, format!("names what keeps the {} that is still in use.", size(in_use))));
-        }
-        if request.action.needs_main_thread() {
-            report.tips.extend(self.name_unclaimed(program, request.device.as_ref()));
+        if !request.action.needs_main_thread() && in_use >= WORTH_NAMING {
+            let what = format!("names what keeps the {} that is still in use.", size(in_use));
+            report.tips.push(Tip::show(View::Holders, what));
         }
         for share in shares {
             let Share { library, stranded_bytes, cached_bytes, .. } = &share;
@@ -219,6 +248,23 @@ impl Engine {
         }
         Ok(())
     }
+}
+
+/// Each step gets the credit for those of its allocations that have gone, and the last for whatever else has.
+fn measure_by_search(planned: &Planned, rest: &SearchResult, report: &mut Action) {
+    let after = rest.incomplete.is_none().then(|| rest.in_use_bytes());
+    report.freed_bytes = planned.in_use_bytes.zip(after).map(|(before, after)| before.saturating_sub(after));
+    let Some(mut left) = report.freed_bytes else { return };
+    let is_gone = |one: &&Allocation| rest.allocations.binary_search_by_key(&one.address, |it| it.address).is_err();
+    let done = report.steps.iter_mut().zip(&planned.tasks).filter(|(_, task)| task.step.skipped.is_none());
+    let mut last = None;
+    for (step, task) in done {
+        let gone = task.frees.iter().map(|at| &planned.allocations[*at]).filter(is_gone);
+        let bytes = left.min(gone.map(|allocation| allocation.size_bytes).sum());
+        left -= bytes;
+        last = Some(step.freed_bytes.insert(bytes));
+    }
+    last.into_iter().for_each(|bytes| *bytes += left);
 }
 
 fn on_each_with_driver(gpus: Option<&[Gpu]>, mut work: impl FnMut(&dyn Driver, &Gpu)) {
@@ -240,7 +286,7 @@ fn shrink_stacks(gpus: Option<&[Gpu]>, is_agreed: bool) -> Result<()> {
 
 /// Takes what a step spared off the list of losses, and says why.
 fn note_spared(report: &mut Action, at: usize, task: &Task, spared: Vec<Spared>) {
-    let is_spared = |id: &String| spared.iter().any(|one| one.holders.contains(id));
+    let is_spared = |id: &HolderId| spared.iter().any(|one| one.holders.contains(id));
     if task.holders.iter().all(is_spared) {
         report.steps[at].skipped = spared.iter().find(|one| !one.holders.is_empty()).map(|one| one.reason.into());
     }

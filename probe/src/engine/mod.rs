@@ -1,26 +1,27 @@
-//! Searches, and plans actions. `execute` carries them out.
+//! Reads and searches. `planning` makes an action's plan, and `execute` carries it out.
 
+mod context;
 mod execute;
-mod moment;
 mod owners;
+mod planning;
 mod sharing;
 
 use std::collections::HashMap;
 
+pub use context::{INTERRUPT_TIMEOUT, RunContext};
 pub use execute::Settling;
-pub use moment::{Moment, RunContext};
 use vramscope_analysis::{
-    actions::{self, ActionInfo, Offered, plan_action},
+    actions::{self, ActionInfo, Offered},
+    advice::recommend,
     heap::{LiveBlock, Roots, SearchResult, growth},
     ledger::{join_ledger, lines::by_line},
-    plans::{self, Conditions, MemoryState, Task},
+    plans::{Conditions, MemoryState, Moment, offers},
 };
 use vramscope_gpu::{Gpu, Sampler, loaded_driver, open_sampler};
 use vramscope_protocol::{
-    action::{Action, ActionRequest, StepKind},
     action_kind::ActionKind,
     device::DeviceRef,
-    holder::{Holder, HolderKind, Holders, Offer},
+    holder::{Holder, HolderKind, Holders},
     ledger::{Ledger, Reading, Share},
     map::{BlockState, Segment},
     problem::{Problem, Result},
@@ -28,11 +29,18 @@ use vramscope_protocol::{
 
 use crate::{
     owners::{OwnerReader, stacks},
-    program::{Named, Program, SearchQuery, Shown},
+    program::{Activity, Program, Releases, SearchQuery, Searched, Shown},
     reader::{Effort, Reader},
     recent::RecentHistory,
-    state::Agreement,
 };
+
+/// The chosen devices as they are now, with what the search was asked to keep.
+struct Survey {
+    scope: Scope,
+    now: MemoryState,
+    shown: Option<Shown>,
+    releases: Option<Releases>,
+}
 
 /// The chosen GPUs. `None` is the `cpu` device.
 type Scope = Option<Vec<Gpu>>;
@@ -46,6 +54,8 @@ pub struct Engine {
     nvml: Option<Option<Box<dyn Sampler>>>,
     /// Each holder's blocks at the last search of a device.
     last_holders: HashMap<Option<DeviceRef>, Vec<Holder>>,
+    /// See `MemoryState`.
+    uncleared_bytes: u64,
 }
 
 impl Engine {
@@ -94,13 +104,14 @@ impl Engine {
         Ok((Some(self.reader.gpus.iter().filter(|gpu| gpu.uuid.starts_with(&uuid)).cloned().collect()), shares))
     }
 
-    /// With a `query`, it also searches, and returns what that search was asked to remember.
-    fn memory_state(
+    /// With a `query`, it also searches.
+    fn survey(
         &mut self,
         program: &dyn Program,
         device: Option<&DeviceRef>,
+        context: RunContext,
         query: Option<SearchQuery>,
-    ) -> Result<(Scope, MemoryState, Option<Shown>)> {
+    ) -> Result<Survey> {
         let (scope, shares) = self.read(program, device)?;
         let gpus = scope.as_deref().unwrap_or_default();
         let mut now = MemoryState {
@@ -108,19 +119,21 @@ impl Engine {
             cached_bytes: shares.iter().map(|share| share.cached_bytes).sum(),
             unknown: gpus.iter().find_map(|gpu| self.reader.unknown(gpu)),
             conditions: program.conditions(gpus, query.is_some())?,
+            uncleared_bytes: self.uncleared_bytes,
             ..MemoryState::default()
         };
         let excesses = gpus.iter().filter_map(|gpu| self.reader.excess(gpu));
         now.conditions
             .cache_doubts
             .extend(excesses.map(|excess| format!("{} NVML may see less freed.", excess.reason)));
-        let (mut shown, in_use_bytes) = (None, shares.iter().map(|share| share.in_use_bytes).sum::<u64>());
+        let in_use_bytes = shares.iter().map(|share| share.in_use_bytes).sum::<u64>();
+        let mut searched = Searched::from(SearchResult::default());
         if let Some(query) = query {
             add_drivers_conditions(&mut now.conditions, gpus);
             for resource in &mut now.conditions.resources {
-                resource.is_in_use &= query.interrupts_main_thread;
+                resource.is_in_use &= query.activity == Activity::Interrupted;
             }
-            (now.search, shown) = program.search(&SearchQuery {
+            searched = program.search(&SearchQuery {
                 ordinals: ordinals(&scope),
                 resources: now.conditions.resources.clone(),
                 live: now.segments.iter().flatten().flat_map(|segment| live_blocks(segment, &now.conditions)).collect(),
@@ -128,7 +141,23 @@ impl Engine {
                 ..query
             })?;
         }
-        Ok((scope, now, shown))
+        let Searched { result, shown, releases } = searched;
+        now.is_running = context.is_running || result.other_thread.is_some();
+        now.search = result;
+        Ok(Survey { scope, now, shown, releases })
+    }
+
+    /// Searches, and works out what `reclaim` would bring about.
+    fn survey_for_reclaim(
+        &mut self,
+        program: &dyn Program,
+        device: Option<&DeviceRef>,
+        context: RunContext,
+        wants_remedies: bool,
+    ) -> Result<Survey> {
+        let concerned = |search: &SearchResult| actions::concerned(ActionKind::Reclaim, Roots::default(), search);
+        let query = SearchQuery { wants_remedies, concerned: Some(&concerned), ..context.query() };
+        self.survey(program, device, context, Some(query))
     }
 
     pub fn holders(
@@ -137,32 +166,25 @@ impl Engine {
         device: Option<DeviceRef>,
         context: RunContext,
     ) -> Result<Holders> {
-        let query = SearchQuery { wants_remedies: true, ..context.query() };
-        let (scope, now, _) = self.memory_state(program, device.as_ref(), Some(query))?;
-        let offer = |action| {
-            let mut plan = plan_action(action, &Roots::default(), &|_| true, &now).ok()?;
-            let context = context.for_action(action);
-            context.restrict(&mut plan, &now);
-            now.unknown.is_none().then(|| Offer {
-                action,
-                predicted_bytes: plan.predicted_bytes(),
-                may_free_more: false,
-            })
-        };
+        let Survey { scope, now, .. } = self.survey_for_reclaim(program, device.as_ref(), context, true)?;
+        if let Some(context) = blocked(program, &now, context) {
+            return self.holders(program, device, context);
+        }
+        let offer = |action| offers::offer(action, &now, context.for_action(action).moment);
         let offered = |place| {
             ActionKind::ALL.into_iter().filter(move |action| action.in_probe().is_some_and(|it| it.offered == place))
         };
         let on_gpu = offered(Offered::OnGpus).filter(|_| scope.is_some());
         let offers = on_gpu.chain(offered(Offered::OnEveryDevice)).filter_map(offer).collect();
 
-        let mut holders = self.ranked(&now);
+        let mut holders = self.ranked(&now, context.moment);
         if let Some(before) = self.last_holders.insert(device, growth::baseline(&holders)) {
             growth::set_growth(&mut holders, &before);
         }
         let in_use_bytes = holders.iter().map(|holder| holder.retained_bytes - holder.outside_bytes).sum();
         let seconds = now.search.seconds;
         let lines = by_line(now.segments.iter().flatten());
-        Ok(Holders {
+        let found = Holders {
             time: vramscope_system::now(),
             in_use_bytes,
             holders,
@@ -171,12 +193,14 @@ impl Engine {
             lines,
             incomplete: now.search.incomplete,
             seconds,
-        })
+        };
+        Ok(Holders { recommended: recommend(found.offer(ActionKind::EmptyCache).unwrap_or(0), Some(&found)), ..found })
     }
 
-    /// The holders, largest first, with what they share with other processes.
-    fn ranked(&mut self, now: &MemoryState) -> Vec<Holder> {
+    /// The holders, largest first, with their safe actions and what they share with other processes.
+    fn ranked(&mut self, now: &MemoryState, moment: Moment) -> Vec<Holder> {
         let (mut holders, own) = (now.search.ranked(), std::process::id());
+        offers::advise(&mut holders, now, moment);
         let senders = if now.segments.is_empty() { Vec::new() } else { sharing::senders() };
         if senders.contains(&own) {
             let receivers = self.nvml().map(sharing::receivers).unwrap_or_default();
@@ -187,76 +211,13 @@ impl Engine {
         }
         holders
     }
+}
 
-    /// Plans the request into `report`, and returns what the plan lists.
-    pub fn plan(
-        &mut self,
-        program: &dyn Program,
-        request: &ActionRequest,
-        agreement: Option<&Agreement>,
-        context: RunContext,
-        report: &mut Action,
-    ) -> Result<(Planned, Agreement)> {
-        let concerned = |search: &SearchResult| {
-            let named = request.holders.iter().flat_map(|typed| search.named(typed)).flatten();
-            actions::concerned(request.action, named.collect(), search)
-        };
-        let query = request.action.needs_main_thread().then(|| SearchQuery {
-            shown: agreement.and_then(|agreement| agreement.shown.clone()),
-            remember: agreement.is_none().then_some(&concerned),
-            named: Some(Named { action: request.action, texts: &request.holders }),
-            wants_remedies: context.interrupts_main_thread,
-            ..context.query()
-        });
-        let (scope, now, shown) = self.memory_state(program, request.device.as_ref(), query)?;
-        let search = &now.search;
-        let elsewhere = scope.as_ref().is_some_and(Vec::is_empty).then(|| {
-            let place = if request.device.is_some() { "that GPU" } else { "any GPU" };
-            format!("It holds nothing on {place}. For CPU tensors and arrays, choose the device `cpu`.")
-        });
-        let mut named = Roots::default();
-        for typed in &request.holders {
-            match search.named(typed) {
-                Ok(roots) => named.extend(roots),
-                // It was there when the question was asked, and has gone by itself.
-                Err(problem) if agreement.is_some() && problem.is_not_found() => {}
-                Err(problem) => return Err(elsewhere.map_or(problem, Problem::not_found)),
-            }
-        }
-        let agreed = |root: usize| {
-            agreement.filter(|_| context.moment != Moment::Aside).is_none_or(|agreement| {
-                agreement.listed.contains(&search.holders[root].id) && !search.bindings[root].is_changed
-            })
-        };
-        let mut plan = plan_action(request.action, &named, &agreed, &now)?;
-        context.restrict(&mut plan, &now);
-        if context.moment != Moment::Aside
-            && agreement.is_some_and(|agreement| !agreement.listed.contains(plans::POINTERS))
-        {
-            let moves =
-                plan.tasks.iter_mut().filter(|task| task.step.step == StepKind::Compact && task.step.skipped.is_none());
-            for task in moves {
-                task.step.skipped = Some("Nothing was to move when the question was asked. Ask again.".into())
-            }
-            plan.losses.retain(|loss| loss.id != plans::POINTERS);
-        }
-        if let Some(agreement) = agreement {
-            plan.keep_predictions(&agreement.steps, search);
-        }
-        let agreement = Agreement {
-            listed: plan.losses.iter().map(|loss| loss.id.clone()).collect(),
-            shown: shown.or_else(|| agreement?.shown.clone()),
-            steps: plan.tasks.iter().map(|task| task.step.clone()).collect(),
-            predicted_bytes: agreement.map_or(plan.predicted_bytes(), |agreement| agreement.predicted_bytes),
-        };
-        report.predicted_bytes = Some(agreement.predicted_bytes);
-        report.steps = agreement.steps.clone();
-        report.losses = plan.losses;
-        report.notes = plan.notes;
-        report.notes.extend(elsewhere);
-        let in_use_bytes = search.incomplete.is_none().then(|| search.in_use_bytes());
-        Ok((Planned { scope, tasks: plan.tasks, in_use_bytes, shown: agreement.shown.clone() }, agreement))
-    }
+/// The circumstances off the main thread, if that thread is blocked now and `reclaim` would free less for it.
+fn blocked(program: &dyn Program, now: &MemoryState, context: RunContext) -> Option<RunContext> {
+    let matters = context.moment == Moment::Interrupted && offers::depends_on_main_thread(now);
+    (matters && !program.main_thread_answers(INTERRUPT_TIMEOUT))
+        .then_some(RunContext { moment: Moment::Blocked, ..context })
 }
 
 fn add_drivers_conditions(conditions: &mut Conditions, gpus: &[Gpu]) {
@@ -271,14 +232,6 @@ fn add_drivers_conditions(conditions: &mut Conditions, gpus: &[Gpu]) {
 
 fn ordinals(scope: &Scope) -> Option<Vec<u32>> {
     scope.as_ref().map(|gpus| gpus.iter().map(|gpu| gpu.ordinal).collect())
-}
-
-pub struct Planned {
-    scope: Scope,
-    tasks: Vec<Task>,
-    /// Unknown after a search that stopped short.
-    in_use_bytes: Option<u64>,
-    shown: Option<Shown>,
 }
 
 fn live_blocks<'a>(segment: &'a Segment, conditions: &'a Conditions) -> impl Iterator<Item = LiveBlock> + 'a {

@@ -2,11 +2,13 @@
 
 use vramscope_analysis::heap::Resource;
 use vramscope_gpu::{Gpu, KernelStacks, loaded_driver, watched_allocations};
-use vramscope_protocol::{MIB, owner::Purpose, text::size};
+use vramscope_protocol::{MIB, holder_id::HolderId, owner::Purpose, text::size};
 
 use super::naming::{is_uuid_of, seen_bytes};
 
-pub const ID: &str = "resource:kernel-stacks";
+pub fn id() -> HolderId {
+    HolderId::Resource("kernel-stacks".into())
+}
 
 /// Less is not worth waiting for the GPU, or a row.
 const WORTH_SHRINKING: u64 = 16 * MIB;
@@ -52,10 +54,12 @@ pub fn resource(all: &[Growth]) -> Option<Resource> {
         (doubtful().max_by_key(|growth| growth.size_bytes)?, doubtful().map(|it| it.size_bytes).sum());
     let (limit, needed) = (size(largest.limit_bytes), size(largest.needed_bytes));
     Some(Resource {
-        id: ID.into(),
+        id: id(),
         name: "kernel stacks".into(),
-        why: format!("The driver keeps a stack of {limit} for every thread that the GPU can run. {}", largest.doubt?),
-        prevention: "Keep large local arrays out of kernels".into(),
+        why: format!(
+            "The driver keeps a stack of {limit} for every thread that the GPU can run, and large local arrays in a kernel grow it. {}",
+            largest.doubt?
+        ),
         loss: format!(
             "the stack limit of {limit}, which becomes {needed}: a recursive kernel that needs more would crash"
         ),

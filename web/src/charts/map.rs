@@ -8,6 +8,7 @@ use std::{
 use leptos::prelude::*;
 use vramscope_protocol::{
     holder::Holders,
+    holder_id::HolderId,
     ledger::Row,
     map::Segment,
     text::{count, size},
@@ -60,7 +61,7 @@ pub fn FragmentationMap(segments: Memo<Arc<Vec<Segment>>>, holders: Memo<Option<
     });
     let holder_of = move |address: u64| {
         let (at, found) = (*owners.read().get(&address)?, holders.get()?);
-        found.holders.get(at).map(|holder| (holder.id.clone(), holder.path.clone()))
+        found.holders.get(at).map(|holder| (holder.id.clone(), holder.name.clone()))
     };
     let group_view = move |key: Key| {
         let title = title(&key);
@@ -88,8 +89,8 @@ fn GroupMap(
     group: Memo<Arc<Group>>,
     total: Memo<u64>,
     lit: Memo<Option<HashSet<u64>>>,
-    /// The id and the path of the holder of the block at an address.
-    holder_of: impl Fn(u64) -> Option<(String, String)> + Copy + Send + Sync + 'static,
+    /// The id and the name of the holder of the block at an address.
+    holder_of: impl Fn(u64) -> Option<(HolderId, String)> + Copy + Send + Sync + 'static,
 ) -> impl IntoView {
     let store = store();
     let canvas = NodeRef::<leptos::html::Canvas>::new();

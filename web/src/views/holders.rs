@@ -6,6 +6,7 @@ use vramscope_protocol::{
     action::Waiting,
     action_kind::ActionKind,
     holder::{Holder, Loss, Part},
+    holder_id::HolderId,
     text::{change, count, size},
 };
 use vramscope_render::holders::{DELETING, HolderText, PartText, fold, name_receivers};
@@ -68,7 +69,7 @@ pub fn HolderTree(actions: Actions) -> impl IntoView {
 }
 
 #[component]
-fn HolderRow(actions: Actions, id: String, selected: Memo<Option<String>>) -> impl IntoView {
+fn HolderRow(actions: Actions, id: HolderId, selected: Memo<Option<HolderId>>) -> impl IntoView {
     let (store, subject, id) = (store(), actions.subject, StoredValue::new(id));
     let holder = Memo::new(move |_| {
         let found = subject.holders.get().unwrap_or_default();
@@ -117,11 +118,7 @@ fn HolderRow(actions: Actions, id: String, selected: Memo<Option<String>>) -> im
 
 /// Whether the loss is of that holder, or of a part of it.
 fn is_within(loss: &Loss, holder: &Holder) -> bool {
-    let is_below = |part: &str| {
-        let mut rests = [&holder.id, &holder.name].into_iter().filter_map(|root| part.strip_prefix(root.as_str()));
-        rests.any(|rest| rest.is_empty() || rest.starts_with(['.', '[']))
-    };
-    loss.id == holder.id || loss.id.strip_prefix("part:").is_some_and(is_below)
+    loss.id == holder.id || loss.part_of.as_ref() == Some(&holder.id)
 }
 
 fn details(actions: Actions, holder: Holder) -> impl IntoView {

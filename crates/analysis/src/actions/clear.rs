@@ -24,6 +24,7 @@ pub const DEFINITION: Definition = Definition {
     loss_notice: Some("Some containers that held GPU memory are now empty."),
     runs: Runs::InProbe(ProbeAction {
         needs_main_thread: true,
+        always_collects: false,
         needs_step_end: false,
         offered: Offered::ForEachHolder,
         concerned: |named, _| named,
@@ -36,9 +37,9 @@ fn plan(planner: &mut Planner, named: &Roots) -> Result<()> {
     let SearchResult { holders, bindings, .. } = &planner.now.search;
     if let Some(at) = named.iter().find(|at| !matches!(bindings[**at].removal, Removal::Part(_))) {
         let name = &holders[*at].name;
-        return Err(Problem::refused(format!("`{name}` is no container. Name one that it has, or use `drop`.")));
+        return Err(Problem::refused(format!("`{name}` is no container. Name a container inside it.")));
     }
-    planner.lose(StepKind::Clear, named);
+    planner.lose(StepKind::Clear, named, |_| true);
     planner.name_sharers(named);
     planner.warn_about_graphs();
     Ok(())

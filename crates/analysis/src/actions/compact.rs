@@ -4,6 +4,7 @@ use rustc_hash::FxHashSet;
 use vramscope_protocol::{
     action::{Action, Step, StepKind},
     holder::{HolderKind, Loss},
+    holder_id::HolderId,
     map::{Block, USUAL_LARGE_SEGMENT},
     problem::{Problem, Result},
 };
@@ -11,7 +12,7 @@ use vramscope_protocol::{
 use super::{Definition, Offered, ProbeAction, Runs};
 use crate::{
     heap::Roots,
-    plans::{MemoryState, POINTERS, planner::Planner, repack::repack},
+    plans::{MemoryState, planner::Planner, repack::repack},
 };
 
 pub const DEFINITION: Definition = Definition {
@@ -27,6 +28,7 @@ pub const DEFINITION: Definition = Definition {
     loss_notice: Some("Your variables are kept."),
     runs: Runs::InProbe(ProbeAction {
         needs_main_thread: true,
+        always_collects: true,
         needs_step_end: true,
         offered: Offered::OnGpus,
         concerned: |named, _| named,
@@ -57,7 +59,7 @@ fn plan(planner: &mut Planner, _: &Roots) -> Result<()> {
     }
     planner.clear_workspaces();
     // Another thread may use its tensors at any moment.
-    let busy = search.roots(|holder, _| holder.kind == HolderKind::Thread && holder.id != "thread:main");
+    let busy = search.roots(|holder, _| holder.kind == HolderKind::Thread && holder.id != HolderId::main_thread());
     let movable = search.allocations.iter().filter(|a| a.movable && !search.is_held_by(a, &busy));
     let movable: FxHashSet<u64> = movable.map(|allocation| allocation.address).collect();
     let is_gone = |block: &Block| planner.gone.contains(&block.address);
@@ -65,15 +67,12 @@ fn plan(planner: &mut Planner, _: &Roots) -> Result<()> {
     let plans: Vec<_> = segments.iter().map(|s| repack(s, large, is_gone, |b| movable.contains(&b.address))).collect();
 
     let moved: u64 = plans.iter().map(|plan| plan.moved_bytes).sum();
-    let task = planner.add(StepKind::Compact, Some(plans.iter().map(|plan| plan.freed_bytes).sum()));
-    task.holders = vec![POINTERS.into()];
+    let what = "Raw pointers, such as a saved data_ptr(), into the tensors that move".into();
+    planner.add_loss(Loss { id: HolderId::Pointers, what, size_bytes: Some(moved), ..Loss::default() });
+    let useless = (moved == 0).then(|| "Moving what can be moved would free nothing.".into());
+    let task = planner.add_unless(StepKind::Compact, Some(plans.iter().map(|plan| plan.freed_bytes).sum()), useless);
+    task.holders = vec![HolderId::Pointers];
     task.addresses = plans.into_iter().flat_map(|plan| plan.addresses).collect();
-    if moved > 0 {
-        let what = "Raw pointers, such as a saved data_ptr(), into the tensors that move".into();
-        planner.plan.losses.push(Loss { id: POINTERS.into(), what, size_bytes: Some(moved), ..Loss::default() });
-    } else {
-        task.step.skipped = Some("Moving what can be moved would free nothing.".into());
-    }
     Ok(())
 }
 

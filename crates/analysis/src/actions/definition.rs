@@ -49,6 +49,8 @@ pub enum HostAction {
 pub struct ProbeAction {
     /// Whether it searches the heap, collects garbage and waits for a safe point. Otherwise it runs at once.
     pub needs_main_thread: bool,
+    /// Whether it collects garbage even where the search saw none that refers to an array.
+    pub always_collects: bool,
     /// Whether, in a program that names no safe point, it waits for the end of an optimizer's step.
     pub needs_step_end: bool,
     pub offered: Offered,

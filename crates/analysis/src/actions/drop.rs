@@ -25,6 +25,7 @@ pub const DEFINITION: Definition = Definition {
     loss_notice: Some("Variables that held GPU memory are gone."),
     runs: Runs::InProbe(ProbeAction {
         needs_main_thread: true,
+        always_collects: false,
         needs_step_end: false,
         offered: Offered::ForEachHolder,
         concerned: |named, _| named,
@@ -35,16 +36,18 @@ pub const DEFINITION: Definition = Definition {
 
 fn plan(planner: &mut Planner, named: &Roots) -> Result<()> {
     let SearchResult { holders, bindings, .. } = &planner.now.search;
-    if let Some(holder) =
-        named.iter().filter(|at| !bindings[**at].is_in_use).map(|at| &holders[*at]).find(|holder| !holder.droppable)
+    if let Some((at, why)) = named.iter().filter_map(|at| Some((*at, bindings[*at].refusal(holders[*at].kind)?))).min()
     {
-        return Err(Problem::refused(format!("`{}` cannot be dropped.", holder.name)));
+        return Err(Problem::refused(format!(
+            "`{}` cannot be dropped, so nothing was touched. {why}",
+            holders[at].name
+        )));
     }
     let (resources, objects): (Roots, Roots) = named.iter().partition(|at| holders[**at].kind == HolderKind::Resource);
     if resources.is_empty() || !objects.is_empty() {
-        planner.lose(StepKind::Drop, &objects);
+        planner.lose(StepKind::Drop, &objects, |_| true);
     }
-    planner.release_resources(&resources);
+    planner.release_resources(&resources, false);
     planner.name_sharers(named);
     if !objects.is_empty() {
         planner.warn_about_graphs();

@@ -15,6 +15,7 @@ pub const DEFINITION: Definition = Definition {
     loss_notice: None,
     runs: Runs::InProbe(ProbeAction {
         needs_main_thread: false,
+        always_collects: false,
         needs_step_end: false,
         offered: Offered::OnGpus,
         concerned: |named, _| named,

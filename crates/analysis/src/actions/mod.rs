@@ -17,7 +17,7 @@ use vramscope_protocol::{
 
 use crate::{
     heap::{Roots, SearchResult},
-    plans::{MemoryState, Plan, planner::Planner},
+    plans::{MemoryState, Moment, Plan, planner::Planner},
 };
 
 macro_rules! register {
@@ -107,22 +107,23 @@ pub fn concerned(action: ActionKind, named: Roots, search: &SearchResult) -> Roo
     action.in_probe().map(|action| (action.concerned)(named, search)).unwrap_or_default()
 }
 
-/// Plans `action`. Only holders that are `agreed` to are touched.
+/// Plans `action` for that moment. Only holders that are `agreed` to are touched.
 pub fn plan_action(
     action: ActionKind,
     named: &Roots,
     agreed: &dyn Fn(usize) -> bool,
     now: &MemoryState,
+    moment: Moment,
 ) -> Result<Plan> {
     let Some(in_probe) = action.in_probe() else {
         return Err(Problem::invalid(format!("That is done from outside. Run `vramscope {}`.", action.command())));
     };
-    let mut planner = Planner::new(now, agreed);
+    let mut planner = Planner::new(now, moment, agreed);
     if in_probe.needs_main_thread {
-        planner.collect_garbage();
+        planner.collect_garbage(in_probe.always_collects);
     }
     (in_probe.plan)(&mut planner, named)?;
-    Ok(planner.finish())
+    Ok(planner.finish(action.is_deleting()))
 }
 
 /// The value for a report's `skipped`. An action that found nothing to do has done what was asked.

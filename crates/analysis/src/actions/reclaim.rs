@@ -10,38 +10,51 @@ use vramscope_protocol::{
 
 use super::{Definition, Offered, ProbeAction, Runs};
 use crate::{
-    heap::{ReleasedBy, Roots},
+    heap::{ReleasedBy, Roots, SearchResult},
     plans::{MemoryState, planner::Planner},
 };
 
 pub const DEFINITION: Definition = Definition {
     command: "reclaim",
     label: "Reclaim",
-    summary: "Forget stored errors and outputs, and clear caches. Variables stay",
+    summary: "Free what only stored errors, outputs, garbage and caches hold. Variables stay",
     example: "4121 --dry-run",
     asks: true,
     takes_holders: false,
     needs_gpu: false,
     is_deleting: false,
     destroys: true,
-    loss_notice: Some("Your variables are kept. Stored errors and outputs that held GPU memory are gone."),
+    loss_notice: Some(
+        "Your variables are kept. Outputs that held GPU memory are gone, and so are the variables inside stored errors.",
+    ),
     runs: Runs::InProbe(ProbeAction {
         needs_main_thread: true,
+        always_collects: true,
         needs_step_end: false,
         offered: Offered::OnEveryDevice,
-        concerned: |_, search| search.roots(|holder, _| holder.kind.is_history()),
+        concerned: |_, search| concerned(search),
         plan: |planner, _| plan(planner, ReleasedBy::Reclaim),
         is_essential,
     }),
 };
 
+fn history(search: &SearchResult) -> Roots {
+    search.roots(|holder, _| holder.kind.is_history())
+}
+
+pub(super) fn concerned(search: &SearchResult) -> Roots {
+    history(search).into_iter().chain(search.stored_errors).collect()
+}
+
 pub(super) fn plan(planner: &mut Planner, action: ReleasedBy) -> Result<()> {
     let MemoryState { search, conditions, segments, .. } = planner.now;
-    planner.lose(StepKind::Forget, &search.roots(|holder, _| holder.kind.is_history()));
-    planner.release_resources(&planner.resources_for(action));
+    let mut forgotten = history(search);
+    forgotten.extend(planner.stored_errors(&forgotten));
+    planner.lose(StepKind::Forget, &forgotten, |_| true);
+    planner.release_resources(&planner.resources_for(action), action == ReleasedBy::Reclaim);
     if !segments.is_empty() {
         planner.clear_workspaces();
-        let unknown = conditions.hidden_caches || planner.unexplained_bytes() > 0;
+        let unknown = conditions.hidden_caches || planner.now.unexplained_bytes() > 0;
         let step = &mut planner.add(StepKind::ClearCaches, (!unknown).then_some(0)).step;
         step.note = match conditions.graphs {
             true => Some("PyTorch's FFT plans and autocast cache stay, as a CUDA graph may use them.".into()),
@@ -53,10 +66,11 @@ pub(super) fn plan(planner: &mut Planner, action: ReleasedBy) -> Result<()> {
         planner.release_pools();
         planner.shrink_driver();
     }
-    let listed = planner.list(&search.of_kind(HolderKind::Orphan), |holder| holder.name.clone());
+    let listed = planner.list(&search.of_kind(HolderKind::Orphan), |_| {});
     if let Some(at) = listed.first() {
         let task = planner.release(StepKind::FreeOrphans, Roots::from_iter([*at]));
         let orphans = &search.holders[*at];
+        task.collects = true;
         task.holders = vec![orphans.id.clone()];
         task.addresses = orphans.blocks.clone();
     }

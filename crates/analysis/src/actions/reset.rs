@@ -21,9 +21,13 @@ pub const DEFINITION: Definition = Definition {
     loss_notice: Some("Variables that held GPU memory are gone."),
     runs: Runs::InProbe(ProbeAction {
         needs_main_thread: true,
+        always_collects: true,
         needs_step_end: false,
         offered: Offered::OnEveryDevice,
-        concerned: |_, search| search.roots(|holder, binding| holder.kind.is_history() || binding.resettable),
+        concerned: |_, search| {
+            let may_go = search.roots(|_, binding| binding.resettable && binding.looked_up_by.is_none());
+            reclaim::concerned(search).union(&may_go).copied().collect()
+        },
         plan,
         is_essential: reclaim::is_essential,
     }),
@@ -31,7 +35,7 @@ pub const DEFINITION: Definition = Definition {
 
 fn plan(planner: &mut Planner, _: &Roots) -> Result<()> {
     planner.forgets_history = true;
-    planner.lose(StepKind::Reset, &planner.now.search.roots(|_, binding| binding.resettable));
+    planner.lose(StepKind::Reset, &planner.now.search.roots(|_, binding| binding.resettable), |_| false);
     reclaim::plan(planner, ReleasedBy::Reset)?;
     planner.warn_about_graphs();
     Ok(())

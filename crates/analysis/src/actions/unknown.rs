@@ -17,6 +17,7 @@ pub const DEFINITION: Definition = Definition {
     loss_notice: Some("This version cannot tell what was lost."),
     runs: Runs::InProbe(ProbeAction {
         needs_main_thread: false,
+        always_collects: false,
         needs_step_end: false,
         offered: Offered::ForEachHolder,
         concerned: |named, _| named,

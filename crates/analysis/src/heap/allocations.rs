@@ -26,12 +26,13 @@ pub struct Allocation {
     pub library: String,
     /// Whether every array on it can be moved without anyone else's pointer going stale.
     pub movable: bool,
-    pub is_in_use: bool,
     pub(super) purpose: Purpose,
     pub(super) otherwise: HolderKind,
     /// The holders that reach it, and those that reach each of its arrays, as indexes of sets.
     pub(super) set: usize,
     pub(super) array_sets: Vec<usize>,
+    /// The holders that reach it once stored errors have lost their variables.
+    pub(super) set_without_errors: usize,
 }
 
 impl Allocation {
@@ -69,10 +70,10 @@ pub fn merge(arrays: &[Array], live: &[LiveBlock]) -> (Vec<Allocation>, Vec<usiz
                     size_bytes,
                     library,
                     movable: true,
-                    is_in_use: false,
                     purpose: Purpose::Other,
                     otherwise,
                     set: 0,
+                    set_without_errors: 0,
                     array_sets,
                 });
             }
@@ -80,7 +81,6 @@ pub fn merge(arrays: &[Array], live: &[LiveBlock]) -> (Vec<Allocation>, Vec<usiz
         if let Some(array) = array {
             let at = allocations.len() - 1;
             allocation_of[array] = at;
-            allocations[at].is_in_use |= arrays[array].is_in_use;
             allocations[at].movable &= arrays[array].movable && allocations[at].address == address;
         }
     }
@@ -95,8 +95,6 @@ pub struct Array {
     pub address: u64,
     pub form: Arc<Form>,
     pub movable: bool,
-    /// Whether code that goes on running after an action can reach it.
-    pub is_in_use: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]

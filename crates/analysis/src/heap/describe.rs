@@ -12,18 +12,16 @@ use super::{
     joint::{MAX_MEMBERS_NAMED, choose_members, together},
     linked::Linked,
     parts::RemedyFinder,
-    path::{Hop, MAX_PATH, expression, in_full, render},
+    path::{Hop, MAX_PATH, in_full, render},
     result::SearchResult,
-    rows::{RowWriter, best_remedy},
-    tree::Describer,
+    rows::RowWriter,
+    tree::{Describer, Summary},
 };
 
 /// Only the largest holders get paths and shapes, and fewer get remedies. The rest are listed by name.
 const MAX_DESCRIBED: usize = 300;
 const MAX_WITH_REMEDIES: usize = 30;
 const MAX_FULL_PATH: usize = 2000;
-/// A remedy is put first if it frees at least one part in so many of its holder.
-const WORTHWHILE_SHARE: u64 = 10;
 
 /// What one root leads to.
 #[derive(Default)]
@@ -31,6 +29,7 @@ struct Tree {
     description: Description,
     path: String,
     full_path: String,
+    main_part: Option<Part>,
     remedies: Vec<Remedy>,
     parts: Vec<Part>,
 }
@@ -49,7 +48,7 @@ pub fn describe_all(
     namer: &dyn Namer,
     mut entries: Vec<(usize, Option<usize>)>,
 ) {
-    let SearchResult { holders, bindings, allocations, sets, incomplete, .. } = search;
+    let SearchResult { holders, allocations, sets, incomplete, .. } = search;
     entries.sort_by_key(|(at, _)| std::cmp::Reverse((holders[*at].retained_bytes, holders[*at].reachable_bytes)));
     let finder = linked.heap.wants_remedies.then(|| RemedyFinder::new(linked, namer, allocations));
     let mut writer = Writer { linked, describer: Describer::new(linked, namer), allocations, finder: None };
@@ -61,32 +60,29 @@ pub fn describe_all(
         writer.finder = finder.as_ref().filter(|_| rank < MAX_WITH_REMEDIES && set.is_some());
         let is_wanted = |allocation: &Allocation| set.is_none_or(|set| allocation.set == set);
         let members = set.filter(|_| holders[at].kind == HolderKind::Joint).map(|set| &sets[set]);
-        let joint_cure = members
-            .and_then(|roots| advice::joint_prevention(roots.iter().map(|root| (&holders[*root], &bindings[*root]))));
         let holder = &mut holders[at];
         let tree = match members {
             Some(members) => writer.joint_tree(holder, members, is_wanted),
             None => writer.tree(at, set.is_some(), is_wanted),
         };
         let bytes = if set.is_some() { holder.retained_bytes } else { holder.reachable_bytes };
-        let (why, prevention) = advice::advise(holder, bindings.get(at), bytes, &tree.description);
-        holder.why = holder.why.take().or(why);
-        holder.prevention = prevention.or(joint_cure);
-        let is_in_use =
-            members.map_or(std::slice::from_ref(&at), Vec::as_slice).iter().any(|root| bindings[*root].is_in_use);
-        fill(holder, tree, is_in_use);
+        let also_reached = holder.why.clone();
+        holder.why = advice::why(holder, bytes, &tree.description)
+            .into_iter()
+            .chain(also_reached)
+            .reduce(|a, b| format!("{a} {b}"));
+        holder.prevention = set.and_then(|_| advice::prevention(holder, bytes, &tree.description));
+        fill(holder, tree);
     }
 }
 
-fn fill(holder: &mut Holder, tree: Tree, is_in_use: bool) {
+fn fill(holder: &mut Holder, tree: Tree) {
     let summary = tree.description.summary;
     holder.weight_bytes = summary.bytes_by_purpose[Purpose::Weight as usize];
-    holder.best_remedy = best_remedy(&tree.remedies, &tree.parts)
-        .filter(|remedy| remedy.size_bytes >= holder.retained_bytes / WORTHWHILE_SHARE)
-        .filter(|_| !holder.kind.is_history() && (holder.weight_bytes > 0 || is_in_use || !holder.droppable))
-        .cloned();
     holder.full_path = (tree.full_path != tree.path).then_some(tree.full_path);
     holder.path = tree.path;
+    // Its figure is what it alone retains, so a holder that only shares has nothing to divide.
+    holder.main_part = tree.main_part.filter(|_| holder.retained_bytes > 0);
     holder.remedies = tree.remedies;
     holder.parts = tree.parts;
     holder.tensor_count = summary.tensor_count;
@@ -102,53 +98,81 @@ impl<'a> Writer<'a> {
         let own = &self.linked.roots[root];
         self.describer.search(root, alone);
         let summary = self.describer.weigh(self.allocations, is_wanted);
-        let mut hops = self.describer.headline();
-        // A bare global says more with its module.
-        let name = if hops.iter().any(|hop| matches!(hop, Hop::Attribute(_))) { self.name(root) } else { &own.name };
-        let is_plain = matches!(own.kind, HolderKind::Variable | HolderKind::Global) && !name.contains(' ');
-        let rows =
-            RowWriter { root, id: &own.id, name, typed: if is_plain { name } else { &own.id }, finder: self.finder };
-        let top = self.describer.top_row();
         let [other, gradients, weights] = summary.bytes_by_purpose;
-        let (remedies, parts) = if (weights > 0 && other > 0) || (gradients > 0 && weights + other > 0) {
-            let mut row_of = |purpose: Purpose, bytes: u64| {
-                self.describer.weigh(self.allocations, |one| is_wanted(one) && one.purpose == purpose);
-                (bytes > 0).then(|| (self.describer.top_row(), self.describer.headline()))
-            };
-            let mut parts = Vec::new();
-            for (what, ending, purpose, bytes) in [
-                ("weights", ".parameters()", Purpose::Weight, weights),
-                ("gradients", ".grad", Purpose::Gradient, gradients),
-            ] {
-                if let Some((row, _)) = row_of(purpose, bytes) {
-                    let owner = row.hops.iter().position(|hop| matches!(hop, Hop::Attribute(name) if name == "grad"));
-                    let model = &row.hops[..row.model_at.or(owner).unwrap_or(row.hops.len())];
-                    if purpose == Purpose::Weight && gradients > 0 {
-                        hops = model.to_vec();
-                    }
-                    parts.push(rows.group(what, ending, model, &row));
-                }
-            }
-            if let Some((row, headline)) = row_of(Purpose::Other, other) {
-                let mut gathered = rows.part(&row, Some(top.hops.len().min(row.hops.len())));
-                let is_same_place = gathered.path == render(name, &top.hops) && !gathered.parts.is_empty();
-                parts.extend(if is_same_place { std::mem::take(&mut gathered.parts) } else { vec![gathered] });
-                hops = if other > weights + gradients { headline } else { hops };
-            }
-            parts.sort_by_key(|part| std::cmp::Reverse(part.size_bytes));
-            (Vec::new(), parts)
+        let mut headline = if own.is_opaque { self.describer.row_at(&[]) } else { self.describer.headline() };
+        // A bare global says more with its module.
+        let has_attribute = headline.hops.iter().any(|hop| matches!(hop, Hop::Attribute(_)));
+        let name = if has_attribute { self.name(root) } else { &own.name };
+        let id = own.id.to_string();
+        let is_plain = matches!(own.kind(), HolderKind::Variable | HolderKind::Global) && !name.contains(' ');
+        let typed = if is_plain { name } else { &id };
+        let rows = RowWriter { root, id: &own.id, name, typed, finder: self.finder, counts_weights: weights > 0 };
+        let parts = if own.is_opaque {
+            Vec::new()
+        } else if (weights > 0 && other > 0) || (gradients > 0 && weights + other > 0) {
+            let (parts, hops) = self.by_purpose(rows, &summary, is_wanted);
+            self.describer.weigh(self.allocations, is_wanted);
+            headline = hops.map_or(headline, |hops| self.describer.row_at(&hops));
+            parts
         } else {
-            let top = rows.part(&top, None);
-            (top.remedies.clone(), if top.parts.is_empty() && top.count > 1 { vec![top] } else { top.parts })
+            let top = self.describer.top_row();
+            match rows.under_nearest_editable(&top, 0) {
+                part if part.path == name || (part.path == render(name, &headline.hops) && part.count == 1) => {
+                    part.parts
+                }
+                part => vec![part],
+            }
         };
-        let description = Description {
-            expression: expression(name, &hops),
-            ends_in_graph: hops.last() == Some(&Hop::Graph),
-            has_piled_up: weights > 0 && (other > weights + gradients || hops.contains(&Hop::Every)),
-            passes_function: hops.iter().any(|hop| matches!(hop, Hop::Local { .. })),
-            summary,
-        };
-        Tree { description, path: render(name, &hops), full_path: in_full(&own.name, &hops), remedies, parts }
+        let path = render(name, &headline.hops);
+        let is_array = matches!(own.entries[..], [(_, node), ..] if self.linked.array(node).is_some());
+        Tree {
+            main_part: (path != name).then(|| rows.part(&headline)),
+            full_path: in_full(&own.name, &headline.hops),
+            remedies: rows.of_root(other + gradients + weights),
+            description: Description { hops: headline.hops, is_users: own.binding.is_users, is_array, summary },
+            path,
+            parts,
+        }
+    }
+
+    /// Rows for a model's weights, its gradients and the rest, and the path that says most if that is another now.
+    fn by_purpose(
+        &mut self,
+        rows: RowWriter,
+        summary: &Summary,
+        is_wanted: impl Fn(&Allocation) -> bool + Copy,
+    ) -> (Vec<Part>, Option<Vec<Hop>>) {
+        let [other, gradients, weights] = summary.bytes_by_purpose;
+        let top = self.describer.top_row().hops;
+        let (mut parts, mut hops) = (Vec::new(), None);
+        for (what, ending, purpose, bytes) in [
+            ("weights", ".parameters()", Purpose::Weight, weights),
+            ("gradients", ".grad", Purpose::Gradient, gradients),
+        ] {
+            if bytes > 0 {
+                self.describer.weigh(self.allocations, |one| is_wanted(one) && one.purpose == purpose);
+                let row = self.describer.top_row();
+                let owner = row.hops.iter().position(|hop| matches!(hop, Hop::Attribute(name) if name == "grad"));
+                let model = &row.hops[..row.model_at.or(owner).unwrap_or(row.hops.len())];
+                if purpose == Purpose::Weight && gradients > 0 {
+                    hops = Some(model.to_vec());
+                }
+                let rows = RowWriter { counts_weights: purpose == Purpose::Weight, ..rows };
+                parts.push(rows.group(what, ending, model, &row));
+            }
+        }
+        if other > 0 {
+            self.describer.weigh(self.allocations, |one| is_wanted(one) && one.purpose == Purpose::Other);
+            let (row, rows) = (self.describer.top_row(), RowWriter { counts_weights: false, ..rows });
+            let mut rest = rows.under_nearest_editable(&row, top.len().min(row.hops.len()));
+            let is_same_place = rest.path == render(rows.name, &top) && !rest.parts.is_empty();
+            parts.extend(if is_same_place { std::mem::take(&mut rest.parts) } else { vec![rest] });
+            if other > weights + gradients {
+                hops = Some(self.describer.headline().hops);
+            }
+        }
+        parts.sort_by_key(|part| std::cmp::Reverse(part.size_bytes));
+        (parts, hops)
     }
 
     fn joint_tree(
@@ -180,26 +204,41 @@ impl<'a> Writer<'a> {
             false => together(&paths, named.len()),
         };
         let other_names: Vec<_> = others.iter().map(|root| &*roots[*root].name).collect();
-        holder.name = together(&names, named.len());
+        // Its Drop would take the others too, so its label counts them.
+        holder.name = together(&names, if holder.droppable { members.len() } else { named.len() });
         holder.why =
             others.first().map(|_| format!("It is also reached from {}.", together(&other_names, others.len())));
         let unnamed = named.iter().skip(MAX_MEMBERS_NAMED).chain(&others).map(|root| &*roots[*root].name);
         let chains: Vec<_> = trees.iter().map(|tree| &*tree.full_path).chain(unnamed).collect();
         let full_path = clip(&chains.join(" + "), MAX_FULL_PATH);
-        if trees.len() == 1 || is_nested {
-            let innermost = has_another.iter().position(|has| !has).unwrap_or(0);
-            return Tree { path, full_path, ..trees.swap_remove(innermost) };
-        }
-        let part = |(tree, root): (&mut Tree, &usize)| Part {
-            id: Some(roots[*root].id.clone()),
-            path: tree.path.clone(),
-            size_bytes: holder.retained_bytes,
-            retained_bytes: None,
-            remedies: std::mem::take(&mut tree.remedies),
-            count: 1,
-            parts: std::mem::take(&mut tree.parts),
+        // One variable may have a view, and another the whole of its base.
+        let shown_bytes = trees.iter().map(|tree| tree.description.summary.shown_bytes).max().unwrap_or(0);
+        // The entry's label is all of its members, so what works on one member gets a row of its own.
+        let member_row = |tree: &mut Tree, root: usize| {
+            let own = Part {
+                id: Some(roots[root].id.to_string()),
+                path: tree.path.clone(),
+                size_bytes: holder.retained_bytes,
+                remedies: std::mem::take(&mut tree.remedies),
+                count: 1,
+                ..Part::default()
+            };
+            tree.main_part.take().or(Some(own).filter(|own| !own.remedies.is_empty()))
         };
-        let parts = trees.iter_mut().zip(&named).map(part).collect();
-        Tree { path, full_path, parts, ..trees.swap_remove(0) }
+        let mut tree = if trees.len() == 1 || is_nested {
+            let innermost = has_another.iter().position(|has| !has).unwrap_or(0);
+            let mut tree = trees.swap_remove(innermost);
+            Tree { main_part: member_row(&mut tree, named[innermost]), ..tree }
+        } else {
+            let part = |(tree, root): (&mut Tree, &usize)| {
+                let row = member_row(tree, *root)?;
+                let is_below = |part: &Part| part.path != row.path && part.path.starts_with(&row.path);
+                Some(Part { parts: std::mem::take(&mut tree.parts).into_iter().filter(is_below).collect(), ..row })
+            };
+            let parts = trees.iter_mut().zip(&named).filter_map(part).collect();
+            Tree { parts, ..trees.swap_remove(0) }
+        };
+        tree.description.summary.shown_bytes = shown_bytes;
+        Tree { path, full_path, ..tree }
     }
 }

@@ -16,7 +16,7 @@ use super::{
 
 /// A container with fewer entries keeps them all apart.
 const MIN_SIBLINGS: usize = 4096;
-/// So many stay apart at each end, where the entries are that running code may be about to read.
+/// So many stay apart at each end, so that the first and the last have rows and names of their own.
 const KEPT_AT_ENDS: usize = 64;
 const MAX_ENTRY_OBJECTS: usize = 32;
 
@@ -61,6 +61,7 @@ pub fn fold(heap: &mut Heap, live: &[LiveBlock], namer: &dyn Namer) -> FxHashMap
     }
     heap.arrays.retain(|array| !is_gone[array.node as usize]);
     heap.edges.retain(|(from, to)| !is_gone[*from as usize] && !is_gone[*to as usize]);
+    heap.error_variables.retain(|(from, to)| !is_gone[*from as usize] && !is_gone[*to as usize]);
     heap.arrays.shrink_to_fit();
     heap.edges.shrink_to_fit();
     for root in &mut heap.roots {
@@ -102,9 +103,9 @@ impl<'a> EntryReader<'a> {
         let mut referrers = vec![0_u8; heap.node_count];
         // What has a meaning of its own in a holder's tree counts as shared.
         let of_models = heap.weights.iter().chain(&heap.gradients).map(|(_, tensor)| tensor).chain(&heap.models);
-        for node in
-            edges.clone().map(|(_, to)| to).chain(of_models.chain(&heap.in_graph).chain(&heap.indirect).copied())
-        {
+        let of_errors = heap.error_variables.iter().map(|(frame, _)| frame);
+        let special = of_models.chain(of_errors).chain(&heap.in_graph).chain(&heap.indirect);
+        for node in edges.clone().map(|(_, to)| to).chain(special.copied()) {
             referrers[node as usize] = (referrers[node as usize] + 1).min(2);
         }
         let mut arrays = vec![NONE; heap.node_count];
@@ -135,7 +136,7 @@ impl<'a> EntryReader<'a> {
             entry.likeness.push(self.namer.pattern(node, children)?);
             return children.iter().try_for_each(|child| self.add(*child, entry));
         };
-        entry.likeness.extend([Arc::as_ptr(&array.form) as u64, array.movable.into(), array.is_in_use.into()]);
+        entry.likeness.extend([Arc::as_ptr(&array.form) as u64, array.movable.into()]);
         match children {
             [] => {
                 let next_shared = self.shared.get(self.shared.partition_point(|(_, end)| *end <= array.address));

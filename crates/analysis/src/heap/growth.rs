@@ -1,9 +1,12 @@
 //! Compares two searches. Growth follows the memory, since a row's id changes whenever its co-holders do.
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use vramscope_protocol::holder::{Holder, Holders};
+use vramscope_protocol::{
+    holder::{Holder, Holders},
+    holder_id::HolderId,
+};
 
-fn members(holder: &Holder) -> FxHashSet<&String> {
+fn members(holder: &Holder) -> FxHashSet<&HolderId> {
     holder.shared_by.iter().chain([&holder.id]).collect()
 }
 
@@ -72,8 +75,8 @@ mod tests {
     /// A row is its members' letters, and the addresses of its blocks of 10 bytes.
     fn growth(earlier: &[(&str, &[u64])], later: &[(&str, &[u64])]) -> Vec<i64> {
         let row = |(members, blocks): &(&str, &[u64])| Holder {
-            id: members.to_string(),
-            shared_by: members.chars().filter(|_| members.len() > 1).map(String::from).collect(),
+            id: (*members).into(),
+            shared_by: members.chars().filter(|_| members.len() > 1).map(|it| it.to_string().into()).collect(),
             retained_bytes: 10 * blocks.len() as u64,
             blocks: blocks.to_vec(),
             block_sizes: vec![10; blocks.len()],

@@ -1,50 +1,33 @@
 //! What the probe gives to a search: the graph of objects with its roots and arrays, and a way to look at them.
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use vramscope_protocol::{
-    action_kind::ActionKind,
-    holder::{HolderKind, Loss},
-};
+use vramscope_protocol::{action_kind::ActionKind, holder::HolderKind, holder_id::HolderId};
 
-use super::{
-    allocations::Array,
-    graph::Node,
-    path::Hop,
-    result::{Binding, Removal},
-};
+use super::{allocations::Array, graph::Node, path::Hop, result::Binding};
 
 #[derive(Default)]
 pub struct Root {
-    pub id: String,
-    pub kind: HolderKind,
+    pub id: HolderId,
     pub name: String,
     pub binding: Binding,
     pub entries: Vec<(Hop, Node)>,
     /// It counts only for what no other root reaches. So it is with a bare tensor that native code refers to, since
     /// that code usually belongs to an object which a visible root holds.
     pub weak: bool,
+    /// What lies inside it is a library's private structure, and gets no rows.
+    pub is_opaque: bool,
 }
 
 impl Root {
-    pub(super) fn is_in_library(&self) -> bool {
-        match self.kind {
-            HolderKind::Global | HolderKind::Thread => !self.binding.is_users,
-            HolderKind::Cache => !self.binding.resettable,
-            kind => matches!(kind, HolderKind::Libraries | HolderKind::Shell | HolderKind::Native),
-        }
+    pub fn kind(&self) -> HolderKind {
+        HolderKind::of(&self.id)
     }
 
-    /// What dropping it takes, if it can be dropped.
-    pub(super) fn loss(&self, size_bytes: u64) -> Option<Loss> {
-        let what = match &self.binding.removal {
-            _ if !self.kind.droppable() => return None,
-            Removal::Unsafe => return None,
-            Removal::InPlace(what) | Removal::Part(what) | Removal::Resource(what) => what.clone(),
-            Removal::Whole if self.kind == HolderKind::Task => format!("{}, which is cancelled", self.name),
-            Removal::Whole if self.kind == HolderKind::Traceback => "%debug on the last error".into(),
-            Removal::Whole => self.name.clone(),
-        };
-        Some(Loss { id: self.id.clone(), what, size_bytes: Some(size_bytes), ..Loss::default() })
+    pub(super) fn is_in_library(&self) -> bool {
+        match self.kind() {
+            HolderKind::Global | HolderKind::Thread | HolderKind::Cache => !self.binding.is_users,
+            kind => matches!(kind, HolderKind::Libraries | HolderKind::Shell | HolderKind::Native),
+        }
     }
 }
 
@@ -68,6 +51,8 @@ pub struct Heap {
     pub gradients: FxHashSet<(Node, Node)>,
     /// The roots that can be named without their module, each with the length of that prefix.
     pub short_names: FxHashMap<usize, usize>,
+    /// The references from the finished frames of stored errors to their variables, which `reclaim` cuts.
+    pub error_variables: Vec<(Node, Node)>,
     /// Whether the rows of the largest holders are to say what would free them.
     pub wants_remedies: bool,
     /// Whether the search may have missed arrays.
@@ -97,14 +82,35 @@ pub trait Namer {
         None
     }
 
-    /// Whether it is an attribute that a model gained after it was made. `parent` is the module or its dictionary.
-    fn has_gathered(&self, _parent: Node, _name: &str) -> bool {
+    /// Whether it is an attribute of a model that is no layer, parameter or buffer. `parent` is the module or its dictionary.
+    fn is_model_attribute(&self, _parent: Node) -> bool {
         false
     }
 
-    /// What `drop` or `clear` would do to a part. `None` if it would not work.
-    fn edit(&self, _action: ActionKind, _root: usize, _part: &[Reference]) -> Option<Edit> {
+    fn may_offload(&self, _part: &[Reference]) -> bool {
+        true
+    }
+
+    /// What `drop` or `clear` would do to a part. `None` if it would not work, or is not to be offered.
+    fn edit(&self, _action: ActionKind, _part: &[Reference]) -> Option<Edit> {
         None
+    }
+}
+
+/// For a heap that is empty.
+pub struct NoObjects;
+
+impl Namer for NoObjects {
+    fn hops(&self, _: Node, _: &[Node]) -> Vec<Hop> {
+        Vec::new()
+    }
+
+    fn kind(&self, _: Node) -> usize {
+        0
+    }
+
+    fn out_of_time(&self) -> bool {
+        false
     }
 }
 
@@ -120,8 +126,8 @@ pub struct Reference {
 }
 
 pub struct Edit {
-    /// The action that it amounts to. A `drop` of a container that has to stay is a `clear`.
-    pub action: ActionKind,
+    /// Whether it takes layers, parameters or buffers out of a model.
+    pub changes_model: bool,
     /// The references that go.
     pub cut: Vec<(Node, Node)>,
 }
@@ -133,15 +139,18 @@ pub enum ReleasedBy {
     Reset,
     #[default]
     Drop,
+    /// The library has no call that is known to be safe.
+    Nothing,
 }
 
 /// What a library or the driver keeps, and lets go of by a call of its own.
 #[derive(Clone, Debug, Default)]
 pub struct Resource {
-    pub id: String,
+    pub id: HolderId,
     pub name: String,
     pub why: String,
-    pub prevention: String,
+    /// A line of code that can be run as it stands, and loses nothing.
+    pub prevention: Option<String>,
     /// What the question says is lost.
     pub loss: String,
     pub released_by: ReleasedBy,

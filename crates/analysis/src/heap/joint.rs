@@ -9,10 +9,9 @@ pub const MAX_MEMBERS_NAMED: usize = 3;
 
 /// Lower for a root that says more to the user.
 fn rank(root: &Root) -> u8 {
-    match root.kind {
+    match root.kind() {
         HolderKind::Variable | HolderKind::Output | HolderKind::Traceback => 0,
-        HolderKind::Global if root.binding.is_users => 0,
-        HolderKind::Cache if root.binding.resettable => 0,
+        HolderKind::Global | HolderKind::Cache if root.binding.is_users => 0,
         HolderKind::Thread | HolderKind::Task if root.binding.is_users => 1,
         HolderKind::Global | HolderKind::Cache => 2,
         _ => 3,
@@ -25,7 +24,7 @@ pub fn choose_members(roots: &[Root], members: &[usize]) -> (Vec<usize>, Vec<usi
     members.sort_by_key(|root| rank(&roots[*root]));
     let best = rank(&roots[members[0]]);
     let is_small =
-        members.len() <= MAX_MEMBERS_NAMED && members.iter().all(|root| roots[*root].kind != HolderKind::Thread);
+        members.len() <= MAX_MEMBERS_NAMED && members.iter().all(|root| roots[*root].kind() != HolderKind::Thread);
     members.into_iter().partition(|root| rank(&roots[*root]) == best || is_small || best > 1)
 }
 

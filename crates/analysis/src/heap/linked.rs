@@ -41,7 +41,7 @@ impl<'a> Linked<'a> {
         let whole = Graph::new(top as usize + 1, stored.chain(heap.edges.iter().copied()).chain(entries));
 
         // Resources, then weak roots, and last garbage keep only the edges to what nobody before them reached.
-        let rank = |root: &Root| match root.kind {
+        let rank = |root: &Root| match root.kind() {
             HolderKind::Resource => 2,
             HolderKind::Garbage if root.weak => 4,
             HolderKind::Garbage => 3,
@@ -107,7 +107,8 @@ impl<'a> Linked<'a> {
         // Native roots that lead to each other are one holder to the user.
         for roots in reachers.values_mut() {
             let mut native = false;
-            roots.retain(|root| self.roots[*root].kind != HolderKind::Native || !std::mem::replace(&mut native, true));
+            roots
+                .retain(|root| self.roots[*root].kind() != HolderKind::Native || !std::mem::replace(&mut native, true));
         }
         reachers
     }

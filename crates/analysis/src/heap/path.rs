@@ -46,6 +46,8 @@ pub enum Hop {
     Keys,
     /// Many like siblings.
     Every,
+    /// The same, beside other siblings that have rows of their own.
+    Others,
     /// The middle of a long chain.
     Skip,
 }
@@ -95,21 +97,26 @@ impl Hop {
             Hop::Graph => " → autograd graph".into(),
             Hop::Keys => ".keys()".into(),
             Hop::Every => "[*]".into(),
+            Hop::Others => "[…]".into(),
             Hop::Skip => " … ".into(),
         })
     }
 }
 
-/// The end of a path as the user could type it: from the last variable on, and without an autograd graph after it.
-pub fn expression(root: &str, hops: &[Hop]) -> String {
-    let hops = hops.strip_suffix(&[Hop::Graph]).unwrap_or(hops);
-    let start = hops.iter().enumerate().rev().find_map(|(at, hop)| match hop {
-        Hop::Local { name, .. } | Hop::Via(name) => Some((name.as_str(), at + 1)),
-        _ => None,
-    });
-    let (name, after) = start.unwrap_or((root, 0));
-    let is_syntax = |hop: &&Hop| !matches!(hop, Hop::Frame(_) | Hop::Closure { .. });
-    render(name, &hops[after..].iter().filter(is_syntax).cloned().collect::<Vec<_>>())
+/// The path as an expression that Python would evaluate, if it is one.
+pub fn expression(variable: &str, hops: &[Hop]) -> Option<String> {
+    let is_syntax = |(at, hop): (usize, &Hop)| match hop {
+        Hop::Attribute(name) => is_identifier(name),
+        Hop::Name(key) => !key.contains(char::is_control),
+        Hop::Index(_) | Hop::Attributes | Hop::Table { .. } => true,
+        Hop::Hidden => at == 0,
+        _ => false,
+    };
+    (is_identifier(variable) && hops.iter().enumerate().all(is_syntax)).then(|| in_full(variable, hops))
+}
+
+fn is_identifier(text: &str) -> bool {
+    is_word(text) && !text.starts_with(char::is_numeric)
 }
 
 pub fn is_word(text: &str) -> bool {
@@ -173,10 +180,13 @@ mod tests {
     }
 
     #[test]
-    fn an_expression_starts_at_the_last_variable_and_leaves_the_graph_out() {
+    fn only_a_path_that_python_could_evaluate_is_an_expression() {
         let local = Hop::Local { function: "fit".into(), name: "losses".into() };
-        assert_eq!(expression("x", &[Hop::Index(1), local, Hop::Index(0), Hop::Graph]), "losses[0]");
-        assert_eq!(expression("x", &[Hop::Attribute("a".into())]), "x.a");
+        assert_eq!(expression("x", &[Hop::Hidden, Hop::Attribute("a".into()), Hop::Index(1)]).unwrap(), "x.a[1]");
+        assert_eq!(
+            [expression("x", &[local]), expression("x", &[Hop::Every]), expression("a b", &[])],
+            [None, None, None]
+        );
     }
 
     #[test]

@@ -3,30 +3,28 @@
 //! that has let go.
 
 use rustc_hash::FxHashSet;
-use vramscope_protocol::holder::HolderKind;
 
 use super::{
     allocations::LiveBlock,
-    input::{Resource, Root},
+    input::{ReleasedBy, Resource, Root},
     result::{Removal, SearchResult},
 };
-
-/// How the id of each starts.
-pub const PREFIX: &str = "resource:";
 
 /// Gives each its root, which the walk has made already if it met any of its objects.
 pub(super) fn add_roots(roots: &mut Vec<Root>, resources: &[Resource]) {
     for resource in resources {
         let at = roots.iter().position(|root| root.id == resource.id).unwrap_or_else(|| {
-            roots.push(Root { id: resource.id.clone(), kind: HolderKind::Resource, ..Root::default() });
+            roots.push(Root { id: resource.id.clone(), ..Root::default() });
             roots.len() - 1
         });
         let root = &mut roots[at];
         root.name = resource.name.clone();
         root.binding.is_changed = false;
-        root.binding.is_in_use = resource.is_in_use;
-        root.binding.removal =
-            if resource.is_in_use { Removal::Unsafe } else { Removal::Resource(resource.loss.clone()) };
+        root.binding.removal = match resource.released_by {
+            ReleasedBy::Nothing => Removal::Refused("Its library has no call that is known to free it safely.".into()),
+            _ if resource.is_in_use => Removal::Refused("The program is running, and would fail without it.".into()),
+            _ => Removal::Resource(resource.loss.clone()),
+        };
     }
 }
 
@@ -54,11 +52,11 @@ pub(super) fn add_bytes(search: &mut SearchResult, resources: &[Resource], live:
 pub(super) fn describe(search: &mut SearchResult, resources: &[Resource]) {
     for resource in resources {
         for holder in search.holders.iter_mut().filter(|holder| holder.id == resource.id) {
-            (holder.full_path, holder.parts, holder.remedies, holder.best_remedy) = Default::default();
+            (holder.full_path, holder.parts, holder.remedies, holder.main_part) = Default::default();
             holder.path = resource.name.clone();
             holder.offloadable = false;
             holder.why = Some(resource.why.clone());
-            holder.prevention = Some(resource.prevention.clone());
+            holder.prevention = resource.prevention.clone();
         }
     }
 }

@@ -1,9 +1,12 @@
 //! What a search found, and the questions that actions ask of it.
 
+use std::collections::BTreeMap;
+
 use rustc_hash::{FxHashMap, FxHashSet};
 use vramscope_protocol::{
     advice::{Tip, View},
-    holder::{Holder, HolderKind},
+    holder::{Holder, HolderKind, Loss},
+    holder_id::HolderId,
     problem::{Problem, Result},
     text,
 };
@@ -19,25 +22,105 @@ pub struct Binding {
     pub resettable: bool,
     /// Whether it is in code that the user wrote, and so can change.
     pub is_users: bool,
-    /// Whether code that goes on running after the action loads its name.
-    pub is_in_use: bool,
+    /// Live code that could still look its name up, as in `finish()`.
+    pub looked_up_by: Option<String>,
     pub removal: Removal,
+    /// Why `offload` is refused. A program that asks for it itself means to use the name afterwards.
+    pub offload_refusal: Option<String>,
+    /// The holder that it is a part of, if a request named it as a part.
+    pub part_of: Option<HolderId>,
+    /// It is known only for the roots that an action concerns.
+    pub aftermath: Aftermath,
+}
+
+/// What else happens when a root lets go.
+#[derive(Clone, Debug, Default)]
+pub struct Aftermath {
+    pub layers: usize,
+    pub parameters: usize,
+    pub queued_items: usize,
+    /// The types of the objects whose finalizers would run, each with their number.
+    pub finalizers: BTreeMap<String, usize>,
+    /// Reference counts alone would not free all of it.
+    pub has_cycle: bool,
+}
+
+/// So many types of finalizer are named.
+const MAX_FINALIZERS: usize = 12;
+
+impl Aftermath {
+    /// As a confirmation lists it.
+    pub fn describe(&self) -> Vec<String> {
+        let counted = [(self.layers, "layer"), (self.parameters, "parameter"), (self.queued_items, "queued item")];
+        let counted = counted.into_iter().filter(|(count, _)| *count > 0).map(|(count, noun)| text::count(count, noun));
+        let finalizers = self.finalizers.iter().take(MAX_FINALIZERS).map(|(kind, count)| match count {
+            1 => format!("the finalizer of a {kind}"),
+            _ => format!("the finalizers of {count} {kind} objects"),
+        });
+        let more = self.finalizers.len().checked_sub(MAX_FINALIZERS).filter(|more| *more > 0);
+        counted.chain(finalizers).chain(more.map(|more| format!("finalizers of {more} more types"))).collect()
+    }
 }
 
 /// How a root lets go.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Removal {
-    /// Its name is deleted, or it is forgotten or cleared, as its kind says.
+    /// Its name is deleted, or it is forgotten or cancelled, as its kind says.
     #[default]
     Whole,
-    /// Code uses its name. So the name stays, and what holds memory is taken out of its value. The text says what.
+    /// Its name stays, and its value's own call takes out what holds memory. The text says what.
     InPlace(String),
+    /// It is a library's table, of which one entry holds memory. A typed `drop` removes that entry, and none is offered.
+    LibraryEntry(String),
     /// It is a part of a holder, which a request named. The text says what becomes of it.
     Part(String),
     /// Its library is asked to let go. The text says what that costs.
     Resource(String),
-    /// No way is known that leaves the code which uses it working.
-    Unsafe,
+    /// The text says why it cannot let go.
+    Refused(String),
+}
+
+impl Binding {
+    /// Why `drop` of this holder is refused.
+    pub fn refusal(&self, kind: HolderKind) -> Option<String> {
+        match (&self.removal, &self.looked_up_by) {
+            (Removal::Refused(why), _) => Some(why.clone()),
+            _ if !kind.droppable() => Some("It has no name that could be deleted.".into()),
+            (Removal::Whole, Some(code)) => Some(still_looked_up(code)),
+            _ => None,
+        }
+    }
+
+    /// What the holder's drop takes.
+    pub fn loss(&self, holder: &Holder) -> Loss {
+        let what = match &self.removal {
+            Removal::InPlace(what) | Removal::LibraryEntry(what) | Removal::Part(what) | Removal::Resource(what) => {
+                what.clone()
+            }
+            _ if holder.kind == HolderKind::Task => format!("{}, which is cancelled", holder.name),
+            _ if holder.kind == HolderKind::Traceback => "%debug on the last error".into(),
+            _ => holder.name.clone(),
+        };
+        let Aftermath { layers, parameters, queued_items, finalizers, .. } = &self.aftermath;
+        // A model's layers are what its name means. Those that leave a model which stays are not.
+        let changes_model = self.part_of.is_some() && layers + parameters > 0;
+        Loss {
+            id: holder.id.clone(),
+            part_of: self.part_of.clone(),
+            what,
+            size_bytes: Some(holder.reachable_bytes),
+            includes: self.aftermath.describe(),
+            is_beyond_request: changes_model
+                || *queued_items > 0
+                || !finalizers.is_empty()
+                || matches!(self.removal, Removal::Resource(_) | Removal::LibraryEntry(_)),
+        }
+    }
+}
+
+/// `code` is the title of the code that has the name.
+pub fn still_looked_up(code: &str) -> String {
+    format!("The program is running, and {code} could still look that name up.")
 }
 
 #[derive(Clone, Debug, Default)]
@@ -50,6 +133,14 @@ pub struct SearchResult {
     pub allocations: Vec<Allocation>,
     /// Sets of roots, each in order.
     pub(super) sets: Vec<Vec<usize>>,
+    /// For each set, the holder that retains its memory.
+    pub(super) retainers: Vec<Option<usize>>,
+    /// The root that stands for the variables in stored errors. Those errors' own holders are the ones that are listed.
+    pub stored_errors: Option<usize>,
+    /// Whether some garbage refers to an array.
+    pub has_garbage: bool,
+    /// The walk stopped short, so an `aftermath` may lack finalizers.
+    pub may_miss_finalizers: bool,
     /// For each text of the request that is not just a holder's name: the root that stands for that part.
     pub parts: FxHashMap<String, Result<usize>>,
     /// What was left out of those parts, and why.
@@ -71,6 +162,20 @@ impl SearchResult {
         (0..self.bindings.len()).filter(holding).filter(|at| wanted(&self.holders[*at], &self.bindings[*at])).collect()
     }
 
+    pub fn root(&self, id: &HolderId) -> Option<usize> {
+        self.holders[..self.bindings.len()].iter().position(|holder| holder.id == *id)
+    }
+
+    /// The holder or the joint entry whose figure has this allocation.
+    pub fn retainer(&self, allocation: &Allocation) -> Option<&Holder> {
+        Some(&self.holders[self.retainers[allocation.set]?])
+    }
+
+    /// What only the variables in stored errors keep alive.
+    pub fn stored_error_bytes(&self) -> Option<u64> {
+        Some(self.freed_by(&Roots::from_iter([self.stored_errors?])).map(|allocation| allocation.size_bytes).sum())
+    }
+
     pub fn of_kind(&self, kind: HolderKind) -> Roots {
         self.roots(|holder, _| holder.kind == kind)
     }
@@ -79,17 +184,17 @@ impl SearchResult {
     pub fn named(&self, typed: &str) -> Result<Roots> {
         let typed = typed.trim();
         let holding = || self.holders.iter().filter(|holder| holder.reachable_bytes > 0);
+        let id = HolderId::from(typed);
         let found = match self.parts.get(typed) {
             Some(Ok(root)) => return Ok(Roots::from_iter([*root])),
-            // A path that goes through a function, or names several, is its holder's name in a list.
             Some(Err(problem)) => holding()
-                .find(|holder| holder.path == typed && (typed.contains(" → ") || typed.contains(" + ")))
-                .filter(|holder| holder.droppable || holder.offloadable)
+                .find(|holder| holder.kind == HolderKind::Joint && (holder.name == typed || holder.path == typed))
+                .filter(|_| typed.contains(" + "))
                 .ok_or_else(|| self.explain_missing(typed, problem))?,
             None => (holding().find(|holder| holder.kind == HolderKind::Variable && holder.name == typed))
-                .or_else(|| holding().find(|holder| holder.id == typed))
-                .or_else(|| holding().find(|holder| holder.name == typed || holder.path == typed))
-                .ok_or_else(|| self.explain_missing(typed, &holds_nothing(typed)))?,
+                .or_else(|| holding().find(|holder| holder.id == id))
+                .or_else(|| holding().find(|holder| holder.name == typed))
+                .ok_or_else(|| self.explain_missing(typed, &not_found(typed)))?,
         };
         Ok(self.roots(|holder, _| holder.id == found.id || found.shared_by.contains(&holder.id)))
     }
@@ -104,7 +209,9 @@ impl SearchResult {
     /// The allocations that go when `roots` let go.
     pub fn freed_by<'a>(&'a self, roots: &Roots) -> impl Iterator<Item = &'a Allocation> + use<'a> {
         let gone: Vec<bool> = self.sets.iter().map(|set| set.iter().all(|root| roots.contains(root))).collect();
-        self.allocations.iter().filter(move |allocation| gone[allocation.set])
+        let cuts_errors = self.stored_errors.is_some_and(|root| roots.contains(&root));
+        let is_gone = move |one: &&Allocation| gone[one.set] || (cuts_errors && gone[one.set_without_errors]);
+        self.allocations.iter().filter(is_gone)
     }
 
     /// The allocations that `roots` reach, each with whether it can be offloaded. One cannot if an array outside
@@ -143,8 +250,11 @@ impl SearchResult {
     }
 }
 
-pub(super) fn holds_nothing(typed: &str) -> Problem {
-    let typed = text::clip(typed, 80);
-    Problem::not_found(format!("{typed:?} holds no memory on this device."))
-        .with_tip(Tip::show(View::Holders, "lists those that do."))
+/// For a name that is not known to exist.
+pub fn not_found(typed: &str) -> Problem {
+    missing(&format!("{:?} was not found among the holders on this device.", text::clip(typed, 80)))
+}
+
+pub fn missing(why: &str) -> Problem {
+    Problem::not_found(why).with_tip(Tip::show(View::Holders, "lists the holders."))
 }

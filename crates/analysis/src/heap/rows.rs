@@ -1,8 +1,9 @@
-//! Turns a holder's tree into the rows that people see, each with its id and its remedies.
+//! Turns a holder's tree into the rows that people see. A row's label, figure and remedies are about one object.
 
 use vramscope_protocol::{
     action_kind::ActionKind,
     holder::{Part, Remedy},
+    holder_id::HolderId,
     text::clip,
 };
 
@@ -12,28 +13,49 @@ use super::{
     tree::Row,
 };
 
+const ACTIONS: [ActionKind; 3] = [ActionKind::Clear, ActionKind::Drop, ActionKind::Offload];
+
+#[derive(Clone, Copy)]
 pub struct RowWriter<'a> {
     pub root: usize,
-    pub id: &'a str,
+    pub id: &'a HolderId,
     /// How the root is shown, and how it is typed.
     pub name: &'a str,
     pub typed: &'a str,
     pub finder: Option<&'a RemedyFinder<'a>>,
+    /// Whether the rows' figures have weights in them. If not, no row offers to take any.
+    pub counts_weights: bool,
 }
 
 impl RowWriter<'_> {
-    fn remedy(&self, action: ActionKind, path: &str) -> Option<Remedy> {
-        self.finder?.remedy(action, self.root, self.typed, path)
+    /// Those that take no more than a row's figure has.
+    fn remedies(&self, actions: &[ActionKind], hops: &[Hop], size_bytes: u64) -> Vec<Remedy> {
+        let remedy = |action: &ActionKind| {
+            // Every item of a container is its contents.
+            let of_container = hops.strip_suffix(&[Hop::Every]).filter(|_| *action == ActionKind::Clear);
+            let at = |hops: &[Hop]| self.finder?.remedy(*action, self.root, self.typed, &in_full("", hops));
+            at(hops).or_else(|| at(of_container?))
+        };
+        let fits = |it: &Remedy| it.size_bytes <= size_bytes && (it.keeps_weights || self.counts_weights);
+        actions.iter().filter_map(remedy).filter(fits).collect()
     }
 
-    /// The row's path after `above` hops is its own. An action takes the longest piece of that on which it works.
-    pub fn part(&self, row: &Row, above: Option<usize>) -> Part {
-        let path = (!row.hops.contains(&Hop::Skip)).then(|| in_full("", &row.hops));
-        let ends = (above.map_or(0, |above| above + 1)..=row.hops.len()).rev();
-        let ends = ends.filter(|end| *end == 0 || !row.hops[end - 1].is_silent());
-        let paths: Vec<_> = ends.map(|end| in_full("", &row.hops[..end])).collect();
-        let remedy = |action| paths.iter().find_map(|path| self.remedy(action, path));
-        let mut parts: Vec<_> = row.rows.iter().map(|below| self.part(below, Some(row.hops.len()))).collect();
+    /// What works on the root's own value.
+    pub fn of_root(&self, size_bytes: u64) -> Vec<Remedy> {
+        self.remedies(&[ActionKind::Clear], &[], size_bytes)
+    }
+
+    /// Whether the row's path means its objects and no others.
+    fn is_exact(&self, row: &Row) -> bool {
+        let path = in_full("", &row.hops);
+        row.only.as_ref().is_none_or(|only| self.finder.is_some_and(|it| it.names_exactly(self.root, &path, only)))
+    }
+
+    pub fn part(&self, row: &Row) -> Part {
+        let is_exact = self.is_exact(row);
+        let shown = |hop: &Hop| if *hop == Hop::Every && !is_exact { Hop::Others } else { hop.clone() };
+        let path = (is_exact && !row.hops.contains(&Hop::Skip)).then(|| in_full("", &row.hops));
+        let mut parts = self.parts(&row.rows, row.hops.len());
         parts.extend(row.rest.map(|(count, size_bytes)| Part {
             path: format!("{count} more"),
             size_bytes,
@@ -42,19 +64,50 @@ impl RowWriter<'_> {
         }));
         Part {
             id: path.as_ref().map(|path| format!("{}{path}", self.id)),
-            path: render(self.name, &row.hops),
+            path: render(self.name, &row.hops.iter().map(shown).collect::<Vec<_>>()),
             size_bytes: row.size_bytes,
-            retained_bytes: path.and_then(|path| self.finder?.retained_bytes(self.root, &path)),
-            remedies: ACTIONS.into_iter().filter_map(remedy).collect(),
+            retained_bytes: path.as_ref().and_then(|path| self.finder?.retained_bytes(self.root, path)),
+            remedies: path.map(|_| self.remedies(&ACTIONS, &row.hops, row.size_bytes)).unwrap_or_default(),
             count: row.count,
             parts,
+        }
+    }
+
+    /// The rows under one whose path has `above` hops.
+    pub fn parts(&self, rows: &[Row], above: usize) -> Vec<Part> {
+        rows.iter().map(|row| self.under_nearest_editable(row, above)).collect()
+    }
+
+    /// Nothing can be taken out of a tuple or a closure. So such a row goes under one for the nearest object that can
+    /// be deleted, if that object has all of the row's memory and no other.
+    pub fn under_nearest_editable(&self, row: &Row, above: usize) -> Part {
+        let part = self.part(row);
+        let deletes = |remedies: &[Remedy]| remedies.iter().any(|it| it.action != ActionKind::Offload);
+        if deletes(&part.remedies) || part.id.is_none() || row.only.is_some() {
+            return part;
+        }
+        let ends = (above + 1..row.hops.len()).rev().filter(|end| !row.hops[end - 1].is_silent());
+        let mut outer = ends.map(|end| (&row.hops[..end], self.remedies(&ACTIONS, &row.hops[..end], row.size_bytes)));
+        let is_same_memory = |it: &Remedy| it.size_bytes == row.size_bytes && it.keeps_weights;
+        match outer.find(|(_, remedies)| deletes(remedies)).filter(|(_, all)| all.iter().all(is_same_memory)) {
+            Some((hops, remedies)) => Part {
+                id: Some(format!("{}{}", self.id, in_full("", hops))),
+                path: render(self.name, hops),
+                size_bytes: row.size_bytes,
+                retained_bytes: Some(row.size_bytes),
+                remedies,
+                count: if hops.contains(&Hop::Every) { row.count } else { 1 },
+                parts: vec![part],
+            },
+            None => part,
         }
     }
 
     /// One row for all of a model's weights or gradients. `ending` names them in a path.
     pub fn group(&self, what: &str, ending: &str, model: &[Hop], row: &Row) -> Part {
         let path = format!("{}{ending}", in_full("", model));
-        let mut top = self.part(row, Some(model.len()));
+        let mut top = self.part(row);
+        let remedy = |action| self.finder?.remedy(action, self.root, self.typed, &path);
         let leaves_a_model = |remedy: &Remedy| remedy.keeps_weights || remedy.action == ActionKind::Offload;
         let is_same_place = render(self.name, model) == top.path;
         Part {
@@ -62,23 +115,9 @@ impl RowWriter<'_> {
             path: clip(&format!("{what} of {}", render(self.name, model)), MAX_PATH - 1),
             size_bytes: row.size_bytes,
             retained_bytes: self.finder.and_then(|finder| finder.retained_bytes(self.root, &path)),
-            remedies: ACTIONS
-                .into_iter()
-                .filter_map(|action| self.remedy(action, &path))
-                .filter(leaves_a_model)
-                .collect(),
+            remedies: ACTIONS.into_iter().filter_map(remedy).filter(leaves_a_model).collect(),
             count: 1,
             parts: if is_same_place { std::mem::take(&mut top.parts) } else { vec![top] },
         }
     }
-}
-
-/// The least loss first.
-const ACTIONS: [ActionKind; 3] = [ActionKind::Clear, ActionKind::Drop, ActionKind::Offload];
-
-/// The remedy that frees the most and takes no weights. Of equals, it is the first and the nearest to the holder.
-pub fn best_remedy<'a>(own: &'a [Remedy], parts: &'a [Part]) -> Option<&'a Remedy> {
-    let here = own.iter().filter(|remedy| remedy.keeps_weights && remedy.action != ActionKind::Offload);
-    let below = parts.iter().filter_map(|part| best_remedy(&part.remedies, &part.parts));
-    here.chain(below).min_by_key(|remedy| std::cmp::Reverse(remedy.size_bytes))
 }

@@ -34,14 +34,16 @@ struct Visit {
 }
 
 /// Like places in the tree, and the hops that lead there.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Branch {
     visits: Vec<u32>,
     hops: Vec<Hop>,
     count: usize,
     model_at: Option<usize>,
-    /// The last hop is to something that has gathered on a model.
-    is_gathered: bool,
+    /// The last hop is to an attribute of a model that is no layer, parameter or buffer.
+    is_model_attribute: bool,
+    /// Some `[*]` on the way has siblings that it does not stand for.
+    is_partial: bool,
     /// The last hop stands for string keys.
     is_keyed: bool,
 }
@@ -120,6 +122,9 @@ impl<'a> Describer<'a> {
             {
                 let count = self.linked.count(node);
                 let own_bytes = array.form.own_bytes.saturating_mul(count as u64);
+                if summary.tensor_count == 0 {
+                    summary.library = array.form.library.clone();
+                }
                 summary.tensor_count += count;
                 summary.shown_bytes = summary.shown_bytes.saturating_add(own_bytes);
                 let tally = shapes.entry((&array.form.dtype, &array.form.shape)).or_default();
@@ -156,33 +161,59 @@ impl<'a> Describer<'a> {
     }
 
     /// Follows the memory for as long as at least half of it goes one way. One item of a container must have two thirds,
-    /// or one of two like layers would stand for both. It goes past like siblings only to what each layer has gathered.
-    pub fn headline(&self) -> Vec<Hop> {
+    /// or one of two like layers would stand for both. Past like siblings it ends at the last thing that each of them
+    /// keeps, and their own layers, weights and bases are no such things.
+    pub fn headline(&self) -> Row {
         let mut branch = self.start();
         let half = self.bytes(&branch).div_ceil(2);
-        let mut before_fold = None;
-        while !branch.is_gathered {
+        let mut end = None;
+        while !branch.is_model_attribute {
             let Some(next) = self.split(&mut branch).into_iter().next() else { break };
             let least = match next.hops.last() {
                 Some(Hop::Keys) => break,
                 Some(Hop::Index(_) | Hop::Key(_)) => half.max(self.bytes(&branch) / 3 * 2),
+                _ if end.is_some() => half.max(self.bytes(&branch) / 3 * 2),
                 _ => half,
             };
             if self.bytes(&next) < least {
                 break;
             }
-            if next.hops.last() == Some(&Hop::Every) {
-                match before_fold {
-                    None => before_fold = Some(branch.hops.clone()),
-                    Some(_) if branch.model_at.is_some() && (next.is_keyed || !self.is_model(&branch)) => {
-                        return branch.hops;
-                    }
-                    Some(_) => break,
+            let is_array = self.linked.array(self.visits[branch.visits[0] as usize].node).is_some();
+            match (next.hops.last(), &end) {
+                (Some(Hop::Every), None) => end = Some(branch),
+                (Some(Hop::Every), _) if branch.model_at.is_some() && (next.is_keyed || !self.is_model(&branch)) => {
+                    return self.bare_row(branch);
                 }
+                (_, None) | (Some(Hop::Every | Hop::Index(_)), _) => {}
+                (Some(Hop::Graph), _) => end = Some(next.clone()),
+                _ if next.is_model_attribute => end = Some(next.clone()),
+                (Some(hop), _) if !hop.is_silent() && !is_array && branch.model_at.is_none() => {
+                    end = Some(next.clone())
+                }
+                _ => {}
             }
             branch = next;
         }
-        before_fold.filter(|_| !branch.is_gathered).unwrap_or(branch.hops)
+        self.bare_row(end.unwrap_or(branch))
+    }
+
+    /// The row at the end of these hops, with all that is weighed there now.
+    pub fn row_at(&self, hops: &[Hop]) -> Row {
+        let mut branch = self.start();
+        while branch.hops.len() < hops.len() {
+            let Some(next) = self.split(&mut branch).into_iter().find(|next| hops.starts_with(&next.hops)) else {
+                break;
+            };
+            branch = next;
+        }
+        self.bare_row(branch)
+    }
+
+    fn bare_row(&self, branch: Branch) -> Row {
+        let size_bytes = self.bytes(&branch);
+        let Branch { hops, model_at, count, is_partial, visits, .. } = branch;
+        let only = is_partial.then(|| visits.iter().map(|at| self.visits[*at as usize].node).collect());
+        Row { hops, model_at, size_bytes, count, only, rows: Vec::new(), rest: None }
     }
 
     pub fn top_row(&self) -> Row {
@@ -192,12 +223,11 @@ impl<'a> Describer<'a> {
     fn row(&self, mut branch: Branch, depth: usize) -> Row {
         let size_bytes = self.bytes(&branch);
         let mut branches = self.split(&mut branch);
-        while !branch.is_gathered && branches.len() == 1 && self.bytes(&branches[0]) == size_bytes {
+        while !branch.is_model_attribute && branches.len() == 1 && self.bytes(&branches[0]) == size_bytes {
             branch = branches.remove(0);
             branches = self.split(&mut branch);
         }
-        let Branch { hops, model_at, count, .. } = branch;
-        let mut row = Row { hops, model_at, size_bytes, count, rows: Vec::new(), rest: None };
+        let mut row = self.bare_row(branch);
         if depth < MAX_DEPTH {
             let rest = branches.split_off(branches.len().min(MAX_WIDTH));
             let deeper = |next: Branch| {
@@ -256,6 +286,13 @@ impl<'a> Describer<'a> {
         branch.visits = vec![chain[chain.len() - 1 - CHAIN_ENDS]];
     }
 
+    /// Even two layers fold, if each has as much as the other.
+    fn are_like_layers(&self, visits: &[u32]) -> bool {
+        let bytes = self.visits[visits[0] as usize].bytes;
+        let mut all = visits.iter().map(|at| &self.visits[*at as usize]);
+        all.all(|visit| visit.bytes == bytes && self.linked.heap.models.contains(&visit.node))
+    }
+
     /// The branches one hop further on, largest first.
     fn split(&self, branch: &mut Branch) -> Vec<Branch> {
         if branch.hops.last() != Some(&Hop::Graph) {
@@ -279,6 +316,7 @@ impl<'a> Describer<'a> {
             for (child, hop) in children.iter().zip(self.hops(*visit, &children)) {
                 let hop = match (hop.after(branch.hops.last()), alike[&kind(child)]) {
                     (Hop::Index(_) | Hop::Key(_), FOLD_INDEXES..) => Hop::Every,
+                    (Hop::Index(_), 2..) if self.are_like_layers(&children) => Hop::Every,
                     (Hop::Name(_), FOLD_NAMES..) => {
                         has_names = true;
                         Hop::Every
@@ -288,6 +326,7 @@ impl<'a> Describer<'a> {
                 groups.entry(hop).or_default().push(*child);
             }
         }
+        let has_other_items = groups.keys().any(|hop| matches!(hop, Hop::Index(_) | Hop::Key(_) | Hop::Name(_)));
         let mut branches = Vec::new();
         for (hop, visits) in groups {
             let parent = self.visits[self.visits[visits[0] as usize].parent as usize].node;
@@ -295,7 +334,8 @@ impl<'a> Describer<'a> {
             let count: usize = visits.iter().map(|at| self.count(*at)).sum();
             let mut next = Branch {
                 count: if hop == Hop::Every { count } else { branch.count.min(count) },
-                is_gathered: matches!(&hop, Hop::Attribute(name) if self.namer.has_gathered(parent, name)),
+                is_model_attribute: matches!(hop, Hop::Attribute(_)) && self.namer.is_model_attribute(parent),
+                is_partial: branch.is_partial || (hop == Hop::Every && has_other_items),
                 is_keyed: hop == Hop::Every && has_names,
                 hops: [&branch.hops[..], &[hop]].concat(),
                 model_at: branch.model_at,
@@ -318,6 +358,8 @@ pub struct Summary {
     pub shapes: Vec<Shape>,
     /// How much of the memory its nearest tensors show. Far less than all of it means views.
     pub shown_bytes: u64,
+    /// The library of one of them.
+    pub library: String,
     /// How much is reached through an autograd graph.
     pub graph_bytes: u64,
     /// By `Purpose`.
@@ -331,6 +373,8 @@ pub struct Row {
     pub size_bytes: u64,
     /// How many like siblings it stands for.
     pub count: usize,
+    /// Its objects, where its path might also name others.
+    pub only: Option<Vec<Node>>,
     pub rows: Vec<Row>,
     /// How many more rows there would be, and their bytes.
     pub rest: Option<(usize, u64)>,

@@ -1,21 +1,30 @@
 //! Plans: an action as steps, each with the bytes that it will free. Nothing here touches the process.
 
 pub mod cleanup;
+mod moment;
+pub mod offers;
 pub mod planner;
 mod release;
 pub mod repack;
 
-use vramscope_protocol::{action::Step, holder::Loss, ledger::Unknown, map::Segment};
+pub use moment::Moment;
+use vramscope_protocol::{
+    action::Step,
+    advice::Tip,
+    holder::{HolderKind, Loss},
+    holder_id::HolderId,
+    ledger::Unknown,
+    map::Segment,
+};
 
 use crate::heap::{Resource, SearchResult};
-
-/// The id of what `compact` loses.
-pub const POINTERS: &str = "pointers";
 
 /// Why a step is skipped. None names a variable, since events quote them to those who may only look.
 pub const CHANGED: &str = "It is new or has changed since the question. Ask again.";
 pub const GONE: &str = "It no longer holds memory.";
-pub const IN_USE: &str = "Running code still uses it, and would fail without it.";
+pub const IN_USE: &str = "The program is running, and its code could still look the name up.";
+const HAS_FINALIZER: &str =
+    "Freeing it could run a finalizer, which must run on the main thread, and that is blocked. Ask again when it runs.";
 pub const NOT_FOUND: &str = "The search stopped short before it found it.";
 
 /// What the libraries say about themselves, beside their memory.
@@ -63,15 +72,37 @@ pub struct MemoryState {
     pub unknown: Option<Unknown>,
     pub search: SearchResult,
     pub conditions: Conditions,
+    /// Whether code goes on running after an action: in a script, or in a kernel that is not idle.
+    pub is_running: bool,
+    /// How much had no Python object just after the libraries' caches were last cleared.
+    pub uncleared_bytes: u64,
+}
+
+impl MemoryState {
+    /// What is in use, and has no Python object.
+    pub fn unexplained_bytes(&self) -> u64 {
+        let all = self.search.holders.iter().filter(|it| matches!(it.kind, HolderKind::NoObject | HolderKind::Shared));
+        all.map(|holder| holder.retained_bytes).sum()
+    }
 }
 
 /// A step, with what it applies to.
 pub struct Task {
     pub step: Step,
     /// The ids of the holders to let go of.
-    pub holders: Vec<String>,
-    /// The allocations to move or free. Of a container that stays, only the entries that lead to these go.
+    pub holders: Vec<HolderId>,
+    /// The allocations to move, or the orphans to free.
     pub addresses: Vec<u64>,
+    /// The allocations that it is predicted to free, by their places in the search.
+    pub frees: Vec<usize>,
+    /// Whether garbage is collected after it.
+    pub collects: bool,
+}
+
+impl Task {
+    pub fn new(step: Step) -> Self {
+        Self { step, holders: Vec::new(), addresses: Vec::new(), frees: Vec::new(), collects: false }
+    }
 }
 
 #[derive(Default)]
@@ -79,6 +110,10 @@ pub struct Plan {
     pub tasks: Vec<Task>,
     pub losses: Vec<Loss>,
     pub notes: Vec<String>,
+    /// What the user should know before agreeing.
+    pub warnings: Vec<Tip>,
+    /// Whether it does less off the main thread, because of finalizers.
+    pub wants_main_thread: bool,
 }
 
 impl Plan {
@@ -95,7 +130,7 @@ impl Plan {
         for (at, step) in agreed.iter().enumerate() {
             if self.tasks.iter().all(|task| task.step.step != step.step) {
                 let step = Step { skipped: Some(why_missing(search).into()), ..step.clone() };
-                self.tasks.insert(at.min(self.tasks.len()), Task { step, holders: Vec::new(), addresses: Vec::new() });
+                self.tasks.insert(at.min(self.tasks.len()), Task::new(step));
             }
         }
     }

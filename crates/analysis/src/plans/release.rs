@@ -3,8 +3,8 @@
 use rustc_hash::FxHashSet;
 use vramscope_protocol::{action::StepKind, holder::HolderKind, map::BlockState};
 
-use super::{CHANGED, IN_USE, MemoryState, planner::Planner};
-use crate::heap::{Allocation, ReleasedBy, Removal, Resource, Roots};
+use super::{CHANGED, MemoryState, planner::Planner};
+use crate::heap::{Allocation, ReleasedBy, Resource, Roots};
 
 /// An arena rounds each allocation up to this.
 const ARENA_ALIGNMENT: u64 = 256;
@@ -20,16 +20,19 @@ impl<'a> Planner<'a> {
         all.filter(|at| self.resource(*at).is_some_and(|one| one.released_by <= action && !one.is_in_use)).collect()
     }
 
-    pub(crate) fn release_resources(&mut self, roots: &Roots) {
+    /// `is_implied` says that releasing them is just what the action is for.
+    pub(crate) fn release_resources(&mut self, roots: &Roots, is_implied: bool) {
         if roots.is_empty() {
             return;
         }
         let search = &self.now.search;
-        let free: Roots = roots.iter().copied().filter(|at| search.bindings[*at].removal != Removal::Unsafe).collect();
-        let listed = self.list(&free, |holder| holder.drop_losses.first().map_or("", |loss| &loss.what).into());
+        let resources = &self.now.conditions.resources;
+        let listed = self.list(roots, |loss| {
+            loss.is_beyond_request &= !is_implied;
+            loss.size_bytes.take_if(|_| resources.iter().any(|it| it.id == loss.id && it.is_unsized()));
+        });
         if listed.is_empty() {
-            self.add(StepKind::Release, Some(0)).step.skipped =
-                Some(if free.is_empty() { IN_USE } else { CHANGED }.into());
+            self.add_unless(StepKind::Release, Some(0), Some(CHANGED.into()));
             return;
         }
         let blocks = self.now.segments.iter().flatten().flat_map(|segment| &segment.blocks);
@@ -41,11 +44,9 @@ impl<'a> Planner<'a> {
             let is_real = |array: &&Allocation| resource.outside_bytes == 0 || live.contains(&array.address);
             let arrays = self.free(search.freed_by(&Roots::from_iter([at])).filter(is_real));
             predicted = predicted.zip(resource.gain_bytes).map(|(sum, gain)| sum + arrays + gain);
-            let own = self.plan.losses.iter_mut().filter(|loss| loss.id == resource.id && resource.is_unsized());
-            own.for_each(|loss| loss.size_bytes = None);
         }
-        self.add(StepKind::Release, predicted).holders =
-            listed.iter().map(|at| search.holders[*at].id.clone()).collect();
+        let task = self.add(StepKind::Release, predicted);
+        (task.holders, task.collects) = (listed.iter().map(|at| search.holders[*at].id.clone()).collect(), true);
     }
 
     /// Those arenas in which the steps so far leave nothing.
@@ -64,10 +65,10 @@ impl<'a> Planner<'a> {
             }
         }
         if !conditions.releasable_pools.is_empty() {
-            let step = &mut self.add(StepKind::ReleasePools, Some(predicted)).step;
-            step.note = (predicted == 0).then(|| "A pool is released only once nothing lives in it.".into());
-            step.skipped =
+            let busy =
                 search.other_thread.as_ref().map(|_| "Another thread is running, and may allocate from it.".into());
+            self.add_unless(StepKind::ReleasePools, Some(predicted), busy).step.note =
+                (predicted == 0).then(|| "A pool is released only once nothing lives in it.".into());
         }
     }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use vramscope_analysis::heap::{self, Array, Binding, Heap, Namer, Root, SearchResult, graph::Node, path::Hop};
-use vramscope_protocol::{MIB, holder::HolderKind};
+use vramscope_protocol::{MIB, holder::HolderKind, holder_id::HolderId};
 
 pub struct RandomHeap {
     pub node_count: u32,
@@ -22,8 +22,17 @@ pub fn size_of(allocation: u64) -> u64 {
     (1 + allocation) * MIB
 }
 
+pub fn id_of(kind: HolderKind, place: usize) -> HolderId {
+    let key = format!("r{place}");
+    match kind {
+        HolderKind::Output => HolderId::Output(key),
+        HolderKind::SignalHandler => HolderId::Signal(key),
+        _ => HolderId::Variable(key),
+    }
+}
+
 /// Names the reference to object 7 `.n7`.
-struct Numbered;
+pub struct Numbered;
 
 impl Namer for Numbered {
     fn hops(&self, _: Node, children: &[Node]) -> Vec<Hop> {
@@ -50,13 +59,16 @@ impl RandomHeap {
     }
 
     pub fn search(&self) -> SearchResult {
+        heap::attribute(self.heap(), &[], 0, &Numbered)
+    }
+
+    pub fn heap(&self) -> Heap {
         let root = |(at, &(kind, node)): (usize, &(HolderKind, Node))| Root {
-            id: format!("r{at}"),
+            id: id_of(kind, at),
             name: format!("r{at}"),
-            kind,
             binding: Binding { resettable: kind == HolderKind::Variable, is_users: true, ..Binding::default() },
             entries: vec![(Hop::Hidden, node)],
-            weak: false,
+            ..Root::default()
         };
         let array = |&(node, allocation): &(Node, u64)| Array {
             node,
@@ -69,16 +81,14 @@ impl RandomHeap {
             }
             .into(),
             movable: true,
-            ..Array::default()
         };
-        let heap = Heap {
+        Heap {
             node_count: self.node_count as usize,
             edges: self.edges.clone(),
             roots: self.roots.iter().enumerate().map(root).collect(),
             arrays: self.arrays.iter().map(array).collect(),
             ..Heap::default()
-        };
-        heap::attribute(heap, &[], 0, &Numbered)
+        }
     }
 
     /// How many references lead to each object that these roots reach.

@@ -82,8 +82,9 @@ impl Cleaner<'_> {
 
     /// A kill also ends the process's workers, so each of them must be fair to end.
     fn check_family(&self, sample: &Sample, process: &Process, plan: &Action, must_be_fresh: bool) -> Allowed<()> {
-        let is_hit =
-            |other: &&Process| other.id != process.id && plan.losses.iter().any(|loss| loss.id == other.id.to_string());
+        let is_hit = |other: &&Process| {
+            other.id != process.id && plan.losses.iter().any(|loss| loss.id.process() == Some(other.id))
+        };
         sample.state.processes.iter().filter(is_hit).try_for_each(|worker| {
             let is_parked = worker.parked.is_some().then(|| "It is parked.".into());
             let busy = || {
@@ -100,7 +101,7 @@ impl Cleaner<'_> {
     fn recheck(&self, sample: &Sample, process: &Process, plan: Option<&String>) -> Allowed<()> {
         if let Some(listed) = plan.and_then(|id| self.runner.reports.find(id)) {
             self.check_family(sample, process, &listed, true)?;
-            let workers = listed.losses.iter().filter_map(|loss| loss.id.parse().ok()).filter(|id| *id != process.id);
+            let workers = listed.losses.iter().filter_map(|loss| loss.id.process()).filter(|id| *id != process.id);
             if let Some(busy) = first_busy(&workers.collect::<Vec<_>>()) {
                 return Err(format!("A kill would also end PID {}, which is not idle.", busy.pid));
             }

@@ -16,6 +16,7 @@ use vramscope_protocol::{
     advice::Tip,
     event::EventKind,
     holder::Loss,
+    holder_id::HolderId,
     ledger::Ledger,
     problem::{Problem, Result},
     process::{Parked, Process},
@@ -136,7 +137,12 @@ pub fn park(target: &Target, asked: Option<Asked>) -> Result<Action> {
         }
     } else {
         let what = "The process cannot use the GPU while this is in host RAM".into();
-        report.losses.push(Loss { id: id.to_string(), what, size_bytes: step.predicted_bytes, ..Loss::default() });
+        report.losses.push(Loss {
+            id: HolderId::Process(id),
+            what,
+            size_bytes: step.predicted_bytes,
+            ..Loss::default()
+        });
         report.notes.push(until);
     }
     report.steps.push(step);

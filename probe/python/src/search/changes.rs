@@ -1,22 +1,32 @@
-//! What `drop` or `clear` does to a part, as calls that `vramscope._release` makes.
+//! How a holder or a part lets go, as calls that `vramscope._release` makes.
 
 use vramscope_analysis::heap::graph::{NONE, Node};
-use vramscope_protocol::action_kind::ActionKind;
 
-use super::raw::Object;
+use super::{aftermath::Edge, raw::Object};
 
-/// The functions of `vramscope._release` that change a part's owner.
+/// The functions of `vramscope._release`.
 #[derive(Clone, Copy, PartialEq, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Way {
+    Unbind,
+    ForgetOutput,
+    ForgetError,
+    Cancel,
     RemoveKeys,
     RemoveItems,
     RemoveAt,
     RemoveMembers,
     ClearCache,
+    CallClear,
+    CloseFigures,
     SetNone,
     SetSlotsNone,
     DropGradient,
+    Detach,
+    CutTraceback,
+    ClearFrame,
+    /// Nothing is done. The object only stays alive for as long as the call is not made.
+    Keep,
 }
 
 /// What the user is told is done.
@@ -26,14 +36,14 @@ pub enum Effect {
     Deleted,
     SetNone,
     Emptied,
-    /// Only the entries that hold memory go.
-    Thinned,
+    Detached,
 }
 
 pub struct Entry<'py> {
     /// What the way is given: a key, an item or a slot.
     pub key: Object<'py>,
-    /// The references that go with it, as far as they lead to memory.
+    /// What a key must still stand for.
+    pub value: Option<Object<'py>>,
     pub cut: Cut,
 }
 
@@ -49,12 +59,12 @@ impl Cut {
         Self { from: from.unwrap_or(NONE), to: to.map(|node| from.and(node).unwrap_or(NONE)) }
     }
 
-    pub fn targets(self) -> impl Iterator<Item = Node> {
-        self.to.into_iter().filter(|node| *node != NONE)
+    pub fn one(from: Node, to: Node) -> Self {
+        Self { from, to: [to, NONE, NONE] }
     }
 
-    pub fn is_empty(self) -> bool {
-        self.targets().next().is_none()
+    pub fn targets(self) -> impl Iterator<Item = Node> {
+        self.to.into_iter().filter(|node| *node != NONE)
     }
 }
 
@@ -63,37 +73,40 @@ pub struct Change<'py> {
     pub effect: Effect,
     pub target: Object<'py>,
     pub entries: Vec<Entry<'py>>,
-    /// Whether some entries that hold memory stay, because running code may read them.
-    pub spares_entries: bool,
+}
+
+impl<'py> Change<'py> {
+    /// A call that takes no keys, and cuts these references.
+    pub fn whole(way: Way, target: &Object<'py>, cut: impl IntoIterator<Item = Edge>) -> Self {
+        let entry = |(from, to)| Entry {
+            key: target.py().None().into_bound(target.py()),
+            value: None,
+            cut: Cut::one(from, to),
+        };
+        Self { way, effect: Effect::Emptied, target: target.clone(), entries: cut.into_iter().map(entry).collect() }
+    }
 }
 
 #[derive(Default)]
 pub struct Changes<'py>(pub Vec<Change<'py>>);
 
 impl Changes<'_> {
-    pub fn action(&self) -> ActionKind {
-        let empties = self.0.iter().any(|change| matches!(change.effect, Effect::Emptied | Effect::Thinned));
-        if empties { ActionKind::Clear } else { ActionKind::Drop }
-    }
-
-    pub fn cut(&self) -> Vec<(Node, Node)> {
-        self.0
-            .iter()
-            .flat_map(|change| &change.entries)
-            .flat_map(|entry| entry.cut.targets().map(|to| (entry.cut.from, to)))
-            .collect()
+    /// All the references that go, also those that lead to no memory.
+    pub fn cut(&self) -> Vec<Edge> {
+        let entries = self.0.iter().flat_map(|change| &change.entries);
+        entries.flat_map(|entry| entry.cut.targets().map(|to| (entry.cut.from, to))).collect()
     }
 
     /// The line in the list of losses.
     pub fn describe(&self, name: &str) -> String {
         let has = |effect| self.0.iter().any(|change| change.effect == effect);
-        match () {
-            _ if has(Effect::Thinned) => format!("the entries of {name} that hold memory"),
+        match (has(Effect::Deleted), has(Effect::SetNone)) {
             _ if has(Effect::Emptied) => format!("the contents of {name}"),
-            _ if has(Effect::Deleted) && has(Effect::SetNone) => format!("{name}, which is deleted or set to None"),
-            _ if has(Effect::Deleted) => format!("{name}, which is deleted"),
-            _ if has(Effect::SetNone) => format!("{name}, which is set to None"),
-            _ => format!("{name}, which is removed"),
+            _ if has(Effect::Detached) => format!("{name}, which is cut off. The values stay, and need no gradient"),
+            (true, true) => format!("{name}, which is deleted or set to None"),
+            (true, false) => format!("{name}, which is deleted"),
+            (false, true) => format!("{name}, which is set to None"),
+            (false, false) => format!("{name}, which is removed"),
         }
     }
 }

@@ -1,15 +1,15 @@
-//! Reads from a class's own code which attributes its objects are made with.
+//! Reads from a class's own code which attributes its objects are made with, and which of those are a library's.
 
 use std::{cell::RefCell, rc::Rc};
 
 use pyo3::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
+use vramscope_analysis::lookups::LiveCode;
 
 use super::{
-    bytecode::{Op, texts},
+    code,
     modules::is_users_module,
     raw::{self, Object},
-    running::Code,
     walk::Walk,
 };
 
@@ -18,94 +18,108 @@ const CONSTRUCTORS: [&str; 3] = ["__new__", "__init__", "__post_init__"];
 const SETTERS: [&str; 5] = ["__setattr__", "add_module", "register_buffer", "register_parameter", "setattr"];
 /// Code that uses one of these may set any attribute.
 const DYNAMIC_SETTERS: [&str; 3] = ["setattr", "vars", "__dict__"];
+const MAX_DECORATORS: usize = 8;
 
-#[derive(Default)]
-pub struct Class<'py> {
-    /// The code of all methods, with those of its bases, by their names.
-    methods: FxHashMap<String, Vec<Rc<Code<'py>>>>,
-    made_with: FxHashSet<String>,
-    /// It is made in native code, or by code that sets attributes whose names it is given.
-    pub may_set_any: bool,
-    pub is_users: bool,
+/// One class, without its bases.
+struct Body {
+    is_users: bool,
+    methods: Vec<(String, LiveCode)>,
 }
 
-impl<'py> Class<'py> {
-    fn new(walk: &Walk<'_, 'py>, kind: &Object<'py>) -> Self {
-        let mut class = Self::default();
-        let dicts: Vec<_> = walk
-            .classes
-            .mro
-            .get(kind)
-            .iter()
-            .flat_map(raw::items)
-            .filter_map(|base| walk.classes.dict(&base))
-            .collect();
-        for (name, value) in dicts.iter().flatten() {
-            let is_function = |one: &Object| one.get_type().is(&walk.context.types.function);
+impl Body {
+    fn new<'py>(walk: &Walk<'_, 'py>, class: &Object<'py>) -> Self {
+        let (types, dict) = (&walk.context.types, walk.classes.dict(class));
+        let mut methods = Vec::new();
+        for (name, value) in dict.iter().flatten() {
+            let is_function = |one: &Object| one.get_type().is(&types.function);
             // A decorator's function has the one that it wraps.
             let wrapped =
                 |outer: &Object<'py>| raw::attributes(outer)?.get_item("__wrapped__").ok()?.filter(is_function);
-            let is_wrapper = walk.context.types.wrappers.iter().any(|wrapper| value.get_type().is(wrapper));
+            let is_wrapper = types.wrappers.iter().any(|wrapper| value.get_type().is(wrapper));
             let outer = if is_wrapper { raw::referents(&value) } else { vec![value] }.into_iter().filter(is_function);
-            let functions = outer.flat_map(|one| std::iter::successors(Some(one), wrapped).take(8));
-            let codes: Vec<_> = functions.flat_map(|function| Code::of_function(&function)).collect();
-            if let Some(name) = raw::text(&name).filter(|_| !codes.is_empty()) {
-                class.methods.entry(name).or_default().extend(codes);
-            }
+            let functions = outer.flat_map(|one| std::iter::successors(Some(one), wrapped).take(MAX_DECORATORS));
+            let codes = functions.filter_map(|function| code::of_function(walk, &function));
+            methods.extend(codes.map(|code| (raw::text(&name).unwrap_or_default(), code)));
         }
-        let module =
-            dicts.first().and_then(|own| walk.context.modules.get_item(own.get_item("__module__").ok()??).ok()?);
-        class.is_users = module
-            .and_then(|module| raw::attributes(&module))
-            .is_some_and(|globals| is_users_module(walk.context, &globals));
-        class.may_set_any = !CONSTRUCTORS.iter().any(|name| class.methods.contains_key(*name)) && !class.is_users;
-        class.read_constructors(walk);
-        class
-    }
-
-    fn read_constructors(&mut self, walk: &Walk<'_, 'py>) {
-        let mut open: Vec<String> = CONSTRUCTORS.map(Into::into).into();
-        let mut seen: FxHashSet<String> = open.iter().cloned().chain(SETTERS.map(Into::into)).collect();
-        while let Some(method) = open.pop() {
-            for code in self.methods.get(&method).into_iter().flatten() {
-                let names = texts(&code.object, "co_names");
-                let uses = |wanted: &[&str]| names.iter().any(|name| wanted.contains(&&**name));
-                self.may_set_any |= CONSTRUCTORS.contains(&&*method) && uses(&DYNAMIC_SETTERS);
-                for (_, op) in code.remaining(walk.context) {
-                    match op {
-                        Op::StoreAttribute(name) => _ = self.made_with.insert(name.clone()),
-                        Op::Text(name) if uses(&SETTERS) => _ = self.made_with.insert(name.clone()),
-                        Op::Attribute(name) if seen.insert(name.clone()) => open.push(name.clone()),
-                        _ => {}
-                    }
-                }
-            }
-        }
-    }
-
-    /// The code that may run on an object once it has been made, and that has this name or string.
-    pub fn mentioning<'a>(&'a self, word: &'a str) -> impl Iterator<Item = &'a Rc<Code<'py>>> {
-        let later =
-            self.methods.iter().filter(|(name, _)| !CONSTRUCTORS.contains(&&***name)).flat_map(|(_, codes)| codes);
-        later.filter(move |code| code.words().any(|own| own == word))
-    }
-
-    /// Whether an object gained the attribute after it was made. Where that cannot be told, it did not.
-    pub fn has_gained(&self, walk: &Walk, name: &str) -> bool {
-        let stores = |code: &Rc<Code>| {
-            code.remaining(walk.context).any(|(_, op)| matches!(op, Op::StoreAttribute(own) if own == name))
-        };
-        !self.made_with.contains(name) && (!self.may_set_any || self.mentioning(name).any(stores))
+        let module = dict.and_then(|own| walk.context.modules.get_item(own.get_item("__module__").ok()??).ok()?);
+        let globals = module.and_then(|module| raw::attributes(&module));
+        Self { is_users: globals.is_some_and(|globals| is_users_module(walk.context, &globals)), methods }
     }
 }
 
-#[derive(Default)]
-pub struct ClassCache<'py>(RefCell<FxHashMap<usize, Rc<Class<'py>>>>);
+pub struct Class {
+    /// In the order in which methods are looked up.
+    bodies: Vec<Rc<Body>>,
+    made_with: FxHashSet<String>,
+    /// It is made in native code, or by code that sets attributes whose names it is given.
+    may_set_any: bool,
+    pub is_users: bool,
+}
 
-impl<'py> ClassCache<'py> {
-    pub fn of(&self, walk: &Walk<'_, 'py>, object: &Object<'py>) -> Rc<Class<'py>> {
-        let mut known = self.0.borrow_mut();
+fn uses_any(code: &LiveCode, names: &[&str]) -> bool {
+    names.iter().any(|name| code.words.globals.contains(*name) || code.words.attributes.contains(*name))
+}
+
+fn stores(code: &LiveCode, name: &str) -> bool {
+    code.words.stored_attributes.contains(name) || (code.words.strings.contains(name) && uses_any(code, &SETTERS))
+}
+
+impl Class {
+    fn new(bodies: Vec<Rc<Body>>) -> Self {
+        let is_users = bodies.first().is_some_and(|own| own.is_users);
+        let methods = || bodies.iter().flat_map(|body| &body.methods);
+        let constructors = || methods().filter(|(name, _)| CONSTRUCTORS.contains(&&**name));
+        let may_set_any = (constructors().next().is_none() && !is_users)
+            || constructors().any(|(_, code)| uses_any(code, &DYNAMIC_SETTERS));
+        let (mut made_with, mut open) = (FxHashSet::default(), CONSTRUCTORS.to_vec());
+        let mut seen: FxHashSet<&str> = CONSTRUCTORS.into_iter().chain(SETTERS).collect();
+        while let Some(method) = open.pop() {
+            for (_, code) in methods().filter(|(name, _)| name == method) {
+                let words = code.words.stored_attributes.iter().chain(&code.words.strings);
+                made_with.extend(words.filter(|name| stores(code, name)).cloned());
+                open.extend(code.words.attributes.iter().map(String::as_str).filter(|name| seen.insert(name)));
+            }
+        }
+        Self { made_with, may_set_any, is_users, bodies }
+    }
+
+    fn methods(&self, is_wanted: impl Fn(&Body) -> bool) -> impl Iterator<Item = &LiveCode> {
+        self.bodies.iter().filter(move |body| is_wanted(body)).flat_map(|body| &body.methods).map(|(_, code)| code)
+    }
+
+    /// Whether an object gained the attribute after it was made. Where that cannot be told, it did not.
+    pub fn has_gained(&self, name: &str) -> bool {
+        !self.made_with.contains(name) && (!self.may_set_any || self.methods(|_| true).any(|code| stores(code, name)))
+    }
+
+    /// Whether the attribute is part of a library's own structure, and not something that the user put there.
+    pub fn is_librarys(&self, name: &str) -> bool {
+        (!self.is_users && name.starts_with('_')) || self.methods(|body| !body.is_users).any(|code| stores(code, name))
+    }
+
+    /// A method that could look the attribute up, whoever wrote it.
+    pub fn user_of(&self, name: &str) -> Option<&str> {
+        self.methods(|_| true).find(|code| code.has_attribute(name)).map(|code| &*code.title)
+    }
+}
+
+/// Both by the class's address.
+#[derive(Default)]
+pub struct ClassCache {
+    bodies: RefCell<FxHashMap<usize, Rc<Body>>>,
+    classes: RefCell<FxHashMap<usize, Rc<Class>>>,
+}
+
+impl ClassCache {
+    pub fn of<'py>(&self, walk: &Walk<'_, 'py>, object: &Object<'py>) -> Rc<Class> {
+        let body = |base: Object<'py>| {
+            let mut known = self.bodies.borrow_mut();
+            known.entry(raw::address(&base)).or_insert_with(|| Rc::new(Body::new(walk, &base))).clone()
+        };
+        let mut known = self.classes.borrow_mut();
         let class = known.entry(object.get_type_ptr() as usize);
-        class.or_insert_with(|| Rc::new(Class::new(walk, object.get_type().as_any()))).clone()
+        class
+            .or_insert_with(|| Rc::new(Class::new(walk.classes.bases_of(object).into_iter().map(body).collect())))
+            .clone()
     }
 }

@@ -6,20 +6,22 @@ use std::time::Duration;
 
 use pyo3::{prelude::*, types::PyDict};
 use rustc_hash::FxHashMap;
-use vramscope_analysis::heap::Form;
+use vramscope_analysis::{
+    heap::Form,
+    lookups::bytecode::{Direction, Interpreter, Opcode},
+};
 use vramscope_gpu::loaded_driver;
-use vramscope_protocol::holder::HolderKind;
+use vramscope_protocol::holder_id::HolderId;
 
 use super::{
     found::Found,
     raw::{self, Object},
 };
 
-/// A holder's id, kind and name.
+/// A holder's id and name.
 #[derive(Clone)]
 pub struct Identity {
-    pub id: String,
-    pub kind: HolderKind,
+    pub id: HolderId,
     pub name: String,
 }
 
@@ -27,9 +29,9 @@ impl<'py> FromPyObject<'_, 'py> for Identity {
     type Error = PyErr;
 
     fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-        let (id, kind, name): (Object, String, Object) = object.extract()?;
+        let (id, name): (Object, Object) = object.extract()?;
         let text = |object| raw::text(object).unwrap_or_default();
-        Ok(Self { id: text(&id), kind: serde_json::from_value(kind.into()).unwrap_or_default(), name: text(&name) })
+        Ok(Self { id: text(&id).into(), name: text(&name) })
     }
 }
 
@@ -37,7 +39,7 @@ impl<'py> FromPyObject<'_, 'py> for Identity {
 pub struct SearchContext<'py> {
     pub modules: Bound<'py, PyDict>,
     pub variables: Bound<'py, PyDict>,
-    /// Other dictionaries whose keys are roots: the dictionary, its owner, and the kind and prefix of their names.
+    /// Other dictionaries whose keys are roots: the dictionary, its owner, and the start of their ids and names.
     pub namespaces: Vec<(Bound<'py, PyDict>, Object<'py>, Identity)>,
     /// Keys that belong to another holder than their name says, by the addresses of the dictionary and the key.
     pub claims: std::collections::HashMap<(usize, usize), Identity>,
@@ -59,9 +61,16 @@ pub struct SearchContext<'py> {
     pub types: Types<'py>,
     /// The opcodes that set or delete an attribute.
     pub stores: Vec<u8>,
-    /// Each opcode's kind and detail. See `vramscope._opcodes`.
-    pub opcodes: Vec<(String, usize)>,
-    pub stack_effect: Object<'py>,
+    #[pyo3(attribute("opcodes"), from_py_with = interpreter)]
+    pub interpreter: Interpreter,
+    /// The bytecode of a method that only returns an attribute.
+    pub plain_getter: Vec<u8>,
+    /// The probe's own exit function, and `atexit._ncallbacks`.
+    pub exit_functions: (Object<'py>, Object<'py>),
+    /// The caches of libraries' cached functions. Each object's `clear` is its library's own way to empty it.
+    pub caches: Vec<(Identity, Object<'py>)>,
+    /// Objects that only a library's native code refers to, by their resource.
+    pub native_objects: Vec<(Identity, Object<'py>)>,
     pub model_types: Option<ModelTypes<'py>>,
     pub task_types: Vec<Object<'py>>,
     /// Whether the user's program is a module that a launcher has imported.
@@ -71,8 +80,6 @@ pub struct SearchContext<'py> {
     pub install_folders: Vec<String>,
     /// Other modules and packages whose threads leave the program's GPU tensors alone.
     unrelated_modules: Vec<String>,
-    /// By holder id, what is lost where a library's table is more than a cache.
-    pub library_losses: std::collections::HashMap<String, String>,
     seconds: f64,
 }
 
@@ -88,11 +95,35 @@ pub struct Types<'py> {
     pub local: Object<'py>,
     pub deque: Object<'py>,
     pub mappings: Vec<Object<'py>>,
-    pub weak_mapping: Option<Object<'py>>,
+    pub weak_reference: Object<'py>,
+    pub property: Object<'py>,
+    pub queues: Vec<Object<'py>>,
     /// Types that only wrap a function or a value.
     pub wrappers: Vec<Object<'py>>,
     /// Each kind of generator, with the name of its frame's attribute.
     pub generators: Vec<(Object<'py>, String)>,
+}
+
+/// See `vramscope._opcodes`.
+fn interpreter(opcodes: &Object) -> PyResult<Interpreter> {
+    let opcode = |(kind, detail): (String, u32)| match &*kind {
+        "global" => Opcode::Global(detail),
+        "attribute" => Opcode::Attribute(detail),
+        "store_attribute" => Opcode::StoreAttribute,
+        "constant" => Opcode::Constant,
+        "return_constant" => Opcode::ReturnConstant,
+        "jump" => Opcode::Jump { direction: Direction::Forward, is_always: detail == 1 },
+        "jump_back" => Opcode::Jump { direction: Direction::Backward, is_always: detail == 1 },
+        "jump_to" => Opcode::Jump { direction: Direction::Absolute, is_always: detail == 1 },
+        "end" => Opcode::End,
+        "extended" => Opcode::ExtendedArgument,
+        "cache" => Opcode::Cache,
+        _ => Opcode::Other,
+    };
+    Ok(Interpreter {
+        opcodes: opcodes.extract::<Vec<_>>()?.into_iter().map(opcode).collect(),
+        has_exception_table: opcodes.py().version_info().minor > 10,
+    })
 }
 
 impl SearchContext<'_> {
@@ -169,10 +200,11 @@ impl Drop for AdapterArray<'_> {
     }
 }
 
-/// `torch.nn.Module`, and its kinds of container.
+/// `torch.nn.Module`, its parameters, and its kinds of container.
 #[derive(FromPyObject)]
 pub struct ModelTypes<'py> {
     pub module: Object<'py>,
+    pub parameter: Object<'py>,
     pub sequences: Vec<Object<'py>>,
     pub mappings: Vec<Object<'py>>,
 }

@@ -58,11 +58,17 @@ pub fn disturbs_autograd(frame: &Object, stores: &[u8]) -> bool {
     is_backward || is_storing().unwrap_or(true)
 }
 
+/// Whether it is a function's frame, and not a module's or a class's.
+pub fn has_own_variables(frame: &Object) -> bool {
+    let flags = frame.getattr("f_code").and_then(|code| code.getattr("co_flags")?.extract::<u32>());
+    flags.is_ok_and(|flags| flags & OPTIMIZED != 0)
+}
+
 /// The frame's bound variables. One that a closure shares may come as its cell.
 pub fn variables<'py>(frame: &Object<'py>) -> PyResult<Vec<(String, Object<'py>)>> {
     let py = frame.py();
     let code = frame.getattr("f_code")?;
-    if code.getattr("co_flags")?.extract::<u32>()? & OPTIMIZED == 0 {
+    if !has_own_variables(frame) {
         return Ok(Vec::new());
     }
     let minor = py.version_info().minor;

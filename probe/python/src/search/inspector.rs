@@ -1,27 +1,28 @@
 //! Answers the analysis's questions about objects: their names, and what an action would do to a part.
 
-use std::{cell::RefCell, hash::Hasher, time::Instant};
+use std::{hash::Hasher, time::Instant};
 
 use pyo3::{
     prelude::*,
     types::{PyDict, PyList, PyTuple},
 };
-use rustc_hash::{FxHashMap, FxHasher};
+use rustc_hash::FxHasher;
 use vramscope_analysis::heap::{Edit, Namer, Reference, graph::Node, path::Hop};
 use vramscope_protocol::action_kind::ActionKind;
 
-use super::{edits::Editor, raw};
+use super::{aftermath::Edge, edits::Editor, raw};
 
 const MAX_RECORD_FIELDS: usize = 64;
 
 pub struct Inspector<'a, 'w, 'py> {
     pub editor: Editor<'a, 'w, 'py>,
-    gathered: RefCell<FxHashMap<(usize, String), bool>>,
 }
 
-impl<'a, 'w, 'py> Inspector<'a, 'w, 'py> {
-    pub fn new(editor: Editor<'a, 'w, 'py>) -> Self {
-        Self { editor, gathered: RefCell::default() }
+impl Inspector<'_, '_, '_> {
+    /// Those of the references that lead to memory.
+    pub fn holding(&self, mut cut: Vec<Edge>) -> Vec<Edge> {
+        cut.retain(|(_, to)| self.editor.rooted.holds[*to as usize]);
+        cut
     }
 }
 
@@ -86,16 +87,18 @@ impl Namer for Inspector<'_, '_, '_> {
         }
     }
 
-    fn has_gathered(&self, parent: Node, name: &str) -> bool {
-        let Some(module) = self.editor.rooted.models.owners.get(&parent) else { return false };
-        let mut known = self.gathered.borrow_mut();
-        *known
-            .entry((self.kind(*module), name.into()))
-            .or_insert_with(|| self.editor.class(*module).has_gained(self.editor.walk, name))
+    fn is_model_attribute(&self, parent: Node) -> bool {
+        self.editor.rooted.models.owners.contains_key(&parent)
     }
 
-    fn edit(&self, action: ActionKind, root: usize, part: &[Reference]) -> Option<Edit> {
-        let edits = self.editor.plan(action, root, part).ok()?;
-        Some(Edit { action: edits.action(), cut: edits.cut() })
+    fn may_offload(&self, part: &[Reference]) -> bool {
+        self.editor.check_offload(part).is_ok()
+    }
+
+    fn edit(&self, action: ActionKind, part: &[Reference]) -> Option<Edit> {
+        let changes = self.editor.plan(action, part).ok().filter(|_| self.editor.is_offered(action, part))?;
+        let cut = self.holding(changes.cut());
+        let changes_model = cut.iter().any(|(from, _)| self.editor.rooted.models.module_tables.contains(from));
+        Some(Edit { changes_model, cut })
     }
 }

@@ -1,17 +1,20 @@
 //! The holder search. It runs none of the user's code, starts no collection, and keeps nothing alive afterwards.
 //!
 //! `walk` makes the graph, `roots` finds where it starts, the model divides the memory, and `names` labels the paths.
-//! For an action, `running` says what is still in use, `removal` and `edits` how a holder or a part can let go, `shown`
-//! remembers the question, and `targets` finds the objects.
+//! For an action, `typed` and `parts` find what was named, `removal` and `edits` say how a holder or a part lets go,
+//! `aftermath` what else then happens, `shown` remembers the question, and `releases` hands the calls over.
 
-mod access;
-mod bytecode;
+mod aftermath;
+mod caches;
 mod changes;
 mod classes;
+mod code;
 mod containers;
 mod context;
 mod cycles;
 mod edits;
+mod errors;
+mod exit_functions;
 mod found;
 pub mod frames;
 mod index;
@@ -19,21 +22,23 @@ mod inspector;
 mod kinds;
 mod models;
 mod modules;
+mod moves;
 mod names;
 mod numpy;
+mod ownership;
 mod parts;
 pub mod raw;
+mod releases;
 mod removal;
 mod resources;
+mod room;
 mod roots;
-mod running;
 mod shown;
-mod targets;
 mod tasks;
 pub mod torch;
 mod torch_saved;
 mod torch_storages;
-mod usage;
+mod typed;
 mod walk;
 
 use std::{
@@ -46,17 +51,21 @@ use context::{AdapterArrays, SearchContext};
 use edits::Editor;
 use inspector::Inspector;
 use parts::Parts;
-use pyo3::prelude::*;
+use pyo3::{exceptions::PyMemoryError, prelude::*};
 use raw::Object;
+pub use releases::Calls;
+use room::Room;
 use roots::Rooted;
 use shown::Shown;
-use targets::Release;
 use vramscope_analysis::{
-    heap::{self, Heap, SearchResult},
+    heap::{self, Heap, NoObjects},
     plans::Task,
 };
-use vramscope_probe::{SearchQuery, Spared};
-use walk::Walk;
+use vramscope_probe::{Keep, SearchQuery, Searched, Spared};
+use walk::{Shortage, Walk};
+
+const NO_MEMORY: &str =
+    "The process could not get the RAM for it, so holders are missing. Raise its limit, as that of `ulimit -v`.";
 
 /// How long a search waits for a gap between backward passes, and how often it looks.
 const BACKWARD_TIMEOUT: Duration = Duration::from_secs(2);
@@ -69,7 +78,8 @@ fn walk<'py, T>(
     with: impl FnOnce(&Walk<'_, 'py>) -> T,
 ) -> PyResult<T> {
     let py = bridge.py();
-    let context: SearchContext = bridge.call_method0("SearchContext")?.extract()?;
+    let room = py.detach(Room::now);
+    let context: SearchContext = bridge.call_method0("search_context")?.extract()?;
     raw::warm_up(py);
     let mut described = AdapterArrays::default();
     let (mut is_last_try, mut is_described) = (false, true);
@@ -84,9 +94,9 @@ fn walk<'py, T>(
         // The program has run meanwhile.
         deadline += waited.elapsed();
         let started = Instant::now();
-        let mut walk = Walk::new(&context, &described, query, deadline)?;
-        walk.is_whole &= is_described;
-        if walk.undescribed.is_empty() || is_last_try || !walk.is_whole {
+        let mut walk = Walk::new(&context, &described, query, deadline, room)?;
+        walk.shortage = walk.shortage.or((!is_described).then_some(Shortage::Time));
+        if walk.undescribed.is_empty() || is_last_try || !walk.is_whole() {
             return Ok(with(&walk));
         }
         // An adapter's Python code yields the GIL, so it runs between two walks, holding only its arrays.
@@ -118,7 +128,9 @@ fn shown<'a>(query: &'a SearchQuery) -> Option<&'a Shown> {
 
 /// What the walk may have missed, and what to do about it.
 fn gap_in(walk: &Walk) -> Option<String> {
-    if !walk.is_whole {
+    if walk.shortage == Some(Shortage::Memory) {
+        return Some(NO_MEMORY.into());
+    } else if !walk.is_whole() {
         let seconds = walk.context.budget().as_secs_f64();
         let fix = "Raise VRAMSCOPE_SEARCH_SECONDS in the process";
         return Some(format!("It would have taken more than its {seconds} s, so some holders are missing. {fix}."));
@@ -135,40 +147,68 @@ fn gap_in(walk: &Walk) -> Option<String> {
     Some(gap.into())
 }
 
-pub fn run(bridge: &Bound<PyModule>, query: &SearchQuery) -> PyResult<(SearchResult, Option<vramscope_probe::Shown>)> {
-    let started = Instant::now();
-    let (mut search, remembered) = walk(bridge, query, |walk| {
-        let mut rooted = Rooted::new(walk);
-        let new = shown(query).map(|shown| shown.mark_changes(walk, &mut rooted)).unwrap_or_default();
-        let gap = gap_in(walk);
-        let is_partial = gap.is_some() || walk.torch.is_none();
-        let mut heap = Heap {
-            wants_remedies: query.wants_remedies,
-            is_partial,
-            resources: query.resources.clone(),
-            ..std::mem::take(&mut rooted.heap)
-        };
-        let inspector = Inspector::new(Editor::new(walk, &rooted, &heap.roots));
-        let parts = query.named.map(|named| Parts::separate(&inspector, &mut heap, &named, &new)).unwrap_or_default();
-        let values: Vec<Vec<_>> =
-            heap.roots.iter().map(|root| root.entries.iter().map(|entry| entry.1).collect()).collect();
-        let mut search = heap::attribute(heap, &query.live, query.in_use_bytes, &inspector);
-        search.parts = parts.roots;
-        search.notes = parts.notes;
-        search.has_weak_keys = rooted.has_weak_keys;
-        search.other_thread = walk.other_thread.clone();
-        search.incomplete = gap.or(search.incomplete);
-        let remembered = query.remember.map(|choose| Shown::new(walk, &search, &values, &choose(&search)));
-        (search, remembered)
-    })?;
-    let gaps: Vec<String> = bridge.call_method0("search_gaps")?.extract()?;
-    search.incomplete = search.incomplete.into_iter().chain(gaps).reduce(|before, gap| format!("{before} {gap}"));
-    search.seconds = started.elapsed().as_secs_f64();
-    Ok((search, remembered.map(|shown| Arc::new(shown) as _)))
+fn search(walk: &Walk, query: &SearchQuery) -> PyResult<Searched> {
+    let mut rooted = Rooted::new(walk);
+    let mut roots = std::mem::take(&mut rooted.heap.roots);
+    for (root, slots) in roots.iter_mut().zip(&rooted.slots) {
+        removal::judge(walk, &rooted, root, slots);
+    }
+    rooted.heap.roots = roots;
+    rooted.shorten_names(walk);
+    let new = shown(query).map(|shown| shown.mark_changes(walk, &mut rooted)).unwrap_or_default();
+    rooted.add_stored_errors(query.spares_finalizers);
+    let gap = gap_in(walk);
+    let mut heap = Heap {
+        wants_remedies: query.wants_remedies && walk.shortage != Some(Shortage::Memory),
+        is_partial: gap.is_some() || walk.torch.is_none(),
+        resources: query.resources.clone(),
+        ..std::mem::take(&mut rooted.heap)
+    };
+    let inspector = Inspector { editor: Editor::new(walk, &rooted) };
+    let parts = query.named.map(|named| Parts::separate(&inspector, &mut heap, &named, &new)).unwrap_or_default();
+    let mut values: Vec<Vec<_>> = heap.roots.iter().map(|root| root.entries.iter().map(|it| it.1).collect()).collect();
+    let mut result = heap::attribute(heap, &query.live, query.in_use_bytes, &inspector);
+    result.parts = parts.roots;
+    result.notes = parts.notes;
+    result.has_weak_keys = rooted.has_weak_keys;
+    result.has_garbage = rooted.has_garbage;
+    result.other_thread = walk.other_thread.clone();
+    result.may_miss_finalizers = !walk.is_whole();
+    result.incomplete = gap.or(result.incomplete);
+
+    let concerned = query.concerned.map(|choose| choose(&result)).unwrap_or_default();
+    let changes = releases::changes(walk, &rooted, &result, &concerned, parts.changes);
+    releases::set_aftermath(walk, &rooted, &changes, &mut result);
+    let (mut shown, mut calls) = (None, None);
+    match query.keep {
+        Keep::Nothing => {}
+        Keep::Shown => {
+            if let Some(root) = result.stored_errors {
+                values[root] = rooted.error_frames.iter().map(|frame| frame.node).collect();
+            }
+            shown = Some(Arc::new(Shown::new(walk, &result, &values, &concerned)) as _);
+        }
+        Keep::Releases => calls = Some(Arc::new(releases::calls(walk, &rooted, changes, &result)?) as _),
+    }
+    Ok(Searched { result, shown, releases: calls })
 }
 
-pub fn releases(bridge: &Bound<PyModule>, task: &Task, query: &SearchQuery) -> PyResult<(Vec<Release>, Vec<Spared>)> {
-    walk(bridge, query, |walk| targets::releases(walk, task, query.named, shown(query)))
+pub fn run(bridge: &Bound<PyModule>, query: &SearchQuery) -> PyResult<Searched> {
+    let started = Instant::now();
+    let mut searched = match walk(bridge, query, |walk| search(walk, query)).flatten() {
+        Err(error) if error.is_instance_of::<PyMemoryError>(bridge.py()) => {
+            let heap = Heap { is_partial: true, ..Heap::default() };
+            let mut nothing = heap::attribute(heap, &query.live, query.in_use_bytes, &NoObjects);
+            (nothing.incomplete, nothing.may_miss_finalizers) = (Some(NO_MEMORY.into()), true);
+            return Ok(nothing.into());
+        }
+        searched => searched?,
+    };
+    let (result, gaps): (_, Vec<String>) = (&mut searched.result, bridge.call_method0("search_gaps")?.extract()?);
+    result.incomplete =
+        result.incomplete.take().into_iter().chain(gaps).reduce(|before, gap| format!("{before} {gap}"));
+    result.seconds = started.elapsed().as_secs_f64();
+    Ok(searched)
 }
 
 pub fn tensors<'py>(
@@ -176,5 +216,5 @@ pub fn tensors<'py>(
     task: &Task,
     query: &SearchQuery,
 ) -> PyResult<(Vec<Vec<Object<'py>>>, Vec<Spared>)> {
-    walk(bridge, query, |walk| targets::tensors(walk, task, shown(query)))
+    walk(bridge, query, |walk| moves::tensors(walk, task, shown(query)))
 }

@@ -16,6 +16,10 @@ pub fn is_users_module(context: &SearchContext, globals: &Bound<PyDict>) -> bool
     }
 }
 
+pub fn name_of(globals: &Bound<PyDict>) -> String {
+    text_in(globals, "__name__").unwrap_or_default()
+}
+
 pub fn package_of(globals: &Bound<PyDict>) -> Option<String> {
     Some(text_in(globals, "__name__")?.split('.').next()?.into())
 }

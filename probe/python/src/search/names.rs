@@ -3,7 +3,7 @@
 use pyo3::{
     exceptions::PyBaseException,
     prelude::*,
-    types::{PyBool, PyDict, PyFloat, PyFrozenSet, PyInt, PyList, PySet, PyString, PyTuple},
+    types::{PyBool, PyDict, PyFloat, PyFrozenSet, PyInt, PyList, PySet, PyString, PyTuple, PyWeakrefReference},
 };
 use rustc_hash::FxHashMap;
 use vramscope_analysis::heap::{graph::Node, path::Hop};
@@ -17,7 +17,7 @@ use super::{
 const MAX_LITERAL: usize = 60;
 
 /// `function` must be a plain function.
-fn function_name(function: &Object) -> String {
+pub fn function_name(function: &Object) -> String {
     function.getattr("__name__").ok().and_then(|name| raw::text(&name)).unwrap_or_default()
 }
 
@@ -71,19 +71,8 @@ impl<'py> Open<'py> {
     }
 }
 
-/// A dictionary's entries, each with a way to get its hop. Keys that have no literal are numbered within their type.
-pub fn entries<'py>(
-    walk: &Walk<'_, 'py>,
-    dict: &Bound<'py, PyDict>,
-) -> impl Iterator<Item = (Object<'py>, Object<'py>, impl Fn() -> Hop)> {
-    let mut counts: FxHashMap<usize, usize> = FxHashMap::default();
-    dict.iter().map(move |(key, value)| {
-        let number = *counts.entry(key.get_type_ptr() as usize).and_modify(|count| *count += 1).or_insert(1);
-        (key.clone(), value, move || key_hop(walk, &key, number))
-    })
-}
-
-fn key_hop<'py>(walk: &Walk<'_, 'py>, key: &Object<'py>, number: usize) -> Hop {
+/// A key that has no literal goes by its type and its address, which stay the same while other keys come and go.
+pub fn key_hop<'py>(walk: &Walk<'_, 'py>, key: &Object<'py>) -> Hop {
     let is_literal = |one: &Object| {
         one.is_none()
             || one.is_exact_instance_of::<PyBool>()
@@ -97,9 +86,10 @@ fn key_hop<'py>(walk: &Walk<'_, 'py>, key: &Object<'py>, number: usize) -> Hop {
     let index = key.is_exact_instance_of::<PyInt>().then(|| key.extract().ok()).flatten();
     (index.map(Hop::Index).or_else(|| raw::text(key).map(Hop::Name)))
         .or_else(|| is_plain.then(written).flatten().map(Hop::Key))
-        .unwrap_or_else(|| match number {
-            1 => Hop::Key(format!("<{}>", walk.classes.name_of(key))),
-            _ => Hop::Key(format!("<{} {number}>", walk.classes.name_of(key))),
+        .unwrap_or_else(|| {
+            let key =
+                key.cast::<PyWeakrefReference>().ok().and_then(|weak| weak.upgrade()).unwrap_or_else(|| key.clone());
+            Hop::Key(format!("<{} {:x}>", walk.classes.name_of(&key), raw::address(&key)))
         })
 }
 
@@ -144,8 +134,8 @@ impl<'py> Walk<'_, 'py> {
         };
         let attribute = |name: &str| Hop::Attribute(name.into());
         if let Ok(dict) = parent.cast::<PyDict>() {
-            for (key, value, hop) in entries(self, dict) {
-                open.name_again(&value, hop);
+            for (key, value) in dict {
+                open.name_again(&value, || key_hop(self, &key));
                 open.name(&key, || Hop::Keys);
             }
         } else if parent.is_instance_of::<PyList>() || parent.is_instance_of::<PyTuple>() {
@@ -213,6 +203,14 @@ impl<'py> Walk<'_, 'py> {
             open.name(dict, || Hop::Attributes);
         }
         Ok(())
+    }
+
+    /// What the object itself has under that name, in its dictionary or in a slot.
+    pub fn own_attribute(&self, object: &Object<'py>, name: &str) -> Option<Object<'py>> {
+        raw::attributes(object).and_then(|own| own.get_item(name).ok()?).or_else(|| {
+            let (slot, _) = self.classes.definition(object, name)?;
+            Getter::of(Some(slot).filter(|slot| slot.get_type().is(&self.context.types.member))?)?.get(object)
+        })
     }
 
     fn name_attributes(&self, parent: &Object<'py>, open: &mut Open<'py>) {

@@ -2,15 +2,16 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use vramscope_analysis::heap::{
-    Binding, Heap, Reference, Removal, Root,
+    Binding, Heap, Removal, Root,
     graph::{Graph, NONE, Node},
+    missing,
     parts::{Found, Resolver, separate},
     path::{Hop, MAX_PATH},
 };
 use vramscope_probe::Named;
 use vramscope_protocol::{
     action_kind::ActionKind,
-    holder::HolderKind,
+    holder_id::HolderId,
     problem::{Problem, Result},
     text::clip,
 };
@@ -18,16 +19,17 @@ use vramscope_protocol::{
 use super::{
     changes::{Changes, Way},
     inspector::Inspector,
+    typed::Follower,
 };
 
-pub const NEW_ENTRIES: &str = "Entries that are new since the question were left alone.";
+const NEW_ENTRIES: &str = "Entries that are new since the question were left alone.";
 
 #[derive(Default)]
 pub struct Parts<'py> {
     /// For each text that is not just a holder's name, the root that stands for it.
     pub roots: FxHashMap<String, Result<usize>>,
-    /// By the id of that root.
-    pub changes: FxHashMap<String, Changes<'py>>,
+    /// By that root.
+    pub changes: FxHashMap<usize, Changes<'py>>,
     pub notes: Vec<String>,
 }
 
@@ -35,24 +37,24 @@ impl<'py> Parts<'py> {
     /// `new` has the arrays that the question did not show.
     pub fn separate(inspector: &Inspector<'_, '_, 'py>, heap: &mut Heap, named: &Named, new: &[Node]) -> Self {
         let mut parts = Self::default();
-        let graph = Graph::new(heap.node_count, heap.edges.iter().copied());
-        let resolver = Resolver::new(heap, &graph, inspector);
         let typed = named.texts.iter().map(|typed| typed.trim()).collect::<FxHashSet<_>>().into_iter();
-        let is_resource = |typed: &str| heap.resources.iter().any(|one| one.id == typed || one.name == typed);
-        let wanted = typed.filter(|typed| !is_resource(typed) && is_part(inspector, heap, named.action, typed));
-        let found: Vec<_> = wanted.map(|typed| (typed, resolver.find(typed))).collect();
+        let wanted: Vec<_> = typed.filter(|typed| is_part(heap, named.action, typed)).collect();
+        if wanted.is_empty() {
+            return parts;
+        }
+        let graph = Graph::new(heap.node_count, heap.edges.iter().copied());
+        let resolver = &Resolver::new(heap, &graph, inspector);
+        let follower = Follower { walk: inspector.editor.walk, rooted: inspector.editor.rooted, heap, resolver };
+        let find = |typed| match resolver.find(typed) {
+            Err(problem) if problem.is_not_found() => follower.find(typed),
+            found => found,
+        };
+        let found: Vec<_> = wanted.into_iter().map(|typed| (typed, find(typed))).collect();
         for (typed, found) in found {
-            let root = found.and_then(|found| {
-                let action =
-                    if is_whole(&found) && named.action == ActionKind::Drop { ActionKind::Clear } else { named.action };
-                match named.action == ActionKind::Clear
-                    || !is_whole(&found)
-                    || (named.action == ActionKind::Drop && is_filled_meanwhile(inspector, heap, found.root))
-                {
-                    true => parts.add(inspector, heap, &graph, (action, typed, &found), new),
-                    // It is a whole holder under another spelling.
-                    false => Ok(found.root),
-                }
+            let root = found.and_then(|found| match is_whole(&found) && named.action != ActionKind::Clear {
+                // It is a whole holder under another spelling.
+                true => Ok(found.root),
+                false => parts.add(inspector, heap, &graph, (named.action, typed, &found), new),
             });
             parts.roots.insert(typed.into(), root);
         }
@@ -67,38 +69,41 @@ impl<'py> Parts<'py> {
         (action, typed, found): (ActionKind, &str, &Found),
         new: &[Node],
     ) -> Result<usize> {
-        let owner = &heap.roots[found.root];
-        let name = typed.strip_prefix(&owner.id).map_or(typed.into(), |path| format!("{}{path}", owner.name));
-        let (id, name) = (format!("part:{typed}"), clip(&name, 2 * MAX_PATH));
-        let mut binding = Binding { is_users: true, removal: Removal::Part(name.clone()), ..Binding::default() };
+        let (editor, owner) = (&inspector.editor, &heap.roots[found.root]);
+        let name =
+            typed.strip_prefix(&owner.id.to_string()).map_or(typed.into(), |path| format!("{}{path}", owner.name));
+        let name = clip(&name, 2 * MAX_PATH);
+        let part_of = Some(owner.id.clone());
+        let mut binding =
+            Binding { is_users: true, removal: Removal::Part(name.clone()), part_of, ..Binding::default() };
         let (mut cut, mut values) = (Vec::new(), found.references.iter().map(|one| one.child).collect::<Vec<_>>());
-        if action != ActionKind::Offload {
-            let refusal = |why| refuse(inspector, action, &name, found, why);
-            let mut changes = inspector.editor.plan(action, found.root, &found.references).map_err(refusal)?;
+        if action == ActionKind::Offload {
+            binding.offload_refusal = editor.check_offload(&found.references).err();
+        } else {
+            let mut changes = editor.plan(action, &found.references).map_err(|why| refuse(action, &name, &why))?;
             binding.removal = Removal::Part(changes.describe(&name));
-            if changes.0.iter().any(|change| change.spares_entries) {
-                self.notes.push(format!("The entries of {name} that running code may be about to read stay."));
-            }
-            let before = changes.cut();
+            let before = inspector.holding(changes.cut());
             // An entry that refers back to its owner has not changed because the owner has.
             let owners = found.ancestors.iter().copied().chain(before.iter().map(|(from, _)| *from)).collect();
-            let is_new = inspector.editor.rooted.leading_to(new, &owners);
-            for change in changes.0.iter_mut().filter(|change| change.way != Way::ClearCache) {
+            let is_new = editor.rooted.leading_to(new, &owners);
+            for change in changes.0.iter_mut().filter(|change| !matches!(change.way, Way::ClearCache | Way::CallClear))
+            {
                 change.entries.retain(|entry| !entry.cut.targets().any(|to| is_new[to as usize]));
             }
-            cut = changes.cut();
+            changes.0.retain(|change| !change.entries.is_empty());
+            cut = inspector.holding(changes.cut());
             if before.is_empty() {
-                return Err(refusal(vramscope_analysis::plans::IN_USE));
+                return Err(missing(&format!("No entry of {name:?} holds memory on this device.")));
             } else if cut.is_empty() {
                 (binding.is_changed, cut) = (true, before);
             } else if cut.len() < before.len() {
                 self.notes.push(NEW_ENTRIES.into());
             }
             values = cut.iter().map(|(_, to)| *to).collect();
-            self.changes.insert(id.clone(), changes);
+            self.changes.insert(heap.roots.len(), changes);
         }
         let entries = values.into_iter().map(|node: Node| (Hop::Every, node)).collect();
-        let root = Root { id, kind: HolderKind::Variable, name, binding, entries, weak: false };
+        let root = Root { id: HolderId::Part(typed.into()), name, binding, entries, ..Root::default() };
         Ok(separate(heap, graph, found, &cut, root))
     }
 }
@@ -107,34 +112,17 @@ fn is_whole(found: &Found) -> bool {
     found.references.iter().all(|one| one.parent == NONE && one.hop == Hop::Hidden)
 }
 
-fn is_part(inspector: &Inspector, heap: &Heap, action: ActionKind, typed: &str) -> bool {
-    const NOT_IN_GRAPH: [&str; 4] = ["garbage", "workspaces", "orphans", "no-object"];
-    match heap.roots.iter().position(|root| root.id == typed || root.name == typed) {
-        Some(root) => {
-            action == ActionKind::Clear || (action == ActionKind::Drop && is_filled_meanwhile(inspector, heap, root))
-        }
-        None => !typed.starts_with("joint:") && !NOT_IN_GRAPH.contains(&typed),
+fn is_part(heap: &Heap, action: ActionKind, typed: &str) -> bool {
+    use HolderId::*;
+    let id = HolderId::from(typed);
+    match heap.roots.iter().any(|root| root.id == id || root.name == typed) {
+        _ if heap.resources.iter().any(|one| one.id == id || one.name == typed) => false,
+        true => action == ActionKind::Clear,
+        false => !matches!(id, Joint(_) | Garbage | Workspaces | Orphans | NoObject | Shared),
     }
 }
 
-fn refuse(inspector: &Inspector, action: ActionKind, name: &str, found: &Found, why: &str) -> Problem {
-    let (verb, other) =
-        if action == ActionKind::Clear { ("cleared", ActionKind::Drop) } else { ("dropped", ActionKind::Clear) };
-    let works =
-        inspector.editor.plan(other, found.root, &found.references).is_ok_and(|changes| changes.action() == other);
-    let fix = match (works, other) {
-        (true, ActionKind::Clear) => "`clear` empties it in place.",
-        (true, _) => "`drop` lets go of it.",
-        _ => "`vramscope holders` says what would work.",
-    };
-    Problem::refused(format!("`{name}` cannot be {verb}, so nothing was touched. {why} {fix}"))
-}
-
-/// Whether it is a container that running code uses. A `drop` then empties it with the care that `clear` takes.
-fn is_filled_meanwhile(inspector: &Inspector, heap: &Heap, at: usize) -> bool {
-    let root = &heap.roots[at];
-    let value = |(hop, child): &(Hop, Node)| Reference { owner: NONE, parent: NONE, hop: hop.clone(), child: *child };
-    let values: Vec<_> = root.entries.iter().map(value).collect();
-    root.binding.is_in_use
-        && inspector.editor.plan(ActionKind::Clear, at, &values).is_ok_and(|changes| !changes.cut().is_empty())
+fn refuse(action: ActionKind, name: &str, why: &str) -> Problem {
+    let verb = if action == ActionKind::Clear { "cleared" } else { "dropped" };
+    Problem::refused(format!("`{name}` cannot be {verb}, so nothing was touched. {why}"))
 }

@@ -35,6 +35,14 @@ pub fn is_heap_type(kind: &Bound<PyType>) -> bool {
     unsafe { ffi::PyType_GetFlags(kind.as_type_ptr()) & ffi::Py_TPFLAGS_HEAPTYPE != 0 }
 }
 
+/// Whether CPython runs some code of the type's when one of its objects dies.
+pub fn has_finalizer(kind: &Bound<PyType>) -> bool {
+    // SAFETY: since 3.10 the slots of any type can be read.
+    [ffi::Py_tp_finalize, ffi::Py_tp_del]
+        .into_iter()
+        .any(|slot| unsafe { !ffi::PyType_GetSlot(kind.as_type_ptr(), slot).is_null() })
+}
+
 pub fn text(object: &Object) -> Option<String> {
     object.cast::<PyString>().ok().map(|text| text.to_string_lossy().into_owned())
 }
@@ -68,31 +76,22 @@ impl Traversal {
             if is_collected { (self.traverse)(object, visit, state) } else { 0 }
         }
     }
-
-    /// Calls `each` for every reference that `object`, which has this type, reports. `found` is scratch space.
-    pub fn visit<'py>(self, object: &Object<'py>, found: &mut Vec<usize>, mut each: impl FnMut(&Object<'py>)) {
-        unsafe extern "C" fn push(referent: *mut ffi::PyObject, found: *mut c_void) -> c_int {
-            // SAFETY: `found` is the vector that was passed below.
-            unsafe { (*found.cast::<Vec<usize>>()).push(referent as usize) };
-            0
-        }
-        found.clear();
-        // SAFETY: `object` keeps each referent alive, and no Python code runs.
-        unsafe {
-            self.run(object.as_ptr(), push, std::ptr::from_mut(found).cast());
-            for r in found.iter().filter_map(|at| Borrowed::from_ptr_or_opt(object.py(), *at as *mut _)) {
-                each(&r);
-            }
-        }
-    }
 }
 
 pub fn referents<'py>(object: &Object<'py>) -> Vec<Object<'py>> {
-    let mut all = Vec::new();
-    if let Some(traversal) = Traversal::of(&object.get_type()) {
-        traversal.visit(object, &mut Vec::new(), |referent| all.push(referent.clone()));
+    unsafe extern "C" fn push(referent: *mut ffi::PyObject, found: *mut c_void) -> c_int {
+        // SAFETY: `found` is the vector that was passed below.
+        unsafe { (*found.cast::<Vec<*mut ffi::PyObject>>()).push(referent) };
+        0
     }
-    all
+    let mut found: Vec<*mut ffi::PyObject> = Vec::new();
+    // SAFETY: `object` keeps each referent alive, and no Python code runs.
+    unsafe {
+        if let Some(traversal) = Traversal::of(&object.get_type()) {
+            traversal.run(object.as_ptr(), push, std::ptr::from_mut(&mut found).cast());
+        }
+        found.into_iter().filter_map(|referent| Bound::from_borrowed_ptr_or_opt(object.py(), referent)).collect()
+    }
 }
 
 /// An attribute as `class` itself defines it, whatever a subclass or a metaclass would make of it.
@@ -145,6 +144,16 @@ impl<'py> Classes<'py> {
 
     pub fn name_of(&self, object: &Object<'py>) -> String {
         self.name(object.get_type().as_any())
+    }
+
+    /// The classes in which the object's attributes are looked up, in that order.
+    pub fn bases_of(&self, object: &Object<'py>) -> Vec<Object<'py>> {
+        self.mro.get(object.get_type().as_any()).iter().flat_map(items).collect()
+    }
+
+    /// What the first of the object's classes that has this name has under it, with that class.
+    pub fn definition(&self, object: &Object<'py>, name: &str) -> Option<(Object<'py>, Object<'py>)> {
+        self.bases_of(object).into_iter().find_map(|base| Some((self.dict(&base)?.get_item(name).ok()??, base)))
     }
 
     /// The dictionary behind the class's read-only view.

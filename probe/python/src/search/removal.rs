@@ -1,220 +1,177 @@
-//! Decides how a named holder lets go without breaking the code that uses its name.
+//! Decides how a whole holder lets go.
 //!
-//! A name of the user's that no code needs is deleted. Otherwise the name stays, and its memory must all be in places
-//! that the program fills as it runs: a table, a function's cache, an error's traceback. If not, nothing is offered.
+//! A name of the user's is deleted, unless live code could still look it up. A library's name always stays. Its value may
+//! have a call of its own that frees the memory: an error, a function's cache, a figure.
 
-use pyo3::{
-    exceptions::PyBaseException,
-    prelude::*,
-    types::{PyDict, PyList, PySet, PyTuple},
+use pyo3::{exceptions::PyBaseException, prelude::*, types::PyDict};
+use rustc_hash::FxHashSet;
+use vramscope_analysis::{
+    heap::{
+        Removal, Root,
+        graph::Node,
+        path::{Hop, render},
+        still_looked_up,
+    },
+    lookups::Name,
 };
-use rustc_hash::{FxHashMap, FxHashSet};
-use vramscope_analysis::heap::{Removal, Root, graph::Node};
-use vramscope_protocol::holder::HolderKind;
+use vramscope_probe::Activity;
+use vramscope_protocol::holder_id::HolderId;
 
 use super::{
-    modules,
+    changes::{Change, Changes, Cut, Effect, Entry, Way},
+    containers::{self, Container},
+    edits::ITERATED,
     raw::{self, Getter, Object},
-    usage::{self, Name, Usage},
+    roots::{Rooted, Slot},
     walk::Walk,
 };
 
-/// A name in a dictionary or a class that makes up a holder, or a function's cache, which has no key.
-pub struct Slot<'py> {
-    pub container: Object<'py>,
-    pub key: Option<Object<'py>>,
-    pub value: Node,
-    /// The globals of the module that it belongs to.
-    pub module: Option<Bound<'py, PyDict>>,
+const FIGURES: &str = "matplotlib._pylab_helpers.Gcf.figs";
+/// Of tables inside a table.
+const MAX_DEPTH: usize = 8;
+const IN_LIBRARY: &str =
+    "It is inside a library, which may still need it. A typed name of one entry removes that entry.";
+const IMPLICIT: &str = "It is a method, or an attribute that a base class may use without naming it.";
+
+/// Sets what a request could do to the root, which has these slots.
+pub fn judge<'py>(walk: &Walk<'_, 'py>, rooted: &Rooted<'py>, root: &mut Root, slots: &[Slot<'py>]) {
+    let Some(slot) = slots.first() else { return };
+    let binding = &mut root.binding;
+    if let HolderId::Cache(function) = &root.id {
+        let name = function.rsplit('.').next().unwrap_or_default();
+        binding.removal = Removal::InPlace(root.name.clone());
+        binding.looked_up_by = (binding.is_users && walk.is_running())
+            .then(|| rooted.lookups(walk).user_of_global(name))
+            .flatten()
+            .map(Into::into);
+        return;
+    }
+    let (HolderId::Variable(_) | HolderId::Global(_), Some(namespace)) = (&root.id, walk.namespaces.get(&slot.parent))
+    else {
+        return;
+    };
+    let is_variable = matches!(root.id, HolderId::Variable(_));
+    binding.is_users = is_variable || namespace.is_users(walk.context);
+    let is_notebooks = is_variable || namespace.module.as_ref().is_none_or(|own| own.is(&walk.context.variables));
+    let name = slot.key.as_ref().and_then(raw::text).unwrap_or_default();
+    if binding.is_users && (walk.is_running() || !is_notebooks) {
+        let lookups = rooted.lookups(walk);
+        let user = match &namespace.class {
+            _ if is_variable => lookups.user_of(Name::Variable(&name, raw::address(&walk.context.variables))),
+            Some(_) => lookups.user_of(Name::Attribute(&name)),
+            None => lookups.user_of_global(&name),
+        };
+        binding.looked_up_by = user.map(Into::into);
+    }
+    if walk.query.activity == Activity::Interrupted {
+        let library = (!binding.is_users).then_some("its library");
+        binding.offload_refusal = binding.looked_up_by.as_deref().or(library).map(still_looked_up);
+    }
+    binding.removal = if cut_error(walk, rooted, slot.value).is_some() {
+        Removal::InPlace(format!("the traceback of {}", root.name))
+    } else if root.id.key() == Some(FIGURES) {
+        Removal::InPlace("the open figures that hold memory, as by plt.close()".into())
+    } else if binding.is_users {
+        if is_variable || is_plain_data(walk, slot) { Removal::Whole } else { Removal::Refused(IMPLICIT.into()) }
+    } else {
+        match only_entry(walk, rooted, slot.value).filter(|_| !walk.is_running()) {
+            Some((_, change)) if walk.node(&change.target).is_some_and(|table| rooted.is_iterated(walk, table)) => {
+                Removal::Refused(ITERATED.into())
+            }
+            Some((hops, _)) => Removal::LibraryEntry(format!("{}, which is removed", render(&root.name, &hops))),
+            None => Removal::Refused(IN_LIBRARY.into()),
+        }
+    };
 }
 
-/// The functions of `vramscope._release` that take something out of a value.
-#[derive(Clone, Copy, PartialEq, serde::Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Method {
-    RemoveKeys,
-    RemoveItems,
-    ClearCache,
-    CutTraceback,
-}
-
-pub struct Cut<'py> {
-    pub method: Method,
-    pub container: Node,
-    /// The keys or items to remove, each with the objects through which it holds memory. One may be there twice.
-    pub entries: Vec<(Object<'py>, [Node; 2])>,
-}
-
-/// Sets `is_users` and `removal` for each variable and global. Returns the cuts of those that let go in place.
-pub fn choose_removals<'py>(
+/// The calls that make the root let go, as `judge` chose.
+pub fn changes<'py>(
     walk: &Walk<'_, 'py>,
-    all_roots: &mut [Root],
-    slots: &[Vec<Slot<'py>>],
-    holds: &[bool],
-) -> FxHashMap<usize, Vec<Cut<'py>>> {
-    let mut in_place = FxHashMap::default();
-    let (mut roots, mut names) = (Vec::new(), Vec::new());
-    for (at, root) in all_roots.iter_mut().enumerate() {
-        let is_variable = root.kind == HolderKind::Variable;
-        let Some(slot) = slots[at].first().filter(|_| is_variable || root.kind == HolderKind::Global) else {
-            continue;
+    rooted: &Rooted<'py>,
+    id: &HolderId,
+    removal: &Removal,
+    slots: &[Slot<'py>],
+) -> Changes<'py> {
+    let change = |slot: &Slot<'py>| {
+        let value = &walk.objects[slot.value as usize];
+        let all_references = |node: Node| walk.successors(node).map(move |to| (node, to));
+        let by_name = |way| {
+            let entry =
+                Entry { key: slot.key.clone()?, value: Some(value.clone()), cut: Cut::one(slot.parent, slot.value) };
+            Some(vec![Change { way, effect: Effect::Deleted, target: slot.container.clone(), entries: vec![entry] }])
         };
-        root.binding.is_users = slot.module.as_ref().is_none_or(|own| modules::is_users_module(walk.context, own));
-        let value = walk.objects[slot.value as usize].clone();
-        let text = slot.key.as_ref().and_then(raw::text).unwrap_or_default();
-        // Unless running code uses it, a variable that is no container is deleted, as `del` would.
-        if root.binding.is_in_use || !is_variable || container_method(walk, &value).is_some() {
-            let package = slot.module.as_ref().filter(|_| !is_variable).and_then(modules::package_of);
-            names.push(Name { text, value, package });
-            roots.push(at);
+        match (id, removal) {
+            (HolderId::Output(_), _) => by_name(Way::ForgetOutput),
+            (HolderId::Traceback, _) => by_name(Way::ForgetError),
+            (HolderId::Task(_), _) => {
+                let chain = rooted.task_chains.get(&slot.value)?;
+                Some(vec![Change::whole(Way::Cancel, &slot.container, chain.iter().copied().flat_map(all_references))])
+            }
+            (HolderId::Cache(_), _) => {
+                Some(vec![Change::whole(Container::of(walk, value)?.way(), value, all_references(slot.value))])
+            }
+            (_, Removal::Whole) => by_name(Way::Unbind),
+            (_, Removal::LibraryEntry(_)) => Some(vec![only_entry(walk, rooted, slot.value)?.1]),
+            _ if id.key() == Some(FIGURES) => {
+                let entries = holding_entries(walk, rooted, value).into_iter().map(|(_, entry)| entry).collect();
+                Some(vec![Change { way: Way::CloseFigures, effect: Effect::Removed, target: value.clone(), entries }])
+            }
+            _ => cut_error(walk, rooted, slot.value),
         }
-    }
-    for (at, usage) in roots.into_iter().zip(usage::of_names(walk, &names)) {
-        let (root, slot) = (&all_roots[at], &slots[at][0]);
-        let is_unused = root.binding.is_users && usage.is_none();
-        let is_variable = root.kind == HolderKind::Variable;
-        let mut finder = Finder { walk, holds, seen: FxHashSet::default(), cuts: Vec::new() };
-        // Nothing reads an unused container, so it can lose any entry. Later cells may still fill it.
-        let may_cut = !is_variable || container_method(walk, &walk.objects[slot.value as usize]).is_some();
-        let found = (may_cut && (!is_unused || !is_variable))
-            .then(|| finder.cut(slot.value, usage.as_ref(), is_unused))
-            .flatten();
-        let cuts = finder.cuts;
-        let removal = match found {
-            Some(()) if !cuts.is_empty() => Removal::InPlace(describe(walk, &root.id, &root.name, &cuts)),
-            _ if root.binding.is_in_use => Removal::Unsafe,
-            _ if is_variable || (is_unused && is_plain_data(walk, slot)) => Removal::Whole,
-            _ => Removal::Unsafe,
-        };
-        if matches!(removal, Removal::InPlace(_)) {
-            in_place.insert(at, cuts);
-        }
-        all_roots[at].binding.removal = removal;
-    }
-    in_place
+    };
+    // IPython's copies of a variable all have one value.
+    let has_several = *removal == Removal::Whole || matches!(id, HolderId::Cache(_));
+    Changes(slots.iter().take(if has_several { usize::MAX } else { 1 }).filter_map(change).flatten().collect())
 }
 
 /// False for what is used without its name being loaded: a method, or an attribute that a base class may read.
 fn is_plain_data<'py>(walk: &Walk<'_, 'py>, slot: &Slot<'py>) -> bool {
-    let kind = walk.objects[slot.value as usize].get_type();
-    let bases = |class: &Object<'py>| walk.classes.mro.get(class).iter().flat_map(raw::items).collect::<Vec<_>>();
-    let binds =
-        |class: &Object<'py>| walk.classes.dict(class).is_some_and(|own| own.contains("__get__").unwrap_or(true));
-    let has_base = !slot.container.is_instance_of::<PyDict>() && bases(&slot.container).len() > 2;
-    !has_base && !bases(kind.as_any()).iter().any(binds)
+    let bases = walk.classes.mro.get(&slot.container).filter(|_| !slot.container.is_instance_of::<PyDict>());
+    bases.is_none_or(|bases| raw::items(&bases).count() <= 2)
+        && walk.classes.definition(&walk.objects[slot.value as usize], "__get__").is_none()
 }
 
-fn describe(walk: &Walk, id: &str, name: &str, cuts: &[Cut]) -> String {
-    let has = |method| cuts.iter().any(|cut| cut.method == method);
-    match walk.context.library_losses.get(id) {
-        Some(what) => what.clone(),
-        None if has(Method::RemoveKeys) || has(Method::RemoveItems) => {
-            format!("the entries of {name} that hold memory")
-        }
-        None if has(Method::ClearCache) => format!("the cached results of {name}"),
-        None => format!("the traceback of {name}"),
-    }
+/// Each with its place.
+fn holding_entries<'py>(walk: &Walk<'_, 'py>, rooted: &Rooted, table: &Object<'py>) -> Vec<(usize, Entry<'py>)> {
+    let holds = |(_, entry): &(usize, Entry)| entry.cut.targets().any(|to| rooted.holds[to as usize]);
+    containers::entries(walk, table).into_iter().enumerate().filter(holds).collect()
 }
 
-/// By the exact type: a subclass may keep more state that has to agree with its entries.
-pub fn container_method(walk: &Walk, object: &Object) -> Option<Method> {
-    let (types, kind) = (&walk.context.types, object.get_type());
-    let is_collection = object.is_exact_instance_of::<PyList>() || object.is_exact_instance_of::<PySet>();
-    match () {
-        _ if types.mappings.iter().any(|mapping| kind.is(mapping)) => Some(Method::RemoveKeys),
-        _ if is_collection || kind.is(&types.deque) => Some(Method::RemoveItems),
-        _ => None,
+/// The one entry that has all of a table's memory, in the innermost table that has only one such, and the way there.
+fn only_entry<'py>(walk: &Walk<'_, 'py>, rooted: &Rooted, node: Node) -> Option<(Vec<Hop>, Change<'py>)> {
+    let (mut hops, mut found, mut object) = (Vec::new(), None, walk.objects[node as usize].clone());
+    let is_table = |kind: &Container| {
+        matches!(kind, Container::Mapping | Container::Wrapper | Container::Sequence | Container::Set)
+    };
+    while let Some(kind) = Container::of(walk, &object).filter(is_table) {
+        let table = kind.tables(&object).pop()?;
+        let [(at, entry)] = <[_; 1]>::try_from(holding_entries(walk, rooted, &table)).ok()?;
+        let is_wanted: Vec<_> = (0..=at).map(|place| place == at).collect();
+        hops.extend(containers::hops(walk, &table, &is_wanted).pop().map(|(_, hop)| hop));
+        object = entry.value.clone().unwrap_or_else(|| entry.key.clone());
+        found = Some(Change { way: kind.way(), effect: Effect::Removed, target: table, entries: vec![entry] });
+        // A table that has itself.
+        if hops.len() > MAX_DEPTH {
+            return None;
+        }
     }
+    Some((hops, found?))
 }
 
-struct Finder<'a, 'w, 'py> {
-    walk: &'a Walk<'w, 'py>,
-    holds: &'a [bool],
-    seen: FxHashSet<Node>,
-    cuts: Vec<Cut<'py>>,
-}
-
-/// A table inside a closure inside a decorator is as deep as real code goes. The limit keeps the stack small.
-const MAX_VISITS: usize = 256;
-
-impl<'py> Finder<'_, '_, 'py> {
-    fn holding(&self, object: &Object<'py>) -> Option<Node> {
-        self.walk.node(object).filter(|node| self.holds[*node as usize])
+/// `None` unless it is an error that holds memory only through its traceback, and those of the errors before it.
+fn cut_error<'py>(walk: &Walk<'_, 'py>, rooted: &Rooted, node: Node) -> Option<Vec<Change<'py>>> {
+    walk.objects[node as usize].is_instance_of::<PyBaseException>().then_some(())?;
+    let class = walk.context.modules.py().get_type::<PyBaseException>();
+    let (mut changes, mut open, mut seen) = (Vec::new(), vec![node], FxHashSet::from_iter([node]));
+    while let Some(node) = open.pop() {
+        let error = &walk.objects[node as usize];
+        let part = |name| walk.node(&Getter::new(&class, name).ok()?.get(error)?);
+        let (traceback, linked) = (part("__traceback__"), ["__context__", "__cause__"].map(part));
+        let is_expected =
+            |held: Node| !rooted.holds[held as usize] || traceback == Some(held) || linked.contains(&Some(held));
+        walk.successors(node).all(is_expected).then_some(())?;
+        changes.push(Change::whole(Way::CutTraceback, error, traceback.map(|to| (node, to))));
+        open.extend(linked.into_iter().flatten().filter(|other| rooted.holds[*other as usize] && seen.insert(*other)));
     }
-
-    fn cut_each(&mut self, objects: Vec<Object<'py>>, usage: Option<&Usage>, is_unused: bool) -> Option<()> {
-        let nodes: Vec<Node> = objects.iter().filter_map(|object| self.holding(object)).collect();
-        nodes.into_iter().try_for_each(|node| self.cut(node, usage, is_unused))
-    }
-
-    /// Finds the cuts after which `node` holds no memory. `None` if there is a part that cannot safely go.
-    fn cut(&mut self, node: Node, usage: Option<&Usage>, is_unused: bool) -> Option<()> {
-        if !self.seen.insert(node) {
-            return Some(());
-        }
-        (self.seen.len() <= MAX_VISITS).then_some(())?;
-        let (walk, types) = (self.walk, &self.walk.context.types);
-        let object = &walk.objects[node as usize];
-        let kind = object.get_type();
-        let values = |dict: Option<Bound<'py, PyDict>>| dict.into_iter().flatten().map(|(_, value)| value);
-        if let Some(method) = container_method(walk, object) {
-            self.cut_container(node, method, usage, is_unused)
-        } else if kind.is(&types.cache) {
-            self.cuts.push(Cut { method: Method::ClearCache, container: node, entries: Vec::new() });
-            self.cut_each(values(raw::attributes(object)).collect(), None, false)
-        } else if kind.is(&types.function) {
-            let keywords = object.getattr("__kwdefaults__").ok().and_then(|found| found.cast_into().ok());
-            let tuples = ["__closure__", "__defaults__"].into_iter().filter_map(|name| object.getattr(name).ok());
-            let parts = tuples.chain(values(keywords)).chain(values(raw::attributes(object)));
-            self.cut_each(parts.collect(), Some(&Usage::of(walk.context, object)), false)
-        } else if object.is_exact_instance_of::<PyTuple>() || types.wrappers.iter().any(|wrapper| kind.is(wrapper)) {
-            // A wrapper's own dictionary has copies of its function's attributes.
-            let own = raw::attributes(object);
-            let parts = raw::referents(object).into_iter().filter(|part| own.as_ref().is_none_or(|own| !own.is(part)));
-            self.cut_each(parts.chain(values(own.clone())).collect(), usage, is_unused)
-        } else if object.is_instance_of::<PyBaseException>() {
-            self.cut_error(node)
-        } else if types.weak_mapping.as_ref().is_some_and(|weak| kind.is(weak)) {
-            let table = raw::attributes(object)?.get_item("data").ok()??;
-            self.cut_each(vec![table], usage, is_unused)
-        } else {
-            None
-        }
-    }
-
-    fn cut_container(&mut self, node: Node, method: Method, usage: Option<&Usage>, is_unused: bool) -> Option<()> {
-        let object = &self.walk.objects[node as usize];
-        let (mut entries, mut fields) = (Vec::new(), Vec::new());
-        if let Ok(dict) = object.cast::<PyDict>() {
-            for (key, value) in dict {
-                let [by_key, by_value] = [&key, &value].map(|part| self.holding(part));
-                let through = by_key.or(by_value).zip(by_value.or(by_key)).map(<[Node; 2]>::from);
-                match usage.is_some_and(|usage| raw::text(&key).is_some_and(|key| usage.constants.contains(&key))) {
-                    true => fields.push(value),
-                    false => entries.extend(through.map(|through| (key, through))),
-                }
-            }
-            // A defaultdict's factory is no entry.
-            fields.extend(object.getattr("default_factory").ok());
-        } else {
-            let items = raw::referents(object).into_iter();
-            entries.extend(items.filter_map(|item| Some((item.clone(), [self.holding(&item)?; 2]))));
-        }
-        if !entries.is_empty() {
-            (is_unused || usage?.refills(method == Method::RemoveKeys)).then_some(())?;
-            self.cuts.push(Cut { method, container: node, entries });
-        }
-        self.cut_each(fields, usage, is_unused)
-    }
-
-    fn cut_error(&mut self, node: Node) -> Option<()> {
-        let error = &self.walk.objects[node as usize];
-        let class = error.py().get_type::<PyBaseException>();
-        let part = |name| Getter::new(&class, name).ok()?.get(error);
-        let linked: Vec<_> = ["__context__", "__cause__"].into_iter().filter_map(part).collect();
-        let is_expected = |held: &Object<'py>| linked.iter().chain(&part("__traceback__")).any(|known| known.is(held));
-        raw::referents(error).iter().filter(|held| self.holding(held).is_some()).all(is_expected).then_some(())?;
-        self.cuts.push(Cut { method: Method::CutTraceback, container: node, entries: Vec::new() });
-        self.cut_each(linked, None, false)
-    }
+    Some(changes)
 }

@@ -19,6 +19,7 @@ pub fn objects_of_resources<'a>(walk: &Walk<'a, '_>) -> Vec<(Node, &'a Identity)
 
 /// The resource that a root is part of.
 pub fn resource_of(walk: &Walk, root: &Identity) -> Option<Identity> {
-    let has = |pieces: &[String]| pieces.iter().any(|piece| root.id.contains(piece));
+    let id = root.id.to_string();
+    let has = |pieces: &[String]| pieces.iter().any(|piece| id.contains(piece));
     walk.context.resources.iter().find(|(.., pieces)| has(pieces)).map(|(identity, ..)| identity.clone())
 }

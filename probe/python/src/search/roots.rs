@@ -1,26 +1,30 @@
 //! Finds the roots of a walk, and cuts its graph down to what leads to an array.
 
-use std::collections::HashMap;
+use std::cell::OnceCell;
 
 use pyo3::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
-use vramscope_analysis::heap::{
-    AUTOGRAD_CYCLES, Heap, Removal, Root,
-    graph::{Graph, NONE, Node},
-    path::Hop,
+use vramscope_analysis::{
+    heap::{
+        Heap, Removal, Root,
+        graph::{Graph, NONE, Node},
+        path::Hop,
+    },
+    lookups::Lookups,
 };
-use vramscope_protocol::{holder::HolderKind, text::clip};
+use vramscope_protocol::{holder::HolderKind, holder_id::HolderId, text::clip};
 
 use super::{
+    aftermath::Lifetimes,
+    caches, code,
     context::Identity,
     cycles,
+    errors::{self, FinishedFrame},
     kinds::Role,
     models::Models,
     names,
     raw::{self, Object},
-    removal::{Cut, Slot, choose_removals},
     resources::{objects_of_resources, resource_of},
-    running::RunningCode,
     tasks::{self, WaitingTask},
     walk::{Local, Walk},
 };
@@ -28,22 +32,37 @@ use super::{
 const MAX_NAME: usize = 200;
 /// From this many on, such globals are one holder, which cannot be dropped.
 const MIN_FOLDED_GLOBALS: usize = 8;
+const STORED_ERRORS: &str = "the variables of finished calls in stored errors, whose text stays";
+
+/// A name in a dictionary or a class that makes up a holder. A function's cache and a task have no key.
+pub struct Slot<'py> {
+    pub container: Object<'py>,
+    pub key: Option<Object<'py>>,
+    /// The dictionary that has the key, and its value.
+    pub parent: Node,
+    pub value: Node,
+}
 
 pub struct Rooted<'py> {
     pub heap: Heap,
     /// For each root.
     pub slots: Vec<Vec<Slot<'py>>>,
-    /// For each root that lets go in place.
-    pub cuts: FxHashMap<usize, Vec<Cut<'py>>>,
     pub has_weak_keys: bool,
     /// Whether each object leads to an array.
     pub holds: Vec<bool>,
-    /// Whether code that goes on running can reach it.
-    pub is_used: Vec<bool>,
-    pub running: RunningCode<'py>,
+    pub has_garbage: bool,
+    /// The tensors that only their own graphs keep alive.
+    pub autograd_cycles: Vec<Node>,
+    /// The garbage that leads to a finalizer.
+    pub finalized_garbage: Vec<Node>,
+    pub error_frames: Vec<FinishedFrame>,
+    /// By each task's coroutine, all that cancelling it ends.
+    pub task_chains: FxHashMap<Node, Vec<Node>>,
+    pub lifetimes: Lifetimes,
     pub models: Models,
     pub backwards: Graph,
-    by_id: FxHashMap<String, usize>,
+    lookups: OnceCell<Lookups>,
+    by_id: FxHashMap<HolderId, usize>,
 }
 
 impl<'py> Rooted<'py> {
@@ -54,20 +73,20 @@ impl<'py> Rooted<'py> {
             .iter()
             .flat_map(|task| task.chain.iter().copied().zip([NONE].into_iter().chain(task.chain.iter().copied())));
         let kept = objects_of_resources(walk);
+        let of_libraries: Vec<_> =
+            walk.context.caches.iter().filter_map(|(own, cache)| Some((walk.node(cache)?, own))).collect();
         // Each of these is reached from one object alone or, with `NONE`, only from its root.
-        let awaiters: FxHashMap<Node, Node> = links.chain(kept.iter().map(|(node, _)| (*node, NONE))).collect();
+        let awaiters: FxHashMap<Node, Node> =
+            links.chain(kept.iter().chain(&of_libraries).map(|(node, _)| (*node, NONE))).collect();
         let all_edges =
             || walk.edges.iter().filter(|(from, to)| awaiters.get(to).is_none_or(|awaiter| awaiter == from));
         let backwards = Graph::new(count, all_edges().map(|(from, to)| (*to, *from)));
-        let is_cache = |node: Node| {
-            is_definitions_cache(walk, &walk.objects[node as usize])
-                && backwards.successors(node).iter().any(|owner| walk.namespaces.contains_key(owner))
-        };
+        let lifetimes = Lifetimes::new(walk, &backwards, |node| awaiters.contains_key(&node));
         let (mut holds, mut ends) = (vec![false; count], FxHashSet::default());
         backwards.flood(walk.arrays.iter().map(|array| array.node), |node| {
             if holds[node as usize] {
                 false
-            } else if walk.namespaces.contains_key(&node) || is_cache(node) {
+            } else if walk.namespaces.contains_key(&node) || caches::is_of_definition(walk, &backwards, node) {
                 ends.insert(node);
                 false
             } else {
@@ -87,42 +106,73 @@ impl<'py> Rooted<'py> {
             .any(|name| name.starts_with("Weak") && name.ends_with("KeyDictionary"));
         let mut rooted = Self {
             heap,
-            slots: Vec::default(),
-            cuts: HashMap::default(),
+            slots: Vec::new(),
             has_weak_keys,
-            models,
-            running: RunningCode::new(walk),
-            is_used: Vec::new(),
             holds: holds.clone(),
+            has_garbage: false,
+            autograd_cycles: Vec::new(),
+            finalized_garbage: Vec::new(),
+            error_frames: Vec::new(),
+            task_chains: FxHashMap::default(),
+            lifetimes,
+            models,
             backwards,
-            by_id: HashMap::default(),
+            lookups: OnceCell::new(),
+            by_id: FxHashMap::default(),
         };
 
         let mut ends: Vec<Node> = ends.into_iter().collect();
         ends.sort_unstable();
         for node in ends {
-            rooted.add_named(walk, node, &holds);
+            match walk.namespaces.contains_key(&node) {
+                true => rooted.add_named(walk, node, &holds),
+                false => _ = rooted.add_cache(walk, node, caches::identify(walk, node)),
+            }
         }
-        for (node, identity) in kept.into_iter().filter(|(node, _)| holds[*node as usize]) {
+        for (node, identity) in of_libraries.into_iter().filter(|(node, _)| holds[*node as usize]) {
+            let at = rooted.add_cache(walk, node, (identity.clone(), false));
+            rooted.heap.roots[at].is_opaque = true;
+            rooted.heap.roots[at].binding.is_users = true;
+        }
+        let natives = walk.context.native_objects.iter().filter_map(|(own, object)| Some((walk.node(object)?, own)));
+        for (node, identity) in kept.into_iter().chain(natives).filter(|(node, _)| holds[*node as usize]) {
             rooted.add(identity.clone(), Hop::Hidden, node);
         }
         rooted.add_threads(walk, &holds);
         for waiting in tasks.iter().filter(|one| holds[one.coroutine as usize]) {
             rooted.add_task(walk, waiting);
         }
-        for (identity, handler) in &walk.context.handlers {
-            if let Some(node) = walk.node(handler).filter(|node| holds[*node as usize]) {
-                rooted.add(identity.clone(), names::entry(walk, handler), node);
-            }
-        }
+        rooted.add_handlers(walk, &holds);
         rooted.spare_indirect_holders(walk, &holds);
-        rooted.mark_names_in_use(walk);
-        rooted.cuts = choose_removals(walk, &mut rooted.heap.roots, &rooted.slots, &holds);
-        rooted.add_native(walk, &holds);
+        let is_garbage = rooted.add_native(walk, &holds);
+        rooted.add_finalized_garbage(walk);
+        rooted.error_frames =
+            errors::finished_frames(walk, &rooted.backwards, |node| holds[node as usize] && !is_garbage[node as usize]);
         rooted.mark_movable(walk);
-        rooted.mark_used(walk);
-        rooted.shorten_names(walk);
         rooted
+    }
+
+    /// It reads all of the user's code, so it waits until some name has to be checked.
+    pub fn lookups(&self, walk: &Walk<'_, 'py>) -> &Lookups {
+        self.lookups.get_or_init(|| code::lookups(walk))
+    }
+
+    /// Adds the root for the frames that are to be cleared. With `spares_finalizers`, those whose variables have one stay.
+    pub fn add_stored_errors(&mut self, spares_finalizers: bool) {
+        let variables =
+            |frames: &[FinishedFrame]| frames.iter().flat_map(|frame| frame.variables.clone()).collect::<Vec<_>>();
+        if spares_finalizers && !self.error_frames.is_empty() {
+            let survivors = self.lifetimes.survivors(&variables(&self.error_frames));
+            let owners =
+                self.lifetimes.owners_of(self.lifetimes.dying_finalizers(&survivors), |node| !survivors.has(node));
+            self.error_frames.retain(|frame| !owners.contains(&frame.node));
+        }
+        self.heap.error_variables = variables(&self.error_frames);
+        self.heap.error_variables.retain(|(_, value)| self.holds[*value as usize]);
+        if !self.error_frames.is_empty() {
+            let at = self.root(Identity { id: HolderId::StoredErrors, name: STORED_ERRORS.into() });
+            self.heap.roots[at].weak = true;
+        }
     }
 
     /// Whether each object leads to one of these arrays, other than through `avoided`.
@@ -141,19 +191,65 @@ impl<'py> Rooted<'py> {
         self.backwards.successors(container).iter().any(is_iterator)
     }
 
-    fn add(&mut self, Identity { id, kind, name }: Identity, hop: Hop, node: Node) -> usize {
-        let at = *self.by_id.entry(id).or_insert_with_key(|id| {
-            let mut root = Root { id: id.clone(), kind, name: clip(&name, MAX_NAME), ..Root::default() };
-            if kind == HolderKind::Resource {
-                // Until its adapter says how it lets go.
-                root.binding.removal = Removal::Unsafe;
+    fn root(&mut self, Identity { id, name }: Identity) -> usize {
+        *self.by_id.entry(id).or_insert_with_key(|id| {
+            let mut root = Root { id: id.clone(), name: clip(&name, MAX_NAME), ..Root::default() };
+            if root.kind() == HolderKind::Resource {
+                root.binding.removal = Removal::Refused("Its library's adapter has not said how it lets go.".into());
             }
             self.heap.roots.push(root);
             self.slots.push(Vec::new());
             self.slots.len() - 1
-        });
+        })
+    }
+
+    fn add(&mut self, identity: Identity, hop: Hop, node: Node) -> usize {
+        let at = self.root(identity);
         self.heap.roots[at].entries.push((hop, node));
         at
+    }
+
+    fn add_handlers(&mut self, walk: &Walk<'_, 'py>, holds: &[bool]) {
+        for (identity, handler) in &walk.context.handlers {
+            if let Some(node) = walk.node(handler).filter(|node| holds[*node as usize]) {
+                self.add(identity.clone(), names::entry(walk, handler), node);
+            }
+        }
+        for (function, hop, node) in walk.exit_functions.iter().filter(|(.., node)| holds[*node as usize]) {
+            let title = names::title(walk, &walk.objects[*function as usize]);
+            self.add(
+                Identity { name: format!("atexit entry {title}"), id: HolderId::ExitFunction(title) },
+                hop.clone(),
+                *node,
+            );
+        }
+    }
+
+    fn add_cache(&mut self, walk: &Walk<'_, 'py>, node: Node, (identity, is_users): (Identity, bool)) -> usize {
+        let at = self.add(resource_of(walk, &identity).unwrap_or(identity), Hop::Hidden, node);
+        let binding = &mut self.heap.roots[at].binding;
+        (binding.resettable, binding.is_users) = (is_users, is_users);
+        self.slots[at].push(Slot {
+            container: walk.objects[node as usize].clone(),
+            key: None,
+            parent: NONE,
+            value: node,
+        });
+        at
+    }
+
+    fn add_finalized_garbage(&mut self, walk: &Walk<'_, 'py>) {
+        let finalizers = self.lifetimes.dead_finalizers();
+        if finalizers.is_empty() {
+            return;
+        }
+        let name = "uncollected garbage with finalizers".into();
+        let at = self.root(Identity { id: HolderId::GarbageWithFinalizers, name });
+        self.heap.roots[at].binding.aftermath = self.lifetimes.describe(walk, finalizers.iter().copied());
+        self.finalized_garbage = self.lifetimes.owners_of(finalizers, |_| true).into_iter().collect();
+        let holding = self.finalized_garbage.iter().filter(|node| self.holds[**node as usize]);
+        self.heap.roots[at].entries =
+            holding.map(|node| (names::entry(walk, &walk.objects[*node as usize]), *node)).collect();
     }
 
     fn add_threads(&mut self, walk: &Walk<'_, 'py>, holds: &[bool]) {
@@ -161,11 +257,7 @@ impl<'py> Rooted<'py> {
         locals.sort_by_key(|local| !local.is_users);
         let mut users = FxHashSet::default();
         for Local { thread, hop, node, is_users } in locals {
-            let unnamed = || Identity {
-                id: format!("thread:{thread}"),
-                kind: HolderKind::Thread,
-                name: format!("thread {thread}"),
-            };
+            let unnamed = || Identity { id: HolderId::Thread(thread.to_string()), name: format!("thread {thread}") };
             let at = self.add(walk.context.threads.get(thread).cloned().unwrap_or_else(unnamed), hop.clone(), *node);
             self.heap.roots[at].binding.is_users |= is_users;
             if *is_users {
@@ -177,112 +269,57 @@ impl<'py> Rooted<'py> {
     }
 
     fn add_task(&mut self, walk: &Walk<'_, 'py>, waiting: &WaitingTask) {
-        let WaitingTask { task, coroutine, name, is_main, .. } = waiting;
-        let identity = Identity { id: format!("task:{name}"), kind: HolderKind::Task, name: format!("task {name}") };
+        let WaitingTask { task, coroutine, name, is_main, chain } = waiting;
+        let identity = Identity { id: HolderId::Task(name.clone()), name: format!("task {name}") };
         let at = self.add(identity, Hop::Hidden, *coroutine);
         let binding = &mut self.heap.roots[at].binding;
         binding.is_users = true;
         if *is_main {
-            (binding.removal, binding.is_in_use) = (Removal::Unsafe, true);
+            binding.removal = Removal::Refused("The program runs in this task, and would end with it.".into());
         }
+        self.task_chains.insert(*coroutine, chain.clone());
         self.slots[at].push(Slot {
             container: walk.objects[*task as usize].clone(),
             key: None,
+            parent: NONE,
             value: *coroutine,
-            module: None,
         });
     }
 
-    fn mark_names_in_use(&mut self, walk: &Walk<'_, 'py>) {
-        for (root, slots) in self.heap.roots.iter_mut().zip(&self.slots) {
-            let is_global = root.kind == HolderKind::Global;
-            let is_loaded = |slot: &Slot<'py>| {
-                let name = slot.key.as_ref().and_then(raw::text).unwrap_or_default();
-                self.running.loads(walk.context, &name, &walk.objects[slot.value as usize], is_global)
-            };
-            root.binding.is_in_use |= (is_global || root.kind == HolderKind::Variable) && slots.iter().any(is_loaded);
-        }
-    }
-
-    /// In a program that was interrupted, libraries go on too, and may use whatever they have.
-    fn mark_used(&mut self, walk: &Walk<'_, 'py>) {
-        let goes_on = |root: &&Root| match root.kind {
-            _ if root.binding.is_in_use => true,
-            HolderKind::Global => walk.interrupts_main_thread && !root.binding.is_users,
-            HolderKind::Native => walk.interrupts_main_thread && !root.weak,
-            HolderKind::Task
-            | HolderKind::Resource
-            | HolderKind::Libraries
-            | HolderKind::SignalHandler
-            | HolderKind::Cache => walk.interrupts_main_thread,
-            _ => false,
-        };
-        let entries = self.heap.roots.iter().filter(goes_on).flat_map(|root| &root.entries).map(|(_, node)| *node);
-        let mut is_used = vec![false; self.holds.len()];
-        Graph::new(is_used.len(), self.heap.edges.iter().copied())
-            .flood(entries.chain(self.running.used_locals.iter().copied()), |node| {
-                !std::mem::replace(&mut is_used[node as usize], true)
-            });
-        for array in &mut self.heap.arrays {
-            array.is_in_use = is_used[array.node as usize];
-        }
-        self.is_used = is_used;
-    }
-
     /// Under a launcher, the user knows `app` and not `server.app`.
-    fn shorten_names(&mut self, walk: &Walk<'_, 'py>) {
-        let short = |root: &Root| root.name.rsplit('.').next().map(String::from);
+    pub fn shorten_names(&mut self, walk: &Walk<'_, 'py>) {
+        let short = |root: &Root| root.id.key()?.rsplit('.').next().map(String::from);
         let mut counts: FxHashMap<_, usize> = FxHashMap::default();
         for root in self.heap.roots.iter().filter(|root| root.binding.is_users) {
             *counts.entry(short(root)).or_default() += 1;
         }
         for (at, root) in self.heap.roots.iter().enumerate().filter(|_| walk.context.is_launched) {
-            let is_modules = self.slots[at]
-                .first()
-                .is_some_and(|slot| slot.module.as_ref().is_some_and(|own| own.is(&slot.container)));
-            if is_modules && root.binding.is_users && counts[&short(root)] == 1 {
+            let namespace = self.slots[at].first().and_then(|slot| walk.namespaces.get(&slot.parent));
+            let is_modules = namespace.is_some_and(|own| own.module.is_some() && own.class.is_none());
+            if is_modules && root.kind() == HolderKind::Global && root.binding.is_users && counts[&short(root)] == 1 {
                 self.heap.short_names.extend(root.name.rfind('.').map(|dot| (at, dot + 1)));
             }
         }
     }
 
-    /// Adds the roots of a namespace, or the one that a function's cache is.
+    /// Adds the roots of a namespace.
     fn add_named(&mut self, walk: &Walk<'_, 'py>, node: Node, holds: &[bool]) {
-        let Some(namespace) = walk.namespaces.get(&node) else {
-            let cache = &walk.objects[node as usize];
-            let said =
-                |name| raw::attributes(cache).and_then(|own| raw::text(&own.get_item(name).ok()??)).unwrap_or_default();
-            let is_users = said("__module__") == "__main__";
-            let name = if is_users {
-                said("__qualname__")
-            } else {
-                format!("{}.{}", said("__module__"), said("__qualname__"))
-            };
-            let identity =
-                Identity { id: format!("cache:{name}"), kind: HolderKind::Cache, name: format!("{name}() cache") };
-            let at = self.add(resource_of(walk, &identity).unwrap_or(identity), Hop::Hidden, node);
-            self.heap.roots[at].binding.resettable = is_users;
-            return self.slots[at].push(Slot { container: cache.clone(), key: None, value: node, module: None });
-        };
+        let namespace = &walk.namespaces[&node];
         for (key, value) in &namespace.dict {
             let Some(target) = walk.node(&value).filter(|target| holds[*target as usize]) else { continue };
             let name = raw::text(&key).unwrap_or_else(|| "?".into());
             let claimed = walk.context.claims.get(&(raw::address(&namespace.dict), raw::address(&key))).cloned();
-            let Identity { id, kind, name: prefix } = &namespace.prefix;
-            let identity = claimed.unwrap_or_else(|| Identity {
-                id: format!("{id}{name}"),
-                kind: *kind,
-                name: format!("{prefix}{name}"),
-            });
+            let Identity { id, name: prefix } = &namespace.prefix;
+            let identity =
+                claimed.unwrap_or_else(|| Identity { id: id.extended(&name), name: format!("{prefix}{name}") });
             let identity = resource_of(walk, &identity).unwrap_or(identity);
-            let kind = identity.kind;
+            let kind = HolderKind::of(&identity.id);
             let at = self.add(identity, Hop::Hidden, target);
             // A function under its own name is a definition, which `reset` keeps.
-            let is_definition = qualified_name(walk, &value).is_some_and(|own| own == name);
+            let is_definition = caches::qualified_name(walk, &value).is_some_and(|own| own == name);
             self.heap.roots[at].binding.resettable |= kind == HolderKind::Variable && !is_definition;
             let container = namespace.class.clone().unwrap_or_else(|| namespace.dict.clone().into_any());
-            let module = namespace.module.clone().filter(|_| kind == HolderKind::Global);
-            self.slots[at].push(Slot { container, key: Some(key), value: target, module });
+            self.slots[at].push(Slot { container, key: Some(key), parent: node, value: target });
         }
     }
 
@@ -290,8 +327,8 @@ impl<'py> Rooted<'py> {
     /// Where many other globals do the same, they are folded into one.
     fn spare_indirect_holders(&mut self, walk: &Walk, holds: &[bool]) {
         let mut globals: FxHashMap<Node, Vec<String>> = FxHashMap::default();
-        for root in self.heap.roots.iter().filter(|root| root.kind == HolderKind::Global) {
-            let names = root.name.rsplit_once('.').map(|(_, name)| name.to_owned());
+        for root in self.heap.roots.iter().filter(|root| root.kind() == HolderKind::Global) {
+            let names = root.id.key().and_then(|key| key.rsplit_once('.')).map(|(_, name)| name.to_owned());
             let objects = root.entries.iter().filter(|(_, node)| walk.role(*node) == Role::Plain);
             for (_, node) in objects {
                 globals.entry(*node).or_default().extend(names.clone());
@@ -301,17 +338,17 @@ impl<'py> Rooted<'py> {
         self.backwards.flood(walk.arrays.iter().map(|array| array.node), |node| {
             holds[node as usize] && !std::mem::replace(&mut owns[node as usize], true) && !globals.contains_key(&node)
         });
-        for root in self.heap.roots.iter_mut().filter(|root| root.kind == HolderKind::Variable) {
+        for root in self.heap.roots.iter_mut().filter(|root| root.kind() == HolderKind::Variable) {
             let is_import = |node: &Node| globals.get(node).is_some_and(|names| names.contains(&root.name));
             root.binding.resettable &= root.entries.iter().any(|(_, node)| owns[*node as usize] && !is_import(node));
         }
         let is_remote = |root: &&mut Root| {
-            root.kind == HolderKind::Global && root.entries.iter().all(|(_, node)| !owns[*node as usize])
+            root.kind() == HolderKind::Global && root.entries.iter().all(|(_, node)| !owns[*node as usize])
         };
         let remote: Vec<_> = self.heap.roots.iter_mut().filter(is_remote).collect();
         if remote.len() >= MIN_FOLDED_GLOBALS {
             let name = format!("{} globals of other modules", remote.len());
-            let identity = Identity { id: "libraries".into(), kind: HolderKind::Libraries, name };
+            let identity = Identity { id: HolderId::Libraries, name };
             let entries: Vec<_> = remote.into_iter().flat_map(|root| std::mem::take(&mut root.entries)).collect();
             let folded = self.slots.iter_mut().zip(&self.heap.roots).filter(|(_, root)| root.entries.is_empty());
             for (slots, _) in folded {
@@ -324,7 +361,8 @@ impl<'py> Rooted<'py> {
     }
 
     /// An object that no root reaches, and that has more references than the walk saw, is held from native code.
-    fn add_native(&mut self, walk: &Walk<'_, 'py>, holds: &[bool]) {
+    /// It returns whether each object is garbage that leads to an array.
+    fn add_native(&mut self, walk: &Walk<'_, 'py>, holds: &[bool]) -> Vec<bool> {
         let mut unreached = holds.to_vec();
         let graph = Graph::new(holds.len(), self.heap.edges.iter().copied());
         let entries = self.heap.roots.iter().flat_map(|root| &root.entries).map(|(_, node)| *node);
@@ -334,12 +372,10 @@ impl<'py> Rooted<'py> {
         let mut native = Vec::new();
         for node in (0..holds.len() as Node).filter(|node| unreached[*node as usize]) {
             let object = &walk.objects[node as usize];
-            let ours = 1 + usize::from(walk.described.contains_key(&raw::address(object)));
             // From 3.12 on, a running frame tells the value of a shared variable, and not its cell.
             let is_frames_cell = object.get_type().is(&walk.context.types.cell)
                 && graph.successors(node).iter().any(|value| walk.locals.iter().any(|local| local.node == *value));
-            let is_explained = is_frames_cell || walk.hidden_references.contains_key(&node);
-            if !is_explained && raw::reference_count(object) > ours + walk.seen_references[node as usize] as usize {
+            if !is_frames_cell && walk.is_held_natively(node) {
                 self.add_native_root(walk, node);
                 native.push(node);
             }
@@ -353,14 +389,19 @@ impl<'py> Rooted<'py> {
         graph.flood(held.iter().map(|(node, _)| *node), |node| std::mem::take(&mut unreached[node as usize]));
         for (node, _) in loose.into_iter().filter(|(node, _)| unreached[*node as usize]) {
             let name = "cycles through autograd graphs".into();
-            self.add(Identity { id: AUTOGRAD_CYCLES.into(), kind: HolderKind::Garbage, name }, Hop::Hidden, node);
+            let function = walk.successors(node).find(|next| walk.autograd_nodes.contains(next));
+            let hop = function.map_or(Hop::Hidden, |function| names::entry(walk, &walk.objects[function as usize]));
+            self.add(Identity { id: HolderId::AutogradCycles, name }, hop, node);
+            self.autograd_cycles.push(node);
         }
+        self.has_garbage = unreached.contains(&true);
+        unreached
     }
 
     fn add_native_root(&mut self, walk: &Walk<'_, 'py>, node: Node) {
         let object = &walk.objects[node as usize];
-        let id = format!("native:{}", names::title(walk, object));
-        let identity = Identity { id, kind: HolderKind::Native, name: "held from native code".into() };
+        let id = HolderId::Native(names::title(walk, object));
+        let identity = Identity { id, name: "held from native code".into() };
         let at = self.add(identity, names::entry(walk, object), node);
         self.heap.roots[at].weak = !matches!(walk.role(node), Role::Plain | Role::Class);
     }
@@ -377,17 +418,4 @@ impl<'py> Rooted<'py> {
             array.movable = torch.is_accounted_for(&walk.objects[array.node as usize], links, siblings);
         }
     }
-}
-
-/// The qualified name of a plain function.
-fn qualified_name<'py>(walk: &Walk<'_, 'py>, object: &Object<'py>) -> Option<String> {
-    raw::text(&object.get_type().is(&walk.context.types.function).then(|| object.getattr("__qualname__").ok())??)
-}
-
-/// Whether it is a cache on a function that a module or a class defines. One around a closure or a bound method is a
-/// value like any other, and may hold more than its results.
-fn is_definitions_cache<'py>(walk: &Walk<'_, 'py>, object: &Object<'py>) -> bool {
-    let wrapped = || raw::attributes(object)?.get_item("__wrapped__").ok()?;
-    object.get_type().is(&walk.context.types.cache)
-        && wrapped().and_then(|function| qualified_name(walk, &function)).is_some_and(|name| !name.contains('<'))
 }

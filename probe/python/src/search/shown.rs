@@ -1,12 +1,13 @@
 //! Remembers the objects that a question showed, so that the action which follows takes no others.
 //!
 //! An address does not identify an array, since a new one of the same size often gets the old one's. A weak reference
-//! does, and keeps nothing alive.
+//! does, and keeps nothing alive. NumPy refuses to resize an array that has one, so its arrays go by a sample of their values.
 
 use pyo3::{prelude::*, types::PyWeakrefReference};
 use rustc_hash::{FxHashMap, FxHashSet};
-use vramscope_analysis::heap::{Array, Removal, Roots, SearchResult, graph::Node};
-use vramscope_protocol::holder::HolderKind;
+use vramscope_analysis::heap::{Array, Roots, SearchResult, graph::Node};
+use vramscope_probe::read_scattered;
+use vramscope_protocol::{holder::HolderKind, holder_id::HolderId};
 
 use super::{
     found::Link,
@@ -22,10 +23,24 @@ const MAX_WEAK_REFERENCES: usize = 100_000;
 #[derive(Default)]
 pub struct Shown {
     /// By holder id, the addresses of the objects that it referred to directly.
-    values: FxHashMap<String, FxHashSet<usize>>,
+    values: FxHashMap<HolderId, FxHashSet<usize>>,
     owners: Vec<Py<PyWeakrefReference>>,
-    /// The address and size of each array that has no weak reference.
-    ranges: FxHashSet<(u64, u64)>,
+    /// Of each array that has no weak reference.
+    marks: FxHashSet<Mark>,
+}
+
+/// An array's address, its size and, for NumPy's, some of its bytes.
+type Mark = (u64, u64, [u64; SAMPLES]);
+
+const SAMPLES: usize = 8;
+
+fn mark(walk: &Walk, array: &Array) -> Mark {
+    let (size_bytes, mut words) = (array.form.size_bytes, [0; SAMPLES]);
+    if walk.role(array.node) == Role::Ndarray && size_bytes >= 8 {
+        let place = |at: usize| (array.address + (size_bytes - 8) / (SAMPLES as u64 - 1) * at as u64, 8);
+        let _ = read_scattered::<SAMPLES>(std::array::from_fn(place), &mut words);
+    }
+    (array.address, size_bytes, words)
 }
 
 /// The object that lives as long as the array's memory. A tensor will not do: PyTorch's `swap_tensors` refuses one that
@@ -34,6 +49,7 @@ fn owner<'py>(walk: &Walk<'_, 'py>, array: &Array) -> Option<Object<'py>> {
     let object = &walk.objects[array.node as usize];
     match (walk.role(array.node), &walk.torch) {
         (Role::Tensor | Role::Storage, _) if !walk.context.torch_keeps_storages => None,
+        (Role::Ndarray, _) => None,
         (Role::Tensor, Some(torch)) => torch.storage_of(object).ok(),
         _ => Some(object.clone()),
     }
@@ -57,7 +73,7 @@ impl Shown {
             let owner = (shown.owners.len() < MAX_WEAK_REFERENCES).then(|| owner(walk, array)).flatten();
             match owner.and_then(|owner| PyWeakrefReference::new(&owner).ok()) {
                 Some(reference) => shown.owners.push(reference.unbind()),
-                None => _ = shown.ranges.insert((array.address, array.form.size_bytes)),
+                None => _ = shown.marks.insert(mark(walk, array)),
             }
         }
         shown
@@ -81,7 +97,7 @@ impl Shown {
         // A new view of memory that was shown is nothing new.
         let known = walk.arrays.iter().filter(|array| alive.contains(&array.node));
         let known: FxHashSet<u64> = known.map(|array| array.address).chain(storages).chain(gradients).collect();
-        let is_new = |a: &&Array| !known.contains(&a.address) && !self.ranges.contains(&(a.address, a.form.size_bytes));
+        let is_new = |a: &&Array| !known.contains(&a.address) && !self.marks.contains(&mark(walk, a));
         walk.arrays.iter().filter(is_new).map(|array| array.node).collect()
     }
 
@@ -89,15 +105,17 @@ impl Shown {
     pub fn mark_changes(&self, walk: &Walk, rooted: &mut Rooted) -> Vec<Node> {
         let new = self.new_arrays(walk);
         let is_new = rooted.leading_to(&new, &FxHashSet::default());
-        for root in &mut rooted.heap.roots {
-            let was_there = |node: Node| {
-                let address = raw::address(&walk.objects[node as usize]);
-                self.values.get(&root.id).is_some_and(|values| values.contains(&address))
-            };
-            // A container's new entries are spared one by one, and a cache can compute its results again.
-            let may_grow = root.kind == HolderKind::Cache || matches!(root.binding.removal, Removal::InPlace(_));
-            root.binding.is_changed =
-                root.entries.iter().any(|(_, node)| !was_there(*node) || (is_new[*node as usize] && !may_grow));
+        let was_shown = |id: &HolderId, node: Node| {
+            self.values.get(id).is_some_and(|values| values.contains(&raw::address(&walk.objects[node as usize])))
+        };
+        rooted.error_frames.retain(|frame| was_shown(&HolderId::StoredErrors, frame.node));
+        for root in rooted.heap.roots.iter_mut().filter(|root| root.kind() != HolderKind::Garbage) {
+            // A cache can compute its results again.
+            let may_grow = root.kind() == HolderKind::Cache;
+            root.binding.is_changed = root
+                .entries
+                .iter()
+                .any(|(_, node)| !was_shown(&root.id, *node) || (is_new[*node as usize] && !may_grow));
         }
         new
     }

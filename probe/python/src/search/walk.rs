@@ -6,22 +6,25 @@
 use std::{sync::Arc, time::Instant};
 
 use pyo3::{
+    ffi,
     prelude::*,
-    types::{PyDict, PyFrozenSet, PyList, PyModule, PyTuple, PyType},
+    types::{PyDict, PyFrozenSet, PyList, PyModule, PyTuple, PyType, PyWeakrefReference},
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 use vramscope_analysis::heap::{Array, Form, graph::Node, path::Hop};
-use vramscope_probe::SearchQuery;
-use vramscope_protocol::holder::HolderKind;
+use vramscope_probe::{Activity, SearchQuery};
+use vramscope_protocol::holder_id::HolderId;
 
 use super::{
     context::{AdapterArrays, Identity, SearchContext},
+    exit_functions,
     found::{Found, HiddenParts, Link},
     frames,
     index::Index,
-    kinds::{Kind, Kinds, Role},
+    kinds::{Branches, Kind, Kinds, Notable, Role},
     modules, numpy,
-    raw::{self, Classes, Object, Traversal},
+    raw::{self, Classes, Getter, Object, Traversal},
+    room::{Room, Size},
     torch::Torch,
 };
 
@@ -33,6 +36,18 @@ const NODES_PER_ARRAY: f64 = 3.0;
 /// About what importing PyTorch leaves on the heap.
 const USUAL_OBJECTS: usize = 200_000;
 
+/// While one of these modules has a running frame, someone may be looking at a stored error's variables.
+const DEBUGGERS: [&str; 4] = ["bdb", "pdb", "IPython.core.debugger", "pudb.debugger"];
+/// debugpy has threads of its own all along, and stops the program's in this function.
+const DEBUGPY_STOP: &str = "do_wait_suspend";
+
+/// Why a walk stopped short.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Shortage {
+    Time,
+    Memory,
+}
+
 /// A dictionary whose keys are roots. Paths stop here, or every function would hold everything.
 pub struct Namespace<'py> {
     pub dict: Bound<'py, PyDict>,
@@ -42,6 +57,16 @@ pub struct Namespace<'py> {
     pub module: Option<Bound<'py, PyDict>>,
     /// What goes before a key, in an id and in a name.
     pub prefix: Identity,
+}
+
+impl Namespace<'_> {
+    /// Whether the user wrote its code. IPython's copies of the user's variables count.
+    pub fn is_users(&self, context: &SearchContext) -> bool {
+        match &self.module {
+            Some(globals) => modules::is_users_module(context, globals),
+            None => matches!(self.prefix.id, HolderId::Variable(_) | HolderId::Global(_) | HolderId::Output(_)),
+        }
+    }
 }
 
 /// A variable of a running frame.
@@ -55,8 +80,7 @@ pub struct Local {
 pub struct Walk<'a, 'py> {
     pub context: &'a SearchContext<'py>,
     pub described: &'a AdapterArrays<'py>,
-    /// The devices searched. `None` is the CPU.
-    ordinals: Option<&'a [u32]>,
+    pub query: &'a SearchQuery<'a>,
     pub classes: Classes<'py>,
     pub torch: Option<Torch<'py>>,
     pub objects: Vec<Object<'py>>,
@@ -65,6 +89,7 @@ pub struct Walk<'a, 'py> {
     forms: FxHashSet<Arc<Form>>,
     kinds: Kinds,
     expanded: usize,
+    /// In the order of the objects that they start from.
     pub edges: Vec<(Node, Node)>,
     /// How many references to each object were seen. The rest of its count is native code's.
     pub seen_references: Vec<u32>,
@@ -77,11 +102,16 @@ pub struct Walk<'a, 'py> {
     opaque: FxHashSet<Node>,
     /// The running frames' variables, by thread.
     pub locals: Vec<Local>,
-    pub interrupts_main_thread: bool,
-    /// Running frames whose code goes on after an action, and did not ask for it.
+    /// Each registered exit function, and that function or one of its arguments.
+    pub exit_functions: Vec<(Node, Hop, Node)>,
+    /// What a confirmation would name. An object may be there twice, if it also has a finalizer.
+    pub notable: Vec<(Node, Notable)>,
+    pub is_being_debugged: bool,
+    /// Running frames whose code goes on after an action. A notebook's main thread has none that count.
     pub unfinished_frames: Vec<Object<'py>>,
     /// A thread, other than the main one, that is in code which may use a tensor.
     pub other_thread: Option<String>,
+    has_users_thread: bool,
     pub arrays: Vec<Array>,
     storages: Vec<Node>,
     pub autograd_nodes: FxHashSet<Node>,
@@ -90,31 +120,32 @@ pub struct Walk<'a, 'py> {
     started: Instant,
     /// Of the whole search.
     pub deadline: Instant,
-    pub is_whole: bool,
+    room: Room,
+    additions: usize,
+    largest_container: usize,
+    pub shortage: Option<Shortage>,
 }
 
 impl<'a, 'py> Walk<'a, 'py> {
     pub fn new(
         context: &'a SearchContext<'py>,
         described: &'a AdapterArrays<'py>,
-        query: &'a SearchQuery,
+        query: &'a SearchQuery<'a>,
         deadline: Instant,
+        room: Room,
     ) -> PyResult<Self> {
         let (py, started) = (context.modules.py(), Instant::now());
         let everything = crate::gc_pause::gc(py)?.call_method0("get_objects")?.cast_into::<PyList>()?;
-        // One of these that is still being built must have no second owner, and PyTorch may yield the GIL below.
-        // Those that are finished are reached through whatever holds them.
-        for (at, object) in everything.iter().enumerate() {
-            if object.is_instance_of::<PyTuple>() || object.is_exact_instance_of::<PyFrozenSet>() {
-                everything.set_item(at, py.None())?;
-            }
+        let weak_references = sift(&everything, &context.types.weak_reference)?;
+        if !room.allows(Size::default()) {
+            return Err(pyo3::exceptions::PyMemoryError::new_err(()));
         }
         let running = frames::running(py)?;
         let reads_autograd = !running.iter().any(|one| frames::disturbs_autograd(&one.frame, &context.stores));
         let mut walk = Self {
             context,
             described,
-            ordinals: query.ordinals.as_deref(),
+            query,
             classes: Classes::new(py)?,
             torch: context
                 .torch
@@ -133,34 +164,66 @@ impl<'a, 'py> Walk<'a, 'py> {
             namespaces: FxHashMap::default(),
             opaque: FxHashSet::default(),
             locals: Vec::new(),
-            interrupts_main_thread: query.interrupts_main_thread,
+            exit_functions: Vec::new(),
+            notable: Vec::new(),
+            is_being_debugged: false,
             unfinished_frames: Vec::new(),
             other_thread: None,
+            has_users_thread: false,
             arrays: Vec::new(),
             storages: Vec::new(),
             autograd_nodes: FxHashSet::default(),
             undescribed: Vec::new(),
             started,
             deadline,
-            is_whole: true,
+            room,
+            additions: 0,
+            largest_container: 0,
+            shortage: None,
         };
         walk.add_namespaces();
         for frames::Running { thread, frame } in running {
             walk.add_frame(thread, frame)?;
         }
-        for (_, handler) in &context.handlers {
-            let _ = walk.add(handler);
+        walk.add_weakly_finalized(weak_references)?;
+        for (_, object) in context.handlers.iter().chain(&context.caches).chain(&context.native_objects) {
+            let _ = walk.add(object);
         }
+        walk.add_exit_functions(&everything);
         // What has a name goes first, in case time runs out. It includes frozen objects, which the collector hides.
         walk.expand_all();
-        if walk.is_whole {
-            for object in everything.iter() {
-                let _ = walk.add_unless_leaf(&object);
-            }
+        if walk.is_whole() {
+            walk.add_the_rest(&everything);
             walk.expand_all();
         }
         walk.add_storages();
         Ok(walk)
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.shortage.is_none()
+    }
+
+    /// Whether code of the user's goes on running after an action.
+    pub fn is_running(&self) -> bool {
+        self.query.activity != Activity::Notebook || self.has_users_thread
+    }
+
+    pub fn successors(&self, node: Node) -> impl Iterator<Item = Node> + use<'_> {
+        let own = &self.edges[self.edges.partition_point(|(from, _)| *from < node)..];
+        own.iter().take_while(move |(from, _)| *from == node).map(|(_, to)| *to)
+    }
+
+    pub fn is_running_frame(&self, node: Node) -> bool {
+        self.opaque.contains(&node)
+    }
+
+    /// Whether something that the walk did not see refers to it. It is right only while nothing else of ours has the object.
+    pub fn is_held_natively(&self, node: Node) -> bool {
+        let object = &self.objects[node as usize];
+        let ours = 1 + usize::from(self.described.contains_key(&raw::address(object)));
+        !self.hidden_references.contains_key(&node)
+            && raw::reference_count(object) > ours + self.seen_references[node as usize] as usize
     }
 
     pub fn node(&self, object: &Object) -> Option<Node> {
@@ -176,18 +239,17 @@ impl<'a, 'py> Walk<'a, 'py> {
     }
 
     pub fn on_gpu(&self) -> bool {
-        self.ordinals.is_some()
+        self.query.ordinals.is_some()
     }
 
     pub fn role(&self, node: Node) -> Role {
-        let kind = self.kinds.known.get(&(self.objects[node as usize].get_type_ptr() as usize));
-        kind.copied().flatten().map_or(Role::Plain, |(role, _)| role)
+        self.kinds.get(self.objects[node as usize].get_type_ptr() as usize).map_or(Role::Plain, |kind| kind.role)
     }
 
     fn kind(&mut self, object: &Object<'py>) -> Kind {
         let key = object.get_type_ptr() as usize;
-        if let Some(kind) = self.kinds.known.get(&key) {
-            return *kind;
+        if let Some(kind) = self.kinds.get(key) {
+            return kind;
         }
         let class = object.get_type();
         let is = |other: &Object| raw::is_subtype(&class, other);
@@ -200,21 +262,80 @@ impl<'a, 'py> Walk<'a, 'py> {
             _ if self.context.array_types.iter().any(is) => Role::Foreign,
             _ => Role::Plain,
         };
-        let traversal = Traversal::of(&class);
-        let kind = (role != Role::Plain || traversal.is_some()).then_some((role, traversal));
-        self.kinds.known.insert(key, kind);
+        let notable = match &self.context.model_types {
+            Some(models) if is(&models.module) => Some(Notable::Module),
+            Some(models) if is(&models.parameter) => Some(Notable::Parameter),
+            _ => self.context.types.queues.iter().any(is).then_some(Notable::Queue),
+        };
+        let has_finalizer = raw::has_finalizer(&class) && self.is_finalizer_felt(object, role);
+        let is_always_placed = role != Role::Plain || has_finalizer || notable.is_some();
+        let kind = Kind { role, traversal: Traversal::of(&class), has_finalizer, notable, is_always_placed };
+        self.kinds.set(key, kind);
         kind
     }
 
+    /// A future's finalizer only logs, and an array's own is part of freeing it.
+    fn is_finalizer_felt(&self, object: &Object<'py>, role: Role) -> bool {
+        let Some((method, class)) = self.classes.definition(object, "__del__") else { return role == Role::Plain };
+        !["Future", "Task"].contains(&&*self.classes.name(&class))
+            && (role == Role::Plain || method.get_type().is(&self.context.types.function))
+    }
+
     fn add(&mut self, object: &Object<'py>) -> Option<Node> {
-        self.kind(object)?;
+        if self.kind(object).refers_to_nothing() {
+            return None;
+        }
         let node = self.index.add(&mut self.objects, object);
         self.seen_references.resize(self.objects.len(), 0);
         Some(node)
     }
 
-    fn add_unless_leaf(&mut self, object: &Object<'py>) -> Option<Node> {
-        if self.kinds.is_leaf(object) { None } else { self.add(object) }
+    /// The tracked objects that no name leads to: garbage, and what native code holds.
+    fn add_the_rest(&mut self, everything: &Bound<'py, PyList>) {
+        for at in 0..everything.len() {
+            // SAFETY: the list is the walk's own, and has that item.
+            let object =
+                unsafe { Borrowed::from_ptr(everything.py(), ffi::PyList_GetItem(everything.as_ptr(), at as _)) };
+            // SAFETY: the list keeps it alive.
+            if !unsafe { self.kinds.is_leaf(object.as_ptr()) }
+                && self.add_with_room(&object).is_none()
+                && !self.is_whole()
+            {
+                return;
+            }
+        }
+    }
+
+    /// An object's weak references may have callbacks, which are finalizers too. Those of weak containers only tidy up.
+    fn add_weakly_finalized(&mut self, references: Vec<Object<'py>>) -> PyResult<()> {
+        let (types, callback) = (&self.context.types, Getter::new(&self.context.types.weak_reference, "__callback__")?);
+        for reference in references {
+            let Some(callback) = callback.get(&reference) else { continue };
+            let is_felt = match callback.get_type().is(&types.function) {
+                true => {
+                    callback.getattr("__globals__")?.cast().is_ok_and(|it| modules::is_users_module(self.context, it))
+                }
+                false => raw::is_heap_type(&callback.get_type()) || callback.get_type().is(&types.method),
+            };
+            if let Some(object) = reference.cast::<PyWeakrefReference>()?.upgrade().filter(|_| is_felt) {
+                let kind = Kind { is_always_placed: true, ..self.kind(&object) };
+                self.kinds.set(object.get_type_ptr() as usize, kind);
+                let node = self.add(&object);
+                self.notable.extend(node.map(|node| (node, Notable::Finalizer)));
+            }
+        }
+        Ok(())
+    }
+
+    fn add_exit_functions(&mut self, everything: &Bound<'py, PyList>) {
+        let (own, count) = &self.context.exit_functions;
+        for entry in exit_functions::entries(own, count, everything).into_iter().flatten() {
+            let nodes = entry.map(|object| self.add(&object?));
+            let hops = [Hop::Hidden, Hop::Attribute("args".into()), Hop::Attribute("kwargs".into())];
+            let Some(function) = nodes[0] else { continue };
+            self.exit_functions
+                .extend(hops.into_iter().zip(nodes).filter_map(|(hop, node)| Some((function, hop, node?))));
+        }
     }
 
     fn add_opaque(&mut self, object: &Object<'py>) {
@@ -224,20 +345,22 @@ impl<'a, 'py> Walk<'a, 'py> {
 
     fn add_frame(&mut self, thread: u64, frame: Object<'py>) -> PyResult<()> {
         let (context, identity) = (self.context, self.context.threads.get(&thread));
-        let is_main = identity.is_some_and(|identity| identity.id == "thread:main");
+        let is_main = identity.is_some_and(|identity| identity.id == HolderId::main_thread());
         let globals = frame.getattr("f_globals")?.cast_into::<PyDict>()?;
         let is_users = modules::is_users_module(context, &globals);
         if !is_main && (is_users || context.may_use_tensors(&globals)) {
             self.other_thread = Some(identity.map_or_else(|| format!("thread {thread}"), |known| known.name.clone()));
         }
+        self.has_users_thread |= is_users && !is_main;
         self.add_opaque(&frame);
         let function = frames::code_text(&frame, "co_name");
+        self.is_being_debugged |= function == DEBUGPY_STOP || DEBUGGERS.contains(&&*modules::name_of(&globals));
         for (name, value) in frames::variables(&frame)? {
             let node = self.add(&value);
             let hop = Hop::Local { function: function.clone(), name };
             self.locals.extend(node.map(|node| Local { thread, hop, node, is_users }));
         }
-        if !is_main || self.interrupts_main_thread {
+        if !is_main || self.query.activity != Activity::Notebook {
             self.unfinished_frames.push(frame);
         }
         Ok(())
@@ -257,7 +380,7 @@ impl<'a, 'py> Walk<'a, 'py> {
 
     fn add_namespaces(&mut self) {
         let context = self.context;
-        let variables = Identity { id: "var:".into(), kind: HolderKind::Variable, name: String::new() };
+        let variables = Identity { id: HolderId::Variable(String::new()), name: String::new() };
         self.add_namespace(&context.variables, None, None, variables);
         for (dict, owner, prefix) in &context.namespaces {
             self.add_opaque(owner);
@@ -291,41 +414,76 @@ impl<'a, 'py> Walk<'a, 'py> {
         Instant::now() + self.started.elapsed().mul_f64(rest) >= self.deadline
     }
 
+    fn check_room(&mut self) {
+        let (objects, references, arrays) = (self.objects.len(), self.edges.len(), self.arrays.len());
+        if !self.room.allows(Size { objects, references, arrays, largest_container: self.largest_container }) {
+            self.shortage = Some(Shortage::Memory);
+        }
+    }
+
+    /// One container may add millions of objects and references, so this looks at the memory that is left now and then.
+    fn add_with_room(&mut self, object: &Object<'py>) -> Option<Node> {
+        self.additions += 1;
+        if self.additions.is_multiple_of(CLOCK_STRIDE) {
+            self.check_room();
+        }
+        if self.shortage == Some(Shortage::Memory) { None } else { self.add(object) }
+    }
+
     fn expand_all(&mut self) {
-        let mut scratch = Vec::new();
-        while self.expanded < self.objects.len() {
+        let mut branches = Branches::default();
+        while self.expanded < self.objects.len() && self.is_whole() {
             if self.expanded.is_multiple_of(CLOCK_STRIDE) && self.must_stop() {
-                self.is_whole = false;
+                self.shortage = Some(Shortage::Time);
                 return;
             }
             self.expanded += 1;
-            self.expand((self.expanded - 1) as Node, &mut scratch);
+            self.expand((self.expanded - 1) as Node, &mut branches);
         }
     }
 
     fn refer(&mut self, from: Node, object: &Object<'py>) {
-        if let Some(to) = self.add_unless_leaf(object) {
+        if let Some(to) = self.add_with_room(object) {
             self.edges.push((from, to));
             self.seen_references[to as usize] += 1;
         }
     }
 
-    fn expand(&mut self, node: Node, scratch: &mut Vec<usize>) {
+    fn refer_unless_leaf(&mut self, from: Node, object: &Object<'py>) {
+        // SAFETY: the object is alive.
+        if !unsafe { self.kinds.is_leaf(object.as_ptr()) } {
+            self.refer(from, object);
+        }
+    }
+
+    fn expand(&mut self, node: Node, branches: &mut Branches) {
         let object = self.objects[node as usize].clone();
-        let Some((role, traversal)) = self.kind(&object) else { return };
+        let Kind { role, traversal, has_finalizer, notable, .. } = self.kind(&object);
         if self.opaque.contains(&node) || (role == Role::Class && self.add_class(&object).is_some()) {
             return;
         }
         // An instance's dictionary may leave its values for the instance to report, and this one's is opaque.
         if let Some(dict) = self.namespaces.get(&node).map(|namespace| namespace.dict.clone()) {
-            return dict.iter().for_each(|(_, value)| self.refer(node, &value));
+            return dict.iter().for_each(|(_, value)| self.refer_unless_leaf(node, &value));
         }
+        self.notable
+            .extend(has_finalizer.then_some(Notable::Finalizer).into_iter().chain(notable).map(|it| (node, it)));
+        branches.reference_count = 0;
         if let Some(traversal) = traversal {
-            traversal.visit(&object, scratch, |referent| self.refer(node, referent));
+            if !self.kinds.find_branches(&object, traversal, branches) {
+                self.shortage = Some(Shortage::Memory);
+            } else if branches.reference_count > self.largest_container.max(CLOCK_STRIDE) {
+                self.largest_container = branches.reference_count;
+                self.check_room();
+            }
+            for referent in &branches.found {
+                // SAFETY: `object` keeps it alive, and no Python code has run since.
+                self.refer(node, &*unsafe { Borrowed::from_ptr(object.py(), *referent) });
+            }
         }
         // Up to PyTorch 2.9, a tensor that C++ also refers to reports nothing, not even its class.
-        if role == Role::Tensor && scratch.is_empty() {
-            raw::attributes(&object).filter(|own| !own.is_empty()).inspect(|own| self.refer(node, own));
+        if role == Role::Tensor && branches.reference_count == 0 {
+            raw::attributes(&object).filter(|own| !own.is_empty()).inspect(|own| self.refer_unless_leaf(node, own));
         }
         let on_cpu = !self.on_gpu();
         let hidden = match (role, &mut self.torch, &self.context.ndarray) {
@@ -355,14 +513,14 @@ impl<'a, 'py> Walk<'a, 'py> {
             }
         }
         for (link, object) in hidden.links {
-            let Some(to) = self.add(&object) else { continue };
+            let Some(to) = self.add_with_room(&object) else { continue };
             self.edges.push((node, to));
             if link != Link::TensorBase {
                 self.hidden.insert((node, to), link);
             }
             *self.hidden_references.entry(to).or_default() += 1;
         }
-        let is_wanted = |found: &Found| match (found.ordinal, self.ordinals) {
+        let is_wanted = |found: &Found| match (found.ordinal, &self.query.ordinals) {
             (Some(ordinal), Some(wanted)) => wanted.contains(&ordinal),
             (ordinal, wanted) => ordinal.is_none() && wanted.is_none(),
         };
@@ -372,7 +530,7 @@ impl<'a, 'py> Walk<'a, 'py> {
             self.forms.insert(form.clone());
             form
         });
-        self.arrays.push(Array { node, address, form, movable: false, is_in_use: false });
+        self.arrays.push(Array { node, address, form, movable: false });
     }
 
     /// PyTorch keeps a storage's Python object for as long as the storage. It counts only where the program has it.
@@ -399,6 +557,30 @@ impl Drop for Walk<'_, '_> {
     }
 }
 
+/// Takes tuples and frozen sets out of the list, and returns the weak references in it.
+///
+/// A tuple that is still being built must have no second owner, and PyTorch may yield the GIL during the walk. Those that
+/// are finished are reached through whatever holds them.
+fn sift<'py>(everything: &Bound<'py, PyList>, weak_reference: &Object<'py>) -> PyResult<Vec<Object<'py>>> {
+    let (py, mut references, mut last_plain) = (everything.py(), Vec::new(), [std::ptr::null_mut(); 2]);
+    for at in 0..everything.len() {
+        // SAFETY: the list is the walk's own, and has that item.
+        let object = unsafe { Borrowed::from_ptr(py, ffi::PyList_GetItem(everything.as_ptr(), at as _)) };
+        let kind = object.get_type_ptr();
+        if last_plain.contains(&kind) {
+            continue;
+        } else if kind.cast() == weak_reference.as_ptr() {
+            references.try_reserve(1).map_err(|_| pyo3::exceptions::PyMemoryError::new_err(()))?;
+            references.push(object.to_owned());
+        } else if object.is_instance_of::<PyTuple>() || object.is_exact_instance_of::<PyFrozenSet>() {
+            everything.set_item(at, py.None())?;
+        } else {
+            last_plain = [kind, last_plain[0]];
+        }
+    }
+    Ok(references)
+}
+
 fn global(name: &str) -> Identity {
-    Identity { id: format!("global:{name}."), kind: HolderKind::Global, name: format!("{name}.") }
+    Identity { id: HolderId::Global(format!("{name}.")), name: format!("{name}.") }
 }

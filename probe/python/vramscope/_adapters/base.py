@@ -13,7 +13,7 @@ FREE, IN_USE, PENDING = range(3)
 # Who records stacks.
 NOBODY, VRAMSCOPE, PROGRAM = range(3)
 # The mildest action that releases a resource.
-RECLAIM, RESET, DROP = range(3)
+RECLAIM, RESET, DROP, NOTHING = range(4)
 
 # In place of a buffer's ordinal: the driver is to be asked which device has its address.
 ASK_DRIVER = -1
@@ -78,7 +78,8 @@ class Resource(NamedTuple):
     id: str
     name: str
     why: str
-    prevention: str
+    # A line that can be run as it stands, and loses nothing.
+    prevention: str | None
     loss: str
     released_by: int
     in_use: int = 0
@@ -96,6 +97,8 @@ class Insides(NamedTuple):
     classes: list[type]
     # Holders that have one of these in their ids.
     names: list[str]
+    # Objects that only its native code refers to.
+    objects: tuple[Any, ...] = ()
 
 
 class Conditions:

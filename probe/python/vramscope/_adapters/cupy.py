@@ -48,7 +48,7 @@ class CuPy(Adapter):
 
     def resources(self, ordinals: list[int]) -> list[Resource]:
         why = "Each thread keeps the plans of its last 16 transforms, with their work areas."
-        cure = "cupy.fft.config.get_plan_cache().set_size(1)  # on each thread"
+        cure = "import cupy; cupy.fft.config.get_plan_cache().set_size(1)  # on each thread"
         loss = "CuPy's cached FFT plans, which are made again when they are needed"
         tables = sum(_native.buffer_bytes(ordinal, "cuFFT", "/cupy/") or 0 for ordinal in ordinals)
         return [Resource(*_PLANS, why, cure, loss, RECLAIM, gain=tables)] if self.insides() else []

@@ -63,9 +63,12 @@ class Jax(Adapter):
         return [Insides(*_CACHES, [], ["global:jax._src.", "cache:jax._src."])]
 
     def resources(self, ordinals: list[int]) -> list[Resource]:
-        why = "JAX keeps each function that it has traced, with the arrays that the function closed over."
+        why = (
+            "JAX keeps each function that it has traced, with the arrays that the function closed over. "
+            "Pass large arrays as arguments."
+        )
         loss = "JAX's compilation caches: each jitted function is recompiled when it is next called"
-        return [Resource(*_CACHES, why, "jax.clear_caches()  # or pass the array as an argument", loss, RECLAIM)]
+        return [Resource(*_CACHES, why, None, loss, RECLAIM)]
 
     def release(self, resource_id: str) -> None:
         if resource_id == _CACHES[0]:

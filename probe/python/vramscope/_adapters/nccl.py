@@ -56,8 +56,7 @@ class Nccl(Adapter):
         others = ", and every other group with it" if is_default else ""
         loss = f"{title}{others}: a collective on it then fails here, and its other ranks would hang"
         gain = (total if is_default else total // count) or None
-        cure = "torch.distributed.destroy_process_group(group)"
-        return Resource(_PREFIX + name, title, why, cure, loss, DROP, total // count, gain=gain, is_in_use=True)
+        return Resource(_PREFIX + name, title, why, None, loss, DROP, total // count, gain=gain, is_in_use=True)
 
     def release(self, resource_id: str) -> None:
         if resource_id.startswith(_PREFIX) and (group := self.groups().get(resource_id.removeprefix(_PREFIX))):

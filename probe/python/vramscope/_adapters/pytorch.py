@@ -15,6 +15,7 @@ from .._imports import after_import
 from .._typing import Any
 from .._where import on_main_thread
 from . import pytorch_compiled as compiled
+from . import pytorch_script as script
 from . import pytorch_settings as settings
 from .base import (
     FREE,
@@ -223,10 +224,11 @@ class PyTorch(Adapter):
 
     def resources(self, ordinals: list[int]) -> list[Resource]:
         by_device = [self.pool_bytes.get(ordinal, {}) for ordinal in ordinals]
-        return compiled.resources({pool: sizes for pools in by_device for pool, sizes in pools.items() if sizes[0]})
+        pool_bytes = {pool: sizes for pools in by_device for pool, sizes in pools.items() if sizes[0]}
+        return compiled.resources(pool_bytes) + script.resources()
 
     def insides(self) -> list[Insides]:
-        return compiled.insides()
+        return compiled.insides() + script.insides()
 
     def release(self, resource_id: str) -> None:
         if resource_id == compiled.ID:

@@ -67,7 +67,7 @@ def resources(pool_bytes: dict[tuple[int, int], tuple[int, int]]) -> list[Resour
     why = "`torch.compile` keeps its code after the function is deleted"
     why += ", with the memory pool of that code's CUDA graphs." if reserved else ", with the constants that it uses."
     loss = f"the {name}: each compiled function is recompiled when it is next called, which may take minutes"
-    return [Resource(ID, name, why, "torch.compiler.reset()", loss, RESET, outside=reserved - in_use, gain=reserved)]
+    return [Resource(ID, name, why, None, loss, RESET, outside=reserved - in_use, gain=reserved)]
 
 
 def release() -> None:

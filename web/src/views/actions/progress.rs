@@ -18,6 +18,7 @@ use vramscope_protocol::{
     action_kind::ActionKind,
     event::{Event, EventKind},
     holder::Loss,
+    holder_id::HolderId,
     past::{Log, Logged},
     problem::{Problem, Result},
     process::Process,
@@ -252,10 +253,10 @@ impl Progress {
     }
 
     /// Whether a waiting action has that holder or part on its list already.
-    pub fn will_take(self, action: ActionKind, id: &str) -> bool {
+    pub fn will_take(self, action: ActionKind, target: &str) -> bool {
         let waiting = self.waiting.read();
         let mut losses = waiting.iter().filter(|one| one.action == action).flat_map(|one| self.losses(one));
-        losses.any(|loss| loss.id == id || loss.id == format!("part:{id}"))
+        losses.any(|loss| loss.id == HolderId::from(target) || loss.id == HolderId::Part(target.into()))
     }
 
     /// What a waiting action will take. It is empty for a token that may not see variables' names.

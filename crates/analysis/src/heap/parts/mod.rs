@@ -7,4 +7,5 @@ mod syntax;
 
 pub(super) use remedies::RemedyFinder;
 pub use resolve::{Found, Resolver};
-pub use separate::separate;
+pub use separate::{separate, without_edges};
+pub use syntax::{Step, parse, split_word, tidy};

@@ -47,22 +47,34 @@ impl<'a> RemedyFinder<'a> {
     pub fn retained_bytes(&self, root: usize, path: &str) -> Option<u64> {
         let found = self.find(root, path)?;
         let cut: Vec<_> = found.references.iter().map(|one| (one.parent, one.child)).collect();
-        Some(self.freed(&found, &cut).iter().map(|allocation| allocation.size_bytes).sum())
+        Some(self.allocations_among(self.freed(&found, &cut)).iter().map(|allocation| allocation.size_bytes).sum())
     }
 
     /// `None` if the action would not work on that part, or would free nothing. `name` is the root's, as it is typed.
     pub fn remedy(&self, action: ActionKind, root: usize, name: &str, path: &str) -> Option<Remedy> {
         let found = self.find(root, path)?;
-        let going = match action {
-            ActionKind::Offload => self.movable(&found),
-            _ => self.freed(
-                &found,
-                &self.namer.edit(action, root, &found.references).filter(|edit| edit.action == action)?.cut,
-            ),
+        let (going, changes_model) = match action {
+            ActionKind::Offload => (self.movable(&found), false),
+            _ => {
+                let edit = self.namer.edit(action, &found.references)?;
+                let freed = self.freed(&found, &edit.cut);
+                let has_layers = freed.iter().any(|node| self.linked.heap.models.contains(node));
+                (self.allocations_among(freed), edit.changes_model || has_layers)
+            }
         };
         let size_bytes = going.iter().map(|allocation| allocation.size_bytes).sum();
-        let keeps_weights = going.iter().all(|allocation| allocation.purpose != Purpose::Weight);
+        let keeps_weights = !changes_model && going.iter().all(|allocation| allocation.purpose != Purpose::Weight);
         (size_bytes > 0).then(|| Remedy { action, part: format!("{name}{path}"), size_bytes, keeps_weights })
+    }
+
+    /// Whether the path names these objects and no others.
+    pub fn names_exactly(&self, root: usize, path: &str, objects: &[Node]) -> bool {
+        let objects: FxHashSet<_> = objects.iter().collect();
+        self.find(root, path).is_some_and(|found| found.references.iter().all(|one| objects.contains(&one.child)))
+    }
+
+    fn allocations_among(&self, nodes: Vec<Node>) -> Vec<&Allocation> {
+        nodes.into_iter().filter_map(|node| Some(&self.allocations[self.linked.allocation(node)?])).collect()
     }
 
     /// Each object that is reached from `starts`, with how many of those references and its own fellows' lead to it.
@@ -75,21 +87,25 @@ impl<'a> RemedyFinder<'a> {
         counts
     }
 
-    fn freed(&self, found: &Found, cut: &[(Node, Node)]) -> Vec<&Allocation> {
+    /// The objects and the allocations that go with these references.
+    fn freed(&self, found: &Found, cut: &[(Node, Node)]) -> Vec<Node> {
         let owners = found.ancestors.iter().copied().chain(cut.iter().map(|(from, _)| *from)).collect();
         let mut inside = self.reached(cut.iter().map(|(_, to)| *to), &owners);
         let is_held_outside = |(node, count): &(&Node, &u32)| **count < self.reference_counts[**node as usize];
         let staying: Vec<Node> = inside.iter().filter(is_held_outside).map(|(node, _)| *node).collect();
         self.linked.graph.flood(staying, |node| inside.remove(&node).is_some());
-        inside.keys().filter_map(|node| Some(&self.allocations[self.linked.allocation(*node)?])).collect()
+        inside.into_keys().collect()
     }
 
     /// The allocations that can move, and have no array outside the part.
     fn movable(&self, found: &Found) -> Vec<&Allocation> {
+        if !self.namer.may_offload(&found.references) {
+            return Vec::new();
+        }
         let starts = found.references.iter().filter(|one| one.parent != NONE).map(|one| one.child);
         let inside = self.reached(starts, &found.ancestors);
         let whole = inside.into_iter().filter(|(node, count)| *count == self.reference_counts[*node as usize]);
         let allocations = whole.filter_map(|(node, _)| Some(&self.allocations[self.linked.allocation(node)?]));
-        allocations.filter(|allocation| allocation.movable && !allocation.is_in_use).collect()
+        allocations.filter(|allocation| allocation.movable).collect()
     }
 }

@@ -5,6 +5,7 @@ use std::{cell::RefCell, rc::Rc};
 use rustc_hash::{FxHashMap, FxHashSet};
 use vramscope_protocol::{
     holder::HolderKind,
+    holder_id::HolderId,
     problem::{Problem, Result},
     text::clip,
 };
@@ -14,7 +15,7 @@ use crate::heap::{
     graph::{Graph, NONE, Node},
     input::{Heap, Namer, Reference},
     path::Hop,
-    result::holds_nothing,
+    result::not_found,
 };
 
 pub struct Found {
@@ -43,12 +44,18 @@ impl<'a> Resolver<'a> {
     /// The part that `typed` names. It is refused if that could be several.
     pub fn find(&self, typed: &str) -> Result<Found> {
         let text = tidy(typed)?;
-        let mut problem = holds_nothing(typed);
-        for starts in [self.by_id(&text), self.by_name(&text), self.by_short_name(&text)] {
+        let mut problem = not_found(typed);
+        let ways = [self.by_id(&text), self.by_name(&text), self.by_short_name(&text)].map(|starts| (starts, false));
+        // A library's variable is meant only where the user has none of that name, as with aiohttp's `app`.
+        for (starts, is_in_library) in ways.into_iter().chain([(self.by_short_name(&text), true)]) {
             let mut found: Vec<Found> = Vec::new();
             for (root, first, rest) in starts {
                 match parse(rest) {
-                    Ok(steps) => found.extend(self.follow(root, &first.into_iter().chain(steps).collect::<Vec<_>>())),
+                    Ok(steps) => {
+                        let steps: Vec<_> = first.into_iter().chain(steps).collect();
+                        let is_meant = |one: &Found| is_in_library || !self.starts_in_library(one.root, &steps);
+                        found.extend(self.follow(root, &steps).filter(is_meant))
+                    }
                     Err(unreadable) => problem = unreadable,
                 }
             }
@@ -77,33 +84,36 @@ impl<'a> Resolver<'a> {
         ))
     }
 
-    fn starting<'t>(&self, text: &'t str, name: impl Fn(usize) -> Option<&'a str>) -> Vec<Start<'t>> {
+    fn starting<'t, N: AsRef<str>>(&self, text: &'t str, name: impl Fn(usize) -> Option<N>) -> Vec<Start<'t>> {
         let rest = |root: usize| {
-            text.strip_prefix(name(root)?).filter(|rest| rest.is_empty() || rest.starts_with(['.', '[', ' ']))
+            text.strip_prefix(name(root)?.as_ref()).filter(|rest| rest.is_empty() || rest.starts_with(['.', '[', ' ']))
         };
         (0..self.heap.roots.len()).filter_map(|root| Some((root, None, rest(root)?))).collect()
     }
 
     fn by_id<'t>(&self, text: &'t str) -> Vec<Start<'t>> {
-        let mut starts =
-            self.starting(text, |root| Some(&self.heap.roots[root].id).filter(|id| id.contains(':')).map(|id| &**id));
+        let mut starts = self.starting(text, |root| {
+            Some(&self.heap.roots[root].id).filter(|id| id.key().is_some()).map(ToString::to_string)
+        });
         starts.sort_by_key(|(.., rest)| rest.len());
         starts.into_iter().take(1).collect()
     }
 
     fn by_name<'t>(&self, text: &'t str) -> Vec<Start<'t>> {
         let mut starts = self.starting(text, |root| Some(&self.heap.roots[root].name));
-        starts.extend(self.starting(text, |root| self.heap.roots[root].name.strip_suffix("() cache")));
-        starts.extend(self.starting(text, |root| Some(&*self.heap.roots[root].id).filter(|id| !id.contains(':'))));
+        starts.extend(self.starting(text, |root| match &self.heap.roots[root].id {
+            HolderId::Cache(function) => Some(function.clone()),
+            id => id.key().is_none().then(|| id.to_string()),
+        }));
         starts
     }
 
     /// A global of the user's without its module, or a variable of a running function, with or without that function.
     fn by_short_name<'t>(&self, text: &'t str) -> Vec<Start<'t>> {
         let roots = &self.heap.roots;
-        let is_users_global = |root: &usize| roots[*root].kind == HolderKind::Global && roots[*root].binding.is_users;
+        let is_users_global = |root: &usize| roots[*root].kind() == HolderKind::Global && roots[*root].binding.is_users;
         let mut starts =
-            self.starting(text, |root| Some(roots[Some(root).filter(is_users_global)?].name.rsplit_once('.')?.1));
+            self.starting(text, |root| Some(roots[Some(root).filter(is_users_global)?].id.key()?.rsplit_once('.')?.1));
         let (word, rest) = split_word(text);
         let (local, rest) = match rest.strip_prefix("() → ").or_else(|| rest.strip_prefix("().")).map(split_word) {
             Some((name, rest)) => (Step::Local(Some(word.into()), name.into()), rest),
@@ -113,9 +123,27 @@ impl<'a> Resolver<'a> {
         let is_id = rest.starts_with(':');
         let running = (0..roots.len())
             .filter(|_| !is_id)
-            .filter(|root| matches!(roots[*root].kind, HolderKind::Thread | HolderKind::Task));
+            .filter(|root| matches!(roots[*root].kind(), HolderKind::Thread | HolderKind::Task));
         starts.extend(running.map(|root| (root, Some(local.clone()), rest)));
         starts
+    }
+
+    /// Whether the path starts with a bare name that only a library's running function has.
+    fn starts_in_library(&self, root: usize, steps: &[Step]) -> bool {
+        let Some(first @ Step::Local(None, _)) = steps.first() else { return false };
+        let mut named = self.heap.roots[root].entries.iter().filter(|(hop, _)| first.matches(hop)).peekable();
+        named.peek().is_some() && named.all(|(_, node)| self.heap.library_locals.contains(&(root, *node)))
+    }
+
+    /// Goes on from an object that was reached in a way which the graph does not have, as by a weak reference.
+    pub fn follow_from(&self, root: usize, object: Node, steps: &[Step]) -> Option<Found> {
+        let mut references = vec![Reference { owner: NONE, parent: NONE, hop: Hop::Every, child: object }];
+        let mut ancestors = FxHashSet::default();
+        for step in steps {
+            references = self.advance(&references, step, false, &ancestors);
+            ancestors.extend(references.iter().flat_map(|one| [one.owner, one.parent]));
+        }
+        (!references.is_empty()).then(|| Found { root, references: references.into(), ancestors })
     }
 
     /// `None` if nothing that holds memory is there.
@@ -127,32 +155,27 @@ impl<'a> Resolver<'a> {
         for (at, step) in steps.iter().enumerate() {
             let key = (root, steps[..=at].to_vec());
             let known = self.known.borrow().get(&key).cloned();
-            references = known.unwrap_or_else(|| Rc::new(self.advance(root, &references, step, at == 0, &ancestors)));
+            references = known.unwrap_or_else(|| Rc::new(self.advance(&references, step, at == 0, &ancestors)));
             self.known.borrow_mut().insert(key, references.clone());
             ancestors.extend(references.iter().flat_map(|one| [one.owner, one.parent]));
         }
         (!references.is_empty()).then_some(Found { root, references, ancestors })
     }
 
-    fn advance(
-        &self,
-        root: usize,
-        from: &[Reference],
-        step: &Step,
-        is_first: bool,
-        ancestors: &FxHashSet<Node>,
-    ) -> Vec<Reference> {
+    fn advance(&self, from: &[Reference], step: &Step, is_first: bool, ancestors: &FxHashSet<Node>) -> Vec<Reference> {
         let (mut next, mut seen) = (Vec::new(), FxHashSet::default());
         for start in from {
             if !is_first || start.hop.is_silent() {
                 self.step_from(start, step, &mut seen, &mut next);
             }
-            // A name without its function means one of the user's variables.
-            let is_foreign =
-                matches!(step, Step::Local(None, _)) && self.heap.library_locals.contains(&(root, start.child));
-            if is_first && step.matches(&start.hop) && !is_foreign {
+            if is_first && step.matches(&start.hop) {
                 next.push(start.clone());
             }
+        }
+        // The user's own variable comes before a library's of the same name.
+        let is_users = |one: &Reference| !self.heap.library_locals.iter().any(|(_, node)| *node == one.child);
+        if is_first && matches!(step, Step::Local(None, _)) && next.iter().any(is_users) {
+            next.retain(is_users);
         }
         match step {
             Step::Weights => self.below(from, ancestors, &self.heap.weights, Hop::Every),

@@ -26,6 +26,8 @@ pub enum Step {
     Local(Option<String>, String),
     Function(String),
     Via(String),
+    /// The autograd graph of a tensor, and not the tensor.
+    Graph,
 }
 
 fn without_spaces(text: &str) -> String {
@@ -44,7 +46,9 @@ impl Step {
             (Self::Attribute(typed), Hop::Index(index)) => typed.parse() == Ok(*index),
             (Self::Index(typed), Hop::Index(index)) => typed == index,
             (Self::Key(typed), Hop::Key(key)) => *typed == without_spaces(key),
-            (Self::Every, Hop::Index(_) | Hop::Name(_) | Hop::Key(_) | Hop::Every) | (Self::Keys, Hop::Keys) => true,
+            (Self::Every, Hop::Index(_) | Hop::Name(_) | Hop::Key(_) | Hop::Every)
+            | (Self::Keys, Hop::Keys)
+            | (Self::Graph, Hop::Graph) => true,
             (Self::Local(inside, typed), Hop::Local { function, name }) => {
                 typed == name && inside.as_ref().is_none_or(|inside| inside == function)
             }
@@ -94,7 +98,7 @@ fn item(text: &str) -> Option<(Step, &str)> {
     let (inside, rest) = text.split_once(']')?;
     let step = match inside.trim_end() {
         "*" | ":" => Step::Every,
-        "" => return None,
+        "" | "…" => return None,
         word if word.parse::<i64>().is_ok() => Step::Index(word.parse().ok()?),
         // A shell takes the quotes off a key.
         word if is_word(word) && !["None", "True", "False"].contains(&word) => Step::Name(word.into()),
@@ -113,7 +117,7 @@ fn arrow(text: &str) -> Option<(Step, &str)> {
     match (function, after.map(split_word)) {
         (Some(function), Some((name, rest))) => Some((Step::Local(Some(function.into()), name.into()), rest)),
         (Some(function), None) => Some((Step::Function(function.into()), "")),
-        (None, _) if text == "autograd graph" => None,
+        (None, _) if text == "autograd graph" => Some((Step::Graph, "")),
         (None, _) => Some(split_word(text))
             .filter(|(what, _)| !what.is_empty())
             .map(|(what, rest)| (Step::Via(what.into()), rest)),
@@ -132,9 +136,8 @@ fn step(text: &str) -> Option<(Step, &str)> {
     text.strip_prefix('[').and_then(item).or_else(|| arrow(text.strip_prefix(" → ")?))
 }
 
-/// A path that ends in an autograd graph names the tensor that has the graph.
 pub fn parse(text: &str) -> Result<Vec<Step>> {
-    let (mut steps, mut rest) = (Vec::new(), text.trim_end_matches(" → autograd graph"));
+    let (mut steps, mut rest) = (Vec::new(), text);
     while !rest.is_empty() {
         let fault = || {
             Problem::invalid(format!(

@@ -1,0 +1,121 @@
+//! Copies the program's code objects out for the analysis, which says what names they could still look up.
+
+use pyo3::{
+    prelude::*,
+    types::{PyBytes, PyDict, PyFrozenSet, PyTuple},
+};
+use rustc_hash::{FxHashMap, FxHashSet};
+use vramscope_analysis::lookups::{
+    LiveCode, Lookups,
+    bytecode::{Code, Constant},
+};
+use vramscope_probe::Activity;
+
+use super::{
+    modules::is_users_module,
+    raw::{self, Object},
+    walk::Walk,
+};
+
+/// The compiler allows far less. Only code that was put together by hand goes deeper.
+const MAX_NESTING: usize = 200;
+
+pub fn texts(code: &Object, table: &str) -> Vec<String> {
+    code.getattr(table).iter().flat_map(raw::items).filter_map(|item| raw::text(&item)).collect()
+}
+
+pub fn bytes(code: &Object, field: &str) -> Vec<u8> {
+    let bytes = code.getattr(field).ok().and_then(|bytes| bytes.cast_into::<PyBytes>().ok());
+    bytes.map(|bytes| bytes.as_bytes().to_vec()).unwrap_or_default()
+}
+
+fn strings_in(constant: Object) -> Vec<String> {
+    let (mut strings, mut open) = (Vec::new(), vec![constant]);
+    while let Some(one) = open.pop() {
+        strings.extend(raw::text(&one));
+        if one.is_exact_instance_of::<PyTuple>() || one.is_exact_instance_of::<PyFrozenSet>() {
+            open.extend(raw::referents(&one));
+        }
+    }
+    strings
+}
+
+fn copy(code: &Object, depth: usize) -> Code {
+    let constant = |one: Object| match one.get_type().is(code.get_type()) && depth < MAX_NESTING {
+        true => Constant::Code(copy(&one, depth + 1)),
+        false => Constant::Strings(strings_in(one)),
+    };
+    Code {
+        bytes: bytes(code, "co_code"),
+        names: texts(code, "co_names"),
+        constants: code.getattr("co_consts").iter().flat_map(raw::items).map(constant).collect(),
+        exception_table: bytes(code, "co_exceptiontable"),
+    }
+}
+
+/// With the `position` of a frame, only the rest of the code counts.
+fn live(walk: &Walk, code: &Object, globals: &Bound<PyDict>, position: Option<usize>) -> LiveCode {
+    let name = ["co_qualname", "co_name"].into_iter().find_map(|field| raw::text(&code.getattr(field).ok()?));
+    let title = match name.unwrap_or_default() {
+        name if name == "<module>" => "the rest of its code".into(),
+        name => format!("`{name}()`"),
+    };
+    LiveCode {
+        title,
+        namespace: raw::address(globals),
+        words: walk.context.interpreter.words(&copy(code, 0), position),
+    }
+}
+
+pub fn globals_of<'py>(owner: &Object<'py>, attribute: &str) -> Option<Bound<'py, PyDict>> {
+    owner.getattr(attribute).ok()?.cast_into().ok()
+}
+
+/// `function` must be a plain function.
+pub fn of_function(walk: &Walk, function: &Object) -> Option<LiveCode> {
+    Some(live(walk, &function.getattr("__code__").ok()?, &globals_of(function, "__globals__")?, None))
+}
+
+/// All of the user's code that can still run: functions, suspended generators, and the rest of each running frame.
+pub fn lookups<'py>(walk: &Walk<'_, 'py>) -> Lookups {
+    let (context, mut all) = (walk.context, Vec::new());
+    let (mut are_users, mut seen) = (FxHashMap::default(), FxHashSet::default());
+    let mut add = |globals: Option<Bound<'py, PyDict>>, code: &dyn Fn() -> Option<Object<'py>>, position| {
+        let globals = globals?;
+        are_users.entry(raw::address(&globals)).or_insert_with(|| is_users_module(context, &globals)).then_some(())?;
+        let code = code()?;
+        seen.insert((raw::address(&code), raw::address(&globals), position)).then_some(())?;
+        all.push(live(walk, &code, &globals, position));
+        Some(())
+    };
+    for frame in &walk.unfinished_frames {
+        let position = frame.getattr("f_lasti").ok().and_then(|at| at.extract::<usize>().ok());
+        add(globals_of(frame, "f_globals"), &|| frame.getattr("f_code").ok(), position);
+    }
+    for object in &walk.objects {
+        let kind = object.get_type_ptr().cast();
+        if kind == context.types.function.as_ptr() {
+            // From 3.11 on, a module's own code runs in a function. Only the rest of it counts, which its frame tells.
+            let is_module =
+                |code: &Object| code.getattr("co_name").is_ok_and(|it| raw::text(&it).as_deref() == Some("<module>"));
+            add(
+                globals_of(object, "__globals__"),
+                &|| object.getattr("__code__").ok().filter(|it| !is_module(it)),
+                None,
+            );
+        } else if let Some((_, field)) = context.types.generators.iter().find(|(own, _)| own.as_ptr() == kind)
+            && let Ok(frame) = object.getattr(field.as_str())
+        {
+            add(globals_of(&frame, "f_globals"), &|| frame.getattr("f_code").ok(), None);
+        }
+    }
+    let main = context.modules.get_item("__main__").ok().flatten();
+    let has_main =
+        |globals: &Bound<'py, PyDict>| globals.iter().any(|(_, value)| main.as_ref().is_some_and(|it| it.is(value)));
+    let mut modules = walk.namespaces.values().filter(|it| are_users.get(&raw::address(&it.dict)) == Some(&true));
+    let mut lookups = Lookups::new(all, modules.any(|namespace| has_main(&namespace.dict)));
+    if let Some(named) = walk.query.named.filter(|_| walk.query.activity != Activity::Interrupted) {
+        lookups.ignore_arguments(named.texts);
+    }
+    lookups
+}

@@ -1,0 +1,50 @@
+"""The tensors that tracing has baked into TorchScript's graphs, which its global compilation unit keeps for good."""
+
+from __future__ import annotations
+
+import sys
+import time
+
+from .._typing import Any
+from .base import NOTHING, Insides, Resource, imported
+
+_CONSTANTS = "resource:torchscript", "TorchScript's constants"
+# A large scripted model has thousands of graphs. The constants of those that are left show as held from native code.
+_MAX_SECONDS = 0.2
+
+
+def _is_compiling() -> bool:
+    """Asking for the graph of a function that is still being compiled would compile it here."""
+    for frame in list(sys._current_frames().values()):
+        at: Any = frame
+        while at is not None:
+            if "/torch/jit/" in at.f_code.co_filename:
+                return True
+            at = at.f_back
+    return False
+
+
+def _functions() -> list[Any]:
+    unit = getattr(imported("torch.jit._state"), "_python_cu", None)
+    return list(unit.get_functions()) if hasattr(unit, "get_functions") else []  # type: ignore[union-attr]
+
+
+def insides() -> list[Insides]:
+    functions, tensors, deadline = _functions(), [], time.monotonic() + _MAX_SECONDS
+    for function in reversed(functions) if functions and not _is_compiling() else ():
+        try:
+            nodes = function.graph.findAllNodes("prim::Constant")
+        except RuntimeError:
+            continue  # It has no graph, as a builtin has none.
+        tensors += [node.t("value") for node in nodes if node.hasAttribute("value") and node.kindOf("value") == "t"]
+        if time.monotonic() > deadline:
+            break
+    return [Insides(*_CONSTANTS, [], [], tuple(tensors))] if tensors else []
+
+
+def resources() -> list[Resource]:
+    why = (
+        "Tracing bakes the tensors that a function closes over into its graph, and TorchScript keeps every graph until "
+        "the process ends. Pass such tensors as arguments."
+    )
+    return [Resource(*_CONSTANTS, why, None, "", NOTHING)] if _functions() else []

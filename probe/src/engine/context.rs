@@ -1,0 +1,35 @@
+//! The circumstances in which a search or an action runs.
+
+use std::time::Duration;
+
+use vramscope_analysis::{actions::ActionInfo, plans::Moment};
+use vramscope_protocol::action_kind::ActionKind;
+
+use crate::program::{Activity, SearchQuery};
+
+/// A main thread that has not answered an interrupt after this long counts as blocked.
+pub const INTERRUPT_TIMEOUT: Duration = Duration::from_millis(150);
+
+#[derive(Clone, Copy)]
+pub struct RunContext {
+    pub moment: Moment,
+    /// A cell allocates meanwhile, which NVML would count against the action.
+    pub beside_cell: bool,
+    pub is_idle_kernel: bool,
+    pub activity: Activity,
+    /// Whether code other than the request's own is still to finish.
+    pub is_running: bool,
+}
+
+impl RunContext {
+    pub(super) fn query<'a>(self) -> SearchQuery<'a> {
+        let spares_finalizers = self.moment == Moment::Blocked;
+        SearchQuery { activity: self.activity, spares_finalizers, ..SearchQuery::default() }
+    }
+
+    /// A prediction for an action that waits for the end of a step is made for that moment.
+    pub fn for_action(self, action: ActionKind) -> Self {
+        let waits = self.moment == Moment::Interrupted && action.in_probe().is_some_and(|own| own.needs_step_end);
+        Self { moment: if waits { Moment::StepEnd } else { self.moment }, ..self }
+    }
+}
