@@ -99,7 +99,7 @@ pub fn line_markup(lines: &[Line], most: usize) -> Markup {
 pub fn markup<'a>(holders: impl IntoIterator<Item = &'a Holder>, all: bool) -> Markup {
     let mut said = Said::default();
     let row = |holder: &Holder| {
-        let parts = holder.top_parts().into_iter().take(if all { usize::MAX } else { PARTS });
+        let parts = if all { holder.top_parts() } else { holder.brief_parts() };
         let what = html! {
             (code(&holder.name)) " " span style=(FAINT) { (holder.asides().join(" · ")) }
             div style=(FAINT) {
@@ -121,8 +121,14 @@ fn details(holder: &Holder, all: bool, said: &mut Said) -> Vec<String> {
     let tensors =
         (holder.tensor_count > 0).then(|| format!("{}: {}", count(holder.tensor_count, "tensor"), shapes.join(", ")));
     let chain = holder.full_path.iter().filter(|_| all).map(|path| format!("In full: {path}"));
-    let parts = holder.top_parts().into_iter().take(if all { usize::MAX } else { PARTS });
-    parts.flat_map(|part| part_lines(part, all)).chain(chain).chain(tensors).chain(remarks(holder, all, said)).collect()
+    let parts = if all { holder.top_parts() } else { holder.brief_parts() };
+    parts
+        .into_iter()
+        .flat_map(|part| part_lines(part, all))
+        .chain(chain)
+        .chain(tensors)
+        .chain(remarks(holder, all, said))
+        .collect()
 }
 
 fn remarks(holder: &Holder, all: bool, said: &mut Said) -> Vec<String> {
@@ -206,6 +212,12 @@ impl PartText for Part {
     }
 }
 
+/// Whether the row or one below it is that part, or all of that part's items.
+fn shows(row: &Part, part: &Part) -> bool {
+    row.path.strip_prefix(&part.path).is_some_and(|rest| rest.is_empty() || rest == "[*]")
+        || row.parts.iter().any(|below| shows(below, part))
+}
+
 /// How a list shows a holder.
 pub trait HolderText {
     /// It takes memory, and nothing tells how much.
@@ -219,8 +231,10 @@ pub trait HolderText {
     fn asides(&self) -> Vec<String>;
     /// How much of it the safe action frees.
     fn safe_gain(&self) -> Option<String>;
-    /// The rows right under it: the end of its path, unless another row shows that, and then its parts.
+    /// The tops of its tree of rows: the end of its path, unless the tree has that, and then its parts.
     fn top_parts(&self) -> Vec<&Part>;
+    /// The rows of a short list, which has no tree: the end of its path, and the larger parts that are about other memory.
+    fn brief_parts(&self) -> Vec<&Part>;
     /// The deleting actions that would work on the root itself, each with the name to give.
     fn deletions(&self) -> Vec<(ActionKind, String)>;
     /// What its drop takes, where that is not just the root. It starts with a space.
@@ -262,11 +276,20 @@ impl HolderText for Holder {
     }
 
     fn top_parts(&self) -> Vec<&Part> {
-        let is_same = |main: &Part, part: &Part| {
-            part.path.strip_prefix(&main.path).is_some_and(|rest| rest.is_empty() || rest == "[*]")
-        };
-        let main = self.main_part.iter().filter(|main| !self.parts.iter().any(|part| is_same(main, part)));
+        let main = self.main_part.iter().filter(|main| !self.parts.iter().any(|part| shows(part, main)));
         main.chain(&self.parts).collect()
+    }
+
+    fn brief_parts(&self) -> Vec<&Part> {
+        let least = self.retained_bytes / 1000;
+        let is_inside = |inner: &Part, outer: &Part| inner.id.iter().zip(&outer.id).any(|(a, b)| a.starts_with(b));
+        let repeats = |part: &Part, main: &Part| {
+            let is_same_memory = part.size_bytes.abs_diff(main.size_bytes) <= least;
+            part.path == main.path || (is_same_memory && (shows(part, main) || is_inside(part, main)))
+        };
+        let says_more =
+            |part: &&Part| part.size_bytes >= least && !self.main_part.iter().any(|main| repeats(part, main));
+        self.main_part.iter().chain(self.parts.iter().filter(says_more)).take(PARTS).collect()
     }
 
     fn deletions(&self) -> Vec<(ActionKind, String)> {

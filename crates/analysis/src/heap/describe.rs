@@ -123,6 +123,7 @@ impl<'a> Writer<'a> {
                 part => vec![part],
             }
         };
+        headline.hops = rows.widened(&headline);
         let path = render(name, &headline.hops);
         let is_array = matches!(own.entries[..], [(_, node), ..] if self.linked.array(node).is_some());
         Tree {

@@ -25,7 +25,7 @@ pub fn choose_members(roots: &[Root], members: &[usize]) -> (Vec<usize>, Vec<usi
     let best = rank(&roots[members[0]]);
     let is_small =
         members.len() <= MAX_MEMBERS_NAMED && members.iter().all(|root| roots[*root].kind() != HolderKind::Thread);
-    members.into_iter().partition(|root| rank(&roots[*root]) == best || is_small || best > 1)
+    members.into_iter().partition(|root| rank(&roots[*root]) == best || is_small || best > 2)
 }
 
 /// `a + b + c + 2 more`, with as many names as fit.

@@ -65,7 +65,11 @@ pub fn attribute(mut heap: Heap, live: &[LiveBlock], in_use_bytes: u64, namer: &
         }
     }
     for (edges, purpose) in [(&heap.gradients, Purpose::Gradient), (&heap.weights, Purpose::Weight)] {
-        for (_, at) in edges.iter().filter_map(|(_, tensor)| linked.array(*tensor)) {
+        // A quantized tensor has no memory of its own, and keeps its parts as attributes.
+        let inside = |node: &Node| linked.graph.successors(*node);
+        let wrappers = edges.iter().map(|(_, tensor)| tensor).filter(|tensor| linked.array(**tensor).is_none());
+        let parts = wrappers.flat_map(inside).flat_map(|node| inside(node).iter().chain([node]));
+        for (_, at) in edges.iter().map(|(_, tensor)| tensor).chain(parts).filter_map(|tensor| linked.array(*tensor)) {
             allocations[at].purpose = purpose;
         }
     }

@@ -51,10 +51,25 @@ impl RowWriter<'_> {
         row.only.as_ref().is_none_or(|only| self.finder.is_some_and(|it| it.names_exactly(self.root, &path, only)))
     }
 
+    fn retained_bytes(&self, hops: &[Hop]) -> Option<u64> {
+        self.finder?.retained_bytes(self.root, &in_full("", hops))
+    }
+
+    /// The hops with one index made `[*]`, where the memory goes only once that index's siblings let go too. Hooks that
+    /// one call put on every layer are like that.
+    pub fn widened(&self, row: &Row) -> Vec<Hop> {
+        let is_shared = |_: &usize| self.retained_bytes(&row.hops).is_some_and(|bytes| bytes < row.size_bytes);
+        let inner = &row.hops[..row.hops.len().saturating_sub(1)];
+        let indexes = (0..inner.len()).filter(|at| matches!(inner[*at], Hop::Index(_)) && row.only.is_none());
+        let mut wider =
+            indexes.filter(is_shared).map(|at| [&row.hops[..at], &[Hop::Every], &row.hops[at + 1..]].concat());
+        wider.find(|hops| self.retained_bytes(hops) == Some(row.size_bytes)).unwrap_or_else(|| row.hops.clone())
+    }
+
     pub fn part(&self, row: &Row) -> Part {
-        let is_exact = self.is_exact(row);
+        let (is_exact, hops) = (self.is_exact(row), self.widened(row));
         let shown = |hop: &Hop| if *hop == Hop::Every && !is_exact { Hop::Others } else { hop.clone() };
-        let path = (is_exact && !row.hops.contains(&Hop::Skip)).then(|| in_full("", &row.hops));
+        let path = (is_exact && !hops.contains(&Hop::Skip)).then(|| in_full("", &hops));
         let mut parts = self.parts(&row.rows, row.hops.len());
         parts.extend(row.rest.map(|(count, size_bytes)| Part {
             path: format!("{count} more"),
@@ -64,10 +79,10 @@ impl RowWriter<'_> {
         }));
         Part {
             id: path.as_ref().map(|path| format!("{}{path}", self.id)),
-            path: render(self.name, &row.hops.iter().map(shown).collect::<Vec<_>>()),
+            path: render(self.name, &hops.iter().map(shown).collect::<Vec<_>>()),
             size_bytes: row.size_bytes,
-            retained_bytes: path.as_ref().and_then(|path| self.finder?.retained_bytes(self.root, path)),
-            remedies: path.map(|_| self.remedies(&ACTIONS, &row.hops, row.size_bytes)).unwrap_or_default(),
+            retained_bytes: path.as_ref().and_then(|_| self.retained_bytes(&hops)),
+            remedies: path.map(|_| self.remedies(&ACTIONS, &hops, row.size_bytes)).unwrap_or_default(),
             count: row.count,
             parts,
         }

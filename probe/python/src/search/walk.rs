@@ -33,6 +33,8 @@ const CLOCK_STRIDE: usize = 4096;
 /// How many times as long as the walk the rest of a search may take, where no object leads to an array and where all do.
 const REST_PER_WALK: (f64, f64) = (0.5, 4.0);
 const NODES_PER_ARRAY: f64 = 3.0;
+/// A tensor reports no more references than this.
+const MAX_REPORTED: usize = 16;
 /// About what importing PyTorch leaves on the heap.
 const USUAL_OBJECTS: usize = 200_000;
 
@@ -514,7 +516,11 @@ impl<'a, 'py> Walk<'a, 'py> {
         }
         for (link, object) in hidden.links {
             let Some(to) = self.add_with_room(&object) else { continue };
-            self.edges.push((node, to));
+            // PyTorch reports a graph's node too, once that node has a Python object.
+            let own = self.edges.iter().rev().take_while(|(from, _)| *from == node);
+            if !matches!(link, Link::Graph | Link::Gradient) || !own.take(MAX_REPORTED).any(|edge| edge.1 == to) {
+                self.edges.push((node, to));
+            }
             if link != Link::TensorBase {
                 self.hidden.insert((node, to), link);
             }
