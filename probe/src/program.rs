@@ -143,6 +143,10 @@ pub trait Program: Send + Sync {
     fn perform_on(&self, gpu: &Gpu, step: StepKind) -> Result<()>;
     /// Does a step that concerns objects. `releases` are from the search that planned it.
     fn perform(&self, task: &Task, query: &SearchQuery, releases: Option<&Releases>) -> Result<Vec<Spared>>;
+    /// Lets go of the objects of all other holders, which a collection could not free while `releases` has them.
+    fn narrow(&self, _releases: &Releases, _holders: &[&HolderId]) -> Result<()> {
+        Ok(())
+    }
     /// PyTorch's own snapshot, pickled. `None` where PyTorch has nothing on a GPU, or keeps no snapshots.
     fn snapshot(&self) -> Result<Option<Vec<u8>>>;
     fn record_stacks(&self, enabled: bool) -> Result<()>;

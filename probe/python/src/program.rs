@@ -24,6 +24,7 @@ use vramscope_probe::{
 };
 use vramscope_protocol::{
     action::StepKind,
+    holder_id::HolderId,
     ledger::{Row, Unknown},
     lines::Stacks,
     map::{BlockState, Segment},
@@ -190,10 +191,15 @@ impl PythonProgram {
 
     /// The last references go here, on the thread that acts.
     fn release(&self, task: &Task, releases: Option<&Releases>) -> Result<Vec<Spared>> {
-        let Some(search::Calls(calls)) = releases.and_then(|releases| releases.downcast_ref()) else {
+        let Some(calls) = releases.and_then(|releases| releases.downcast_ref::<search::Calls>()) else {
             return Ok(Vec::new());
         };
-        let changed: Vec<String> = self.call(|bridge| bridge.call_method1("release", (calls, ids(task)))?.extract())?;
+        let changed: Vec<String> = self.call(|bridge| {
+            if task.holders.contains(&HolderId::GarbageWithFinalizers) {
+                calls.let_garbage_go(bridge.py());
+            }
+            bridge.call_method1("release", (&calls.by_holder, ids(task)))?.extract()
+        })?;
         let holders: Vec<_> = changed.into_iter().map(Into::into).collect();
         Ok(Vec::from_iter((!holders.is_empty()).then_some(Spared { holders, reason: CHANGED })))
     }
@@ -361,6 +367,12 @@ impl Program for PythonProgram {
             self.call(|bridge| bridge.call_method0("collect").map(drop))?;
         }
         Ok(spared)
+    }
+
+    fn narrow(&self, releases: &Releases, holders: &[&HolderId]) -> Result<()> {
+        let Some(calls) = releases.downcast_ref::<search::Calls>() else { return Ok(()) };
+        let wanted: Vec<_> = holders.iter().map(ToString::to_string).collect();
+        self.call(|bridge| bridge.call_method1("narrow", (&calls.by_holder, &wanted)).map(drop))
     }
 
     fn snapshot(&self) -> Result<Option<Vec<u8>>> {

@@ -24,7 +24,7 @@ from ._adapters import (
 from ._adapters.pytorch_moves import compact, offload
 from ._failures import cell_files, explain_uncaught
 from ._moments import collect, conditions, watch_optimizers
-from ._release import have_tasks_ended, release
+from ._release import have_tasks_ended, narrow, release
 from ._search_context import SearchContext, install_folders
 from ._shell import notice_shell, wake
 from ._signals import is_interrupt
@@ -42,6 +42,7 @@ __all__ = [
     "free_orphans",
     "have_tasks_ended",
     "is_interrupt",
+    "narrow",
     "notice_shell",
     "offload",
     "perform_on",

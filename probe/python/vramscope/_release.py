@@ -36,6 +36,12 @@ def release(calls: dict[str, list[Call]], holders: list[str]) -> list[str]:
     return changed
 
 
+def narrow(calls: dict[str, list[Call]], holders: list[str]) -> None:
+    """Forget the calls of all other holders."""
+    for holder in calls.keys() - set(holders):
+        del calls[holder]
+
+
 def _unbind(container: Any, names: list[Any], values: list[Any]) -> bool:
     is_class = isinstance(container, type)
     present = (vars(container) if is_class else container).get(names[0], _UNBOUND)
@@ -209,5 +215,4 @@ _WAYS: dict[str, Callable[[Any, list[Any], list[Any]], object]] = {
     "detach": _detach,
     "cut_traceback": lambda error, *_: BaseException.with_traceback(error, None),
     "clear_frame": lambda frame, *_: frame.clear(),
-    "keep": lambda *_: None,
 }

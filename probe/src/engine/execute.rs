@@ -52,6 +52,10 @@ impl Engine {
         report: &mut Action,
     ) -> Result<Option<Settling>> {
         let (releases, Planned { scope, tasks, shown, .. }) = (planned.releases.take(), &planned);
+        if let Some(releases) = &releases {
+            let going = tasks.iter().filter(|task| task.step.skipped.is_none()).flat_map(|task| &task.holders);
+            program.narrow(releases, &going.collect::<Vec<_>>())?;
+        }
         let by_nvml = !context.beside_cell && self.nvml_bytes(scope.as_deref()).is_some();
         report.measured_by = Some(if by_nvml { Meter::Nvml } else { Meter::Allocator });
         let start = self.gpu_bytes(program, request, scope.as_deref(), by_nvml);

@@ -25,8 +25,6 @@ pub enum Way {
     Detach,
     CutTraceback,
     ClearFrame,
-    /// Nothing is done. The object only stays alive for as long as the call is not made.
-    Keep,
 }
 
 /// What the user is told is done.

@@ -1,5 +1,7 @@
 //! Works out what the concerned holders would bring about, and hands over the calls that make them let go.
 
+use std::sync::{Mutex, PoisonError};
+
 use pyo3::{
     prelude::*,
     types::{PyDict, PyList},
@@ -18,13 +20,29 @@ use super::{
 };
 use crate::enum_names::wire_name;
 
-/// A dictionary of the calls for each holder's id, as `vramscope._release.release` takes it.
-pub struct Calls(pub Py<PyDict>);
+pub struct Calls {
+    /// By each holder's id, as `vramscope._release.release` takes them.
+    pub by_holder: Py<PyDict>,
+    /// Garbage that has finalizers. A Python container would change the order in which a later collection runs those,
+    /// and a connection could be closed before its owner's `__del__` commits.
+    garbage: Mutex<Vec<Py<PyAny>>>,
+}
+
+impl Calls {
+    /// Lets the next collection take that garbage.
+    pub fn let_garbage_go(&self, py: Python) {
+        let garbage = std::mem::take(&mut *self.garbage.lock().unwrap_or_else(PoisonError::into_inner));
+        garbage.into_iter().for_each(|object| object.drop_ref(py));
+    }
+}
 
 impl Drop for Calls {
     /// The objects go now, on this thread, and not whenever PyO3 next gets the GIL.
     fn drop(&mut self) {
-        Python::try_attach(|py| self.0.bind(py).clear());
+        Python::try_attach(|py| {
+            self.by_holder.bind(py).clear();
+            self.let_garbage_go(py);
+        });
     }
 }
 
@@ -87,7 +105,7 @@ pub fn set_aftermath<'py>(
     }
 }
 
-/// With the calls come those for garbage. Garbage that has finalizers is kept alive until its own call is made.
+/// With the calls come those for garbage. Garbage that has finalizers is kept alive until its own step.
 pub fn calls<'py>(
     walk: &Walk<'_, 'py>,
     rooted: &Rooted<'py>,
@@ -95,21 +113,18 @@ pub fn calls<'py>(
     search: &SearchResult,
 ) -> PyResult<Calls> {
     let py = walk.context.modules.py();
-    let each = |way, nodes: &[Node]| {
-        Changes(nodes.iter().map(|node| Change::whole(way, &walk.objects[*node as usize], [])).collect())
-    };
-    let of_garbage = [
-        (HolderId::AutogradCycles, each(Way::Detach, &rooted.autograd_cycles)),
-        (HolderId::GarbageWithFinalizers, each(Way::Keep, &rooted.finalized_garbage)),
-    ];
+    let object = |node: &Node| &walk.objects[*node as usize];
+    let cycles =
+        Changes(rooted.autograd_cycles.iter().map(|node| Change::whole(Way::Detach, object(node), [])).collect());
     let calls = PyDict::new(py);
-    for (id, changes) in all.into_iter().map(|(at, changes)| (search.holders[at].id.clone(), changes)).chain(of_garbage)
-    {
+    let all = all.into_iter().map(|(at, changes)| (search.holders[at].id.clone(), changes));
+    for (id, changes) in all.chain([(HolderId::AutogradCycles, cycles)]) {
         let call = |Change { way, target, entries, .. }: Change<'py>| {
             let (keys, values): (Vec<_>, Vec<_>) = entries.into_iter().map(|entry| (entry.key, entry.value)).unzip();
             (wire_name(way), target, keys, values)
         };
         calls.set_item(id.to_string(), PyList::new(py, changes.0.into_iter().map(call))?)?;
     }
-    Ok(Calls(calls.unbind()))
+    let garbage = rooted.finalized_garbage.iter().map(|node| object(node).clone().unbind()).collect();
+    Ok(Calls { by_holder: calls.unbind(), garbage: Mutex::new(garbage) })
 }
