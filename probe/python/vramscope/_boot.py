@@ -9,6 +9,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+# However this text is run, the holder search must not take its functions for the user's.
+__name__ = "vramscope._boot"
+
 # For how long a fork or an exit waits for a probe that is starting.
 _SECONDS = 5
 _NEVER = 2**31 - 99

@@ -183,7 +183,11 @@ impl<'a> Writer<'a> {
         is_wanted: impl Fn(&Allocation) -> bool + Copy,
     ) -> Tree {
         let roots = self.linked.roots;
-        let (named, others) = choose_members(roots, members);
+        let (named, others) = choose_members(roots, members, |root| {
+            self.describer.search(root, false);
+            self.describer.weigh(self.allocations, is_wanted);
+            self.describer.headline().hops.iter().filter(|hop| !hop.is_silent()).count()
+        });
         let mut has_another = Vec::new();
         let mut trees = Vec::new();
         for root in named.iter().take(MAX_MEMBERS_NAMED) {
@@ -224,7 +228,8 @@ impl<'a> Writer<'a> {
                 count: 1,
                 ..Part::default()
             };
-            tree.main_part.take().or(Some(own).filter(|own| !own.remedies.is_empty()))
+            let main = tree.main_part.take().filter(|main| !main.remedies.is_empty() || own.remedies.is_empty());
+            main.or(Some(own).filter(|own| !own.remedies.is_empty()))
         };
         let mut tree = if trees.len() == 1 || is_nested {
             let innermost = has_another.iter().position(|has| !has).unwrap_or(0);

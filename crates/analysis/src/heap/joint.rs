@@ -1,11 +1,12 @@
 //! Names memory that several holders share, by the ones that its user would know.
 
-use vramscope_protocol::{holder::HolderKind, text::clip};
+use vramscope_protocol::{holder::HolderKind, holder_id::HolderId, text::clip};
 
 use super::{input::Root, path::MAX_PATH};
 
 /// The members that a joint entry names.
 pub const MAX_MEMBERS_NAMED: usize = 3;
+const MAX_MEMBERS_COMPARED: usize = 8;
 
 /// Lower for a root that says more to the user.
 fn rank(root: &Root) -> u8 {
@@ -19,13 +20,24 @@ fn rank(root: &Root) -> u8 {
 }
 
 /// Returns the members to name, and the rest. A server's threads all reach its application, and say nothing about it.
-pub fn choose_members(roots: &[Root], members: &[usize]) -> (Vec<usize>, Vec<usize>) {
+///
+/// Where none is the user's, the one with the shortest path is named. A longer one tends to lead through what changes
+/// all the time, as an event loop's timers do.
+pub fn choose_members(
+    roots: &[Root],
+    members: &[usize],
+    mut path_length: impl FnMut(usize) -> usize,
+) -> (Vec<usize>, Vec<usize>) {
     let mut members = members.to_vec();
-    members.sort_by_key(|root| rank(&roots[*root]));
+    members.sort_by_key(|root| (rank(&roots[*root]), roots[*root].id != HolderId::main_thread()));
     let best = rank(&roots[members[0]]);
     let is_small =
         members.len() <= MAX_MEMBERS_NAMED && members.iter().all(|root| roots[*root].kind() != HolderKind::Thread);
-    members.into_iter().partition(|root| rank(&roots[*root]) == best || is_small || best > 2)
+    let compared = members.iter().copied().take(if best > 1 && !is_small { MAX_MEMBERS_COMPARED } else { 0 });
+    match compared.min_by_key(|root| path_length(*root)) {
+        Some(nearest) => members.into_iter().partition(|root| *root == nearest),
+        None => members.into_iter().partition(|root| rank(&roots[*root]) == best || is_small),
+    }
 }
 
 /// `a + b + c + 2 more`, with as many names as fit.

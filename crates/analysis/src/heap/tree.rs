@@ -172,7 +172,7 @@ impl<'a> Describer<'a> {
             let least = match next.hops.last() {
                 Some(Hop::Keys) => break,
                 Some(Hop::Index(_) | Hop::Key(_)) => half.max(self.bytes(&branch) / 3 * 2),
-                _ if end.is_some() => half.max(self.bytes(&branch) / 3 * 2),
+                _ if end.is_some() && !next.is_model_attribute => half.max(self.bytes(&branch) / 3 * 2),
                 _ => half,
             };
             if self.bytes(&next) < least {

@@ -28,7 +28,8 @@ use super::{
 };
 
 pub const ITERATED: &str = "A loop is running over it. Ask again when that has ended.";
-const NO_CONTAINER: &str = "It is no list, dictionary, set, deque, function cache or container of modules.";
+const NO_CONTAINER: &str =
+    "It is no list, dictionary, set, deque, function cache or container of modules. `drop` takes other objects.";
 const FIXED: &str = "It is in a tuple, a function's variable or an object that cannot be changed from outside.";
 const LIBRARYS_TABLE: &str = "A library made this container, and counts on having it.";
 const LIBRARYS_ENTRIES: &str = "It is inside a library, whose other state may have to agree with it. Name one entry.";
@@ -127,8 +128,14 @@ impl<'a, 'w, 'py> Editor<'a, 'w, 'py> {
         if nodes.any(|table| self.rooted.is_iterated(self.walk, table)) { Err(ITERATED.into()) } else { Ok(()) }
     }
 
+    /// A closure's variable is a cell around its value.
+    fn value_of(&self, node: Node) -> Node {
+        let is_cell = self.object(node).get_type().is(&self.walk.context.types.cell);
+        self.walk.successors(node).next().filter(|_| is_cell).unwrap_or(node)
+    }
+
     fn clear(&self, node: Node) -> Outcome<Change<'py>> {
-        let object = self.object(node);
+        let object = self.object(self.value_of(node));
         let kind = Container::of(self.walk, object).ok_or(NO_CONTAINER)?;
         let tables = kind.tables(object);
         if !kind.is_cache() {

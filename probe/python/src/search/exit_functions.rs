@@ -46,11 +46,12 @@ fn find_table(count: usize, own: u64) -> Option<u64> {
 }
 
 /// `own` is the probe's exit function, `count` is `atexit._ncallbacks`, and `everything` is what the collector tracks.
+/// With the entries comes their table, where that is an object.
 pub fn entries<'py>(
     own: &Object<'py>,
     count: &Object<'py>,
     everything: &Bound<'py, PyList>,
-) -> Option<Vec<Entry<'py>>> {
+) -> Option<(Vec<Entry<'py>>, Option<Object<'py>>)> {
     static PLACE: OnceLock<Option<u64>> = OnceLock::new();
     let (py, address) = (own.py(), raw::address(own) as u64);
     let count = count.call0().ok()?.extract().ok().filter(|count| (2..MAX_ENTRIES).contains(count))?;
@@ -65,10 +66,11 @@ pub fn entries<'py>(
             let mut items = raw::items(&tuple);
             [items.next(), items.next(), items.next()]
         };
-        return Some(raw::items(&table).filter(|it| it.is_exact_instance_of::<PyTuple>()).map(entry).collect());
+        let entries = raw::items(&table).filter(|it| it.is_exact_instance_of::<PyTuple>()).map(entry).collect();
+        return Some((entries, Some(table)));
     }
     let place = (*PLACE.get_or_init(|| find_table(count, address)))?;
     // SAFETY: `atexit` owns a reference to each of these that is not null, and the GIL is held.
     let object = |at: u64| unsafe { Bound::from_borrowed_ptr_or_opt(py, at as *mut ffi::PyObject) };
-    Some(read_table(place, count, address)?.into_iter().map(|entry| entry.map(object)).collect())
+    Some((read_table(place, count, address)?.into_iter().map(|entry| entry.map(object)).collect(), None))
 }

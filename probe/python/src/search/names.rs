@@ -3,7 +3,9 @@
 use pyo3::{
     exceptions::PyBaseException,
     prelude::*,
-    types::{PyBool, PyDict, PyFloat, PyFrozenSet, PyInt, PyList, PySet, PyString, PyTuple, PyWeakrefReference},
+    types::{
+        PyBool, PyCFunction, PyDict, PyFloat, PyFrozenSet, PyInt, PyList, PySet, PyString, PyTuple, PyWeakrefReference,
+    },
 };
 use rustc_hash::FxHashMap;
 use vramscope_analysis::heap::{graph::Node, path::Hop};
@@ -16,7 +18,7 @@ use super::{
 
 const MAX_LITERAL: usize = 60;
 
-/// `function` must be a plain function.
+/// `function` must be a plain or a built-in function.
 pub fn function_name(function: &Object) -> String {
     function.getattr("__name__").ok().and_then(|name| raw::text(&name)).unwrap_or_default()
 }
@@ -30,6 +32,7 @@ pub fn title<'py>(walk: &Walk<'_, 'py>, object: &Object<'py>) -> String {
             format!("{}.{}", walk.classes.name_of(&owner), function_name(&function))
         }
         _ if object.get_type().is(&types.function) => function_name(object),
+        _ if object.is_exact_instance_of::<PyCFunction>() => function_name(object),
         _ => walk.classes.name_of(object),
     }
 }

@@ -247,7 +247,14 @@ impl<'py> Rooted<'py> {
         let at = self.root(Identity { id: HolderId::GarbageWithFinalizers, name });
         self.heap.roots[at].binding.aftermath = self.lifetimes.describe(walk, finalizers.iter().copied());
         self.finalized_garbage = self.lifetimes.owners_of(finalizers, |_| true).into_iter().collect();
-        let holding = self.finalized_garbage.iter().filter(|node| self.holds[**node as usize]);
+        // An object's own dictionary is named through that object.
+        let dictionaries: FxHashSet<_> = self
+            .finalized_garbage
+            .iter()
+            .filter_map(|node| walk.node(raw::attributes(&walk.objects[*node as usize])?.as_any()))
+            .collect();
+        let holding =
+            self.finalized_garbage.iter().filter(|it| self.holds[**it as usize] && !dictionaries.contains(it));
         self.heap.roots[at].entries =
             holding.map(|node| (names::entry(walk, &walk.objects[*node as usize]), *node)).collect();
     }

@@ -331,7 +331,9 @@ impl<'a, 'py> Walk<'a, 'py> {
 
     fn add_exit_functions(&mut self, everything: &Bound<'py, PyList>) {
         let (own, count) = &self.context.exit_functions;
-        for entry in exit_functions::entries(own, count, everything).into_iter().flatten() {
+        let (entries, table) = exit_functions::entries(own, count, everything).unwrap_or_default();
+        table.inspect(|table| self.add_opaque(table));
+        for entry in entries {
             let nodes = entry.map(|object| self.add(&object?));
             let hops = [Hop::Hidden, Hop::Attribute("args".into()), Hop::Attribute("kwargs".into())];
             let Some(function) = nodes[0] else { continue };
