@@ -82,7 +82,7 @@ def test_offload_takes_a_part_and_spares_what_a_loop_uses(gpu):
         "open('started', 'w').close()\nwhile not os.path.exists('stop'): used.add_(torch.ones(1, device='cuda'))"
     )
     until((gpu.folder / "started").exists)
-    assert "Running code still uses it" in gpu.fails("offload", script.pid, "used", "--yes")
+    assert "could still look that name up" in gpu.fails("offload", script.pid, "used", "--yes")
     assert gpu.json("offload", script.pid, "x.a", "--yes")["freed_bytes"] >= 256 * MIB
     (gpu.folder / "stop").touch()
     script.receive()

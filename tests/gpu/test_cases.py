@@ -2,6 +2,7 @@
 
 import pytest
 from harness import MIB
+from harness.advice import follow_holders
 from harness.cases import CURES, REPORTS, Case
 from harness.lab import rows
 from harness.owners import assert_all_is_named
@@ -41,7 +42,11 @@ def test_a_public_report_is_cured_and_its_libraries_go_on_working(gpu, name):
     case, kernel = Case(name), gpu.kernel()
     case.play(kernel, "cuda")
     assert_all_is_named(gpu, kernel.pid)
-    action, *named = case.command(case.cure, gpu.holders(kernel.pid, 0))
-    report = gpu.json(action, kernel.pid, *named, "--yes")
-    assert 256 * MIB <= report["freed_bytes"] == pytest.approx(report["predicted_bytes"], abs=32 * MIB)
+    holders = gpu.holders(kernel.pid, 0)
+    assert case.holder in holders[0]["path"]
+    if case.cure:
+        action, *named = case.command(case.cure, holders)
+        report = gpu.json(action, kernel.pid, *named, "--yes")
+        assert 256 * MIB <= report["freed_bytes"] == pytest.approx(report["predicted_bytes"], abs=32 * MIB)
+    follow_holders(gpu, kernel.pid, 0)
     assert kernel.value(f"bool({case.keeps})")

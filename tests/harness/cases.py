@@ -1,5 +1,9 @@
+import importlib.util
 import re
+import shlex
 from pathlib import Path
+
+import pytest
 
 FOLDER = Path(__file__).parent.parent / "cases"
 
@@ -33,10 +37,13 @@ class Case:
         head, *cells = re.split(r"^# %%", (FOLDER / f"{name}.py").read_text(), flags=re.M)
         self.cells = [cell for cell in cells if not cell.startswith(" remedy")]
         self.needs_gpu = "needs: gpu" in head
-        fields = dict(re.findall(r"^(holder|keeps|cure): (.*)", head, flags=re.M))
+        fields = dict(re.findall(r"^(holder|keeps|cure|imports): (.*)", head, flags=re.M))
         self.holder, self.keeps, self.cure = (fields.get(name, "") for name in ("holder", "keeps", "cure"))
+        self.package = fields.get("imports", "torch")
 
     def play(self, kernel, device):
+        if importlib.util.find_spec(self.package) is None:
+            pytest.skip(f"{self.package} is not installed")
         kernel.run(f"DEVICE = {device!r}")
         for cell in self.cells:
             kernel.run(cell, may_fail=True)
@@ -44,4 +51,4 @@ class Case:
     def command(self, cure, holders):
         """The cure's words, with the case's holder where it takes one and names none."""
         named = [holder["id"] for holder in holders if self.holder in holder["path"]]
-        return [cure, named[0]] if cure in ("drop", "offload") else cure.split()
+        return [cure, named[0]] if cure in ("drop", "offload") else shlex.split(cure)
