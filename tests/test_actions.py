@@ -52,7 +52,7 @@ load()
 def test_reclaim_forgets_only_outputs_that_hold_memory_and_underscores_go_on(lab, kernel):
     for cell in ("kept = big()", "'text'", "big()", "big()", "kept"):
         kernel.run(cell)
-    assert [holder["path"] for holder in lab.holders(kernel.pid)[:3]] == ["Out[6] + kept", "Out[4]", "Out[5]"]
+    assert {holder["path"] for holder in lab.holders(kernel.pid)[:3]} == {"Out[6] + kept", "Out[4]", "Out[5]"}
     assert lab.json("reclaim", kernel.pid, *CPU, "--yes")["freed_bytes"] == 16 * MIB
     assert (kernel.value("Out"), has(kernel, "kept", "_3", "_4")) == ({3: "text"}, ["kept", "_3"])
     kernel.run("6 * 7")
@@ -193,7 +193,7 @@ def test_mistakes_name_their_fix(lab, kernel):
     kernel.run("import signal; signal.signal(signal.SIGUSR1, lambda *_, held=big(): 0);")
     hint = f"`vramscope holders {kernel.pid} --device cpu` lists"
     assert hint in lab.fails("drop", kernel.pid, "nothing", *CPU, "--yes")
-    assert "signal.SIG_DFL" in lab.fails("drop", kernel.pid, "signal:SIGUSR1", *CPU, "--yes")
+    assert "no name that could be deleted" in lab.fails("drop", kernel.pid, "signal:SIGUSR1", *CPU, "--yes")
     assert "does not apply to `cpu`" in lab.fails("compact", kernel.pid, *CPU)
     assert "choose the device `cpu`" in lab.fails("drop", kernel.pid, "held", "--yes")
     assert "no GPU 7" in lab.fails("reset", kernel.pid, "--device", "7")

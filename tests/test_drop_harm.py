@@ -4,7 +4,7 @@ import pytest
 from harness import MIB, until
 
 CPU = ("--device", "cpu")
-SETUP = "import numpy\ndef big(mib=8): return numpy.ones(mib * 2**17)\n"
+SETUP = "import numpy\ndef big(mib=8): return numpy.full(mib * 2**17, numpy.random.rand())\n"
 LIBRARY = """
 lib = sys.modules["lib"] = types.ModuleType("lib"); lib.__file__ = {file!r}; lib.big = big
 exec("import collections, functools, weakref\\n" + {source!r}, vars(lib))
@@ -12,21 +12,24 @@ exec("import collections, functools, weakref\\n" + {source!r}, vars(lib))
 """
 INSTALLED, OWN = "/env/lib/python3.12/site-packages/lib.py", "/work/lib.py"
 
-# A module, the call that leaves 8 MiB in it, and what must be true once that is dropped.
-FREED = {
-    "dict": ("T = {'small': 1}\ndef put(k): T[k] = big()", "lib.put(1)", "lib.T == {'small': 1} and not lib.put(2)"),
-    "list": ("T = [0]\ndef put(): T.append(big())", "lib.put()", "lib.T == [0] and not lib.put()"),
-    "set": ("T = set()\ndef put(): T.add(big())", "lib.put()", "lib.T == set()"),
-    "deque": ("T = collections.deque([1], 9)\ndef put(): T.append(big())", "lib.put()", "list(lib.T) == [1]"),
-    "ordered": ("T = collections.OrderedDict()\ndef put(): T[1] = big()", "lib.put()", "list(lib.T.items()) == []"),
-    "field": ("T = {'all': [], 'n': 0}\ndef put(): T['all'].append(big())", "lib.put()", "lib.T == {'all': [], 'n': 0}"),
-    "class": ("class A:\n  T = {}\n  def put(self): self.T[1] = big()", "lib.A().put()", "lib.A.T == {}"),
-    "weak keys": ("T = weakref.WeakKeyDictionary()\ndef put(k): T[k] = big()", "lib.put(int)", "len(lib.T) == 0"),
-    "closure": ("def make():\n  t = {}\n  def put(k): t[k] = big()\n  return put\nput = make()", "lib.put(1)", "not lib.put(1)"),
-    "default": ("def put(k, t={}): t[k] = big()", "lib.put(1)", "lib.put.__defaults__ == ({},)"),
+# A module, the call that leaves 8 MiB in it, the container that has that, and what is true once it is cleared.
+TABLES = {
+    "dict": ("T = {}\ndef put(k): T[k] = big()", "lib.put(1)", "lib.T", "lib.T == {} and not lib.put(2)"),
+    "list": ("T = []\ndef put(): T.append(big())", "lib.put()", "lib.T", "lib.T == [] and not lib.put()"),
+    "set": ("T = set()\ndef put(): T.add(big())", "lib.put()", "lib.T", "lib.T == set()"),
+    "deque": ("T = collections.deque([1], 9)\ndef put(): T.append(big())", "lib.put()", "lib.T", "list(lib.T) == []"),
+    "ordered": ("T = collections.OrderedDict()\ndef put(): T[1] = big()", "lib.put()", "lib.T", "list(lib.T.items()) == []"),
+    "field": ("T = {'all': [], 'n': 0}\ndef put(): T['all'].append(big())", "lib.put()", "lib.T['all']", "lib.T == {'all': [], 'n': 0}"),
+    "class": ("class A:\n  T = {}\n  def put(self): self.T[1] = big()", "lib.A().put()", "lib.A.T", "lib.A.T == {}"),
+    "weak keys": ("T = weakref.WeakKeyDictionary()\ndef put(k): T[k] = big()", "lib.put(int)", "lib.T", "len(lib.T) == 0"),
+    "closure": ("def make():\n  t = {}\n  def put(k): t[k] = big()\n  return put\nput = make()", "lib.put(1)", "lib.put → put() → t", "not lib.put(1)"),
+    "default": ("def put(k, t={}): t[k] = big()", "lib.put(1)", "lib.put.__defaults__[0]", "lib.put.__defaults__ == ({},)"),
+    "alias": ("T = U = {}\ndef put(): T[1] = U[2] = big()", "lib.put()", "lib.U", "lib.T is lib.U and lib.T == {}"),
+}  # fmt: skip
+# These have a call of their own that frees the memory.
+OWN_CALLS = {
     "static cache": ("class A:\n  @staticmethod\n  @functools.cache\n  def get(): return big()", "lib.A.get()", "len(lib.A.get())"),
     "error": ("E = None\ndef f():\n  global E\n  t = big()\n  try: 1 / 0\n  except Exception as e: E = e\ndef why(): return str(E)", "lib.f()", "'zero' in lib.why()"),
-    "alias": ("T = U = {}\ndef put(): T[1] = U[2] = big()", "lib.put()", "lib.T is lib.U and lib.T == {}"),
 }  # fmt: skip
 KEPT = {
     "tensor": "T = big()\ndef size(): return len(T)",
@@ -46,15 +49,51 @@ def kernel(lab):
     return kernel
 
 
+def remedies(row):
+    return row["remedies"] + [one for part in [*row["parts"], row.get("main_part")] if part for one in remedies(part)]
+
+
 @pytest.mark.parametrize("file", [INSTALLED, OWN], ids=["installed", "own"])
-@pytest.mark.parametrize("name", FREED)
-def test_a_modules_table_loses_only_the_entries_that_hold_memory(forker, name, file):
-    source, use, keeps = FREED[name]
-    code = LIBRARY.format(file=file, source=source, use=use)
+@pytest.mark.parametrize("name", TABLES)
+def test_a_table_that_code_uses_is_never_dropped_and_a_typed_clear_empties_it(forker, name, file):
+    source, use, table, keeps = TABLES[name]
+    code = (
+        LIBRARY.format(file=file, source=source, use=use)
+        + f"""
+(holder,) = found().values(); names = set(vars(lib))
+try: vramscope.drop(holder['id'], device='cpu')
+except vramscope.VramscopeError as error: why, left = str(error), len(found())
+report = vramscope.clear({table!r}, device='cpu')
+"""
+    )
+    holder, why, left, report, works = forker(
+        code, f"[holder, why, left, report, bool({keeps}) and names == set(vars(lib))]"
+    )
+    assert ("cannot be dropped" in why, left, holder["droppable"], holder["best_remedy"]) == (True, 1, False, None)
+    assert bool(remedies(holder)) == (file == OWN)
+    assert (report["freed_bytes"], report["predicted_bytes"], works) == (8 * MIB, 8 * MIB, True)
+
+
+@pytest.mark.parametrize("name", OWN_CALLS)
+def test_a_librarys_cache_or_error_is_dropped_by_its_own_call(forker, name):
+    source, use, keeps = OWN_CALLS[name]
+    code = LIBRARY.format(file=INSTALLED, source=source, use=use)
     code += "(holder,) = found().values(); names = set(vars(lib)); report = vramscope.drop(holder['id'], device='cpu')"
-    holder, report, left, works = forker(code, f"[holder, report, found(), bool({keeps}) and names == set(vars(lib))]")
+    report, left, works = forker(code, f"[report, found(), bool({keeps}) and names == set(vars(lib))]")
     assert (report["freed_bytes"], report["predicted_bytes"], left, works) == (8 * MIB, 8 * MIB, {}, True)
-    assert "del " not in (holder["prevention"] or "")
+
+
+def test_one_named_entry_of_a_librarys_table_can_be_dropped_and_no_more(forker):
+    code = (
+        LIBRARY.format(file=INSTALLED, source="T = {'a': big(), 'b': big()}", use="")
+        + """
+try: vramscope.drop("lib.T[*]", device="cpu")
+except vramscope.VramscopeError as error: why = str(error)
+vramscope.drop("lib.T['a']", device="cpu")
+"""
+    )
+    why, left = forker(code, "[why, list(lib.T)]")
+    assert ("Name one entry" in why, left) == (True, ["b"])
 
 
 @pytest.mark.parametrize("file", [INSTALLED, OWN], ids=["installed", "own"])
@@ -73,7 +112,7 @@ def test_a_figure_is_closed_and_pyplot_goes_on(lab, kernel):
     kernel.run("plt.figure('picture'); plt.imshow(big().reshape(1024, -1)); plt.figure('empty');")
     (largest, *_) = lab.holders(kernel.pid)
     assert "Gcf.figs" in largest["path"]
-    assert "plt.close()" in lab.cli("holders", kernel.pid, *CPU)
+    assert "plt.close()" in lab.cli("holders", kernel.pid, *CPU, "--all")
     assert lab.json("drop", kernel.pid, largest["id"], *CPU, "--yes")["freed_bytes"] >= 8 * MIB
     kernel.run("assert 'picture' not in plt.get_figlabels(); plt.figure(); plt.plot([1]); plt.savefig('new.png')")
 
@@ -90,37 +129,47 @@ def get(path): return urllib.request.build_opener(urllib.request.ProxyHandler({}
 """
 
 
-@pytest.mark.parametrize("call", ["drop('RESULTS', device='cpu')", "reset('cpu')"])
-def test_a_server_whose_leaking_dict_was_dropped_still_answers(lab, call):
+def test_a_servers_table_outlasts_drop_and_reset(lab):
     script = lab.script(SETUP + SERVER + "get(1), get(2)")
-    report = script.value(f"vramscope.{call}")
-    assert [loss["what"] for loss in report["losses"]] == ["the entries of RESULTS that hold memory"]
-    assert (report["freed_bytes"], script.value("[get(3), list(RESULTS)]")) == (16 * MIB, [200, ["version", "/3"]])
+    with pytest.raises(AssertionError, match="could still look that name up"):
+        script.value("vramscope.drop('RESULTS', device='cpu')")
+    report = script.value("vramscope.reset('cpu')")
+    assert (report["losses"], "Left alone: RESULTS" in report["notes"][0]) == ([], True)
+    assert script.value("[get(3), list(RESULTS)]") == [200, ["version", "/1", "/2", "/3"]]
 
 
-def test_a_list_that_a_scripts_own_loop_fills_stays_a_list(lab):
-    script = lab.script(SETUP + "import os, time, vramscope; seen = []; vramscope.safe_point()")
-    script.send(
-        "while not os.path.exists('stop'):\n  len(seen) < 3 and seen.append(big()); vramscope.safe_point(); time.sleep(0.01)"
-    )
-    until(lambda: [holder for holder in lab.holders(script.pid) if holder["retained_bytes"] == 24 * MIB])
-    assert lab.json("drop", script.pid, "seen", *CPU, "--yes")["freed_bytes"] == 24 * MIB
-    (lab.folder / "stop").touch()
-    script.receive()
+def test_in_an_idle_kernel_a_variable_goes_as_by_del_and_its_container_is_not_edited(lab, kernel):
+    kernel.run("table = {1: big(), 'n': 0}\ndef put(key): table[key] = big()\nother = [table]")
+    lab.cli("drop", kernel.pid, "table", *CPU, "--yes")
+    assert kernel.value("['table' in globals(), list(other[0])]") == [False, [1, "n"]]
 
 
-def test_a_table_is_not_emptied_under_a_loop_or_under_another_name(lab, kernel):
-    kernel.run("table = {1: big(), 2: big()}\ndef put(key): table[key] = big()\nloop = iter(table); next(loop)")
-    assert "was skipped" in lab.fails("drop", kernel.pid, "table", *CPU, "--yes")
+def test_a_table_is_not_emptied_under_a_loop(lab, kernel):
+    kernel.run("table = {1: big(), 2: big()}; loop = iter(table); next(loop)")
+    assert "A loop is running" in lab.fails("clear", kernel.pid, "table", *CPU, "--yes")
     assert kernel.value("next(loop)") == 2
+
+
+def test_the_question_names_the_layers_and_parameters_that_would_go_though_an_optimizer_has_them(lab, kernel):
+    kernel.run("""import torch
+model = torch.nn.Sequential(*[torch.nn.Linear(512, 512) for _ in range(3)]); optimizer = torch.optim.SGD(model.parameters(), 1)""")
+    assert "3 layers" in (text := lab.cli("clear", kernel.pid, "model", *CPU, "--dry-run"))
+    assert ("6 parameters" in text, "weights stay" in text) == (True, False)
+
+
+def test_a_dry_run_changes_nothing_that_an_array_can_notice(lab, kernel):
+    kernel.run("data = big()")
+    for action in (["reset"], ["drop", "data"], ["reclaim"]):
+        lab.cli(action[0], kernel.pid, *action[1:], *CPU, "--dry-run")
+        kernel.run("data.resize(len(data) + 1)")
 
 
 def test_a_joint_row_says_all_that_goes_and_the_magic_asks(lab, kernel):
     kernel.run("model = [big(40), big()]; head = model[1]")
     (joint,) = [holder for holder in lab.holders(kernel.pid) if holder["kind"] == "joint" and not holder["in_library"]]
     assert [(loss["what"], loss["size_bytes"] // MIB) for loss in joint["drop_losses"]] == [("model", 48), ("head", 8)]
-    for shown in (lab.cli("holders", kernel.pid, *CPU), kernel.show("%vram")["text/plain"]):
-        assert "You would lose model (48 MiB), head (8 MiB)." in shown
+    for shown in (lab.cli("holders", kernel.pid, *CPU, "--all"), kernel.show("%vram --all")["text/plain"]):
+        assert "A drop would lose model (48 MiB), head (8 MiB)." in shown
     assert "48 MiB  model" in kernel.show(f"%vram drop {joint['id']}", answer="n")["text/plain"]
     assert "--yes" in kernel.show(f"%vram drop {joint['id']}")["stderr"]
     assert kernel.value("len(model)") == 2
@@ -145,9 +194,9 @@ def test_a_model_that_is_new_since_the_question_is_spared(lab, kernel, change):
 def test_a_table_loses_only_the_entries_that_the_question_showed(lab, kernel):
     server = lab.serve()
     kernel.run("table = {}\ndef put(key): table[key] = big()\nput(1); put(2)")
-    plan = server.act(kernel.pid, "drop", holders=["table"], device="cpu", dry_run=True).json()
+    plan = server.act(kernel.pid, "clear", holders=["table"], device="cpu", dry_run=True).json()
     kernel.run("put(2); put(3)")
-    report = server.act(kernel.pid, "drop", plan=plan["id"]).json()
+    report = server.act(kernel.pid, "clear", plan=plan["id"]).json()
     assert (report["predicted_bytes"], report["freed_bytes"], kernel.value("list(table)")) == (
         16 * MIB,
         8 * MIB,

@@ -35,7 +35,11 @@ WAYS = {
     "x = [big()]; gc.freeze()": "x[0]",
     "sys.modules['lib'] = types.ModuleType('lib'); sys.modules['lib'].CACHE = {3: big()}": "lib.CACHE[3]",
     "def f():\n    t = big(); 1 / 0\ntry: f()\nexcept Exception as e: x = [e]": "x[0] → f() → t",
-    "atexit.register(functools.partial(id, big()))": "held from native code → partial.args[0]",
+    "atexit.register(functools.partial(id, big()))": "atexit entry partial.args[0]",
+    "def save(state): pass\natexit.register(save, state=big())": "atexit entry save.kwargs['state']",
+    "import ctypes; ctypes.pythonapi.Py_IncRef(ctypes.py_object(functools.partial(id, big())))": (
+        "held from native code → partial.args[0]"
+    ),
     "signal.signal(signal.SIGUSR1, (lambda t: lambda *_: t)(big()))": "SIGUSR1 handler → <lambda>() → t",
     "gc.disable(); x = [big()]; x.append(x); del x": "uncollected garbage",
     "def work(e):\n    batch = big(); e.set(); threading.Event().wait()\n"
@@ -62,14 +66,16 @@ def test_memory_is_counted_once_and_shared_memory_is_a_joint_entry(forker):
     holders = forker(code, "vramscope.holders('cpu')")
     listed = [(holder["shared_by"] or holder["id"], holder["retained_bytes"] // MIB) for holder in holders[:3]]
     assert listed == [(["var:a", "var:b"], 8), (["var:alias", "var:c"], 4), ("var:a", 2)]
-    assert holders[0]["prevention"] == "del a, b"
+    assert holders[0]["prevention"] is None
     reports = forker(code, "[vramscope.drop(*names, device='cpu', dry_run=True) for names in ('a', 'b', 'ab')]")
     assert [report["predicted_bytes"] // MIB for report in reports] == [2, 0, 10]
     assert "shared with: b" in reports[0]["notes"][0]
 
 
 def test_a_native_reference_beside_a_variable_makes_a_joint_entry(forker):
-    (holder,) = forker("x = [big()]; atexit.register(functools.partial(id, x))", "found()").values()
+    (holder,) = forker(
+        "import ctypes; x = [big()]; ctypes.pythonapi.Py_IncRef(ctypes.py_object(functools.partial(id, x)))", "found()"
+    ).values()
     assert (holder["shared_by"], holder["droppable"]) == (["native:partial", "var:x"], False)
 
 
@@ -93,8 +99,36 @@ def test_a_holder_explains_itself(forker):
     assert (rows["tensor_count"], rows["growth_bytes"], total["growth_bytes"]) == (21, 3 * MIB, 0)
     assert rows["shapes"][1] == {"dtype": "float32", "shape": [4], "count": 20}
     assert [(part["path"], part["count"]) for part in rows["parts"]] == [("rows[*]", 21)]
-    assert ("views" in rows["why"], ".clone()" in rows["prevention"]) == (True, True)
+    assert ("views" in rows["why"], rows["prevention"]) == (True, None)
     assert total["prevention"] == "total = total.detach()"
+
+
+def test_a_holder_keeps_its_cause_when_a_second_root_reaches_it(forker):
+    (holder,) = forker(
+        "rows = [big()[:4] for _ in range(4)]; owner = types.SimpleNamespace(rows=rows)", "found()"
+    ).values()
+    assert (holder["kind"], "It keeps views" in holder["why"]) == ("joint", True)
+
+
+def test_a_cycle_through_a_graph_is_named_by_its_function(forker):
+    code = """
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x): ctx.out = x * big(); return ctx.out
+Square.apply(torch.ones(1, requires_grad=True))
+"""
+    (path,) = forker(code, "list(found())")
+    assert "SquareBackward" in path
+
+
+def test_the_growth_of_a_holder_is_never_shown_on_one_of_its_parts(lab):
+    script = lab.script("import numpy, types; service = types.SimpleNamespace(weights=numpy.ones(2**21))")
+    script.run("service.seen = [numpy.ones(2**20) for _ in range(9)]")
+    lab.holders(script.pid)
+    script.run("del service.seen[1:]")
+    rows = [" ".join(line.split()) for line in lab.cli("holders", script.pid, "--device", "cpu").splitlines()]
+    assert "24 MiB service (−64 MiB since the last search)" in rows
+    assert "16 MiB in service.weights" in rows
 
 
 def test_like_siblings_fold_into_one_line(forker):
@@ -143,16 +177,19 @@ def failing(gone, shared):
 def paused(gone=None):
     del gone; data = Array(); yield
 class Box: pass
+import atexit; atexit.register(id, Array())
 box = Box(); box.field = Array(); local = threading.local(); local.own = Array()
 try: failing(0, Array())
 except Exception as caught: error = caught
 generator = paused(); next(generator)
 def running(shared):
     (lambda: shared)
-    return [part["path"] for holder in vramscope.holders("cpu") for part in holder["parts"] or [holder]]
+    return [path for holder in vramscope.holders("cpu") for path in ends(holder)]
+def ends(row): return [path for part in row["parts"] for path in ends(part)] or [row["path"]]
 _result = running(Array())
 """
     assert sorted(script.run(code)) == [
+        "atexit entry id.args[0]",
         "box.field",
         "error → failing() → plain",
         "error → failing() → shared",

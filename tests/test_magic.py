@@ -4,7 +4,9 @@ import shutil
 import subprocess
 import sys
 
+import pytest
 from harness import MIB
+from harness.advice import commands_in
 from harness.lab import SITE
 from harness.parts import PROGRAMS
 
@@ -19,7 +21,7 @@ def test_it_shows_the_ledger_cells_and_map_and_frees_the_cache(standin):
     for form in (shown["text/plain"], shown["text/html"]):
         for part in (
             "Holds 1.5 GiB",
-            "frees 992 MiB",
+            "992 MiB can be freed",
             "Stranded",
             "+16 MiB",
             "In [2], peak ≥ 16 MiB",
@@ -104,6 +106,25 @@ def test_a_file_that_is_not_ours_is_neither_replaced_nor_removed(lab):
 def test_advice_names_the_magic_and_no_command(lab):
     kernel = lab.kernel()
     kernel.run("import numpy; kept = numpy.ones(2**22); other = numpy.ones(2**22)")
-    assert "`%vram drop var:kept` frees it" in kernel.show("%vram")["text/plain"]
-    assert "`%vram` lists those that do" in kernel.show("%vram drop missing")["stderr"]
-    assert "`%vram drop var:kept`" in kernel.show("%vram drop other")["text/plain"]
+    assert "no safe action to recommend" in kernel.show("%vram")["text/plain"]
+    kernel.run("numpy.ones(2**22)")
+    assert "`%vram reclaim` does that" in kernel.show("%vram")["text/plain"]
+    assert "`%vram` lists the holders" in kernel.show("%vram drop missing")["stderr"]
+    assert commands_in(kernel.show("%vram drop other")["text/plain"], "%vram") == [["reclaim"]]
+
+
+@pytest.mark.parametrize(
+    ("code", "command", "named"),
+    [
+        ("import tempfile; x = [big(), tempfile.TemporaryDirectory()]", "drop x", "finalizer of a TemporaryDirectory"),
+        ("import queue; x = queue.Queue(); x.put(big()); x.put(1)", "clear x.queue", "2 queued items"),
+        ("import torch; x = torch.nn.Sequential(torch.nn.Linear(999, 999), torch.nn.ReLU())", "clear x", "2 layers"),
+    ],
+)
+def test_it_asks_when_more_would_go_than_was_typed(lab, code, command, named):
+    kernel = lab.kernel()
+    kernel.run(f"import numpy\ndef big(): return numpy.ones(2**20)\n{code}")
+    held = lab.holders(kernel.pid)[0]["retained_bytes"]
+    assert named in kernel.show(f"%vram {command}", answer="n")["text/plain"]
+    assert lab.holders(kernel.pid)[0]["retained_bytes"] == held
+    assert "Freed" in kernel.show(f"%vram {command}", answer="y")["text/plain"]

@@ -43,7 +43,7 @@ x[9002] = torch.ones(2**10)[:1].detach()
 
 def test_records_with_other_fields_have_rows_of_their_own(forker):
     code = f"x = [{{'b' if at % 4 else 'a': torch.ones(16)}} for at in range({COUNT})]"
-    rows = [(row["path"], row["count"], row["size_bytes"] // 64) for row in forker(code, OF_X)["parts"]]
+    rows = [(row["path"], row["count"], row["size_bytes"] // 64) for row in forker(code, OF_X)["parts"][0]["parts"]]
     assert rows == [("x[*]['b']", 15_000, 15_000), ("x[*]['a']", 5000, 5000)]
 
 
@@ -54,12 +54,12 @@ def test_one_in_the_middle_can_be_dropped_alone(forker):
     assert forker(code, "[report['freed_bytes'], len(x), x[9000][0].item()]") == [64, COUNT - 1, 9001]
 
 
-def test_a_global_table_loses_all_its_entries_and_stays(forker):
+def test_a_global_table_is_cleared_of_all_its_entries(forker):
     code = f"""
 sys.modules["lib"] = lib = types.ModuleType("lib"); lib.TABLE = {{at: torch.ones(16) for at in range({COUNT})}}
-report = vramscope.drop("lib.TABLE", device="cpu")
+report = vramscope.clear("lib.TABLE", device="cpu")
 """
-    assert forker(code, "[report['freed_bytes'], getattr(lib, 'TABLE', {})]") == [64 * COUNT, {}]
+    assert forker(code, "[report['freed_bytes'], lib.TABLE]") == [64 * COUNT, {}]
 
 
 def test_the_search_leaves_no_object_behind_for_each_tensor(forker):

@@ -174,7 +174,10 @@ def test_it_is_not_woken_beside_a_neighbour_that_is_growing_fast(standin):
 
 def test_a_parked_process_can_be_killed_and_its_note_goes(standin):
     script = holding(standin, 100, probe=False)
+    parked = standin.nvml(script.pid)
     standin.cli("park", script.pid, "--yes")
+    (loss,) = standin.json("kill", script.pid, "--dry-run")["losses"]
+    assert loss["size_bytes"] == parked > 0
     standin.cli("kill", script.pid, "--yes")
     script.process.wait()
     assert standin.json("ps")["processes"] == list(standin.folder.glob("run/*.parked")) == []

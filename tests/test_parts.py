@@ -47,7 +47,14 @@ FREED = [
     ("x = torch.nn.ParameterDict({'a': big()})", "clear x", "list(x.items()) == []"),
     ("x = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Embedding(2**11, 2**10))", "clear x", "x(3) == 3"),
     ("@functools.cache\ndef load(n): return big(4)\nload(1), load(2)", "clear load", "load.cache_info().currsize == 0"),
-    ("p = big(4).requires_grad_(); x = torch.optim.Adam([p]); p.sum().backward(); x.step()", "drop x.state", "x.step() is None"),
+    ("p = big(4).requires_grad_(); x = torch.optim.Adam([p]); p.sum().backward(); x.step()", "clear x.state", "x.step() is None"),
+    ("class S:\n  seen = [big()]\nservice = S()", "clear service.seen", "S.seen == []"),
+    ("class S:\n  seen = [big()]\nclass T(S): pass\nservice = T()", "clear service.seen", "S.seen == []"),
+    ("class S:\n  def __init__(self): self._rows = [big()]\n  @property\n  def rows(self): return self._rows\nx = S()", "clear x.rows", "x.rows == []"),
+    ("class K: pass\nkey = K(); x = weakref.WeakKeyDictionary({key: big()})", "clear x", "len(x) == 0 and key"),
+    ("class K: pass\nkept = K(); kept.rows = [big()]; x = weakref.WeakValueDictionary(a=kept)", "clear x['a'].rows", "x['a'].rows == []"),
+    ("sys.modules['lib'] = lib = types.ModuleType('lib'); lib.rows = [big()]; alias = lib", "clear alias.rows", "lib.rows == []"),
+    ("x = types.SimpleNamespace(t=torch.ones(1, requires_grad=True).expand(2**21).exp().sum()); before = x.t.item(); found()", "drop x.t → autograd graph", "x.t.item() == before and x.t.grad_fn is None"),
 ]  # fmt: skip
 
 
@@ -59,13 +66,20 @@ def test_a_part_goes_and_what_is_around_it_stays(forker, code, command, keeps):
 
 
 REFUSED = [
-    ("x = {'a': big()}", "drop x['b']", "holds no memory"),
-    ("x = [big()]", "drop task:ended", '"task:ended" holds no memory'),
+    ("x = {'a': big()}", "drop x['b']", 'there is no "b" there'),
+    ("x = {'a': big(), 'b': [1]}", "drop x['b']", "holds no memory"),
+    ("class A:\n  @property\n  def rows(self): return [1 / 0]\nx = A(); x.t = big()", "clear x.rows", "is computed"),
+    (
+        "p = big().requires_grad_(); x = torch.optim.Adam([p]); p.sum().backward(); x.step()",
+        "drop x.state",
+        "A library made",
+    ),
+    ("x = [big()]", "drop task:ended", '"task:ended" was not found'),
     ("x = {'a': big()}", "drop x.pop('a')", "cannot be read"),
-    ("x = [big()]", "drop x[print('ran')]", "holds no memory"),
+    ("x = [big()]", "drop x[print('ran')]", "was not found"),
     ("x = [big()]", "drop x" + "[0]" * 101, "100 steps"),
     ("x = (big(),)", "drop x[0]", "tuple"),
-    ("x = [big()]", "clear x[0]", "`drop` lets go of it"),
+    ("x = [big()]", "clear x[0]", "`drop` takes other objects"),
     ("class D(dict):\n  def __delitem__(*_): 1 / 0\nx = D(a=big())", "clear x", "no list, dictionary"),
     ("x = {1: big()}; loop = iter(x)", "clear x", "A loop is running"),
     ("for name in 'ab': m = sys.modules[name] = types.ModuleType(name); m.x = [big()]", "clear x", "several objects"),
@@ -115,7 +129,7 @@ def test_a_models_weights_and_gradients_are_set_apart_from_what_has_gathered(for
         "weights of model": (4, 8),
         "gradients of model": (4, 4),
     }
-    assert (holder["best_remedy"]["size_bytes"], holder["weight_bytes"]) == (10 * MIB, 4 * MIB)
+    assert (holder["best_remedy"], holder["weight_bytes"]) == (None, 4 * MIB)
 
 
 def test_every_remedy_that_a_row_offers_frees_what_it_says(forker):
@@ -125,9 +139,17 @@ def test_every_remedy_that_a_row_offers_frees_what_it_says(forker):
     for action, part, size in remedies:
         report = forker(BUSY_MODEL, f"vramscope.{action}({part!r}, device='cpu')")
         assert report["freed_bytes"] == report["predicted_bytes"] == size, part
-    assert [row["remedies"] for row in rows if row["path"].endswith("values[0]")] == [
+    assert [row["remedies"] for row in rows if row["path"].endswith("values")] == [
         [{"action": "drop", "part": "model._cache.values", "size_bytes": 4 * MIB, "keeps_weights": True}]
     ]
+
+
+def test_a_row_for_some_entries_never_takes_the_named_ones_beside_it(forker):
+    code = "x = {n: big(1) for n in range(6)} | {name: [big()] for name in 'abc'}"
+    rows = all_rows(forker(code, "vramscope.holders('cpu')[0]")["parts"])
+    (folded,) = [row for row in rows if row["count"] == 6]
+    assert (folded["path"], folded["size_bytes"], folded["remedies"], folded["id"]) == ("x[…]", 6 * MIB, [], None)
+    assert all(remedy["size_bytes"] <= row["size_bytes"] for row in rows for remedy in row["remedies"])
 
 
 def test_a_part_that_is_shared_says_with_what(forker):

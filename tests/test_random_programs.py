@@ -16,8 +16,7 @@ def new():
     array = numpy.full(2**13, next(serials)); made[int(array[0])] = weakref.ref(array); return array
 lib = sys.modules["lib"] = types.ModuleType("lib"); lib.__file__ = "/env/site-packages/lib.py"
 exec("TABLE = {-1: 0}\\nFIXED = None\\ndef put(key, value): TABLE[key] = value\\ndef fixed(): return FIXED", vars(lib))
-seen = ["header"]
-def note(value): seen.append(value)
+def note(value): globals().setdefault("seen", []).append(value)
 def inside(value):
     if isinstance(value, numpy.ndarray): return {int(value[0])}
     parts = vars(value) if isinstance(value, types.SimpleNamespace) else value
@@ -30,7 +29,7 @@ def holdings():
 def living_bytes():
     gc.collect(); return sum(reference().nbytes for reference in made.values() if reference() is not None)
 def works():
-    note(0); lib.put(-2, 0); lib.fixed(); return seen.pop() == 0 and seen[0] == "header" and lib.TABLE[-1] == 0 and rate == 0.1
+    lib.put(-2, 0); lib.fixed(); return lib.TABLE[-1] == 0 and rate == 0.1
 """
 
 

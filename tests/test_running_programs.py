@@ -1,13 +1,15 @@
 """Actions in programs that name no safe point: they work, and the program goes on."""
 
-import re
 import subprocess
 import sys
 
+import httpx
 import pexpect
 import pytest
-from harness import MIB, until
+from harness import MIB, free_port, until
 from harness.awkward import pythons
+from harness.cases import FOLDER
+from harness.lab import SITE
 from harness.unmodified import cure_a_server_under_load, cure_a_training_run
 
 CPU = ("--device", "cpu")
@@ -69,61 +71,91 @@ def test_each_action_works_wherever_the_program_is(lab, wait):
 
 
 IN_USE = """
-import contextlib
+import atexit, contextlib, signal, types
 class Box:
     def __init__(self): self.kept = big()
-    def cached(self):
-        if not hasattr(self, "cache"): self.cache = big()
-        return self.cache
+    def __call__(self): return implicit
 def helper(): return through_helper
-def never_called(): return unused
-through_helper, unused, before, after, handler, box = big(), big(), big(), big(), big(), Box()
-fixed, rows, by_key = {1: big()}, [big(), big(), big()], {"first": big(), 2: big(), 3: big()}
-box.stale = big(); box.cached()
+def on_signal(*_): return for_signal
+def at_exit(): print(type(for_exit).__name__, type(globals()["by_text"]).__name__, imports())
+def imports():
+    from store import INDEX
+    return type(INDEX).__name__
+store = sys.modules["store"] = types.ModuleType("store"); store.INDEX = big()
+signal.signal(signal.SIGUSR1, on_signal); atexit.register(at_exit)
+through_helper, implicit, for_signal, for_exit, by_text = big(), big(), big(), big(), big()
+before, after, handler, box, rows = big(), big(), big(), Box(), [big(), big(), big()]
+box.stale = big()
 with contextlib.nullcontext(): len([])
 print(before, file=open(os.devnull, "w"))
 try:
     while goes_on():
-        helper(), box.kept.address, fixed[len(sys.argv)], rows[-1], by_key["first"]
-        if os.path.exists("never"): rows.append(1); by_key[len(rows)] = box.cached()
+        helper(), box(), box.kept.address, len(rows)
 except ValueError:
     print(handler)
-print(type(after).__name__, len(rows), [*by_key])
+print(type(after).__name__, len(rows))
 """
+LOOKED_UP = ["through_helper", "implicit", "for_signal", "for_exit", "by_text", "after", "handler", "box", "rows"]
 
 
 @pytest.mark.parametrize("python", pythons().values(), ids=pythons())
-def test_what_running_code_still_uses_is_spared(lab, python):
+def test_a_name_that_live_code_could_look_up_is_spared(lab, python):
     job = Job(lab, IN_USE, python)
+    question = lab.cli("reset", job.process.pid, *CPU, "--dry-run")
+    assert "cannot tell whether it needs" in question
     output = job.act("reset")
-    assert output.startswith("Freed 16 MiB"), output
-    (spared,) = [line for line in output.splitlines() if line.startswith("Left alone, as running code")]
-    assert all(name in spared for name in ("through_helper", "after", "handler", "box", "fixed"))
-    assert re.search(r"`vramscope clear \d+ rows --device cpu` frees 16 MiB", spared), spared
-    for command in (["drop", "after"], ["drop", "box.kept"], ["clear", "fixed"], ["drop", "fixed[1]"]):
-        assert "Running code still uses it" in job.act(*command), command
+    assert output.startswith("Freed 8 MiB"), output
+    (spared,) = [line for line in output.splitlines() if line.startswith("Left alone")]
+    assert all(name in spared for name in LOOKED_UP), spared
+    for name in [*LOOKED_UP, "box.kept", "store.INDEX"]:
+        assert "could still look that name up" in job.act("drop", name), name
     assert job.act("drop", "box.stale").startswith("Freed 8 MiB")
-    assert job.act("clear", "rows").startswith("Freed 16 MiB")
-    assert job.act("drop", "by_key").startswith("Freed 16 MiB")
-    assert job.finish() == "big 1 ['first']\n"
+    assert job.act("clear", "rows").startswith("Freed 24 MiB")
+    assert job.finish() == "big 0\nbig big big\n"
+
+
+def test_a_script_that_resets_itself_keeps_what_its_code_can_still_look_up(lab):
+    code = """
+import atexit, torch, vramscope
+class Net(torch.nn.Module):
+    def forward(self, x): return x + len(table)
+table, saved, done, model = torch.ones(2**21), torch.ones(2**21), torch.ones(2**21), Net()
+atexit.register(lambda: print(len(saved)))
+print([loss["what"] for loss in vramscope.reset("cpu")["losses"]], model(0))
+"""
+    child = lab.start([sys.executable, "-c", code], stdout=subprocess.PIPE, PYTHONPATH=SITE)
+    assert child.communicate(timeout=120)[0] == f"['done'] {2**21}\n{2**21}\n"
 
 
 def test_the_variables_of_main_are_holders_and_can_be_cleared(lab):
     job = Job(lab, "def main():\n  seen = [big(), big()]\n  while goes_on(): len(seen)\n  print(seen)\nmain()")
     (holder,) = lab.holders(job.process.pid)
-    assert (holder["path"], holder["best_remedy"]["action"]) == ("main thread → main() → seen", "clear")
-    assert "`clear` empties it" in job.act("drop", "seen")
-    assert job.act("clear", holder["best_remedy"]["part"]).startswith("Freed 16 MiB")
+    assert (holder["path"], holder["best_remedy"], holder["prevention"]) == ("main thread → main() → seen", None, None)
+    assert "cannot be dropped" in job.act("drop", "seen")
+    (remedy,) = holder["main_part"]["remedies"]
+    assert job.act(remedy["action"], remedy["part"]).startswith("Freed 16 MiB")
     assert job.finish() == "[]\n"
 
 
-def test_a_list_whose_index_is_worked_out_is_not_emptied(lab):
-    job = Job(
-        lab,
-        "import random\nbuffer = [big()]\nwhile goes_on(): buffer[random.randrange(len(buffer))]; len(buffer) > 9 and buffer.append(1)",
+def test_a_servers_names_work_whether_or_not_a_client_is_connected(lab):
+    port = free_port()
+    server = lab.start(["vramscope", "run", "--", sys.executable, FOLDER / "aiohttp-server.py", port])
+    transport = httpx.HTTPTransport(retries=20)
+    client = lab.cleanups.enter_context(httpx.Client(trust_env=False, transport=transport))
+    (holder,) = until(
+        lambda: [
+            one for one in lab.listed(server.pid) and lab.holders(server.pid) or [] if one["retained_bytes"] == 64 * MIB
+        ],
+        60,
     )
-    assert "Running code still uses it" in job.act("clear", "buffer")
-    job.finish()
+    assert holder["path"].endswith("app['engine'].cache")
+    (printed,) = [one["part"] for one in holder["main_part"]["remedies"] if one["action"] == "clear"]
+    for _ in ("alone", "with a client"):
+        for name in (printed, 'app["engine"].cache'):
+            assert lab.json("clear", server.pid, name, *CPU, "--dry-run")["predicted_bytes"] == 64 * MIB
+        assert client.get(f"http://127.0.0.1:{port}").text == "8"
+    assert lab.json("clear", server.pid, printed, *CPU, "--yes")["freed_bytes"] == 64 * MIB
+    assert client.get(f"http://127.0.0.1:{port}").text == "0"
 
 
 def test_the_task_that_a_program_runs_in_is_never_cancelled(lab):

@@ -1,7 +1,10 @@
 """The search does no harm. Each test is a way in which a naive one does."""
 
+import re
+
+import psutil
 import pytest
-from harness import until
+from harness import MIB, until
 
 BUSY = """
 import gc, sys, threading, torch, vramscope
@@ -28,7 +31,7 @@ for _ in range(5):
 del cycle
 """)
     for _ in range(3):
-        assert lab.holders(script.pid)[0]["id"] == "garbage"
+        assert lab.holders(script.pid)[0]["id"] == "garbage-with-finalizers"
     assert script.value("[gc.get_threshold()[0], gc.isenabled()]") == [50, True]
     assert script.value("(gc.collect(), threads == [threading.get_ident()] * 5)[1]")
 
@@ -149,7 +152,7 @@ sys.modules["lazy"] = Lazy("lazy"); signal.signal(signal.SIGUSR1, Nosy())
 calls.clear()
 """
     paths, calls = forker(code, "[sorted(found()), list(map(str, calls))]")
-    assert (paths, calls) == (["nosy.data", "table[<Nosy>][0]"], [])
+    assert ([re.sub(r" \w+>", ">", path) for path in paths], calls) == (["nosy.data", "table[<Nosy>][0]"], [])
 
 
 def test_it_gives_no_warning_and_imports_nothing(lab):
@@ -204,3 +207,18 @@ kept, calls = Lazy(), []
 def test_a_subclasss_dispatch_is_not_run_in_the_middle_of_a_half_built_tuple(forker):
     code = "while searches < 6: built = tuple(time.sleep(0.001) for _ in range(3))\nstop.set(); thread.join()"
     assert forker(YIELDING + BUSY + code, "len(built), len(calls)") == [3, 0]
+
+
+@pytest.mark.parametrize("spare_mib", [1, 4, 16, 64, 128, 256])
+def test_a_search_that_cannot_get_memory_stops_short_and_the_program_lives(lab, spare_mib):
+    script = lab.script(
+        "import numpy, resource; heap = [{'rows': [n]} for n in range(10**6)]; data = numpy.ones(2**20)"
+    )
+    script.run("views = [data[n:] for n in range(10**5)]")
+    lab.holders(script.pid)
+    limit = psutil.Process(script.pid).memory_info().vms + spare_mib * MIB
+    script.run(f"resource.setrlimit(resource.RLIMIT_AS, ({limit}, resource.RLIM_INFINITY))")
+    found = lab.json("holders", script.pid, "--device", "cpu")
+    assert "could not get the RAM" in found["incomplete"] if found["incomplete"] else found["in_use_bytes"] >= 8 * MIB
+    lab.command("reclaim", script.pid, "--device", "cpu", "--yes").communicate()
+    assert script.value("len(heap)") == 10**6

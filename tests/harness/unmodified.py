@@ -8,6 +8,7 @@ from threading import Event
 import httpx
 
 from . import MIB, free_port, until
+from .advice import follow_holders
 from .parts import PROGRAMS
 
 
@@ -36,7 +37,8 @@ def cure_a_server_under_load(lab, device, rows):
             stop.set()
     assert [client.result() for client in clients] == [None] * 4
     assert set(statuses) == {200}
-    assert (largest["path"], largest["best_remedy"]["action"]) == ("app.state.results", "clear")
+    assert (largest["path"], largest["best_remedy"]) == ("app.state.results", None)
+    assert "clear" in [remedy["action"] for remedy in largest["main_part"]["remedies"]]
     assert report["predicted_bytes"] >= 50 * rows * 2048
     assert report["freed_bytes"] >= 30 * rows * 2048, report
     return report
@@ -56,7 +58,8 @@ def cure_a_training_run(lab, device, steps, width):
     assert report["freed_bytes"] >= steps // 8 * width * 4096 >= MIB, report
     lab.command("reset", job.pid, *chosen, "--yes").communicate()
     assert "cannot be dropped" in (refusal := lab.fails("drop", job.pid, "model[0]", *chosen, "--yes")), refusal
-    assert "cannot be cleared" in lab.fails("clear", job.pid, "optimizer.state", *chosen, "--yes")
+    assert "cannot be dropped" in lab.fails("drop", job.pid, "optimizer.state", *chosen, "--yes")
+    follow_holders(lab, job.pid, "cpu" if device == "cpu" else 0)
     (lab.folder / "hold").unlink()
     assert (job.communicate()[0].split(), job.returncode) == ([expected], 0)
     return report
