@@ -6,6 +6,7 @@ from statistics import median
 HEAPS = {
     "dicts": "[{'id': n, 'name': str(n)} for n in range(10**6)]",
     "lists": "[[n] for n in range(10**6)]",
+    "dicts with a list": "[{'id': n, 'rows': [n]} for n in range(10**6)]",
     "objects": "[Record(n) for n in range(10**6)]",
 }
 WALK = """

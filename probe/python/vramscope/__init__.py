@@ -17,7 +17,7 @@ uses.
 With ``pid``, a reading or an action is for that other process, by way of the ``vramscope`` command. That process needs
 a probe for all but its total.
 
-Calling an action answers its question with yes. It returns a report with ``freed_bytes``, ``steps``, ``losses`` and,
+Calling an action counts as confirming it. It returns a report with ``freed_bytes``, ``steps``, ``losses`` and,
 if nothing that was asked for could be done, the reason in ``skipped``. With ``dry_run=True`` it touches nothing, and
 the report has ``predicted_bytes``. Call actions on the main thread: on any other, only cached memory is returned.
 """
@@ -98,8 +98,8 @@ def holders(device: _Device = None, *, pid: int | None = None) -> list[dict[str,
     """Return what keeps memory alive, largest first.
 
     Each holder has an ``id`` that ``drop``, ``clear`` and ``offload`` take, a ``path`` to its memory, and
-    ``retained_bytes``, which is what dropping it alone would free. The search pauses the program, and gives a warning
-    if it stops short.
+    ``retained_bytes``, which is what dropping it alone would free. Its ``best_remedy`` is the safe action that frees some
+    of it, or None. The search pauses the program, and gives a warning if it stops short.
     """
     if _binary.is_other(pid):
         answer = _binary.run("holders", {"device": device}, pid)
@@ -143,7 +143,7 @@ def empty_cache(device: _Device = None, *, dry_run: bool = False, pid: int | Non
 
 
 def reclaim(device: _Device = None, *, dry_run: bool = False, pid: int | None = None) -> dict[str, Any]:
-    """Forget stored errors and outputs that hold memory, collect garbage and clear caches. Variables stay."""
+    """Free what only stored errors, outputs, garbage and libraries' caches hold. Variables stay."""
     return _act("reclaim", device, dry_run, pid)
 
 
@@ -153,12 +153,12 @@ def compact(device: _Device = None, *, dry_run: bool = False, pid: int | None = 
 
 
 def reset(device: _Device = None, *, dry_run: bool = False, pid: int | None = None) -> dict[str, Any]:
-    """Drop every variable that holds memory on the device, then reclaim."""
+    """Delete every variable that holds memory on the device, then reclaim. A script keeps the names that its code has."""
     return _act("reset", device, dry_run, pid)
 
 
 def drop(*holders: str, device: _Device = None, dry_run: bool = False, pid: int | None = None) -> dict[str, Any]:
-    """Let go of holders or their parts, each given by its id or as it is written: ``"model._cache"``."""
+    """Delete holders or their parts, each given by its id or as it is written: ``"model._cache"``."""
     return _act("drop", device, dry_run, pid, holders)
 
 
