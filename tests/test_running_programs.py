@@ -85,12 +85,12 @@ store = sys.modules["store"] = types.ModuleType("store"); store.INDEX = big()
 signal.signal(signal.SIGUSR1, on_signal); atexit.register(at_exit)
 through_helper, implicit, for_signal, for_exit, by_text = big(), big(), big(), big(), big()
 before, after, handler, box, rows = big(), big(), big(), Box(), [big(), big(), big()]
-box.stale = big()
+box.stale, by_key = big(), {"first": big(), "second": big()}
 with contextlib.nullcontext(): len([])
 print(before, file=open(os.devnull, "w"))
 try:
     while goes_on():
-        helper(), box(), box.kept.address, len(rows)
+        helper(), box(), box.kept.address, len(rows), by_key["first"]
 except ValueError:
     print(handler)
 print(type(after).__name__, len(rows))
@@ -107,8 +107,9 @@ def test_a_name_that_live_code_could_look_up_is_spared(lab, python):
     assert output.startswith("Freed 8 MiB"), output
     (spared,) = [line for line in output.splitlines() if line.startswith("Left alone")]
     assert all(name in spared for name in LOOKED_UP), spared
-    for name in [*LOOKED_UP, "box.kept", "store.INDEX"]:
+    for name in [*LOOKED_UP, "box.kept", "store.INDEX", "by_key['first']"]:
         assert "could still look that name up" in job.act("drop", name), name
+    assert job.act("drop", "by_key['second']").startswith("Freed 8 MiB")
     assert job.act("drop", "box.stale").startswith("Freed 8 MiB")
     assert job.act("clear", "rows").startswith("Freed 24 MiB")
     assert job.finish() == "big 0\nbig big big\n"

@@ -65,6 +65,7 @@ impl<'a, 'w, 'py> Editor<'a, 'w, 'py> {
                 (Hop::Graph, _) => changes.push(self.detach(reference)?),
                 (Hop::Attribute(name), _) => changes.push(self.drop_attribute(reference, name)?),
                 (Hop::Index(_) | Hop::Name(_) | Hop::Key(_) | Hop::Every | Hop::Keys, _) => {
+                    self.check_item(reference)?;
                     items.entry(reference.parent).or_default().push(reference);
                 }
                 _ => return Err(FIXED.into()),
@@ -101,25 +102,40 @@ impl<'a, 'w, 'py> Editor<'a, 'w, 'py> {
         self.walk.query.activity == Activity::Interrupted
     }
 
-    /// The check on names, for an attribute. A program that asks for the action itself means what `del` would.
-    fn check_attribute(&self, Reference { owner, parent, child, .. }: &Reference, name: &str) -> Outcome<()> {
+    /// `forward`, `state_dict` and an optimizer use a model's layers, weights and gradients without naming them.
+    fn check_model(&self, Reference { parent, child, .. }: &Reference) -> Outcome<()> {
+        let is_of_model = self.rooted.models.module_tables.contains(parent)
+            || self.walk.link(*parent, *child) == Some(Link::Gradient);
+        if is_of_model && self.is_interrupted() { Err(IN_TRAINING.into()) } else { Ok(()) }
+    }
+
+    /// The check on names, for an item. Only a string can be a name.
+    fn check_item(&self, reference: &Reference) -> Outcome<()> {
+        self.check_model(reference)?;
+        match &reference.hop {
+            Hop::Name(key) if self.is_interrupted() => {
+                let user = self.rooted.lookups(self.walk).user_of(Name::Attribute(key));
+                user.map_or(Ok(()), |code| Err(still_looked_up(code)))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The same for an attribute. A program that asks for the action itself means what `del` would.
+    fn check_attribute(&self, reference: &Reference, name: &str) -> Outcome<()> {
         if !self.is_interrupted() {
             return Ok(());
-        } else if self.walk.link(*parent, *child) == Some(Link::Gradient) {
-            return Err(IN_TRAINING.into());
         }
-        let class = self.ownership.classes.of(self.walk, self.object(*owner));
+        self.check_model(reference)?;
+        let class = self.ownership.classes.of(self.walk, self.object(reference.owner));
         let user = self.rooted.lookups(self.walk).user_of(Name::Attribute(name)).or_else(|| class.user_of(name));
         user.map_or(Ok(()), |code| Err(still_looked_up(code)))
     }
 
     pub fn check_offload(&self, part: &[Reference]) -> Outcome<()> {
         part.iter().filter(|reference| reference.parent != NONE).try_for_each(|reference| match &reference.hop {
-            _ if self.is_interrupted() && self.rooted.models.module_tables.contains(&reference.parent) => {
-                Err(IN_TRAINING.into())
-            }
             Hop::Attribute(name) => self.check_attribute(reference, name),
-            _ => Ok(()),
+            _ => self.check_item(reference),
         })
     }
 
