@@ -110,6 +110,6 @@ def test_a_worker_that_keeps_a_dead_processs_memory_is_named(gpu):
         parent.process.kill()
         parent.process.wait()
         assert [one["kind"] for one in until(lambda: gpu.listed(worker))["findings"]] == ["leftover"]
-        assert f"vramscope kill {worker}" in gpu.cli("ps")
+        assert "when the last such worker has ended" in gpu.cli("ps")
     finally:
         gpu.cli("kill", worker, "--yes")

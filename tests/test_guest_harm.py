@@ -94,7 +94,7 @@ def test_the_thread_that_searches_takes_no_signal(lab):
     script = lab.script("""
 import signal, vramscope
 context, masks = vramscope._bridge.SearchContext, []
-vramscope._bridge.SearchContext = lambda: (masks.append(signal.pthread_sigmask(signal.SIG_BLOCK, [])), context())[1]
+vramscope._bridge.SearchContext = lambda *given: (masks.append(signal.pthread_sigmask(signal.SIG_BLOCK, [])), context(*given))[1]
 vramscope.holders("cpu")
 """)
     assert script.value("[{signal.SIGINT, signal.SIGALRM, signal.SIGCHLD} <= mask for mask in masks]") == [True]

@@ -32,11 +32,12 @@ def test_a_script_reads_and_frees_another_process(standin):
             admin.run(f"vramscope.{call}")
 
 
-def test_every_hint_can_be_pasted(lab):
-    script = lab.script(ARRAYS)
-    hints = re.findall(r"`([^`]*)` frees", lab.cli("holders", script.pid, "--device", "cpu"))
-    assert len(hints) == 2
-    for hint in hints:
-        assert hint.startswith("vramscope ")
-        assert lab.start(["sh", "-c", f"{hint} --yes"], stdout=subprocess.PIPE).communicate()[0].startswith("Freed")
+def test_every_printed_command_can_be_pasted(lab):
+    script = lab.script(f"{ARRAYS}\ntry: (lambda batch: 1 / 0)(numpy.ones(2**20))\nexcept Exception as e: error = e")
+    text = lab.cli("holders", script.pid, "--device", "cpu", "--all")
+    (command,) = re.findall(r"`(vramscope [^`]*)`", text)
+    part = re.search(r"in (table\[.*?\])  \(Deleting: drop\)", text)[1]
+    whole = re.search(r"Deleting: (drop) (var:kept)", text).expand(rf"\1 {script.pid} \2")
+    for line in (command, f'vramscope drop {script.pid} "{part}" --device cpu', f"vramscope {whole} --device cpu"):
+        assert lab.start(["sh", "-c", f"{line} --yes"], stdout=subprocess.PIPE).communicate()[0].startswith("Freed")
     assert sum(one["retained_bytes"] for one in lab.holders(script.pid)) <= 2 * MIB

@@ -63,7 +63,8 @@ vramscope._bridge.release = interrupted
 """)
     command = lab.command("drop", script.pid, "data", *CPU, "--yes")
     assert "safe_point()" in command.stderr.readline()
-    assert script.run("try: vramscope.safe_point()\nexcept KeyboardInterrupt: _result = 'data' in globals()") is False
+    assert script.run("try: vramscope.safe_point()\nexcept KeyboardInterrupt: _result = 'interrupted'") == "interrupted"
+    assert not script.value("'data' in globals()")
     assert (command.communicate()[0][:11], command.returncode, states(lab)) == ("Freed 8 MiB", 0, ["done"])
 
 
@@ -96,12 +97,12 @@ def test_no_row_stays_open_after_the_process_is_killed(lab, kernel, is_served):
     assert states(lab) == ["failed"]
 
 
-def test_a_drop_that_was_skipped_fails_and_the_log_says_why(lab):
+def test_a_reset_that_was_skipped_fails_and_the_log_says_why(lab):
     script = lab.script(SETUP + "class Handler:\n  def handle(self): return data")
-    command = lab.command("--json", "drop", script.pid, "data", *CPU, "--yes")
+    command = lab.command("--json", "reset", script.pid, *CPU, "--yes")
     report = json.loads(command.communicate()[0])
-    assert (command.returncode, report["state"], "still uses it" in report["skipped"]) == (1, "done", True)
-    assert "skipped: Running code still uses it" in lab.cli("log")
+    assert (command.returncode, report["state"], "could still look" in report["skipped"]) == (1, "done", True)
+    assert "skipped: The program is running" in lab.cli("log")
 
 
 def test_an_action_that_finds_nothing_to_do_has_done_what_was_asked(lab, kernel):

@@ -39,7 +39,9 @@ def test_the_ledger_is_drawn_to_scale_and_a_button_frees_what_it_says(standin, p
     script, server = standin.script(POOLED), standin.serve()
     open_process(page, server, "puppet.py")
     assert "token" not in page.url
-    expect(page.locator(".sentence")).to_have_text("Holds 1.7 GiB. 992 MiB can be freed without losing a variable.")
+    expect(page.locator(".sentence")).to_have_text(
+        "Holds 1.7 GiB, of which 992 MiB can be freed without losing a variable."
+    )
     timeline = page.locator(".timeline canvas")
     drawn = until(lambda: (seen := shares(timeline, 0.995)).get(CACHED) and seen)
     assert drawn[CACHED] / drawn[CONTEXT] == pytest.approx(992 / 518, rel=0.05)
@@ -75,7 +77,7 @@ def test_reset_asks_first_waits_visibly_and_can_be_cancelled(lab, page):
     open_process(page, lab.serve(), "fit.ipynb")
     reset, dialog = page.get_by_role("button", name="Reset 16 MiB"), page.get_by_role("dialog")
     reset.click()
-    expect(dialog.locator(".losses")).to_have_text("16 MiBmodel")
+    expect(dialog.locator(".losses")).to_have_text("16 MiBmodelwith 1 layer, 1 parameter")
     page.keyboard.press("Escape")
     with kernel.busy():
         reset.click()
@@ -99,7 +101,7 @@ def test_holders_follow_the_cells_can_be_dropped_and_their_names_stay_text(lab, 
     expect(page.locator(".sentence")).to_contain_text("8 MiB can be freed")
     expect(page.locator(".mark.error")).to_have_text("ZeroDivisionError")
     page.locator(".pick", has_text=f"table['{name}']").press("Enter")
-    expect(page.locator(".part")).to_have_text([f"16 MiB['{name}']", "8 MiB['b']"])
+    expect(page.locator(".part")).to_have_text([f"16 MiBtable['{name}']", "8 MiBtable['b']"])
     page.get_by_role("button", name="Drop table", exact=True).click()
     page.get_by_role("dialog").get_by_role("button", name="Drop").click()
     expect(page.locator(".outcome")).to_contain_text("last traceback → <lambda>() → batch")
@@ -261,13 +263,15 @@ def test_the_page_offers_to_attach_and_then_to_free_a_part(standin, page):
     assert not standin.listed(script.pid)["attached"]
     page.get_by_role("button", name="Attach").click()
     page.get_by_role("button", name="CPU").click()
-    expect(page.locator(".least-loss p")).to_have_text("32 MiB is in model._cache; the weights stay.")
+    expect(page.locator(".sentence")).to_contain_text("there is no safe action to recommend")
+    expect(page.locator(".holders .main-part").first).to_have_text("32 MiB in model._cache")
+    expect(page.locator(".holders button.danger, button.primary")).to_have_count(0)
     page.locator(".holders .pick").first.click()
     page.get_by_role("button", name="Drop model.last").click()
     expect(page.get_by_role("dialog")).to_contain_text("model.last, which is deleted")
     page.get_by_role("dialog").get_by_role("button", name="Drop").click()
     expect(page.locator(".outcome")).to_contain_text("Freed 4 MiB")
-    page.locator(".least-loss").get_by_role("button").click()
+    page.get_by_role("button", name="Clear model._cache").first.click()
     page.get_by_role("dialog").get_by_role("button", name="Clear").click()
     expect(page.locator(".outcome")).to_contain_text("Freed 32 MiB")
     assert script.value("[model._cache, hasattr(model, 'last'), len(model(torch.ones(1024)))]") == [[], False, 1024]

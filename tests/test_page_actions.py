@@ -19,6 +19,9 @@ for ordinal, mib in enumerate([384, 5120]):
 
 
 def agree(page, button, action):
+    """A holder's deleting buttons are in its row, once that is open."""
+    if not page.get_by_role("button", name=button, exact=True).count():
+        page.locator(".pick", has=page.get_by_text(button.partition(" ")[2], exact=True)).click()
     page.get_by_role("button", name=button, exact=True).click()
     page.get_by_role("dialog").get_by_role("button", name=action).click()
 
@@ -89,8 +92,7 @@ def test_waiting_drops_are_named_marked_and_in_sight_in_a_scrolled_list(lab, pag
             agree(page, f"Drop {name}", "Drop")
         expect(page.locator(".waiting b")).to_have_text([re.compile("^box.y"), "a28", "a29"])
         expect(page.locator("li.pending .pick code")).to_contain_text(["box", "a28", "a29"])
-        for name in ("box.y", "a28"):
-            expect(page.get_by_role("button", name=f"Drop {name}", exact=True)).to_be_disabled()
+        expect(page.get_by_role("button", name="Drop a29", exact=True)).to_be_disabled()
         assert page.evaluate("scrollY") > 600
         cancel = page.locator(".waiting", has_text="a28").get_by_role("button", name="Cancel")
         expect(cancel).to_be_in_viewport(ratio=1)
@@ -145,10 +147,10 @@ def test_the_view_covers_every_gpu_until_one_is_chosen(standin, page):
     script = standin.script(TWO_GPUS)
     open_process(page, standin.serve(), "puppet.py")
     sentence = page.locator(".sentence")
-    expect(sentence).to_have_text("Holds 6.4 GiB on 2 GPUs. 5.4 GiB can be freed without losing a variable.")
+    expect(sentence).to_have_text("Holds 6.4 GiB on 2 GPUs, of which 5.4 GiB can be freed without losing a variable.")
     expect(page.locator(".timeline")).to_have_count(2)
     page.get_by_role("button", name="GPU 0").click()
-    expect(sentence).to_contain_text("Holds 902 MiB on GPU 0.")
+    expect(sentence).to_contain_text("Holds 902 MiB on GPU 0,")
     page.get_by_role("button", name="Reclaim").click()
     expect(page.get_by_role("dialog").locator("h2")).to_have_text("Reclaim: puppet.py on GPU 0")
     page.get_by_role("dialog").get_by_role("button", name="Reclaim").click()
@@ -162,7 +164,7 @@ def test_the_park_question_names_no_loss_and_advice_names_the_button(standin, pa
     open_process(page, standin.serve(), "puppet.py")
     page.get_by_role("button", name="Park").click()
     dialog = page.get_by_role("dialog")
-    expect(dialog).to_contain_text("waits until Wake brings it back")
+    expect(dialog).to_contain_text("Wake brings it back")
     assert not re.search("lose|`|vramscope", dialog.inner_text())
 
 

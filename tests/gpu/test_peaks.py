@@ -86,7 +86,7 @@ def test_running_out_says_what_was_alive_and_the_change_that_it_names_then_fits(
     failure = lambda: kernel.show("Job(1000, device='cuda')()")["text/plain"]  # noqa: E731
     told = failure()
     assert "17 MiB of parameters" in told
-    assert f"vramscope peak {kernel.pid}" in told
+    assert "%%vram peak" in told, told
     kernel.run("%vram reclaim")
     kernel.run("job = Job(100, device='cuda')()()")
     kernel.run("%%vram peak\njob()")

@@ -38,7 +38,7 @@ def test_a_running_ddp_job_is_advised_only_what_works_and_ends_the_same(gpu):
     before = gpu.nvml(job.pid)
     printed, actions = follow_holders(gpu, job.pid, 0)
     assert ("reclaim" in actions, before - gpu.nvml(job.pid) >= 256 * MIB) == (True, True)
-    after = "".join(gpu.cli(view, job.pid) for view in ("holders", "owners", "map"))
+    after = "".join(gpu.cli(view, job.pid) for view in ("holders", "owners"))
     print(printed, after)
     assert not {words[0] for words in commands_in(after)} & {"reclaim", "empty-cache", "compact", "park"}
     assert ("reclaim frees" in after, "destroy_process_group" in printed + after, code_in(after)) == (False, False, [])

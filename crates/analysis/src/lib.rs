@@ -11,6 +11,7 @@ pub mod idle;
 pub mod ledger;
 pub mod lookups;
 pub mod names;
+pub mod offers;
 pub mod owners;
 pub mod peaks;
 pub mod plans;

@@ -10,8 +10,11 @@ use vramscope_protocol::{
     holder_id::HolderId,
 };
 
-use super::{MemoryState, Moment, Plan};
-use crate::{actions::plan_action, heap::Roots};
+use crate::{
+    actions::plan_action,
+    heap::Roots,
+    plans::{MemoryState, Moment, Plan},
+};
 
 fn plan(action: ActionKind, now: &MemoryState, moment: Moment) -> Option<Plan> {
     plan_action(action, &Roots::default(), &|_| true, now, moment).ok()

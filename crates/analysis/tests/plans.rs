@@ -7,7 +7,8 @@ use vramscope_analysis::{
     actions::plan_action,
     heap::{self, Root, Roots},
     ledger::segments::AllocatorRules,
-    plans::{CHANGED, Conditions, MemoryState, Moment, offers},
+    offers,
+    plans::{CHANGED, Conditions, MemoryState, Moment},
 };
 use vramscope_protocol::{
     MIB, action::StepKind, action_kind::ActionKind, holder::HolderKind, holder_id::HolderId, map::Segment,

@@ -287,9 +287,14 @@ impl HolderText for Holder {
             let is_same_memory = part.size_bytes.abs_diff(main.size_bytes) <= least;
             part.path == main.path || (is_same_memory && (shows(part, main) || is_inside(part, main)))
         };
-        let says_more =
-            |part: &&Part| part.size_bytes >= least && !self.main_part.iter().any(|main| repeats(part, main));
-        self.main_part.iter().chain(self.parts.iter().filter(says_more)).take(PARTS).collect()
+        // A model's weights and gradients have rows of their own, which together would repeat the model's.
+        let is_divided = |main: &&Part| {
+            let named = |what| format!("{what} of {}", main.path);
+            self.parts.iter().any(|part| ["weights", "gradients"].map(named).contains(&part.path))
+        };
+        let main = self.main_part.as_ref().filter(|main| !is_divided(main));
+        let says_more = |part: &&Part| part.size_bytes >= least && !main.is_some_and(|main| repeats(part, main));
+        main.into_iter().chain(self.parts.iter().filter(says_more)).take(PARTS).collect()
     }
 
     fn deletions(&self) -> Vec<(ActionKind, String)> {

@@ -15,7 +15,8 @@ use vramscope_analysis::{
     advice::recommend,
     heap::{LiveBlock, Roots, SearchResult, growth},
     ledger::{join_ledger, lines::by_line},
-    plans::{Conditions, MemoryState, Moment, offers},
+    offers,
+    plans::{Conditions, MemoryState, Moment},
 };
 use vramscope_gpu::{Gpu, Sampler, loaded_driver, open_sampler};
 use vramscope_protocol::{

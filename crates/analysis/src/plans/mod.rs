@@ -2,7 +2,6 @@
 
 pub mod cleanup;
 mod moment;
-pub mod offers;
 pub mod planner;
 mod release;
 pub mod repack;

@@ -107,8 +107,8 @@ pub fn park(target: &Target, asked: Option<Asked>) -> Result<Action> {
     let mut step = Step::new(StepKind::Park, Some(total(&memory)));
     let wakes_itself = target.status().is_ok_and(|status| status.knows_idleness && status.cell_running.is_some());
     let until = match wakes_itself {
-        true => "It wakes before its next cell, when its GPU has room.".into(),
-        false => format!("Its next CUDA call waits until `vramscope wake {}` brings it back.", id.pid),
+        true => "It wakes before its next cell, when its GPU has room.",
+        false => "It does not wake by itself, and its next CUDA call waits.",
     };
     let mut report = Action {
         process: id,
@@ -116,6 +116,7 @@ pub fn park(target: &Target, asked: Option<Asked>) -> Result<Action> {
         state: ActionState::Done,
         dry_run: asked.is_none(),
         predicted_bytes: step.predicted_bytes,
+        tips: Vec::from_iter((!wakes_itself).then(|| Tip::act(ActionKind::Wake, "brings it back."))),
         ..Action::default()
     };
     if let Some(asked) = asked {
@@ -132,9 +133,6 @@ pub fn park(target: &Target, asked: Option<Asked>) -> Result<Action> {
         step.freed_bytes = Some(held.saturating_sub(left));
         report.freed_bytes = step.freed_bytes;
         report.measured_by = Some(Meter::Nvml);
-        if !wakes_itself {
-            report.notes.push(format!("`vramscope wake {}` brings it back.", id.pid));
-        }
     } else {
         let what = "The process cannot use the GPU while this is in host RAM".into();
         report.losses.push(Loss {
@@ -143,7 +141,7 @@ pub fn park(target: &Target, asked: Option<Asked>) -> Result<Action> {
             size_bytes: step.predicted_bytes,
             ..Loss::default()
         });
-        report.notes.push(until);
+        report.notes.push(until.into());
     }
     report.steps.push(step);
     Ok(report)
