@@ -184,7 +184,7 @@ fn tree(frame: &mut Frame, detail: &mut Detail, area: Rect, clicks: &mut Vec<(Re
         .find_map(|found| found.incomplete.as_ref())
         .map(|why| format!("The search stopped short. {why}"));
     let ways: Vec<_> = branches[place].deletions().iter().map(|(action, _)| action.command()).collect();
-    let ways = ways.first().map(|_| format!("{DELETING}: {}, under a.", ways.join(", ")));
+    let ways = ways.first().map(|_| format!("{DELETING}: {}. Press a to choose.", ways.join(", ")));
     let why = [cut, holder.why.clone(), name_receivers(holder), prevention, ways]
         .into_iter()
         .flatten()

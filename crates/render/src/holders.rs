@@ -50,7 +50,7 @@ pub fn lines(found: &Holders, all: bool) -> Vec<String> {
         rows.push(vec![holder.figure(), with_asides(&holder.name, &holder.asides())]);
         let below = match is_detailed {
             true => details(holder, all, &mut said),
-            false => holder.main_part.iter().map(PartText::line).collect(),
+            false => Vec::from_iter(place_line(holder)),
         };
         rows.extend(below.into_iter().map(|line| vec![String::new(), format!("  {line}")]));
     }
@@ -77,7 +77,7 @@ pub fn how_to_delete(listed: &[&Holder], all: bool) -> Option<&'static str> {
 /// A few holders, as the end of a report has them.
 pub fn brief_rows(holders: &[Holder]) -> Vec<String> {
     let rows = |holder: &Holder| {
-        let below = holder.main_part.iter().map(PartText::line).chain(name_receivers(holder));
+        let below = place_line(holder).into_iter().chain(name_receivers(holder));
         let below: Vec<_> = below.map(|line| vec![String::new(), format!("  {line}")]).collect();
         [vec![format!("  {}", holder.figure()), holder.name.clone()]].into_iter().chain(below)
     };
@@ -116,15 +116,20 @@ fn with_asides(title: &str, asides: &[String]) -> String {
     if asides.is_empty() { title.into() } else { format!("{title}  ({})", asides.join(", ")) }
 }
 
+fn place_line(holder: &Holder) -> Option<String> {
+    holder.place().map(|(lead, path)| format!("{lead} {path}"))
+}
+
 fn details(holder: &Holder, all: bool, said: &mut Said) -> Vec<String> {
     let shapes: Vec<_> = holder.shapes.iter().map(ToString::to_string).collect();
     let tensors =
         (holder.tensor_count > 0).then(|| format!("{}: {}", count(holder.tensor_count, "tensor"), shapes.join(", ")));
     let chain = holder.full_path.iter().filter(|_| all).map(|path| format!("In full: {path}"));
     let parts = if all { holder.top_parts() } else { holder.brief_parts() };
-    parts
+    let place = place_line(holder).filter(|_| parts.is_empty());
+    place
         .into_iter()
-        .flat_map(|part| part_lines(part, all))
+        .chain(parts.into_iter().flat_map(|part| part_lines(part, all)))
         .chain(chain)
         .chain(tensors)
         .chain(remarks(holder, all, said))
@@ -231,6 +236,8 @@ pub trait HolderText {
     fn asides(&self) -> Vec<String>;
     /// How much of it the safe action frees.
     fn safe_gain(&self) -> Option<String>;
+    /// Where most of its memory is, if its name does not say: the words before a path, and that path.
+    fn place(&self) -> Option<(String, &str)>;
     /// The tops of its tree of rows: the end of its path, unless the tree has that, and then its parts.
     fn top_parts(&self) -> Vec<&Part>;
     /// The rows of a short list, which has no tree: the end of its path, and the larger parts that are about other memory.
@@ -273,6 +280,15 @@ impl HolderText for Holder {
         let remedy = self.best_remedy.as_ref().filter(|remedy| !remedy.action.is_deleting())?;
         let share = if remedy.size_bytes < self.retained_bytes { size(remedy.size_bytes) } else { "all of it".into() };
         Some(format!("{} frees {share}", remedy.action.command()))
+    }
+
+    fn place(&self) -> Option<(String, &str)> {
+        match &self.main_part {
+            Some(part) => Some((format!("{} in", size(part.size_bytes)), &part.path)),
+            // A joint entry has a path for each member, and an earlier version's recording has no figure for a path.
+            None => (self.retained_bytes > 0 && !self.name.starts_with(self.path.trim_end_matches('…')))
+                .then(|| ("In".into(), &*self.path)),
+        }
     }
 
     fn top_parts(&self) -> Vec<&Part> {

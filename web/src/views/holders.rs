@@ -100,8 +100,10 @@ fn HolderRow(actions: Actions, id: HolderId, selected: Memo<Option<HolderId>>) -
     };
     // Once the row is open, its parts say the same.
     let main_part = move || {
-        let part = holder.get().main_part.filter(|_| !is_open())?;
-        Some(view! { <small class="main-part">{size(part.size_bytes)}" in "<code>{part.path}</code></small> })
+        let holder = holder.read();
+        let (lead, path) =
+            holder.place().filter(|_| !is_open() || holder.parts.is_empty() && holder.main_part.is_none())?;
+        Some(view! { <small class="main-part">{lead}" "<code>{path.to_owned()}</code></small> })
     };
     view! {
         <li class:open=is_open class:pending=move || pending.get().is_some()>
