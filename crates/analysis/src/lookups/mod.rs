@@ -65,12 +65,18 @@ impl LiveCode {
 pub struct Lookups {
     code: Vec<LiveCode>,
     is_main_exposed: bool,
+    /// Some code may be missing, so any name may be looked up.
+    pub is_partial: bool,
 }
 
 impl Lookups {
     /// `is_main_imported` says that a module of the user's has `__main__` among its globals.
     pub fn new(code: Vec<LiveCode>, is_main_imported: bool) -> Self {
-        Self { is_main_exposed: is_main_imported || code.iter().any(|one| one.names_any(&WAYS_INTO_MAIN)), code }
+        Self {
+            is_main_exposed: is_main_imported || code.iter().any(|one| one.names_any(&WAYS_INTO_MAIN)),
+            code,
+            is_partial: false,
+        }
     }
 
     /// For a program that calls `drop("name")` itself: that string is the call's argument, and no lookup.
@@ -82,6 +88,11 @@ impl Lookups {
         }
     }
 
+    fn title_of(&self, could: impl Fn(&&LiveCode) -> bool) -> Option<&str> {
+        let unseen = self.is_partial.then_some("code that the search did not reach");
+        self.code.iter().find(could).map(|code| &*code.title).or(unseen)
+    }
+
     /// The title of some code that could still look the name up.
     pub fn user_of(&self, name: Name) -> Option<&str> {
         let could = |code: &&LiveCode| match name {
@@ -91,13 +102,13 @@ impl Lookups {
             }
             Name::Attribute(name) => code.has_attribute(name),
         };
-        self.code.iter().find(could).map(|code| &*code.title)
+        self.title_of(could)
     }
 
     /// The same for a module's global, which the module's own code, or code after `import *`, has as a plain name.
     pub fn user_of_global(&self, name: &str) -> Option<&str> {
         let could = |code: &&LiveCode| code.words.globals.contains(name) || code.has_attribute(name);
-        self.code.iter().find(could).map(|code| &*code.title)
+        self.title_of(could)
     }
 }
 
@@ -123,6 +134,12 @@ mod tests {
 
     fn keeps_variable(all: Vec<LiveCode>) -> bool {
         Lookups::new(all, false).user_of(Name::Variable("model", MAIN)).is_some()
+    }
+
+    #[test]
+    fn after_a_search_that_stopped_short_every_name_is_kept() {
+        let lookups = Lookups { is_partial: true, ..Lookups::new(Vec::new(), false) };
+        assert!(lookups.user_of(Name::Variable("model", MAIN)).and(lookups.user_of_global("model")).is_some());
     }
 
     #[test]

@@ -92,7 +92,7 @@ pub fn lookups<'py>(walk: &Walk<'_, 'py>) -> Lookups {
         let position = frame.getattr("f_lasti").ok().and_then(|at| at.extract::<usize>().ok());
         add(globals_of(frame, "f_globals"), &|| frame.getattr("f_code").ok(), position);
     }
-    for object in &walk.objects {
+    for (_, object) in walk.examined() {
         let kind = object.get_type_ptr().cast();
         if kind == context.types.function.as_ptr() {
             // From 3.11 on, a module's own code runs in a function. Only the rest of it counts, which its frame tells.
@@ -114,6 +114,7 @@ pub fn lookups<'py>(walk: &Walk<'_, 'py>) -> Lookups {
         |globals: &Bound<'py, PyDict>| globals.iter().any(|(_, value)| main.as_ref().is_some_and(|it| it.is(value)));
     let mut modules = walk.namespaces.values().filter(|it| are_users.get(&raw::address(&it.dict)) == Some(&true));
     let mut lookups = Lookups::new(all, modules.any(|namespace| has_main(&namespace.dict)));
+    lookups.is_partial = !walk.is_whole();
     if let Some(named) = walk.query.named.filter(|_| walk.query.activity != Activity::Interrupted) {
         lookups.ignore_arguments(named.texts);
     }

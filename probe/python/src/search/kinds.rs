@@ -8,7 +8,7 @@ use std::{
 use pyo3::ffi;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::raw::{Object, Traversal};
+use super::raw::{Object, Traversal, prefetch};
 
 /// How many references are followed to show that an object leads nowhere. It covers a record of a few small lists.
 const LEAF_CHECK_STEPS: u32 = 32;
@@ -16,6 +16,8 @@ const LEAF_CHECK_STEPS: u32 = 32;
 const MAX_LEAF_REFERENCES: isize = 4;
 /// Every reference costs a look at its type, and nearly all are to a few dozen types.
 const RECENT_TYPES: usize = 256;
+/// So many of an object's references are loaded side by side.
+const BATCH: usize = 32;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
@@ -44,6 +46,8 @@ pub struct Kind {
     pub traversal: Option<Traversal>,
     pub has_finalizer: bool,
     pub notable: Option<Notable>,
+    /// A later stage looks at each of its objects: functions, generators, tasks and the insides of resources.
+    pub is_examined: bool,
     /// Each of its objects gets a place in the graph, whatever it leads to.
     pub is_always_placed: bool,
 }
@@ -77,6 +81,8 @@ pub struct Kinds {
 #[derive(Default)]
 pub struct Branches {
     pub found: Vec<*mut ffi::PyObject>,
+    /// Those that are on their way into the processor's cache, and have not been looked at.
+    waiting: Vec<*mut ffi::PyObject>,
     /// With the leaves.
     pub reference_count: usize,
 }
@@ -149,19 +155,27 @@ impl Kinds {
     /// Fills `branches` in for `object`, whose type has this traversal. False if there was no memory for all of them.
     pub fn find_branches(&self, object: &Object, traversal: Traversal, branches: &mut Branches) -> bool {
         unsafe extern "C" fn keep(referent: *mut ffi::PyObject, state: *mut c_void) -> c_int {
-            // SAFETY: `state` is the pair that was passed below, and a traversal gives only living objects.
-            unsafe {
-                let (kinds, branches) = &mut *state.cast::<(&Kinds, &mut Branches)>();
-                branches.reference_count += 1;
-                if referent.is_null() || kinds.is_leaf(referent) {
-                    return 0;
-                }
-                c_int::from(branches.found.try_reserve(1).map(|()| branches.found.push(referent)).is_err())
+            // SAFETY: `state` is the pair that was passed below.
+            let (kinds, branches) = unsafe { &mut *state.cast::<(&Kinds, &mut Branches)>() };
+            branches.reference_count += 1;
+            if !referent.is_null() {
+                prefetch(referent);
+                branches.waiting.push(referent);
             }
+            c_int::from(branches.waiting.len() == BATCH && !kinds.sort_out(branches))
         }
         branches.found.clear();
         branches.reference_count = 0;
         // SAFETY: the object is alive and of this type, and no Python code runs.
-        unsafe { traversal.run(object.as_ptr(), keep, std::ptr::from_mut(&mut (self, branches)).cast()) == 0 }
+        let failure =
+            unsafe { traversal.run(object.as_ptr(), keep, std::ptr::from_mut(&mut (self, &mut *branches)).cast()) };
+        self.sort_out(branches) && failure == 0
+    }
+
+    fn sort_out(&self, Branches { found, waiting, .. }: &mut Branches) -> bool {
+        let has_room = found.try_reserve(waiting.len()).is_ok();
+        // SAFETY: the object that is being traversed keeps them alive.
+        found.extend(waiting.drain(..).filter(|referent| has_room && !unsafe { self.is_leaf(*referent) }));
+        has_room
     }
 }

@@ -190,3 +190,17 @@ pub fn items<'py>(sequence: &Object<'py>) -> impl Iterator<Item = Object<'py>> {
 pub fn warm_up(py: Python) {
     let _ = (py.version_info(), py.get_type::<pyo3::panic::PanicException>(), py.None().extract::<Vec<String>>(py));
 }
+
+/// How many objects ahead a loop asks for memory.
+pub const PREFETCH_DISTANCE: usize = 12;
+
+/// Starts to load an object. A walk spends most of its time waiting for objects that are scattered over the heap.
+pub fn prefetch(object: *mut ffi::PyObject) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch reads nothing, and never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(object.cast())
+    };
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = object;
+}

@@ -13,8 +13,9 @@ pub fn objects_of_resources<'a>(walk: &Walk<'a, '_>) -> Vec<(Node, &'a Identity)
         .iter()
         .flat_map(|(identity, classes, _)| classes.iter().map(move |class| (class.as_ptr() as usize, identity)));
     let classes: FxHashMap<_, _> = classes.collect();
-    let objects = walk.objects.iter().zip(0..).take_while(|_| !classes.is_empty());
-    objects.filter_map(|(object, node)| Some((node, *classes.get(&(object.get_type_ptr() as usize))?))).collect()
+    walk.examined()
+        .filter_map(|(node, object)| Some((node, *classes.get(&(object.get_type_ptr() as usize))?)))
+        .collect()
 }
 
 /// The resource that a root is part of.

@@ -25,7 +25,7 @@ pub struct WaitingTask {
 pub fn waiting<'py>(walk: &Walk<'_, 'py>) -> Vec<WaitingTask> {
     let kinds = &walk.context.task_types;
     let kind_of = |object: &Object| kinds.iter().find(|kind| raw::is_a(object, kind));
-    (0..).zip(&walk.objects).filter_map(|(node, object)| describe(walk, node, kind_of(object)?)).collect()
+    walk.examined().filter_map(|(node, object)| describe(walk, node, kind_of(object)?)).collect()
 }
 
 fn describe<'py>(walk: &Walk<'_, 'py>, node: Node, kind: &Object<'py>) -> Option<WaitingTask> {

@@ -103,6 +103,8 @@ pub struct Walk<'a, 'py> {
     pub exit_functions: Vec<(Node, Hop, Node)>,
     /// What a confirmation would name. An object may be there twice, if it also has a finalizer.
     pub notable: Vec<(Node, Notable)>,
+    /// The objects of the kinds that are examined, so that no later stage has to touch every object again.
+    examined: Vec<Node>,
     pub is_being_debugged: bool,
     /// Running frames whose code goes on after an action. A notebook's main thread has none that count.
     pub unfinished_frames: Vec<Object<'py>>,
@@ -163,6 +165,7 @@ impl<'a, 'py> Walk<'a, 'py> {
             locals: Vec::new(),
             exit_functions: Vec::new(),
             notable: Vec::new(),
+            examined: Vec::new(),
             is_being_debugged: false,
             unfinished_frames: Vec::new(),
             other_thread: None,
@@ -209,6 +212,10 @@ impl<'a, 'py> Walk<'a, 'py> {
     pub fn successors(&self, node: Node) -> impl Iterator<Item = Node> + use<'_> {
         let own = &self.edges[self.edges.partition_point(|(from, _)| *from < node)..];
         own.iter().take_while(move |(from, _)| *from == node).map(|(_, to)| *to)
+    }
+
+    pub fn examined(&self) -> impl Iterator<Item = (Node, &Object<'py>)> {
+        self.examined.iter().map(|node| (*node, &self.objects[*node as usize]))
     }
 
     pub fn is_running_frame(&self, node: Node) -> bool {
@@ -266,7 +273,12 @@ impl<'a, 'py> Walk<'a, 'py> {
         };
         let has_finalizer = raw::has_finalizer(&class) && self.is_finalizer_felt(object, role);
         let is_always_placed = role != Role::Plain || has_finalizer || notable.is_some();
-        let kind = Kind { role, traversal: Traversal::of(&class), has_finalizer, notable, is_always_placed };
+        let types = &self.context.types;
+        let of_resources = self.context.resources.iter().flat_map(|(_, classes, _)| classes);
+        let mut exact = types.generators.iter().map(|(kind, _)| kind).chain([&types.function]).chain(of_resources);
+        let is_examined = exact.any(|kind| kind.is(&class)) || self.context.task_types.iter().any(is);
+        let kind =
+            Kind { role, traversal: Traversal::of(&class), has_finalizer, notable, is_examined, is_always_placed };
         self.kinds.set(key, kind);
         kind
     }
@@ -317,6 +329,9 @@ impl<'a, 'py> Walk<'a, 'py> {
                 self.shortage = Some(Shortage::Time);
                 return;
             }
+            if let Some(later) = self.objects.get(self.expanded + raw::PREFETCH_DISTANCE) {
+                raw::prefetch(later.as_ptr());
+            }
             self.expanded += 1;
             self.expand((self.expanded - 1) as Node, &mut branches);
         }
@@ -338,7 +353,7 @@ impl<'a, 'py> Walk<'a, 'py> {
 
     fn expand(&mut self, node: Node, branches: &mut Branches) {
         let object = self.objects[node as usize].clone();
-        let Kind { role, traversal, has_finalizer, notable, .. } = self.kind(&object);
+        let Kind { role, traversal, has_finalizer, notable, is_examined, .. } = self.kind(&object);
         if self.opaque.contains(&node) || (role == Role::Class && self.add_class(&object).is_some()) {
             return;
         }
@@ -348,6 +363,7 @@ impl<'a, 'py> Walk<'a, 'py> {
         }
         self.notable
             .extend(has_finalizer.then_some(Notable::Finalizer).into_iter().chain(notable).map(|it| (node, it)));
+        self.examined.extend(is_examined.then_some(node));
         branches.reference_count = 0;
         if let Some(traversal) = traversal {
             if !self.kinds.find_branches(&object, traversal, branches) {

@@ -27,11 +27,10 @@ impl<'py> Walk<'_, 'py> {
     /// The tracked objects that no name leads to: garbage, and what native code holds.
     pub(super) fn add_the_rest(&mut self, everything: &Bound<'py, PyList>) {
         for at in 0..everything.len() {
-            // SAFETY: the list is the walk's own, and has that item.
-            let object =
-                unsafe { Borrowed::from_ptr(everything.py(), ffi::PyList_GetItem(everything.as_ptr(), at as _)) };
-            // SAFETY: the list keeps it alive.
-            if !unsafe { self.kinds.is_leaf(object.as_ptr()) }
+            let object = item(everything, at);
+            if self.node(&object).is_none()
+                // SAFETY: the list keeps it alive.
+                && !unsafe { self.kinds.is_leaf(object.as_ptr()) }
                 && self.add_with_room(&object).is_none()
                 && !self.is_whole()
             {
@@ -144,6 +143,12 @@ impl<'py> Walk<'_, 'py> {
     }
 }
 
+/// It takes no reference, and so does not touch the object.
+fn item<'a, 'py>(everything: &'a Bound<'py, PyList>, at: usize) -> Borrowed<'a, 'py, PyAny> {
+    // SAFETY: the list is the walk's own, so it keeps its items. An index past its end gives null, which panics.
+    unsafe { Borrowed::from_ptr(everything.py(), ffi::PyList_GetItem(everything.as_ptr(), at as _)) }
+}
+
 /// Takes tuples and frozen sets out of the list, and returns the weak references in it.
 ///
 /// A tuple that is still being built must have no second owner, and PyTorch may yield the GIL during the walk. Those that
@@ -151,8 +156,10 @@ impl<'py> Walk<'_, 'py> {
 pub(super) fn sift<'py>(everything: &Bound<'py, PyList>, weak_reference: &Object<'py>) -> PyResult<Vec<Object<'py>>> {
     let (py, mut references, mut last_plain) = (everything.py(), Vec::new(), [std::ptr::null_mut(); 2]);
     for at in 0..everything.len() {
-        // SAFETY: the list is the walk's own, and has that item.
-        let object = unsafe { Borrowed::from_ptr(py, ffi::PyList_GetItem(everything.as_ptr(), at as _)) };
+        if at + raw::PREFETCH_DISTANCE < everything.len() {
+            raw::prefetch(item(everything, at + raw::PREFETCH_DISTANCE).as_ptr());
+        }
+        let object = item(everything, at);
         let kind = object.get_type_ptr();
         if last_plain.contains(&kind) {
             continue;
