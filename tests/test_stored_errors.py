@@ -111,8 +111,31 @@ def test_off_the_main_thread_a_frame_with_a_finalizer_stays_and_the_others_go(la
     job = start(lab, "sys.stdin.read(); print('ending')")
     found = lab.json("holders", job.pid, "--device", "cpu")
     assert found["holders"][0]["best_remedy"]["size_bytes"] == 8 * MIB
-    assert lab.json("reclaim", job.pid, "--device", "cpu", "--yes")["freed_bytes"] == 8 * MIB
+    report = lab.json("reclaim", job.pid, "--device", "cpu", "--yes")
+    assert (report["freed_bytes"], "could run a finalizer" in report["notes"][0]) == (8 * MIB, True)
     assert job.communicate("")[0] == "ending\nMainThread\n"
+
+
+# Each makes an object whose end runs a finalizer of another, to which it has no reference.
+TIED = {
+    "a weak key": "class Key: pass\ntable = weakref.WeakKeyDictionary()\ndef tied(): table[key := Key()] = Run(); return key",
+    "a tensor on an array": "import torch\ndef tied(): weakref.finalize(array := numpy.ones(9), id, Run()); return torch.from_numpy(array)",
+}
+KEEPERS = {
+    "an error": "try: fail([numpy.ones(2**20), tied()])\nexcept ZeroDivisionError as error: errors.append(error)",
+    "garbage": "cycle = [numpy.ones(2**20), tied()]; cycle.append(cycle); del cycle",
+}
+
+
+@pytest.mark.parametrize("keeper", KEEPERS)
+@pytest.mark.parametrize("tie", TIED)
+def test_off_the_main_thread_no_finalizer_runs_through_a_tie_that_is_no_reference(lab, tie, keeper):
+    wait = "print('tied', flush=True); sys.stdin.read(); errors.clear(); gc.collect()"
+    job = start(lab, f"import weakref\n{TIED[tie]}\n{KEEPERS[keeper]}\n{wait}")
+    assert job.stdout.readline() == "tied\n"
+    report = lab.json("reclaim", job.pid, "--device", "cpu", "--yes")
+    assert report["freed_bytes"] == report["predicted_bytes"] == 8 * MIB
+    assert job.communicate("")[0] == "MainThread\nMainThread\n"
 
 
 def test_on_the_main_thread_the_question_lists_the_finalizer_that_then_runs(lab):

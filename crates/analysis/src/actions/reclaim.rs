@@ -51,6 +51,7 @@ pub(super) fn plan(planner: &mut Planner, action: ReleasedBy) -> Result<()> {
     let mut forgotten = history(search);
     forgotten.extend(planner.stored_errors(&forgotten));
     planner.lose(StepKind::Forget, &forgotten, |_| true);
+    planner.name_spared_frames();
     planner.release_resources(&planner.resources_for(action), action == ReleasedBy::Reclaim);
     if !segments.is_empty() {
         planner.clear_workspaces();

@@ -19,6 +19,11 @@ pub struct Root {
 }
 
 impl Root {
+    /// A thread has none: each of its variables has a name of its own.
+    pub fn has_one_value(&self) -> bool {
+        self.entries.iter().all(|(hop, _)| *hop == Hop::Hidden)
+    }
+
     pub fn kind(&self) -> HolderKind {
         HolderKind::of(&self.id)
     }
@@ -55,6 +60,8 @@ pub struct Heap {
     pub error_variables: Vec<(Node, Node)>,
     /// Whether the rows of the largest holders are to say what would free them.
     pub wants_remedies: bool,
+    /// Code that is still to run may start a backward pass.
+    pub may_need_graphs: bool,
     /// Whether the search may have missed arrays.
     pub is_partial: bool,
 }

@@ -139,6 +139,8 @@ pub struct SearchResult {
     pub stored_errors: Option<usize>,
     /// Whether some garbage refers to an array.
     pub has_garbage: bool,
+    /// Some stored errors' variables are not to be cleared, because of their finalizers.
+    pub has_spared_frames: bool,
     /// The walk stopped short, so an `aftermath` may lack finalizers.
     pub may_miss_finalizers: bool,
     /// For each text of the request that is not just a holder's name: the root that stands for that part.

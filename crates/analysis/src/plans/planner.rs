@@ -99,6 +99,12 @@ impl<'a> Planner<'a> {
         (task.holders, task.collects) = (ids, collects);
     }
 
+    pub(crate) fn name_spared_frames(&mut self) {
+        if self.now.search.has_spared_frames {
+            self.plan.notes.push(format!("Left alone: some variables in stored errors. {HAS_FINALIZER}"));
+        }
+    }
+
     pub(crate) fn warn_about_graphs(&mut self) {
         if self.now.conditions.graphs {
             self.plan.notes.push("A CUDA graph exists. Do not replay it if it uses one of these tensors.".into());
@@ -288,8 +294,13 @@ impl<'a> Planner<'a> {
         let search = &self.now.search;
         let ids: Vec<&HolderId> = named.iter().map(|at| &search.holders[*at].id).collect();
         let joint = search.holders.iter().filter(|holder| holder.shared_by.iter().any(|id| ids.contains(&id)));
-        let others: FxHashSet<&HolderId> =
+        let mut others: FxHashSet<&HolderId> =
             joint.flat_map(|holder| &holder.shared_by).filter(|id| !ids.contains(id)).collect();
+        // A part's own holder says nothing, unless no other has that memory.
+        let is_owner = |id: &&HolderId| named.iter().any(|at| search.bindings[*at].part_of.as_ref() == Some(*id));
+        if !others.iter().all(is_owner) {
+            others.retain(|id| !is_owner(id));
+        }
         if !others.is_empty() {
             let names = self.names(search.roots(|holder, _| others.contains(&holder.id)).into_iter());
             self.plan.notes.push(format!("Some of it stays, because it is shared with: {names}."));

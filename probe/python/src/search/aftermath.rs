@@ -2,6 +2,8 @@
 //!
 //! Those need not hold memory, so this looks at the walk's whole graph, as far as that leads to one of them.
 
+use std::cell::OnceCell;
+
 use pyo3::{prelude::*, types::PyDict};
 use rustc_hash::{FxHashMap, FxHashSet};
 use vramscope_analysis::heap::{
@@ -11,7 +13,8 @@ use vramscope_analysis::heap::{
 };
 
 use super::{
-    kinds::Notable,
+    implied::{ArraysByAddress, WeakEntry, weak_entries_by_value},
+    kinds::{Notable, Role},
     raw::{self, Object},
     walk::Walk,
 };
@@ -21,6 +24,7 @@ pub type Edge = (Node, Node);
 pub struct Lifetimes {
     /// The references on the way to something notable.
     edges: Vec<Edge>,
+    weak_entries: Vec<WeakEntry>,
     /// Those objects on the way that stay, whatever is cut.
     anchors: Vec<Node>,
     notable: FxHashMap<Node, Vec<Notable>>,
@@ -40,31 +44,55 @@ impl Lifetimes {
         }
         let locals: FxHashSet<Node> = walk.locals.iter().map(|local| local.node).collect();
         let (mut is_seen, mut edges, mut anchors) = (vec![false; walk.objects.len()], Vec::new(), Vec::new());
-        backwards.flood(notable.keys().copied(), |node| {
+        let (mut open, mut weak_entries) = (Vec::from_iter(notable.keys().copied()), Vec::new());
+        let (entries_by_value, arrays) = (weak_entries_by_value(walk, backwards), OnceCell::new());
+        while let Some(node) = open.pop() {
             if std::mem::replace(&mut is_seen[node as usize], true) {
-                return false;
+                continue;
             }
-            let stays = walk.namespaces.contains_key(&node)
+            let is_native = walk.is_held_natively(node);
+            let sharers = match is_native && walk.role(node) == Role::Ndarray {
+                true => arrays.get_or_init(|| ArraysByAddress::new(walk)).tensors_on(node),
+                false => Vec::new(),
+            };
+            if walk.namespaces.contains_key(&node)
                 || anchored(node)
                 || locals.contains(&node)
-                || walk.is_held_natively(node);
-            match stays {
-                true => anchors.push(node),
-                false => edges.extend(backwards.successors(node).iter().map(|owner| (*owner, node))),
+                || (is_native && sharers.is_empty())
+            {
+                anchors.push(node);
+                continue;
             }
-            !stays
-        });
-        let mut lifetimes = Self { edges, anchors, notable, is_alive: is_seen };
+            let owners = backwards.successors(node).iter().copied().chain(sharers);
+            edges.extend(owners.inspect(|owner| open.push(*owner)).map(|owner| (owner, node)));
+            for entry in entries_by_value.get(&node).into_iter().flatten() {
+                open.push(entry.key);
+                weak_entries.push(*entry);
+            }
+        }
+        let mut lifetimes = Self { edges, weak_entries, anchors, notable, is_alive: is_seen };
         lifetimes.is_alive = lifetimes.survivors(&[]).0;
         lifetimes
     }
 
+    /// A key counts as an owner of its value wherever this asks what goes with what.
+    fn with_weak_keys(&self, edges: &[Edge]) -> Vec<Edge> {
+        edges.iter().copied().chain(self.weak_entries.iter().map(|entry| (entry.key, entry.value))).collect()
+    }
+
     pub fn survivors(&self, cut: &[Edge]) -> Survivors {
-        let edges: Vec<_> = without_edges(&self.edges, cut).collect();
-        let (graph, mut is_alive) =
-            (Graph::new(self.is_alive.len(), edges.into_iter()), vec![false; self.is_alive.len()]);
-        graph.flood(self.anchors.iter().copied(), |node| !std::mem::replace(&mut is_alive[node as usize], true));
-        Survivors(is_alive, graph)
+        let (mut edges, count) = (Vec::from_iter(without_edges(&self.edges, cut)), self.is_alive.len());
+        let mut entries = self.weak_entries.clone();
+        loop {
+            let (graph, mut is_alive) = (Graph::new(count, edges.iter().copied()), vec![false; count]);
+            graph.flood(self.anchors.iter().copied(), |node| !std::mem::replace(&mut is_alive[node as usize], true));
+            let dead = entries.extract_if(.., |entry| !is_alive[entry.key as usize]);
+            match &dead.map(|entry| (entry.table, entry.value)).collect::<Vec<_>>()[..] {
+                [] if self.weak_entries.is_empty() => return Survivors(is_alive, graph),
+                [] => return Survivors(is_alive, Graph::new(count, self.with_weak_keys(&edges).into_iter())),
+                dead => edges = without_edges(&edges, dead).collect(),
+            }
+        }
     }
 
     fn finalizers(&self) -> impl Iterator<Item = Node> {
@@ -76,6 +104,12 @@ impl Lifetimes {
         self.finalizers().filter(|node| !self.is_alive[*node as usize]).collect()
     }
 
+    /// The garbage that leads to these objects.
+    pub fn dead_owners_of(&self, nodes: Vec<Node>) -> Vec<Node> {
+        let is_dead = |node: Node| !self.is_alive[node as usize];
+        self.owners_of(nodes, is_dead).into_iter().filter(|node| is_dead(*node)).collect()
+    }
+
     /// The living objects with finalizers that are not among the survivors.
     pub fn dying_finalizers(&self, survivors: &Survivors) -> Vec<Node> {
         self.finalizers().filter(|node| self.is_alive[*node as usize] && !survivors.0[*node as usize]).collect()
@@ -85,7 +119,8 @@ impl Lifetimes {
     pub fn owners_of(&self, nodes: Vec<Node>, goes_on: impl Fn(Node) -> bool) -> FxHashSet<Node> {
         let mut found = FxHashSet::default();
         if !nodes.is_empty() {
-            let backwards = Graph::new(self.is_alive.len(), self.edges.iter().map(|(from, to)| (*to, *from)));
+            let edges = self.with_weak_keys(&self.edges);
+            let backwards = Graph::new(self.is_alive.len(), edges.iter().map(|(from, to)| (*to, *from)));
             backwards.flood(nodes, |node| found.insert(node) && goes_on(node));
         }
         found

@@ -17,6 +17,7 @@ mod errors;
 mod exit_functions;
 mod found;
 pub mod frames;
+mod implied;
 mod index;
 mod inspector;
 mod kinds;
@@ -57,6 +58,7 @@ pub use releases::Calls;
 use room::Room;
 use roots::Rooted;
 use shown::Shown;
+use vramscope_analysis::lookups::Name;
 use vramscope_analysis::{
     heap::{self, Heap, NoObjects},
     plans::Task,
@@ -156,11 +158,15 @@ fn search(walk: &Walk, query: &SearchQuery) -> PyResult<Searched> {
     rooted.heap.roots = roots;
     rooted.shorten_names(walk);
     let new = shown(query).map(|shown| shown.mark_changes(walk, &mut rooted)).unwrap_or_default();
-    rooted.add_stored_errors(query.spares_finalizers);
+    let has_spared_frames = rooted.add_stored_errors(query.spares_finalizers);
+    let runs_backward = |name| rooted.lookups(walk).user_of(Name::Attribute(name)).is_some();
+    let may_need_graphs =
+        walk.is_running() && !walk.autograd_nodes.is_empty() && ["backward", "grad"].into_iter().any(runs_backward);
     let gap = gap_in(walk);
     let mut heap = Heap {
         wants_remedies: query.wants_remedies && walk.shortage != Some(Shortage::Memory),
         is_partial: gap.is_some() || walk.torch.is_none(),
+        may_need_graphs,
         resources: query.resources.clone(),
         ..std::mem::take(&mut rooted.heap)
     };
@@ -172,6 +178,7 @@ fn search(walk: &Walk, query: &SearchQuery) -> PyResult<Searched> {
     result.notes = parts.notes;
     result.has_weak_keys = rooted.has_weak_keys;
     result.has_garbage = rooted.has_garbage;
+    result.has_spared_frames = has_spared_frames;
     result.other_thread = walk.other_thread.clone();
     result.may_miss_finalizers = !walk.is_whole();
     result.incomplete = gap.or(result.incomplete);

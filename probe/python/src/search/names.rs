@@ -4,7 +4,8 @@ use pyo3::{
     exceptions::PyBaseException,
     prelude::*,
     types::{
-        PyBool, PyCFunction, PyDict, PyFloat, PyFrozenSet, PyInt, PyList, PySet, PyString, PyTuple, PyWeakrefReference,
+        PyBool, PyBytes, PyCFunction, PyDict, PyFloat, PyFrozenSet, PyInt, PyList, PySet, PyString, PyTuple,
+        PyWeakrefReference,
     },
 };
 use rustc_hash::FxHashMap;
@@ -12,16 +13,11 @@ use vramscope_analysis::heap::{graph::Node, path::Hop};
 
 use super::{
     frames,
-    raw::{self, Getter, Object},
+    raw::{self, Getter, Object, function_name},
     walk::Walk,
 };
 
 const MAX_LITERAL: usize = 60;
-
-/// `function` must be a plain or a built-in function.
-pub fn function_name(function: &Object) -> String {
-    function.getattr("__name__").ok().and_then(|name| raw::text(&name)).unwrap_or_default()
-}
 
 /// A function's name, a bound method's with its class, or any other object's type.
 pub fn title<'py>(walk: &Walk<'_, 'py>, object: &Object<'py>) -> String {
@@ -82,6 +78,7 @@ pub fn key_hop<'py>(walk: &Walk<'_, 'py>, key: &Object<'py>) -> Hop {
             || one.is_exact_instance_of::<PyInt>()
             || one.is_exact_instance_of::<PyFloat>()
             || one.is_exact_instance_of::<PyString>()
+            || one.cast_exact::<PyBytes>().is_ok_and(|bytes| bytes.as_bytes().len() <= MAX_LITERAL)
     };
     let is_plain =
         is_literal(key) || (key.is_exact_instance_of::<PyTuple>() && raw::items(key).all(|item| is_literal(&item)));

@@ -191,6 +191,11 @@ pub fn warm_up(py: Python) {
     let _ = (py.version_info(), py.get_type::<pyo3::panic::PanicException>(), py.None().extract::<Vec<String>>(py));
 }
 
+/// `function` must be a plain or a built-in function.
+pub fn function_name(function: &Object) -> String {
+    function.getattr("__name__").ok().and_then(|name| text(&name)).unwrap_or_default()
+}
+
 /// How many objects ahead a loop asks for memory.
 pub const PREFETCH_DISTANCE: usize = 12;
 

@@ -15,7 +15,9 @@ const STORED_ERRORS: &str = "the variables of finished calls in stored errors, w
 
 impl<'py> Rooted<'py> {
     /// Adds the root for the frames that are to be cleared. With `spares_finalizers`, those whose variables have one stay.
-    pub fn add_stored_errors(&mut self, spares_finalizers: bool) {
+    /// It returns whether any did.
+    pub fn add_stored_errors(&mut self, spares_finalizers: bool) -> bool {
+        let count = self.error_frames.len();
         let variables =
             |frames: &[FinishedFrame]| frames.iter().flat_map(|frame| frame.variables.clone()).collect::<Vec<_>>();
         if spares_finalizers && !self.error_frames.is_empty() {
@@ -30,6 +32,7 @@ impl<'py> Rooted<'py> {
             let at = self.root(Identity { id: HolderId::StoredErrors, name: STORED_ERRORS.into() });
             self.heap.roots[at].weak = true;
         }
+        self.error_frames.len() < count
     }
 
     pub(super) fn add_finalized_garbage(&mut self, walk: &Walk<'_, 'py>) {
@@ -40,7 +43,7 @@ impl<'py> Rooted<'py> {
         let name = "uncollected garbage with finalizers".into();
         let at = self.root(Identity { id: HolderId::GarbageWithFinalizers, name });
         self.heap.roots[at].binding.aftermath = self.lifetimes.describe(walk, finalizers.iter().copied());
-        self.finalized_garbage = self.lifetimes.owners_of(finalizers, |_| true).into_iter().collect();
+        self.finalized_garbage = self.lifetimes.dead_owners_of(finalizers);
         // An object's own dictionary is named through that object.
         let dictionaries: FxHashSet<_> = self
             .finalized_garbage

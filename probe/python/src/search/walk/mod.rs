@@ -103,6 +103,8 @@ pub struct Walk<'a, 'py> {
     pub exit_functions: Vec<(Node, Hop, Node)>,
     /// What a confirmation would name. An object may be there twice, if it also has a finalizer.
     pub notable: Vec<(Node, Notable)>,
+    /// By the address of each weak reference that is a weak dictionary's key, the object that it refers to.
+    pub weak_keys: FxHashMap<usize, Node>,
     /// The objects of the kinds that are examined, so that no later stage has to touch every object again.
     examined: Vec<Node>,
     pub is_being_debugged: bool,
@@ -165,6 +167,7 @@ impl<'a, 'py> Walk<'a, 'py> {
             locals: Vec::new(),
             exit_functions: Vec::new(),
             notable: Vec::new(),
+            weak_keys: FxHashMap::default(),
             examined: Vec::new(),
             is_being_debugged: false,
             unfinished_frames: Vec::new(),
@@ -231,7 +234,11 @@ impl<'a, 'py> Walk<'a, 'py> {
     }
 
     pub fn node(&self, object: &Object) -> Option<Node> {
-        self.index.find(&self.objects, raw::address(object))
+        self.node_at(raw::address(object))
+    }
+
+    pub fn node_at(&self, address: usize) -> Option<Node> {
+        self.index.find(&self.objects, address)
     }
 
     /// The reference, if it is one that CPython does not report.

@@ -3,7 +3,7 @@
 use pyo3::{
     ffi,
     prelude::*,
-    types::{PyDict, PyFrozenSet, PyList, PyModule, PyTuple, PyWeakrefReference},
+    types::{PyDict, PyFrozenSet, PyList, PyModule, PyTuple, PyType, PyWeakrefReference},
 };
 use vramscope_analysis::heap::path::Hop;
 use vramscope_probe::Activity;
@@ -50,11 +50,18 @@ impl<'py> Walk<'_, 'py> {
                 }
                 false => raw::is_heap_type(&callback.get_type()) || callback.get_type().is(&types.method),
             };
-            if let Some(object) = reference.cast::<PyWeakrefReference>()?.upgrade().filter(|_| is_felt) {
+            // A `WeakKeyDictionary` lets go of a value when its key dies, and that value may have a finalizer.
+            let is_key =
+                !is_felt && callback.get_type().is(&types.function) && raw::function_name(&callback) == "remove";
+            let is_wanted = |object: &Object| is_felt || (is_key && !object.is_instance_of::<PyType>());
+            if let Some(object) = reference.cast::<PyWeakrefReference>()?.upgrade().filter(is_wanted) {
                 let kind = Kind { is_always_placed: true, ..self.kind(&object) };
                 self.kinds.set(object.get_type_ptr() as usize, kind);
-                let node = self.add(&object);
-                self.notable.extend(node.map(|node| (node, Notable::Finalizer)));
+                match (self.add(&object), is_felt) {
+                    (Some(node), true) => self.notable.push((node, Notable::Finalizer)),
+                    (Some(node), false) => _ = self.weak_keys.insert(raw::address(&reference), node),
+                    (None, _) => {}
+                }
             }
         }
         Ok(())
