@@ -103,6 +103,12 @@ def test_a_holder_explains_itself(forker):
     assert total["prevention"] == "total = total.detach()"
 
 
+def test_no_line_detaches_a_sum_that_running_code_may_yet_differentiate(forker):
+    code = "total = torch.ones(1, requires_grad=True).expand(2**20).exp().sum(); (holder,) = found().values(); total.backward()"
+    holder = forker(code, "holder")
+    assert ("autograd graph" in holder["why"], holder["prevention"]) == (True, None)
+
+
 def test_a_holder_keeps_its_cause_when_a_second_root_reaches_it(forker):
     (holder,) = forker(
         "rows = [big()[:4] for _ in range(4)]; owner = types.SimpleNamespace(rows=rows)", "found()"

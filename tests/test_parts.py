@@ -48,6 +48,9 @@ FREED = [
     ("x = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Embedding(2**11, 2**10))", "clear x", "x(3) == 3"),
     ("@functools.cache\ndef load(n): return big(4)\nload(1), load(2)", "clear load", "load.cache_info().currsize == 0"),
     ("p = big(4).requires_grad_(); x = torch.optim.Adam([p]); p.sum().backward(); x.step()", "clear x.state", "x.step() is None"),
+    ("x = collections.namedtuple('Pair', 'a b')(1, [big()])", "clear x.b", "x == (1, [])"),
+    ("x = {b'key': big(), 1: 2}", "drop x[b'key']", "x == {1: 2}"),
+    ("x = torch.nn.Sequential(collections.OrderedDict(a=torch.nn.ReLU(), b=torch.nn.ReLU())); x.b.kept = big()", "drop x[-1].kept", "len(x) == 2"),
     ("class S:\n  seen = [big()]\nservice = S()", "clear service.seen", "S.seen == []"),
     ("class S:\n  seen = [big()]\nclass T(S): pass\nservice = T()", "clear service.seen", "S.seen == []"),
     ("class S:\n  def __init__(self): self._rows = [big()]\n  @property\n  def rows(self): return self._rows\nx = S()", "clear x.rows", "x.rows == []"),
@@ -92,6 +95,13 @@ def test_a_part_that_cannot_go_is_refused_with_nothing_touched(forker, code, com
     attempt = f"before = list(found())\ntry: vramscope.{action}({part!r}, device='cpu')\nexcept vramscope.VramscopeError as error: why = str(error)"
     why, is_same = forker(f"{code}\n{attempt}", "[why, list(found()) == before]")
     assert (reason in why, is_same) == (True, True), why
+
+
+def test_several_items_of_one_list_go_together(forker):
+    code = (
+        "rows = [big(1) * n for n in range(6)]; report = vramscope.drop('rows[0]', 'rows[2]', 'rows[-1]', device='cpu')"
+    )
+    assert forker(code, "[report['freed_bytes'], [row[0].item() for row in rows]]") == [3 * MIB, [1, 3, 4]]
 
 
 def test_the_question_says_whether_an_attribute_is_deleted_or_set_to_none(forker):
@@ -181,6 +191,9 @@ def test_the_magic_takes_a_key_as_python_writes_it(kernel):
     kernel.run("x = {'a, b': big(), '7': big(), 7: big()}")
     assert "Freed 16 MiB" in kernel.show("""%vram drop x['a, b'],x["7"]""")["text/plain"]
     assert kernel.value("list(x)") == [7]
+    kernel.run("n = 5; x = {'{n}': big(), '$n': big(), '5': big()}")
+    kernel.show("%vram drop x['{n}'] x['$n']")
+    assert kernel.value("list(x)") == ["5"]
 
 
 def test_a_task_is_a_holder_though_a_variable_has_it_and_its_cleanup_runs(lab, kernel):

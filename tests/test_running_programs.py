@@ -5,6 +5,7 @@ import sys
 
 import httpx
 import pexpect
+import psutil
 import pytest
 from harness import MIB, free_port, until
 from harness.awkward import pythons
@@ -133,6 +134,7 @@ def test_the_variables_of_main_are_holders_and_can_be_cleared(lab):
     (holder,) = lab.holders(job.process.pid)
     assert (holder["path"], holder["best_remedy"], holder["prevention"]) == ("main thread → main() → seen", None, None)
     assert "cannot be dropped" in job.act("drop", "seen")
+    assert (holder["remedies"], "is no container" in job.act("clear", holder["id"])) == ([], True)
     (remedy,) = holder["main_part"]["remedies"]
     assert job.act(remedy["action"], remedy["part"]).startswith("Freed 16 MiB")
     assert job.finish() == "[]\n"
@@ -143,12 +145,8 @@ def test_a_servers_names_work_whether_or_not_a_client_is_connected(lab):
     server = lab.start(["vramscope", "run", "--", sys.executable, FOLDER / "aiohttp-server.py", port])
     transport = httpx.HTTPTransport(retries=20)
     client = lab.cleanups.enter_context(httpx.Client(trust_env=False, transport=transport))
-    (holder,) = until(
-        lambda: [
-            one for one in lab.listed(server.pid) and lab.holders(server.pid) or [] if one["retained_bytes"] == 64 * MIB
-        ],
-        60,
-    )
+    until(lambda: [one for one in psutil.Process(server.pid).net_connections() if one.status == "LISTEN"], 60)
+    holder = lab.holders(server.pid)[0]
     assert holder["path"].endswith("app['engine'].cache")
     (printed,) = [one["part"] for one in holder["main_part"]["remedies"] if one["action"] == "clear"]
     for _ in ("alone", "with a client"):

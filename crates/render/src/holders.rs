@@ -140,7 +140,9 @@ fn remarks(holder: &Holder, all: bool, said: &mut Said) -> Vec<String> {
     let prevention = holder.prevention.as_ref().map(|line| format!("To prevent it: {line}"));
     let deleting = deleting(&holder.deletions(), &holder.name).filter(|_| all);
     let deleting = deleting.map(|text| format!("{text}.{}", holder.drop_warning().unwrap_or_default()));
-    [said.once(holder.why.clone()), name_receivers(holder), prevention, deleting].into_iter().flatten().collect()
+    // The explanation says when the line is right.
+    let why = said.once(holder.why.clone()).or(holder.prevention.as_ref().and(holder.why.clone()));
+    [why, name_receivers(holder), prevention, deleting].into_iter().flatten().collect()
 }
 
 /// `Deleting: clear, drop`. An action's target is given where the row's own label would not do.

@@ -98,8 +98,8 @@ def holders(device: _Device = None, *, pid: int | None = None) -> list[dict[str,
     """Return what keeps memory alive, largest first.
 
     Each holder has an ``id`` that ``drop``, ``clear`` and ``offload`` take, a ``path`` to its memory, and
-    ``retained_bytes``, which is what dropping it alone would free. Its ``best_remedy`` is the safe action that frees some
-    of it, or None. The search pauses the program, and gives a warning if it stops short.
+    ``retained_bytes``, which is what dropping it alone would free. Its ``best_remedy`` is the safe action that frees
+    some of it, or None. The search pauses the program, and gives a warning if it stops short.
     """
     if _binary.is_other(pid):
         answer = _binary.run("holders", {"device": device}, pid)
@@ -153,7 +153,7 @@ def compact(device: _Device = None, *, dry_run: bool = False, pid: int | None = 
 
 
 def reset(device: _Device = None, *, dry_run: bool = False, pid: int | None = None) -> dict[str, Any]:
-    """Delete every variable that holds memory on the device, then reclaim. A script keeps the names that its code has."""
+    """Delete every variable that holds memory on the device, then reclaim. A script keeps names that its code has."""
     return _act("reset", device, dry_run, pid)
 
 

@@ -24,6 +24,8 @@ def register(shell: Any) -> None:
             # IPython prints this one and stores no traceback, so the user's own last error stays.
             raise import_module("IPython.core.error").UsageError(str(error)) from None
 
+    # IPython would evaluate whatever is in braces or after a dollar sign, and a key may have either.
+    vram._ipython_magic_no_var_expand = True  # type: ignore[attr-defined]
     shell.register_magic_function(vram, "line_cell")
 
 

@@ -95,9 +95,12 @@ def _remove_at(sequence: Any, places: list[Any], items: list[Any]) -> bool:
     has_removed = not places
     while places:
         item, at = items[len(places) - 1], places.pop()
-        if at < len(sequence) and sequence[at] is item:
-            del sequence[at]
-            has_removed = True
+        # An item moves towards the start when another name of the same request has removed one before it.
+        for place in range(min(at, len(sequence) - 1), -1, -1):
+            if sequence[place] is item:
+                del sequence[place]
+                has_removed = True
+                break
     return has_removed
 
 

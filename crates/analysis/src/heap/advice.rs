@@ -19,6 +19,7 @@ pub struct Description {
     pub is_users: bool,
     /// Whether the root's own value is an array.
     pub is_array: bool,
+    pub may_need_graphs: bool,
     pub summary: Summary,
 }
 
@@ -104,7 +105,7 @@ pub fn prevention(holder: &Holder, bytes: u64, found: &Description) -> Option<St
     let HolderId::Variable(variable) = &holder.id else { return None };
     let is_base = |hop: &Hop| matches!(hop, Hop::Attribute(name) if name == "_base" || name == "base");
     if found.keeps_graph(bytes) {
-        let tensor = found.hops.strip_suffix(&[Hop::Graph])?;
+        let tensor = found.hops.strip_suffix(&[Hop::Graph]).filter(|_| !found.may_need_graphs)?;
         // A view's graph is its base's, and a view cannot be detached in place.
         let end = tensor.iter().position(is_base).unwrap_or(tensor.len());
         return match expression(variable, &tensor[..end])? {

@@ -129,8 +129,14 @@ impl<'a> Writer<'a> {
         Tree {
             main_part: (path != name).then(|| rows.part(&headline)),
             full_path: in_full(&own.name, &headline.hops),
-            remedies: rows.of_root(other + gradients + weights),
-            description: Description { hops: headline.hops, is_users: own.binding.is_users, is_array, summary },
+            remedies: if own.has_one_value() { rows.of_root(other + gradients + weights) } else { Vec::new() },
+            description: Description {
+                hops: headline.hops,
+                is_users: own.binding.is_users,
+                is_array,
+                may_need_graphs: self.linked.heap.may_need_graphs,
+                summary,
+            },
             path,
             parts,
         }

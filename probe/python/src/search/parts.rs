@@ -115,10 +115,10 @@ fn is_whole(found: &Found) -> bool {
 fn is_part(heap: &Heap, action: ActionKind, typed: &str) -> bool {
     use HolderId::*;
     let id = HolderId::from(typed);
-    match heap.roots.iter().any(|root| root.id == id || root.name == typed) {
+    match heap.roots.iter().find(|root| root.id == id || root.name == typed) {
         _ if heap.resources.iter().any(|one| one.id == id || one.name == typed) => false,
-        true => action == ActionKind::Clear,
-        false => !matches!(id, Joint(_) | Garbage | Workspaces | Orphans | NoObject | Shared),
+        Some(root) => action == ActionKind::Clear && root.has_one_value(),
+        None => !matches!(id, Joint(_) | Garbage | Workspaces | Orphans | NoObject | Shared),
     }
 }
 

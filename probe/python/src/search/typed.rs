@@ -142,6 +142,11 @@ impl<'py> Follower<'_, '_, 'py> {
         if let Some(value) = walk.own_attribute(object, name) {
             return Next::Value(value, raw::attributes(object).filter(|_| object.is_instance_of::<PyModule>()));
         }
+        let fields = walk.classes.definition(object, "_fields").filter(|_| object.is_instance_of::<PyTuple>());
+        let is_named = |field: Object| raw::text(&field).as_deref() == Some(name);
+        if let Some(at) = fields.and_then(|(fields, _)| raw::items(&fields).position(is_named)) {
+            return Next::Renamed(object.clone(), Step::Index(at as i64));
+        }
         match walk.classes.definition(object, name) {
             Some((property, _)) if property.get_type().is(&types.property) => self
                 .behind(&property)
@@ -206,6 +211,14 @@ impl<'py> Follower<'_, '_, 'py> {
         if let Some((_, value)) = tables.iter().flatten().find(|(key, _)| is_named(key)) {
             // A weak dictionary's value is behind a weak reference.
             return Next::Value(referent(&value).filter(|_| !object.is_instance_of::<PyDict>()).unwrap_or(value), None);
+        }
+        // A `Sequential` counts its layers, also where they have names.
+        let is_counted = walk.classes.bases_of(object).iter().any(|base| walk.classes.name(base) == "Sequential");
+        let layers = walk.own_attribute(object, "_modules").and_then(|table| table.cast_into::<PyDict>().ok());
+        if let (Step::Index(index), Some(layers)) = (step, layers.filter(|_| is_counted)) {
+            let at = usize::try_from(if *index < 0 { layers.len() as i64 + index } else { *index }).ok();
+            let name = at.and_then(|at| raw::text(&layers.iter().nth(at)?.0));
+            return name.map_or(Next::Missing, |name| Next::Renamed(object.clone(), Step::Attribute(name)));
         }
         // A bare word may be a variable whose value is the key, as in `cache[model]`.
         let Some(Next::Value(wanted, _)) = (if let Step::Name(word) = step { self.variable(word) } else { None })
