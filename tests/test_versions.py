@@ -48,7 +48,10 @@ def test_a_released_probe_is_not_asked_what_it_would_misunderstand(lab, old):
     kernel = lab.kernel(attach=False)
     lab.cli("attach", kernel.pid, **old)
     kernel.run(SETUP + "; cfg.table = numpy.ones(2**22)")
-    assert lab.holders(kernel.pid)[0]["path"] == "cfg.table"
+    holder = lab.holders(kernel.pid)[0]
+    assert (holder["path"], holder["prevention"]) == ("cfg.table", None)
+    assert "del " in lab.json("holders", kernel.pid, *CPU, **old)["holders"][0]["prevention"]
+    assert "cfg.table" in lab.cli("holders", kernel.pid, *CPU)
     for action, part in [("clear", "cfg.rows"), ("drop", "cfg.table")]:
         assert "needs a newer probe" in lab.fails(action, kernel.pid, part, *CPU, "--yes")
     assert "A restart gives it a new one" in lab.cli("doctor")

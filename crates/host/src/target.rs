@@ -181,7 +181,7 @@ impl Target {
 
     fn own_holders(&self, device: Option<DeviceRef>) -> Result<Holders> {
         match self.ask(&Request::Holders { device: resolve(device, &self.devices)? }, WORKER_TIMEOUT)? {
-            Reply::Holders(holders) => Ok(holders),
+            Reply::Holders(holders) => Ok(crate::versions::without_unsafe_advice(holders)),
             _ => Err(unexpected_reply()),
         }
     }

@@ -22,6 +22,14 @@ pub fn mismatch(status: &Status) -> Option<String> {
     })
 }
 
+/// A job may run for weeks with the probe that it started with.
+pub fn without_unsafe_advice(mut found: Holders) -> Holders {
+    for holder in found.holders.iter_mut().filter(|_| !found.has_safe_advice) {
+        (holder.best_remedy, holder.prevention) = (None, None);
+    }
+    found
+}
+
 /// Refuses what the probe would misunderstand. `search` is called only if a name may be that of a part.
 pub fn check(request: &ActionRequest, status: &Status, search: impl FnOnce() -> Result<Holders>) -> Result<()> {
     if let Some(why) = mismatch(status) {

@@ -191,6 +191,7 @@ impl Engine {
             holders,
             offers,
             recommended: None,
+            has_safe_advice: true,
             lines,
             incomplete: now.search.incomplete,
             seconds,
