@@ -46,7 +46,9 @@ def test_a_public_report_is_cured_and_its_libraries_go_on_working(lab, name):
     if case.cure:
         action, *named = case.command(case.cure, holders)
         report = lab.json(action, kernel.pid, *named, "--device", "cpu", "--yes")
-        assert report["freed_bytes"] // MIB == report["predicted_bytes"] // MIB == 256
+        # In PyTorch 2.1, the graph of `mean` also saves its input.
+        expected = 264 if "replay" in name and version("torch").startswith("2.1.") else 256
+        assert report["freed_bytes"] // MIB == report["predicted_bytes"] // MIB == expected
     follow_holders(lab, kernel.pid)
     assert kernel.value(f"bool({case.keeps})")
 

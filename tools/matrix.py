@@ -33,7 +33,7 @@ GROUPS = {
     "Notebooks": ["actions", "cases", "magic", "subshells"],
 }
 # These take long, and depend on no version.
-NOT_SLOW = "not every_remedy and not million_deep and not a_modules_table"
+NOT_SLOW = "not every_remedy and not million_deep"
 NOT_SLOW += " and not each_change_that and not the_routes and not evaluates and not other_batches"
 # Only the versions that are kept run these long ones.
 NOT_LONG = " and not survives_whatever and not safe_beside_backward"
