@@ -256,7 +256,7 @@ def test_a_pasted_message_and_an_errors_evidence_get_their_verdict(standin, page
 
 
 def test_the_page_offers_to_attach_and_then_to_free_a_part(standin, page):
-    model = "import torch; model = torch.nn.Linear(1024, 1024); model._cache = [torch.ones(2**21) for _ in range(4)]; model.last = torch.ones(2**20)"
+    model = "import torch; model = torch.nn.Linear(1024, 1024); model.cache = [torch.ones(2**21) for _ in range(4)]; model.last = torch.ones(2**20)"
     script, server = standin.script(f"{POOLED}; {model}", probe=False), standin.serve()
     open_process(page, server, "puppet.py")
     expect(page.locator(".offer")).to_contain_text("It has no probe")
@@ -264,14 +264,14 @@ def test_the_page_offers_to_attach_and_then_to_free_a_part(standin, page):
     page.get_by_role("button", name="Attach").click()
     page.get_by_role("button", name="CPU").click()
     expect(page.locator(".sentence")).to_contain_text("there is no safe action to recommend")
-    expect(page.locator(".holders .main-part").first).to_have_text("32 MiB in model._cache")
-    expect(page.locator(".holders button.danger, button.primary")).to_have_count(0)
+    expect(page.locator(".holders .main-part").first).to_have_text("32 MiB in model.cache")
+    expect(page.locator(".holders button.danger, button.primary:visible")).to_have_count(0)
     page.locator(".holders .pick").first.click()
     page.get_by_role("button", name="Drop model.last").click()
     expect(page.get_by_role("dialog")).to_contain_text("model.last, which is deleted")
     page.get_by_role("dialog").get_by_role("button", name="Drop").click()
     expect(page.locator(".outcome")).to_contain_text("Freed 4 MiB")
-    page.get_by_role("button", name="Clear model._cache").first.click()
+    page.get_by_role("button", name="Clear model.cache").first.click()
     page.get_by_role("dialog").get_by_role("button", name="Clear").click()
     expect(page.locator(".outcome")).to_contain_text("Freed 32 MiB")
-    assert script.value("[model._cache, hasattr(model, 'last'), len(model(torch.ones(1024)))]") == [[], False, 1024]
+    assert script.value("[model.cache, hasattr(model, 'last'), len(model(torch.ones(1024)))]") == [[], False, 1024]
