@@ -50,7 +50,7 @@ def run_tests(qemu: str) -> int:
     magic, mask = ("".join(f"\\x{byte:02x}" for byte in pattern) for pattern in (MAGIC, MASK))
     register = 'mount -t binfmt_misc none "$0" && printf %s "$1" >"$0/register" && shift && exec "$@"'
     inside = ["sh", "-c", register, "/proc/sys/fs/binfmt_misc", f":aarch64:M::{magic}:{mask}:{qemu}:PF"]
-    files = [f"tests/test_{name}.py" for name in TESTS.split()]
+    files = [str(file) for name in TESTS.split() for file in ROOT.glob(f"tests/*/test_{name}.py") if file.parent.name != "gpu"]
     pytest = [
         str(PREFIX / "bin/python"),
         "-m",

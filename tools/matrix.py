@@ -67,14 +67,14 @@ def run_tests(version: str) -> tuple[bool, list[str]]:
     """Whether all passed, and for each group how many did."""
     groups = {name: files for name, files in GROUPS.items() if name not in ("Peaks", "Notebooks") or version in SHELLS}
     report = ROOT / f"build/matrix-{version}.xml"
-    files = [f"tests/test_{name}.py" for names in groups.values() for name in names]
+    files = [f"tests/probe/test_{name}.py" for names in groups.values() for name in names]
     chosen = NOT_SLOW + ("" if version in KEPT else NOT_LONG)
     command = [install(version), "-m", "pytest", "-q", "-n", "2", f"--junitxml={report}", "-k", chosen, *files]
     has_passed = subprocess.run(command, cwd=ROOT, env=with_bytecode()).returncode == 0
     cases = [case for case in ElementTree.parse(report).iter("testcase") if case.find("skipped") is None]
 
     def count(names: list[str]) -> str:
-        own = [case for case in cases if case.get("classname", "").removeprefix("tests.test_") in names]
+        own = [case for case in cases if case.get("classname", "").removeprefix("tests.probe.test_") in names]
         return f"{sum(case.find('failure') is case.find('error') is None for case in own)} of {len(own)}" if own else ""
 
     return has_passed, [count(names) for names in GROUPS.values()]

@@ -111,14 +111,15 @@ def test_the_next_step_of_an_unmodified_job_is_found_and_the_job_comes_out_the_s
     assert output.endswith(" None False\n")
 
 
-def test_a_model_that_a_server_calls_once_on_another_thread_is_a_step(lab, script):
+@pytest.mark.parametrize(
+    "request_", ["pool.submit(job).result()", "thread = threading.Thread(target=job); thread.start(); thread.join()"]
+)
+def test_a_model_that_a_server_calls_once_on_another_thread_is_a_step(lab, script, request_):
     script.run("import threading; job = Job(trains=False, change='no_grad')")
+    script.run("from concurrent.futures import ThreadPoolExecutor; pool = ThreadPoolExecutor(1); pool.submit(job).result()")
     asking = lab.command("--json", "peak", script.pid)
-    script.run(
-        "from concurrent.futures import ThreadPoolExecutor; pool = ThreadPoolExecutor(1); pool.submit(job).result()"
-    )
     while True:
-        script.run("pool.submit(job).result()")
+        script.run(request_)
         try:
             output = asking.communicate(timeout=4)[0]
             break

@@ -9,7 +9,7 @@ import pytest
 from harness import MIB
 from harness.wire import ask, connect
 
-FOLDER = Path(__file__).parent / "formats"
+FOLDER = Path(__file__).parent.parent / "formats"
 EXCHANGE = [json.loads(line) for line in (FOLDER / "probe-1.jsonl").read_text().splitlines()]
 START = "import raw_cuda as cuda; cuda.start(); cuda.churn(cuda.pool(), 32, -64)"
 OLD_PROBE = """
