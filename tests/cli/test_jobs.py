@@ -9,10 +9,10 @@ import sys
 from pathlib import Path
 
 from harness import MIB, free_port, until
+from harness.oom_messages import MESSAGES, TRACEBACK
 from harness.parts import PROGRAMS
 from harness.snapshots import loaded, path
 from playwright.sync_api import expect
-from test_explain import MESSAGES, TRACEBACK
 
 RANK = """import os, time, raw_cuda as cuda
 cuda.start(); cuda.churn(cuda.pool(), 640 if os.environ["RANK"] == "1" else 64)

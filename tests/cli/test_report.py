@@ -9,28 +9,15 @@ import pickle
 import pytest
 from harness import MIB
 from harness.lab import ROOT
-from harness.snapshots import FOLDER, loaded, path, unpacked
+from harness.snapshots import FOLDER, loaded, path, report, unpacked, verdicts
 from harness.traces import Program, snapshot_of
 
 FIGURES = {"reserved": "reserved", "in_use": "allocated", "peak": "peak_allocated", "cached": "freed_by_empty_cache"}
 FINDINGS = {"resnet-leak": [("leak", None, "train.py:11")], "fragmented-oom": [("oom", "fragmentation", None)]}
 
 
-def report(lab, content, *flags):
-    file = lab.folder / "any name"
-    file.write_bytes(content if isinstance(content, bytes) else pickle.dumps(content))
-    return lab.json("report", file, *flags)
-
-
 def figures(device):
     return {ours: device[f"{ours}_bytes"] for ours in FIGURES}
-
-
-def verdicts(found):
-    return [
-        (one["kind"], one["cause"], one["line"].split()[0] if one["kind"] == "leak" and one["line"] else None)
-        for one in found["findings"]
-    ]
 
 
 @pytest.mark.parametrize("name", sorted(file.stem for file in FOLDER.glob("*.json")))

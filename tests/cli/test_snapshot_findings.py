@@ -1,9 +1,8 @@
 """Leaks and verdicts in snapshots that were taken at awkward moments, or of awkward programs."""
 
 import pytest
-from harness.snapshots import loaded
+from harness.snapshots import loaded, report, verdicts
 from harness.traces import Program, snapshot_of
-from test_report import report, verdicts
 
 LEAK = [("leak", None, "job.py:7")]
 

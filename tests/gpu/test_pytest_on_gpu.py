@@ -1,4 +1,4 @@
-from test_pytest_plugin import check_limits
+from harness.plugin_runs import check_limits
 
 
 def test_the_plugin_fails_the_same_tests_on_a_gpu(gpu):

@@ -16,3 +16,16 @@ def unpacked(name):
 
 def loaded(name):
     return pickle.loads(unpacked(name))
+
+
+def report(lab, content, *flags):
+    file = lab.folder / "any name"
+    file.write_bytes(content if isinstance(content, bytes) else pickle.dumps(content))
+    return lab.json("report", file, *flags)
+
+
+def verdicts(found):
+    return [
+        (one["kind"], one["cause"], one["line"].split()[0] if one["kind"] == "leak" and one["line"] else None)
+        for one in found["findings"]
+    ]

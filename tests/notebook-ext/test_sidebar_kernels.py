@@ -2,9 +2,9 @@
 
 from harness import MIB, until
 from harness.jupyter import Jupyter
+from harness.page import TWO_GPUS
 from harness.window import Window
 from playwright.sync_api import expect
-from test_page_actions import TWO_GPUS
 
 
 def test_a_console_is_followed_and_reset_spares_the_notebook(lab, page):

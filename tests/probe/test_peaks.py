@@ -2,13 +2,12 @@
 
 import re
 import subprocess
-import sys
 
 import pytest
 from harness import MIB, until
 from harness.parts import PROGRAMS
+from harness.peaks import START, start
 
-START = "import sys, torch, vramscope; from small_model import *\n"
 WEIGHT_BYTES = 4 * (2 * 4000 * 256 + 4000 + 4 * (9 * 256 * 256 + 8 * 256))
 
 
@@ -19,13 +18,6 @@ def script(lab):
 
 def recorded(script, **options):
     return script.value(f"record(Job(**{options!r})()())")
-
-
-def start(lab, kind="trains", probe=True):
-    command = [*(["vramscope", "run", "--"] if probe else []), sys.executable, PROGRAMS / "small_model.py", kind]
-    job = lab.start(command, stdout=subprocess.PIPE)
-    assert job.stdout.readline() == "running\n"
-    return job
 
 
 def finish(lab, job):
@@ -116,7 +108,9 @@ def test_the_next_step_of_an_unmodified_job_is_found_and_the_job_comes_out_the_s
 )
 def test_a_model_that_a_server_calls_once_on_another_thread_is_a_step(lab, script, request_):
     script.run("import threading; job = Job(trains=False, change='no_grad')")
-    script.run("from concurrent.futures import ThreadPoolExecutor; pool = ThreadPoolExecutor(1); pool.submit(job).result()")
+    script.run(
+        "from concurrent.futures import ThreadPoolExecutor; pool = ThreadPoolExecutor(1); pool.submit(job).result()"
+    )
     asking = lab.command("--json", "peak", script.pid)
     while True:
         script.run(request_)

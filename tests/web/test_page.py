@@ -6,25 +6,9 @@ import re
 import pytest
 from harness import MIB, until
 from harness.browser import age_maps
+from harness.page import CACHED, CONTEXT, IN_USE, POOLED, STRANDED, UNCLAIMED, open_process, shares
 from PIL import Image
 from playwright.sync_api import expect
-
-IN_USE, CACHED, STRANDED, UNCLAIMED = (0x2B, 0x7F, 0xD0), (0x4C, 0xC9, 0xA6), (0xE6, 0x9F, 0x00), (0xCC, 0x79, 0xA7)
-CONTEXT = (0x98, 0xA2, 0xB3)
-POOLED = "import raw_cuda as cuda; cuda.start(); cuda.allocate(200); cuda.churn(cuda.pool(), 16, -1008)"
-
-
-def shares(canvas, column=None):
-    """The share of each colour in a canvas, or in its column at that share of the width."""
-    image = Image.open(io.BytesIO(canvas.screenshot())).convert("RGB")
-    if column is not None:
-        image = image.crop((x := int(column * image.width), 0, x + 1, image.height))
-    return {colour: count / (image.width * image.height) for count, colour in image.getcolors(2**24)}
-
-
-def open_process(page, server, name):
-    page.goto(server.link)
-    page.get_by_role("row").get_by_role("link", name=name).click()
 
 
 def demo(page, lab, seconds=26):

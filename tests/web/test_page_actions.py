@@ -4,18 +4,10 @@ import re
 
 import pytest
 from harness import MIB, until
+from harness.page import POOLED, TWO_GPUS, open_process
 from playwright.sync_api import expect
-from test_page import POOLED, open_process
 
 ARRAYS = "import numpy; first = numpy.ones(2**21); second = numpy.ones(2**20)"
-TWO_GPUS = """
-import ctypes, raw_cuda as cuda
-for ordinal, mib in enumerate([384, 5120]):
-    cuda.start(ordinal)
-    pool = cuda.made("cuDeviceGetDefaultMemPool", ordinal)
-    cuda.call("cuMemPoolSetAttribute", pool, cuda.RELEASE_THRESHOLD, ctypes.byref(ctypes.c_uint64(2**64 - 1)))
-    cuda.churn(pool, -mib)
-"""
 
 
 def agree(page, button, action):

@@ -7,9 +7,9 @@ import re
 import pytest
 from harness import until
 from harness.browser import drop_files
+from harness.page import POOLED, open_process
 from harness.snapshots import loaded, path, unpacked
 from playwright.sync_api import expect
-from test_page import POOLED, open_process
 
 TOKEN = {"VRAMSCOPE_TOKEN": "kept"}
 LOG = "step 7\r\nOutOfMemoryError: CUDA out of memory. Tried to allocate 900.00 GiB\r\n"

@@ -4,10 +4,10 @@ import re
 
 from harness import MIB, until
 from harness.browser import drop_files
+from harness.page import POOLED, open_process
+from harness.peaks import START, start
 from harness.snapshots import path
 from playwright.sync_api import expect
-from test_page import POOLED, open_process
-from test_peaks import START, start
 
 
 def test_a_button_records_a_step_and_a_what_if_redraws_it(lab, page):

@@ -5,9 +5,9 @@ import re
 
 from harness import until
 from harness.browser import drop_files
+from harness.page import IN_USE, POOLED, STRANDED, shares
 from harness.snapshots import loaded, path, unpacked
 from playwright.sync_api import expect
-from test_page import IN_USE, POOLED, STRANDED, shares
 
 MARKUP = "<img src=x onerror=throw(1)>.py"
 
