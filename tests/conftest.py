@@ -1,10 +1,22 @@
 import pytest
-from harness.browser import chromium
+from harness.browser import CHROMIUM, chromium
 from harness.lab import Lab
+from harness.skips import SkipRules, require_package, require_program
 
 
 def pytest_addoption(parser):
     parser.addoption("--real-driver", action="store_true", help="use this machine's GPU, and not the stand-in driver")
+    parser.addoption("--allow-missing", action="store_true", help="skip the tests whose package or program is missing")
+    parser.addoption(
+        "--no-skips",
+        action="store_true",
+        help="fail each skip that is not due to PyTorch's, ipykernel's or Linux's version",
+    )
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(SkipRules(config))
+    config.addinivalue_line("markers", "adapters_env: it runs its programs with the interpreter in ADAPTERS_PYTHON")
 
 
 @pytest.fixture
@@ -47,8 +59,11 @@ def forker(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def browser():
-    api = pytest.importorskip("playwright.sync_api")
-    api.expect.set_options(timeout=30_000)
+    require_package("playwright")
+    require_program(CHROMIUM)
+    from playwright.sync_api import expect
+
+    expect.set_options(timeout=30_000)
     with chromium() as browser:
         yield browser
 

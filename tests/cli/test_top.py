@@ -1,12 +1,12 @@
 """`vramscope top`, in a terminal of 80 by 24."""
 
 import re
-import shutil
 import signal
 import subprocess
 
 import pytest
 from harness import MIB, until
+from harness.skips import require_program
 from harness.terminal import Terminal
 
 POOLED = "import raw_cuda as cuda; cuda.start(); cuda.allocate(200); cuda.churn(cuda.pool(), 32, -992)"
@@ -97,8 +97,8 @@ def test_a_name_with_escapes_stays_text_and_a_lost_server_is_told(standin):
     assert "needs a terminal" in standin.fails("top")
 
 
-@pytest.mark.skipif(not shutil.which("tmux"), reason="tmux is not installed")
 def test_it_works_in_tmux(standin):
+    require_program("tmux")
     standin.script(POOLED)
 
     def tmux(*words):

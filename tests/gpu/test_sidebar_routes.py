@@ -3,9 +3,10 @@
 import pytest
 from harness import MIB, until
 from harness.jupyter import Jupyter
+from harness.skips import require_package
 from jupyter_client import BlockingKernelClient
 
-pytest.importorskip("jupyter_server")
+require_package("jupyter_server")
 
 SETUP = """
 import torch

@@ -3,13 +3,15 @@ import os
 import shutil
 from contextlib import contextmanager
 
+CHROMIUM = os.environ.get("CHROMIUM", "chromium")
+
 
 @contextmanager
 def chromium():
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which(os.environ.get("CHROMIUM", "chromium")))
+        yield playwright.chromium.launch(executable_path=shutil.which(CHROMIUM))
 
 
 def age_maps(page, seconds):

@@ -1,9 +1,8 @@
-import importlib.util
 import re
 import shlex
 from pathlib import Path
 
-import pytest
+from .skips import require_package
 
 FOLDER = Path(__file__).parent.parent / "cases"
 
@@ -42,8 +41,7 @@ class Case:
         self.package = fields.get("imports", "torch")
 
     def play(self, kernel, device):
-        if importlib.util.find_spec(self.package) is None:
-            pytest.skip(f"{self.package} is not installed")
+        require_package(self.package)
         kernel.run(f"DEVICE = {device!r}")
         for cell in self.cells:
             kernel.run(cell, may_fail=True)

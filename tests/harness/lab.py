@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import sysconfig
 import tempfile
 from contextlib import ExitStack
@@ -147,6 +148,11 @@ class Lab:
 
 def rows(ledger):
     return [ledger[f"{row}_bytes"] for row in ("in_use", "cached", "stranded", "unclaimed", "context")]
+
+
+def folders_in_tmp():
+    """The names in /tmp under which the checkout or an environment lives. A process with its own /tmp needs them too."""
+    return {path.parts[2] for path in map(Path, (ROOT, SITE, sys.prefix)) if path.is_relative_to("/tmp")}
 
 
 def copy_installation(prefix):

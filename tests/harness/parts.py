@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
-import pytest
 from jupyter_client import BlockingKernelClient
 from jupyter_client.connect import write_connection_file
 
 from . import until
+from .skips import require_package
 
 PROGRAMS = Path(__file__).parent.parent / "programs"
 
@@ -150,7 +150,9 @@ class Server:
     def stream(self, query="", **options):
         headers = {"Authorization": f"Bearer {self.token}"}
         url = f"ws://127.0.0.1:{self.port}/api/v1/stream{query}"
-        connect = pytest.importorskip("websockets.sync.client").connect
+        require_package("websockets")
+        from websockets.sync.client import connect
+
         return connect(url, additional_headers=headers, proxy=None, max_size=None, **options)
 
 

@@ -15,10 +15,12 @@ import psutil
 import pytest
 from harness import MIB, until
 from harness.awkward import MODES, Awkward, compile_awkward, pythons, trial
-from harness.lab import SITE
+from harness.lab import SITE, folders_in_tmp
+from harness.skips import skip_for_version
 
 CPU = ("--device", "cpu")
 BIG = "import numpy; data = numpy.ones(2**20)"
+PTRACE_SEIZE = 0x4206
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="it takes root")
 
 
@@ -27,11 +29,14 @@ def awkward(tmp_path_factory):
     return compile_awkward(tmp_path_factory.mktemp("awkward"))
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(scope="module", autouse=True)
 def skip_where_tracing_is_forbidden():
-    scope = Path("/proc/sys/kernel/yama/ptrace_scope")
-    if scope.exists() and int(scope.read_text()) > (2 if os.geteuid() == 0 else 0):
-        pytest.skip("Yama forbids tracing here")
+    """Tries what `attach` does, which is to trace a sibling. Yama, capabilities and seccomp each have a say in that."""
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as sibling:
+        seize = f"import ctypes; print(ctypes.CDLL(None).ptrace({PTRACE_SEIZE}, {sibling.pid}, 0, 0))"
+        status = int(subprocess.check_output([sys.executable, "-c", seize]))
+    if status != 0:
+        pytest.skip("this user may not trace a process. Root may, unless kernel.yama.ptrace_scope is 3")
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -75,7 +80,7 @@ def test_every_python_at_hand_is_left_as_it_was(lab, python):
 
 def test_a_wait_in_epoll_keeps_the_time_that_it_had_left(lab):
     if "se.exec_start" not in Path("/proc/self/sched").read_text():
-        pytest.skip("this kernel does not tell since when a thread sleeps")
+        skip_for_version("this kernel does not tell since when a thread sleeps")
     script = lab.script("import select; poller = select.epoll()", probe=False)
     script.send("poller.poll(600)")
     timeout = lambda: int(Path(f"/proc/{script.pid}/syscall").read_text().split()[4], 16)  # noqa: E731
@@ -147,7 +152,7 @@ def test_a_stopped_or_traced_program_is_refused_and_stays_so(lab, awkward):
     assert psutil.Process(program.pid).status() == "stopped"
     program.process.send_signal(signal.SIGCONT)
     tracer = lab.script(
-        f"import ctypes; assert ctypes.CDLL(None).ptrace(0x4206, {program.pid}, 0, 0) == 0", probe=False
+        f"import ctypes; assert ctypes.CDLL(None).ptrace({PTRACE_SEIZE}, {program.pid}, 0, 0) == 0", probe=False
     )
     assert f"traced by PID {tracer.pid}" in refusal(lab, program.pid)
     tracer.process.kill()
@@ -173,16 +178,19 @@ def test_a_program_that_cannot_take_a_probe_is_refused_untouched(lab, source, fl
 
 @as_root
 def test_a_process_in_its_own_namespaces_that_cannot_see_the_package(lab):
-    hide = f'mount -t tmpfs none /tmp && mount -t tmpfs none {SITE} && exec env -u VRAMSCOPE_RUN_DIR "$@"'
+    carried = folders_in_tmp()
+    steps = [f"mount -t tmpfs none {SITE}", "mkdir tmp", "mount -t tmpfs none tmp"]
+    steps += [f"mkdir tmp/{name} && mount --rbind /tmp/{name} tmp/{name}" for name in carried]
+    hide = " && ".join([*steps, "mount --rbind tmp /tmp", 'exec env -u VRAMSCOPE_RUN_DIR "$@"'])
     prefix = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c", hide, "sh"]
-    if subprocess.run([*prefix[:5], "true"]).returncode != 0 or Path(sys.executable).is_relative_to("/tmp"):
-        pytest.skip("no namespaces can be made here, or they would hide Python")
+    if subprocess.run([*prefix[:5], "true"]).returncode != 0:
+        pytest.skip("no namespaces can be made here")
     script = lab.script(BIG, probe=False, prefix=prefix)
     (inner,) = psutil.Process(script.pid).children()
     assert script.value("__import__('os').getpid()") == 1
     lab.cli("attach", inner.pid)
     assert lab.json("drop", inner.pid, "data", *CPU, "--yes")["freed_bytes"] == 8 * MIB
-    assert script.value("__import__('os').listdir('/tmp')") == ["vramscope-0"]
+    assert set(script.value("__import__('os').listdir('/tmp')")) == {"vramscope-0", *carried}
 
 
 @pytest.fixture

@@ -5,13 +5,12 @@ import os
 import shlex
 import shutil
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 from harness import MIB
-from harness.lab import ROOT, SITE, Lab
+from harness.lab import Lab, folders_in_tmp
 from harness.parts import PROGRAMS
 
 START = "import raw_cuda as cuda; cuda.start(); cuda.allocate(1000); cuda.churn(cuda.pool(), -64)"
@@ -114,8 +113,7 @@ def test_the_look_only_token_cannot_act_and_sees_no_variables_names(standin):
 
 def contained(lab):
     """What goes before a command to give it its own PIDs and its own /tmp."""
-    # The new /tmp would hide a checkout or an environment that lives in the old one.
-    carried = {f"tmp/{path.parts[2]}" for path in map(Path, (ROOT, SITE, sys.prefix)) if path.is_relative_to("/tmp")}
+    carried = [f"tmp/{name}" for name in folders_in_tmp()]
     for folder in ("proc", "tmp", *carried):
         (lab.folder / folder).mkdir(exist_ok=True)
     mounts = [("--bind", f"/{folder}", folder) for folder in ("proc", *carried)]

@@ -10,6 +10,7 @@ from harness import until
 from harness.advice import DELETING, code_in, commands_in, follow, follow_holders, recommended
 from harness.cases import FOLDER
 from harness.generated import LEFTOVERS, Program
+from harness.skips import require_package
 
 CPU = ("--device", "cpu")
 
@@ -95,7 +96,7 @@ def test_a_generated_notebook(lab, seed):
 @pytest.mark.parametrize("name", sorted(file.stem for file in (FOLDER / "running").glob("*.py")))
 def test_a_script_that_advice_could_break(lab, name):
     if "lightning" in name:
-        pytest.importorskip("lightning")
+        require_package("lightning")
     shutil.copy(FOLDER / f"running/{name}.py", lab.folder / "job.py")
     expected = finish(start(lab))
     job = start(lab, "vramscope", "run", "--")

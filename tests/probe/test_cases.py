@@ -7,6 +7,7 @@ import pytest
 from harness import MIB
 from harness.advice import code_in, commands_in, follow_holders
 from harness.cases import CURES, REPORTS, Case
+from harness.skips import skip_for_version
 
 
 @pytest.mark.parametrize(("name", "cure"), [(name, cure) for name, cure, _ in CURES if not Case(name).needs_gpu])
@@ -34,10 +35,10 @@ def test_case(lab, name, cure):
 @pytest.mark.parametrize("name", REPORTS)
 def test_a_public_report_is_cured_and_its_libraries_go_on_working(lab, name):
     if "bytecode-hook" in name and version("torch").startswith("2.1."):
-        pytest.skip("this PyTorch has no such hook")
+        skip_for_version("this PyTorch has no bytecode hook")
     case, kernel = Case(name), lab.kernel()
     if "traced" in name and not kernel.value("hasattr(__import__('torch').jit, 'trace')"):
-        pytest.skip("this PyTorch has no TorchScript")
+        skip_for_version("this PyTorch has no TorchScript")
     case.play(kernel, "cpu")
     holders = lab.holders(kernel.pid)
     assert case.holder in holders[0]["path"]

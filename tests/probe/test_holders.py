@@ -3,6 +3,7 @@
 import pytest
 from harness import MIB
 from harness.awkward import pythons
+from harness.skips import skip_for_version
 
 # Code that holds 8 MiB, and the path by which it does.
 WAYS = {
@@ -56,7 +57,7 @@ WAYS = {
 @pytest.mark.parametrize("code", WAYS, ids=WAYS.values())
 def test_a_way_to_hold_memory(forker, code):
     if "jit.script" in code and not forker("", "hasattr(torch.jit, 'script')"):
-        pytest.skip("this PyTorch has no TorchScript")
+        skip_for_version("this PyTorch has no TorchScript")
     holders = forker(code, "found()")
     assert {path: holder["retained_bytes"] // MIB for path, holder in holders.items()} == {WAYS[code]: 8}
 

@@ -10,16 +10,17 @@ import pytest
 from harness import MIB, until
 from harness.lab import rows
 from harness.owners import assert_all_is_named
+from harness.skips import needs_version
 from harness.wire import ask, connect
 
 TORCH = Path(importlib.util.find_spec("torch").origin).parent
 VERSION = tuple(int(part) for part in importlib.metadata.version("torch").split(".")[:2])
-pytestmark = pytest.mark.skipif(not (TORCH / "lib/libc10_cuda.so").exists(), reason="this PyTorch has no CUDA")
+pytestmark = needs_version((TORCH / "lib/libc10_cuda.so").exists(), "this PyTorch has no CUDA")
 SETUP = "import torch, time\ndef take(mib): return torch.empty(mib * 2**20, dtype=torch.uint8, device='cuda')\n"
 
 
 def since(*version):
-    return pytest.mark.skipif(version > VERSION, reason=f"it takes PyTorch {version}")
+    return needs_version(version <= VERSION, f"this PyTorch is older than {'.'.join(map(str, version))}")
 
 
 @pytest.fixture

@@ -3,8 +3,9 @@
 import ipykernel
 import pytest
 from harness import MIB, until
+from harness.skips import needs_version
 
-pytestmark = pytest.mark.skipif(ipykernel.version_info < (7,), reason="this ipykernel has no subshells")
+pytestmark = needs_version(ipykernel.version_info >= (7,), "this ipykernel has no subshells")
 CPU = ("--device", "cpu")
 
 
