@@ -11,16 +11,27 @@ from pathlib import Path
 from harness import MIB, free_port, until
 from harness.oom_messages import MESSAGES, TRACEBACK
 from harness.parts import PROGRAMS
+from harness.recordings import last_ledgers
 from harness.snapshots import loaded, path
 from playwright.sync_api import expect
 
-RANK = """import os, time, raw_cuda as cuda
+RANK = """import os, signal, time, raw_cuda as cuda
 cuda.start(); cuda.churn(cuda.pool(), 640 if os.environ["RANK"] == "1" else 64)
 while not os.path.exists("stop"): time.sleep(0.1)
-time.sleep(2)
 if os.environ["RANK"] == "1": raise MemoryError("cuMemAlloc failed: out of memory")
-time.sleep(60)
+signal.pause()
 """
+
+
+def stop_ranks(lab):
+    """Lets rank 1 fail, once every rank's memory has been recorded."""
+
+    def recorded():
+        ledgers = last_ledgers(*lab.folder.glob("memory/*/recording-*")).values()
+        return sorted(ledger["in_use_bytes"] // MIB for ledger in ledgers if ledger["in_use_bytes"])
+
+    until(lambda: recorded() == [64, 64, 640], 60)
+    (lab.folder / "stop").touch()
 
 
 def write_ranks(lab):
@@ -89,7 +100,7 @@ def test_torchrun_is_recorded_with_no_server_and_its_ranks_are_one_job(standin, 
     assert standin.listed(job.pid)["command"].endswith("train.py")
     page.goto(standin.serve().link)
     expect(page.get_by_role("row").filter(has_text="torchrun job at")).to_contain_text("3 ranks")
-    (standin.folder / "stop").touch()
+    stop_ranks(standin)
     assert "vramscope: Rank 1 ran out of memory. It is the only one of 3 ranks" in job.communicate()[1]
     assert job.returncode == 1
     found = standin.json("report", "memory")
@@ -113,7 +124,7 @@ def test_with_a_recorder_for_each_task_few_speak_and_none_takes_its_rank_for_the
     command = ["run", "--record", "memory", "--", sys.executable, "train.py"]
     tasks = [standin.command(*command, SLURM_PROCID=rank, **step) for rank in "012"]
     until(lambda: "Slurm job 7.0 (3 ranks):" in standin.cli("ps"), 90)
-    (standin.folder / "stop").touch()
+    stop_ranks(standin)
     failed = tasks[1].communicate()[1]
     assert "vramscope: Rank 1 ran out of memory. The job has 3 ranks, and these files do not have them all." in failed
     _, command, evidence = shlex.split(re.search(r"`([^`]*)` shows the evidence", failed)[1])

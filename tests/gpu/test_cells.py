@@ -6,10 +6,11 @@ from harness import MIB, until
 def test_peaks_are_exact_or_marked_and_the_users_statistics_stay(gpu):
     kernel, server = gpu.kernel(), gpu.serve()
     process = server.process_of(kernel.pid)["id"]
-    kernel.run("import time, torch; take = lambda mib: torch.empty(mib << 20, dtype=torch.uint8, device='cuda')")
+    kernel.run("import torch; take = lambda mib: torch.empty(mib << 20, dtype=torch.uint8, device='cuda')")
     kernel.run("kept = take(100); take(900);")
     kernel.run("more = take(200)")
-    kernel.run("for _ in range(4): held = take(300); time.sleep(0.3); del held")
+    with kernel.busy(before="held = take(300)", after="del held"):
+        server.process_of(kernel.pid, lambda one: [it["in_use_bytes"] for it in one["memory"]] == [600 * MIB])
     kernel.run("del more")
 
     def cells():

@@ -1,7 +1,7 @@
 """`compact` and `offload` keep every value, also when they fail."""
 
 import pytest
-from harness import MIB
+from harness import MIB, until
 
 FRAGMENT = """
 import torch, vramscope
@@ -125,12 +125,14 @@ def test_compact_refuses_beside_a_thread_that_is_inside_a_library(gpu):
     script = gpu.script(FRAGMENT)
     script.run("""
 import queue, threading
+batches = queue.Queue()
 class Waiting(torch.utils.data.IterableDataset):
-    __iter__ = staticmethod(__import__("functools").partial(iter, queue.Queue().get, None))
+    __iter__ = staticmethod(__import__("functools").partial(iter, batches.get, None))
 threading.Thread(target=list, args=[torch.utils.data.DataLoader(Waiting())], daemon=True).start()
 """)
+    until(lambda: script.value("len(batches.not_empty._waiters)"))
     with pytest.raises(AssertionError, match="Let it finish first"):
-        script.run("import time; time.sleep(1); vramscope.compact()")
+        script.run("vramscope.compact()")
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@ import json
 import signal
 
 import pytest
+from harness import until
+from harness.recordings import last_ledgers
 
 TRAIN = """
 import time, torch
@@ -34,10 +36,13 @@ def keep_only(file, pid):
 @pytest.mark.parametrize("leaks", [False, True])
 def test_the_report_has_the_jobs_own_figures_and_its_leak(gpu, leaks):
     script, recorder = gpu.script(TRAIN), gpu.command("record", "job.jsonl.gz")
-    script.run(f"train(35, {leaks}); time.sleep(2)")
+    script.run(f"train(35, {leaks})")
+    ended, in_use = script.value("time.time(), torch.cuda.memory_allocated()")
+    file = gpu.folder / "job.jsonl.gz"
+    until(lambda: last_ledgers(file, since=ended).get(script.pid, {}).get("in_use_bytes") == in_use)
     recorder.send_signal(signal.SIGINT)
     assert recorder.wait(30) == 0
-    keep_only(gpu.folder / "job.jsonl.gz", script.pid)
+    keep_only(file, script.pid)
 
     report = gpu.json("report", "job.jsonl.gz")
     (device,) = report["devices"]

@@ -1,12 +1,12 @@
 """A step's peak, on the CPU with the real PyTorch. Each prediction is set beside a recording of the change itself."""
 
 import re
-import subprocess
 
 import pytest
 from harness import MIB, until
 from harness.parts import PROGRAMS
 from harness.peaks import START, start
+from harness.skips import skip_for_version
 
 WEIGHT_BYTES = 4 * (2 * 4000 * 256 + 4000 + 4 * (9 * 256 * 256 + 8 * 256))
 
@@ -67,7 +67,7 @@ def test_other_batches_are_predicted_even_where_an_activation_is_like_a_weight(s
 )
 def test_each_change_that_is_offered_gives_what_was_predicted(script, options, wanted):
     if "fused_optimizer" in wanted and script.value("torch.__version__ < (2, 4)"):
-        pytest.skip("this PyTorch has no fused optimizer for the CPU")
+        skip_for_version("this PyTorch has no fused optimizer for the CPU")
     found = recorded(script, **options)
     peaks, changes = (
         [one["peak_bytes"] for one in found["what_if"]],
@@ -112,14 +112,9 @@ def test_a_model_that_a_server_calls_once_on_another_thread_is_a_step(lab, scrip
         "from concurrent.futures import ThreadPoolExecutor; pool = ThreadPoolExecutor(1); pool.submit(job).result()"
     )
     asking = lab.command("--json", "peak", script.pid)
-    while True:
-        script.run(request_)
-        try:
-            output = asking.communicate(timeout=4)[0]
-            break
-        except subprocess.TimeoutExpired:
-            continue
-    assert '"is_training":false' in output.replace(" ", "")
+    assert "Waiting for a whole step" in asking.stderr.readline()
+    script.run(request_)
+    assert '"is_training":false' in asking.communicate()[0].replace(" ", "")
     assert script.value("pool.submit(lambda: (job(), sys.getprofile())[1]).result()") is None
 
 

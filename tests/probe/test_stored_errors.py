@@ -22,7 +22,7 @@ def has_text(error): return "in fail" in "".join(traceback.format_exception(erro
 STORED = {
     "variable": ("kept = caught()", "kept"),
     "future": ("import concurrent.futures as f\nwith f.ThreadPoolExecutor() as pool: job = pool.submit(fail)", "job.exception()"),
-    "task": ("async def run(): fail()\nloop = asyncio.new_event_loop(); task = loop.create_task(run()); loop.run_until_complete(asyncio.sleep(0.01))", "task.exception()"),
+    "task": ("async def run(): fail()\nloop = asyncio.new_event_loop(); task = loop.create_task(run()); loop.run_until_complete(asyncio.wait([task]))", "task.exception()"),
     "log record": ("import logging.handlers as h; handler = h.BufferingHandler(9); log = __import__('logging').Logger('x'); log.addHandler(handler); log.error('', exc_info=caught())", "handler.buffer[0].exc_info[1]"),
     "cause": ("kept = KeyError(); kept.__cause__ = caught()", "kept.__cause__"),
     "argument": ("kept = RuntimeError([caught()])", "kept.args[0][0]"),

@@ -5,17 +5,16 @@ import re
 import shutil
 import ssl
 import subprocess
-import time
 
 import httpx
-import pytest
 from harness import MIB, free_port, until
 from harness.lab import ROOT, SITE, Lab
 from harness.parts import PROGRAMS
+from harness.skips import require_program
 from websockets.sync.client import connect
 
 DEPLOY = ROOT / "deploy"
-START = "import time, raw_cuda as cuda; cuda.start(); cuda.churn(cuda.pool(), 32, -64)\n"
+START = "import signal, time, raw_cuda as cuda; cuda.start(); cuda.churn(cuda.pool(), 32, -64)\n"
 AWKWARD = 'a"b\\c\n{x}\x1b[2J.ipynb'
 
 
@@ -42,10 +41,11 @@ def test_prometheus_scrapes_the_ledger_and_every_shipped_query_has_an_answer(sta
         ["prometheus", "--config.file=prometheus.yml", f"--web.listen-address={address}", "--log.level=error"]
     )
 
+    client = standin.cleanups.enter_context(httpx.Client(trust_env=False))
+
     def query(text):
-        time.sleep(0.1)
         try:
-            answer = httpx.get(f"http://{address}/api/v1/query", params={"query": text}, trust_env=False)
+            answer = client.get(f"http://{address}/api/v1/query", params={"query": text})
         except httpx.ConnectError:
             return []
         return [] if answer.status_code == 503 else answer.json()["data"]["result"]
@@ -68,7 +68,7 @@ def test_prometheus_scrapes_the_ledger_and_every_shipped_query_has_an_answer(sta
 
 def test_labels_are_bounded_and_the_rest_still_adds_up(standin):
     for number in range(24):
-        (standin.folder / f"job{number}.py").write_text(START + "time.sleep(60)")
+        (standin.folder / f"job{number}.py").write_text(START + "signal.pause()")
         standin.start(["python", f"job{number}.py"], PYTHONPATH=str(PROGRAMS))
     server = standin.serve()
 
@@ -123,8 +123,7 @@ def test_the_units_are_valid_and_their_commands_run(standin):
     )
     assert "vramscope is at" in standin.start(serve, stdout=subprocess.PIPE).stdout.readline()
     assert standin.start(cleanup).wait() == 0
-    if not shutil.which("systemd-analyze"):
-        pytest.skip("systemd is not installed")
+    require_program("systemd-analyze")
     verify = standin.start(["systemd-analyze", "verify", *(f"./{unit.name}" for unit in units)], stderr=subprocess.PIPE)
     assert ("vramscope" in verify.communicate()[1], verify.returncode) == (False, 0)
 
@@ -135,7 +134,7 @@ def test_three_hosts_under_one_prometheus_tell_who_is_sitting_on_idle_memory(sta
         (folder := standin.folder / name).mkdir()
         standin.cleanups.callback((host := Lab(folder)).close)
         host.use_standin()
-        (folder / f"{name}.py").write_text(START + ("while True: pass" if name == "busy" else "time.sleep(99)"))
+        (folder / f"{name}.py").write_text(START + ("while True: pass" if name == "busy" else "signal.pause()"))
         host.start(["vramscope", "run", "--", "python", f"{name}.py"], PYTHONPATH=str(PROGRAMS))
         targets.append(f"127.0.0.1:{host.serve(VRAMSCOPE_LOOK_TOKEN='looking').port}")
     config = (DEPLOY / "prometheus.yml").read_text().replace('["127.0.0.1:8642"]', json.dumps(targets))

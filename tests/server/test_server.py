@@ -176,11 +176,16 @@ def test_a_viewer_that_stalls_holds_up_nobody_and_is_skipped_ahead(lab):
     narrow = socket.socket()
     narrow.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
     narrow.connect(("127.0.0.1", server.port))
-    with server.stream(sock=narrow, max_queue=1) as stalled, server.stream(max_queue=None) as lively:
+    with (
+        server.stream(sock=narrow, max_queue=1, ping_interval=None) as stalled,
+        server.stream(max_queue=None) as lively,
+    ):
         # Far more events than the stalled viewer's buffers and its backlog hold.
-        kernel.run(
-            "import time, vramscope\nfor _ in range(200):\n    [vramscope._native.cell_ended(1, time.time(), None, None) for _ in range(250)]; time.sleep(0.1)"
-        )
+        kernel.run("import time; from vramscope._native import cell_ended")
+        for number in range(200):
+            # The probe keeps few events, so each batch waits until the server has passed on the last.
+            kernel.run(f"for error in [None] * 249 + ['Batch{number}']: cell_ended(1, time.time(), None, error)")
+            assert any(record.get("name") == f"Batch{number}" for record in records(lively))
         kernel.run("1 / 0", may_fail=True)
         assert any(record.get("name") == "ZeroDivisionError" for record in records(lively))
         feed = records(stalled)

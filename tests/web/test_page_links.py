@@ -5,9 +5,10 @@ import json
 import re
 
 import pytest
-from harness import until
+from harness import MIB, until
 from harness.browser import drop_files
 from harness.page import POOLED, open_process
+from harness.recordings import last_ledgers
 from harness.snapshots import loaded, path, unpacked
 from playwright.sync_api import expect
 
@@ -149,9 +150,18 @@ def test_a_log_or_a_page_with_no_whole_snapshot_is_named_as_such(lab, content, c
 def test_a_recording_follows_the_moment_in_its_link_and_says_that_it_is_cut_short(standin, page):
     recorder, file = standin.command("record", "run.jsonl"), standin.folder / "run.jsonl"
     until(lambda: file.exists() and file.read_text().count("\n") >= 2)
-    script = standin.script(f"{POOLED}; time = __import__('time'); time.sleep(1.5); before = time.time()")
-    script.run("time.sleep(.5); cuda.allocate(1024); time.sleep(2.5)")
-    before, process = script.value("before"), standin.listed(script.pid)["id"]
+    script = standin.script(POOLED)
+
+    def recorded_at(mib):
+        """The time of a sample in which the script has that much."""
+        until(lambda: last_ledgers(file).get(script.pid, {}).get("total_bytes") == mib * MIB)
+        return last_ledgers(file)[script.pid]["time"]
+
+    before = recorded_at(1742)
+    until(lambda: last_ledgers(file, since=before + 0.1))
+    script.run("cuda.allocate(1024)")
+    recorded_at(1742 + 1024)
+    process = standin.listed(script.pid)["id"]
     recorder.kill()
     file.write_bytes(file.read_bytes() + b'{"type": "cha')
     start = json.loads(file.read_text().splitlines()[1])["time"]

@@ -42,9 +42,10 @@ def test_owners_are_listed_and_a_phase_is_marked_with_its_own_peak(standin, page
     owners.locator("summary", has_text="kernel stacks").click()
     expect(owners.locator("details[open] p")).to_contain_text("thread")
     expect(page.locator(".peak-card")).to_have_count(0)
-    script.run(
-        "import time, vramscope\nwith vramscope.phase('<b>validation'): cuda.churn(cuda.pool(), 64); time.sleep(2)"
-    )
+    script.run("import contextlib, vramscope; block = contextlib.ExitStack()")
+    script.run("block.enter_context(vramscope.phase('<b>validation')); cuda.churn(cuda.pool(), 64)")
+    expect(page.locator(".sentence")).to_contain_text("Holds 1.8 GiB")
+    script.run("block.close()")
     expect(page.locator(".mark.phase")).to_have_attribute("title", re.compile("^<b>validation: .*, peak "))
     (event,) = server.get("events", process=server.process_of(script.pid)["id"])["events"]
     assert (event["kind"], event["name"], event["memory"][0]["change_bytes"]) == ("phase", "<b>validation", 64 * MIB)

@@ -37,7 +37,7 @@ def test_zooming_comes_down_to_single_events_and_a_click_shows_one(lab, page):
     canvas.hover(position={"x": 0.95 * box["width"], "y": 50})
     for _ in range(50):
         page.mouse.wheel(0, -120)
-        page.wait_for_timeout(20)
+        page.evaluate("new Promise(requestAnimationFrame)")
     expect(page.locator(".times")).to_contain_text(re.compile(r"1\.\d{4,} s"))
     canvas.click()
     expect(page.locator(".lines")).to_contain_text("at event")
