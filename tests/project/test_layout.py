@@ -1,12 +1,12 @@
 """Code lies where ARCHITECTURE.md says it runs, and no modules depend on each other in a cycle."""
 
-import graphlib
 import re
 import subprocess
-from collections import defaultdict
+from itertools import pairwise
 
 import pytest
 from harness.lab import ROOT
+from harness.sources import cycle_in, parse_rust, python_imports, python_uses, rust_uses, tokens
 
 SOURCES = sorted(
     folder
@@ -14,6 +14,8 @@ SOURCES = sorted(
     for folder in ROOT.glob(pattern)
     if any(folder.glob("*.rs"))
 )
+DRIVER_CALL = re.compile(r"(cu|nvml)[A-Z]\w+")
+DRIVER_CRATES = ("nvml_wrapper", "cudarc")
 
 
 def linked_by(package):
@@ -29,7 +31,8 @@ def linked_by(package):
         ("web", "protocol analysis render"),
         ("python", "protocol analysis render system gpu probe"),
         ("native", "protocol analysis render system gpu probe"),
-        ("server", "protocol analysis render system gpu host"),
+        ("store", "protocol analysis render system"),
+        ("server", "protocol analysis render system gpu host store"),
     ],
 )
 def test_each_part_links_only_what_runs_where_it_does(package, may_link):
@@ -37,68 +40,98 @@ def test_each_part_links_only_what_runs_where_it_does(package, may_link):
     assert ours == {package, *may_link.split()}
 
 
+def tokens_in(source):
+    return [token for file in source.rglob("*.rs") for token in tokens(parse_rust(file))]
+
+
+def names_the_driver(source):
+    return any(
+        token.startswith(DRIVER_CRATES) or (following == "(" and DRIVER_CALL.fullmatch(token))
+        for token, following in pairwise(tokens_in(source))
+    )
+
+
+def lacks_its_ban_on_unsafe(source):
+    if "unsafe" in tokens_in(source):
+        return False
+    roots = [parse_rust(file) for file in (source / "lib.rs", source / "main.rs") if file.exists()]
+    return not all("#![forbid(unsafe_code)]" in ("".join(tokens(item)) for item in root.children) for root in roots)
+
+
+def write(folder, suffix, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).with_suffix(suffix).write_text(text)
+    return folder
+
+
 def test_only_the_gpu_crate_names_the_drivers_calls():
-    calls = re.compile(r"\b(cu[A-Z]\w+|nvml[A-Z]\w+)\(|nvml_wrapper|cudarc")
-    naming = {folder for folder in SOURCES for file in folder.rglob("*.rs") if calls.search(file.read_text())}
-    assert naming == {ROOT / "crates/gpu/src"}
+    assert set(filter(names_the_driver, SOURCES)) == {ROOT / "crates/gpu/src"}
 
 
-def used_paths(tree):
-    """`a::{b, c::d}` as [a, b] and [a, c, d]."""
-    prefixes, path = [[]], []
-    for token in [*re.findall(r"\w+(?: as \w+)?|[{},]", tree), ","]:
-        if token == "{":
-            prefixes.append(prefixes[-1] + path)
-        elif token not in ",}":
-            path = [*path, token.split()[0]]
-            continue
-        elif path:
-            yield prefixes[-1] + path
-        if token == "}":
-            prefixes.pop()
-        path = []
+@pytest.mark.parametrize(
+    ("code", "is_named"),
+    [
+        ("fn f() { driver.cuInit(0); }", True),
+        ("fn f() { check!(nvmlInit_v2()); }", True),
+        ("use nvml_wrapper_sys::bindings;", True),
+        ('// cuInit(0)\nconst TEXT: &str = "cuInit(0)";', False),
+    ],
+)
+def test_a_drivers_call_is_seen_in_code_and_not_in_text(tmp_path, code, is_named):
+    assert names_the_driver(write(tmp_path, ".rs", {"lib": code})) == is_named
 
 
-def dependencies(source):
-    """For each module, the modules beside it that it or its submodules use."""
-    uses, exported = {}, {}
-    for file in source.rglob("*.rs"):
-        module = tuple(
-            part for part in file.relative_to(source).with_suffix("").parts if part not in ("lib", "main", "mod")
-        )
-        text = file.read_text().partition("#[cfg(test)]")[0]
-        trees = re.findall(r"^(?:pub )?use ([^;]+);", text, re.M) + re.findall(
-            r"(?<!use )\b(?:crate|super)(?:::\w+)+", text
-        )
-        starts = {"crate": (), "super": module[:-1]}
-        paths = [path for tree in trees for path in used_paths(tree)]
-        uses[module] = [(*starts.get(path[0], (*module, path[0])), *path[1:]) for path in paths]
-        exported |= {(*module, path[-1]): path for path in uses[module]}
-    graph = defaultdict(set)
-    for module, paths in uses.items():
-        for path in (exported.get(path, path) for path in paths if module[-1:] != ("tests",)):
-            depth = next((at + 1 for at, pair in enumerate(zip(module, path, strict=False)) if pair[0] != pair[1]), 0)
-            if depth and path[:depth] in uses:
-                graph["::".join(module[:depth])].add("::".join(path[:depth]))
-    return graph
+@pytest.mark.parametrize("source", SOURCES, ids=lambda source: source.parent.name)
+def test_a_crate_with_no_unsafe_code_forbids_it(source):
+    assert not lacks_its_ban_on_unsafe(source), "Add #![forbid(unsafe_code)] to the crate's root."
 
 
-def cycle_in(source):
-    try:
-        graphlib.TopologicalSorter(dependencies(source)).prepare()
-    except graphlib.CycleError as error:
-        return error.args[1]
-    return []
+@pytest.mark.parametrize(
+    ("code", "is_lacking"),
+    [("// unsafe, #![forbid(unsafe_code)]", True), ("#![forbid(unsafe_code)]", False), ("unsafe fn f() {}", False)],
+)
+def test_a_comment_is_neither_unsafe_code_nor_a_ban_on_it(tmp_path, code, is_lacking):
+    assert lacks_its_ban_on_unsafe(write(tmp_path, ".rs", {"lib": code + "\n"})) == is_lacking
 
 
 @pytest.mark.parametrize("source", SOURCES, ids=lambda source: source.parent.name)
 def test_no_modules_depend_on_each_other_in_a_cycle(source):
-    assert cycle_in(source) == []
+    assert cycle_in(rust_uses(source)) == []
 
 
 def test_a_cycle_is_seen_through_a_folder_and_a_name_that_is_passed_on(tmp_path):
-    (tmp_path / "a").mkdir()
     files = {"lib": "pub use a::A;", "a/mod": "", "a/inner": "use crate::{b::{B, C}};", "b": "use crate::A;"}
-    for name, text in files.items():
-        (tmp_path / f"{name}.rs").write_text(text)
-    assert set(cycle_in(tmp_path)) == {"a", "b"}
+    assert set(cycle_in(rust_uses(write(tmp_path, ".rs", files)))) == {"a", "b"}
+
+
+@pytest.mark.parametrize(
+    ("code", "is_cycle"),
+    [
+        ("fn f() { use super::a::{self as other}; }", True),
+        ("fn f(it: crate::a::A) {}", True),
+        ('fn f() { println!("{}", crate::a::A); }', True),
+        ('struct B { #[serde(with = "crate::a")] field: u8 }', True),
+        ("#[cfg(test)]\nmod tests {}\nuse crate::a::A;", True),
+        ("#[cfg(test)]\nmod tests { use crate::a::A; }", False),
+        ("/// See [`crate::a::A`].\nfn f() {}", False),
+    ],
+)
+def test_a_use_counts_wherever_it_is_but_for_tests_and_comments(tmp_path, code, is_cycle):
+    assert bool(cycle_in(rust_uses(write(tmp_path, ".rs", {"a": "use crate::b::B;", "b": code})))) == is_cycle
+
+
+def test_no_python_modules_import_each_other_in_a_cycle():
+    assert cycle_in(python_uses(ROOT / "probe/python/vramscope")) == []
+
+
+def test_a_python_cycle_is_seen_through_a_folder_and_an_import_in_a_function(tmp_path):
+    files = {"a/__init__": "", "a/inner": "from ..b import B", "b": "import top.c", "c": "def f(): from . import a"}
+    assert set(cycle_in(python_uses(write(tmp_path / "top", ".py", files)))) == {"top::a", "top::b", "top::c"}
+
+
+def test_no_test_module_is_imported():
+    """What two of them share goes in the harness. The cases are left out: they are notebooks, and need not parse."""
+    files = [file for file in (ROOT / "tests").rglob("*.py") if not file.is_relative_to(ROOT / "tests/cases")]
+    modules = {file.stem for file in files if file.stem.startswith("test_")}
+    assert [(file.name, path) for file in files for path in python_imports(file) if modules & set(path)] == []
