@@ -92,4 +92,5 @@ def _clear_plans() -> None:
                 # A plan for several GPUs can be removed only by its own thread.
                 if node.gpus is None:
                     del cache[key]
-    fft.clear_plan_cache()
+    # `clear_plan_cache` gives the program a FutureWarning, which its filters may make an error.
+    fft.get_plan_cache().clear()
