@@ -12,6 +12,7 @@ use vramscope_protocol::problem::{Problem, Result};
 
 pub const CALL: c_int = 0;
 pub const RETURN: c_int = 3;
+pub const NATIVE_RETURN: c_int = 6;
 /// How many words of a thread's state are searched for its profile function.
 const STATE_WORDS: usize = 24;
 
@@ -73,6 +74,14 @@ fn threads(_: Python, calls: &Calls) -> Vec<Thread> {
     }
 }
 
+/// The id of the thread that was started last. Ids only grow.
+pub fn newest_thread(_: Python) -> u64 {
+    // SAFETY: the GIL is held, so the list has at least this thread, and none is taken off it.
+    calls().map_or(0, |calls| unsafe {
+        ffi::PyThreadState_GetID((calls.first_thread)(ffi::PyInterpreterState_Get())) as u64
+    })
+}
+
 pub fn set_here(_: Python, function: Option<Function>) {
     // SAFETY: the GIL is held.
     calls().inspect(|calls| unsafe { (calls.set)(function, std::ptr::null_mut()) });
@@ -91,7 +100,7 @@ pub fn set_everywhere(py: Python, function: Option<Function>) {
     }
 }
 
-/// Whether any thread has a profile function other than `ours`. Call it on a thread that has none.
+/// Whether any thread has a profile function other than `ours`. It leaves the calling thread with none.
 pub fn is_taken(py: Python, ours: Function) -> bool {
     let state = |thread: Thread| read_words::<STATE_WORDS>(thread as u64);
     set_here(py, Some(ours));

@@ -6,7 +6,7 @@ use std::{
     sync::{
         Mutex, MutexGuard, PoisonError,
         atomic::{
-            AtomicBool, AtomicUsize,
+            AtomicBool, AtomicU64, AtomicUsize,
             Ordering::{Relaxed, SeqCst},
         },
     },
@@ -24,7 +24,7 @@ use super::{
     allocations::{self, MAX_ENTRIES, PROFILER_RUNS, WHEREABOUTS, entries, push, this_thread},
     census::{self, Census},
     code::{Codes, Meaning},
-    profile::{self, CALL, RETURN},
+    profile::{self, CALL, NATIVE_RETURN, RETURN},
     tensors::{Classes, Tensors},
 };
 use crate::search::{
@@ -69,6 +69,8 @@ static OUTCOME: Mutex<Option<Result<Log>>> = Mutex::new(None);
 static THREAD: AtomicUsize = AtomicUsize::new(0);
 /// That thread is to clean up at its next event, which no other can do for it.
 static IS_OVER: AtomicBool = AtomicBool::new(false);
+/// The id of the newest thread that has been given the profile function.
+static NEWEST_WATCHED: AtomicU64 = AtomicU64::new(0);
 
 fn session() -> Option<MutexGuard<'static, Option<Session>>> {
     match SESSION.try_lock() {
@@ -122,8 +124,26 @@ pub fn watch(setup: &Object) -> Result<()> {
         session().map(|mut current| current.take());
         return Err(Problem::refused(HAS_PROFILE));
     }
+    NEWEST_WATCHED.store(profile::newest_thread(setup.py()), Relaxed);
     profile::set_everywhere(setup.py(), Some(on_event));
     Ok(())
+}
+
+/// A new thread inherits no profile function, and many servers start one for each request. The call that starts a
+/// thread returns here before that thread has run.
+fn watch_new_threads(py: Python) {
+    if THREAD.load(Relaxed) != 0 || IS_OVER.load(Relaxed) {
+        return;
+    }
+    let newest = profile::newest_thread(py);
+    if NEWEST_WATCHED.fetch_max(newest, Relaxed) >= newest {
+        return;
+    }
+    if profile::is_taken(py, on_event) {
+        profile::set_here(py, Some(on_event));
+    } else {
+        profile::set_everywhere(py, Some(on_event));
+    }
 }
 
 /// Records this thread from now until `end_here`.
@@ -191,6 +211,10 @@ unsafe extern "C" fn on_event(
     what: c_int,
     value: *mut ffi::PyObject,
 ) -> c_int {
+    if what == NATIVE_RETURN {
+        // SAFETY: the interpreter calls it with the GIL.
+        watch_new_threads(unsafe { Python::assume_attached() });
+    }
     if what != CALL && what != RETURN {
         return 0;
     }
