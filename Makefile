@@ -8,7 +8,7 @@ INSTALLED := build/installed
 LISTED_MODULES = $(wildcard $(addprefix crates/analysis/src/,actions/*.rs findings/*.rs findings/*/mod.rs))
 PIP = -m pip --disable-pip-version-check --quiet
 
-.PHONY: run wheel installed released test quick lint format dev dev-test page reference gpu-test matrix aarch64-wheel aarch64-test bench fuzz
+.PHONY: run wheel installed test quick lint format dev dev-test page reference gpu-test matrix aarch64-wheel aarch64-test bench fuzz
 
 run: installed
 	$(INSTALLED)/bin/vramscope serve $(ARGS)
@@ -22,10 +22,7 @@ installed: wheel
 	rm -rf $(INSTALLED)
 	$(BUILD_ENV)/bin/python $(PIP) install --no-index --root-user-action=ignore --target $(INSTALLED) dist/*.whl
 
-released:
-	$(PYTHON) tools/released.py
-
-test: quick installed released
+test: quick installed
 	cargo build --locked --package standin-driver
 	PYTHONPATH="$(CURDIR)/$(INSTALLED)" $(TEST_ENV)/bin/python -m pytest -n 2 $(ARGS)
 	PYTHONPATH="$(CURDIR)/$(INSTALLED)" $(TEST_ENV)/bin/python tools/matrix.py --few

@@ -17,9 +17,6 @@ jobs:
       CHROMIUM: google-chrome
     steps:
       - uses: actions/checkout@v4
-        with:
-          # Some tests build the last release from the history.
-          fetch-depth: 0
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"

@@ -2,12 +2,12 @@
 
 use vramscope_protocol::{
     problem::Result,
-    wire::{Reply, Request, Versioned},
+    wire::{Reply, Request},
 };
 
 pub enum Job {
     /// With the watcher's number.
-    Answer(u64, Versioned<Request>),
+    Answer(u64, Request),
     Act(String),
     Count,
     /// Only enters the program, which lets go of what expired plans remembered of it.
@@ -20,8 +20,8 @@ pub enum Job {
 /// A watcher's number, and a line for it.
 pub type Answer = (u64, Vec<u8>);
 
-pub fn encode(reply: Result<Reply>, protocol: u32) -> Vec<u8> {
-    let mut line = serde_json::to_vec(&reply.unwrap_or_else(Reply::Error).in_protocol(protocol)).unwrap_or_default();
+pub fn encode(reply: Result<Reply>) -> Vec<u8> {
+    let mut line = serde_json::to_vec(&reply.unwrap_or_else(Reply::Error)).unwrap_or_default();
     line.push(b'\n');
     line
 }

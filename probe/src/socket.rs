@@ -24,7 +24,7 @@ use rustix::{
 };
 use vramscope_protocol::{
     problem::{Problem, Result},
-    wire::{MAX_REQUEST_BYTES, Reply, Request, Versioned},
+    wire::{MAX_REQUEST_BYTES, Reply, Request},
 };
 use vramscope_system::rundir;
 
@@ -62,8 +62,6 @@ struct Watcher {
     input: Vec<u8>,
     output: Vec<u8>,
     written: usize,
-    /// The version of its last request.
-    protocol: u32,
     /// One job at a time, so that a watcher which does not read cannot pile up replies.
     has_job: bool,
     /// An action whose id has not reached the watcher yet. It starts only once it has: a watcher that gave up, as on a
@@ -141,15 +139,7 @@ fn accept_watcher(stream: UnixStream) -> Option<Watcher> {
     let peer = rundir::peer(stream.get()?).ok()?.uid;
     (peer == geteuid().as_raw() || peer == 0).then_some(())?;
     stream.get()?.set_nonblocking(true).ok()?;
-    Some(Watcher {
-        stream,
-        input: Vec::new(),
-        output: Vec::new(),
-        written: 0,
-        protocol: 1,
-        has_job: false,
-        unconfirmed: None,
-    })
+    Some(Watcher { stream, input: Vec::new(), output: Vec::new(), written: 0, has_job: false, unconfirmed: None })
 }
 
 impl Watcher {
@@ -187,12 +177,12 @@ impl Watcher {
             let Some(end) = end else { break };
             let line: Vec<u8> = self.input.drain(..=end).collect();
             if let Some(reply) = probe.catch_fault(|| self.answer(number, &line, probe)).transpose() {
-                self.output = encode(reply, self.protocol);
+                self.output = encode(reply);
             }
         }
         if self.input.len() > MAX_REQUEST_BYTES {
             let refusal = Problem::invalid(format!("A request may have {MAX_REQUEST_BYTES} bytes."));
-            self.output.extend(encode(Err(refusal), self.protocol));
+            self.output.extend(encode(Err(refusal)));
             return self.flush().and(Err(ErrorKind::InvalidData.into()));
         }
         Ok(())
@@ -214,13 +204,12 @@ impl Watcher {
 
     /// `None` when the worker will answer.
     fn answer(&mut self, number: u64, line: &[u8], probe: &Probe) -> Result<Option<Reply>> {
-        let Versioned { protocol, request } = serde_json::from_slice(line).map_err(|error| {
+        let request = serde_json::from_slice(line).map_err(|error| {
             let version = env!("CARGO_PKG_VERSION");
             Problem::invalid(format!(
                 "This probe, version {version}, does not know that request ({error}). Restart the process."
             ))
         })?;
-        self.protocol = protocol;
         let action = match request {
             Request::Status { events_since } => {
                 probe.judge_idleness();
@@ -242,7 +231,7 @@ impl Watcher {
             }
             _ if self.has_job => return Err(Problem::busy("Wait for the last answer before asking again.")),
             request => {
-                probe.submit(Job::Answer(number, Versioned { protocol, request }))?;
+                probe.submit(Job::Answer(number, request))?;
                 self.has_job = true;
                 return Ok(None);
             }

@@ -173,7 +173,6 @@ impl ProbeState {
             stacks: self.stacks,
             owners_failure: vramscope_gpu::watch_failure().map(Into::into),
             interpreter_seconds: crate::budget::gil_seconds(),
-            knows_idleness: true,
             idle_since: self.idle.since().filter(|_| !self.cell_running),
             events,
             event_count: self.event_count,

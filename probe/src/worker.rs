@@ -9,7 +9,7 @@ use base64::prelude::{BASE64_STANDARD, Engine as _};
 use vramscope_protocol::{
     problem::{Problem, Result},
     text::size,
-    wire::{MAX_SNAPSHOT_BYTES, Reply, Request, Versioned},
+    wire::{MAX_SNAPSHOT_BYTES, Reply, Request},
 };
 
 use crate::{
@@ -48,13 +48,7 @@ impl Probe {
             // Each look takes the GIL from the program, so most of what an open page asks for does without.
             let is_routine = matches!(
                 job,
-                Job::Answer(
-                    _,
-                    Versioned {
-                        request: Request::Read { is_first: false, .. } | Request::Map | Request::Owners { .. },
-                        ..
-                    }
-                )
+                Job::Answer(_, Request::Read { is_first: false, .. } | Request::Map | Request::Owners { .. })
             );
             let is_due =
                 !is_routine || looked.elapsed() >= (started.elapsed() / 10).clamp(SHELL_PERIODS.0, SHELL_PERIODS.1);
@@ -78,8 +72,8 @@ impl Probe {
                         Ok(())
                     });
                 }
-                Job::Answer(watcher, Versioned { protocol, request }) => {
-                    _ = outbox.send((watcher, encode(self.catch_fault(|| self.answer(request)), protocol)))
+                Job::Answer(watcher, request) => {
+                    _ = outbox.send((watcher, encode(self.catch_fault(|| self.answer(request)))))
                 }
             }
         }
@@ -104,10 +98,7 @@ impl Probe {
                 if !leaks.is_empty() {
                     state.leaks = Some((Instant::now(), leaks));
                 }
-                Ok(match owners {
-                    Some(owners) => Reply::ReadingsAndOwners(readings, owners),
-                    None => Reply::Readings(readings),
-                })
+                Ok(Reply::Readings(readings, owners.flatten()))
             }),
             Request::Map => self.with_engine(|engine, program| {
                 engine.reader.read(program, effort);

@@ -159,7 +159,7 @@ def test_changes_within_the_cache_are_read_without_the_interpreter(gpu, setting)
     def is_read_freely():
         script.run(f"x = torch.empty({next(sizes)}, device='cuda')")
         before = ask(link, "status", events_since=0)["status"]["interpreter_seconds"]
-        (share,) = ask(link, "read", totals=totals)["readings"][0]["shares"]
+        (share,) = ask(link, "read", totals=totals)["readings"][0][0]["shares"]
         assert share["in_use_bytes"] == script.value("torch.cuda.memory_allocated()")
         assert share["in_use_bytes"] + share["cached_bytes"] + share["stranded_bytes"] == script.value(
             "torch.cuda.memory_reserved()"

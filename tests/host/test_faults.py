@@ -42,17 +42,13 @@ def serve():
 asked = []; threading.Thread(target=serve, daemon=True).start()
 """
 HUGE = {"library": "x", "in_use_bytes": 2**64 - 1, "cached_bytes": 2**64 - 1, "stranded_bytes": 1}
+READING = {"uuid": "none", "ordinal": 9, "shares": [HUGE] * 2, "unclaimed_bytes": 2**64 - 1}
+STATUS = b'{"status": {"protocol": 4, "version": "0"}}\n'
 RUBBISH = {
     "bytes": (b"\xff\x00\n", 1),
     "no end": (b"[", 2**16),
-    "unasked": (b'{"status": {}}\n', 999),
-    "huge figures": (
-        json.dumps(
-            {"readings": [{"uuid": "none", "ordinal": 9, "shares": [HUGE] * 2, "unclaimed_bytes": 2**64 - 1}]}
-        ).encode()
-        + b"\n",
-        1,
-    ),
+    "unasked": (STATUS, 999),
+    "huge figures": (STATUS + json.dumps({"readings": [[READING], None]}).encode() + b"\n", 1),
 }
 
 

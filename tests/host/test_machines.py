@@ -140,7 +140,7 @@ def test_a_busy_program_is_asked_seldom_and_at_once_when_nvml_moves(standin):
             # The probe judges how busy a program is over 50 ms or more.
             used = process.cpu_times().user
             until(lambda: process.cpu_times().user > used + 0.06)
-            return ask(link, "read", totals=totals, is_first=False, leaks=[])["readings"][0]["shares"][0]
+            return ask(link, "read", totals=totals, is_first=False, leaks=[])["readings"][0][0]["shares"][0]
 
         standin_uuid = standin.ledger(script.pid)["uuid"]
         for _ in range(3):

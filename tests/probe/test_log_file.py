@@ -15,7 +15,7 @@ def test_the_probe_logs_what_it_does_and_keeps_no_descriptor_for_that(lab):
     first, *lines = (lab.folder / "probe log").read_text().splitlines()
     said = [re.fullmatch(rf"\d{{4}}-\S+Z {script.pid} INFO (.*)", line)[1] for line in lines]
     assert (first, said[-1], (lab.folder / "data").read_text()) == ("earlier", "probe stops", "")
-    for start in ("probe 0.1.0 starts", "action 1, drop: Freed 8 MiB", "a search took"):
+    for start in ("probe 0.2.0 starts", "action 1, drop: Freed 8 MiB", "a search took"):
         assert any(line.startswith(start) for line in said), said
 
 

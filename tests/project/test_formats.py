@@ -1,27 +1,14 @@
-"""What users have stored, and probes that are still running, go on working."""
+"""What users have stored goes on opening."""
 
 import gzip
-import json
 import socket
 from pathlib import Path
 
 import pytest
 from harness import MIB
-from harness.wire import ask, connect
 
 FOLDER = Path(__file__).parent.parent / "formats"
-EXCHANGE = [json.loads(line) for line in (FOLDER / "probe-1.jsonl").read_text().splitlines()]
 START = "import raw_cuda as cuda; cuda.start(); cuda.churn(cuda.pool(), 32, -64)"
-OLD_PROBE = """
-import json, os, socket, threading
-replies = {{one["request"]["ask"]: one["reply"] for one in {}}}
-listener = socket.socket(socket.AF_UNIX); os.makedirs("run", exist_ok=True); listener.bind("run/1-1.sock"); listener.listen()
-def answer(link):
-    for line in link: print(json.dumps(replies[json.loads(line)["ask"]]), file=link, flush=True)
-def serve():
-    while True: threading.Thread(target=answer, args=[listener.accept()[0].makefile("rw")], daemon=True).start()
-threading.Thread(target=serve, daemon=True).start()
-"""
 
 
 def test_a_recording_opens_whole(lab):
@@ -50,25 +37,6 @@ def test_a_history_opens_whole(lab, limit, kept):
     }
     assert [one["action"] for one in server.get("actions")["actions"]] == ["kill", "park", "empty_cache"]
     assert list(lab.folder.glob("*damaged*")) == []
-
-
-def test_a_watcher_understands_an_old_probe(standin):
-    script = standin.script(START + OLD_PROBE.format(EXCHANGE), probe=False)
-    assert standin.ledger(script.pid)["cached_bytes"] == 64 * MIB
-    assert standin.json("holders", script.pid)["in_use_bytes"] == 32 * MIB
-    assert standin.json("empty-cache", script.pid)["freed_bytes"] == 64 * MIB
-    server = standin.serve()
-    assert server.get(f"processes/{server.process_of(script.pid)['id']}/map")["devices"][0]["segments"]
-
-
-def test_a_probe_understands_an_old_watcher(standin):
-    link = connect(standin, standin.script(START).pid)
-    for one in EXCHANGE:
-        request = dict(one["request"])
-        ((kind, old),), reply = one["reply"].items(), ask(link, request.pop("ask"), **request)
-        assert set(old[0] if isinstance(old, list) else old) <= set(
-            reply[kind][0] if isinstance(old, list) else reply[kind]
-        )
 
 
 def test_a_parked_processs_note_is_read(standin):

@@ -84,7 +84,7 @@ impl Files {
         link.find(self.open.read().as_ref()?.as_ref().ok()?).cloned()
     }
 
-    /// `vramscope open` and older links give numbers, which name other files after a restart. The address gets checksums.
+    /// `vramscope open` gives numbers, which name other files after a restart. The address gets checksums.
     fn complete_link(self) {
         let store = self.store;
         store.connection.track();

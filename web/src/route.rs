@@ -13,7 +13,7 @@ pub enum Source {
 /// A snapshot, as a link names it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct FileLink {
-    /// Its checksum or, in an older link, its number.
+    /// Its checksum or, in the link that `vramscope open` prints, its number.
     pub key: String,
     /// By which it is asked for, where the server no longer has it.
     pub name: Option<String>,

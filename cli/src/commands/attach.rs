@@ -36,7 +36,7 @@ pub fn find_or_offer(pid: u32, as_json: bool) -> Result<Target> {
     let target = super::find(pid)?;
     let process = &target.process;
     let can_ask = !as_json && stdin().is_terminal() && stderr().is_terminal();
-    if !process.attached
+    if process.lacks_probe()
         && process.permitted
         && process.parked.is_none()
         && can_ask

@@ -6,7 +6,7 @@ use vramscope_host::{
     monitor::{Monitor, Sample},
     package,
 };
-use vramscope_protocol::{process::Process, text::maybe_size, wire::PROTOCOL};
+use vramscope_protocol::{process::Process, text::maybe_size};
 use vramscope_render::{columns, device::DeviceText};
 use vramscope_system::rundir;
 
@@ -75,13 +75,8 @@ fn probe_checks(sample: &Sample, process: &Process) -> Vec<Check> {
         Ok(status) => status,
         Err(problem) => return vec![check(name, Err(problem.detail))],
     };
-    let older = if status.protocol < PROTOCOL {
-        ", from before some of today's features. A restart gives it a new one"
-    } else {
-        ""
-    };
     let trouble = status.failure.or(process.probe_trouble.clone());
-    let probe = check(&name, trouble.map_or(Ok(format!("{} has probe {}{older}", process.name, status.version)), Err));
+    let probe = check(&name, trouble.map_or(Ok(format!("{} has probe {}", process.name, status.version)), Err));
     let off = |why| {
         Err(format!(
             "Its counters are not read, so its bytes show as unclaimed. {why}. Upgrade vramscope, or report it."

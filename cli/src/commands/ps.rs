@@ -85,7 +85,7 @@ pub fn ps(device: Option<DeviceRef>, json: bool) -> Result<()> {
         }
     }
     if let Some(bare) =
-        state.processes.iter().find(|process| !process.attached && process.permitted && process.known_bytes() > 0)
+        state.processes.iter().find(|process| process.lacks_probe() && process.permitted && process.known_bytes() > 0)
     {
         say("");
         say(format!("PID {} has no probe, so only its total is known. {}", bare.pid, bare.how_to_attach()));

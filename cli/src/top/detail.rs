@@ -249,7 +249,9 @@ pub fn draw(frame: &mut Frame, app: &mut App) {
         return;
     }
     let lines = match detail.tab {
-        Tab::Holders if !process.attached && host.source.is_some() => vec!["It has no probe. A attaches one.".into()],
+        Tab::Holders if process.lacks_probe() && host.source.is_some() => {
+            vec!["It has no probe. A attaches one.".into()]
+        }
         Tab::Holders => fetched(&detail.holders, "Searching…", |_| vec!["Nothing is in use.".into()]),
         Tab::Owners => {
             fetched(&detail.owners, "Asking…", |found| plain(owners::lines(found, false, &FrontEnd::Screen)))

@@ -142,7 +142,7 @@ fn cell(host: &Host, process: &Process, column: Column, (width, largest): (u16, 
         Column::Ledger => style::bar(pieces(process.memory.iter()), largest, width),
         Column::Freeable => match process.sum(|ledger| ledger.cached_bytes) {
             Some(bytes @ 1..) => size(bytes).fg(GAIN).into(),
-            _ if !process.attached => "no probe".dim().into(),
+            _ if process.lacks_probe() => "no probe".dim().into(),
             bytes => maybe_size(bytes).dim().into(),
         },
         Column::Cpu => maybe(usage.cpu_percent.map(f64::round), "%").into(),
@@ -240,7 +240,7 @@ fn remark(app: &App, selected: Option<&Process>) -> Line<'static> {
         .parked
         .as_ref()
         .map(|it| format!("Parked with {}, {} ago.", size(it.size_bytes), duration(app.host().state.time - it.since)));
-    let bare = (!process.attached && process.permitted)
+    let bare = (process.lacks_probe() && process.permitted)
         .then(|| "It has no probe, so only its total is known. A attaches one.".into());
     match process.findings.first() {
         Some(finding) => Line::from_iter([format!("{}. ", finding.title()).bold().fg(ALARM), text(&finding.account())]),

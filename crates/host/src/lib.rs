@@ -19,5 +19,4 @@ pub mod script_hook;
 mod services;
 mod session;
 pub mod target;
-pub mod versions;
 mod watched;

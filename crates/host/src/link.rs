@@ -13,7 +13,10 @@ use rustix::{
     net::{AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType, connect, send, socket_with},
     process::geteuid,
 };
-use vramscope_protocol::wire::{MAX_REQUEST_BYTES, PROTOCOL, Reply, Request, Versioned};
+use vramscope_protocol::{
+    problem::Problem,
+    wire::{MAX_REQUEST_BYTES, ProbeVersion, Reply, Request},
+};
 
 /// The map of several million blocks. A probe that sends more is broken.
 const MAX_REPLY_BYTES: usize = 256 << 20;
@@ -27,6 +30,8 @@ pub struct Link {
     input: Vec<u8>,
     /// No line ends before this.
     searched: usize,
+    /// Known from the first reply, which must be a status.
+    pub version: Option<ProbeVersion>,
 }
 
 impl Link {
@@ -38,11 +43,11 @@ impl Link {
         if peer.uid != geteuid().as_raw() && !geteuid().is_root() {
             return Err(ErrorKind::PermissionDenied.into());
         }
-        Ok(Self { stream: fd.into(), pid: peer.pid as u32, input: Vec::new(), searched: 0 })
+        Ok(Self { stream: fd.into(), pid: peer.pid as u32, input: Vec::new(), searched: 0, version: None })
     }
 
     pub fn send(&mut self, request: &Request, deadline: Instant) -> io::Result<()> {
-        let mut line = serde_json::to_vec(&Versioned { protocol: PROTOCOL, request })?;
+        let mut line = serde_json::to_vec(request)?;
         line.push(b'\n');
         if line.len() > MAX_REQUEST_BYTES {
             return Err(ErrorKind::ArgumentListTooLong.into());
@@ -59,13 +64,14 @@ impl Link {
         Ok(())
     }
 
-    /// The next reply, if all of it has come.
+    /// The next reply, if all of it has come. From a probe of another protocol, that is an error which names the mismatch.
     pub fn try_receive(&mut self, limit: usize) -> io::Result<Option<Reply>> {
         loop {
             if let Some(at) = self.input[self.searched..].iter().position(|byte| *byte == b'\n') {
                 let rest = self.input.split_off(self.searched + at + 1);
                 self.searched = 0;
-                return Ok(Some(serde_json::from_slice(&std::mem::replace(&mut self.input, rest))?));
+                let line = std::mem::replace(&mut self.input, rest);
+                return self.parse(&line).map(Some);
             }
             self.searched = self.input.len();
             let mut chunk = [0; 16 << 10];
@@ -77,6 +83,20 @@ impl Link {
                 Err(error) => return Err(error),
             }
         }
+    }
+
+    fn parse(&mut self, line: &[u8]) -> io::Result<Reply> {
+        if self.version.is_none() {
+            self.version = Some(ProbeVersion::in_reply(line).ok_or(ErrorKind::InvalidData)?);
+        }
+        match self.mismatch() {
+            Some(why) => Ok(Reply::Error(Problem::refused(why))),
+            None => Ok(serde_json::from_slice(line)?),
+        }
+    }
+
+    pub fn mismatch(&self) -> Option<String> {
+        self.version.as_ref()?.mismatch()
     }
 
     pub fn ask(&mut self, request: &Request, deadline: Instant) -> io::Result<Reply> {

@@ -18,7 +18,6 @@ use vramscope_protocol::{
 use crate::{
     link::{Link, MAX_ROUTINE_BYTES},
     owner_feed::OwnerFeed,
-    versions,
 };
 
 pub struct ProbeSession {
@@ -33,6 +32,8 @@ pub struct ProbeSession {
     read_totals: Vec<Total>,
     pub readings: Option<Vec<Reading>>,
     pub owners: OwnerFeed,
+    /// The first reading, which waits until the probe is known to speak this protocol.
+    held_request: Option<Request>,
     refusal: Option<String>,
     pub is_fresh: bool,
     /// The last reading has other amounts from the driver than the one before.
@@ -51,6 +52,7 @@ impl ProbeSession {
             read_totals: Vec::default(),
             readings: Option::default(),
             owners: OwnerFeed::default(),
+            held_request: None,
             refusal: Option::default(),
             is_fresh: false,
             has_moved: false,
@@ -61,9 +63,16 @@ impl ProbeSession {
     pub fn ask(&mut self, totals: Option<Vec<Total>>, leaks: Vec<Finding>) -> io::Result<()> {
         let now = Instant::now();
         self.is_fresh = false;
+        if self.link.mismatch().is_some() {
+            return Ok(());
+        }
         if let Some(totals) = totals.filter(|_| self.read_asked.is_none()) {
             let (is_first, wants_owners) = (self.readings.is_none(), self.owners.is_due(&totals));
-            self.link.send(&Request::Read { totals: totals.clone(), is_first, leaks, wants_owners }, now)?;
+            let request = Request::Read { totals: totals.clone(), is_first, leaks, wants_owners };
+            match self.link.version {
+                Some(_) => self.link.send(&request, now)?,
+                None => self.held_request = Some(request),
+            }
             self.read_asked = Some(now);
             self.asked_totals = totals;
         }
@@ -76,19 +85,19 @@ impl ProbeSession {
 
     pub fn collect(&mut self, process: ProcessId, events: &mut Vec<Event>) -> io::Result<()> {
         while let Some(reply) = self.link.try_receive(MAX_ROUTINE_BYTES)? {
-            let reply = match reply {
-                Reply::ReadingsAndOwners(readings, owners) => {
-                    owners.into_iter().for_each(|owners| self.owners.update(owners));
-                    Reply::Readings(readings)
-                }
-                other => other,
-            };
             match reply {
+                Reply::Error(_) if self.link.mismatch().is_some() => {
+                    (self.status_asked, self.read_asked) = (None, None)
+                }
                 Reply::Status(mut status) if self.status_asked.take().is_some() => {
                     events.extend(status.events.drain(..).map(|(time, what)| Event { time, process, what }));
                     self.status = status;
+                    if let Some(request) = self.held_request.take() {
+                        self.link.send(&request, Instant::now())?;
+                    }
                 }
-                Reply::Readings(readings) if self.read_asked.take().is_some() => {
+                Reply::Readings(readings, owners) if self.read_asked.take().is_some() => {
+                    owners.into_iter().for_each(|owners| self.owners.update(owners));
                     let taken = |reading: &Reading| (reading.resident_bytes(), reading.unclaimed_bytes);
                     self.has_moved = !readings.iter().map(taken).eq(self.readings.iter().flatten().map(taken));
                     self.readings = Some(readings);
@@ -120,7 +129,7 @@ impl ProbeSession {
         match (is_late(self.status_asked), is_late(self.read_asked)) {
             (true, _) => Some("Its probe does not answer. If the process is stopped, send it SIGCONT.".into()),
             (_, true) => Some("Its probe is waiting for the interpreter or the driver.".into()),
-            _ => versions::mismatch(&self.status).or_else(|| self.refusal.clone()),
+            _ => self.refusal.clone(),
         }
     }
 

@@ -8,7 +8,7 @@ use std::{
 };
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use vramscope_analysis::{actions::why_nothing_was_done, peaks::check_request};
+use vramscope_analysis::peaks::check_request;
 use vramscope_protocol::{
     action::{Action, ActionRequest, Asked},
     device::{Device, DeviceRef},
@@ -24,13 +24,14 @@ use vramscope_protocol::{
 };
 use vramscope_render::process::ProcessText;
 
-use crate::{link::Link, versions};
+use crate::link::Link;
 
 /// For what the socket thread answers.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(3);
 /// For what needs the GIL, which the program may hold for a while.
 const WORKER_TIMEOUT: Duration = Duration::from_secs(30);
 const POLL_PERIOD: Duration = Duration::from_millis(10);
+const STATUS: Request = Request::Status { events_since: u64::MAX };
 const STOPPED: &str = "the process, which is stopped or does not answer";
 
 #[derive(Clone)]
@@ -54,9 +55,15 @@ impl Target {
         let bare = || Problem::refused(format!("PID {pid} has no probe. {}", self.process.how_to_attach()));
         let socket = self.socket.as_ref().ok_or_else(bare)?;
         let reply = Link::connect(socket).and_then(|mut link| {
-            match link.pid == pid && vramscope_system::is_alive(self.process.id) {
-                true => link.ask(request, Instant::now() + timeout),
-                false => Err(ErrorKind::NotFound.into()),
+            if link.pid != pid || !vramscope_system::is_alive(self.process.id) {
+                return Err(ErrorKind::NotFound.into());
+            }
+            // The status tells the probe's protocol. It also shows that the process runs: a request to a stopped
+            // process would stay in its socket, and be served whenever the process continues.
+            match (link.ask(&STATUS, Instant::now() + STATUS_TIMEOUT)?, request) {
+                (refusal @ Reply::Error(_), _) => Ok(refusal),
+                (status, Request::Status { .. }) => Ok(status),
+                _ => link.ask(request, Instant::now() + timeout),
             }
         });
         match reply {
@@ -80,7 +87,7 @@ impl Target {
     }
 
     pub fn status(&self) -> Result<Status> {
-        match self.ask(&Request::Status { events_since: u64::MAX }, STATUS_TIMEOUT)? {
+        match self.ask(&STATUS, STATUS_TIMEOUT)? {
             Reply::Status(status) => Ok(status),
             _ => Err(unexpected_reply()),
         }
@@ -113,20 +120,9 @@ impl Target {
         BASE64_STANDARD.decode(encoded).map_err(|_| unexpected_reply())
     }
 
-    fn check_new_enough(&self, what: &str) -> Result<()> {
-        let too_old = || {
-            Problem::refused(format!(
-                "The probe of PID {} is from before {what}. Restart the process.",
-                self.process.pid
-            ))
-        };
-        (self.status()?.protocol >= versions::OWNERS_AND_PEAKS).then_some(()).ok_or_else(too_old)
-    }
-
     /// Records the next step, and waits for it for as long as `go_on` says yes.
     pub fn peak(&self, request: PeakRequest, go_on: impl Fn() -> bool) -> Result<Peak> {
         check_request(&request)?;
-        self.check_new_enough("`peak`")?;
         let request = PeakRequest { device: resolve(request.device, &self.devices)?, ..request };
         self.ask(&Request::Peak { request }, WORKER_TIMEOUT)?;
         while go_on() {
@@ -139,7 +135,6 @@ impl Target {
     }
 
     pub fn last_peak(&self) -> Result<Peak> {
-        self.check_new_enough("`peak`")?;
         self.ask_for_peak(false)?.ok_or_else(|| Problem::not_found("No step of that process has been recorded yet."))
     }
 
@@ -153,7 +148,6 @@ impl Target {
     }
 
     pub fn owners(&self) -> Result<Owners> {
-        self.check_new_enough("owners")?;
         let memory = &self.process.memory;
         let totals = memory.iter().map(|ledger| (ledger.uuid.clone(), ledger.total_bytes)).collect();
         let Reply::Owners(mut found) = self.ask(&Request::Owners { totals }, WORKER_TIMEOUT)? else {
@@ -181,7 +175,7 @@ impl Target {
 
     fn own_holders(&self, device: Option<DeviceRef>) -> Result<Holders> {
         match self.ask(&Request::Holders { device: resolve(device, &self.devices)? }, WORKER_TIMEOUT)? {
-            Reply::Holders(holders) => Ok(crate::versions::without_unsafe_advice(holders)),
+            Reply::Holders(holders) => Ok(holders),
             _ => Err(unexpected_reply()),
         }
     }
@@ -200,8 +194,6 @@ impl Target {
         }
         let plan = request.plan.as_deref().map(|id| self.local(id));
         let request = ActionRequest { device: resolve(request.device, &self.devices)?, plan, ..request };
-        // A request to a stopped process would stay in its socket, so this also checks that it runs.
-        versions::check(&request, &self.status()?, || self.holders(request.device.clone()))?;
         self.ask_about_action(&Request::Act { request, asked })
     }
 
@@ -223,21 +215,13 @@ impl Target {
     }
 
     pub fn cancel(&self, id: &str) -> Result<Action> {
-        self.check_running()?;
         self.ask_about_action(&Request::Cancel { id: self.local(id) })
-    }
-
-    /// A request to a stopped process stays in its socket, and an older probe serves it whenever the process continues.
-    fn check_running(&self) -> Result<()> {
-        self.status().map(drop)
     }
 
     fn ask_about_action(&self, request: &Request) -> Result<Action> {
         let Reply::Action(action) = self.ask(request, STATUS_TIMEOUT)? else { return Err(unexpected_reply()) };
-        // An older probe leaves `skipped` out.
         let id = format!("{}-{}", self.process.id, action.id);
-        let skipped = why_nothing_was_done(&action);
-        Ok(Action { id, process: self.process.id, skipped, ..*action })
+        Ok(Action { id, process: self.process.id, ..*action })
     }
 
     /// The probe's own number for an action. Outside, the process's id goes before it, which the probe may not know:

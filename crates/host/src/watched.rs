@@ -86,17 +86,13 @@ impl WatchedProcess {
 
     /// Brings the process's entry up to date.
     pub fn settle(&mut self, nvml: Option<&dyn Sampler>, time: f64, timeout: Duration) {
-        let (process, probe) = (&mut self.process, self.probe.as_ref());
+        let mismatch = self.probe.as_ref().and_then(|probe| probe.link.mismatch());
+        let (process, probe) = (&mut self.process, self.probe.as_ref().filter(|_| mismatch.is_none()));
         let cards = || nvml.into_iter().flat_map(|nvml| nvml.cards());
         let listed = cards()
             .filter_map(|card| Some((card.device.uuid.as_str(), (card.device.device, *card.usage.get(&process.pid)?))));
-        // An older probe takes a MIG instance for its GPU. Its rows there would count the process twice.
-        let is_misplaced = |reading: &Reading| {
-            let gpu = cards().find(|card| card.device.uuid == reading.uuid).map(|card| card.device.device);
-            gpu.is_some() && cards().any(|card| card.device.parent == gpu && card.usage.contains_key(&process.pid))
-        };
         let readings = probe.iter().flat_map(|probe| probe.readings.iter().flatten());
-        let read = readings.filter(|reading| !is_misplaced(reading)).map(|reading| {
+        let read = readings.map(|reading| {
             let index = cards().find(|card| card.device.uuid == reading.uuid).map(|card| card.device.device);
             (reading.uuid.as_str(), (index.unwrap_or(reading.ordinal), None))
         });
@@ -115,8 +111,8 @@ impl WatchedProcess {
 
         let status = probe.map(|probe| &probe.status);
         process.attached = probe.is_some();
-        process.probe_trouble =
-            probe.filter(|_| process.parked.is_none()).and_then(|probe| probe.trouble(LATE.max(timeout.mul_f32(0.9))));
+        let awake = probe.filter(|_| process.parked.is_none());
+        process.probe_trouble = mismatch.or_else(|| awake?.trouble(LATE.max(timeout.mul_f32(0.9))));
         process.stacks = status.and_then(|status| status.stacks);
         process.cell_running = status.and_then(|status| status.cell_running);
         let waiting = status.into_iter().flat_map(|status| &status.waiting);
@@ -136,7 +132,7 @@ impl WatchedProcess {
             || working.iter().any(|works| *works != Some(false));
         self.idleness.observe(Instant::now(), time, cpu_seconds_in(&self.stat), is_working);
         // A probe sees the allocators, so where NVML does not say who works, its word stands.
-        process.idle_since = match status.filter(|status| status.knows_idleness) {
+        process.idle_since = match status.filter(|_| probe.is_some_and(|probe| probe.link.version.is_some())) {
             Some(_) if self.last_worked == Some(time) || process.probe_trouble.is_some() => None,
             Some(status) => {
                 let by_nvml = self.last_worked.map_or(Activity::Unknown, Activity::IdleSince);
@@ -156,7 +152,7 @@ impl WatchedProcess {
 
     pub fn look_for_leaks(&mut self, nvml: Option<&dyn Sampler>, time: f64, events: &mut Vec<Event>) {
         let process = &mut self.process;
-        let probe = self.probe.as_ref();
+        let probe = self.probe.as_ref().filter(|_| process.attached);
         let age = self.since.elapsed();
         let leak = |ledger: &Ledger| {
             let card = nvml.and_then(|nvml| nvml.cards().iter().find(|card| card.device.uuid == ledger.uuid));

@@ -217,8 +217,6 @@ pub struct Holders {
     pub offers: Vec<Offer>,
     /// The safe action that frees the most, if one frees anything.
     pub recommended: Option<Offer>,
-    /// False from an earlier version's probe, which could advise deleting. Its advice is left out.
-    pub has_safe_advice: bool,
     /// The same memory by the line that allocated it, where stacks are recorded.
     pub lines: Vec<Line>,
     /// Why the search stopped short, if it did.

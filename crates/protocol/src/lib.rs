@@ -7,7 +7,6 @@ pub mod action_kind;
 pub mod advice;
 pub mod cleanup;
 pub mod device;
-mod downgrade;
 pub mod event;
 pub mod finding;
 pub mod holder;

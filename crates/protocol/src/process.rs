@@ -79,9 +79,9 @@ pub struct Process {
     pub ancestor: Option<ProcessId>,
     /// Whether the watcher's user may read its holders and act on it.
     pub permitted: bool,
-    /// Whether it has a probe.
+    /// Whether it has a probe that this vramscope can use.
     pub attached: bool,
-    /// Why an attached process has no ledger rows, or stale ones.
+    /// Why a process that has a probe has no ledger rows, or stale ones.
     pub probe_trouble: Option<String>,
     /// Null for all but attached kernels.
     pub cell_running: Option<bool>,
@@ -110,6 +110,11 @@ impl Process {
     /// All that it is known to hold, on every device.
     pub fn known_bytes(&self) -> u64 {
         self.memory.iter().map(Ledger::known_bytes).sum()
+    }
+
+    /// Whether `attach` is what would show more of it.
+    pub fn lacks_probe(&self) -> bool {
+        !self.attached && self.probe_trouble.is_none()
     }
 
     /// The device to search when none is chosen: its GPUs, or `cpu` if it uses none.

@@ -1,6 +1,9 @@
 //! What a watcher and a probe say to each other: one JSON object a line, over a Unix socket.
 //!
-//! Probes outlive upgrades. So a new field needs a default, and an old probe answers a new request with an error.
+//! A probe outlives upgrades, and only a watcher of the same `PROTOCOL` uses it. A watcher therefore asks for the status
+//! first. That request, and the `protocol` and `version` in its reply, are the same in every protocol.
+
+use std::cmp::Ordering;
 
 use serde::{Deserialize, Serialize};
 
@@ -17,11 +20,11 @@ use crate::{
     owner::Owners,
     peak::{Peak, PeakRequest},
     problem::Problem,
+    text::clip,
 };
 
-/// Version 2 adds `clear`, parts of holders, and tasks. Version 3 adds owners, peaks, and the holders and steps for what libraries
-/// keep. A probe answers in the watcher's version if that is lower.
-pub const PROTOCOL: u32 = 3;
+/// Raise it with each release in which a request or a reply has changed.
+pub const PROTOCOL: u32 = 4;
 
 /// Room for thousands of holders' ids, and little enough to buffer inside someone else's job.
 pub const MAX_REQUEST_BYTES: usize = 256 << 10;
@@ -31,19 +34,6 @@ pub const MAX_SNAPSHOT_BYTES: usize = 180 << 20;
 
 /// NVML's figure for the process on the device with that UUID. The probe scans when the unexplained part of it moves.
 pub type Total = (String, Option<u64>);
-
-/// A request, with the highest version that its watcher knows.
-#[derive(Serialize, Deserialize)]
-pub struct Versioned<R> {
-    #[serde(default = "first_version")]
-    pub protocol: u32,
-    #[serde(flatten)]
-    pub request: R,
-}
-
-fn first_version() -> u32 {
-    1
-}
 
 /// All that a probe can be asked. None of it is code.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -108,9 +98,8 @@ pub enum Request {
 #[serde(rename_all = "snake_case")]
 pub enum Reply {
     Status(Status),
-    Readings(Vec<Reading>),
-    /// In place of `Readings`, for a watcher that wants owners too.
-    ReadingsAndOwners(Vec<Reading>, Option<Owners>),
+    /// With the owners, if the watcher wants them and they fit these readings.
+    Readings(Vec<Reading>, Option<Owners>),
     Map(Map),
     Owners(Owners),
     Peak(Option<Box<Peak>>),
@@ -119,6 +108,38 @@ pub enum Reply {
     Holders(Holders),
     Action(Box<Action>),
     Error(Problem),
+}
+
+/// The part of a status that every protocol has.
+#[derive(Clone, Debug, Deserialize)]
+pub struct ProbeVersion {
+    pub protocol: u32,
+    pub version: String,
+}
+
+impl ProbeVersion {
+    /// Reads a reply to `Request::Status`, of any protocol.
+    pub fn in_reply(line: &[u8]) -> Option<Self> {
+        #[derive(Deserialize)]
+        struct AnyReply {
+            status: ProbeVersion,
+        }
+        serde_json::from_slice(line).ok().map(|reply: AnyReply| reply.status)
+    }
+
+    /// If this vramscope cannot use the probe: why, and what to do.
+    pub fn mismatch(&self) -> Option<String> {
+        let (theirs, ours) = (clip(&self.version, 20), env!("CARGO_PKG_VERSION"));
+        let fix = match self.protocol.cmp(&PROTOCOL) {
+            Ordering::Equal => return None,
+            Ordering::Less => "restart the process",
+            Ordering::Greater => "upgrade vramscope",
+        };
+        Some(format!(
+            "This process has a probe from vramscope {theirs}, whose protocol vramscope {ours} cannot read, so only the \
+             total is known: {fix} to see more."
+        ))
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -134,13 +155,10 @@ pub struct Status {
     pub waiting: Vec<Waiting>,
     pub adapters: Vec<AdapterStatus>,
     pub leaks: Vec<Finding>,
-    #[serde(default, deserialize_with = "crate::lenient::or_none")]
     pub stacks: Option<Stacks>,
     /// Why the probe names no owners.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub owners_failure: Option<String>,
-    /// An older probe does not. It also does not wake its kernel.
-    pub knows_idleness: bool,
     pub idle_since: Option<Time>,
     /// For how long the probe has held the GIL, by the clock.
     pub interpreter_seconds: f64,

@@ -191,7 +191,6 @@ impl Engine {
             holders,
             offers,
             recommended: None,
-            has_safe_advice: true,
             lines,
             incomplete: now.search.incomplete,
             seconds,

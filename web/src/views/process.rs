@@ -118,7 +118,7 @@ fn InScope(process: Memo<Process>, scope: Scope, progress: Progress) -> impl Int
         }
     });
     let is_bare = Memo::new(move |_| {
-        process.with(|own| own.permitted && !own.attached && own.parked.is_none()) && !is_gone.get()
+        process.with(|own| own.permitted && own.lacks_probe() && own.parked.is_none()) && !is_gone.get()
     });
     let content = move || {
         view! {

@@ -118,7 +118,7 @@ fn ProcessRow(id: ProcessId, is_worker: bool, largest: Memo<u64>) -> impl IntoVi
             None => {
                 let why = if !process.permitted {
                     "no permission"
-                } else if process.attached {
+                } else if !process.lacks_probe() {
                     "unknown"
                 } else {
                     "no probe"

@@ -31,6 +31,9 @@ pub fn load_probe(process: &Process, may_trace: bool, on_wait: &dyn Fn(&str)) ->
     if process.parked.is_some() && process.kind != ProcessKind::Notebook {
         return Err(Problem::refused(format!("PID {0} is parked. Run `vramscope wake {0}` first.", process.pid)));
     }
+    if let Some(why) = &process.probe_trouble {
+        return Err(Problem::refused(why));
+    }
     refuse_service(process.pid)?;
     let package = package::folder().map_err(|error| Problem::refused(error.to_string()))?;
     let trace = || match may_trace {

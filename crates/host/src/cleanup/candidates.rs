@@ -1,6 +1,6 @@
 //! Which processes a cleanup may touch.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::time::Duration;
 
 use glob::Pattern;
 use regex_lite::RegexBuilder;
@@ -68,8 +68,6 @@ pub fn first_busy(family: &[ProcessId]) -> Option<ProcessId> {
 
 pub struct IdleCheck<'a> {
     pub now: Time,
-    /// Those whose probe keeps its own account of idleness.
-    pub idle_tracking_probes: &'a BTreeSet<ProcessId>,
     pub server_idleness: ServerIdleness<'a>,
     pub must_be_fresh: bool,
 }
@@ -82,7 +80,7 @@ impl IdleCheck<'_> {
         } else if !uses_cuda(process.pid) {
             return Err("It is no CUDA program.".into());
         }
-        let by_probe = match self.idle_tracking_probes.contains(&process.id) {
+        let by_probe = match process.attached {
             true => Activity::seen(process.idle_since),
             false => Activity::Unknown,
         };

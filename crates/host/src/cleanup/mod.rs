@@ -201,12 +201,7 @@ impl<'a> Cleaner<'a> {
     }
 
     fn idle_check<'b>(&'b self, sample: &'b Sample, must_be_fresh: bool) -> IdleCheck<'b> {
-        IdleCheck {
-            now: sample.state.time,
-            idle_tracking_probes: &sample.idle_tracking_probes,
-            server_idleness: self.server_idleness,
-            must_be_fresh,
-        }
+        IdleCheck { now: sample.state.time, server_idleness: self.server_idleness, must_be_fresh }
     }
 
     fn plan(&mut self, rungs: &[ActionKind]) -> Result<Cleanup> {

@@ -55,8 +55,6 @@ pub struct Sample {
     pub sockets: BTreeMap<ProcessId, PathBuf>,
     /// As each probe last told them.
     pub owners: BTreeMap<ProcessId, Arc<Owners>>,
-    /// Those whose probe keeps its own account of idleness.
-    pub idle_tracking_probes: BTreeSet<ProcessId>,
 }
 
 impl Sample {
@@ -178,7 +176,6 @@ impl Monitor {
             state: State { time, devices, processes },
             sockets: probes().map(|(id, probe)| (id, probe.socket.clone())).collect(),
             owners: probes().filter_map(|(id, probe)| Some((id, probe.owners.latest.clone()?))).collect(),
-            idle_tracking_probes: probes().filter(|(_, probe)| probe.status.knows_idleness).map(|(id, _)| id).collect(),
             events: std::mem::take(&mut self.events),
         }
     }

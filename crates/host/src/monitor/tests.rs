@@ -16,7 +16,7 @@ use vramscope_protocol::{
     device::Device,
     event::EventKind,
     ledger::{Reading, Share},
-    wire::{Reply, Request, Status},
+    wire::{PROTOCOL, Reply, Request, Status},
 };
 
 use super::Monitor;
@@ -69,9 +69,9 @@ fn listen_as_probe(directory: &Path, reading: Option<Reading>) {
         let stream = listener.accept().unwrap().0;
         for line in BufReader::new(&stream).lines().map_while(Result::ok) {
             let reply = match (serde_json::from_str(&line).unwrap(), &reading) {
-                (Request::Read { .. }, Some(reading)) => Reply::Readings(vec![reading.clone()]),
+                (Request::Read { .. }, Some(reading)) => Reply::Readings(vec![reading.clone()], None),
                 (Request::Read { .. }, None) => continue,
-                _ => Reply::Status(Status::default()),
+                _ => Reply::Status(Status { protocol: PROTOCOL, ..Status::default() }),
             };
             let _ = writeln!(&stream, "{}", serde_json::to_string(&reply).unwrap());
         }

@@ -92,7 +92,7 @@ fn check(target: &Target, nvml: &mut dyn Sampler) -> Result<Vec<Ledger>> {
         return refuse("fills its GPU, so it could not be woken with a margin.".into())
             .map_err(|problem| problem.with_tip(Tip::act(ActionKind::EmptyCache, "may make that room.")));
     }
-    if target.socket.is_some() && target.status()?.cell_running == Some(true) {
+    if target.process.attached && target.status()?.cell_running == Some(true) {
         return refuse("is running a cell. Park it when that has ended.".into());
     }
     Ok(process.memory)
@@ -105,7 +105,7 @@ pub fn park(target: &Target, asked: Option<Asked>) -> Result<Action> {
     let mut memory = check(target, &mut *nvml)?;
     let total = |memory: &[Ledger]| memory.iter().map(Ledger::known_bytes).sum::<u64>();
     let mut step = Step::new(StepKind::Park, Some(total(&memory)));
-    let wakes_itself = target.status().is_ok_and(|status| status.knows_idleness && status.cell_running.is_some());
+    let wakes_itself = target.status().is_ok_and(|status| status.cell_running.is_some());
     let until = match wakes_itself {
         true => "It wakes before its next cell, when its GPU has room.",
         false => "It does not wake by itself, and its next CUDA call waits.",
@@ -156,7 +156,7 @@ fn move_out(target: &Target, driver: &dyn Checkpointer, nvml: &mut dyn Sampler, 
     // In a container the process is found again by this one.
     let _second = paths.get(1).map(|path| (fs::remove_file(path), park_note::write(path, owner, &parked)));
     let mut attempt = || {
-        if target.socket.is_some() {
+        if target.process.attached {
             // This comes back once the probe has left the driver, and it sees the note before it goes in again.
             let _ = target.map();
             if target.status()?.cell_running == Some(true) {
