@@ -24,13 +24,27 @@ fn alarm(run: &[Sample], has_probe: bool) -> Option<(u32, u32)> {
 }
 
 #[test]
-fn recorded_runs_get_the_alarms_that_the_docs_list() {
+fn every_leak_is_found_and_false_alarms_are_withdrawn() {
     let file = flate2::read::GzDecoder::new(&include_bytes!("trends.json.gz")[..]);
     let runs: BTreeMap<String, Vec<Sample>> = serde_json::from_reader(file).unwrap();
-    let cell = |alarm: Option<(u32, u32)>| alarm.map_or("None".into(), |(first, last)| format!("{first} to {last} s"));
-    let row = |(name, run): (&String, &Vec<Sample>)| {
-        format!("| {name} | {} | {} |\n", cell(alarm(run, true)), cell(alarm(run, false)))
-    };
-    let table: String = runs.iter().map(row).collect();
-    assert!(include_str!("../../../docs/findings.md").contains(&table), "docs/findings.md should have:\n{table}");
+    let alarms: Vec<_> = runs.iter().map(|(name, run)| (name.as_str(), alarm(run, true), alarm(run, false))).collect();
+    // With a probe, and without one.
+    let expected = [
+        ("leak: a bare cudaMalloc", Some((22, 119)), Some((24, 119))),
+        ("leak: a copy for each epoch", Some((80, 119)), Some((88, 119))),
+        ("leak: a slow one", Some((24, 119)), Some((24, 119))),
+        ("leak: a summed loss", Some((22, 119)), Some((24, 119))),
+        ("leak: outputs kept in a list", Some((22, 119)), Some((24, 119))),
+        ("leak: under batches of any length", Some((24, 119)), Some((36, 119))),
+        ("sound: a buffer that fills for 45 s", Some((22, 53)), Some((24, 55))),
+        ("sound: a cache that grows with the batches", None, Some((24, 73))),
+        ("sound: a saw-tooth of 40 s", Some((22, 42)), Some((24, 47))),
+        ("sound: a saw-tooth of 8 s", None, None),
+        ("sound: a single step up", None, None),
+        ("sound: batches of any length", None, None),
+        ("sound: evaluation and empty_cache", None, None),
+        ("sound: steady training", None, None),
+        ("sound: warm-up, as layers load", None, None),
+    ];
+    assert_eq!(alarms, expected);
 }
