@@ -48,7 +48,6 @@ pub fn run(
         say(format!("To reach it from your own machine, run there: {command}"));
     }
     then(&url);
-    crate::resident::unload_start_up_code();
     Ok(http::serve(listener, router)?)
 }
 

@@ -7,7 +7,6 @@ mod input;
 mod job_files;
 mod listen;
 mod output;
-mod resident;
 mod top;
 
 use std::process::ExitCode;

@@ -43,8 +43,6 @@ use crate::arguments;
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 /// Presses and the wheel. The usual request also reports every move, and each would be a redraw.
 const REPORT_MOUSE: &str = "\x1b[?1000h\x1b[?1006h";
-/// By then a picture with every probe's figures has been drawn.
-const START_UP_DRAWS: u32 = 2;
 
 /// Gives the terminal back when it is dropped, as in a panic.
 struct Screen(DefaultTerminal);
@@ -98,7 +96,7 @@ fn open(at: usize, name: &str, options: &arguments::Top, sender: &mpsc::Sender<M
 }
 
 fn run(screen: &mut Screen, app: &mut App, messages: &Receiver<Message>) -> Result<Outcome> {
-    for draws in 1.. {
+    loop {
         // Over SSH a picture comes in pieces. A terminal that knows these marks shows none until it has all.
         queue!(stdout(), BeginSynchronizedUpdate)?;
         screen.0.draw(|frame| {
@@ -110,9 +108,6 @@ fn run(screen: &mut Screen, app: &mut App, messages: &Receiver<Message>) -> Resu
             style::finish(frame.buffer_mut());
         })?;
         execute!(stdout(), EndSynchronizedUpdate)?;
-        if draws == START_UP_DRAWS {
-            crate::resident::unload_start_up_code();
-        }
         for message in [messages.recv()?].into_iter().chain(messages.try_iter()) {
             match keys::receive(app, message) {
                 Outcome::GoOn => {}
@@ -120,5 +115,4 @@ fn run(screen: &mut Screen, app: &mut App, messages: &Receiver<Message>) -> Resu
             }
         }
     }
-    Ok(Outcome::Quit)
 }

@@ -32,9 +32,7 @@ pub fn open_sampler() -> Result<Box<dyn Sampler>, String> {
 
 /// Like `open_sampler`, but a device whose calls hang is left unknown until they return. It starts a thread.
 pub fn open_sampler_with_timeouts() -> Result<Box<dyn Sampler>, String> {
-    let sampler = NvmlSampler::open()?;
-    nvidia::nvml_table::release_unused_pages();
-    Ok(Box::new(sampler.with_call_timeouts()))
+    Ok(Box::new(NvmlSampler::open()?.with_call_timeouts()))
 }
 
 /// The driver, once this process has loaded and started it. It takes the dynamic loader's lock.

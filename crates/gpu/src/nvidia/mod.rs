@@ -5,6 +5,5 @@ mod card;
 pub mod checkpoint;
 pub mod cuda;
 pub mod nvml;
-pub mod nvml_table;
 pub mod processes;
 pub mod signs;
