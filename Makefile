@@ -4,8 +4,6 @@ PYTHON ?= python3
 BUILD_ENV := .tools/build
 TEST_ENV := .tools/venv
 INSTALLED := build/installed
-# A macro declares these modules, so `cargo fmt` does not find them.
-LISTED_MODULES = $(wildcard $(addprefix crates/analysis/src/,actions/*.rs findings/*.rs findings/*/mod.rs))
 PIP = -m pip --disable-pip-version-check --quiet
 
 .PHONY: run wheel installed test quick lint format dev dev-test page reference gpu-test matrix aarch64-wheel aarch64-test bench fuzz
@@ -49,12 +47,10 @@ reference:
 
 format: $(TEST_ENV)/ready
 	cargo fmt --all
-	rustfmt --edition 2024 $(LISTED_MODULES)
 	$(TEST_ENV)/bin/ruff format
 
 lint: $(TEST_ENV)/ready
 	cargo fmt --all --check
-	rustfmt --edition 2024 --check $(LISTED_MODULES)
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
 	$(TEST_ENV)/bin/ruff format --check
 	$(TEST_ENV)/bin/ruff check

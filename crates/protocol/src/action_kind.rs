@@ -4,56 +4,44 @@ use serde::{
     Deserialize, Deserializer, Serialize,
     de::{Error, value::StrDeserializer},
 };
+use strum::{VariantArray, VariantNames};
 use utoipa::ToSchema;
 
-/// Calls the macro `$then` with every action, as `Variant => module`. A new action is registered here and nowhere else.
-#[macro_export]
-macro_rules! for_each_action {
-    ($then:ident) => {
-        $then! {
-            #[default]
-            #[serde(alias = "empty-cache")]
-            EmptyCache => empty_cache,
-            Reclaim => reclaim,
-            Compact => compact,
-            Drop => drop,
-            Clear => clear,
-            Offload => offload,
-            Reset => reset,
-            Park => park,
-            Wake => wake,
-            Kill => kill,
-        }
-    };
+/// A route, a command and a button follow from each variant.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema, VariantArray, VariantNames,
+)]
+#[strum(serialize_all = "snake_case")]
+#[serde(rename_all = "snake_case")]
+pub enum ActionKind {
+    #[default]
+    #[serde(alias = "empty-cache")]
+    EmptyCache,
+    Reclaim,
+    Compact,
+    Drop,
+    Clear,
+    Offload,
+    Reset,
+    Park,
+    Wake,
+    Kill,
+    /// From a newer version. It is shown, and cannot be asked for. It must be the last variant.
+    #[serde(other)]
+    Unknown,
 }
-
-macro_rules! declare_action_kind {
-    ($($(#[$attribute:meta])* $variant:ident => $module:ident,)*) => {
-        /// A route, a command and a button follow from each variant.
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
-        #[serde(rename_all = "snake_case")]
-        pub enum ActionKind {
-            $($(#[$attribute])* $variant,)*
-            /// From a newer version. It is shown, and cannot be asked for.
-            #[serde(other)]
-            Unknown,
-        }
-
-        impl ActionKind {
-            pub const ALL: [Self; [$(stringify!($variant)),*].len()] = [$(Self::$variant),*];
-            const NAMES: &[&str] = &[$(stringify!($module)),*];
-        }
-    };
-}
-
-for_each_action!(declare_action_kind);
 
 impl ActionKind {
+    /// Every variant but `Unknown`.
+    pub const ALL: [Self; Self::Unknown as usize] = *<Self as VariantArray>::VARIANTS.first_chunk().unwrap();
+
     /// Reads a request's action, which must be one that this version can do.
     pub(crate) fn known<'de, D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         let name = String::deserialize(from)?;
         match Self::deserialize(StrDeserializer::<D::Error>::new(&name))? {
-            Self::Unknown => Err(D::Error::unknown_variant(&name, Self::NAMES)),
+            Self::Unknown => {
+                Err(D::Error::unknown_variant(&name, &<Self as VariantNames>::VARIANTS[..Self::ALL.len()]))
+            }
             known => Ok(known),
         }
     }

@@ -1,45 +1,29 @@
 //! Findings: something that is wrong, the figures behind it, and its cure.
 
 use serde::{Deserialize, Serialize};
+use strum::VariantArray;
 use utoipa::ToSchema;
 
 use crate::{Time, advice::Advice, ledger::Row};
 
-/// Calls the macro `$then` with every kind of finding, as `Variant => module`. The module is in the analysis crate's
-/// `findings`. A new kind is registered here and nowhere else.
-#[macro_export]
-macro_rules! for_each_finding {
-    ($then:ident) => {
-        $then! {
-            Leak => leak,
-            Oom => oom,
-            /// A rank holds a context, and nothing else, on another rank's GPU.
-            BareContext => bare_context,
-            /// A forked worker keeps the memory of a process that has ended.
-            Leftover => leftover,
-        }
-    };
+/// Each kind has a module in the analysis crate's `findings`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema, VariantArray)]
+#[serde(rename_all = "snake_case")]
+pub enum FindingKind {
+    Leak,
+    Oom,
+    /// A rank holds a context, and nothing else, on another rank's GPU.
+    BareContext,
+    /// A forked worker keeps the memory of a process that has ended.
+    Leftover,
+    #[default]
+    #[serde(other)]
+    Other,
 }
 
-macro_rules! declare_finding_kind {
-    ($($(#[$attribute:meta])* $variant:ident => $module:ident,)*) => {
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-        #[serde(rename_all = "snake_case")]
-        pub enum FindingKind {
-            $($(#[$attribute])* $variant,)*
-            #[default]
-            #[serde(other)]
-            Other,
-        }
-
-        impl FindingKind {
-            /// All that this version knows.
-            pub const ALL: &[Self] = &[$(Self::$variant),*];
-        }
-    };
+impl FindingKind {
+    pub const ALL: &[Self] = Self::VARIANTS;
 }
-
-for_each_finding!(declare_finding_kind);
 
 /// Why a request for memory failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]

@@ -1,10 +1,20 @@
-//! Actions: one module for each. The list of them is `for_each_action!`, in the protocol crate.
+//! Actions: one module for each. `ActionKind`, in the protocol crate, lists them.
 //!
 //! An action's route, command, button, `%vram` word, question and report all follow from its `Definition`.
 
+mod clear;
+mod compact;
 mod definition;
+mod drop;
+mod empty_cache;
 pub mod flow;
+mod kill;
+mod offload;
+mod park;
+mod reclaim;
+mod reset;
 mod unknown;
+mod wake;
 
 pub use definition::{Definition, HostAction, Offered, ProbeAction, Runs};
 use vramscope_protocol::{
@@ -20,20 +30,21 @@ use crate::{
     plans::{MemoryState, Moment, Plan, planner::Planner},
 };
 
-macro_rules! register {
-    ($($(#[$attribute:meta])* $variant:ident => $module:ident,)*) => {
-        $(mod $module;)*
-
-        fn definition_of(action: ActionKind) -> &'static Definition {
-            match action {
-                $(ActionKind::$variant => &$module::DEFINITION,)*
-                ActionKind::Unknown => &unknown::DEFINITION,
-            }
-        }
-    };
+fn definition_of(action: ActionKind) -> &'static Definition {
+    match action {
+        ActionKind::EmptyCache => &empty_cache::DEFINITION,
+        ActionKind::Reclaim => &reclaim::DEFINITION,
+        ActionKind::Compact => &compact::DEFINITION,
+        ActionKind::Drop => &drop::DEFINITION,
+        ActionKind::Clear => &clear::DEFINITION,
+        ActionKind::Offload => &offload::DEFINITION,
+        ActionKind::Reset => &reset::DEFINITION,
+        ActionKind::Park => &park::DEFINITION,
+        ActionKind::Wake => &wake::DEFINITION,
+        ActionKind::Kill => &kill::DEFINITION,
+        ActionKind::Unknown => &unknown::DEFINITION,
+    }
 }
-
-vramscope_protocol::for_each_action!(register);
 
 /// Looks an action's definition up.
 pub trait ActionInfo: Copy {

@@ -1,5 +1,9 @@
-//! Findings: one module for each kind. The list of them is `for_each_finding!`, in the protocol crate.
+//! Findings: one module for each kind. `FindingKind`, in the protocol crate, lists them.
 
+pub mod bare_context;
+pub mod leak;
+pub mod leftover;
+pub mod oom;
 pub mod trend;
 
 use vramscope_protocol::{
@@ -21,20 +25,15 @@ pub type Detector = fn(&Process, &[Process]) -> Vec<Finding>;
 const UNKNOWN: Definition =
     Definition { title: |_| "A finding from a newer version", line_intro: "It was asked for", detect: None };
 
-macro_rules! register {
-    ($($(#[$attribute:meta])* $variant:ident => $module:ident,)*) => {
-        $(pub mod $module;)*
-
-        pub fn definition_of(kind: FindingKind) -> &'static Definition {
-            match kind {
-                $(FindingKind::$variant => &$module::DEFINITION,)*
-                FindingKind::Other => &UNKNOWN,
-            }
-        }
-    };
+pub fn definition_of(kind: FindingKind) -> &'static Definition {
+    match kind {
+        FindingKind::Leak => &leak::DEFINITION,
+        FindingKind::Oom => &oom::DEFINITION,
+        FindingKind::BareContext => &bare_context::DEFINITION,
+        FindingKind::Leftover => &leftover::DEFINITION,
+        FindingKind::Other => &UNKNOWN,
+    }
 }
-
-vramscope_protocol::for_each_finding!(register);
 
 /// What one sample of the host shows about `process`.
 pub fn detect(process: &Process, all: &[Process]) -> Vec<Finding> {
