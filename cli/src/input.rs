@@ -5,7 +5,7 @@ use std::{fs::File, path::Path};
 use anyhow::{Context, Result, anyhow, bail};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use vramscope_analysis::snapshot::pickle::{Fault, MAX_BYTES};
-use vramscope_render::shell::as_argument;
+use vramscope_render::shell::quote_path;
 use vramscope_server::files::{self, Contents};
 
 pub fn name_of(path: &Path) -> String {
@@ -29,5 +29,5 @@ pub fn read_file(path: &Path) -> Result<Contents> {
 }
 
 pub fn refuse_log(path: &Path) -> anyhow::Error {
-    anyhow!("{0} is a log, with an out-of-memory error in it. Run `vramscope explain {0}`.", as_argument(path))
+    anyhow!("{0} is a log, with an out-of-memory error in it. Run `vramscope explain {0}`.", quote_path(path))
 }

@@ -3,11 +3,10 @@
 use std::{
     fs::{self, File},
     path::{Path, PathBuf},
-    sync::{Mutex, PoisonError},
-    thread,
 };
 
 use anyhow::{Context, Result, ensure};
+use rayon::prelude::*;
 use vramscope_analysis::{
     findings::oom::message,
     ranks::{Rank, job_report, ranks_in_names},
@@ -75,29 +74,16 @@ fn read(path: &Path, is_named: bool) -> Vec<Rank> {
 
 pub fn report(paths: &[PathBuf]) -> Result<JobReport> {
     let listed = list(paths)?;
-    let (waiting, workers) =
-        (Mutex::new(listed.iter().enumerate()), thread::available_parallelism().map_or(1, Into::into));
-    let next = || waiting.lock().unwrap_or_else(PoisonError::into_inner).next();
-    let work =
-        || std::iter::from_fn(next).map(|(at, (path, is_named))| (at, read(path, *is_named))).collect::<Vec<_>>();
-    let mut found: Vec<_> = thread::scope(|scope| {
-        let threads: Vec<_> = (0..workers).map(|_| scope.spawn(work)).collect();
-        threads
-            .into_iter()
-            .flat_map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-            .collect()
-    });
-    found.retain(|(_, ranks)| !ranks.is_empty());
-    found.sort_by_key(|(at, _)| *at);
+    let read = |(path, is_named): &(PathBuf, bool)| (path.display().to_string(), read(path, *is_named));
+    let (names, found): (Vec<_>, Vec<_>) = listed.par_iter().map(read).filter(|(_, ranks)| !ranks.is_empty()).unzip();
     ensure!(
         !found.is_empty(),
         "No file in {} is a snapshot, a recording of GPU memory or a log with an out-of-memory error. To make such a \
          folder, run `vramscope run --record DIR -- COMMAND`.",
         paths.iter().map(|path| path.display().to_string()).collect::<Vec<_>>().join(", ")
     );
-    let names: Vec<_> = found.iter().map(|(at, _)| listed[*at].0.display().to_string()).collect();
     let mut all = Vec::new();
-    for ((_, ranks), (name, number)) in found.into_iter().zip(names.iter().zip(ranks_in_names(&names))) {
+    for (ranks, (name, number)) in found.into_iter().zip(names.iter().zip(ranks_in_names(&names))) {
         for mut rank in ranks {
             let own = &mut rank.report;
             (own.rank, own.files) = (own.rank.or(number.filter(|_| own.pid.is_none())), vec![name.clone()]);

@@ -17,7 +17,7 @@ use vramscope_protocol::{
     record::{Hello, Record},
     text::size,
 };
-use vramscope_render::shell::as_argument;
+use vramscope_render::shell::quote_path;
 use vramscope_server::{
     hub::{Live, SAMPLE_TIMEOUT},
     recording::Writer,
@@ -95,7 +95,7 @@ fn summarise(folder: &Path) {
     });
     let _ = fs::write(folder.join(job_files::SUMMARY), summary.join("\n") + "\n");
     if report.as_ref().is_none_or(is_worth_printing) {
-        let shared = as_argument(folder.parent().unwrap_or(folder));
+        let shared = quote_path(folder.parent().unwrap_or(folder));
         remark(format!("vramscope: {} `vramscope report {shared}` has every host's ranks.", summary.join(" ")));
     }
 }

@@ -26,7 +26,7 @@ use vramscope_protocol::{
     process_id::ProcessId,
     record::Record,
 };
-use vramscope_render::shell::as_argument;
+use vramscope_render::shell::quote_path;
 use vramscope_server::{files::Contents, history::History, hub::SAMPLE_TIMEOUT, recording};
 
 use super::{
@@ -126,7 +126,7 @@ pub fn open(interval: Duration, is_forced: bool, sender: Sender<Message>) -> any
 
 pub fn open_recording(at: usize, path: &Path, interval: Duration, sender: Sender<Message>) -> anyhow::Result<Host> {
     let Contents::Recording(recording) = crate::input::read_file(path)? else {
-        bail!("{0} is not a recording. Run `vramscope report {0}` or `vramscope explain {0}`.", as_argument(path));
+        bail!("{0} is not a recording. Run `vramscope report {0}` or `vramscope explain {0}`.", quote_path(path));
     };
     Ok(play(at, recording.records, interval, sender))
 }

@@ -3,14 +3,12 @@
 use std::{
     cell::RefCell,
     net::{TcpStream, ToSocketAddrs},
-    pin::pin,
     sync::{Arc, mpsc::Sender},
-    task::{Context, Waker},
     thread,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context as _, ensure};
+use anyhow::{Context, ensure};
 use rustix::process::Signal;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use tungstenite::{WebSocket, client::IntoClientRequest};
@@ -213,7 +211,7 @@ pub fn open(at: usize, link: &str, interval: Duration, sender: Sender<Message>) 
             };
             let _ = sender.send(message);
         };
-        let _ = pin!(follow(&server, on_update)).poll(&mut Context::from_waker(Waker::noop()));
+        futures_executor::block_on(follow(&server, on_update));
     });
     Ok(host)
 }

@@ -6,11 +6,11 @@ use vramscope_protocol::{advice::Tip, finding::Finding};
 
 use crate::{
     html::{FAINT, prose},
-    shell::as_argument,
+    shell::quote_path,
 };
 
 fn evidence(finding: &Finding) -> Option<String> {
-    finding.evidence.as_ref().map(|file| format!("`vramscope open {}` shows the evidence.", as_argument(file.as_ref())))
+    finding.evidence.as_ref().map(|file| format!("`vramscope open {}` shows the evidence.", quote_path(file.as_ref())))
 }
 
 /// `more` goes before the finding's own advice.

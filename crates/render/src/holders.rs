@@ -149,7 +149,7 @@ fn remarks(holder: &Holder, all: bool, said: &mut Said) -> Vec<String> {
 fn deleting(actions: &[(ActionKind, String)], label: &str) -> Option<String> {
     let word = |(action, target): &(ActionKind, String)| match target == label {
         true => action.command().into(),
-        false => format!("{} {}", action.command(), shlex::try_quote(target).unwrap_or_default()),
+        false => format!("{} {}", action.command(), crate::shell::quote(target)),
     };
     let words: Vec<String> = actions.iter().map(word).collect();
     words.first().map(|_| format!("{DELETING}: {}", words.join(", ")))

@@ -1,10 +1,14 @@
-//! Words for a shell's command line.
+//! Quotes words for the commands that messages suggest.
 
 use std::path::Path;
 
-/// A file's name, as it must be typed in a command.
-pub fn as_argument(path: &Path) -> String {
+/// The word as it must be typed in a shell.
+pub fn quote(word: &str) -> String {
+    shlex::try_quote(word).unwrap_or_default().into()
+}
+
+/// A file's name as it must be typed in a command, which must not take the name for an option.
+pub fn quote_path(path: &Path) -> String {
     let text = path.to_string_lossy();
-    let text = if text.starts_with('-') { format!("./{text}").into() } else { text };
-    shlex::try_quote(&text).unwrap_or_default().into()
+    quote(&if text.starts_with('-') { format!("./{text}").into() } else { text })
 }

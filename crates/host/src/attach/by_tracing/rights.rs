@@ -48,7 +48,7 @@ pub fn explain(pid: u32, error: &io::Error) -> Problem {
     }
     let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").ok().and_then(|text| text.trim().parse().ok());
     let binary = std::env::current_exe().unwrap_or_default();
-    let command = shlex::try_join(["sudo", &binary.to_string_lossy(), "attach", &pid.to_string()]).unwrap_or_default();
+    let command = format!("sudo {} attach {pid}", vramscope_render::shell::quote_path(&binary));
     Problem::forbidden(forbidding_rule(scope.unwrap_or(0), geteuid().is_root(), &command))
 }
 
