@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use vramscope_analysis::snapshot::pickle::{Fault, MAX_BYTES};
 use vramscope_render::shell::quote_path;
-use vramscope_server::files::{self, Contents};
+use vramscope_store::files::{self, Contents};
 
 pub fn name_of(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into()

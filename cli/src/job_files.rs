@@ -15,7 +15,7 @@ use vramscope_protocol::{
     Time,
     ranks::{JobReport, RankReport},
 };
-use vramscope_server::files::{self, Contents};
+use vramscope_store::files::{self, Contents};
 use walkdir::WalkDir;
 
 /// A folder with more is probably the wrong one.

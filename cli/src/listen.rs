@@ -12,10 +12,10 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use vramscope_server::{
-    history::History,
     http::{self, access::Access, snapshots::SnapshotStore},
     hub::Hub,
 };
+use vramscope_store::history::History;
 use vramscope_system::datadir;
 
 use crate::{

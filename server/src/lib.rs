@@ -1,7 +1,4 @@
-//! The server: the live state, the routes and the stream that show it, who may use them, and the history behind them.
+//! The server: the live state, the routes and the stream that show it, and who may use them.
 
-pub mod files;
-pub mod history;
 pub mod http;
 pub mod hub;
-pub mod recording;

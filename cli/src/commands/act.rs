@@ -17,7 +17,7 @@ use vramscope_protocol::{
     problem::Problem,
 };
 use vramscope_render::action::{ActionText, confirmation, lines};
-use vramscope_server::history::History;
+use vramscope_store::history::History;
 
 use crate::{
     arguments,

@@ -16,7 +16,7 @@ use vramscope_protocol::{
     cleanup::{Cleanup, CleanupRequest},
 };
 use vramscope_render::cleanup::{lines, steps};
-use vramscope_server::history::History;
+use vramscope_store::history::History;
 
 use crate::{
     arguments,

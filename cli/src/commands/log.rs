@@ -10,7 +10,7 @@ use vramscope_protocol::{
     text::clip,
 };
 use vramscope_render::{columns, event::LoggedText};
-use vramscope_server::history::History;
+use vramscope_store::history::History;
 
 use crate::{
     arguments,

@@ -10,7 +10,8 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use vramscope_protocol::record::{FORMAT_VERSION, Hello, Record, RecordingFile, State};
-use vramscope_server::{files::Contents, history::History, http::snapshots::SnapshotStore, hub::Hub};
+use vramscope_server::{http::snapshots::SnapshotStore, hub::Hub};
+use vramscope_store::{files::Contents, history::History};
 
 use crate::{
     arguments, input, job_files,
@@ -51,7 +52,7 @@ fn hub_for_file(file: &Path, against: Option<&Path>, snapshots: &SnapshotStore) 
                 hello.recording.get_or_insert_with(|| format!("Recorded on {}", hello.host));
             }
             let hub = Hub::replay(recording.records);
-            hub.live().recording_file = Some(RecordingFile { is_cut_short: recording.is_cut_short });
+            hub.shared().recording_file = Some(RecordingFile { is_cut_short: recording.is_cut_short });
             hub
         }
         (Contents::Snapshot(later), None) => showing(vec![snapshots.add(later).id]),

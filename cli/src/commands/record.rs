@@ -7,16 +7,17 @@ use std::{
 };
 
 use anyhow::{Result, anyhow};
-use vramscope_host::{monitor::Monitor, target::Target};
+use vramscope_host::{
+    live::{Live, PERIOD, SAMPLE_TIMEOUT},
+    monitor::Monitor,
+    target::Target,
+};
 use vramscope_protocol::{
     ledger::Ledger,
     process_id::ProcessId,
     record::{Hello, Record},
 };
-use vramscope_server::{
-    hub::{Live, PERIOD, SAMPLE_TIMEOUT},
-    recording::Writer,
-};
+use vramscope_store::recording::Writer;
 
 use crate::{arguments, output::remark};
 

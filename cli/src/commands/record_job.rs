@@ -10,7 +10,10 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use vramscope_host::monitor::Monitor;
+use vramscope_host::{
+    live::{Live, SAMPLE_TIMEOUT},
+    monitor::Monitor,
+};
 use vramscope_protocol::{
     process_id::ProcessId,
     ranks::JobReport,
@@ -18,10 +21,7 @@ use vramscope_protocol::{
     text::size,
 };
 use vramscope_render::shell::quote_path;
-use vramscope_server::{
-    hub::{Live, SAMPLE_TIMEOUT},
-    recording::Writer,
-};
+use vramscope_store::recording::Writer;
 use vramscope_system::{is_alive, wait_until};
 
 use crate::{job_files, output::remark};

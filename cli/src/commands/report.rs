@@ -19,7 +19,7 @@ use vramscope_protocol::{
     text::{printable, size},
 };
 use vramscope_render::ranks;
-use vramscope_server::files::Contents;
+use vramscope_store::files::Contents;
 
 use crate::{
     arguments, input, job_files,

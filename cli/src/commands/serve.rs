@@ -3,10 +3,10 @@
 use anyhow::Result;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use vramscope_server::{
-    history::History,
     http::{access::look_only_token, snapshots::SnapshotStore},
     hub::Hub,
 };
+use vramscope_store::history::History;
 
 use crate::{
     arguments,
@@ -30,12 +30,12 @@ pub fn serve(options: arguments::Serve) -> Result<()> {
         let hub = hub.clone();
         std::thread::spawn(move || {
             for line in std::io::stdin().lines().map_while(Result::ok) {
-                hub.live().new_kernel_names = serde_json::from_str(&line).ok();
+                hub.shared().new_kernel_names = serde_json::from_str(&line).ok();
             }
             std::process::exit(0)
         });
     }
-    let notice = hub.live().host_state.hello.notice.clone();
+    let notice = hub.shared().live.host_state.hello.notice.clone();
     let replays = |notice| {
         format!("{notice} The page lists this machine's probes or, with none, replays a recording from a real GPU.")
     };

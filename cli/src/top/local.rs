@@ -11,6 +11,7 @@ use anyhow::bail;
 use rustix::process::Signal;
 use vramscope_analysis::stream::playback::Playback;
 use vramscope_host::{
+    live::SAMPLE_TIMEOUT,
     monitor::Monitor,
     runner::{ActionRunner, Requester, Unfinished},
     target::Target,
@@ -27,7 +28,7 @@ use vramscope_protocol::{
     record::Record,
 };
 use vramscope_render::shell::quote_path;
-use vramscope_server::{files::Contents, history::History, hub::SAMPLE_TIMEOUT, recording};
+use vramscope_store::{files::Contents, history::History, recording};
 
 use super::{
     host::{Feed, Host},

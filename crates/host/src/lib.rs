@@ -1,7 +1,6 @@
 //! What runs outside a watched process: finding processes and their probes, joining their figures with NVML's, passing
 //! requests on, parking, killing and cleaning up. The probe links none of it.
 
-pub mod action_log;
 pub mod attach;
 pub mod cleanup;
 mod discover;
@@ -9,6 +8,7 @@ pub mod kill;
 mod language;
 mod leftovers;
 mod link;
+pub mod live;
 pub mod monitor;
 mod owner_feed;
 pub mod package;

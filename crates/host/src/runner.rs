@@ -4,7 +4,7 @@ use std::{
     env,
     os::unix::process::CommandExt,
     process::{Command, Stdio},
-    sync::{Arc, mpsc},
+    sync::mpsc,
     thread,
     time::Duration,
 };
@@ -20,9 +20,9 @@ use vramscope_protocol::{
     problem::{Problem, Result},
     process_id::ProcessId,
 };
+use vramscope_store::history::{History, OpenEntry, Outcome};
 
 use crate::{
-    action_log::{ActionLog, OpenEntry, Outcome},
     kill::kill,
     park,
     reports::Reports,
@@ -102,12 +102,12 @@ impl Checkpoint {
 
 pub struct ActionRunner {
     pub reports: Reports,
-    log: Arc<dyn ActionLog>,
+    log: History,
 }
 
 impl ActionRunner {
-    pub fn new(log: impl ActionLog + 'static) -> Self {
-        Self { reports: Reports::default(), log: Arc::new(log) }
+    pub fn new(log: History) -> Self {
+        Self { reports: Reports::default(), log }
     }
 
     /// Follows the action until it is over, or until `go_on` says no. One that failed is an error.
@@ -151,14 +151,14 @@ impl ActionRunner {
         let mut outcome = started.and_then(|action| follow_or_cancel(target, action, go_on, unfinished));
         // Its process does not answer, and may still do it.
         if !(is_accepted && outcome.as_ref().is_err_and(Problem::is_no_answer)) {
-            written = written.and_then(|()| log_outcome(&*self.log, &asked.entry, &logged, &outcome));
+            written = written.and_then(|()| log_outcome(&self.log, &asked.entry, &logged, &outcome));
         }
         if let (Err(error), Ok(report)) = (written, &mut outcome) {
-            report.notes.push(format!("This could not be logged in {}: {error:#}.", self.log.location().display()));
+            report.notes.push(format!("This could not be logged in {}: {error:#}.", self.log.path().display()));
         }
         if let Some(action) = outcome.as_ref().ok().filter(|action| !action.state.is_over()).cloned() {
             let (log, target) = (self.log.clone(), target.clone());
-            thread::spawn(move || log_outcome(&*log, &asked.entry, &logged, &target.follow(action, |_| true)));
+            thread::spawn(move || log_outcome(&log, &asked.entry, &logged, &target.follow(action, |_| true)));
         }
         outcome
     }
@@ -223,7 +223,7 @@ fn follow_or_cancel(
     }
 }
 
-fn log_outcome(log: &dyn ActionLog, entry: &str, logged: &Logged, outcome: &Result<Action>) -> anyhow::Result<()> {
+fn log_outcome(log: &History, entry: &str, logged: &Logged, outcome: &Result<Action>) -> anyhow::Result<()> {
     let has_gone = outcome.is_err() && !vramscope_system::is_alive(logged.process);
     log.log_outcome(entry, logged, &outcome.as_ref().map_or_else(Outcome::from, Outcome::from), !has_gone)
 }

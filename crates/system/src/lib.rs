@@ -34,3 +34,9 @@ pub fn wait_until(timeout: Duration, period: Duration, mut is_met: impl FnMut() 
     }
     true
 }
+
+/// From now on a write past the limit on file sizes fails, and does not end this process.
+pub fn survive_file_size_limit() {
+    // SAFETY: ignoring a signal runs no code.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+}

@@ -40,7 +40,7 @@ pub fn requester(way: &str, caller: Caller) -> Requester {
 
 impl App {
     pub(super) fn check_writable(&self) -> Result<()> {
-        match (&self.hub.replay, self.hub.live().host_state.hello.read_only) {
+        match (&self.hub.replay, self.hub.shared().live.host_state.hello.read_only) {
             (Some(_), _) => {
                 Err(Problem::forbidden("This is a recording. Run `vramscope serve` to act on live processes."))
             }
@@ -55,7 +55,7 @@ impl App {
     fn target_of(&self, action: &str) -> Result<Target> {
         let process = action.rsplit_once('-').and_then(|(process, _)| process.parse::<ProcessId>().ok());
         let unknown = || Problem::not_found("There is no such action. Take the `id` from the answer that started it.");
-        self.hub.live().target(process.ok_or_else(unknown)?)
+        self.hub.target(process.ok_or_else(unknown)?)
     }
 
     /// A probe has only its latest reports, and ends with its process. So the log is asked first.
@@ -90,7 +90,7 @@ pub async fn start(
 ) -> Reply<(StatusCode, Json<Action>)> {
     app.check_writable()?;
     let request: ActionRequest = parse(body)?;
-    let target = app.hub.live().target(id?.parse()?)?;
+    let target = app.hub.target(id?.parse()?)?;
     let work = move |app: &App| {
         let deadline = Instant::now() + ACTION_TIMEOUT;
         let go_on = |action: &Action| action.waiting_for.is_none() && Instant::now() < deadline;

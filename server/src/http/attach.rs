@@ -13,7 +13,7 @@ use super::{
 #[utoipa::path(post, path = "/processes/{id}/attach", params(("id" = String, Path)), responses((status = OK, body = Process), Failure))]
 pub async fn attach(app: State, id: Id) -> Reply<Json<Process>> {
     app.check_writable()?;
-    let target = app.hub.live().target(id?.parse()?)?;
+    let target = app.hub.target(id?.parse()?)?;
     target.check_permission()?;
     tracing::info!(process = %target.process.id, "attach");
     app.0.blocking(move |_| vramscope_host::attach::in_child(target.process.pid)).await.map(Json)

@@ -31,7 +31,13 @@ pub async fn cleanup(app: State, caller: Caller, body: Result<Bytes, BytesReject
         let _alone =
             app.cleaning.try_lock().map_err(|_| Problem::busy("A cleanup is running. Try again when it ends."))?;
         let server_idleness = |id, _| {
-            app.hub.live().host_state.processes.get(&id).map_or(Activity::Unknown, |one| Activity::seen(one.idle_since))
+            app.hub
+                .shared()
+                .live
+                .host_state
+                .processes
+                .get(&id)
+                .map_or(Activity::Unknown, |one| Activity::seen(one.idle_since))
         };
         Cleaner::new(request, &app.runner, requester("a cleanup through the API", caller), &server_idleness)
             .run(|_| Ok(()))

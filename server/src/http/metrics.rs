@@ -4,6 +4,7 @@ use std::{cmp::Reverse, collections::BTreeMap};
 
 use axum::{http::header, response::IntoResponse};
 use prometheus::{GaugeVec, Opts, Registry, TEXT_FORMAT, TextEncoder};
+use vramscope_host::live::Live;
 use vramscope_protocol::{
     device::Device,
     event::EventKind,
@@ -16,7 +17,7 @@ use vramscope_protocol::{
 };
 
 use super::{State, error::Reply};
-use crate::hub::Live;
+use crate::hub::Shared;
 
 /// Of each GPU's programs, the largest so many keep their user and name. The rest are added up as "other",
 /// as are a program's owners beyond as many.
@@ -25,7 +26,7 @@ const MAX_LABEL: usize = 60;
 const ROWS: [&str; 5] = ["in_use", "cached", "stranded", "unclaimed", "context"];
 
 pub async fn metrics(app: State) -> Reply<impl IntoResponse> {
-    let text = gather(&app.hub.live()).and_then(|registry| TextEncoder::new().encode_to_string(&registry.gather()));
+    let text = gather(&app.hub.shared()).and_then(|registry| TextEncoder::new().encode_to_string(&registry.gather()));
     let text = text.map_err(|error| Problem::new(500, "Internal error", format!("{error}. Please report it.")))?;
     Ok(([(header::CONTENT_TYPE, TEXT_FORMAT)], text))
 }
@@ -73,7 +74,8 @@ fn owned_bytes(live: &Live, device: &Device, processes: &[&Process]) -> Vec<([St
     ranked
 }
 
-fn gather(live: &Live) -> prometheus::Result<Registry> {
+fn gather(shared: &Shared) -> prometheus::Result<Registry> {
+    let live = &shared.live;
     let (registry, host_state) = (Registry::new(), &live.host_state);
     let gauge = |name: &str, help: &str, labels: &[&str]| {
         let gauge = GaugeVec::new(Opts::new(format!("vramscope_{name}"), help), labels)?;
@@ -103,7 +105,7 @@ fn gather(live: &Live) -> prometheus::Result<Registry> {
     let failed = gauge("last_oom_timestamp_seconds", "When a process with a probe last ran out of memory", &by_gpu)?;
     gauge("history_failing", "1 while history cannot be written", &[])?
         .with_label_values::<&str>(&[])
-        .set(live.history_fault.is_some().into());
+        .set(shared.history_fault.is_some().into());
 
     for device in &host_state.devices {
         let gpu = &*device.device.to_string();

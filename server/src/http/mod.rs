@@ -37,8 +37,9 @@ use vramscope_protocol::{
     record::Record,
     wire::MAX_REQUEST_BYTES,
 };
+use vramscope_store::history::History;
 
-use crate::{history::History, hub::Hub};
+use crate::hub::Hub;
 
 /// Requests that may wait on probes at once. Each takes a thread.
 const MAX_PENDING: usize = 32;

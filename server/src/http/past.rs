@@ -48,7 +48,10 @@ impl Span {
 
 impl App {
     /// A recording has no history.
-    fn stored<T>(&self, read: impl FnOnce(&crate::history::History) -> anyhow::Result<Vec<T>>) -> Result<Vec<T>> {
+    fn stored<T>(
+        &self,
+        read: impl FnOnce(&vramscope_store::history::History) -> anyhow::Result<Vec<T>>,
+    ) -> Result<Vec<T>> {
         let history = &self.history;
         let unreadable = |error| Problem::refused(format!("Cannot read {}: {error:#}.", history.path().display()));
         if self.hub.replay.is_some() { Ok(Vec::new()) } else { read(history).map_err(unreadable) }
@@ -63,10 +66,10 @@ impl App {
 pub async fn history(app: State, span: Asked) -> Reply<Json<History>> {
     let span = span?.0;
     let read = move |app: &App| {
-        let ((since, until), now) = (span.limits(), app.hub.live().host_state.time);
+        let ((since, until), now) = (span.limits(), app.hub.shared().live.host_state.time);
         let stored = app.stored(|history| history.timelines(span.process, since, until.min(now)));
         let mut series = stored.unwrap_or_default();
-        let live = app.hub.live();
+        let live = &app.hub.shared().live;
         for (subject, timeline) in
             live.host_state.timelines.iter().filter(|(subject, _)| subject.process == span.process)
         {
@@ -95,7 +98,7 @@ pub async fn events(app: State, span: Asked) -> Reply<Json<Events>> {
         let (since, until) = span.limits();
         let is_wanted =
             |event: &&Event| (since..=until).contains(&event.time) && span.process.is_none_or(|id| id == event.process);
-        let mut events: Vec<_> = app.hub.live().host_state.events.iter().filter(is_wanted).cloned().collect();
+        let mut events: Vec<_> = app.hub.shared().live.host_state.events.iter().filter(is_wanted).cloned().collect();
         let key = |event: &Event| (event.time.to_bits(), event.process, event.what.label());
         let known: std::collections::HashSet<_> = events.iter().map(key).collect();
         let stored = app.stored(|history| history.events(span.process, since, until)).unwrap_or_default();
@@ -122,7 +125,7 @@ pub async fn log(app: State, right: Extension<Right>, span: Asked) -> Reply<Json
     let (since, until) = span.limits();
     let read = move |app: &App| {
         app.stored(|history| {
-            app.runner.resolve_open_entries(|process| app.hub.live().target(process).ok());
+            app.runner.resolve_open_entries(|process| app.hub.target(process).ok());
             history.logged(span.process, since, until)
         })
     };

@@ -22,7 +22,7 @@ use super::{
 pub async fn record(app: State, id: Id, body: Result<Bytes, BytesRejection>) -> Reply<Json<Peak>> {
     app.check_writable()?;
     let request = if body.as_ref().is_ok_and(Bytes::is_empty) { PeakRequest::default() } else { parse(body)? };
-    let target = app.hub.live().target(id?.parse()?)?;
+    let target = app.hub.target(id?.parse()?)?;
     let connection = Arc::new(());
     let seen = Arc::downgrade(&connection);
     app.0.blocking(move |_| target.peak(request, || seen.strong_count() > 0)).await.map(Json)
@@ -32,6 +32,6 @@ pub async fn record(app: State, id: Id, body: Result<Bytes, BytesRejection>) -> 
 #[utoipa::path(get, path = "/processes/{id}/peak", params(("id" = String, Path)), responses((status = OK, body = Peak), Failure))]
 pub async fn last(app: State, right: Extension<Right>, id: Id) -> Reply<Json<Peak>> {
     right.require_full("see a peak, which has the names of modules in it")?;
-    let target = app.hub.live().target(id?.parse()?)?;
+    let target = app.hub.target(id?.parse()?)?;
     app.0.blocking(move |_| target.last_peak()).await.map(Json)
 }

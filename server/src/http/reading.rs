@@ -43,20 +43,20 @@ fn unrecorded(what: &str) -> Problem {
 /// List the GPUs.
 #[utoipa::path(get, path = "/devices", responses((status = OK, body = Devices), Failure))]
 pub async fn devices(app: State) -> Json<Devices> {
-    let host_state = &app.hub.live().host_state;
+    let host_state = &app.hub.shared().live.host_state;
     Json(Devices { devices: host_state.devices.clone(), notice: host_state.hello.notice.clone() })
 }
 
 /// List the processes that hold GPU memory or have a probe.
 #[utoipa::path(get, path = "/processes", responses((status = OK, body = Processes), Failure))]
 pub async fn processes(app: State) -> Json<Processes> {
-    Json(Processes { processes: app.hub.live().host_state.state().processes })
+    Json(Processes { processes: app.hub.shared().live.host_state.state().processes })
 }
 
 /// Show one process.
 #[utoipa::path(get, path = "/processes/{id}", params(("id" = String, Path)), responses((status = OK, body = Process), Failure))]
 pub async fn process(app: State, id: Id) -> Reply<Json<Process>> {
-    Ok(Json(app.hub.live().target(id?.parse()?)?.process))
+    Ok(Json(app.hub.target(id?.parse()?)?.process))
 }
 
 /// Search a process for what holds its memory.
@@ -72,9 +72,11 @@ pub async fn holders(
     right.require_full("see holders, which have variables' names in them")?;
     let (id, device) = (id?.parse()?, chosen?.0.device);
     if app.hub.replay.is_some() {
-        return Ok(Json(app.hub.live().host_state.holders.get(&id).cloned().ok_or_else(|| unrecorded("holders"))?));
+        return Ok(Json(
+            app.hub.shared().live.host_state.holders.get(&id).cloned().ok_or_else(|| unrecorded("holders"))?,
+        ));
     }
-    let target = app.hub.live().target(id)?;
+    let target = app.hub.target(id)?;
     app.0.blocking(move |_| target.holders(device)).await.map(Json)
 }
 
@@ -83,9 +85,11 @@ pub async fn holders(
 pub async fn owners(app: State, id: Id) -> Reply<Json<Owners>> {
     let id = id?.parse()?;
     if app.hub.replay.is_some() {
-        return Ok(Json(app.hub.live().host_state.owners.get(&id).cloned().ok_or_else(|| unrecorded("owners"))?));
+        return Ok(Json(
+            app.hub.shared().live.host_state.owners.get(&id).cloned().ok_or_else(|| unrecorded("owners"))?,
+        ));
     }
-    let target = app.hub.live().target(id)?;
+    let target = app.hub.target(id)?;
     app.0.blocking(move |_| target.owners()).await.map(Json)
 }
 
@@ -94,8 +98,8 @@ pub async fn owners(app: State, id: Id) -> Reply<Json<Owners>> {
 pub async fn map(app: State, id: Id) -> Reply<Json<Map>> {
     let id = id?.parse()?;
     if app.hub.replay.is_some() {
-        return Ok(Json(app.hub.live().host_state.maps.get(&id).cloned().ok_or_else(|| unrecorded("map"))?));
+        return Ok(Json(app.hub.shared().live.host_state.maps.get(&id).cloned().ok_or_else(|| unrecorded("map"))?));
     }
-    let target = app.hub.live().target(id)?;
+    let target = app.hub.target(id)?;
     app.0.blocking(move |_| target.map()).await.map(Json)
 }

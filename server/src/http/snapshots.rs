@@ -29,6 +29,7 @@ use vramscope_protocol::{
     text::clip,
     timeline::Timeline,
 };
+use vramscope_store::files::{self, Analysed, Contents};
 
 use super::{
     State,
@@ -36,7 +37,6 @@ use super::{
     error::{Failure, Reply},
     reading::Id,
 };
-use crate::files::{self, Analysed, Contents};
 
 /// Each takes about as much RAM as its file has bytes. The one that has gone unused for longest is closed.
 const MAX_OPEN: usize = 4;
@@ -217,7 +217,7 @@ pub async fn moment(app: State, right: Extension<Right>, id: Id, when: Asked<Whe
 )]
 pub async fn save(app: State, right: Extension<Right>, id: Id) -> Reply<impl IntoResponse> {
     right.require_full("take a snapshot")?;
-    let target = app.hub.live().target(id?.parse()?)?;
+    let target = app.hub.target(id?.parse()?)?;
     let name = format!("attachment; filename=snapshot-{}.pickle", target.process.pid);
     Ok(([(header::CONTENT_DISPOSITION, name)], app.0.blocking(move |_| target.snapshot()).await?))
 }

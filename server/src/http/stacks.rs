@@ -35,7 +35,7 @@ pub struct StacksReply {
 pub async fn switch(app: State, id: Id, body: Result<Bytes, BytesRejection>) -> Reply<Json<StacksReply>> {
     app.check_writable()?;
     let StacksRequest { enabled } = parse(body)?;
-    let target = app.hub.live().target(id?.parse()?)?;
+    let target = app.hub.target(id?.parse()?)?;
     let stacks = app.0.blocking(move |_| target.record_stacks(enabled)).await?;
     Ok(Json(StacksReply { stacks, cost: STACKS_COST }))
 }

@@ -18,13 +18,14 @@ use vramscope_protocol::{
     problem::Problem,
     record::{Record, RecordingFile},
 };
+use vramscope_store::recording;
 
 use super::{
     MAX_VIEWERS, State,
     access::Right,
     error::{Failure, Reply},
 };
-use crate::{hub::Hub, recording};
+use crate::hub::Hub;
 
 /// A viewer that takes nothing for this long is cut off.
 const STALL: Duration = Duration::from_secs(60);
@@ -72,7 +73,7 @@ pub async fn stream(
 #[utoipa::path(get, path = "/recording", responses((status = OK, body = RecordingFile), Failure))]
 pub async fn recording_file(app: State) -> Reply<Json<RecordingFile>> {
     let none = || Problem::not_found("This server shows no recording. `vramscope open FILE` starts one that does.");
-    Ok(Json(app.hub.live().recording_file.ok_or_else(none)?))
+    Ok(Json(app.hub.shared().recording_file.ok_or_else(none)?))
 }
 
 async fn send(socket: &mut WebSocket, text: impl Into<Utf8Bytes>) -> Option<()> {
@@ -88,7 +89,7 @@ async fn feed(mut socket: WebSocket, hub: &Hub, right: Right) -> Option<()> {
         while socket.recv().await?.is_ok() {}
         return None;
     }
-    let mut hello = hub.live().host_state.hello.clone();
+    let mut hello = hub.shared().live.host_state.hello.clone();
     hello.is_look_only = right == Right::Look;
     hello.read_only |= hello.is_look_only;
     send(&mut socket, Record::Hello(hello).to_json()).await?;

@@ -45,9 +45,7 @@ impl Recorder {
         take: impl Fn(&mut dyn FnMut(&HostState, Vec<Event>)) + Send + 'static,
         tell: impl Fn(Option<String>) + Send + 'static,
     ) {
-        // Past a limit on file sizes a write then fails, and does not end the server.
-        // SAFETY: ignoring a signal runs no code.
-        unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+        vramscope_system::survive_file_size_limit();
         let mut recorder =
             Self { history, limit_bytes, lock: None, writer: None, saved: 0.0, restated: 0.0, unwritten: Vec::new() };
         thread::spawn(move || {

@@ -1,22 +1,55 @@
 //! The log of actions. An entry is on disk before its action starts, and gets the outcome and the report afterwards.
 
-use std::path::Path;
-
 use anyhow::Result;
 use rusqlite::{Connection, OptionalExtension, params};
+use serde::Serialize;
 use vramscope_analysis::actions::ActionInfo;
-use vramscope_host::action_log::{ActionLog, OpenEntry, Outcome};
 use vramscope_protocol::{
     action::{Action, ActionState, Asked},
     action_kind::ActionKind,
     event::{Event, EventKind},
     past::Logged,
+    problem::Problem,
     process::Process,
 };
 
 use super::{History, events::insert_event, milliseconds};
 
 const IS_OPEN: &str = "body ->> 'state' IN ('waiting', 'running')";
+
+/// The fields of `Logged` that say how an action ended, and the report that is kept with them.
+#[derive(Clone, Default, Serialize)]
+pub struct Outcome {
+    pub state: ActionState,
+    pub freed_bytes: Option<u64>,
+    pub error: Option<String>,
+    pub skipped: Option<String>,
+    /// If it is missing, a stored report stays as it is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub report: Option<Action>,
+}
+
+impl From<&Action> for Outcome {
+    fn from(report: &Action) -> Self {
+        let error = report.error.as_ref().map(ToString::to_string);
+        let (state, freed_bytes, skipped) = (report.state, report.freed_bytes, report.skipped.clone());
+        Self { state, freed_bytes, error, skipped, report: state.is_over().then(|| report.clone()) }
+    }
+}
+
+impl From<&Problem> for Outcome {
+    fn from(problem: &Problem) -> Self {
+        Self { state: ActionState::Failed, error: Some(problem.detail.clone()), ..Self::default() }
+    }
+}
+
+/// A row whose action was not seen to end.
+pub struct OpenEntry {
+    pub entry: String,
+    /// The action's id, once its probe has accepted it.
+    pub action: Option<String>,
+    pub logged: Logged,
+}
 
 fn insert(connection: &Connection, entry: &str, logged: &Logged) -> Result<()> {
     let row = params![entry, milliseconds(logged.time), logged.id, serde_json::to_string(logged)?];
@@ -71,22 +104,19 @@ impl History {
         let text: Option<String> = connection.query_row(select, [action], |row| row.get(0)).optional()?;
         Ok(text.map(|text| serde_json::from_str(&text)).transpose()?)
     }
-}
 
-impl ActionLog for History {
-    fn location(&self) -> &Path {
-        self.path()
-    }
-
-    fn log(&self, entry: &str, logged: &Logged) -> Result<()> {
+    /// An entry is written before its action starts, and gets the outcome afterwards.
+    pub fn log(&self, entry: &str, logged: &Logged) -> Result<()> {
         insert(&self.connect()?, entry, logged)
     }
 
-    fn log_accepted(&self, entry: &str, action: &str) -> Result<()> {
+    /// With its id, anyone can ask the probe how the action ended.
+    pub fn log_accepted(&self, entry: &str, action: &str) -> Result<()> {
         Ok(self.connect()?.execute("UPDATE log SET action = ? WHERE entry = ?", [action, entry]).map(drop)?)
     }
 
-    fn log_outcome(&self, entry: &str, logged: &Logged, outcome: &Outcome, is_certain: bool) -> Result<()> {
+    /// `is_certain` is false for a guess, as when the process has gone. What a server saw happen then stands.
+    pub fn log_outcome(&self, entry: &str, logged: &Logged, outcome: &Outcome, is_certain: bool) -> Result<()> {
         let connection = self.connect()?;
         if (logged.action, outcome.state, is_certain) == (ActionKind::Kill, ActionState::Done, true) {
             // No probe is left to tell of it.
@@ -97,7 +127,7 @@ impl ActionLog for History {
         close(&connection, entry, outcome, is_certain && outcome.state.is_over())
     }
 
-    fn open_entries(&self) -> Result<Vec<OpenEntry>> {
+    pub fn open_entries(&self) -> Result<Vec<OpenEntry>> {
         let Some(connection) = self.existing()? else { return Ok(Vec::new()) };
         let mut select = connection.prepare(&format!("SELECT entry, action, body FROM log WHERE {IS_OPEN}"))?;
         let rows = select.query_map([], |row| row.try_into())?.collect::<Result<Vec<(_, _, String)>, _>>()?;
