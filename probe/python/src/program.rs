@@ -161,7 +161,7 @@ impl PythonProgram {
                 let guarded = || {
                     Ok(match (0..MAX_TRIES).find_map(attempt) {
                         Some(Ok(done)) => Ok(done),
-                        Some(Err(error)) if error.is_instance_of::<crate::VramscopeError>(py) => {
+                        Some(Err(error)) if error.is_instance_of::<crate::error::VramscopeError>(py) => {
                             Err(Problem::refused(error.value(py).to_string()))
                         }
                         Some(Err(error)) => Err(Problem::refused(format!("The step stopped at {error}"))),

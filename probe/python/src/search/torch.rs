@@ -69,8 +69,8 @@ fn warning_filters(py: Python<'_>) -> Option<Bound<'_, PyList>> {
 
 impl<'py> Torch<'py> {
     pub fn new(torch: &Object<'py>, block_bytes: u64, reads_autograd: bool) -> PyResult<Self> {
-        let native =
-            raw::attributes(&torch.getattr("_C")?).ok_or_else(|| crate::VramscopeError::new_err("No torch._C"))?;
+        let native = raw::attributes(&torch.getattr("_C")?)
+            .ok_or_else(|| crate::error::VramscopeError::new_err("No torch._C"))?;
         let tensor_type = torch.getattr("Tensor")?.getattr("__base__")?;
         let storage_type = native.as_any().get_item("StorageBase")?;
         let getter = |name| Getter::new(&tensor_type, name);
