@@ -110,7 +110,7 @@ impl Probe {
         ledger: &Ledger,
         in_use: u64,
         requested: u64,
-    ) -> Option<(String, Tip)> {
+    ) -> Option<([u64; 3], Tip)> {
         let gpu = engine.reader.gpus.iter().find(|gpu| gpu.uuid == ledger.uuid)?;
         let parts = program.weights_and_state(gpu).filter(|[parameters, ..]| *parameters > 0)?;
         let step = self
@@ -123,7 +123,7 @@ impl Probe {
         let change = step
             .zip(room(engine, program, ledger))
             .map(|(step, room)| failure::smallest_change(&step, in_use, parts[2], requested, room));
-        Some((failure::parts_sentence(parts, in_use), change.map_or_else(failure::how_to_record, Tip::say)))
+        Some((parts, change.map_or_else(failure::how_to_record, Tip::say)))
     }
 }
 

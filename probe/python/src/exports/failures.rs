@@ -6,7 +6,7 @@ use pyo3::{
 };
 use vramscope_analysis::{
     advice::{ANY_SHELL, FrontEnd},
-    findings::oom::Figures,
+    findings::oom::{Figures, live::holder_tips},
 };
 use vramscope_probe::Probe;
 
@@ -44,7 +44,8 @@ pub fn explain(
 ) -> PyResult<Option<Output>> {
     let line = program::line_of(&frames, &cells);
     Ok(tell(py, |probe| probe.explain_error(message, line))?.map(|explanation| {
-        let (more, finding) = (explanation.remarks(is_in_notebook), &explanation.finding);
+        let more = explanation.holders.map(|found| holder_tips(&found, is_in_notebook)).unwrap_or_default();
+        let finding = &explanation.finding;
         let front_end = if is_in_notebook { FrontEnd::Magic(None) } else { ANY_SHELL };
         (
             plain(&vramscope_render::finding::lines(finding, &more, &front_end)),

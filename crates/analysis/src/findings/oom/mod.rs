@@ -1,8 +1,10 @@
 //! The verdict on an out-of-memory error. A pasted message, a probe and a snapshot each give figures, and all three
 //! are judged here.
 
+pub mod backoff;
 mod fatal;
 mod formats;
+pub mod live;
 pub mod message;
 mod paste;
 mod text;
