@@ -23,9 +23,10 @@ from ._adapters import (
 )
 from ._adapters.pytorch_moves import compact, offload
 from ._failures import cell_files, explain_uncaught
+from ._install_folders import install_folders
 from ._moments import collect, conditions, watch_optimizers
 from ._release import have_tasks_ended, narrow, release
-from ._search_context import SearchContext, install_folders
+from ._search_context import SearchContext
 from ._shell import notice_shell, wake
 from ._signals import is_interrupt
 from ._steps import allocator_limit

@@ -12,10 +12,10 @@ import os
 import sys
 import types
 import weakref
-from contextlib import suppress
 
 from . import _adapters, _library_caches, _opcodes, _shell, _signals
 from ._adapters.pytorch_settings import version as torch_version
+from ._install_folders import install_folders
 from ._native import VramscopeError
 from ._typing import Any
 from ._where import main_thread_id
@@ -186,25 +186,6 @@ def _is_launched(folders: list[str]) -> bool:
     if type(script) is not str:
         return False
     return not script.endswith(".py") or "-packages/" in script or script.startswith(tuple(folders))
-
-
-def install_folders() -> list[str]:
-    """Where packages are installed under another name than `site-packages`, as by `pip install --target`."""
-    script = getattr(sys.modules["__main__"], "__dict__", {}).get("__file__")
-    own = {os.path.dirname(script)} if type(script) is str else set()
-    with suppress(OSError):
-        own.add(os.getcwd())
-    folders = [folder.rstrip("/") for folder in list(sys.path) if type(folder) is str and os.path.isabs(folder)]
-    found = [folder for folder in folders if folder not in own and _has_distributions(folder)]
-    return [os.fsencode(folder).decode(errors="replace") + "/" for folder in found]
-
-
-@functools.cache
-def _has_distributions(folder: str) -> bool:
-    try:
-        return any(name.endswith(".dist-info") for name in os.listdir(folder))
-    except (OSError, ValueError):
-        return False
 
 
 def _output(number: object) -> Identity:

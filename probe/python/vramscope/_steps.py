@@ -9,8 +9,8 @@ from types import SimpleNamespace
 
 from . import _native
 from ._adapters.base import imported
+from ._install_folders import install_folders
 from ._native import VramscopeError
-from ._search_context import install_folders
 from ._typing import Any
 
 
