@@ -5,7 +5,7 @@
 //! an error and not a crash. Where anything fails, the adapter is asked instead.
 
 use libloading::os::unix::Library;
-use vramscope_protocol::MIB;
+use vramscope_protocol::{MIB, pytorch::BLOCK_ROUNDING};
 
 use crate::{
     own_memory::{read_scattered, read_words},
@@ -25,8 +25,6 @@ const MAX_READS: usize = 20;
 const HEAD_WORDS: usize = 72;
 const TAIL_WORDS: usize = 24;
 const MAX_GAP_WORDS: usize = 11;
-/// PyTorch's smallest block.
-const BLOCK_BYTES: u64 = 512;
 
 /// The start of `DeviceStats`: eight statistics, each for all pools, the small one and the large one, and each of those
 /// as its present amount, its peak, all that was added and all that was taken away.
@@ -47,11 +45,11 @@ fn adds_up(counters: &Counters) -> bool {
     let is_sound = |[now, peak, added, removed]: &[u64; 4]| added.checked_sub(*removed) == Some(*now) && now <= peak;
     let has_parts = |[all, small, large]: &[[u64; 4]; 3]| small[2].checked_add(large[2]) == Some(all[2]);
     let [blocks, _, active_blocks, _, in_use, reserved, active, _] = counters.map(|[all, ..]| all[0]);
-    let are_sizes = [in_use, active, reserved].iter().all(|bytes| bytes % BLOCK_BYTES == 0) && reserved >= MIB;
+    let are_sizes = [in_use, active, reserved].iter().all(|bytes| bytes % BLOCK_ROUNDING == 0) && reserved >= MIB;
     counters.iter().all(|statistic| statistic.iter().all(is_sound) && has_parts(statistic))
         && are_sizes
-        && [blocks, active_blocks, active / BLOCK_BYTES].is_sorted()
-        && [blocks.saturating_mul(BLOCK_BYTES), in_use, active, reserved].is_sorted()
+        && [blocks, active_blocks, active / BLOCK_ROUNDING].is_sorted()
+        && [blocks.saturating_mul(BLOCK_ROUNDING), in_use, active, reserved].is_sorted()
 }
 
 fn from_words(head: &[u64], tail: &[u64]) -> Counters {

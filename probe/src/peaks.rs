@@ -13,6 +13,7 @@ use vramscope_protocol::{
     lines::Stacks,
     peak::{Peak, PeakRequest},
     problem::{Problem, Result},
+    pytorch::DEFAULT_LARGE_SEGMENT,
     text::span,
 };
 
@@ -32,7 +33,8 @@ pub(crate) fn room(engine: &Engine, program: &dyn Program, ledger: &Ledger) -> O
     let own = ledger.libraries.iter().find(|share| share.library == "pytorch")?.reserved_bytes();
     let limit_bytes = program.allocator_limit(gpu).unwrap_or(u64::MAX).min(own + free.saturating_sub(CODE_BYTES));
     let fragments = !engine.reader.segments(gpu).iter().any(|it| it.library == "pytorch" && it.page_bytes.is_some());
-    Some(Room { limit_bytes, fragments })
+    let setting = program.conditions(std::slice::from_ref(gpu), false).ok()?.large_segment_bytes;
+    Some(Room { limit_bytes, fragments, large_segment_bytes: setting.unwrap_or(DEFAULT_LARGE_SEGMENT) })
 }
 
 impl Probe {
@@ -157,7 +159,11 @@ fn describe(
     let on_cpu = || {
         let available =
             vramscope_system::host_ram::available_bytes(std::process::id(), 0.0).filter(|_| log.is_on_cpu)?;
-        Some(Room { limit_bytes: available + step.lasting_bytes(), fragments: false })
+        Some(Room {
+            limit_bytes: available + step.lasting_bytes(),
+            fragments: false,
+            large_segment_bytes: DEFAULT_LARGE_SEGMENT,
+        })
     };
     let mut peak = peaks::describe(&step, ledger.and_then(|ledger| room(engine, program, ledger)).or_else(on_cpu));
     (peak.time, peak.device, peak.uuid) =

@@ -47,8 +47,15 @@ fn a_first_step_that_fails_at_its_logits_gets_the_change_that_fits() {
     let step = read_step(&trial.log, None, None).unwrap();
     // A batch of 16 has its weights, cuBLAS's workspaces and four times the layers' activations, but no state yet.
     let (in_use, logits) = ((475 + 64 + 4 * 2222) << 20, (16 * 512 * 50257 * 4_u64).next_multiple_of(2 << 20));
-    let told =
-        |in_use, gib: u64| smallest_change(&step, in_use, 0, logits, Room { limit_bytes: gib << 30, fragments: true });
+    let told = |in_use, gib: u64| {
+        smallest_change(
+            &step,
+            in_use,
+            0,
+            logits,
+            Room { limit_bytes: gib << 30, fragments: true, large_segment_bytes: 20 << 20 },
+        )
+    };
     assert!(told(in_use, 12).contains("Accumulating 2 batches of 8 would have fitted"), "{}", told(in_use, 12));
     assert!(told(in_use, 12).contains("a batch of 16"));
     assert!(told(in_use, 2).contains("No single change"));

@@ -23,6 +23,7 @@ pub mod peak;
 pub mod problem;
 pub mod process;
 pub mod process_id;
+pub mod pytorch;
 pub mod ranks;
 pub mod record;
 pub mod report;

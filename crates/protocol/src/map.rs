@@ -3,7 +3,10 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{MIB, Time};
+use crate::{
+    Time,
+    pytorch::{DEFAULT_LARGE_SEGMENT, SMALL_SEGMENT},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
@@ -59,13 +62,10 @@ pub struct Segment {
     pub lines: Vec<String>,
 }
 
-/// The size of the segments that PyTorch's large blocks share, unless `large_segment_size_mb` sets another.
-pub const USUAL_LARGE_SEGMENT: u64 = 20 * MIB;
-
 impl Segment {
     /// An empty segment of PyTorch's. A private pool is taken to have a living owner.
     pub fn of_pytorch(is_small: bool, private_pool: Option<u64>, is_expandable: bool) -> Self {
-        let (kind, page) = if is_small { ("small", 2 * MIB) } else { ("large", USUAL_LARGE_SEGMENT) };
+        let (kind, page) = if is_small { ("small", SMALL_SEGMENT) } else { ("large", DEFAULT_LARGE_SEGMENT) };
         Self {
             library: "pytorch".into(),
             pool: private_pool.map_or(kind.into(), |id| format!("private {id}, {kind}")),

@@ -5,8 +5,9 @@ use vramscope_protocol::{
     action::{Action, Step, StepKind},
     holder::{HolderKind, Loss},
     holder_id::HolderId,
-    map::{Block, USUAL_LARGE_SEGMENT},
+    map::Block,
     problem::{Problem, Result},
+    pytorch::DEFAULT_LARGE_SEGMENT,
 };
 
 use super::{Definition, Offered, ProbeAction, Runs};
@@ -63,7 +64,7 @@ fn plan(planner: &mut Planner, _: &Roots) -> Result<()> {
     let movable = search.allocations.iter().filter(|a| a.movable && !search.is_held_by(a, &busy));
     let movable: FxHashSet<u64> = movable.map(|allocation| allocation.address).collect();
     let is_gone = |block: &Block| planner.gone.contains(&block.address);
-    let large = conditions.large_segment_bytes.unwrap_or(USUAL_LARGE_SEGMENT);
+    let large = conditions.large_segment_bytes.unwrap_or(DEFAULT_LARGE_SEGMENT);
     let plans: Vec<_> = segments.iter().map(|s| repack(s, large, is_gone, |b| movable.contains(&b.address))).collect();
 
     let moved: u64 = plans.iter().map(|plan| plan.moved_bytes).sum();

@@ -1,17 +1,9 @@
 //! The rule for what an allocator can give back of a segment.
 
 use vramscope_protocol::{
-    MIB,
     ledger::Row,
-    map::{Block, BlockState, Segment, USUAL_LARGE_SEGMENT},
+    map::{Block, BlockState, Segment},
 };
-
-/// The size of the segments that PyTorch's large blocks share, given the text of its allocator's settings.
-pub fn large_segment_bytes(settings: &str) -> u64 {
-    let value = settings.rsplit_once("large_segment_size_mb").and_then(|(_, rest)| rest.split(',').next());
-    let mebibytes = value.and_then(|value| value.trim_matches([':', ' ']).parse::<u32>().ok());
-    mebibytes.filter(|size| *size > 0).map_or(USUAL_LARGE_SEGMENT, |size| u64::from(size) * MIB)
-}
 
 /// Which of the free memory is cached, and which is stranded.
 pub trait AllocatorRules {

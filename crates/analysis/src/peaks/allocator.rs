@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use vramscope_protocol::{
-    MIB,
     peak::{Category, Phase},
+    pytorch::{BLOCK_ROUNDING, MAX_SMALL_REQUEST, new_segment_bytes},
 };
 
 use super::{
@@ -12,11 +12,6 @@ use super::{
     step::{NEVER, Step},
 };
 
-const GRAIN: u64 = 512;
-/// Requests up to the first size share segments of the second, in a pool of their own.
-const SMALL: (u64, u64) = (MIB, 2 * MIB);
-const MEDIUM: (u64, u64) = (10 * MIB, 20 * MIB);
-const LARGE_GRAIN: u64 = 2 * MIB;
 /// The first step makes the optimizer's state, and by the third the cache has settled.
 const STEPS: usize = 3;
 /// One part in so many is kept back, as libraries choose other algorithms for other sizes.
@@ -29,6 +24,8 @@ pub struct Room {
     pub limit_bytes: u64,
     /// False for expandable segments and for the CPU, which give free pages back.
     pub fragments: bool,
+    /// As the allocator's settings have it.
+    pub large_segment_bytes: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -43,6 +40,7 @@ struct Piece {
 #[derive(Default)]
 struct Allocator {
     limit: u64,
+    large_segment_bytes: u64,
     reserved: u64,
     next_address: u64,
     pieces: BTreeMap<u64, Piece>,
@@ -63,8 +61,7 @@ impl Allocator {
     }
 
     fn reserve(&mut self, size: u64, is_small: bool) -> Option<u64> {
-        let shared = [SMALL, MEDIUM].into_iter().find(|(most, _)| size <= *most);
-        let size = shared.map_or(size.next_multiple_of(LARGE_GRAIN), |(_, segment)| segment);
+        let size = new_segment_bytes(size, self.large_segment_bytes);
         if self.reserved + size > self.limit {
             let unused: Vec<_> =
                 self.pieces.iter().filter(|(_, it)| it.is_free && it.size == it.segment.1).map(|(at, _)| *at).collect();
@@ -80,13 +77,14 @@ impl Allocator {
     }
 
     fn allocate(&mut self, size: u64) -> Option<u64> {
-        let size = size.next_multiple_of(GRAIN);
-        let is_small = size <= SMALL.0;
+        let size = size.next_multiple_of(BLOCK_ROUNDING);
+        let is_small = size <= MAX_SMALL_REQUEST;
         let best = self.free.range((is_small, size, 0)..=(is_small, u64::MAX, u64::MAX)).next().map(|found| found.2);
         let address = best.or_else(|| self.reserve(size, is_small))?;
         let piece = self.take(address)?;
-        let rest =
-            Some(piece.size - size).filter(|rest| if is_small { *rest > 0 } else { *rest > SMALL.0 }).unwrap_or(0);
+        let rest = Some(piece.size - size)
+            .filter(|rest| if is_small { *rest > 0 } else { *rest > MAX_SMALL_REQUEST })
+            .unwrap_or(0);
         self.put(address, Piece { size: piece.size - rest, is_free: false, ..piece });
         if rest > 0 {
             self.put(address + size, Piece { size: rest, ..piece });
@@ -109,8 +107,8 @@ impl Allocator {
 }
 
 /// Runs the program from its start, as it would be run again with the change.
-fn run(step: &Step, spans: &Spans, limit: u64) -> Option<()> {
-    let mut allocator = Allocator { limit, ..Allocator::default() };
+fn run(step: &Step, spans: &Spans, limit: u64, large_segment_bytes: u64) -> Option<()> {
+    let mut allocator = Allocator { limit, large_segment_bytes, ..Allocator::default() };
     let mut addresses: Vec<Option<u64>> = vec![None; spans.all.len()];
     let first_update =
         step.phases.iter().find(|(start, phase)| *phase == Phase::Optimizer && *start > 1).map(|(start, _)| *start);
@@ -146,7 +144,7 @@ fn run(step: &Step, spans: &Spans, limit: u64) -> Option<()> {
 
 pub fn fits(step: &Step, spans: &Spans, room: Room) -> bool {
     let limit = room.limit_bytes - room.limit_bytes / MARGIN_SHARE;
-    spans.peak_bytes() <= limit && (!room.fragments || run(step, spans, limit).is_some())
+    spans.peak_bytes() <= limit && (!room.fragments || run(step, spans, limit, room.large_segment_bytes).is_some())
 }
 
 /// It is never less than `batch`, which has just run.
@@ -160,4 +158,20 @@ pub fn largest_batch(step: &Step, batch: u64, room: Room) -> u64 {
         }
     }
     fitting
+}
+
+#[cfg(test)]
+mod tests {
+    use vramscope_protocol::MIB;
+
+    use super::*;
+
+    #[test]
+    fn a_larger_segment_size_leaves_less_room() {
+        let fit = |large_segment_bytes| {
+            let mut allocator = Allocator { limit: 100 * MIB, large_segment_bytes, ..Allocator::default() };
+            std::iter::from_fn(|| allocator.allocate(4 * MIB)).count()
+        };
+        assert_eq!([20 * MIB, 64 * MIB].map(fit), [25, 16]);
+    }
 }

@@ -1,9 +1,9 @@
 //! What a recorded step says of a later one that ran out of memory.
 
 use vramscope_protocol::{
-    MIB,
     advice::{Tip, View},
     peak::{Amounts, Category},
+    pytorch::SEGMENT_ROUNDING,
     text::size,
 };
 
@@ -16,8 +16,6 @@ use super::{
 
 /// The recorded step must explain what was in use to within one part in so many.
 const TOLERANCE_SHARE: f64 = 25.0;
-
-const SEGMENT_GRAIN: u64 = 2 * MIB;
 
 const UNLIKE: &str =
     "It is unlike the step that was recorded, so no change can be predicted. Record a smaller one like it.";
@@ -53,7 +51,7 @@ fn scale_of_failure(step: &Step, in_use_bytes: u64, state_bytes: u64, requested_
             step.form(block).map(|form| form.bytes()).filter(|bytes| bytes.abs_diff(block.size) <= slack(block.size));
         let scale = match block.scales {
             true => likeliest_scale(step.batch, bytes.unwrap_or(block.size), requested_bytes),
-            false => Some(1.0).filter(|_| block.size.abs_diff(requested_bytes) <= SEGMENT_GRAIN)?,
+            false => Some(1.0).filter(|_| block.size.abs_diff(requested_bytes) <= SEGMENT_ROUNDING)?,
         };
         Some(((fixed + scale * scaling - wanted).abs(), scale))
     });
@@ -65,7 +63,7 @@ fn scale_of_failure(step: &Step, in_use_bytes: u64, state_bytes: u64, requested_
 fn likeliest_scale(batch: Option<u64>, recorded_bytes: u64, requested_bytes: u64) -> f64 {
     let scale = |bytes: u64| bytes as f64 / recorded_bytes as f64;
     let roundest = batch.and_then(|batch| {
-        let [least, most] = [requested_bytes.saturating_sub(SEGMENT_GRAIN), requested_bytes]
+        let [least, most] = [requested_bytes.saturating_sub(SEGMENT_ROUNDING), requested_bytes]
             .map(|bytes| (batch as f64 * scale(bytes)) as u64);
         let roundness = |size: &u64| {
             size.trailing_zeros() + (1..5).filter(|power| size.is_multiple_of(5_u64.pow(*power))).count() as u32

@@ -10,7 +10,7 @@ use super::{
 };
 
 /// The allocator's smallest block.
-const SCALAR_BYTES: u64 = 512;
+const SCALAR_BYTES: u64 = vramscope_protocol::pytorch::BLOCK_ROUNDING;
 
 fn holds(block: &Block, bytes: u64) -> bool {
     (bytes..=bytes + slack(bytes)).contains(&block.size)

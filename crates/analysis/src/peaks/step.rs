@@ -6,8 +6,8 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use rustc_hash::FxHashMap;
 use vramscope_protocol::{
-    MIB,
     peak::{Category, Phase},
+    pytorch::{BLOCK_ROUNDING, MAX_SMALL_REQUEST},
 };
 
 use super::log::{Entry, Form, Log, Module, Role};
@@ -383,7 +383,7 @@ fn sort_by_birth(step: &mut Step) {
 
 /// A block may be this much larger than what was asked for, as the allocator leaves small remainders with it.
 pub fn slack(size: u64) -> u64 {
-    if size > MIB { MIB } else { 512 }
+    if size > MAX_SMALL_REQUEST { MAX_SMALL_REQUEST } else { BLOCK_ROUNDING }
 }
 
 /// Steps repeat. So what this one frees of the past is the like of something that it leaves, and changes with that.

@@ -3,17 +3,11 @@
 use std::collections::BTreeSet;
 
 use vramscope_protocol::{
-    MIB,
     map::{Block, Segment},
+    pytorch::{SMALL_SEGMENT, new_segment_bytes},
 };
 
 use crate::ledger::segments::AllocatorRules;
-
-/// Requests up to this size share 2 MiB segments.
-const SMALL_REQUEST: u64 = MIB;
-/// Larger ones below this size share large segments. The rest get their own, rounded up to 2 MiB.
-const MEDIUM_REQUEST: u64 = 10 * MIB;
-const SMALL_SEGMENT: u64 = 2 * MIB;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Repack {
@@ -72,11 +66,7 @@ fn refill(blocks: &[Block], holes: Vec<u64>, large_segment: u64) -> u64 {
             holes.remove(&hole);
             hole.0
         } else {
-            let fresh = match size {
-                _ if size <= SMALL_REQUEST => SMALL_SEGMENT,
-                ..MEDIUM_REQUEST => large_segment,
-                _ => size.next_multiple_of(SMALL_SEGMENT),
-            };
+            let fresh = new_segment_bytes(size, large_segment);
             taken += fresh;
             fresh
         };
@@ -87,6 +77,8 @@ fn refill(blocks: &[Block], holes: Vec<u64>, large_segment: u64) -> u64 {
 
 #[cfg(test)]
 mod tests {
+    use vramscope_protocol::MIB;
+
     use super::*;
 
     /// Sixteen segments of 256 MiB, each pinned by a block of 8 MiB.

@@ -8,8 +8,8 @@ use std::{
 
 use rustc_hash::{FxHashMap, FxHasher};
 use vramscope_protocol::{
-    MIB,
     map::{BlockState, Segment},
+    pytorch,
     text::{clip, count, size},
 };
 
@@ -90,7 +90,7 @@ pub fn read(mut source: impl Read) -> Result<Snapshot, Fault> {
 fn read_any(source: &mut dyn Read) -> Result<Snapshot, Fault> {
     let heap = pickle::load(source)?;
     let settings = heap.text(heap.get(heap.get(heap.root, Key::Settings), Key::Conf)).unwrap_or_default();
-    let large_segment_bytes = crate::ledger::segments::large_segment_bytes(settings);
+    let large_segment_bytes = pytorch::large_segment_bytes(settings);
     let mut reader = Reader {
         heap: &heap,
         snapshot: Snapshot::default(),
@@ -229,8 +229,9 @@ impl<'a> Reader<'a> {
         if blocks.is_empty() && stated.is_none() {
             return Err(Fault::NoSegments);
         }
-        let is_small =
-            heap.text(heap.get(dict, Key::SegmentType)).map_or(stated == Some(2 * MIB), |kind| kind == "small");
+        let is_small = heap
+            .text(heap.get(dict, Key::SegmentType))
+            .map_or(stated == Some(pytorch::SMALL_SEGMENT), |kind| kind == "small");
         let is_expandable = heap.get(dict, Key::IsExpandable).int() == Some(1);
         let number = |key| heap.get(dict, key).int().unwrap_or(0);
         let large_page_bytes = self.size(dict, Key::Page).filter(|page| *page > 0).unwrap_or(self.large_segment_bytes);

@@ -6,7 +6,10 @@
 use std::collections::hash_map::Entry;
 
 use rustc_hash::FxHashMap;
-use vramscope_protocol::{MIB, map::BlockState};
+use vramscope_protocol::{
+    map::BlockState,
+    pytorch::{BLOCK_ROUNDING, MAX_SMALL_REQUEST, SMALL_SEGMENT},
+};
 
 use super::{
     DeviceSnapshot, Move, Pool, Snapshot, Step,
@@ -14,9 +17,6 @@ use super::{
     runs::{Run, Runs},
 };
 
-/// Sizes are rounded up to this. In the large pool, a remainder of up to `UNSPLIT` stays with the block.
-const GRAIN: u64 = 512;
-const UNSPLIT: u64 = MIB;
 pub const NEVER: u32 = u32::MAX;
 
 /// Moment 0 is before the first event, and moment n just after the nth.
@@ -102,7 +102,7 @@ impl Allocator {
                 let available =
                     self.pending.after(place).map_or(to, |next| to.min(self.addresses[next])) - block.address;
                 if available >= block.size_bytes
-                    && (available - block.size_bytes <= UNSPLIT || block.size_bytes >= max_split)
+                    && (available - block.size_bytes <= MAX_SMALL_REQUEST || block.size_bytes >= max_split)
                 {
                     block.size_bytes = available;
                 }
@@ -180,8 +180,11 @@ fn rewind(part: &DeviceSnapshot, streams: &[u64]) -> (Runs, Vec<(u32, Run, bool)
 
 /// For a segment that is gone by the end.
 fn guess_pool(step: &Step, is_expandable: bool, streams: &[u64], large_page_bytes: u64) -> Pool {
-    let is_small =
-        if is_expandable { !step.size_bytes.is_multiple_of(large_page_bytes) } else { step.size_bytes == 2 * MIB };
+    let is_small = if is_expandable {
+        !step.size_bytes.is_multiple_of(large_page_bytes)
+    } else {
+        step.size_bytes == SMALL_SEGMENT
+    };
     Pool {
         stream: streams[usize::from(step.stream)],
         is_small,
@@ -197,7 +200,7 @@ pub fn replay(part: &DeviceSnapshot, snapshot: &Snapshot, line_of: impl Fn(&str)
     let max_split = Some(snapshot.max_split_bytes.unwrap_or(u64::MAX));
     let block = |address, size_bytes: u64, born, line| Allocation {
         address,
-        size_bytes: size_bytes.max(1).next_multiple_of(GRAIN),
+        size_bytes: size_bytes.max(1).next_multiple_of(BLOCK_ROUNDING),
         born,
         freed: NEVER,
         released: NEVER,

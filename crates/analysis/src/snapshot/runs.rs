@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use vramscope_protocol::MIB;
+use vramscope_protocol::pytorch::SMALL_SEGMENT;
 
 use super::Pool;
 
@@ -22,7 +22,7 @@ impl Run {
             Pool { is_expandable: false, .. } => {
                 return if from <= self.start && to >= self.end { (self.end - self.start) as i64 } else { 0 };
             }
-            Pool { is_small: true, .. } => 2 * MIB,
+            Pool { is_small: true, .. } => SMALL_SEGMENT,
             Pool { large_page_bytes, .. } => large_page_bytes.max(1),
         };
         let offset = |address: u64| address.clamp(self.start, self.end) - self.start;

@@ -6,7 +6,7 @@ use pyo3::{
 };
 use vramscope_gpu::loaded_driver;
 use vramscope_probe::Counters;
-use vramscope_protocol::owner::Purpose;
+use vramscope_protocol::{owner::Purpose, pytorch};
 
 use crate::gc_pause;
 
@@ -74,9 +74,10 @@ pub fn read_counters(address: vramscope_probe::CountersAddress) -> Option<Counte
     vramscope_probe::read_counters(address)
 }
 
+/// The sizes of the segments that PyTorch's small and large blocks share.
 #[pyfunction]
-pub fn large_segment_bytes(settings: &str) -> u64 {
-    vramscope_analysis::ledger::segments::large_segment_bytes(settings)
+pub fn segment_bytes(settings: &str) -> (u64, u64) {
+    (pytorch::SMALL_SEGMENT, pytorch::large_segment_bytes(settings))
 }
 
 #[pyfunction]

@@ -8,7 +8,7 @@ from .. import _native
 from .._typing import Any
 
 _KIB, _MIB = 2**10, 2**20
-SMALL_SEGMENT_BYTES = 2 * _MIB
+SMALL_SEGMENT_BYTES = _native.segment_bytes("")[0]
 # cuBLAS's workspace from Hopper on, and before it.
 _USUAL_WORKSPACES = [32 * _MIB, 8 * _MIB + 128 * _KIB]
 
@@ -20,7 +20,7 @@ def version(torch: Any) -> tuple[int, ...]:
 
 def large_segment_bytes(snapshot: dict[str, Any]) -> int:
     """The size of a segment that large blocks share, which is also the page of an expandable one."""
-    return _native.large_segment_bytes(snapshot.get("allocator_settings", {}).get("PYTORCH_CUDA_ALLOC_CONF", ""))
+    return _native.segment_bytes(snapshot.get("allocator_settings", {}).get("PYTORCH_CUDA_ALLOC_CONF", ""))[1]
 
 
 def workspace_sizes(torch: Any) -> list[int]:
