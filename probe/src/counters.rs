@@ -9,7 +9,7 @@ use vramscope_protocol::{MIB, pytorch::BLOCK_ROUNDING};
 
 use crate::{
     own_memory::{read_scattered, read_words},
-    program::{CountersAddress, Usage},
+    program::{CountersAddress, LibraryUsage},
 };
 
 const WORD: u64 = size_of::<u64>() as u64;
@@ -109,11 +109,11 @@ pub fn read_counters((head, tail): CountersAddress) -> Option<Counters> {
 }
 
 /// `last`, as it is now.
-pub fn refreshed(last: &Usage) -> Option<Usage> {
+pub fn refreshed(last: &LibraryUsage) -> Option<LibraryUsage> {
     let counters = read_counters(last.counters_address?)?;
     let [[_, _, allocations, frees], _, _, _, [in_use_bytes, peak, taken, _], reserved, _, split] =
         counters.map(|[all, ..]| all);
-    Some(Usage {
+    Some(LibraryUsage {
         reserved_bytes: reserved[0],
         in_use_bytes,
         stranded_bytes: split[0],
@@ -199,8 +199,12 @@ mod tests {
     #[test]
     fn the_figures_come_from_their_places_and_a_wrong_address_gives_none() {
         let counters = numbered();
-        let last = Usage { library: "pytorch".into(), counters_address: Some(whole(&counters)), ..Usage::default() };
-        let now = Usage {
+        let last = LibraryUsage {
+            library: "pytorch".into(),
+            counters_address: Some(whole(&counters)),
+            ..LibraryUsage::default()
+        };
+        let now = LibraryUsage {
             reserved_bytes: 500,
             in_use_bytes: 400,
             stranded_bytes: 700,
@@ -210,6 +214,6 @@ mod tests {
             ..last.clone()
         };
         assert_eq!(refreshed(&last), Some(now));
-        assert_eq!(refreshed(&Usage { counters_address: Some((8, 8)), ..last }), None);
+        assert_eq!(refreshed(&LibraryUsage { counters_address: Some((8, 8)), ..last }), None);
     }
 }

@@ -52,7 +52,7 @@ pub use oom::Explanation;
 pub use own_memory::{read_scattered, read_words};
 pub use owners::seen_bytes;
 pub use program::{
-    Activity, CountersAddress, Keep, Named, Program, Releases, SearchQuery, Searched, Shown, Spared, Usage,
+    Activity, CountersAddress, Keep, LibraryUsage, Named, Program, Releases, SearchQuery, Searched, Shown, Spared,
 };
 pub use signals::with_signals_blocked;
 pub use state::{ProbeState, SafePoints};

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Instant};
 
-use vramscope_analysis::peaks::Step;
+use vramscope_analysis::peaks::RecordedStep;
 use vramscope_protocol::{
     peak::{Peak, PeakRequest},
     problem::{Problem, Result},
@@ -22,7 +22,7 @@ pub struct PeakState {
     pub recording: Option<Recording>,
     /// Why the last recording came to nothing.
     pub failure: Option<Problem>,
-    pub last: Option<(Peak, Arc<Step>)>,
+    pub last: Option<(Peak, Arc<RecordedStep>)>,
 }
 
 impl PeakState {

@@ -134,7 +134,7 @@ fn describe(
     program: &dyn Program,
     mut log: Log,
     request: &PeakRequest,
-) -> Result<(Peak, Arc<peaks::Step>)> {
+) -> Result<(Peak, Arc<peaks::RecordedStep>)> {
     let cells = program.source_files().cells;
     for (file, _) in &mut log.functions {
         if let Some((_, number)) = cells.iter().find(|(cell, _)| cell == file) {

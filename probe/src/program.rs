@@ -24,7 +24,7 @@ pub type CountersAddress = (u64, u64);
 
 /// One library's counters for one device. Reading them must be cheap: it can happen ten times a second.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Usage {
+pub struct LibraryUsage {
     pub library: String,
     pub reserved_bytes: u64,
     pub in_use_bytes: u64,
@@ -129,7 +129,7 @@ pub struct Spared {
 pub trait Program: Send + Sync {
     /// Runs the worker's whole life.
     fn run_worker(&self, body: &mut (dyn FnMut() + Send));
-    fn usage(&self, gpu: &Gpu) -> Vec<Usage>;
+    fn usage(&self, gpu: &Gpu) -> Vec<LibraryUsage>;
     /// `None` if the library does not tell or, unless `insist`, if asking would stall the program.
     fn segments(&self, gpu: &Gpu, library: &str, insist: bool) -> Option<Vec<Segment>>;
     /// Whether the program stands still while `usage` or `segments` runs.

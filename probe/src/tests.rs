@@ -21,7 +21,7 @@ use vramscope_protocol::{
     process_id::ProcessId,
 };
 
-use crate::{Moment, Probe, Program, Releases, SafePoints, SearchQuery, Searched, Spared, Usage};
+use crate::{LibraryUsage, Moment, Probe, Program, Releases, SafePoints, SearchQuery, Searched, Spared};
 
 /// Each variable's bytes, by its name. Dropping `fails` is an error, and dropping `panics` a panic.
 #[derive(Clone, Default)]
@@ -82,7 +82,7 @@ impl Program for Variables {
     fn run_worker(&self, body: &mut (dyn FnMut() + Send)) {
         body();
     }
-    fn usage(&self, _: &Gpu) -> Vec<Usage> {
+    fn usage(&self, _: &Gpu) -> Vec<LibraryUsage> {
         Vec::new()
     }
     fn segments(&self, _: &Gpu, _: &str, _: bool) -> Option<Vec<Segment>> {

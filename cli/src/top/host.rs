@@ -18,7 +18,7 @@ const SAMPLES: usize = 400;
 pub type Gauges = [Option<u64>; 4];
 
 #[derive(Clone, Copy, Default)]
-pub struct Usage {
+pub struct ProcessLoad {
     pub cpu_percent: Option<f64>,
     pub age_seconds: Option<f64>,
     cpu_seconds: Option<(Time, f64)>,
@@ -40,7 +40,7 @@ pub struct Host {
     pub trouble: Option<&'static str>,
     pub is_paused: bool,
     pub gauges: BTreeMap<u32, VecDeque<Gauges>>,
-    pub usage: BTreeMap<ProcessId, Usage>,
+    pub usage: BTreeMap<ProcessId, ProcessLoad>,
 }
 
 impl Host {
@@ -95,7 +95,7 @@ impl Host {
             let (now, then) = (cpu_seconds(*id), before.get(id).and_then(|usage| usage.cpu_seconds));
             let cpu_percent = now.zip(then).map(|(now, (since, then))| 100.0 * (now - then) / (time - since).max(0.01));
             let age_seconds = Some((uptime - id.start as f64 / procfs::ticks_per_second() as f64).max(0.0));
-            self.usage.insert(*id, Usage { cpu_percent, age_seconds, cpu_seconds: now.map(|now| (time, now)) });
+            self.usage.insert(*id, ProcessLoad { cpu_percent, age_seconds, cpu_seconds: now.map(|now| (time, now)) });
         }
     }
 }

@@ -46,13 +46,13 @@ q           Quit
 The ledger's bar: █ in use  ▒ cached  ░ stranded  ▓ unclaimed  · context";
 
 #[derive(PartialEq)]
-pub enum Outcome {
+pub enum LoopControl {
     GoOn,
     Suspend,
     Quit,
 }
 
-pub fn receive(app: &mut App, message: Message) -> Outcome {
+pub fn receive(app: &mut App, message: Message) -> LoopControl {
     match message {
         Message::Sample(at, records) => {
             let has_probe = |app: &App| app.detail.as_ref().and_then(|_| Some(app.process()?.attached));
@@ -64,10 +64,10 @@ pub fn receive(app: &mut App, message: Message) -> Outcome {
         }
         Message::Lost(at, why) => app.hosts[at].trouble = Some(why),
         Message::Answer(at, id, answer) => app.take_answer((at, id), answer),
-        Message::Quit => return Outcome::Quit,
+        Message::Quit => return LoopControl::Quit,
         Message::Input(Event::Key(key)) if key.modifiers.contains(KeyModifiers::CONTROL) => match key.code {
-            KeyCode::Char('c') => return Outcome::Quit,
-            KeyCode::Char('z') => return Outcome::Suspend,
+            KeyCode::Char('c') => return LoopControl::Quit,
+            KeyCode::Char('z') => return LoopControl::Suspend,
             _ => {}
         },
         Message::Input(Event::Key(key)) => return press(app, key.code),
@@ -81,15 +81,15 @@ pub fn receive(app: &mut App, message: Message) -> Outcome {
                 (MouseEventKind::ScrollUp, _) => press(app, KeyCode::Up),
                 (MouseEventKind::ScrollDown, _) => press(app, KeyCode::Down),
                 (MouseEventKind::Down(MouseButton::Left), Some(target)) => click(app, target),
-                _ => Outcome::GoOn,
+                _ => LoopControl::GoOn,
             };
         }
         Message::Input(_) => {}
     }
-    Outcome::GoOn
+    LoopControl::GoOn
 }
 
-fn click(app: &mut App, target: Click) -> Outcome {
+fn click(app: &mut App, target: Click) -> LoopControl {
     match (target, &mut app.dialog, &mut app.detail) {
         (Click::Key('\n'), ..) => return press(app, KeyCode::Enter),
         (Click::Key('\x1b'), ..) => return press(app, KeyCode::Esc),
@@ -111,7 +111,7 @@ fn click(app: &mut App, target: Click) -> Outcome {
         (Click::Gpu(device), ..) => app.gpu = Some(device),
         (Click::Tab(tab), ..) => show(app, tab),
     }
-    Outcome::GoOn
+    LoopControl::GoOn
 }
 
 fn movement(key: KeyCode) -> Option<isize> {
@@ -156,10 +156,10 @@ fn in_dialog(app: &mut App, mut dialog: Dialog, key: KeyCode) {
     app.dialog = Some(dialog);
 }
 
-fn press(app: &mut App, key: KeyCode) -> Outcome {
+fn press(app: &mut App, key: KeyCode) -> LoopControl {
     if let Some(dialog) = app.dialog.take() {
         in_dialog(app, dialog, key);
-        return Outcome::GoOn;
+        return LoopControl::GoOn;
     }
     match (key, movement(key), app.detail.as_ref().map(|detail| detail.tab)) {
         (KeyCode::Char(typed), ..) if app.is_typing => app.filter.push(typed),
@@ -173,7 +173,7 @@ fn press(app: &mut App, key: KeyCode) -> Outcome {
             let at = all.iter().position(|process| Some(*process) == own).map_or(0, |at| at.saturating_add_signed(by));
             (app.selected, app.gpu) = (all.get(at).or(all.last()).map(|process| process.id), None);
         }
-        (KeyCode::Char('q'), ..) => return Outcome::Quit,
+        (KeyCode::Char('q'), ..) => return LoopControl::Quit,
         (KeyCode::Char('?' | 'h') | KeyCode::F(1), ..) => app.tell("Keys", HELP.lines().map(Into::into).collect()),
         (KeyCode::Esc, ..) if app.running.is_some() => {
             app.running.iter().for_each(|running| running.is_cancelled.store(true, SeqCst))
@@ -210,7 +210,7 @@ fn press(app: &mut App, key: KeyCode) -> Outcome {
         (KeyCode::Char(key), ..) => on_process(app, key),
         _ => {}
     }
-    Outcome::GoOn
+    LoopControl::GoOn
 }
 
 fn on_process(app: &mut App, key: char) {

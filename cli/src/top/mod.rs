@@ -25,7 +25,7 @@ use std::{
 use anyhow::{Result, ensure};
 use app::App;
 use host::Host;
-use keys::Outcome;
+use keys::LoopControl;
 use ratatui::{
     DefaultTerminal,
     crossterm::{
@@ -78,7 +78,7 @@ pub fn top(options: arguments::Top) -> Result<()> {
         while event::read().is_ok_and(|event| sender.send(Message::Input(event)).is_ok()) {}
         let _ = sender.send(Message::Quit);
     });
-    while run(&mut screen, &mut app, &messages)? == Outcome::Suspend {
+    while run(&mut screen, &mut app, &messages)? == LoopControl::Suspend {
         drop(screen);
         rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::TSTP)?;
         screen = Screen::take()?;
@@ -95,7 +95,7 @@ fn open(at: usize, name: &str, options: &arguments::Top, sender: &mpsc::Sender<M
     }
 }
 
-fn run(screen: &mut Screen, app: &mut App, messages: &Receiver<Message>) -> Result<Outcome> {
+fn run(screen: &mut Screen, app: &mut App, messages: &Receiver<Message>) -> Result<LoopControl> {
     loop {
         // Over SSH a picture comes in pieces. A terminal that knows these marks shows none until it has all.
         queue!(stdout(), BeginSynchronizedUpdate)?;
@@ -110,7 +110,7 @@ fn run(screen: &mut Screen, app: &mut App, messages: &Receiver<Message>) -> Resu
         execute!(stdout(), EndSynchronizedUpdate)?;
         for message in [messages.recv()?].into_iter().chain(messages.try_iter()) {
             match keys::receive(app, message) {
-                Outcome::GoOn => {}
+                LoopControl::GoOn => {}
                 outcome => return Ok(outcome),
             }
         }

@@ -5,19 +5,19 @@ use std::collections::{BTreeMap, HashSet};
 use vramscope_protocol::device::Device;
 
 /// Each process's bytes on one device, where NVML has a figure.
-pub type Usage = BTreeMap<u32, Option<u64>>;
+pub type BytesByPid = BTreeMap<u32, Option<u64>>;
 
 #[derive(Clone, Default)]
 pub struct Card {
     pub device: Device,
-    pub usage: Usage,
+    pub usage: BytesByPid,
     /// The PIDs that ran kernels lately. `None` where some did and NVML does not say which.
     pub working: Option<HashSet<u32>>,
     /// NVML cannot list the processes on this kind of device.
     pub has_no_list: bool,
     /// For a GPU that is split, its instances as they were last seen.
     pub(crate) instances: Vec<Device>,
-    pub(crate) graphics: Usage,
+    pub(crate) graphics: BytesByPid,
     pub(crate) last_work_stamp: u64,
 }
 

@@ -20,7 +20,7 @@ use vramscope_protocol::{
     problem::{Problem, Result},
     process_id::ProcessId,
 };
-use vramscope_store::history::{History, OpenEntry, Outcome};
+use vramscope_store::history::{ActionOutcome, History, OpenEntry};
 
 use crate::{
     kill::kill,
@@ -166,14 +166,15 @@ impl ActionRunner {
     /// Finds out how the actions ended whose askers did not stay to see it.
     pub fn resolve_open_entries(&self, find: impl Fn(ProcessId) -> Option<Target>) {
         for OpenEntry { entry, action, logged } in self.log.open_entries().unwrap_or_default() {
-            let unseen = |why: &str| Outcome::from(&Problem::refused(format!("{why} before its outcome was seen.")));
+            let unseen =
+                |why: &str| ActionOutcome::from(&Problem::refused(format!("{why} before its outcome was seen.")));
             let outcome = match action.filter(|_| logged.action.is_done_by_probe()) {
                 _ if !vramscope_system::is_alive(logged.process) => match logged.action {
-                    ActionKind::Kill => Outcome { state: ActionState::Done, ..Outcome::default() },
+                    ActionKind::Kill => ActionOutcome { state: ActionState::Done, ..ActionOutcome::default() },
                     _ => unseen("The process ended"),
                 },
                 Some(id) => match find(logged.process).map(|target| target.action(&id)) {
-                    Some(Ok(report)) => Outcome::from(&report),
+                    Some(Ok(report)) => ActionOutcome::from(&report),
                     Some(Err(problem)) if problem.is_not_found() => unseen("Its probe forgot the action"),
                     _ => continue,
                 },
@@ -225,5 +226,5 @@ fn follow_or_cancel(
 
 fn log_outcome(log: &History, entry: &str, logged: &Logged, outcome: &Result<Action>) -> anyhow::Result<()> {
     let has_gone = outcome.is_err() && !vramscope_system::is_alive(logged.process);
-    log.log_outcome(entry, logged, &outcome.as_ref().map_or_else(Outcome::from, Outcome::from), !has_gone)
+    log.log_outcome(entry, logged, &outcome.as_ref().map_or_else(ActionOutcome::from, ActionOutcome::from), !has_gone)
 }

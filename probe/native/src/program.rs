@@ -13,7 +13,7 @@ use vramscope_analysis::{
     snapshot::{self, Snapshot},
 };
 use vramscope_gpu::{CodePlace, Gpu};
-use vramscope_probe::{Program, Releases, SearchQuery, Searched, Spared, Usage};
+use vramscope_probe::{LibraryUsage, Program, Releases, SearchQuery, Searched, Spared};
 use vramscope_protocol::{
     action::StepKind,
     lines::Stacks,
@@ -125,7 +125,7 @@ impl Program for Native {
         body();
     }
 
-    fn usage(&self, gpu: &Gpu) -> Vec<Usage> {
+    fn usage(&self, gpu: &Gpu) -> Vec<LibraryUsage> {
         let mut state = self.state();
         if gpu.has_context {
             state.refresh(false);
@@ -134,7 +134,7 @@ impl Program for Native {
         let (reserved_bytes, in_use_bytes) =
             segments.iter().fold((0, 0), |sum, one| (sum.0 + one.size_bytes, sum.1 + one.live_bytes()));
         let can_trim = state.can_trim();
-        let usage = Usage {
+        let usage = LibraryUsage {
             library: LIBRARY.into(),
             reserved_bytes,
             in_use_bytes,
@@ -146,7 +146,7 @@ impl Program for Native {
             activity: state.last.as_ref().map_or(0, |last| last.number),
             arena: (!can_trim).then(|| NO_TRIM.into()),
             stacks: state.stacks(),
-            ..Usage::default()
+            ..LibraryUsage::default()
         };
         (reserved_bytes > 0).then_some(usage).into_iter().collect()
     }

@@ -20,7 +20,7 @@ use vramscope_analysis::{
 };
 use vramscope_gpu::Gpu;
 use vramscope_probe::{
-    CountersAddress, Program, Releases, SearchQuery, Searched, Spared, Usage, holding_gil, with_signals_blocked,
+    CountersAddress, LibraryUsage, Program, Releases, SearchQuery, Searched, Spared, holding_gil, with_signals_blocked,
 };
 use vramscope_protocol::{
     action::StepKind,
@@ -221,10 +221,10 @@ pub fn line_of(frames: &Bound<PyList>, cells: &Bound<PyDict>) -> Option<String> 
     own_line(frames.iter().filter_map(frame))
 }
 
-fn usage(read: PyUsage) -> Usage {
+fn usage(read: PyUsage) -> LibraryUsage {
     // The counters alone cannot tell which free blocks could be returned.
     let rows = read.counters_address.map_or(Row::ALL.into(), |_| vec![Row::Cached, Row::Stranded]);
-    Usage {
+    LibraryUsage {
         unknown: read.unknown.map(|reason| Unknown { rows, reason }),
         library: read.library,
         reserved_bytes: read.reserved,
@@ -274,7 +274,7 @@ impl Program for PythonProgram {
         Python::try_attach(|py| py.detach(body));
     }
 
-    fn usage(&self, gpu: &Gpu) -> Vec<Usage> {
+    fn usage(&self, gpu: &Gpu) -> Vec<LibraryUsage> {
         let read =
             self.call(|bridge| bridge.call_method1("usage", (gpu.ordinal, gpu.has_context))?.extract::<Vec<PyUsage>>());
         read.unwrap_or_default().into_iter().map(usage).collect()

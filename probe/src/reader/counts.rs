@@ -2,11 +2,11 @@
 
 use vramscope_analysis::ledger::excess::Claim;
 
-use crate::program::Usage;
+use crate::program::LibraryUsage;
 
 #[derive(Default)]
 pub struct Counts {
-    pub usages: Vec<Usage>,
+    pub usages: Vec<LibraryUsage>,
     /// Each pool with its reserved and used bytes. The handles serve only to tell pools apart.
     pub pools: Vec<(usize, u64, u64)>,
 }

@@ -15,7 +15,7 @@ use vramscope_protocol::{
 };
 
 use super::{Layout, Reader};
-use crate::{program::Usage, scan};
+use crate::{program::LibraryUsage, scan};
 
 impl Reader {
     /// The reading, joined with the figure that NVML gave before it. `index` is NVML's.
@@ -61,7 +61,7 @@ impl Reader {
     pub fn gauges(&self) -> Gauges {
         let on_device = |gpu: &Gpu| {
             let state = &self.devices[&gpu.ordinal];
-            let gauge = |&Usage { ref library, in_use_bytes, peak_bytes, taken_bytes, .. }| {
+            let gauge = |&LibraryUsage { ref library, in_use_bytes, peak_bytes, taken_bytes, .. }| {
                 (library.clone(), Gauge { in_use_bytes, peak_bytes, taken_bytes })
             };
             let in_use_bytes = state.counts.unowned_pooled_bytes();
@@ -89,7 +89,7 @@ impl Reader {
             shares.push(if usage.pooled {
                 let reserved_bytes = usage.reserved_bytes.min(used);
                 used -= reserved_bytes;
-                estimate(&Usage { reserved_bytes, ..usage.clone() }, None)
+                estimate(&LibraryUsage { reserved_bytes, ..usage.clone() }, None)
             } else {
                 estimate(usage, state.layouts.get(&usage.library))
             });
@@ -124,7 +124,7 @@ impl Reader {
         if self.unknown(gpu).is_some() {
             return Vec::new();
         }
-        let of_library = |usage: &Usage| {
+        let of_library = |usage: &LibraryUsage| {
             state.layouts.get(&usage.library).map_or_else(|| amounts(estimate(usage, None)), |l| l.segments.clone())
         };
         let mut segments: Vec<_> =
@@ -167,7 +167,7 @@ pub(crate) fn share_of(library: &str, segments: &[Segment]) -> Share {
 }
 
 /// The share by the counters, corrected by how far off they were when the segments were last read.
-fn estimate(usage: &Usage, layout: Option<&Layout>) -> Share {
+fn estimate(usage: &LibraryUsage, layout: Option<&Layout>) -> Share {
     let error = layout.map_or(0, |layout| layout.share.stranded_bytes as i64 - layout.usage.stranded_bytes as i64);
     let free = usage.reserved_bytes.saturating_sub(usage.in_use_bytes);
     let stranded_bytes = usage.stranded_bytes.saturating_add_signed(error).min(free);

@@ -33,7 +33,7 @@ use vramscope_protocol::{
 use crate::{
     budget::Budget,
     counters,
-    program::{Program, Usage},
+    program::{LibraryUsage, Program},
     scan,
 };
 
@@ -64,7 +64,7 @@ pub enum Effort {
 /// A library's segments, and its counters when they were read.
 #[derive(Default)]
 struct Layout {
-    usage: Usage,
+    usage: LibraryUsage,
     time: Time,
     segments: Vec<Segment>,
     share: Share,
@@ -83,7 +83,7 @@ struct DeviceState {
     is_still: bool,
     layouts: BTreeMap<String, Layout>,
     /// The counters when the libraries were last asked for segments, also of those that had none to give.
-    asked_for_segments: Vec<Usage>,
+    asked_for_segments: Vec<LibraryUsage>,
     unclaimed_bytes: Option<u64>,
     excess: Option<FoundExcess>,
 }
@@ -306,14 +306,14 @@ impl Reader {
         let is_idle = effort == Effort::Idle && state.is_still;
         let is_generous = is_idle || is_steady || wants_lines || !program.waits_for_readings();
         let allowed = insist || effort == Effort::Fresh || self.segment_budget.allows(is_generous);
-        let is_stale = |usage: &&Usage| insist || state.asked_for_segments.iter().all(|then| then != *usage);
+        let is_stale = |usage: &&LibraryUsage| insist || state.asked_for_segments.iter().all(|then| then != *usage);
         let stale: Vec<_> =
             state.counts.usages.iter().filter(|usage| allowed && !usage.pooled).filter(is_stale).collect();
         if stale.is_empty() {
             return;
         }
         // They are charged together, since a budget remembers only the last debt.
-        let read = |usage: &&Usage| driver.bound(gpu, |gpu| program.segments(gpu, &usage.library, insist));
+        let read = |usage: &&LibraryUsage| driver.bound(gpu, |gpu| program.segments(gpu, &usage.library, insist));
         let found: Vec<_> = self.segment_budget.spend(|| stale.iter().map(read).collect());
         for (usage, segments) in stale.into_iter().zip(found) {
             let Some(segments) = segments else {

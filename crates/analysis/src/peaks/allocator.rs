@@ -9,7 +9,7 @@ use vramscope_protocol::{
 
 use super::{
     spans::Spans,
-    step::{NEVER, Step},
+    step::{NEVER, RecordedStep},
 };
 
 /// The first step makes the optimizer's state, and by the third the cache has settled.
@@ -107,7 +107,7 @@ impl Allocator {
 }
 
 /// Runs the program from its start, as it would be run again with the change.
-fn run(step: &Step, spans: &Spans, limit: u64, large_segment_bytes: u64) -> Option<()> {
+fn run(step: &RecordedStep, spans: &Spans, limit: u64, large_segment_bytes: u64) -> Option<()> {
     let mut allocator = Allocator { limit, large_segment_bytes, ..Allocator::default() };
     let mut addresses: Vec<Option<u64>> = vec![None; spans.all.len()];
     let first_update =
@@ -142,13 +142,13 @@ fn run(step: &Step, spans: &Spans, limit: u64, large_segment_bytes: u64) -> Opti
     Some(())
 }
 
-pub fn fits(step: &Step, spans: &Spans, room: Room) -> bool {
+pub fn fits(step: &RecordedStep, spans: &Spans, room: Room) -> bool {
     let limit = room.limit_bytes - room.limit_bytes / MARGIN_SHARE;
     spans.peak_bytes() <= limit && (!room.fragments || run(step, spans, limit, room.large_segment_bytes).is_some())
 }
 
 /// It is never less than `batch`, which has just run.
-pub fn largest_batch(step: &Step, batch: u64, room: Room) -> u64 {
+pub fn largest_batch(step: &RecordedStep, batch: u64, room: Room) -> u64 {
     let (mut fitting, mut failing) = (batch, batch * MAX_TIMES_BATCH);
     while failing - fitting > 1 {
         let tried = (2 * fitting).min(fitting.midpoint(failing));

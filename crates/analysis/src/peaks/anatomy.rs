@@ -8,7 +8,7 @@ use vramscope_protocol::{
     peak::{Amounts, LargeTensor, ModulePart, PhaseSpan},
 };
 
-use super::step::{Block, Step, slack};
+use super::step::{Block, RecordedStep, slack};
 use crate::ledger::lines::{Frame, tally};
 
 /// A module with less than one part in so many is left to its parent.
@@ -16,11 +16,11 @@ const LEAST_SHARE: u64 = 200;
 const MAX_LINES: usize = 20;
 const MAX_TENSORS: usize = 10;
 
-fn alive(step: &Step, moment: u32) -> impl Iterator<Item = &Block> {
+fn alive(step: &RecordedStep, moment: u32) -> impl Iterator<Item = &Block> {
     step.blocks.iter().filter(move |block| block.is_alive(moment) && block.size > 0)
 }
 
-pub fn modules(step: &Step, moment: u32) -> Vec<ModulePart> {
+pub fn modules(step: &RecordedStep, moment: u32) -> Vec<ModulePart> {
     let mut own: FxHashMap<u32, Amounts> = FxHashMap::default();
     for (block, module) in alive(step, moment).filter_map(|block| Some((block, block.module?))) {
         own.entry(module).or_default()[block.category as usize] += block.size;
@@ -45,7 +45,7 @@ pub fn modules(step: &Step, moment: u32) -> Vec<ModulePart> {
         .collect()
 }
 
-pub fn lines(step: &Step, moment: u32) -> Vec<Line> {
+pub fn lines(step: &RecordedStep, moment: u32) -> Vec<Line> {
     let mut labels = FxHashMap::default();
     for (function, line) in alive(step, moment).filter_map(|block| block.line) {
         let (file, name) = &step.functions[function as usize];
@@ -56,7 +56,7 @@ pub fn lines(step: &Step, moment: u32) -> Vec<Line> {
     lines
 }
 
-pub fn tensors(step: &Step, moment: u32) -> Vec<LargeTensor> {
+pub fn tensors(step: &RecordedStep, moment: u32) -> Vec<LargeTensor> {
     let by_size: BTreeMap<u64, u32> =
         step.blocks.iter().filter_map(|block| Some((step.form(block)?.bytes(), block.form?))).collect();
     let like = |size: u64| by_size.range(size.saturating_sub(slack(size))..=size).next_back().map(|(_, form)| *form);
@@ -93,7 +93,7 @@ pub fn tensors(step: &Step, moment: u32) -> Vec<LargeTensor> {
     tensors
 }
 
-pub fn phases(step: &Step) -> Vec<PhaseSpan> {
+pub fn phases(step: &RecordedStep) -> Vec<PhaseSpan> {
     let place = |moment: u32| step.places[moment as usize];
     let ends = step.phases.iter().skip(1).map(|(start, _)| *start).chain([step.last_moment + 1]);
     let spans = step.phases.iter().zip(ends).filter(|((start, _), end)| start < end);

@@ -10,7 +10,7 @@ use vramscope_protocol::{
 use super::{
     allocator::{Room, fits},
     spans::Spans,
-    step::{Step, slack},
+    step::{RecordedStep, slack},
     what_if::{keeping_the_batch, predicted},
 };
 
@@ -40,7 +40,7 @@ pub fn parts_sentence([parameters, gradients, state]: [u64; 3], in_use_bytes: u6
 
 /// How many times the recorded batch the failed step had. It is the scale at which one of the recorded allocations has
 /// the size that was refused, with as much in use before it as there was.
-fn scale_of_failure(step: &Step, in_use_bytes: u64, state_bytes: u64, requested_bytes: u64) -> Option<f64> {
+fn scale_of_failure(step: &RecordedStep, in_use_bytes: u64, state_bytes: u64, requested_bytes: u64) -> Option<f64> {
     // The optimizer's state is left out, since a first step has none yet.
     let rest = |level: Amounts| (level.iter().sum::<u64>() - level[Category::Optimizer as usize]) as f64;
     let [fixed, whole] = [0.0, 1.0].map(|scale| Spans::of(step, scale).levels().map(rest).collect::<Vec<_>>());
@@ -74,7 +74,13 @@ fn likeliest_scale(batch: Option<u64>, recorded_bytes: u64, requested_bytes: u64
 }
 
 /// The least costly change with which the failed step would have fitted, as a sentence.
-pub fn smallest_change(step: &Step, in_use_bytes: u64, state_bytes: u64, requested_bytes: u64, room: Room) -> String {
+pub fn smallest_change(
+    step: &RecordedStep,
+    in_use_bytes: u64,
+    state_bytes: u64,
+    requested_bytes: u64,
+    room: Room,
+) -> String {
     let Some(scale) = scale_of_failure(step, in_use_bytes, state_bytes, requested_bytes) else { return UNLIKE.into() };
     let needed = Spans::of(step, scale).peak_bytes();
     let batch = step.batch.map(|batch| format!(" with a batch of {:.0}", batch as f64 * scale)).unwrap_or_default();
@@ -84,7 +90,7 @@ pub fn smallest_change(step: &Step, in_use_bytes: u64, state_bytes: u64, request
         size(room.limit_bytes)
     );
     let is_enough =
-        |outcome: &super::changes::Outcome| outcome.spans.peak_bytes() < needed && fits(step, &outcome.spans, room);
+        |outcome: &super::changes::Prediction| outcome.spans.peak_bytes() < needed && fits(step, &outcome.spans, room);
     let change = keeping_the_batch(step, scale).find(is_enough).map(predicted);
     let change = change.map(|it| format!("{} would have fitted, in {}: `{}`", it.title, size(it.peak_bytes), it.how));
     let smaller = || {

@@ -18,7 +18,7 @@ mod what_if;
 pub use allocator::Room;
 use log::Log;
 use spans::Spans;
-pub use step::Step;
+pub use step::RecordedStep;
 use vramscope_protocol::{
     peak::{Category, Peak, PeakRequest},
     problem::{Problem, Result},
@@ -42,7 +42,7 @@ pub fn check_request(request: &PeakRequest) -> Result<f64> {
 }
 
 /// The step on one device: that which is given by CUDA's number or, with none, that which had the highest peak.
-pub fn read_step(log: &Log, ordinal: Option<u32>, batch: Option<u64>) -> Result<Step> {
+pub fn read_step(log: &Log, ordinal: Option<u32>, batch: Option<u64>) -> Result<RecordedStep> {
     let place = if log.is_on_cpu {
         "the CPU"
     } else if ordinal.is_some() {
@@ -55,13 +55,13 @@ pub fn read_step(log: &Log, ordinal: Option<u32>, batch: Option<u64>) -> Result<
             "PyTorch allocated nothing on {place} in that step. Choose the device that it runs on."
         ))
     };
-    let mut step = Step::new(log, ordinal).ok_or_else(nothing)?;
+    let mut step = RecordedStep::new(log, ordinal).ok_or_else(nothing)?;
     step.batch = batch.or(step.batch);
     scaling::mark(&mut step);
     Ok(step)
 }
 
-pub fn describe(step: &Step, room: Option<Room>) -> Peak {
+pub fn describe(step: &RecordedStep, room: Option<Room>) -> Peak {
     let spans = Spans::of(step, 1.0);
     let (moment, amounts) = spans.peak();
     let largest_batch = step.batch.zip(room).map(|(batch, room)| allocator::largest_batch(step, batch, room));

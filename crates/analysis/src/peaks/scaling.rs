@@ -6,7 +6,7 @@ use vramscope_protocol::peak::{Category, Phase};
 
 use super::{
     log::Form,
-    step::{Block, Step, slack},
+    step::{Block, RecordedStep, slack},
 };
 
 /// The allocator's smallest block.
@@ -22,7 +22,7 @@ fn is_alike(one: &Form, other: &Form) -> bool {
 
 /// Autocast makes one copy of each weight in half the width, in the call of its module. So do a parametrization and
 /// the unpacking of a quantized weight, in other widths, and those are known by their shapes.
-fn copies_of_weights(step: &Step) -> Vec<usize> {
+fn copies_of_weights(step: &RecordedStep) -> Vec<usize> {
     let mut copies = Vec::new();
     let is_half = |at: &usize| step.form(&step.blocks[*at]).is_some_and(|form| form.element_bytes == 2);
     let in_half: BTreeSet<u32> =
@@ -50,7 +50,7 @@ fn has_size(sizes: &BTreeSet<u64>, block: &Block) -> bool {
     sizes.range(..=block.size).next_back().is_some_and(|bytes| holds(block, *bytes))
 }
 
-pub fn mark(step: &mut Step) {
+pub fn mark(step: &mut RecordedStep) {
     let trained = step
         .blocks
         .iter()

@@ -2,7 +2,7 @@
 
 use vramscope_protocol::peak::{Amounts, Category};
 
-use super::step::{NEVER, Step, slack};
+use super::step::{NEVER, RecordedStep, slack};
 
 /// The points of a curve.
 const COLUMNS: u32 = 120;
@@ -25,7 +25,7 @@ pub struct Spans {
 
 impl Spans {
     /// With so many times the batch.
-    pub fn of(step: &Step, scale: f64) -> Self {
+    pub fn of(step: &RecordedStep, scale: f64) -> Self {
         let all = step.blocks.iter().map(|block| {
             // What the allocator added to a block does not grow with it.
             let asked = step
@@ -40,7 +40,7 @@ impl Spans {
     }
 
     /// After a change, the last step would have left what this one does.
-    pub fn repeat(mut self, step: &Step) -> Self {
+    pub fn repeat(mut self, step: &RecordedStep) -> Self {
         for (at, successor) in step.blocks.iter().enumerate().filter_map(|(at, block)| Some((at, block.successor?))) {
             let next = self.all[successor];
             self.all[at].size = if next.died == NEVER && next.born > 0 { next.size } else { 0 };

@@ -58,7 +58,7 @@ pub struct Call {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Step {
+pub struct RecordedStep {
     /// CUDA's number for the device. `None` is the CPU.
     pub ordinal: Option<u32>,
     pub batch: Option<u64>,
@@ -85,7 +85,7 @@ pub struct Step {
 
 struct Builder<'a> {
     log: &'a Log,
-    step: Step,
+    step: RecordedStep,
     /// By address.
     live: BTreeMap<u64, usize>,
     /// Each with its place in `calls`, unless it is in a backward pass.
@@ -97,7 +97,7 @@ struct Builder<'a> {
     highest: (u64, u32),
 }
 
-impl Step {
+impl RecordedStep {
     /// `None` if nothing was allocated there.
     pub(super) fn new(log: &Log, ordinal: Option<u32>) -> Option<Self> {
         let totals = log.entries.iter().filter_map(|entry| match *entry {
@@ -332,7 +332,7 @@ impl Builder<'_> {
         }
     }
 
-    fn finish(self) -> Step {
+    fn finish(self) -> RecordedStep {
         let Self { mut step, highest: (total, reversed), open, log, .. } = self;
         for call in open.into_iter().filter_map(|(_, call)| call) {
             step.calls[call].end = step.last_moment;
@@ -353,7 +353,7 @@ impl Builder<'_> {
 }
 
 /// A moment is as wide as the root of the bytes that move in it, or an optimizer's many scalars would fill the picture.
-fn places(step: &Step) -> Arc<[f64]> {
+fn places(step: &RecordedStep) -> Arc<[f64]> {
     let mut widths = vec![1.0; step.last_moment as usize + 1];
     for (moment, size) in step.blocks.iter().flat_map(|block| [(block.born, block.size), (block.died, block.size)]) {
         widths
@@ -370,7 +370,7 @@ fn places(step: &Step) -> Arc<[f64]> {
     [0.0].into_iter().chain(ends).collect()
 }
 
-fn sort_by_birth(step: &mut Step) {
+fn sort_by_birth(step: &mut RecordedStep) {
     let mut order: Vec<usize> = (0..step.blocks.len()).collect();
     order.sort_by_key(|at| step.blocks[*at].born);
     let mut places = vec![0; order.len()];
@@ -387,7 +387,7 @@ pub fn slack(size: u64) -> u64 {
 }
 
 /// Steps repeat. So what this one frees of the past is the like of something that it leaves, and changes with that.
-fn find_successors(step: &mut Step) {
+fn find_successors(step: &mut RecordedStep) {
     let left = step.blocks.iter().enumerate().filter(|(_, block)| block.born > 0 && block.died == NEVER);
     let mut left: BTreeMap<_, _> = left.map(|(at, block)| ((block.size, at), block.category)).collect();
     for tolerance in [|_| 0, slack] {

@@ -3,9 +3,9 @@
 use vramscope_protocol::peak::{Change, WhatIf};
 
 use super::{
-    changes::{Outcome, autocast, checkpointing, loss, no_grad, state},
+    changes::{Prediction, autocast, checkpointing, loss, no_grad, state},
     spans::Spans,
-    step::Step,
+    step::RecordedStep,
 };
 
 /// A change must save one part in so many of the peak to be offered.
@@ -16,7 +16,7 @@ const RANKS: [u32; 2] = [2, 8];
 /// Each end of a range is moved out by one part in so many, for the workspaces that libraries choose differently.
 const RANGE_MARGIN_SHARE: u64 = 25;
 
-fn batch(step: &Step, batch: u64, own: u64, is_largest: bool) -> Outcome {
+fn batch(step: &RecordedStep, batch: u64, own: u64, is_largest: bool) -> Prediction {
     let cost = match (batch < own, step.is_training()) {
         (true, true) => "Noisier gradients, and fewer samples a second.",
         (true, false) => "Fewer samples a second.",
@@ -26,11 +26,11 @@ fn batch(step: &Step, batch: u64, own: u64, is_largest: bool) -> Outcome {
     let title = format!("Batch of {batch}{}", if is_largest { ", the largest that fits" } else { "" });
     let (how, cost) = (format!("batch_size={batch}"), cost.into());
     let words = WhatIf { change: Change::Batch, title, batch: Some(batch), how, cost, ..WhatIf::default() };
-    Outcome { words, spans: Spans::of(step, batch as f64 / own as f64), least: None }
+    Prediction { words, spans: Spans::of(step, batch as f64 / own as f64), least: None }
 }
 
 /// Those that leave the batch as it is, at so many times the recorded one. The least costly comes first.
-pub fn keeping_the_batch(step: &Step, scale: f64) -> impl Iterator<Item = Outcome> {
+pub fn keeping_the_batch(step: &RecordedStep, scale: f64) -> impl Iterator<Item = Prediction> {
     let spans = move || Spans::of(step, scale);
     let accumulated = move |parts: u64| {
         let whole = (step.batch? as f64 * scale).round() as u64;
@@ -50,7 +50,7 @@ pub fn keeping_the_batch(step: &Step, scale: f64) -> impl Iterator<Item = Outcom
     changes.into_iter().chain(RANKS.map(|ranks| state::sharding(step, spans(), ranks))).flatten()
 }
 
-pub fn predicted(Outcome { words, spans, least }: Outcome) -> WhatIf {
+pub fn predicted(Prediction { words, spans, least }: Prediction) -> WhatIf {
     let (most, curve_bytes) = (spans.peak_bytes(), spans.curve());
     let Some(least) = least else { return WhatIf { peak_bytes: most, curve_bytes, ..words } };
     let (low, high) = (least.peak_bytes().min(most), least.peak_bytes().max(most));
@@ -64,7 +64,7 @@ pub fn predicted(Outcome { words, spans, least }: Outcome) -> WhatIf {
     }
 }
 
-pub fn all(step: &Step, largest_batch: Option<u64>) -> Vec<WhatIf> {
+pub fn all(step: &RecordedStep, largest_batch: Option<u64>) -> Vec<WhatIf> {
     let now = Spans::of(step, 1.0).peak_bytes();
     let saves = |one: &WhatIf| {
         let share = if one.change == Change::Sharding { LEAST_SHARDING_SHARE } else { LEAST_SAVING_SHARE };

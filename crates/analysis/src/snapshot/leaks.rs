@@ -14,7 +14,7 @@ use vramscope_protocol::{
     text::size,
 };
 
-use super::{Step, replay::Allocation, trace::Trace};
+use super::{TraceEntry, replay::Allocation, trace::Trace};
 use crate::findings::{
     leak::LEAK_ADVICE,
     trend::{WINDOW, steady_rise},
@@ -46,7 +46,7 @@ struct Round {
 }
 
 /// A block that is still there, with its round's number.
-type Left<'a> = (&'a Allocation, &'a Step, u32);
+type Left<'a> = (&'a Allocation, &'a TraceEntry, u32);
 
 fn bytes_of<'a>(blocks: impl IntoIterator<Item = &'a Left<'a>>) -> u64 {
     blocks.into_iter().fold(0, |sum, (block, ..)| block.size_bytes.saturating_add(sum))
@@ -85,7 +85,7 @@ impl Trace {
     }
 
     /// The blocks that were allocated within the trace, up to that event.
-    fn born_by(&self, event: u32) -> impl Iterator<Item = (&Allocation, &Step)> {
+    fn born_by(&self, event: u32) -> impl Iterator<Item = (&Allocation, &TraceEntry)> {
         let blocks = self.replay.allocations.iter().take_while(move |block| block.born <= event);
         blocks.filter_map(|block| Some((block, self.step(block.born)?)))
     }
@@ -104,7 +104,7 @@ impl Trace {
 
     /// The most that these sites held at once before that event, of what they have freed by it.
     fn earlier_peak(&self, line: u32, sites: &[u16], event: u32) -> i64 {
-        let is_theirs = |(block, step): &(&Allocation, &Step)| {
+        let is_theirs = |(block, step): &(&Allocation, &TraceEntry)| {
             block.line == Some(line) && block.freed < event && sites.binary_search(&step.site).is_ok()
         };
         let moves = |(block, _): (&Allocation, _)| {
@@ -159,7 +159,8 @@ impl Trace {
         steady_rise(&floors.map(|floor| floor as f64), 8.0 * LEAST_LEAK as f64)?;
         let grown = floors[WINDOW - 1].saturating_sub(floors[0]) as u64;
         let is_replaced = |(block, step, _): &&Left| {
-            let is_forerunner = |(other, its): &(&Allocation, &Step)| (other.line, its.site) == (block.line, step.site);
+            let is_forerunner =
+                |(other, its): &(&Allocation, &TraceEntry)| (other.line, its.site) == (block.line, step.site);
             !step.is_nested && self.born_by(end / 3).filter(is_forerunner).count() >= LEAST_ROUNDS
         };
         let largest = by_line.values().flatten().max_by_key(|(block, ..)| block.size_bytes);

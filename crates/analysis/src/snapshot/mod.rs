@@ -34,7 +34,7 @@ pub enum Move {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Step {
+pub struct TraceEntry {
     pub kind: Move,
     /// Microseconds since the epoch, or 0 where the version that wrote it kept no times.
     pub time: u64,
@@ -98,7 +98,7 @@ pub struct DeviceSnapshot {
     pub segments: Vec<Segment>,
     /// One for each segment.
     pools: Vec<Pool>,
-    pub steps: Vec<Step>,
+    pub steps: Vec<TraceEntry>,
     annotations: Vec<Annotation>,
     /// The file has only traces, so nothing says what there was at the end.
     lacks_segments: bool,

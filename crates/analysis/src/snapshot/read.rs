@@ -14,7 +14,7 @@ use vramscope_protocol::{
 };
 
 use super::{
-    Annotation, DeviceSnapshot, Move, Pool, Snapshot, Step, Work,
+    Annotation, DeviceSnapshot, Move, Pool, Snapshot, TraceEntry, Work,
     pickle::{self, Fault, Heap, Key, Value},
 };
 use crate::ledger::lines::{Frame, own_line};
@@ -44,7 +44,7 @@ const SETTING_UP: [&str; 10] = [
     "__deepcopy__",
 ];
 
-/// What a stack comes to. See `Step`.
+/// What a stack comes to. See `TraceEntry`.
 #[derive(Clone, Copy, Default)]
 struct Origin {
     line: Option<u32>,
@@ -274,7 +274,7 @@ impl<'a> Reader<'a> {
         Ok((segment, pool))
     }
 
-    fn step(&mut self, event: Value) -> Result<Option<Step>, Fault> {
+    fn step(&mut self, event: Value) -> Result<Option<TraceEntry>, Fault> {
         let heap = self.heap;
         let field = heap.fields(event);
         let number = |key| field(key).int().unwrap_or(0);
@@ -295,7 +295,7 @@ impl<'a> Reader<'a> {
         let stream = known.unwrap_or_else(|| (streams.push(stream), streams.len() - 1).1) as u16;
         let Origin { line, is_nested, site, work } =
             if matches!(kind, Move::Alloc | Move::Oom) { self.origin(field(Key::Frames))? } else { Origin::default() };
-        Ok(Some(Step {
+        Ok(Some(TraceEntry {
             kind,
             time: number(Key::Time),
             address: number(if kind == Move::Oom { Key::DeviceFree } else { Key::Addr }),

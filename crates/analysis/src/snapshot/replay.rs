@@ -12,7 +12,7 @@ use vramscope_protocol::{
 };
 
 use super::{
-    DeviceSnapshot, Move, Pool, Snapshot, Step,
+    DeviceSnapshot, Move, Pool, Snapshot, TraceEntry,
     places::Places,
     runs::{Run, Runs},
 };
@@ -179,7 +179,7 @@ fn rewind(part: &DeviceSnapshot, streams: &[u64]) -> (Runs, Vec<(u32, Run, bool)
 }
 
 /// For a segment that is gone by the end.
-fn guess_pool(step: &Step, is_expandable: bool, streams: &[u64], large_page_bytes: u64) -> Pool {
+fn guess_pool(step: &TraceEntry, is_expandable: bool, streams: &[u64], large_page_bytes: u64) -> Pool {
     let is_small = if is_expandable {
         !step.size_bytes.is_multiple_of(large_page_bytes)
     } else {

@@ -13,7 +13,7 @@ use vramscope_protocol::{
 };
 
 use super::{
-    Annotation, DeviceSnapshot, Move, Snapshot, Step, Work,
+    Annotation, DeviceSnapshot, Move, Snapshot, TraceEntry, Work,
     replay::{Allocation, Level, Replay, replay},
     runs::Run,
 };
@@ -27,7 +27,7 @@ pub struct Trace {
     /// Seconds since the epoch. Without it, each event counts as a second.
     pub start_time: Option<Time>,
     /// Their times are microseconds since the first.
-    pub(super) steps: Vec<Step>,
+    pub(super) steps: Vec<TraceEntry>,
     pub(super) replay: Replay,
     pub(super) lines: Arc<[String]>,
     pub(super) annotations: Vec<Annotation>,
@@ -87,7 +87,7 @@ impl Trace {
         self.replay.allocations.len()
     }
 
-    pub(super) fn step(&self, event: u32) -> Option<&Step> {
+    pub(super) fn step(&self, event: u32) -> Option<&TraceEntry> {
         self.steps.get(event.checked_sub(1)? as usize)
     }
 

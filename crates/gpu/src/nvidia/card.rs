@@ -9,7 +9,7 @@ use nvml_wrapper::{
 use procfs::{Current, Meminfo};
 use vramscope_protocol::{MIB, device::Device};
 
-use crate::sampler::{Card, Usage};
+use crate::sampler::{BytesByPid, Card};
 
 /// Utilisation takes a millisecond, and nobody reads it faster.
 pub const GAUGE_PERIOD: Duration = Duration::from_secs(1);
@@ -118,7 +118,7 @@ fn stable(second: Listed, third: impl FnOnce() -> Listed) -> Listed {
     if matches!(second, Err(NvmlError::FailedToLoadSymbol(_))) { third() } else { second }
 }
 
-fn by_pid(listed: Vec<ProcessInfo>) -> Usage {
+fn by_pid(listed: Vec<ProcessInfo>) -> BytesByPid {
     let bytes = |used| if let UsedGpuMemory::Used(bytes) = used { Some(bytes) } else { None };
     listed.into_iter().map(|process| (process.pid, bytes(process.used_gpu_memory))).collect()
 }

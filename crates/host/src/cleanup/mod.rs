@@ -41,7 +41,7 @@ const PLAN_PERIOD: Duration = Duration::from_secs(10);
 /// In a long wait, steps that were tried may be tried again after this.
 const RETRY_PERIOD: Duration = Duration::from_secs(300);
 
-type Step = (ProcessId, ActionKind);
+type Attempt = (ProcessId, ActionKind);
 /// Or why the process is left alone.
 type Allowed<T> = std::result::Result<T, String>;
 
@@ -53,9 +53,9 @@ pub struct Cleaner<'a> {
     monitor: Monitor,
     visible: Option<VisibleDevices>,
     /// The dry run of each step that was offered, by GPU. The step touches nothing that was not on its list.
-    plans: HashMap<(Step, Option<String>), String>,
+    plans: HashMap<(Attempt, Option<String>), String>,
     /// No step is tried twice, or a cache that is refilled at once would keep it on the first rung for ever.
-    tried: HashSet<Step>,
+    tried: HashSet<Attempt>,
 }
 
 fn bytes_on(process: &Process, device: Option<&Device>, figure: fn(&Ledger) -> Option<u64>) -> u64 {

@@ -19,7 +19,7 @@ const IS_OPEN: &str = "body ->> 'state' IN ('waiting', 'running')";
 
 /// The fields of `Logged` that say how an action ended, and the report that is kept with them.
 #[derive(Clone, Default, Serialize)]
-pub struct Outcome {
+pub struct ActionOutcome {
     pub state: ActionState,
     pub freed_bytes: Option<u64>,
     pub error: Option<String>,
@@ -29,7 +29,7 @@ pub struct Outcome {
     pub report: Option<Action>,
 }
 
-impl From<&Action> for Outcome {
+impl From<&Action> for ActionOutcome {
     fn from(report: &Action) -> Self {
         let error = report.error.as_ref().map(ToString::to_string);
         let (state, freed_bytes, skipped) = (report.state, report.freed_bytes, report.skipped.clone());
@@ -37,7 +37,7 @@ impl From<&Action> for Outcome {
     }
 }
 
-impl From<&Problem> for Outcome {
+impl From<&Problem> for ActionOutcome {
     fn from(problem: &Problem) -> Self {
         Self { state: ActionState::Failed, error: Some(problem.detail.clone()), ..Self::default() }
     }
@@ -57,7 +57,7 @@ fn insert(connection: &Connection, entry: &str, logged: &Logged) -> Result<()> {
 }
 
 /// Unless it `is_certain`, an outcome that is known already stands.
-fn close(connection: &Connection, entry: &str, outcome: &Outcome, is_certain: bool) -> Result<()> {
+fn close(connection: &Connection, entry: &str, outcome: &ActionOutcome, is_certain: bool) -> Result<()> {
     let mut patch = serde_json::to_value(outcome)?;
     patch["ended"] = outcome.state.is_over().then(vramscope_system::now).into();
     let update = format!("UPDATE log SET body = json_patch(body, ?) WHERE entry = ? AND (? OR {IS_OPEN})");
@@ -78,7 +78,7 @@ pub(super) fn note_event(connection: &Connection, event: &Event, process: Option
     };
     let (name, user) = process.map(|process| (process.name.clone(), process.user.clone())).unwrap_or_default();
     let state = if failed { ActionState::Failed } else { ActionState::Done };
-    let outcome = Outcome { state, freed_bytes, skipped: skipped.clone(), ..Outcome::default() };
+    let outcome = ActionOutcome { state, freed_bytes, skipped: skipped.clone(), ..ActionOutcome::default() };
     let (process, id) = (event.process, number.map(|number| format!("{}-{number}", event.process)));
     let logged = Logged { time, process, name, user, action, by, state, freed_bytes, skipped, id, ..Logged::default() };
     insert(connection, &entry, &logged)?;
@@ -116,7 +116,7 @@ impl History {
     }
 
     /// `is_certain` is false for a guess, as when the process has gone. What a server saw happen then stands.
-    pub fn log_outcome(&self, entry: &str, logged: &Logged, outcome: &Outcome, is_certain: bool) -> Result<()> {
+    pub fn log_outcome(&self, entry: &str, logged: &Logged, outcome: &ActionOutcome, is_certain: bool) -> Result<()> {
         let connection = self.connect()?;
         if (logged.action, outcome.state, is_certain) == (ActionKind::Kill, ActionState::Done, true) {
             // No probe is left to tell of it.

@@ -17,7 +17,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-pub use log::{OpenEntry, Outcome};
+pub use log::{ActionOutcome, OpenEntry};
 pub use recorder::Recorder;
 use rusqlite::{Connection, ErrorCode, TransactionBehavior, config::DbConfig, ffi};
 use vramscope_protocol::Time;

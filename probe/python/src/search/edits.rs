@@ -36,7 +36,7 @@ const LIBRARYS_ENTRIES: &str = "It is inside a library, whose other state may ha
 const VIEW: &str = "A view cannot be cut off from its graph in place.";
 const IN_TRAINING: &str = "The program is running, and its model or its optimizer could still use that.";
 
-type Outcome<T> = Result<T, String>;
+type EditResult<T> = Result<T, String>;
 
 pub struct Editor<'a, 'w, 'py> {
     pub walk: &'a Walk<'w, 'py>,
@@ -54,7 +54,7 @@ impl<'a, 'w, 'py> Editor<'a, 'w, 'py> {
     }
 
     /// It is all of the part or nothing.
-    pub fn plan(&self, action: ActionKind, part: &[Reference]) -> Outcome<Changes<'py>> {
+    pub fn plan(&self, action: ActionKind, part: &[Reference]) -> EditResult<Changes<'py>> {
         let (mut changes, mut cleared) = (Vec::new(), FxHashSet::default());
         let mut items: FxHashMap<Node, Vec<&Reference>> = FxHashMap::default();
         for reference in part {
@@ -103,14 +103,14 @@ impl<'a, 'w, 'py> Editor<'a, 'w, 'py> {
     }
 
     /// `forward`, `state_dict` and an optimizer use a model's layers, weights and gradients without naming them.
-    fn check_model(&self, Reference { parent, child, .. }: &Reference) -> Outcome<()> {
+    fn check_model(&self, Reference { parent, child, .. }: &Reference) -> EditResult<()> {
         let is_of_model = self.rooted.models.module_tables.contains(parent)
             || self.walk.link(*parent, *child) == Some(Link::Gradient);
         if is_of_model && self.is_interrupted() { Err(IN_TRAINING.into()) } else { Ok(()) }
     }
 
     /// The check on names, for an item. Only a string can be a name.
-    fn check_item(&self, reference: &Reference) -> Outcome<()> {
+    fn check_item(&self, reference: &Reference) -> EditResult<()> {
         self.check_model(reference)?;
         match &reference.hop {
             Hop::Name(key) if self.is_interrupted() => {
@@ -122,7 +122,7 @@ impl<'a, 'w, 'py> Editor<'a, 'w, 'py> {
     }
 
     /// The same for an attribute. A program that asks for the action itself means what `del` would.
-    fn check_attribute(&self, reference: &Reference, name: &str) -> Outcome<()> {
+    fn check_attribute(&self, reference: &Reference, name: &str) -> EditResult<()> {
         if !self.is_interrupted() {
             return Ok(());
         }
@@ -132,14 +132,14 @@ impl<'a, 'w, 'py> Editor<'a, 'w, 'py> {
         user.map_or(Ok(()), |code| Err(still_looked_up(code)))
     }
 
-    pub fn check_offload(&self, part: &[Reference]) -> Outcome<()> {
+    pub fn check_offload(&self, part: &[Reference]) -> EditResult<()> {
         part.iter().filter(|reference| reference.parent != NONE).try_for_each(|reference| match &reference.hop {
             Hop::Attribute(name) => self.check_attribute(reference, name),
             _ => self.check_item(reference),
         })
     }
 
-    fn check_no_loop(&self, tables: &[Object]) -> Outcome<()> {
+    fn check_no_loop(&self, tables: &[Object]) -> EditResult<()> {
         let mut nodes = tables.iter().filter_map(|table| self.walk.node(table));
         if nodes.any(|table| self.rooted.is_iterated(self.walk, table)) { Err(ITERATED.into()) } else { Ok(()) }
     }
@@ -150,7 +150,7 @@ impl<'a, 'w, 'py> Editor<'a, 'w, 'py> {
         self.walk.successors(node).next().filter(|_| is_cell).unwrap_or(node)
     }
 
-    fn clear(&self, node: Node) -> Outcome<Change<'py>> {
+    fn clear(&self, node: Node) -> EditResult<Change<'py>> {
         let object = self.object(self.value_of(node));
         let kind = Container::of(self.walk, object).ok_or(NO_CONTAINER)?;
         let tables = kind.tables(object);
@@ -169,7 +169,7 @@ impl<'a, 'w, 'py> Editor<'a, 'w, 'py> {
     }
 
     /// All of `references` are entries of one container.
-    fn drop_items(&self, references: &[&Reference]) -> Outcome<Change<'py>> {
+    fn drop_items(&self, references: &[&Reference]) -> EditResult<Change<'py>> {
         let (node, table) = (self.container_of(references[0]), self.object(references[0].parent));
         let kind = Container::of(self.walk, self.object(node)).filter(|kind| !kind.is_cache()).ok_or(FIXED)?;
         self.check_no_loop(&kind.tables(self.object(node)))?;
@@ -205,7 +205,7 @@ impl<'a, 'w, 'py> Editor<'a, 'w, 'py> {
     }
 
     /// The tensor keeps its values.
-    fn detach(&self, Reference { parent, child, .. }: &Reference) -> Outcome<Change<'py>> {
+    fn detach(&self, Reference { parent, child, .. }: &Reference) -> EditResult<Change<'py>> {
         let is_base = |owner: &Node| self.walk.link(*owner, *parent) == Some(Link::TensorBase);
         if self.rooted.backwards.successors(*parent).iter().any(is_base) {
             return Err(VIEW.into());
@@ -215,7 +215,7 @@ impl<'a, 'w, 'py> Editor<'a, 'w, 'py> {
         Ok(Change { effect: Effect::Detached, ..Change::whole(Way::Detach, self.object(*parent), [(*parent, *child)]) })
     }
 
-    fn drop_attribute(&self, reference: &Reference, name: &str) -> Outcome<Change<'py>> {
+    fn drop_attribute(&self, reference: &Reference, name: &str) -> EditResult<Change<'py>> {
         let Reference { owner, parent, child, .. } = *reference;
         let (object, value) = (self.object(parent), self.object(child));
         let change = |way, effect, target: &Object<'py>, key| Change {

@@ -9,7 +9,7 @@ use pyo3::{
 };
 use vramscope_analysis::heap::{
     Heap, missing, not_found,
-    parts::{Found, Resolver, Step, parse, split_word, tidy},
+    parts::{Accessor, Found, Resolver, parse, split_word, tidy},
     path::Hop,
 };
 use vramscope_protocol::{holder_id::HolderId, problem::Result, text::clip};
@@ -27,7 +27,7 @@ enum Next<'py> {
     /// With the dictionary that has it, where that is a module's or a class's.
     Value(Object<'py>, Option<Bound<'py, PyDict>>),
     /// The graph has it from this object on, under this step.
-    Renamed(Object<'py>, Step),
+    Renamed(Object<'py>, Accessor),
     Missing,
     Computed,
     Unknown,
@@ -84,9 +84,9 @@ impl<'py> Follower<'_, '_, 'py> {
                 return Ok(found);
             }
             (next, name) = match step {
-                Step::Attribute(name) => (self.attribute(&object, name), name.clone()),
-                Step::Name(key) | Step::Key(key) => (self.item(&object, step), key.clone()),
-                Step::Index(index) => (self.item(&object, step), index.to_string()),
+                Accessor::Attribute(name) => (self.attribute(&object, name), name.clone()),
+                Accessor::Name(key) | Accessor::Key(key) => (self.item(&object, step), key.clone()),
+                Accessor::Index(index) => (self.item(&object, step), index.to_string()),
                 _ => (Next::Unknown, String::new()),
             };
         }
@@ -118,7 +118,7 @@ impl<'py> Follower<'_, '_, 'py> {
         })
     }
 
-    fn follow_from(&self, object: &Object<'py>, steps: &[Step]) -> Option<Found> {
+    fn follow_from(&self, object: &Object<'py>, steps: &[Accessor]) -> Option<Found> {
         let node = self.walk.node(object).filter(|node| self.rooted.holds[*node as usize])?;
         let leads = self.rooted.leading_to(&[node], &Default::default());
         let root = self.heap.roots.iter().position(|root| root.entries.iter().any(|(_, to)| leads[*to as usize]))?;
@@ -132,7 +132,7 @@ impl<'py> Follower<'_, '_, 'py> {
             let value = dict.get_item(name).ok()??;
             Some(match walk.node(&dict).is_some_and(|node| walk.namespaces.contains_key(&node)) {
                 true => Next::Value(value, Some(dict)),
-                false => Next::Renamed(class.clone(), Step::Attribute(name.into())),
+                false => Next::Renamed(class.clone(), Accessor::Attribute(name.into())),
             })
         };
         if object.is_instance_of::<PyType>() {
@@ -145,12 +145,12 @@ impl<'py> Follower<'_, '_, 'py> {
         let fields = walk.classes.definition(object, "_fields").filter(|_| object.is_instance_of::<PyTuple>());
         let is_named = |field: Object| raw::text(&field).as_deref() == Some(name);
         if let Some(at) = fields.and_then(|(fields, _)| raw::items(&fields).position(is_named)) {
-            return Next::Renamed(object.clone(), Step::Index(at as i64));
+            return Next::Renamed(object.clone(), Accessor::Index(at as i64));
         }
         match walk.classes.definition(object, name) {
             Some((property, _)) if property.get_type().is(&types.property) => self
                 .behind(&property)
-                .map_or(Next::Computed, |name| Next::Renamed(object.clone(), Step::Attribute(name))),
+                .map_or(Next::Computed, |name| Next::Renamed(object.clone(), Accessor::Attribute(name))),
             Some((slot, _)) if slot.get_type().is(&types.member) => Next::Missing,
             Some((value, _)) if walk.classes.definition(&value, "__set__").is_some() => Next::Computed,
             Some((_, class)) => in_class(&class).unwrap_or(Next::Unknown),
@@ -186,11 +186,11 @@ impl<'py> Follower<'_, '_, 'py> {
         names.iter().filter_map(|name| self.walk.own_attribute(object, name)?.cast_into().ok()).collect()
     }
 
-    fn item(&self, object: &Object<'py>, step: &Step) -> Next<'py> {
+    fn item(&self, object: &Object<'py>, step: &Accessor) -> Next<'py> {
         let walk = self.walk;
         let is_deque = object.get_type().is(&walk.context.types.deque);
         if object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>() || is_deque {
-            let Step::Index(index) = step else { return Next::Missing };
+            let Accessor::Index(index) = step else { return Next::Missing };
             let length = if is_deque { object.len().unwrap_or(0) } else { raw::items(object).count() };
             let at = usize::try_from(if *index < 0 { length as i64 + index } else { *index }).ok();
             let item = at.and_then(|at| if is_deque { object.get_item(at).ok() } else { raw::items(object).nth(at) });
@@ -215,20 +215,20 @@ impl<'py> Follower<'_, '_, 'py> {
         // A `Sequential` counts its layers, also where they have names.
         let is_counted = walk.classes.bases_of(object).iter().any(|base| walk.classes.name(base) == "Sequential");
         let layers = walk.own_attribute(object, "_modules").and_then(|table| table.cast_into::<PyDict>().ok());
-        if let (Step::Index(index), Some(layers)) = (step, layers.filter(|_| is_counted)) {
+        if let (Accessor::Index(index), Some(layers)) = (step, layers.filter(|_| is_counted)) {
             let at = usize::try_from(if *index < 0 { layers.len() as i64 + index } else { *index }).ok();
             let name = at.and_then(|at| raw::text(&layers.iter().nth(at)?.0));
-            return name.map_or(Next::Missing, |name| Next::Renamed(object.clone(), Step::Attribute(name)));
+            return name.map_or(Next::Missing, |name| Next::Renamed(object.clone(), Accessor::Attribute(name)));
         }
         // A bare word may be a variable whose value is the key, as in `cache[model]`.
-        let Some(Next::Value(wanted, _)) = (if let Step::Name(word) = step { self.variable(word) } else { None })
+        let Some(Next::Value(wanted, _)) = (if let Accessor::Name(word) = step { self.variable(word) } else { None })
         else {
             return Next::Missing;
         };
         let key =
             tables.iter().flatten().map(|(key, _)| key).find(|key| referent(key).as_ref().unwrap_or(key).is(&wanted));
         match key.map(|key| key_hop(walk, &key)) {
-            Some(Hop::Key(key)) => Next::Renamed(object.clone(), Step::Key(key.replace(' ', ""))),
+            Some(Hop::Key(key)) => Next::Renamed(object.clone(), Accessor::Key(key.replace(' ', ""))),
             _ => Next::Missing,
         }
     }

@@ -8,4 +8,4 @@ mod syntax;
 pub(super) use remedies::RemedyFinder;
 pub use resolve::{Found, Resolver};
 pub use separate::{separate, without_edges};
-pub use syntax::{Step, parse, split_word, tidy};
+pub use syntax::{Accessor, parse, split_word, tidy};

@@ -10,7 +10,7 @@ use vramscope_protocol::{
     text::clip,
 };
 
-use super::syntax::{Step, parse, split_word, tidy};
+use super::syntax::{Accessor, parse, split_word, tidy};
 use crate::heap::{
     graph::{Graph, NONE, Node},
     input::{Heap, Namer, Reference},
@@ -26,7 +26,7 @@ pub struct Found {
 }
 
 /// A root, and the steps from it.
-type Path = (usize, Vec<Step>);
+type Path = (usize, Vec<Accessor>);
 
 pub struct Resolver<'a> {
     heap: &'a Heap,
@@ -116,8 +116,8 @@ impl<'a> Resolver<'a> {
             self.starting(text, |root| Some(roots[Some(root).filter(is_users_global)?].id.key()?.rsplit_once('.')?.1));
         let (word, rest) = split_word(text);
         let (local, rest) = match rest.strip_prefix("() → ").or_else(|| rest.strip_prefix("().")).map(split_word) {
-            Some((name, rest)) => (Step::Local(Some(word.into()), name.into()), rest),
-            None => (Step::Local(None, word.into()), rest),
+            Some((name, rest)) => (Accessor::Local(Some(word.into()), name.into()), rest),
+            None => (Accessor::Local(None, word.into()), rest),
         };
         // As in the id of a task that has ended.
         let is_id = rest.starts_with(':');
@@ -129,14 +129,14 @@ impl<'a> Resolver<'a> {
     }
 
     /// Whether the path starts with a bare name that only a library's running function has.
-    fn starts_in_library(&self, root: usize, steps: &[Step]) -> bool {
-        let Some(first @ Step::Local(None, _)) = steps.first() else { return false };
+    fn starts_in_library(&self, root: usize, steps: &[Accessor]) -> bool {
+        let Some(first @ Accessor::Local(None, _)) = steps.first() else { return false };
         let mut named = self.heap.roots[root].entries.iter().filter(|(hop, _)| first.matches(hop)).peekable();
         named.peek().is_some() && named.all(|(_, node)| self.heap.library_locals.contains(&(root, *node)))
     }
 
     /// Goes on from an object that was reached in a way which the graph does not have, as by a weak reference.
-    pub fn follow_from(&self, root: usize, object: Node, steps: &[Step]) -> Option<Found> {
+    pub fn follow_from(&self, root: usize, object: Node, steps: &[Accessor]) -> Option<Found> {
         let mut references = vec![Reference { owner: NONE, parent: NONE, hop: Hop::Every, child: object }];
         let mut ancestors = FxHashSet::default();
         for step in steps {
@@ -147,7 +147,7 @@ impl<'a> Resolver<'a> {
     }
 
     /// `None` if nothing that holds memory is there.
-    pub fn follow(&self, root: usize, steps: &[Step]) -> Option<Found> {
+    pub fn follow(&self, root: usize, steps: &[Accessor]) -> Option<Found> {
         let entry =
             |(hop, child): &(Hop, Node)| Reference { owner: NONE, parent: NONE, hop: hop.clone(), child: *child };
         let mut references = Rc::new(self.heap.roots[root].entries.iter().map(entry).collect::<Vec<_>>());
@@ -162,7 +162,13 @@ impl<'a> Resolver<'a> {
         (!references.is_empty()).then_some(Found { root, references, ancestors })
     }
 
-    fn advance(&self, from: &[Reference], step: &Step, is_first: bool, ancestors: &FxHashSet<Node>) -> Vec<Reference> {
+    fn advance(
+        &self,
+        from: &[Reference],
+        step: &Accessor,
+        is_first: bool,
+        ancestors: &FxHashSet<Node>,
+    ) -> Vec<Reference> {
         let (mut next, mut seen) = (Vec::new(), FxHashSet::default());
         for start in from {
             if !is_first || start.hop.is_silent() {
@@ -174,12 +180,12 @@ impl<'a> Resolver<'a> {
         }
         // The user's own variable comes before a library's of the same name.
         let is_users = |one: &Reference| !self.heap.library_locals.iter().any(|(_, node)| *node == one.child);
-        if is_first && matches!(step, Step::Local(None, _)) && next.iter().any(is_users) {
+        if is_first && matches!(step, Accessor::Local(None, _)) && next.iter().any(is_users) {
             next.retain(is_users);
         }
         match step {
-            Step::Weights => self.below(from, ancestors, &self.heap.weights, Hop::Every),
-            Step::Attribute(name) if next.is_empty() && ["grad", "gradients"].contains(&&**name) => {
+            Accessor::Weights => self.below(from, ancestors, &self.heap.weights, Hop::Every),
+            Accessor::Attribute(name) if next.is_empty() && ["grad", "gradients"].contains(&&**name) => {
                 self.below(from, ancestors, &self.heap.gradients, Hop::Attribute("grad".into()))
             }
             _ => next,
@@ -187,7 +193,7 @@ impl<'a> Resolver<'a> {
     }
 
     /// Adds the references that match `step`, of the start's object and of what lies behind hops that nobody writes.
-    fn step_from(&self, start: &Reference, step: &Step, seen: &mut FxHashSet<Node>, next: &mut Vec<Reference>) {
+    fn step_from(&self, start: &Reference, step: &Accessor, seen: &mut FxHashSet<Node>, next: &mut Vec<Reference>) {
         let is_table = matches!(start.hop, Hop::Attributes | Hop::Table { .. });
         let mut open = vec![(if is_table { start.owner } else { start.child }, start.child, start.hop.clone())];
         while let Some((owner, parent, before)) = open.pop() {
@@ -195,7 +201,9 @@ impl<'a> Resolver<'a> {
                 continue;
             }
             let from_end = match step {
-                Step::Index(index @ ..0) => self.namer.length(parent).map(|length| Step::Index(length as i64 + index)),
+                Accessor::Index(index @ ..0) => {
+                    self.namer.length(parent).map(|length| Accessor::Index(length as i64 + index))
+                }
                 _ => None,
             };
             let is_members = matches!(&before, Hop::Table { name, .. } if name == "_modules");
@@ -205,7 +213,7 @@ impl<'a> Resolver<'a> {
                     let is_table = matches!(hop, Hop::Attributes | Hop::Table { .. });
                     open.push((if is_table { owner } else { child }, child, hop.clone()));
                 }
-                if from_end.as_ref().unwrap_or(step).matches(&hop) || (is_members && *step == Step::Every) {
+                if from_end.as_ref().unwrap_or(step).matches(&hop) || (is_members && *step == Accessor::Every) {
                     next.push(Reference { owner, parent, hop, child });
                 }
             }
@@ -242,7 +250,7 @@ impl<'a> Resolver<'a> {
 }
 
 /// A root, a step that its name stands for too, and the rest of the text.
-type Start<'t> = (usize, Option<Step>, &'t str);
+type Start<'t> = (usize, Option<Accessor>, &'t str);
 
 /// Whether the path is meant to name many objects.
 fn names_many(text: &str) -> bool {

@@ -12,7 +12,7 @@ const MAX_LENGTH: usize = 2000;
 const MAX_STEPS: usize = 100;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Step {
+pub enum Accessor {
     Attribute(String),
     Index(i64),
     Name(String),
@@ -34,7 +34,7 @@ fn without_spaces(text: &str) -> String {
     text.replace(' ', "").replace('"', "'")
 }
 
-impl Step {
+impl Accessor {
     pub fn matches(&self, hop: &Hop) -> bool {
         match (self, hop) {
             (Self::Attribute(typed) | Self::Name(typed), Hop::Attribute(name) | Hop::Table { name, .. }) => {
@@ -89,54 +89,54 @@ fn quoted(text: &str, quote: char) -> Option<(String, &str)> {
 }
 
 /// `text` follows an opening bracket.
-fn item(text: &str) -> Option<(Step, &str)> {
+fn item(text: &str) -> Option<(Accessor, &str)> {
     let text = text.trim_start();
     let string = quoted(text, '\'').or_else(|| quoted(text, '"'));
     if let Some((name, rest)) = string.and_then(|(name, rest)| Some((name, rest.trim_start().strip_prefix(']')?))) {
-        return Some((Step::Name(name), rest));
+        return Some((Accessor::Name(name), rest));
     }
     let (inside, rest) = text.split_once(']')?;
     let step = match inside.trim_end() {
-        "*" | ":" => Step::Every,
+        "*" | ":" => Accessor::Every,
         "" | "…" => return None,
-        word if word.parse::<i64>().is_ok() => Step::Index(word.parse().ok()?),
+        word if word.parse::<i64>().is_ok() => Accessor::Index(word.parse().ok()?),
         // A shell takes the quotes off a key.
-        word if is_word(word) && !["None", "True", "False"].contains(&word) => Step::Name(word.into()),
-        tuple if tuple.contains(',') && !tuple.starts_with('(') => Step::Key(without_spaces(&format!("({tuple})"))),
-        other => Step::Key(without_spaces(other)),
+        word if is_word(word) && !["None", "True", "False"].contains(&word) => Accessor::Name(word.into()),
+        tuple if tuple.contains(',') && !tuple.starts_with('(') => Accessor::Key(without_spaces(&format!("({tuple})"))),
+        other => Accessor::Key(without_spaces(other)),
     };
     Some((step, rest))
 }
 
 /// `text` follows an arrow.
-fn arrow(text: &str) -> Option<(Step, &str)> {
+fn arrow(text: &str) -> Option<(Accessor, &str)> {
     let (head, after) = text.split_once(" → ").map_or((text, None), |(head, after)| (head, Some(after)));
     let function = head
         .strip_suffix("()")
         .filter(|name| !name.contains('[') && !name.ends_with(".keys") && !name.ends_with(".parameters"));
     match (function, after.map(split_word)) {
-        (Some(function), Some((name, rest))) => Some((Step::Local(Some(function.into()), name.into()), rest)),
-        (Some(function), None) => Some((Step::Function(function.into()), "")),
-        (None, _) if text == "autograd graph" => Some((Step::Graph, "")),
+        (Some(function), Some((name, rest))) => Some((Accessor::Local(Some(function.into()), name.into()), rest)),
+        (Some(function), None) => Some((Accessor::Function(function.into()), "")),
+        (None, _) if text == "autograd graph" => Some((Accessor::Graph, "")),
         (None, _) => Some(split_word(text))
             .filter(|(what, _)| !what.is_empty())
-            .map(|(what, rest)| (Step::Via(what.into()), rest)),
+            .map(|(what, rest)| (Accessor::Via(what.into()), rest)),
     }
 }
 
-fn step(text: &str) -> Option<(Step, &str)> {
+fn step(text: &str) -> Option<(Accessor, &str)> {
     if let Some(rest) = text.strip_prefix('.') {
         return match split_word(rest) {
-            ("keys", rest) if rest.starts_with("()") => Some((Step::Keys, &rest[2..])),
-            ("parameters", "()") => Some((Step::Weights, "")),
-            ("", rest) => Some((Step::Every, rest.strip_prefix('*')?)),
-            (name, rest) => Some((Step::Attribute(name.into()), rest)),
+            ("keys", rest) if rest.starts_with("()") => Some((Accessor::Keys, &rest[2..])),
+            ("parameters", "()") => Some((Accessor::Weights, "")),
+            ("", rest) => Some((Accessor::Every, rest.strip_prefix('*')?)),
+            (name, rest) => Some((Accessor::Attribute(name.into()), rest)),
         };
     }
     text.strip_prefix('[').and_then(item).or_else(|| arrow(text.strip_prefix(" → ")?))
 }
 
-pub fn parse(text: &str) -> Result<Vec<Step>> {
+pub fn parse(text: &str) -> Result<Vec<Accessor>> {
     let (mut steps, mut rest) = (Vec::new(), text);
     while !rest.is_empty() {
         let fault = || {

@@ -4,10 +4,10 @@
 
 use vramscope_protocol::peak::{Category, Change, Phase, WhatIf};
 
-use super::{Outcome, backward_done, loss::head, multiplies};
+use super::{Prediction, backward_done, loss::head, multiplies};
 use crate::peaks::{
     spans::Spans,
-    step::{Call, Step},
+    step::{Call, RecordedStep},
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -18,12 +18,12 @@ enum Width {
 }
 
 /// BatchNorm keeps the width of its input.
-fn normalizes(step: &Step, call: &Call) -> bool {
+fn normalizes(step: &RecordedStep, call: &Call) -> bool {
     let class = &step.module(call).class;
     class.contains("Norm") && !class.contains("BatchNorm")
 }
 
-fn widths(step: &Step, head: &Call) -> Vec<Width> {
+fn widths(step: &RecordedStep, head: &Call) -> Vec<Width> {
     let mut widths = vec![Width::Open; step.blocks.len()];
     for call in step.calls.iter().filter(|call| call.is_leaf) {
         let width = match call.inputs.first() {
@@ -49,7 +49,7 @@ fn widths(step: &Step, head: &Call) -> Vec<Width> {
     widths
 }
 
-fn in_mixed_precision(step: &Step, mut spans: Spans, head: &Call, widths: &[Width], open: Width) -> Spans {
+fn in_mixed_precision(step: &RecordedStep, mut spans: Spans, head: &Call, widths: &[Width], open: Width) -> Spans {
     let width = |at: usize| if widths[at] == Width::Open { open } else { widths[at] };
     (0..widths.len()).filter(|at| width(*at) == Width::Half).for_each(|at| spans.all[at].size /= 2);
     let mut last_multiplied = vec![None; widths.len()];
@@ -81,7 +81,7 @@ fn in_mixed_precision(step: &Step, mut spans: Spans, head: &Call, widths: &[Widt
     spans.repeat(step)
 }
 
-pub fn autocast(step: &Step, spans: Spans) -> Option<Outcome> {
+pub fn autocast(step: &RecordedStep, spans: Spans) -> Option<Prediction> {
     let is_full = |at: &usize| step.form(&step.blocks[*at]).is_some_and(|form| form.dtype == "float32");
     step.calls
         .iter()
@@ -101,5 +101,5 @@ pub fn autocast(step: &Step, spans: Spans) -> Option<Outcome> {
         ..WhatIf::default()
     };
     let least = Some(in_mixed_precision(step, spans.clone(), head, &widths, Width::Half));
-    Some(Outcome { words, least, spans: in_mixed_precision(step, spans, head, &widths, Width::Full) })
+    Some(Prediction { words, least, spans: in_mixed_precision(step, spans, head, &widths, Width::Full) })
 }

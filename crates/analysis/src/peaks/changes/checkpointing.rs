@@ -4,18 +4,18 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use vramscope_protocol::peak::{Category, Change, WhatIf};
 
-use super::Outcome;
+use super::Prediction;
 use crate::peaks::{
     spans::Spans,
-    step::{Call, Step},
+    step::{Call, RecordedStep},
 };
 
-fn kept_bytes(step: &Step, call: &Call) -> u64 {
+fn kept_bytes(step: &RecordedStep, call: &Call) -> u64 {
     step.blocks[step.born_in(call)].iter().filter(|block| block.died > call.end).map(|block| block.size).sum()
 }
 
 /// The calls of the layers that a model repeats, by class. The class that keeps most comes first.
-pub fn layers(step: &Step) -> Vec<Vec<usize>> {
+pub fn layers(step: &RecordedStep) -> Vec<Vec<usize>> {
     let mut by_class: BTreeMap<&str, Vec<usize>> = BTreeMap::new();
     for (at, call) in step.calls.iter().enumerate().filter(|(_, call)| !call.is_leaf) {
         let module = step.module(call);
@@ -31,7 +31,7 @@ pub fn layers(step: &Step) -> Vec<Vec<usize>> {
     classes
 }
 
-fn checkpoint(step: &Step, spans: &mut Spans, call: &Call) -> Option<()> {
+fn checkpoint(step: &RecordedStep, spans: &mut Spans, call: &Call) -> Option<()> {
     let (start, end) = step.backward_after(call.end)?;
     let own = step.born_in(call);
     let is_dropped = |at: &usize| {
@@ -76,13 +76,13 @@ fn checkpoint(step: &Step, spans: &mut Spans, call: &Call) -> Option<()> {
 }
 
 /// With nothing saved, a block lasts at most as long as the call that made it or, if that returned it, as its caller.
-fn last_use(step: &Step, layer: &Call, block: usize) -> u32 {
+fn last_use(step: &RecordedStep, layer: &Call, block: usize) -> u32 {
     let mut callers =
         std::iter::successors(step.blocks[block].call, |at| step.calls[*at].parent).map(|at| &step.calls[at]);
     callers.find(|call| !call.outputs.contains(&block)).map_or(layer.end, |call| call.end.min(layer.end)) + 1
 }
 
-pub fn checkpointing(step: &Step, spans: Spans) -> Option<Outcome> {
+pub fn checkpointing(step: &RecordedStep, spans: Spans) -> Option<Prediction> {
     (step.is_training() && !step.recomputes).then_some(())?;
     let tried = layers(step).into_iter().map(|calls| {
         let mut spans = spans.clone();
@@ -104,5 +104,5 @@ pub fn checkpointing(step: &Step, spans: Spans) -> Option<Outcome> {
         cost: "Those layers run twice, which makes a step about a third longer.".into(),
         ..WhatIf::default()
     };
-    Some(Outcome { words, spans, least: None })
+    Some(Prediction { words, spans, least: None })
 }

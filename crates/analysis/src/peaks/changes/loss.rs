@@ -2,10 +2,10 @@
 
 use vramscope_protocol::peak::{Category, Change, WhatIf};
 
-use super::{Outcome, backward_done, multiplies};
+use super::{Prediction, backward_done, multiplies};
 use crate::peaks::{
     spans::Spans,
-    step::{Call, Step},
+    step::{Call, RecordedStep},
 };
 
 const CHUNKS: u64 = 8;
@@ -14,11 +14,11 @@ const LEAST_SHARE: u64 = 20;
 const LEAST_WIDENING: u64 = 4;
 
 /// The last layer that multiplies, which makes the logits.
-pub(super) fn head(step: &Step) -> Option<&Call> {
+pub(super) fn head(step: &RecordedStep) -> Option<&Call> {
     step.calls.iter().rfind(|call| multiplies(step, call))
 }
 
-pub fn chunked(step: &Step, mut spans: Spans) -> Option<Outcome> {
+pub fn chunked(step: &RecordedStep, mut spans: Spans) -> Option<Prediction> {
     let head = head(step)?;
     let (done, logits, input) = (backward_done(step, head)?, *head.outputs.first()?, *head.inputs.first()?);
     let size = step.blocks[logits].size;
@@ -43,5 +43,5 @@ pub fn chunked(step: &Step, mut spans: Spans) -> Option<Outcome> {
         cost: "The last layer runs twice, and the step returns no logits.".into(),
         ..WhatIf::default()
     };
-    Some(Outcome { words, spans: spans.repeat(step), least: None })
+    Some(Prediction { words, spans: spans.repeat(step), least: None })
 }

@@ -2,12 +2,12 @@
 
 use vramscope_protocol::peak::{Category, Change, WhatIf};
 
-use super::Outcome;
-use crate::peaks::{spans::Spans, step::Step};
+use super::Prediction;
+use crate::peaks::{spans::Spans, step::RecordedStep};
 
 /// A block that only the graph kept goes when its last user is done. That is no earlier than the last call that was given
 /// it, and no later than the end of the call that has it in a variable.
-fn without_graph(step: &Step, mut spans: Spans, is_least: bool) -> Spans {
+fn without_graph(step: &RecordedStep, mut spans: Spans, is_least: bool) -> Spans {
     let mut last_given = vec![None; step.blocks.len()];
     for call in &step.calls {
         call.inputs.iter().for_each(|at| last_given[*at] = last_given[*at].max(Some(call.end)));
@@ -28,7 +28,7 @@ fn without_graph(step: &Step, mut spans: Spans, is_least: bool) -> Spans {
     spans.repeat(step)
 }
 
-pub fn no_grad(step: &Step, spans: Spans) -> Option<Outcome> {
+pub fn no_grad(step: &RecordedStep, spans: Spans) -> Option<Prediction> {
     let mut outputs = step.calls.iter().filter(|call| call.parent.is_none()).flat_map(|call| &call.outputs);
     (!step.is_training() && outputs.any(|at| step.blocks[*at].needs_gradient)).then_some(())?;
     let words = WhatIf {
@@ -38,7 +38,7 @@ pub fn no_grad(step: &Step, spans: Spans) -> Option<Outcome> {
         cost: "None, as this step has no backward pass.".into(),
         ..WhatIf::default()
     };
-    Some(Outcome {
+    Some(Prediction {
         words,
         least: Some(without_graph(step, spans.clone(), true)),
         spans: without_graph(step, spans, false),

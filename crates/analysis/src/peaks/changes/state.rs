@@ -2,8 +2,8 @@
 
 use vramscope_protocol::peak::{Category, Change, Phase, WhatIf};
 
-use super::{Outcome, checkpointing::layers};
-use crate::peaks::{spans::Spans, step::Step};
+use super::{Prediction, checkpointing::layers};
+use crate::peaks::{spans::Spans, step::RecordedStep};
 
 const FUSABLE: [&str; 4] = ["Adam", "AdamW", "SGD", "Adagrad"];
 const QUANTIZABLE: [&str; 2] = ["Adam", "AdamW"];
@@ -13,11 +13,11 @@ const LEAST_QUANTIZED_ELEMENTS: u64 = 4096;
 /// gradients, and a buffer for each of the three.
 const WHOLE_LAYERS: (u64, u64) = (1, 6);
 
-fn optimizer<'a>(step: &'a Step, among: &[&str]) -> Option<&'a str> {
+fn optimizer<'a>(step: &'a RecordedStep, among: &[&str]) -> Option<&'a str> {
     step.optimizers.iter().map(String::as_str).find(|class| among.contains(class))
 }
 
-fn without_update_temporaries(step: &Step, mut spans: Spans) -> Spans {
+fn without_update_temporaries(step: &RecordedStep, mut spans: Spans) -> Spans {
     let is_update = |born| step.phase_at(born) == Phase::Optimizer;
     spans
         .all
@@ -27,7 +27,7 @@ fn without_update_temporaries(step: &Step, mut spans: Spans) -> Spans {
     spans
 }
 
-pub fn fused(step: &Step, spans: Spans) -> Option<Outcome> {
+pub fn fused(step: &RecordedStep, spans: Spans) -> Option<Prediction> {
     let words = WhatIf {
         change: Change::FusedOptimizer,
         title: "A fused optimizer".into(),
@@ -35,10 +35,10 @@ pub fn fused(step: &Step, spans: Spans) -> Option<Outcome> {
         cost: "None. It is usually faster too.".into(),
         ..WhatIf::default()
     };
-    Some(Outcome { words, spans: without_update_temporaries(step, spans), least: None })
+    Some(Prediction { words, spans: without_update_temporaries(step, spans), least: None })
 }
 
-pub fn eight_bit(step: &Step, spans: Spans) -> Option<Outcome> {
+pub fn eight_bit(step: &RecordedStep, spans: Spans) -> Option<Prediction> {
     let words = WhatIf {
         change: Change::EightBitOptimizer,
         title: "An 8-bit optimizer".into(),
@@ -52,11 +52,11 @@ pub fn eight_bit(step: &Step, spans: Spans) -> Option<Outcome> {
         let width = step.form(block).map_or(4, |form| form.element_bytes);
         span.size /= if span.size / width >= LEAST_QUANTIZED_ELEMENTS { width } else { 1 };
     }
-    Some(Outcome { words, spans, least: None })
+    Some(Prediction { words, spans, least: None })
 }
 
 /// `spans` has the smaller batch already. From its second part on, the gradients are there throughout.
-pub fn accumulation(step: &Step, mut spans: Spans, batch: u64, parts: u64) -> Option<Outcome> {
+pub fn accumulation(step: &RecordedStep, mut spans: Spans, batch: u64, parts: u64) -> Option<Prediction> {
     let &(update, _) =
         step.phases.iter().rfind(|(_, phase)| *phase == Phase::Optimizer).filter(|_| step.is_training())?;
     let new = spans.all.iter().enumerate().filter(|(_, span)| span.category == Category::Gradients && span.born > 0);
@@ -72,10 +72,10 @@ pub fn accumulation(step: &Step, mut spans: Spans, batch: u64, parts: u64) -> Op
         cost: "A little time. The result is the same, unless the model has BatchNorm.".into(),
         ..WhatIf::default()
     };
-    Some(Outcome { words, spans, least: None })
+    Some(Prediction { words, spans, least: None })
 }
 
-pub fn sharding(step: &Step, mut spans: Spans, ranks: u32) -> Option<Outcome> {
+pub fn sharding(step: &RecordedStep, mut spans: Spans, ranks: u32) -> Option<Prediction> {
     let is_sharded =
         step.modules.iter().any(|module| module.class.contains("FSDP") || module.class.contains("FullySharded"));
     (step.is_training() && step.ordinal.is_some() && !is_sharded).then_some(())?;
@@ -114,5 +114,9 @@ pub fn sharding(step: &Step, mut spans: Spans, ranks: u32) -> Option<Outcome> {
         cost: format!("{ranks} GPUs, and their traffic. Each has a batch as large as this one."),
         ..WhatIf::default()
     };
-    Some(Outcome { words, least: Some(with(spans.clone(), WHOLE_LAYERS.0, 1)), spans: with(spans, WHOLE_LAYERS.1, 3) })
+    Some(Prediction {
+        words,
+        least: Some(with(spans.clone(), WHOLE_LAYERS.0, 1)),
+        spans: with(spans, WHOLE_LAYERS.1, 3),
+    })
 }
