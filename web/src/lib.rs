@@ -1,5 +1,7 @@
 //! The one user interface. It keeps a `HostState` from the record stream, live or replayed, and draws it.
 
+#![forbid(unsafe_code)]
+
 mod api;
 mod charts;
 mod feed;

@@ -2,6 +2,8 @@
 //!
 //! This is wasm-bindgen's command line, which takes seven times as long to install as its library takes to build.
 
+#![forbid(unsafe_code)]
+
 use anyhow::{Result, bail};
 use wasm_bindgen_cli_support::Bindgen;
 

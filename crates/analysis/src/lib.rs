@@ -2,6 +2,8 @@
 //!
 //! Nothing here does I/O or reads a clock, so all of it also runs in wasm, and its tests need no set-up.
 
+#![forbid(unsafe_code)]
+
 pub mod actions;
 pub mod advice;
 pub mod families;

@@ -2,6 +2,8 @@
 //!
 //! Serialized names are public interface: add to them, and never rename one. Nothing here judges, or does I/O.
 
+#![forbid(unsafe_code)]
+
 pub mod action;
 pub mod action_kind;
 pub mod advice;

@@ -1,5 +1,7 @@
 //! Results as lines of text and as static HTML, for the terminal and for a cell's output.
 
+#![forbid(unsafe_code)]
+
 pub mod action;
 pub mod cleanup;
 pub mod device;
