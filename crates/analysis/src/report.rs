@@ -103,11 +103,11 @@ pub fn snapshot_report(name: String, traces: &[Trace], mut notes: Vec<String>) -
     let devices: Vec<_> = traces.iter().map(device).collect();
     let how = "Call `torch.cuda.memory._record_memory_history()` before the work";
     if devices.is_empty() {
-        notes.push("PyTorch held no GPU memory when it was taken.".into());
+        notes.push("PyTorch held no GPU memory when the snapshot was taken.".into());
     } else if devices.iter().all(|device| device.event_count == 0) {
-        notes.push(format!("It has no trace, so the peak and leaks cannot be told. {how}."));
+        notes.push(format!("The snapshot has no trace, so the peak and leaks are unknown. {how}."));
     } else if devices.iter().all(|device| device.peak_lines.is_empty()) {
-        notes.push(format!("It has no stacks with a line of yours in them. {how}, with its defaults."));
+        notes.push(format!("The snapshot has no stacks that include your code. {how}, with the default arguments."));
     }
     Report { name, devices, findings: traces.iter().flat_map(Trace::findings).collect(), notes, changes: None }
 }
@@ -165,7 +165,7 @@ pub fn recording_report(name: String, records: Vec<Record>, mut notes: Vec<Strin
         }
     };
     if histories.is_empty() {
-        notes.push("No process held GPU memory while it was recorded.".into());
+        notes.push("No process held GPU memory during the recording.".into());
     }
     let devices = histories.into_iter().map(device).collect();
     let findings = findings.into_iter().map(named).collect();

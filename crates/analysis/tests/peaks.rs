@@ -59,5 +59,5 @@ fn a_first_step_that_fails_at_its_logits_gets_the_change_that_fits() {
     assert!(told(in_use, 12).contains("Accumulating 2 batches of 8 would have fitted"), "{}", told(in_use, 12));
     assert!(told(in_use, 12).contains("a batch of 16"));
     assert!(told(in_use, 2).contains("No single change"));
-    assert!(told(in_use / 100, 10).contains("unlike the step"));
+    assert!(told(in_use / 100, 10).contains("differs from the recorded step"));
 }

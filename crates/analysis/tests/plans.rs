@@ -142,6 +142,6 @@ fn a_name_that_live_code_has_is_refused_by_drop_and_left_by_reset() {
     let mut now = one_holder(HolderKind::Variable);
     now.search.bindings[0].looked_up_by = Some("finish()".into());
     let plan = |action| plan_action(action, &Roots::from_iter([0]), &|_| true, &now, Moment::Chosen);
-    assert!(plan(ActionKind::Drop).err().unwrap().detail.contains("finish() could still look"));
+    assert!(plan(ActionKind::Drop).err().unwrap().detail.contains("finish() may still use"));
     assert_eq!(plan(ActionKind::Reset).unwrap().losses, []);
 }

@@ -37,7 +37,7 @@ fn plan(planner: &mut Planner, named: &Roots) -> Result<()> {
     let SearchResult { holders, bindings, .. } = &planner.now.search;
     if let Some(at) = named.iter().find(|at| !matches!(bindings[**at].removal, Removal::Part(_))) {
         let name = &holders[*at].name;
-        return Err(Problem::refused(format!("`{name}` is no container. Name a container inside it.")));
+        return Err(Problem::refused(format!("`{name}` is not a container. Give a container inside it.")));
     }
     planner.lose(StepKind::Clear, named, |_| true);
     planner.name_sharers(named);

@@ -55,7 +55,7 @@ fn plan(planner: &mut Planner, _: &Roots) -> Result<()> {
     }
     if let Some(thread) = &search.other_thread {
         return Err(Problem::refused(format!(
-            "The {thread} is running, and may use a tensor while it moves. Let it finish first."
+            "The {thread} is running, and may use a tensor that is being moved. Wait for the thread to finish."
         )));
     }
     planner.clear_workspaces();
@@ -70,7 +70,7 @@ fn plan(planner: &mut Planner, _: &Roots) -> Result<()> {
     let moved: u64 = plans.iter().map(|plan| plan.moved_bytes).sum();
     let what = "Raw pointers, such as a saved data_ptr(), into the tensors that move".into();
     planner.add_loss(Loss { id: HolderId::Pointers, what, size_bytes: Some(moved), ..Loss::default() });
-    let useless = (moved == 0).then(|| "Moving what can be moved would free nothing.".into());
+    let useless = (moved == 0).then(|| "Moving the movable tensors would free nothing.".into());
     let task = planner.add_unless(StepKind::Compact, Some(plans.iter().map(|plan| plan.freed_bytes).sum()), useless);
     task.holders = vec![HolderId::Pointers];
     task.addresses = plans.into_iter().flat_map(|plan| plan.addresses).collect();

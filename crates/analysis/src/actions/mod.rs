@@ -102,7 +102,7 @@ pub fn check_request(request: &ActionRequest) -> Result<()> {
     let fault = match (request.action.takes_holders(), request.holders.is_empty()) {
         (true, true) if request.plan.is_none() => {
             let fault = Problem::invalid(format!("`{name}` needs a holder."));
-            return Err(fault.with_tip(Tip::show(View::Holders, "lists them.")));
+            return Err(fault.with_tip(Tip::show(View::Holders, "lists the holders.")));
         }
         (false, false) => format!("`{name}` takes no holders. Leave them out."),
         _ if request.device == Some(DeviceRef::Cpu) && request.action.definition().needs_gpu => {
@@ -127,7 +127,10 @@ pub fn plan_action(
     moment: Moment,
 ) -> Result<Plan> {
     let Some(in_probe) = action.in_probe() else {
-        return Err(Problem::invalid(format!("That is done from outside. Run `vramscope {}`.", action.command())));
+        return Err(Problem::invalid(format!(
+            "This action must be run from outside the process. Run `vramscope {}`.",
+            action.command()
+        )));
     };
     let mut planner = Planner::new(now, moment, agreed);
     if in_probe.needs_main_thread {

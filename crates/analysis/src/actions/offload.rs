@@ -37,7 +37,9 @@ pub const DEFINITION: Definition = Definition {
 fn plan(planner: &mut Planner, named: &Roots) -> Result<()> {
     let MemoryState { search, conditions, unknown, .. } = planner.now;
     if let Some((hazard, thread)) = conditions.lock_hazard.as_ref().zip(search.other_thread.as_ref()) {
-        return Err(Problem::refused(format!("{hazard} The {thread} could be allocating. Let it finish first.")));
+        return Err(Problem::refused(format!(
+            "{hazard} The {thread} could be allocating. Wait for the thread to finish."
+        )));
     }
     if let Some((at, why)) =
         named.iter().filter_map(|at| Some((*at, search.bindings[*at].offload_refusal.as_ref()?))).min()
@@ -60,7 +62,10 @@ fn plan(planner: &mut Planner, named: &Roots) -> Result<()> {
         _ if !moving.is_empty() => None,
         (true, _) => Some(why_missing(search)),
         (_, true) if can_move => Some(CHANGED),
-        _ => Some("None of its memory can move: it is not PyTorch's alone, or another holder has a view of it."),
+        _ => Some(
+            "None of this memory can be moved: it does not belong to PyTorch alone, or another holder has a \
+                   view of it.",
+        ),
     };
     let task = planner.add_unless(StepKind::Offload, unknown.is_none().then_some(predicted), skipped.map(Into::into));
     task.collects = true;
@@ -68,14 +73,16 @@ fn plan(planner: &mut Planner, named: &Roots) -> Result<()> {
     task.addresses = moving.iter().flat_map(|(allocation, _)| allocation.addresses()).collect();
     task.step.note = (!staying.is_empty()).then(|| {
         let bytes = text::size(staying.iter().map(|(allocation, _)| allocation.size_bytes).sum());
-        format!("{bytes} stay: they are not PyTorch's alone, or another holder has a view of them. Name that one too.")
+        format!(
+            "{bytes} cannot be moved: this memory does not belong to PyTorch alone, or another holder has a view \
+                 of it. Offload that holder too."
+        )
     });
     planner.warn_about_graphs();
     if let Some(thread) = &search.other_thread {
-        planner
-            .plan
-            .notes
-            .push(format!("The {thread} is running. What it writes to these tensors during the move is lost."));
+        planner.plan.notes.push(format!(
+            "The {thread} is running. Anything that the thread writes to these tensors during the move is lost."
+        ));
     }
     Ok(())
 }

@@ -17,7 +17,7 @@ use crate::{
 pub const DEFINITION: Definition = Definition {
     command: "reclaim",
     label: "Reclaim",
-    summary: "Free what only stored errors, outputs, garbage and caches hold. Variables stay",
+    summary: "Free memory held only by stored errors, outputs, garbage and caches. Variables are kept",
     example: "4121 --dry-run",
     asks: true,
     takes_holders: false,
@@ -58,9 +58,9 @@ pub(super) fn plan(planner: &mut Planner, action: ReleasedBy) -> Result<()> {
         let unknown = conditions.hidden_caches || planner.now.unexplained_bytes() > 0;
         let step = &mut planner.add(StepKind::ClearCaches, (!unknown).then_some(0)).step;
         step.note = match conditions.graphs {
-            true => Some("PyTorch's FFT plans and autocast cache stay, as a CUDA graph may use them.".into()),
-            false if conditions.lock_hazard.is_some() => Some("PyTorch's caches stay, for the same reason.".into()),
-            false => unknown.then(|| "The libraries do not tell the size of these caches.".into()),
+            true => Some("PyTorch's FFT plans and autocast cache are kept, because a CUDA graph may use them.".into()),
+            false if conditions.lock_hazard.is_some() => Some("PyTorch's caches are kept for the same reason.".into()),
+            false => unknown.then(|| "The libraries do not report the size of these caches.".into()),
         };
         let costs: BTreeSet<_> = conditions.cache_notes.iter().cloned().collect();
         step.note = step.note.take().into_iter().chain(costs).reduce(|before, cost| format!("{before} {cost}"));

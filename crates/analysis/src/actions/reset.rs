@@ -11,7 +11,7 @@ use crate::{
 pub const DEFINITION: Definition = Definition {
     command: "reset",
     label: "Reset",
-    summary: "Delete every variable that holds memory on the device. All else stays",
+    summary: "Delete every variable that holds memory on the device. Everything else is kept",
     example: "4121 --yes",
     asks: true,
     takes_holders: false,

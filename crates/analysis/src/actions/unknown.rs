@@ -14,7 +14,7 @@ pub const DEFINITION: Definition = Definition {
     needs_gpu: false,
     is_deleting: true,
     destroys: true,
-    loss_notice: Some("This version cannot tell what was lost."),
+    loss_notice: Some("This version does not know what was lost."),
     runs: Runs::InProbe(ProbeAction {
         needs_main_thread: false,
         always_collects: false,

@@ -5,7 +5,7 @@ use super::{Definition, HostAction, Runs};
 pub const DEFINITION: Definition = Definition {
     command: "wake",
     label: "Wake",
-    summary: "Bring a parked process's GPU state back, if there is room",
+    summary: "Restore a parked process's GPU state, if enough memory is free",
     example: "4121 --wait 1h",
     asks: false,
     takes_holders: false,

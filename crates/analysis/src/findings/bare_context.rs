@@ -11,7 +11,7 @@ use vramscope_protocol::{
 use super::Definition;
 
 pub const DEFINITION: Definition =
-    Definition { title: |_| "A bare context", line_intro: "It was asked for", detect: Some(bare_contexts) };
+    Definition { title: |_| "An unused context", line_intro: "The context was created", detect: Some(bare_contexts) };
 
 /// A context with its loaded code stays below this. Without a probe, nothing else tells that it is bare.
 const LARGEST_CONTEXT: u64 = 900 * MIB;
@@ -35,12 +35,12 @@ fn bare_contexts(process: &Process, all: &[Process]) -> Vec<Finding> {
             device: Some(ledger.device),
             uuid: Some(ledger.uuid.clone()),
             summary: format!(
-                "Rank {rank} holds {} on GPU {}, where rank {owner} works, for a context with nothing in it.",
+                "Rank {rank} holds {} on GPU {}, which rank {owner} uses, for an empty CUDA context.",
                 size(ledger.known_bytes()),
                 ledger.device
             ),
             advice: "Call `torch.cuda.set_device(local_rank)` before any other CUDA call, and give `torch.load` a \
-                     `map_location`. It goes only when the process ends."
+                     `map_location`. The context is freed only when the process ends."
                 .into(),
             ..Finding::default()
         })

@@ -14,7 +14,7 @@ use vramscope_protocol::{
 /// All that the rest of the product needs to know about a kind of finding.
 pub struct Definition {
     pub title: fn(&Finding) -> &'static str,
-    /// The words that go before the user's line of code, as in "It is allocated".
+    /// The words that go before the user's line of code, as in "The memory is allocated".
     pub line_intro: &'static str,
     pub detect: Option<Detector>,
 }
@@ -23,7 +23,7 @@ pub struct Definition {
 pub type Detector = fn(&Process, &[Process]) -> Vec<Finding>;
 
 const UNKNOWN: Definition =
-    Definition { title: |_| "A finding from a newer version", line_intro: "It was asked for", detect: None };
+    Definition { title: |_| "A finding from a newer version", line_intro: "The memory was requested", detect: None };
 
 pub fn definition_of(kind: FindingKind) -> &'static Definition {
     match kind {

@@ -41,15 +41,21 @@ impl Description {
         let has = |wanted: fn(&Hop) -> bool| self.hops.iter().any(wanted);
         if self.keeps_graph(bytes) {
             Some(
-                "It keeps an autograd graph, with every tensor that was saved for the backward pass. If no backward \
-                 pass will need the graph, store the tensor detached."
+                "This holder keeps an autograd graph, with every tensor that was saved for the backward pass. If no \
+                 backward pass will need the graph, store the tensor detached."
                     .into(),
             )
         } else if self.keeps_views(bytes) {
             let (shown, whole) = (size(self.summary.shown_bytes), size(bytes));
-            Some(format!("It keeps views, which show {shown} of the {whole} behind them. Store copies instead."))
+            Some(format!(
+                "This holder keeps views, which use only {shown} of the {whole} that they keep alive. Store \
+                          copies instead."
+            ))
         } else if has(|hop| matches!(hop, Hop::Attribute(name) if is_hook_table(name))) {
-            Some("A module's hooks keep it. A hook stays until the handle from its registration is removed.".into())
+            Some(
+                "A module's hooks keep this memory. A hook stays until the handle from its registration is removed."
+                    .into(),
+            )
         } else {
             None
         }
@@ -73,26 +79,33 @@ pub fn why(holder: &Holder, bytes: u64, found: &Description) -> Option<String> {
             "IPython keeps every value that a cell displays, even after `del`. A semicolon at the cell's end prevents that."
         }
         HolderKind::Cache => "The cache keeps the arguments and the result of every call.",
-        HolderKind::Thread => "A function that is still running keeps it.",
-        HolderKind::SignalHandler => "The interpreter keeps a signal handler, with all that it refers to.",
+        HolderKind::Thread => "A function that is still running keeps this memory.",
+        HolderKind::SignalHandler => {
+            "The interpreter keeps a signal handler, and everything that the handler refers to."
+        }
         HolderKind::ExitFunction => "`atexit` keeps each function and its arguments until the program ends.",
-        HolderKind::Shell => "It was registered with IPython.",
-        HolderKind::Native => "Only native code refers to it, as it does to a hook or a callback.",
+        HolderKind::Shell => "This object was registered with IPython.",
+        HolderKind::Native => "Only native code refers to this object, which is typical of a hook or a callback.",
         HolderKind::Garbage if holder.id == HolderId::AutogradCycles => {
             "A tensor and its own autograd graph keep each other alive, which `gc.collect()` cannot undo. Detach what a \
              pack hook returns, or what a function stores on its context."
         }
-        HolderKind::Garbage => "It is part of a cycle that nothing refers to, and goes at a later collection.",
+        HolderKind::Garbage => {
+            "This memory is in an unreachable reference cycle. A later garbage collection will free it."
+        }
         HolderKind::Workspace => "cuBLAS keeps a workspace for each thread and stream that multiplied matrices.",
         HolderKind::Orphan => {
-            "Its owner died on another thread than its context's, where PyCUDA cannot free it. Free each buffer before \
-             its context is popped."
+            "The buffer's Python object was deleted on a thread other than its context's thread, where PyCUDA cannot \
+             free the buffer. Free each buffer before its context is popped."
         }
-        HolderKind::NoObject => "A library keeps it in native code: the autocast cache, DDP's buckets, a CUDA graph.",
-        HolderKind::Libraries => "They reach it through an object that they all share.",
-        HolderKind::Task => "A task that waits keeps the variables of its coroutines.",
-        HolderKind::Shared => "It was sent through CUDA IPC, and stays until every receiver has let go of it.",
-        HolderKind::Joint if holder.why.is_none() => "It is freed only when all of them let go.",
+        HolderKind::NoObject => {
+            "A library keeps this memory in native code, for example in the autocast cache, \
+                                 DDP's buckets or a CUDA graph."
+        }
+        HolderKind::Libraries => "These globals all reach the memory through one shared object.",
+        HolderKind::Task => "A waiting task keeps the variables of its coroutines.",
+        HolderKind::Shared => "This memory was sent through CUDA IPC, and stays until every receiver has released it.",
+        HolderKind::Joint if holder.why.is_none() => "This memory is freed only when all of these holders release it.",
         HolderKind::Variable | HolderKind::Global | HolderKind::Joint | HolderKind::Resource | HolderKind::Unknown => {
             ""
         }

@@ -54,7 +54,7 @@ pub fn describe_all(
     let mut writer = Writer { linked, describer: Describer::new(linked, namer), allocations, finder: None };
     for (rank, (at, set)) in entries.into_iter().take(MAX_DESCRIBED).enumerate() {
         if namer.out_of_time() {
-            *incomplete = Some("It ran out of time, so the smaller holders have names but no paths.".into());
+            *incomplete = Some("The time limit was reached, so the smaller holders have names but no paths.".into());
             break;
         }
         writer.finder = finder.as_ref().filter(|_| rank < MAX_WITH_REMEDIES && set.is_some());
@@ -217,8 +217,9 @@ impl<'a> Writer<'a> {
         let other_names: Vec<_> = others.iter().map(|root| &*roots[*root].name).collect();
         // Its Drop would take the others too, so its label counts them.
         holder.name = together(&names, if holder.droppable { members.len() } else { named.len() });
-        holder.why =
-            others.first().map(|_| format!("It is also reached from {}.", together(&other_names, others.len())));
+        holder.why = others
+            .first()
+            .map(|_| format!("This memory is also reachable from {}.", together(&other_names, others.len())));
         let unnamed = named.iter().skip(MAX_MEMBERS_NAMED).chain(&others).map(|root| &*roots[*root].name);
         let chains: Vec<_> = trees.iter().map(|tree| &*tree.full_path).chain(unnamed).collect();
         let full_path = clip(&chains.join(" + "), MAX_FULL_PATH);

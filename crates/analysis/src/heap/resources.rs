@@ -21,8 +21,12 @@ pub(super) fn add_roots(roots: &mut Vec<Root>, resources: &[Resource]) {
         root.name = resource.name.clone();
         root.binding.is_changed = false;
         root.binding.removal = match resource.released_by {
-            ReleasedBy::Nothing => Removal::Refused("Its library has no call that is known to free it safely.".into()),
-            _ if resource.is_in_use => Removal::Refused("The program is running, and would fail without it.".into()),
+            ReleasedBy::Nothing => {
+                Removal::Refused("The library has no known call that frees this memory safely.".into())
+            }
+            _ if resource.is_in_use => {
+                Removal::Refused("The program is running, and would fail without this resource.".into())
+            }
             _ => Removal::Resource(resource.loss.clone()),
         };
     }

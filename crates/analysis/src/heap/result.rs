@@ -85,7 +85,7 @@ impl Binding {
     pub fn refusal(&self, kind: HolderKind) -> Option<String> {
         match (&self.removal, &self.looked_up_by) {
             (Removal::Refused(why), _) => Some(why.clone()),
-            _ if !kind.droppable() => Some("It has no name that could be deleted.".into()),
+            _ if !kind.droppable() => Some("This holder has no name that could be deleted.".into()),
             (Removal::Whole, Some(code)) => Some(still_looked_up(code)),
             _ => None,
         }
@@ -120,7 +120,7 @@ impl Binding {
 
 /// `code` is the title of the code that has the name.
 pub fn still_looked_up(code: &str) -> String {
-    format!("The program is running, and {code} could still look that name up.")
+    format!("The program is running, and {code} may still use that name.")
 }
 
 #[derive(Clone, Debug, Default)]
@@ -141,7 +141,7 @@ pub struct SearchResult {
     pub has_garbage: bool,
     /// Some stored errors' variables are not to be cleared, because of their finalizers.
     pub has_spared_frames: bool,
-    /// The walk stopped short, so an `aftermath` may lack finalizers.
+    /// The walk ended early, so an `aftermath` may lack finalizers.
     pub may_miss_finalizers: bool,
     /// For each text of the request that is not just a holder's name: the root that stands for that part.
     pub parts: FxHashMap<String, Result<usize>>,
@@ -203,7 +203,7 @@ impl SearchResult {
 
     fn explain_missing(&self, typed: &str, problem: &Problem) -> Problem {
         let stopped = |why| {
-            Problem::not_found(format!("The search stopped short before it found {:?}. {why}", text::clip(typed, 80)))
+            Problem::not_found(format!("The search ended early before it found {:?}. {why}", text::clip(typed, 80)))
         };
         self.incomplete.as_ref().filter(|_| problem.is_not_found()).map_or_else(|| problem.clone(), stopped)
     }

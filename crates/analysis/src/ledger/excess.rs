@@ -55,7 +55,7 @@ pub fn find_excess(claims: &[Claim], view: DriverView) -> Option<FoundExcess> {
         _ => return None,
     };
     let what = match cause {
-        Cause::Managed => "is managed memory, which NVML leaves out",
+        Cause::Managed => "is managed memory, which NVML does not count",
         Cause::DriverPool => "comes from a driver pool, and so is counted twice",
         Cause::Unmapped => "is not on the GPU. It may have been unmapped, as vLLM's sleep mode does",
     };

@@ -49,8 +49,8 @@ impl Check {
         }
         match self.disagreement.filter(|(_, then)| *then == now) {
             Some((since, _)) if seconds - since >= STEADY_SECONDS => Verdict::NotUnderstood(format!(
-                "This driver's calls are not understood: they add up to {}, and NVML counts {}. Upgrade vramscope, or \
-                 report it.",
+                "This driver's calls are not understood: they add up to {}, but NVML counts {}. Upgrade vramscope, \
+                 or report this problem.",
                 size(seen_bytes),
                 size(total_bytes)
             )),

@@ -9,23 +9,23 @@ use vramscope_protocol::{
 /// The name for what the driver pins for its own use.
 pub const DRIVER: &str = "the CUDA driver";
 const ARENAS: [&str; 3] = ["TensorFlow", "JAX", "ONNX Runtime"];
-const NO_RETURN: &str = "No action can return it. It goes when the process ends.";
+const NO_RETURN: &str = "No action can free this memory. It is freed when the process ends.";
 
 /// For a library and a purpose: why it is there, and what shrinks it besides an action.
 const PARTICULAR: [(&str, Purpose, &str, &str); 20] = [
-    (DRIVER, Pinned, "The driver keeps it for each context's queues of commands.", NO_RETURN),
+    (DRIVER, Pinned, "The driver keeps this memory for each context's command queues.", NO_RETURN),
     ("PyTorch", Allocator, "PyTorch keeps its tensors here, and caches the blocks that they have freed.", ""),
     (
         "PyTorch",
         Streams,
-        "PyTorch makes a pool of streams when one is first asked for, as by NCCL or a CUDA graph.",
+        "PyTorch creates a pool of streams when the first stream is requested, for example by NCCL or a CUDA graph.",
         NO_RETURN,
     ),
     (
         "PyTorch",
         Pinned,
         "PyTorch caches pinned blocks, and rounds each up to a power of two.",
-        "A DataLoader's `pin_memory=False` or a lower `prefetch_factor` takes less.",
+        "To use less, give the DataLoader `pin_memory=False` or a lower `prefetch_factor`.",
     ),
     (
         "CuPy",
@@ -37,7 +37,8 @@ const PARTICULAR: [(&str, Purpose, &str, &str); 20] = [
         "JAX",
         Allocator,
         "By default JAX takes three quarters of the GPU at its first array, and keeps it.",
-        "No action can shrink an arena. Start with XLA_PYTHON_CLIENT_PREALLOCATE=false, or XLA_PYTHON_CLIENT_ALLOCATOR=platform to have none.",
+        "No action can shrink an arena. Start with XLA_PYTHON_CLIENT_PREALLOCATE=false, or \
+         XLA_PYTHON_CLIENT_ALLOCATOR=platform to use no arena.",
     ),
     (
         "JAX",
@@ -54,7 +55,7 @@ const PARTICULAR: [(&str, Purpose, &str, &str); 20] = [
     (
         "RMM",
         Allocator,
-        "RMM keeps its buffers here. A pool of RMM's also keeps what they have freed.",
+        "RMM keeps its buffers here. An RMM pool also keeps freed memory.",
         "A `maximum_pool_size` caps the pool.",
     ),
     (
@@ -73,13 +74,13 @@ const PARTICULAR: [(&str, Purpose, &str, &str); 20] = [
         "NCCL",
         Code,
         "NCCL loads all of its kernels with the first communicator.",
-        "No action can return it. A job with one rank needs no process group.",
+        "No action can free this memory. A job with one rank needs no process group.",
     ),
     (
         "cuBLAS",
         Buffers,
         "cuBLAS keeps a workspace for each handle, and each thread that multiplies matrices gets a handle.",
-        "No action can return it. Do matrix work on fewer threads.",
+        "No action can free this memory. Do matrix work on fewer threads.",
     ),
     (
         "cuFFT",
@@ -91,13 +92,13 @@ const PARTICULAR: [(&str, Purpose, &str, &str); 20] = [
         "cuSOLVER",
         Buffers,
         "cuSOLVER keeps a workspace for each handle, and each thread that calls it gets a handle.",
-        "No action can return it. Do linear algebra on fewer threads.",
+        "No action can free this memory. Do linear algebra on fewer threads.",
     ),
     (
         "CUPTI",
         Other,
         "A profiler has run, and keeps buffers for its records.",
-        "No action can return it. Profile in a run of its own.",
+        "No action can free this memory. Profile in a separate run.",
     ),
     (
         "TensorRT",
@@ -120,8 +121,8 @@ const PARTICULAR: [(&str, Purpose, &str, &str); 20] = [
     (
         "Triton",
         Code,
-        "Each kernel that Triton compiles is loaded, also those that it only tried while tuning.",
-        "No action can return it. Tune over fewer configurations.",
+        "Every kernel that Triton compiles is loaded, including kernels that were only tried during tuning.",
+        "No action can free this memory. Tune over fewer configurations.",
     ),
 ];
 
@@ -164,11 +165,11 @@ pub fn action(name: &str, purpose: Purpose, can: Abilities, has_cache: bool) -> 
     let reclaim = |text| Some(Tip::act(ActionKind::Reclaim, text));
     match (name, purpose) {
         (_, Allocator | Pool) if has_cache => Some(Tip::act(ActionKind::EmptyCache, "returns the cached part.")),
-        (_, Stacks) if can.can_shrink_stacks => reclaim("shrinks them."),
-        (_, Graphs) => reclaim("returns what no graph is using."),
+        (_, Stacks) if can.can_shrink_stacks => reclaim("shrinks the stacks."),
+        (_, Graphs) => reclaim("returns the memory that no graph is using."),
         ("JAX", Code) if can.has_safe_points => reclaim("clears JAX's caches."),
         ("cuFFT", Buffers) if can.has_safe_points => reclaim("clears the cached plans."),
-        (_, Allocator) if can.has_python => Some(Tip::show(View::Holders, "names what keeps its arrays alive.")),
+        (_, Allocator) if can.has_python => Some(Tip::show(View::Holders, "shows what keeps the arrays alive.")),
         _ => None,
     }
 }
@@ -183,32 +184,35 @@ pub fn explain(name: &str, purpose: Purpose, has_no_arena: bool) -> (String, &'s
     }
     match purpose {
         Context => (
-            "The driver needs this much for each context, before anything is in it.".into(),
-            "It goes when the process ends. CUDA_VISIBLE_DEVICES keeps a process off the GPUs that it does not need.",
+            "The driver needs this much memory for each context, even an empty context.".into(),
+            "This memory is freed when the process ends. CUDA_VISIBLE_DEVICES keeps a process off the GPUs that it \
+             does not need.",
         ),
         Stacks => (
-            "The driver keeps a stack for every thread that the GPU can run, each as large as any kernel has needed."
+            "The driver keeps a stack for every thread that the GPU can run, each of the largest size that any \
+             kernel has needed."
                 .into(),
-            "Large local arrays in a kernel are what grows them.",
+            "Large local arrays in a kernel make the stacks grow.",
         ),
         Graphs => ("The driver keeps what a CUDA graph has allocated, even after the graph is destroyed.".into(), ""),
         Code => (
             format!("The kernels of {name} that have been used stay loaded."),
-            "No action can return it. With CUDA_MODULE_LOADING=LAZY, the default, unused kernels take nothing.",
+            "No action can free this memory. With CUDA_MODULE_LOADING=LAZY, the default, unused kernels take nothing.",
         ),
-        Streams => (format!("The driver needs some memory for the streams that {name} has made."), NO_RETURN),
+        Streams => (format!("The driver needs some memory for the streams that {name} has created."), NO_RETURN),
         Pool => (
-            format!("A pool of the driver serves the asynchronous allocations of {name}, and keeps what is freed."),
-            "The pool's release threshold sets how much it keeps.",
+            format!("A driver pool serves the asynchronous allocations of {name}, and keeps freed memory."),
+            "The pool's release threshold sets how much the pool keeps.",
         ),
         Allocator => (format!("The arrays of {name} are here."), ""),
         Pinned => (
-            format!("It was locked for fast transfers by {name}, and cannot be swapped out."),
-            "No action can return it. Only the code that locked it can.",
+            format!("This memory was locked for fast transfers by {name}, and cannot be swapped out."),
+            "No action can free this memory. Only the code that locked it can.",
         ),
         Buffers | Textures | Other => (
-            format!("It was allocated directly by {name}."),
-            "No action can return it. Only the code that allocated it can, as when a handle or a session is closed.",
+            format!("This memory was allocated directly by {name}."),
+            "No action can free this memory. Only the code that allocated it can, for example by closing a handle or \
+             a session.",
         ),
     }
 }

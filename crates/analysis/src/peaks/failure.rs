@@ -17,11 +17,12 @@ use super::{
 /// The recorded step must explain what was in use to within one part in so many.
 const TOLERANCE_SHARE: f64 = 25.0;
 
-const UNLIKE: &str =
-    "It is unlike the step that was recorded, so no change can be predicted. Record a smaller one like it.";
+const UNLIKE: &str = "\
+    The failed step differs from the recorded step, so no prediction is possible. Record a smaller version of the \
+    failed step.";
 
 pub fn how_to_record() -> Tip {
-    Tip::show(View::Peak, "records a smaller step that runs, and tells what would fit.")
+    Tip::show(View::Peak, "records a smaller step that does not fail, and shows what would fit.")
 }
 
 /// What was in use, by the program's own objects.
@@ -35,7 +36,7 @@ pub fn parts_sentence([parameters, gradients, state]: [u64; 3], in_use_bytes: u6
     ];
     let parts: Vec<_> =
         parts.iter().filter(|part| part.0 > 0).map(|(bytes, name)| format!("{} of {name}", size(*bytes))).collect();
-    format!("That was {}.", parts.join(", "))
+    format!("The memory in use was {}.", parts.join(", "))
 }
 
 /// How many times the recorded batch the failed step had. It is the scale at which one of the recorded allocations has
@@ -85,7 +86,7 @@ pub fn smallest_change(
     let needed = Spans::of(step, scale).peak_bytes();
     let batch = step.batch.map(|batch| format!(" with a batch of {:.0}", batch as f64 * scale)).unwrap_or_default();
     let head = format!(
-        "If it is the recorded step{batch}, it needs {}, and there is room for {}.",
+        "If the failed step is the recorded step{batch}, it needs {}, and {} is available.",
         size(needed),
         size(room.limit_bytes)
     );

@@ -33,7 +33,7 @@ pub const MAX_BATCH: u64 = 1 << 30;
 pub fn check_request(request: &PeakRequest) -> Result<f64> {
     let wait = request.wait_seconds.unwrap_or(DEFAULT_WAIT_SECONDS);
     if request.batch.is_some_and(|batch| !(1..=MAX_BATCH).contains(&batch)) {
-        Err(Problem::invalid(format!("A batch size is a whole number from 1 to {MAX_BATCH}.")))
+        Err(Problem::invalid(format!("The batch size must be a whole number from 1 to {MAX_BATCH}.")))
     } else if !(wait > 0.0 && wait <= MAX_WAIT_SECONDS) {
         Err(Problem::invalid("The time to wait for a step must be over 0, and at most an hour."))
     } else {
@@ -52,7 +52,7 @@ pub fn read_step(log: &Log, ordinal: Option<u32>, batch: Option<u64>) -> Result<
     };
     let nothing = || {
         Problem::refused(format!(
-            "PyTorch allocated nothing on {place} in that step. Choose the device that it runs on."
+            "PyTorch allocated nothing on {place} in that step. Choose the device that the step runs on."
         ))
     };
     let mut step = RecordedStep::new(log, ordinal).ok_or_else(nothing)?;
@@ -70,22 +70,29 @@ pub fn describe(step: &RecordedStep, room: Option<Room>) -> Peak {
     let new_state: u64 = new_state.map(|block| block.size).sum();
     if new_state > amounts.iter().sum::<u64>() / 100 {
         notes.push(format!(
-            "The optimizer made its state in this step, so later ones may peak up to {} higher. Record one of those.",
+            "The optimizer created its state in this step, so later steps may peak up to {} higher. Record a later \
+             step.",
             size(new_state)
         ));
     }
     if step.batch.is_none() {
         notes.push(
-            "The batch size could not be told from the model's input. Give it, to see what other sizes would take."
+            "The batch size could not be detected from the model's input. Give the batch size to see predictions for \
+             other sizes."
                 .into(),
         );
     }
     if step.is_compiled {
-        notes.push("Compiled code calls no modules, so its activations belong to the module around it, and no change inside it is predicted.".into());
+        notes.push(
+            "Compiled code calls no modules, so its activations belong to the module around it, and changes \
+                    inside compiled code are not predicted."
+                .into(),
+        );
     }
     if step.ordinal.is_none() {
         notes.push(
-            "On the CPU, what was there before the step counts only if the model, its inputs or its optimizer have it."
+            "On the CPU, memory allocated before the step is counted only if it belongs to the model, its inputs or \
+             its optimizer."
                 .into(),
         );
     }

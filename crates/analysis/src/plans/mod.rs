@@ -19,12 +19,13 @@ use vramscope_protocol::{
 use crate::heap::{Resource, SearchResult};
 
 /// Why a step is skipped. None names a variable, since events quote them to those who may only look.
-pub const CHANGED: &str = "It is new or has changed since the question. Ask again.";
-pub const GONE: &str = "It no longer holds memory.";
-pub const IN_USE: &str = "The program is running, and its code could still look the name up.";
-const HAS_FINALIZER: &str =
-    "Freeing it could run a finalizer, which must run on the main thread, and that is blocked. Ask again when it runs.";
-pub const NOT_FOUND: &str = "The search stopped short before it found it.";
+pub const CHANGED: &str = "This object is new or has changed since the confirmation. Try again.";
+pub const GONE: &str = "This object no longer holds memory.";
+pub const IN_USE: &str = "The program is running, and its code may still use this name.";
+const HAS_FINALIZER: &str = "\
+    Freeing this object could run a finalizer, which needs the main thread. The main thread is blocked. Try again \
+    when it is running.";
+pub const NOT_FOUND: &str = "The search ended early before it found this object.";
 
 /// What the libraries say about themselves, beside their memory.
 #[derive(Clone, Debug, Default)]

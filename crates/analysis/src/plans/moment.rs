@@ -19,9 +19,11 @@ pub enum Moment {
     Aside,
 }
 
-const NEEDS_MAIN_THREAD: &str = "It must run on the main thread of a Python program.";
-const MAY_BE_IN_USE: &str = "The program may be using them. They are cleared if its loop calls vramscope.safe_point().";
-const NO_STEP_END: &str = "Tensors can move only between two steps, and no optimizer ended one. Call vramscope.safe_point() in the program's loop.";
+const NEEDS_MAIN_THREAD: &str = "This step must run on the main thread of a Python program.";
+const MAY_BE_IN_USE: &str =
+    "The program may be using this memory. It can be freed if the program's loop calls vramscope.safe_point().";
+const NO_STEP_END: &str = "Tensors can move only between two steps, and no optimizer step has ended. Call \
+                           vramscope.safe_point() in the program's loop.";
 
 impl Moment {
     /// Why a step of this kind is skipped.
@@ -34,7 +36,10 @@ impl Moment {
             (_, ClearWorkspaces | ClearCaches | Release | ReleasePools | ShrinkStacks) => Some(MAY_BE_IN_USE.into()),
             (Self::Interrupted | Self::Blocked, Compact) => Some(NO_STEP_END.into()),
             (Self::Blocked, Collect | FreeOrphans) => conditions.thread_bound.as_ref().map(|name| {
-                format!("{name} frees its objects only on the main thread, which is blocked. Ask again when it runs.")
+                format!(
+                    "{name} frees its objects only on the main thread, which is blocked. Try again when that \
+                         thread is running."
+                )
             }),
             _ => None,
         }

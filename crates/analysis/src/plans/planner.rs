@@ -20,9 +20,9 @@ use crate::{
     ledger::segments::AllocatorRules,
 };
 
-const SHARED: &str = "Other holders have the same container or memory. Drop them together.";
+const SHARED: &str = "Other holders share the same container or memory. Drop them together.";
 const CANNOT_TELL: &str = "The program is still running, and vramscope cannot tell whether it needs this.";
-const FINALIZERS_WAIT: &str = "If the main thread is blocked, whatever has a finalizer is left alone.";
+const FINALIZERS_WAIT: &str = "If the main thread is blocked, objects with a finalizer are kept.";
 
 pub struct Planner<'a> {
     pub(crate) now: &'a MemoryState,
@@ -120,7 +120,7 @@ impl<'a> Planner<'a> {
         }
         self.plan.notes.extend(self.now.search.notes.clone());
         if let Some(why) = &self.now.search.incomplete {
-            self.plan.notes.push(format!("The search stopped short. {why}"));
+            self.plan.notes.push(format!("The search ended early. {why}"));
         }
         self.plan
     }
@@ -192,7 +192,9 @@ impl<'a> Planner<'a> {
         }
         if !spared.is_empty() {
             let names = self.names(spared.into_iter());
-            self.plan.notes.push(format!("Left alone, as new or changed since the question: {names}. Ask again."));
+            self.plan.notes.push(format!(
+                "Left alone, because they are new or have changed since the confirmation: {names}. Try again."
+            ));
         }
         listed
     }
@@ -280,13 +282,13 @@ impl<'a> Planner<'a> {
             let unexplained = self.now.unexplained_bytes();
             let doubt = match (unexplained, search.has_weak_keys) {
                 (0, false) => None,
-                (0, true) => Some("a dictionary with weak keys may let go of more".into()),
-                _ => Some(format!("up to {} that has no Python object may go too", text::size(unexplained))),
+                (0, true) => Some("a dictionary with weak keys may release more".into()),
+                _ => Some(format!("up to {} that has no Python object may also be freed", text::size(unexplained))),
             };
             let task = self.release(kind, listed.iter().copied().collect());
             task.holders = listed.iter().map(|at| search.holders[*at].id.clone()).collect();
             task.collects = listed.iter().any(|at| search.bindings[*at].aftermath.has_cycle);
-            task.step.note = doubt.map(|doubt| format!("It cannot be sized in full: {doubt}."));
+            task.step.note = doubt.map(|doubt| format!("The exact size is unknown: {doubt}."));
         }
     }
 
@@ -303,14 +305,14 @@ impl<'a> Planner<'a> {
         }
         if !others.is_empty() {
             let names = self.names(search.roots(|holder, _| others.contains(&holder.id)).into_iter());
-            self.plan.notes.push(format!("Some of it stays, because it is shared with: {names}."));
+            self.plan.notes.push(format!("Some memory stays, because it is shared with: {names}."));
         }
     }
 
     pub(crate) fn clear_workspaces(&mut self) {
         let workspaces = self.now.search.of_kind(HolderKind::Workspace);
         if self.now.conditions.graphs {
-            self.add_unless(StepKind::ClearWorkspaces, Some(0), Some("A CUDA graph may point at them.".into()));
+            self.add_unless(StepKind::ClearWorkspaces, Some(0), Some("A CUDA graph may point at this memory.".into()));
         } else if let Some(hazard) = &self.now.conditions.lock_hazard {
             self.add_unless(StepKind::ClearWorkspaces, Some(0), Some(hazard.clone()));
         } else if !self.now.conditions.workspace_sizes.is_empty() {

@@ -65,10 +65,12 @@ impl<'a> Planner<'a> {
             }
         }
         if !conditions.releasable_pools.is_empty() {
-            let busy =
-                search.other_thread.as_ref().map(|_| "Another thread is running, and may allocate from it.".into());
+            let busy = search
+                .other_thread
+                .as_ref()
+                .map(|_| "Another thread is running, and may allocate from the pool.".into());
             self.add_unless(StepKind::ReleasePools, Some(predicted), busy).step.note =
-                (predicted == 0).then(|| "A pool is released only once nothing lives in it.".into());
+                (predicted == 0).then(|| "A pool can be released only when it is empty.".into());
         }
     }
 

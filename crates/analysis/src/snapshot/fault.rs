@@ -13,21 +13,22 @@ pub enum Fault {
     Empty,
     #[error("is not a pickle of protocol 2 to 5. Write a snapshot with torch.cuda.memory._dump_snapshot(FILE).")]
     Foreign,
-    #[error("ends too early, after {}. Copy it again, or let its writer finish.", size(*.0))]
+    #[error("ends too early, after {}. Copy it again, or wait until it is completely written.", size(*.0))]
     Truncated(u64),
     #[error(
-        "names a class or a function at byte {0}, and a snapshot is only data. Nothing was run. Do not unpickle it."
+        "refers to a class or a function at byte {0}, but a snapshot contains only data. Nothing was run. Do not \
+         unpickle this file."
     )]
     Callable(u64),
     #[error("is damaged at byte {0}. Copy it again.")]
     Damaged(u64),
-    #[error("is nested more than {MAX_DEPTH} deep, which no snapshot is. Check that it is the right file.")]
+    #[error("is nested more than {MAX_DEPTH} deep, which is too deep for a snapshot. Check that it is the right file.")]
     TooDeep,
     #[error("is over the limit of {} unpacked. Record fewer events, with max_entries.", size(MAX_BYTES))]
     TooLarge,
-    #[error("expands to far more than its size, which no snapshot does. Check that it is the right file.")]
+    #[error("expands to far more than its size, which is not normal for a snapshot. Check that it is the right file.")]
     Inflated,
-    #[error("is a pickle, but has no segments in it. Write a snapshot with torch.cuda.memory._dump_snapshot(FILE).")]
+    #[error("is a pickle, but contains no segments. Write a snapshot with torch.cuda.memory._dump_snapshot(FILE).")]
     NoSegments,
     #[error("cannot be read: {0}. Copy it again.")]
     Unreadable(std::io::Error),

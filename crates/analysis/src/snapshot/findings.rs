@@ -32,7 +32,7 @@ impl Trace {
         };
         let Finding { kind, summary, advice, cause, requested_bytes, .. } = figures.judge();
         let rest = match is_limited {
-            true => format!("The GPU had {} free, so it was a limit that refused.", size(free)),
+            true => format!("The GPU had {} free, so a memory limit caused the error.", size(free)),
             false => "A snapshot does not say what other processes held.".into(),
         };
         let summary = format!("{summary} {rest}");

@@ -147,27 +147,34 @@ fn read_any(source: &mut dyn Read) -> Result<Snapshot, Fault> {
         !part.steps.is_empty() && part.segments.iter().filter(|one| one.address == 0).count() > 1
     };
     if lacks_segments {
-        snapshot
-            .notes
-            .push("It has no segments, so it lacks what was allocated before its trace and never freed.".into());
+        snapshot.notes.push(
+            "The snapshot has no segments, so memory that was allocated before the trace and never freed is \
+                   missing."
+                .into(),
+        );
     }
     if snapshot.devices.iter().any(is_unplaced) {
         snapshot.notes.push({
-            "Its segments have no addresses, so figures before the end, such as the peak, are too high.".into()
+            "The snapshot's segments have no addresses, so figures before the end, such as the peak, are too high."
+                .into()
         });
     }
     snapshot.max_split_bytes = heap.get(heap.get(heap.root, Key::Settings), Key::MaxSplit).int();
     if settings.contains("roundup_power2") {
         snapshot.notes.push({
-            "Under roundup_power2_divisions the trace does not tell blocks' sizes, so figures before the end are low."
+            "Under roundup_power2_divisions the trace does not record block sizes, so figures before the end are too \
+             low."
                 .into()
         });
     }
     if segments > 0 {
-        snapshot.notes.push( {
-        let (segments, bytes) = (count(segments, "segment"), size(bytes));
-        format!("In {segments}, the blocks do not add up to the segment's size: they are {bytes} off. Figures go by the blocks.")
-    });
+        snapshot.notes.push({
+            let (segments, bytes) = (count(segments, "segment"), size(bytes));
+            format!(
+                "In {segments}, the blocks do not add up to the segment's size: they are {bytes} off. The figures \
+                 are based on the blocks."
+            )
+        });
     }
     Ok(snapshot)
 }

@@ -60,7 +60,7 @@ pub fn with_ledger(told: Figures, ledger: &Ledger, state: &State) -> Figures {
         ledger.libraries.iter().partition(|share| Some(&share.library) == library.as_ref());
     let kept = |share: &&Share| share.cached_bytes + if share.note.is_some() { share.stranded_bytes } else { 0 };
     let remedy = |share: &Share| {
-        share.note.clone().map_or(Tip::act(ActionKind::EmptyCache, "returns it to the driver."), Tip::say)
+        share.note.clone().map_or(Tip::act(ActionKind::EmptyCache, "returns that memory to the driver."), Tip::say)
     };
     let held = |process: &Process| process.memory.iter().find(|other| other.uuid == ledger.uuid)?.total_bytes;
     let neighbours =

@@ -233,7 +233,7 @@ fn read(pasted: &str) -> Result<Figures> {
                 Problem::invalid("The text is empty. Give the error's message, as in `vramscope explain < log`.")
             }
             _ if is_about_host(Text(&whole)) => Problem::invalid(
-                "That error is about the host's RAM, and not a GPU's. See `free -h`, and the job's memory limit.",
+                "This error is about the host's RAM, not GPU memory. See `free -h`, and the job's memory limit.",
             ),
             _ => no_message(),
         }
@@ -242,7 +242,7 @@ fn read(pasted: &str) -> Result<Figures> {
 
 /// What `explain` answers for a text with no memory error in it, such as the log of a rank that did not fail.
 pub fn no_message() -> Problem {
-    Problem::invalid("There is no GPU's out-of-memory message in that text. Give the error's last lines, whole.")
+    Problem::invalid("The text contains no GPU out-of-memory message. Give the complete last lines of the error.")
 }
 
 fn is_xla_on_host(text: Text) -> bool {

@@ -19,7 +19,7 @@ use vramscope_protocol::{
 use super::Definition;
 use crate::advice::advice_of;
 
-pub const DEFINITION: Definition = Definition { title, line_intro: "It was asked for", detect: None };
+pub const DEFINITION: Definition = Definition { title, line_intro: "The allocation failed", detect: None };
 
 const GIB: u64 = 1024 * MIB;
 /// No GPU has this much.
@@ -71,9 +71,9 @@ impl Figures {
     pub fn judge(&self) -> Finding {
         let Verdict(cause, why, advice) = self.known_verdict();
         let asked = match self.requested {
-            Some(bytes) => format!("{} was refused. ", size(bytes)),
+            Some(bytes) => format!("A request for {} was refused. ", size(bytes)),
             None if self.known.is_some() => String::new(),
-            None => "A request was refused. ".into(),
+            None => "A memory request was refused. ".into(),
         };
         Finding {
             kind: FindingKind::Oom,
@@ -127,8 +127,10 @@ impl Figures {
     }
 
     fn how_to_settle(&self) -> Vec<Tip> {
-        let next = self.next_run("Under `vramscope run`, the next error keeps the figures that settle it.");
-        [self.list_processes("shows who holds the GPU now.")].into_iter().chain(next).collect()
+        let next = self.next_run(
+            "Start the program with `vramscope run`, so that the next error saves the figures that show the cause.",
+        );
+        [self.list_processes("shows which processes use the GPU now.")].into_iter().chain(next).collect()
     }
 
     /// The vendor's word in the names of environment variables.
@@ -171,8 +173,8 @@ impl Figures {
         if self.is_rejected && self.in_use.is_none() {
             return Verdict(
                 Cause::Unknown,
-                "PyTorch rejected it before trying, since with all that it had reserved, cache included, it would have \
-                 passed its limit."
+                "PyTorch rejected the request without trying, because the request plus all reserved memory, \
+                 including the cache, would exceed PyTorch's limit."
                     .into(),
                 vec![Tip::say(format!(
                     "Take `throw_on_cudamalloc_oom` out of PYTORCH_{}_ALLOC_CONF, so that PyTorch empties its cache \
@@ -190,10 +192,10 @@ impl Figures {
         if available >= requested + ROUNDING {
             let doubt = "Another process may have held the memory for a moment, or a limit applies that is not shown, \
                          as under Windows, WSL or MIG.";
-            let record = self.next_run("`vramscope record` during another run would show which.");
+            let record = self.next_run("Run `vramscope record` during another run to find the cause.");
             return Verdict(
                 Cause::Unknown,
-                format!("By these figures it should have fitted, as {} was free.", size(available)),
+                format!("By these figures the request should have fitted, because {} was free.", size(available)),
                 [Tip::say(doubt)].into_iter().chain(record).collect(),
             );
         }
@@ -209,7 +211,7 @@ impl Figures {
         match (&self.leak, &self.kept_elsewhere) {
             (_, Some((_, remedy))) if would_fit(elsewhere) && elsewhere > spare.max(capacity / 20) => Verdict(
                 Cause::Fragmentation,
-                format!("Other libraries in this process keep {} that is free, in their own pools.", size(elsewhere)),
+                format!("Other libraries in this process keep {} of free memory in their own pools.", size(elsewhere)),
                 vec![remedy.clone()],
             ),
             (Some(leak), _) if !(is_fragmented && spare > in_use) => {
@@ -229,7 +231,10 @@ impl Figures {
                 ),
                 [Tip::say("JAX and TensorFlow take most of a GPU when they start, and NCCL and cuDNN keep buffers.")]
                     .into_iter()
-                    .chain(self.next_run("Start it with `vramscope run`, and `vramscope ps` splits that figure."))
+                    .chain(self.next_run(
+                        "Start the program with `vramscope run`. Then `vramscope ps` shows what \
+                                          that memory is used for.",
+                    ))
                     .collect(),
             ),
             _ if !self.is_first_hand
@@ -254,9 +259,12 @@ impl Figures {
     fn squeezed_out(&self) -> Option<Verdict> {
         let reach = self.reserved() + self.free.filter(|_| self.capacity.or(self.limit).is_none())?;
         (self.is_first_hand && reach < BELOW_ANY_GPU && self.requested? <= BEYOND_ANY_GPU).then(|| {
-            let why = format!("Only {} of the GPU was within its reach, so something else held the rest.", size(reach));
-            let doubt = Tip::say("That may be another process, or another library in this one.");
-            Verdict(Cause::Unknown, why, vec![doubt, self.list_processes("shows which.")])
+            let why = format!(
+                "Only {} of the GPU was available to the library, so something else held the rest.",
+                size(reach)
+            );
+            let doubt = Tip::say("That may be another process, or another library in this process.");
+            Verdict(Cause::Unknown, why, vec![doubt, self.list_processes("shows which processes use the GPU.")])
         })
     }
 
@@ -267,11 +275,14 @@ impl Figures {
         let usable = self.capacity.map(|capacity| capacity - (capacity / 100).min(GIB));
         let (why, advice) = match (usable, limit) {
             (Some(usable), _) if requested > usable => {
-                (format!("The GPU has {} in all.", size(self.capacity?)), String::new())
+                (format!("The GPU has {} in total.", size(self.capacity?)), String::new())
             }
             (None, _) if requested > BEYOND_ANY_GPU => ("That is more than any GPU has.".into(), String::new()),
             (None, None) if self.is_first_hand && requested > self.reserved() + self.free? => (
-                format!("With all of its own memory freed, it would have had {}.", size(self.reserved() + self.free?)),
+                format!(
+                    "Even with all of its own memory freed, the library would have had only {}.",
+                    size(self.reserved() + self.free?)
+                ),
                 String::new(),
             ),
             (_, Some(limit)) if requested > limit => {
@@ -300,20 +311,25 @@ impl Figures {
         let missing = match (self.in_use, self.free) {
             _ if self.is(RMM_POOL) => "RMM's pool could not grow: it is at its maximum, or the GPU is full.".into(),
             (None, Some(free)) if self.requested.is_some() => {
-                format!("Only {} was free, and the message does not say who held the rest.", size(free))
+                format!("Only {} was free, and the message does not say what held the rest.", size(free))
             }
             (Some(bytes), None) => {
-                format!("The library held {}, but nothing says what else was on the GPU.", size(bytes))
+                format!("The library held {}, but the message does not say what else was on the GPU.", size(bytes))
             }
-            (_, Some(free)) => format!("{} was free, but nothing says how much was needed, or for what.", size(free)),
-            (None, None) => "The message does not say what was in use, or by whom.".into(),
+            (_, Some(free)) => {
+                format!("{} was free, but the message does not say how much was needed, or for what.", size(free))
+            }
+            (None, None) => "The message does not say what was in use, or by which process.".into(),
         };
         let more = match self.library.as_deref() {
             Some("jax" | "tensorflow") => {
-                "So may the allocator's `Limit` and `InUse` lines, from higher up in the log."
+                "The allocator's `Limit` and `InUse` lines, earlier in the log, may also show the cause."
             }
-            Some(RMM_POOL) => "If the GPU has room, raise the pool's `maximum_pool_size`. If not, hold less at a time.",
-            Some("paddle") => "If no other process holds it, use a smaller batch.",
+            Some(RMM_POOL) => {
+                "If the GPU has free memory, raise the pool's `maximum_pool_size`. If not, keep less \
+                               data on the GPU at a time."
+            }
+            Some("paddle") => "If no other process holds the memory, use a smaller batch.",
             _ => "",
         };
         Verdict(Cause::Unknown, missing, [self.how_to_settle(), vec![Tip::say(more)]].concat())
@@ -321,41 +337,53 @@ impl Figures {
 
     fn crowded(&self, others: u64, capacity: u64) -> Verdict {
         let own = size(self.own.unwrap_or(self.reserved()));
-        let largest =
-            self.neighbour.as_ref().map(|(name, bytes)| format!(" The largest is {name}, with {}.", size(*bytes)));
+        let largest = self
+            .neighbour
+            .as_ref()
+            .map(|(name, bytes)| format!(" The largest other process is {name}, with {}.", size(*bytes)));
         let (who, doubt) = match self.own {
             Some(_) => ("Other processes hold", ""),
-            None => ("Others hold at least", " If it lists none, another library in this process holds it."),
+            None => ("Others hold at least", " If there are none, another library in this process holds the memory."),
         };
         Verdict(
             Cause::Neighbour,
-            format!("{who} {} of {}, and this one {own}.{}", size(others), size(capacity), largest.unwrap_or_default()),
+            format!(
+                "{who} {} of {}, and this process holds {own}.{}",
+                size(others),
+                size(capacity),
+                largest.unwrap_or_default()
+            ),
             vec![
-                self.list_processes(&format!("names them.{doubt}")),
+                self.list_processes(&format!("lists the other processes.{doubt}")),
                 Tip::say(format!("Free their memory, or choose another GPU with {}_VISIBLE_DEVICES.", self.platform())),
             ],
         )
     }
 
     fn fragmented(&self, in_use: u64, spare: u64, available: u64) -> Verdict {
-        let or_shapes = "prevents that, if the program starts with it. So does keeping shapes the same.";
+        let or_shapes =
+            "prevents fragmentation, if it is set before the program starts. Keeping shapes the same also prevents it.";
         let advice = match self.library.as_deref() {
             Some("pytorch") => Tip::set(
                 &format!("PYTORCH_{}_ALLOC_CONF", self.platform()),
                 "expandable_segments:True",
-                "prevents that, if the program starts with it.",
+                "prevents fragmentation, if it is set before the program starts.",
             ),
             Some("jax") => Tip::set("XLA_PYTHON_CLIENT_ALLOCATOR", "cuda_async", or_shapes),
             Some("tensorflow") => Tip::set("TF_GPU_ALLOCATOR", "cuda_malloc_async", or_shapes),
-            Some("CUDA.jl") => Tip::code("GC.gc(); CUDA.reclaim()", "makes room, before the large allocation."),
+            Some("CUDA.jl") => {
+                Tip::code("GC.gc(); CUDA.reclaim()", "frees memory. Call it before the large allocation.")
+            }
             _ => Tip::say(
-                "Allocate long-lived arrays first and the largest early, so that they do not pin freed blocks.",
+                "Allocate long-lived arrays first and the largest early, so that they do not keep freed blocks from \
+                 being returned.",
             ),
         };
         let available = if available == 0 { "nothing".into() } else { format!("only {}", size(available)) };
         let (in_use, spare) = (size(in_use), size(spare));
         let why = format!(
-            "{in_use} is in use. {spare} more is reserved and free, but in pieces, and {available} could be added."
+            "{in_use} is in use. The allocator has {spare} free, but no single block is large enough, and \
+             {available} more could be reserved."
         );
         Verdict(Cause::Fragmentation, why, vec![advice])
     }
@@ -373,10 +401,13 @@ impl Figures {
         };
         let means = match self.is("pytorch") {
             true => "a smaller batch, mixed precision, checkpointing, or `torch.no_grad()` for inference",
-            false => "a smaller batch, a narrower type, or fewer arrays alive at once",
+            false => "a smaller batch, a smaller data type, or fewer arrays alive at once",
         };
-        let hint = self.next_run("If it ran for long before it failed, it may be a leak: `vramscope run` tells.");
-        let advice = [Tip::say(format!("Need less at a time: {means}.{limit}"))];
+        let hint = self.next_run(
+            "If the program ran for a long time before it failed, the cause may be a leak. \
+                                  Start it with `vramscope run` to find out.",
+        );
+        let advice = [Tip::say(format!("Use less memory at a time: {means}.{limit}"))];
         let why = format!("{}{of} is in use{rest}, and {} is left.", size(in_use), size(available));
         Verdict(Cause::LiveData, why, advice.into_iter().chain(hint.filter(|_| !self.is_first_hand)).collect())
     }
@@ -390,11 +421,11 @@ fn library_name(library: &str) -> &str {
 fn title(finding: &Finding) -> &'static str {
     match finding.cause {
         Some(Cause::Fragmentation) => "Out of memory: fragmentation",
-        Some(Cause::Neighbour) => "Out of memory: a neighbour holds the room",
+        Some(Cause::Neighbour) => "Out of memory: other processes hold the memory",
         Some(Cause::Leak) => "Out of memory: a leak",
         Some(Cause::LiveData) => "Out of memory: full of live data",
         Some(Cause::TooLarge) => "Out of memory: the request is too large",
-        Some(Cause::Setting) => "Out of memory: a setting asks for too much",
+        Some(Cause::Setting) => "Out of memory: a setting requests too much",
         Some(Cause::HostMemory) => "Not the GPU: the host's memory ran out",
         Some(Cause::KernelResources) => "Not the GPU's memory: one kernel is too large",
         Some(Cause::NotMemory) => "Not a lack of memory",

@@ -78,7 +78,7 @@ impl<'a> Resolver<'a> {
     fn ambiguous(&self, typed: &str, several: &[Found]) -> Problem {
         let ids: Vec<_> = several.iter().take(3).map(|one| format!("`{}`", self.heap.roots[one.root].id)).collect();
         Problem::invalid(format!(
-            "{:?} could mean several objects, in {}. Give the row's id, which `vramscope holders --json` has.",
+            "{:?} could mean several objects, in {}. Give the row's id, which `vramscope holders --json` shows.",
             clip(typed, 80),
             ids.join(" and ")
         ))

@@ -62,7 +62,9 @@ impl Accessor {
 /// The path as it is after a paste or a shell: with plain quotes and arrows, and nothing around it.
 pub fn tidy(typed: &str) -> Result<String> {
     if typed.chars().count() > MAX_LENGTH {
-        return Err(Problem::invalid(format!("A part's name may have {MAX_LENGTH} characters. Use its id.")));
+        return Err(Problem::invalid(format!(
+            "A part's name can have at most {MAX_LENGTH} characters. Use the part's id."
+        )));
     }
     let text = typed.trim().trim_matches('`').replace(['‘', '’'], "'").replace(['“', '”'], "\"").replace(" -> ", " → ");
     Ok(match (text.strip_prefix("gradients of "), text.strip_prefix("weights of ")) {
@@ -141,7 +143,7 @@ pub fn parse(text: &str) -> Result<Vec<Accessor>> {
     while !rest.is_empty() {
         let fault = || {
             Problem::invalid(format!(
-                "The path cannot be read from {:?} on. Write attributes and items, as in model.layers[*].cache, or use \
+                "The path cannot be parsed at {:?}. Write attributes and items, as in model.layers[*].cache, or use \
                  the part's id.",
                 clip(rest, 40)
             ))
@@ -152,7 +154,9 @@ pub fn parse(text: &str) -> Result<Vec<Accessor>> {
     }
     match steps.len() {
         ..=MAX_STEPS => Ok(steps),
-        _ => Err(Problem::invalid(format!("A path may have {MAX_STEPS} steps. Name a part nearer to its holder."))),
+        _ => Err(Problem::invalid(format!(
+            "A path can have at most {MAX_STEPS} steps. Give a part that is closer to its holder."
+        ))),
     }
 }
 

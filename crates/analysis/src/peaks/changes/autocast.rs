@@ -97,7 +97,7 @@ pub fn autocast(step: &RecordedStep, spans: Spans) -> Option<Prediction> {
             "with torch.autocast(\"{}\", torch.bfloat16):  # around the forward pass and the loss",
             if step.ordinal.is_some() { "cuda" } else { "cpu" }
         ),
-        cost: "Results differ a little. It is usually faster.".into(),
+        cost: "Results differ a little. The step is usually faster.".into(),
         ..WhatIf::default()
     };
     let least = Some(in_mixed_precision(step, spans.clone(), head, &widths, Width::Half));

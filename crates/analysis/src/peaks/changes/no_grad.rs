@@ -35,7 +35,7 @@ pub fn no_grad(step: &RecordedStep, spans: Spans) -> Option<Prediction> {
         change: Change::NoGrad,
         title: "No gradients".into(),
         how: "with torch.no_grad():  # around the model's call".into(),
-        cost: "None, as this step has no backward pass.".into(),
+        cost: "No cost, because this step has no backward pass.".into(),
         ..WhatIf::default()
     };
     Some(Prediction {

@@ -32,7 +32,7 @@ pub fn fused(step: &RecordedStep, spans: Spans) -> Option<Prediction> {
         change: Change::FusedOptimizer,
         title: "A fused optimizer".into(),
         how: format!("torch.optim.{}(…, fused=True)", optimizer(step, &FUSABLE)?),
-        cost: "None. It is usually faster too.".into(),
+        cost: "No cost. The step is usually faster too.".into(),
         ..WhatIf::default()
     };
     Some(Prediction { words, spans: without_update_temporaries(step, spans), least: None })
@@ -43,7 +43,7 @@ pub fn eight_bit(step: &RecordedStep, spans: Spans) -> Option<Prediction> {
         change: Change::EightBitOptimizer,
         title: "An 8-bit optimizer".into(),
         how: format!("bitsandbytes.optim.{}8bit(…)", optimizer(step, &QUANTIZABLE).filter(|_| step.ordinal.is_some())?),
-        cost: "Its state is rounded, so results differ a little.".into(),
+        cost: "The optimizer's state is rounded, so results differ a little.".into(),
         ..WhatIf::default()
     };
     let mut spans = without_update_temporaries(step, spans);
@@ -69,7 +69,7 @@ pub fn accumulation(step: &RecordedStep, mut spans: Spans, batch: u64, parts: u6
         title: format!("Accumulating {parts} batches of {batch}"),
         batch: Some(batch),
         how: format!("for part in batch.chunk({parts}): (loss_of(part) / {parts}).backward()"),
-        cost: "A little time. The result is the same, unless the model has BatchNorm.".into(),
+        cost: "Slightly slower. The result is the same, unless the model has BatchNorm.".into(),
         ..WhatIf::default()
     };
     Some(Prediction { words, spans, least: None })
@@ -111,7 +111,7 @@ pub fn sharding(step: &RecordedStep, mut spans: Spans, ranks: u32) -> Option<Pre
         title: format!("Sharding over {ranks} GPUs"),
         ranks: Some(ranks),
         how: "for layer in layers: fully_shard(layer)  # and then fully_shard(model)".into(),
-        cost: format!("{ranks} GPUs, and their traffic. Each has a batch as large as this one."),
+        cost: format!("Needs {ranks} GPUs, and traffic between them. Each GPU gets a batch of the current size."),
         ..WhatIf::default()
     };
     Some(Prediction {

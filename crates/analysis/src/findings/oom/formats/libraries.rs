@@ -30,8 +30,10 @@ pub const FORMATS: &[Format] = &[
         signs: &[&["nccl"], &["failed to cuda calloc", "cuda failure 2 'out of memory", "cuda failure 'out of memory"]],
         cause: Some(Unknown),
         requested: &["failed to cuda calloc async", "failed to cuda calloc"],
-        summary: "NCCL takes its buffers outside PyTorch's cache, at a group's first collective, and found no room.",
-        advice: "Make one collective on each group before the model is built, or call `torch.cuda.empty_cache()` before it. Check that each rank sets its own device.",
+        summary: "NCCL allocates its buffers outside PyTorch's cache, at a group's first collective, and there was \
+                  not enough free memory.",
+        advice: "Run one collective on each group before the model is built, or call `torch.cuda.empty_cache()` \
+                 before the first collective. Check that each rank sets its own device.",
         example: "NCCL WARN Failed to CUDA calloc 9 bytes",
         ..Format::BLANK
     },
@@ -43,8 +45,9 @@ pub const FORMATS: &[Format] = &[
             "failed to get convolution algorithm",
         ]],
         cause: Some(Setting),
-        summary: "TensorFlow takes nearly all of the GPU at its start, which may leave cuDNN and cuBLAS no room.",
-        advice: "Start it with `TF_FORCE_GPU_ALLOW_GROWTH=true`, or call `tf.config.experimental.set_memory_growth`. If it still fails, check cuDNN's version.",
+        summary: "TensorFlow takes nearly all GPU memory at startup, which may leave too little for cuDNN and cuBLAS.",
+        advice: "Start the program with `TF_FORCE_GPU_ALLOW_GROWTH=true`, or call \
+                 `tf.config.experimental.set_memory_growth`. If the error remains, check cuDNN's version.",
         example: "Could not create cudnn handle: CUDNN_STATUS_ALLOC_FAILED",
         ..Format::BLANK
     },
@@ -59,8 +62,9 @@ pub const FORMATS: &[Format] = &[
             "unable to find an engine to execute",
         ]],
         cause: Some(Unknown),
-        summary: "cuDNN often fails so when the GPU is full. A mismatch of versions does it too.",
-        advice: "Try a much smaller batch. If it still fails, check that the cuDNN which is loaded is the framework's own.",
+        summary: "cuDNN often fails this way when the GPU is full. A version mismatch causes the same error.",
+        advice: "Try a much smaller batch. If the error remains, check that the loaded cuDNN is the version that \
+                 came with the framework.",
         blames_others: true,
         example: "cuDNN error: CUDNN_STATUS_NOT_INITIALIZED",
         ..Format::BLANK
@@ -69,8 +73,10 @@ pub const FORMATS: &[Format] = &[
         library: "cuBLAS",
         signs: &[&["cublas_status_alloc_failed", "cublas_status_not_initialized"]],
         cause: Some(Unknown),
-        summary: "cuBLAS takes memory for its handle outside the framework's cache, so the GPU may have been full. An earlier kernel's error shows so too.",
-        advice: "Try a smaller batch. If there is room, run it with `CUDA_LAUNCH_BLOCKING=1` to find the earlier error.",
+        summary: "cuBLAS takes memory for its handle outside the framework's cache, so the GPU may have been full. \
+                  An error in an earlier kernel causes the same message.",
+        advice: "Try a smaller batch. If the GPU has free memory, run the program with `CUDA_LAUNCH_BLOCKING=1` to \
+                 find the earlier error.",
         blames_others: true,
         example: "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
         ..Format::BLANK
@@ -80,7 +86,8 @@ pub const FORMATS: &[Format] = &[
         signs: &[&["bufferassignment stats"]],
         cause: Some(LiveData),
         requested: &["while trying to allocate"],
-        summary: "One compiled function needs more than there is.[ It needs {total allocation:} in all.][ Its outputs are {maybe_live_out allocation:}.]",
+        summary: "One compiled function needs more memory than is available.[ The function needs {total allocation:} \
+                  in total.][ Its outputs are {maybe_live_out allocation:}.]",
         advice: "Use a smaller batch, `jax.remat` or `donate_argnums`. `XLA_PYTHON_CLIENT_MEM_FRACTION` gives JAX more of the GPU.",
         example: "Out of memory while trying to allocate 9 bytes.\nBufferAssignment stats:",
         ..Format::BLANK
@@ -90,7 +97,8 @@ pub const FORMATS: &[Format] = &[
         signs: &[&["mps backend out of memory"]],
         cause: Some(LiveData),
         requested: &["tried to allocate"],
-        summary: "The program has reached the limit that PyTorch keeps to on a Mac.[ It has {mps allocated:}][ and {other allocations:} more,][ of {max allowed:}.]",
+        summary: "The program has reached PyTorch's memory limit on a Mac.[ The program has {mps allocated:}][ and \
+                  {other allocations:} more,][ of {max allowed:}.]",
         advice: "Use a smaller batch, or call `torch.mps.empty_cache()`. `PYTORCH_MPS_HIGH_WATERMARK_RATIO` raises the limit, at the risk of freezing the Mac.",
         example: "MPS backend out of memory (MPS allocated: 1 GB, other allocations: 1 GB, max allowed: 2 GB). Tried to allocate 9 MB",
         ..Format::BLANK

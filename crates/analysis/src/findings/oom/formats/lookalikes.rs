@@ -10,7 +10,8 @@ pub const FORMATS: &[Format] = &[
         signs: &[&["assertion `", "device-side assert"], &["_status_alloc_failed", "_status_not_initialized"]],
         cause: Some(NotMemory),
         summary: "A kernel's assertion failed first, most often for an index that is out of range. The library failed only after that.",
-        advice: "Run it with `CUDA_LAUNCH_BLOCKING=1`, or on the CPU, to find the line. Check token ids and labels against their tables.",
+        advice: "Run the program with `CUDA_LAUNCH_BLOCKING=1`, or on the CPU, to find the line. Check token ids and \
+                 labels against their tables.",
         example: "Indexing.cu:1: Assertion `index < size` failed.\nCUDA error: CUBLAS_STATUS_ALLOC_FAILED",
         ..Format::BLANK
     },
@@ -18,8 +19,9 @@ pub const FORMATS: &[Format] = &[
         library: "PyTorch",
         signs: &[&["more than 1eb"], &["distributed_c10d", "_object_list", "gather_object"]],
         cause: Some(NotMemory),
-        summary: "No program asks for an exabyte. That size is corrupt, and came from a collective between ranks.",
-        advice: "Check that every rank makes the same collectives in the same order, and calls `torch.cuda.set_device` first.",
+        summary: "A size of over an exabyte is corrupt. This size came from a collective between ranks.",
+        advice: "Check that every rank runs the same collectives in the same order, and calls \
+                 `torch.cuda.set_device` first.",
         example: "in all_gather_object\nCUDA out of memory. Tried to allocate more than 1EB memory.",
         ..Format::BLANK
     },
@@ -29,7 +31,7 @@ pub const FORMATS: &[Format] = &[
         unless: &["total capac"],
         cause: Some(HostMemory),
         requested: &["you tried to allocate"],
-        summary: "The host's RAM ran out. The words on CUDA are only the program's own hint.",
+        summary: "The host's RAM ran out. The text about CUDA is only a hint that the program prints.",
         advice: "See `free -h` and the job's memory limit. Load less at a time, or use fewer workers.",
         example: "DefaultCPUAllocator: can't allocate memory: you tried to allocate 8 bytes.\nOn CUDA out of memory, use tiles.",
         ..Format::BLANK
@@ -49,7 +51,8 @@ pub const FORMATS: &[Format] = &[
             &["out of memory", "out_of_memory", "cudaerrormemoryallocation"],
         ],
         cause: Some(HostMemory),
-        summary: "It was pinned host memory that could not be had. WSL allows little of it. A GPU with no room for a context fails there too.",
+        summary: "Pinned host memory could not be allocated. WSL allows only a little pinned memory. The same call \
+                  also fails if the GPU has too little free memory for a context.",
         advice: "Set `pin_memory=False`, or lower `prefetch_factor` and `num_workers`.",
         blames_others: true,
         example: "return data.pin_memory(device)\nRuntimeError: CUDA error: out of memory",
@@ -60,8 +63,10 @@ pub const FORMATS: &[Format] = &[
         signs: &[&["out of memory: kill", "oom-kill", "oom_kill", "oomkilled", "oom killer"]],
         unless: &["cuda error: out of memory"],
         cause: Some(HostMemory),
-        summary: "The kernel ended the process for lack of the host's RAM, or at its cgroup's limit. The GPU had no part in it.",
-        advice: "See `free -h`. Ask for more, as with Slurm's `--mem` or a pod's `limits.memory`, or use fewer workers.",
+        summary: "Linux killed the process because the host ran out of RAM, or the process reached its cgroup's \
+                  limit. The GPU was not the cause.",
+        advice: "See `free -h`. Request more RAM, for example with Slurm's `--mem` or a pod's `limits.memory`, or \
+                 use fewer workers.",
         example: "Memory cgroup out of memory: Killed process 7 (python)",
         ..Format::BLANK
     },
@@ -69,8 +74,8 @@ pub const FORMATS: &[Format] = &[
         library: "Ray",
         signs: &[&["node running low on memory", "killed due to memory pressure"]],
         cause: Some(HostMemory),
-        summary: "Ray ended a worker because the host's RAM was nearly full. The GPU had no part in it.",
-        advice: "Run fewer tasks at once by giving each more `num_cpus`, or take a node with more RAM.",
+        summary: "Ray ended a worker because the host's RAM was nearly full. The GPU was not the cause.",
+        advice: "Run fewer tasks at once by giving each more `num_cpus`, or use a node with more RAM.",
         example: "Task was killed due to the node running low on memory.",
         ..Format::BLANK
     },
@@ -94,7 +99,7 @@ pub const FORMATS: &[Format] = &[
         library: "Triton",
         signs: &[&["out of resource: shared memory", "out of resource: registers", "out of resource: triton_"]],
         cause: Some(KernelResources),
-        summary: "One kernel wants more on-chip memory than this GPU has. Freeing memory cannot help.",
+        summary: "One kernel needs more on-chip memory than this GPU has. Freeing memory cannot help.",
         advice: "Lower the kernel's block sizes or `num_stages`.",
         example: "OutOfResources: out of resource: shared memory, Required: 9, Hardware limit: 8.",
         ..Format::BLANK
@@ -103,8 +108,9 @@ pub const FORMATS: &[Format] = &[
         library: "CUDA",
         signs: &[&["too many resources requested for launch", "uses too much shared data", "launch_out_of_resources"]],
         cause: Some(KernelResources),
-        summary: "One kernel wants more registers or on-chip shared memory than a block may have. Freeing memory cannot help.",
-        advice: "Launch it with a smaller block size, or give it smaller shared arrays.",
+        summary: "One kernel needs more registers or on-chip shared memory than a block may have. Freeing memory \
+                  cannot help.",
+        advice: "Launch the kernel with a smaller block size, or use smaller shared arrays.",
         example: "CUDA error: too many resources requested for launch",
         ..Format::BLANK
     },
@@ -117,8 +123,8 @@ pub const FORMATS: &[Format] = &[
         ]],
         unless: &["out of memory", "out_of_memory"],
         cause: Some(NotMemory),
-        summary: "This rank only waited for another, which had stopped.",
-        advice: "Look for the rank that failed first. `vramscope report` finds it among all ranks' logs.",
+        summary: "This rank was only waiting for another rank, which had stopped.",
+        advice: "Look for the rank that failed first. `vramscope report` finds that rank in all ranks' logs.",
         example: "Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9) ran for 600000 milliseconds",
         ..Format::BLANK
     },
@@ -136,8 +142,8 @@ pub const FORMATS: &[Format] = &[
         ],
         cause: Some(Warning),
         requested: &["trying to allocate"],
-        summary: "This line alone is a warning, and not a failure. The program goes on with a slower algorithm.",
-        advice: "Nothing needs to change. A smaller batch would leave room for the faster one.",
+        summary: "This line alone is a warning, and not a failure. The program continues with a slower algorithm.",
+        advice: "Nothing needs to change. A smaller batch would leave enough memory for the faster algorithm.",
         example: "Allocator (GPU_0_bfc) ran out of memory trying to allocate 2.00GiB. The caller indicates that this is not a failure",
         ..Format::BLANK
     },

@@ -9,8 +9,11 @@ pub const FORMATS: &[Format] = &[
         library: "vLLM",
         signs: &[&["that can be stored in kv cache", "than the available kv cache memory"]],
         cause: Some(Setting),
-        summary: "What the weights leave for the KV cache does not hold one request of the full length.[ It holds {#stored in kv cache (} tokens.][ It holds about {#maximum model length is} tokens.]",
-        advice: "Lower `--max-model-len` to what it holds. Or raise `--gpu-memory-utilization`, set `--kv-cache-dtype fp8`, or spread the model with `--tensor-parallel-size`.",
+        summary: "After the weights are loaded, the KV cache is too small for one full-length request.[ The cache \
+                  holds {#stored in kv cache (} tokens.][ The cache holds about {#maximum model length is} tokens.]",
+        advice: "Lower `--max-model-len` to the number of tokens that the cache holds. Or raise \
+                 `--gpu-memory-utilization`, set `--kv-cache-dtype fp8`, or spread the model with \
+                 `--tensor-parallel-size`.",
         example: "The model's max seq len (8192) is larger than the maximum number of tokens that can be stored in KV cache (64).",
         ..Format::BLANK
     },
@@ -18,8 +21,9 @@ pub const FORMATS: &[Format] = &[
         library: "vLLM",
         signs: &[&["on startup is less than desired gpu memory utilization"]],
         cause: Some(Neighbour),
-        summary: "Something else was on the GPU before vLLM started, which wants a share of the whole GPU.",
-        advice: "Stop the other processes, or lower `--gpu-memory-utilization` to the share that is free.",
+        summary: "vLLM needs a fraction of the whole GPU's memory, but something else was already using the GPU when \
+                  vLLM started.",
+        advice: "Stop the other processes, or lower `--gpu-memory-utilization` to the fraction that is free.",
         blames_others: true,
         example: "Free memory on device (1.0/8.0 GiB) on startup is less than desired GPU memory utilization (0.9, 7.2 GiB).",
         ..Format::BLANK
@@ -29,7 +33,9 @@ pub const FORMATS: &[Format] = &[
         signs: &[&["no available memory for the cache blocks"]],
         cause: Some(Setting),
         summary: "The weights and the largest batch leave nothing for the KV cache.",
-        advice: "Lower `--max-model-len` and `--max-num-seqs`, or take a quantized model. Or raise `--gpu-memory-utilization`, set `--kv-cache-dtype fp8`, or spread the model with `--tensor-parallel-size`.",
+        advice: "Lower `--max-model-len` and `--max-num-seqs`, or use a quantized model. Or raise \
+                 `--gpu-memory-utilization`, set `--kv-cache-dtype fp8`, or spread the model with \
+                 `--tensor-parallel-size`.",
         example: "ValueError: No available memory for the cache blocks.",
         ..Format::BLANK
     },
@@ -37,7 +43,7 @@ pub const FORMATS: &[Format] = &[
         library: "vLLM",
         signs: &[&["out of memory occurred when warming up"]],
         cause: Some(Setting),
-        summary: "The KV cache left no room for a full batch of requests.",
+        summary: "The KV cache left too little memory for a full batch of requests.",
         advice: "Lower `--max-num-seqs` or `--gpu-memory-utilization`.",
         example: "CUDA out of memory occurred when warming up sampler with 256 dummy requests.",
         ..Format::BLANK
@@ -46,8 +52,8 @@ pub const FORMATS: &[Format] = &[
         library: "SGLang",
         signs: &[&["increase --mem-fraction-static", "raise --mem-fraction-static"]],
         cause: Some(Setting),
-        summary: "The weights leave no KV cache within the static share of the GPU.",
-        advice: "Raise `--mem-fraction-static`, take a quantized model, or spread it with `--tp-size`.",
+        summary: "The weights leave no memory for the KV cache within the static fraction of the GPU.",
+        advice: "Raise `--mem-fraction-static`, use a quantized model, or spread the model with `--tp-size`.",
         blames_others: true,
         example: "Not enough memory. Please try to increase --mem-fraction-static.",
         ..Format::BLANK
@@ -64,7 +70,8 @@ pub const FORMATS: &[Format] = &[
     Format {
         library: "SGLang",
         signs: &[&["sglang"], &["tried to allocate", "cuda error: out of memory", "cuda out of memory"]],
-        advice: "SGLang's KV cache leaves too little beside it. Lower `--mem-fraction-static`. In prefill, lower `--chunked-prefill-size`; in decoding, `--max-running-requests`.",
+        advice: "SGLang's KV cache leaves too little memory for other work. Lower `--mem-fraction-static`. In \
+                 prefill, lower `--chunked-prefill-size`; in decoding, `--max-running-requests`.",
         example: "sglang/srt/layers/sampler.py\nCUDA out of memory. Tried to allocate 2.00 GiB.",
         ..Format::BLANK
     },
@@ -75,7 +82,8 @@ pub const FORMATS: &[Format] = &[
             &["tried to allocate", "cuda error: out of memory", "cuda out of memory"],
         ],
         unless: &["graph capturing finished", "in load_model"],
-        advice: "The KV cache left no room for CUDA graphs. Lower `--gpu-memory-utilization`, or run with `--enforce-eager`.",
+        advice: "The KV cache left too little memory for CUDA graphs. Lower `--gpu-memory-utilization`, or run with \
+                 `--enforce-eager`.",
         example: "in capture_model\nCUDA out of memory. Tried to allocate 2.00 GiB.",
         ..Format::BLANK
     },
@@ -86,14 +94,16 @@ pub const FORMATS: &[Format] = &[
             &["in load_model", "failed to load model"],
             &["tried to allocate", "cuda error: out of memory", "cuda out of memory"],
         ],
-        advice: "The weights do not fit. Take a quantized model, spread it with `--tensor-parallel-size`, or set `--cpu-offload-gb`.",
+        advice: "The weights do not fit. Use a quantized model, spread the model with `--tensor-parallel-size`, or \
+                 set `--cpu-offload-gb`.",
         example: "vllm/worker.py, in load_model\nCUDA out of memory. Tried to allocate 2.00 GiB.",
         ..Format::BLANK
     },
     Format {
         library: "vLLM",
         signs: &[&["vllm/", "vllm."], &["tried to allocate", "cuda error: out of memory", "cuda out of memory"]],
-        advice: "vLLM's KV cache leaves too little beside it. Lower `--gpu-memory-utilization`, `--max-num-batched-tokens` or `--max-num-seqs`.",
+        advice: "vLLM's KV cache leaves too little memory for other work. Lower `--gpu-memory-utilization`, \
+                 `--max-num-batched-tokens` or `--max-num-seqs`.",
         example: "vllm/v1/sampler.py\nCUDA out of memory. Tried to allocate 2.00 GiB.",
         ..Format::BLANK
     },
@@ -102,7 +112,7 @@ pub const FORMATS: &[Format] = &[
         signs: &[&["model requires more system memory"]],
         cause: Some(HostMemory),
         summary: "The part of the model that is not on the GPU needs more of the host's RAM than is free.",
-        advice: "Take a smaller model or quantization, or lower `num_ctx`.",
+        advice: "Use a smaller model or quantization, or lower `num_ctx`.",
         example: "model requires more system memory (9 GiB) than is available (4 GiB)",
         ..Format::BLANK
     },
@@ -115,7 +125,7 @@ pub const FORMATS: &[Format] = &[
         cause: Some(Setting),
         requested: &["buffer of size", "allocating"],
         summary: "Ollama put more on the GPU than fits.",
-        advice: "Lower `num_gpu`, which counts layers, or `num_ctx`. Or keep room free with `OLLAMA_GPU_OVERHEAD`.",
+        advice: "Lower `num_gpu`, which counts layers, or `num_ctx`. Or keep memory free with `OLLAMA_GPU_OVERHEAD`.",
         example: "llama runner process has terminated: cudaMalloc failed: out of memory",
         ..Format::BLANK
     },
@@ -124,8 +134,9 @@ pub const FORMATS: &[Format] = &[
         signs: &[&["buffer for kv cache", "llama_kv_cache_init() failed"], &["failed"]],
         cause: Some(Setting),
         requested: &["buffer of size", "allocating"],
-        summary: "The weights fit, and the KV cache does not.",
-        advice: "Lower `--ctx-size`, which by default is the model's longest. Or set `--cache-type-k q8_0`, or lower `--n-gpu-layers`.",
+        summary: "The weights fit, but the KV cache does not.",
+        advice: "Lower `--ctx-size`, which by default is the model's maximum. Or set `--cache-type-k q8_0`, or lower \
+                 `--n-gpu-layers`.",
         example: "llama_kv_cache: failed to allocate buffer for kv cache",
         ..Format::BLANK
     },
@@ -134,7 +145,7 @@ pub const FORMATS: &[Format] = &[
         signs: &[&["failed to allocate compute", "gallocr_reserve_n: failed", "gallocr_reserve_n_impl: failed"]],
         cause: Some(Setting),
         requested: &["buffer of size", "allocating"],
-        summary: "The weights and the KV cache fit, and the compute buffers do not.",
+        summary: "The weights and the KV cache fit, but the compute buffers do not.",
         advice: "Lower `--ubatch-size` or `--ctx-size`, or lower `--n-gpu-layers`.",
         example: "graph_reserve: failed to allocate compute buffers",
         ..Format::BLANK
@@ -148,7 +159,7 @@ pub const FORMATS: &[Format] = &[
         cause: Some(Setting),
         requested: &["buffer of size", "allocating"],
         summary: "The layers that were put on the GPU do not fit.",
-        advice: "Lower `--n-gpu-layers` (`-ngl`) or `--ctx-size`, or take a smaller quantization.",
+        advice: "Lower `--n-gpu-layers` (`-ngl`) or `--ctx-size`, or use a smaller quantization.",
         example: "ggml_backend_cuda_buffer_type_alloc_buffer: allocating 9.00 MiB on device 0: cudaMalloc failed: out of memory",
         ..Format::BLANK
     },
@@ -167,7 +178,8 @@ pub const FORMATS: &[Format] = &[
         signs: &[&["onnxruntime", "bfcarena"], &["failed to allocate memory for requested buffer", "cuda failure 2"]],
         cause: Some(LiveData),
         requested: &["buffer of size"],
-        summary: "The session's arena could not grow. It doubles by default, so it may ask for far more than it needs.",
+        summary: "The session's arena could not grow. By default the arena doubles, so it may request far more than \
+                  it needs.",
         advice: "Set the provider's `arena_extend_strategy` to `kSameAsRequested` and `cudnn_conv_use_max_workspace` to 0, or use a smaller batch.",
         example: "onnxruntime::BFCArena Failed to allocate memory for requested buffer of size 9",
         ..Format::BLANK
@@ -178,7 +190,8 @@ pub const FORMATS: &[Format] = &[
         unless: &["could not find any implementation", "engine could not be created"],
         cause: Some(Warning),
         requested: &["requested amount of gpu memory (", "requested size of"],
-        summary: "The builder skipped a tactic that had no room. It may still finish, with a slower engine.",
+        summary: "The builder skipped a tactic that needed too much memory. The build may still finish, with a \
+                  slower engine.",
         advice: "Limit the workspace with `set_memory_pool_limit` (`setMemoryPoolLimit` in C++) or trtexec's `--memPoolSize=workspace:`, or lower the profile's largest shapes.",
         example: "Skipping tactic 3 due to insufficient memory on requested size of 9 detected",
         ..Format::BLANK
@@ -193,7 +206,7 @@ pub const FORMATS: &[Format] = &[
         ]],
         cause: Some(LiveData),
         requested: &["requested amount of gpu memory (", "requested size of"],
-        summary: "TensorRT found no room for an engine, a context or a workspace.",
+        summary: "TensorRT had too little memory for an engine, a context or a workspace.",
         advice: "Limit the workspace with `set_memory_pool_limit` (`setMemoryPoolLimit` in C++) or trtexec's `--memPoolSize=workspace:`, or lower the profile's largest shapes.",
         blames_others: true,
         example: "Error Code 1: Cuda Runtime (out of memory)",
@@ -204,7 +217,7 @@ pub const FORMATS: &[Format] = &[
         signs: &[&["allocate: 2 (out of memory)", "outofmemory error in"]],
         cause: Some(LiveData),
         requested: &["requested amount of memory ("],
-        summary: "TensorRT, of version 7 or earlier, found no room for an engine, a context or a workspace.",
+        summary: "TensorRT (version 7 or earlier) had too little memory for an engine, a context or a workspace.",
         advice: "Lower the workspace with `max_workspace_size` (`setMaxWorkspaceSize` in C++) or trtexec's `--workspace`, or lower the largest batch.",
         blames_others: true,
         example: "[TRT] safeRuntime.cpp (25) - Cuda Error in allocate: 2 (out of memory)",
