@@ -41,7 +41,7 @@ pub fn kill(target: &Target, request: &ActionRequest, plan: Option<Action>) -> R
         let spared = victims.iter().filter(|victim| !listed.contains(victim));
         action
             .notes
-            .extend(spared.map(|new| format!("PID {} started after the question, and was left alone.", new.pid)));
+            .extend(spared.map(|new| format!("PID {} started after the confirmation, and was left alone.", new.pid)));
         victims = listed.into_iter().filter(|victim| is_alive(*victim)).collect();
     }
 
@@ -143,9 +143,10 @@ fn terminate(victims: &[ProcessId]) -> Result<Option<String>> {
     send(Signal::KILL);
     wait_until(TEARDOWN_TIMEOUT, POLL_PERIOD, all_gone);
     match victims.iter().find(|victim| is_alive(**victim)) {
-        None => Ok(Some(format!("It took SIGKILL, {} s after SIGTERM.", SIGTERM_TIMEOUT.as_secs()))),
+        None => Ok(Some(format!("SIGKILL was needed, {} s after SIGTERM.", SIGTERM_TIMEOUT.as_secs()))),
         Some(ProcessId { pid, .. }) => Err(Problem::refused(format!(
-            "PID {pid} outlived SIGKILL. It belongs to another user, or is stuck in the driver: see `ps -o user,stat {pid}`."
+            "PID {pid} is still running after SIGKILL. The process belongs to another user, or is stuck in the \
+             driver: see `ps -o user,stat {pid}`."
         ))),
     }
 }

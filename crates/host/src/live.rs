@@ -44,7 +44,11 @@ impl Live {
     }
 
     pub fn target(&self, id: ProcessId) -> Result<Target> {
-        let missing = || Problem::not_found(format!("There is no process {id}. It may have exited: list them again."));
+        let missing = || {
+            Problem::not_found(format!(
+                "There is no process {id}. The process may have exited. List the processes again."
+            ))
+        };
         let process = self.host_state.processes.get(&id).ok_or_else(missing)?.clone();
         Ok(Target { process, socket: self.sockets.get(&id).cloned(), devices: self.host_state.devices.clone() })
     }

@@ -94,7 +94,7 @@ impl Checkpoint {
         answer.unwrap_or_else(|| {
             let pid = self.process.pid;
             Err(Problem::refused(format!(
-                "The driver's calls did not finish. Run `vramscope wake {pid}` to recover it."
+                "The driver's calls did not finish. Run `vramscope wake {pid}` to recover the process."
             )))
         })
     }
@@ -154,7 +154,7 @@ impl ActionRunner {
             written = written.and_then(|()| log_outcome(&self.log, &asked.entry, &logged, &outcome));
         }
         if let (Err(error), Ok(report)) = (written, &mut outcome) {
-            report.notes.push(format!("This could not be logged in {}: {error:#}.", self.log.path().display()));
+            report.notes.push(format!("The action could not be logged in {}: {error:#}.", self.log.path().display()));
         }
         if let Some(action) = outcome.as_ref().ok().filter(|action| !action.state.is_over()).cloned() {
             let (log, target) = (self.log.clone(), target.clone());
@@ -167,7 +167,7 @@ impl ActionRunner {
     pub fn resolve_open_entries(&self, find: impl Fn(ProcessId) -> Option<Target>) {
         for OpenEntry { entry, action, logged } in self.log.open_entries().unwrap_or_default() {
             let unseen =
-                |why: &str| ActionOutcome::from(&Problem::refused(format!("{why} before its outcome was seen.")));
+                |why: &str| ActionOutcome::from(&Problem::refused(format!("{why} before the result was known.")));
             let outcome = match action.filter(|_| logged.action.is_done_by_probe()) {
                 _ if !vramscope_system::is_alive(logged.process) => match logged.action {
                     ActionKind::Kill => ActionOutcome { state: ActionState::Done, ..ActionOutcome::default() },
@@ -175,11 +175,13 @@ impl ActionRunner {
                 },
                 Some(id) => match find(logged.process).map(|target| target.action(&id)) {
                     Some(Ok(report)) => ActionOutcome::from(&report),
-                    Some(Err(problem)) if problem.is_not_found() => unseen("Its probe forgot the action"),
+                    Some(Err(problem)) if problem.is_not_found() => {
+                        unseen("The probe discarded its record of the action")
+                    }
                     _ => continue,
                 },
                 None if vramscope_system::now() - logged.time > 2.0 * CHECKPOINT_TIMEOUT.as_secs_f64() => {
-                    unseen("The command that asked for it ended")
+                    unseen("The command that requested the action ended")
                 }
                 None => continue,
             };
@@ -215,7 +217,7 @@ fn follow_or_cancel(
     match target.cancel(&action.id) {
         Err(problem) if problem.is_no_answer() => Err(Problem::no_answer(format!(
             "PID {} does not answer, so the action could not be cancelled, and may run when the process continues. \
-             `vramscope log` will say.",
+             Check `vramscope log` for the result.",
             target.process.pid
         ))),
         // One that has started is seen through, since it may be moving the user's data.

@@ -42,11 +42,12 @@ fn is_ours(file: &Path) -> bool {
 /// Returns the file that it wrote.
 pub fn install() -> Result<PathBuf> {
     let package = package::folder()?;
-    let folder =
-        site_packages(&package).context("vramscope is in no Python environment. Activate one, or install it in one")?;
+    let folder = site_packages(&package).context(
+        "vramscope is not installed in a Python environment. Activate an environment, or install vramscope in one",
+    )?;
     let file = folder.join(FILE);
     if file.exists() && !is_ours(&file) {
-        bail!("{} was not written by vramscope. Rename it, and install again.", file.display());
+        bail!("{} was not written by vramscope. Rename that file, and install again.", file.display());
     }
     // As bytes, since Python reads the file in the locale's encoding.
     let [hook, load, path] = [HOOK, LOAD, &package].map(|text| text.as_bytes().escape_ascii());

@@ -45,6 +45,7 @@ pub fn service_role(pid: u32) -> Option<&'static str> {
 }
 
 pub fn refuse_service(pid: u32) -> Result<()> {
-    let refusal = |role| format!("PID {pid} is {role}. vramscope leaves it alone. Stop it through its own service.");
+    let refusal =
+        |role| format!("PID {pid} is {role}. vramscope does not act on this process. Stop it through its own service.");
     service_role(pid).map_or(Ok(()), |role| Err(Problem::refused(refusal(role))))
 }

@@ -127,8 +127,8 @@ impl ProbeSession {
     pub fn trouble(&self, late: Duration) -> Option<String> {
         let is_late = |asked: Option<Instant>| asked.is_some_and(|asked| asked.elapsed() >= late);
         match (is_late(self.status_asked), is_late(self.read_asked)) {
-            (true, _) => Some("Its probe does not answer. If the process is stopped, send it SIGCONT.".into()),
-            (_, true) => Some("Its probe is waiting for the interpreter or the driver.".into()),
+            (true, _) => Some("The probe does not answer. If the process is stopped, send it SIGCONT.".into()),
+            (_, true) => Some("The probe is waiting for the interpreter or the driver.".into()),
             _ => self.refusal.clone(),
         }
     }

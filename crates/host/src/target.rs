@@ -72,13 +72,13 @@ impl Target {
             Err(_) if !vramscope_system::is_alive(self.process.id) => {
                 Err(Problem::not_found(format!("PID {pid} has exited.")))
             }
-            Err(error) if error.kind() == ErrorKind::ArgumentListTooLong => {
-                Err(Problem::invalid(format!("A request may have {MAX_REQUEST_BYTES} bytes. Name fewer holders.")))
-            }
+            Err(error) if error.kind() == ErrorKind::ArgumentListTooLong => Err(Problem::invalid(format!(
+                "A request can have at most {MAX_REQUEST_BYTES} bytes. Give fewer holders."
+            ))),
             Err(error) => {
                 let detail = format!(
                     "The probe of PID {pid} did not answer ({error}). The process may be stopped, or busy in native \
-                     code. Try again when it runs."
+                     code. Try again when the process is running."
                 );
                 let is_late = matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::WouldBlock);
                 Err(if is_late { Problem::no_answer(detail) } else { Problem::refused(detail) })
@@ -131,7 +131,7 @@ impl Target {
                 return Ok(peak);
             }
         }
-        Err(Problem::refused("It was cancelled, and the probe stops waiting for a step."))
+        Err(Problem::refused("The request was cancelled, and the probe stops waiting for a step."))
     }
 
     pub fn last_peak(&self) -> Result<Peak> {
@@ -243,5 +243,5 @@ pub fn resolve(device: Option<DeviceRef>, devices: &[Device]) -> Result<Option<D
 }
 
 fn unexpected_reply() -> Problem {
-    Problem::refused("The probe's answer made no sense. Restart the process to give it a new probe.")
+    Problem::refused("The probe's answer could not be read. Restart the process to give it a new probe.")
 }

@@ -52,7 +52,7 @@ impl ActionState {
     }
 }
 
-/// Who counted `freed_bytes`.
+/// What measured `freed_bytes`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Meter {
@@ -72,7 +72,7 @@ pub enum StepKind {
     Reset,
     ClearWorkspaces,
     ClearCaches,
-    /// Has libraries let go of what they keep, such as compiled code or a process group.
+    /// Makes libraries release what they keep, such as compiled code or a process group.
     Release,
     ReleasePools,
     TrimGraphs,
@@ -95,7 +95,7 @@ pub struct Step {
     /// Null where the step cannot be sized beforehand.
     pub predicted_bytes: Option<u64>,
     pub freed_bytes: Option<u64>,
-    /// Why it is not done.
+    /// Why the step is skipped.
     pub skipped: Option<String>,
     pub note: Option<String>,
 }
@@ -129,7 +129,7 @@ pub struct Action {
     pub measured_by: Option<Meter>,
     pub steps: Vec<Step>,
     pub losses: Vec<Loss>,
-    /// What it waits for, if that may take long.
+    /// What the action waits for, if that may take long.
     pub waiting_for: Option<String>,
     /// The largest holders of what stays in use.
     pub remaining: Vec<Holder>,
@@ -138,7 +138,7 @@ pub struct Action {
     /// What could be done next.
     pub tips: Vec<Tip>,
     pub error: Option<Problem>,
-    /// Set when it ended as `done` though nothing that was asked for was done: the reason.
+    /// The reason, if the state is `done` but the requested action was not done.
     pub skipped: Option<String>,
 }
 
@@ -157,11 +157,11 @@ pub struct Waiting {
     pub waiting_for: String,
 }
 
-/// Who asked for an action from outside its process.
+/// Who requested an action from outside its process.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Asked {
-    /// A user and a way in, as in `root, by vramscope cleanup`.
+    /// The user and the interface, as in `root, by vramscope cleanup`.
     pub by: String,
     /// The action's entry in the log.
     pub entry: String,

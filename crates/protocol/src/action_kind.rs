@@ -26,7 +26,7 @@ pub enum ActionKind {
     Park,
     Wake,
     Kill,
-    /// From a newer version. It is shown, and cannot be asked for. It must be the last variant.
+    /// From a newer version. It is shown, and cannot be requested. It must be the last variant.
     #[serde(other)]
     Unknown,
 }

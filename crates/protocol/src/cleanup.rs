@@ -18,14 +18,14 @@ pub const DEFAULT_IDLE_SECONDS: f64 = 3600.0;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct CleanupRequest {
-    /// What one GPU is to have free. Without it, every allowed step that frees something is taken.
+    /// The free memory needed on one GPU. Without this field, every allowed step that frees something is taken.
     pub need_bytes: Option<u64>,
-    /// Above the first rung, only processes that have been idle for this long are touched. The default is an hour.
+    /// Beyond empty_cache, only processes that have been idle for this long are touched. The default is an hour.
     pub idle_seconds: Option<f64>,
-    /// The highest rung: empty_cache, reclaim, park, reset or kill.
+    /// The strongest action to use: empty_cache, reclaim, park, reset or kill.
     #[serde(deserialize_with = "ActionKind::known")]
     pub up_to: ActionKind,
-    /// For how long to wait for room, if the need cannot be met at once.
+    /// How long to wait for free memory, if `need_bytes` cannot be met immediately.
     pub wait_seconds: f64,
     pub pids: Vec<u32>,
     pub users: Vec<String>,
@@ -43,13 +43,13 @@ impl CleanupRequest {
         let fault = match LADDER.iter().position(|rung| *rung == self.up_to) {
             _ if self.device == Some(DeviceRef::Cpu) => "`cleanup` frees GPUs. Leave the device out, or name a GPU.",
             _ if self.wait_seconds < 0.0 || self.idle_seconds < Some(0.0) && self.idle_seconds.is_some() => {
-                "A time is negative. Give 0 or more."
+                "A time cannot be negative. Give 0 or more."
             }
             _ if self.wait_seconds > 0.0 && self.need_bytes.is_none() => {
-                "There is nothing to wait for. Give a need too."
+                "There is nothing to wait for. Also give the amount of memory that you need."
             }
             Some(top) => return Ok(&LADDER[..=top]),
-            None => "That is no rung of the ladder. Go up to empty-cache, reclaim, park, reset or kill.",
+            None => "`up_to` must be empty_cache, reclaim, park, reset or kill.",
         };
         Err(Problem::invalid(fault))
     }
@@ -64,11 +64,11 @@ pub struct CleanupStep {
     pub action: ActionKind,
     pub predicted_bytes: u64,
     pub freed_bytes: Option<u64>,
-    /// Why it was not done.
+    /// Why the step was skipped.
     pub skipped: Option<String>,
 }
 
-/// A process that a rung leaves alone.
+/// A process that an action skips.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Spared {
     pub pid: u32,
@@ -82,7 +82,7 @@ pub struct Cleanup {
     pub need_bytes: Option<u64>,
     /// Whether the need is met or, in a dry run, would be.
     pub met: bool,
-    /// The GPU that has the room, or comes closest. With no need it is null, unless one was chosen.
+    /// The GPU that has enough free memory, or comes closest. Null without `need_bytes`, unless a GPU was chosen.
     pub device: Option<u32>,
     pub uuid: Option<String>,
     /// On that GPU: at the end or, in a dry run, now.

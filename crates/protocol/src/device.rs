@@ -18,7 +18,7 @@ pub struct Device {
     pub total_bytes: Option<u64>,
     pub used_bytes: Option<u64>,
     pub free_bytes: Option<u64>,
-    /// In use beyond the processes that can be seen.
+    /// Used memory with no visible process.
     pub unattributed_bytes: Option<u64>,
     pub utilization_percent: Option<u32>,
     pub temperature_celsius: Option<u32>,
@@ -29,7 +29,7 @@ pub struct Device {
     /// For a MIG instance, the index of its GPU.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub parent: Option<u32>,
-    /// It has no memory of its own, so the total, used and free bytes are the host's.
+    /// The GPU has no memory of its own, so the total, used and free bytes are the host's.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub shares_host_ram: bool,
 }

@@ -44,7 +44,7 @@ pub enum EventKind {
         /// Missing where the process did it to itself.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         asked: Option<Asked>,
-        /// Why nothing that was asked for was done.
+        /// Why the requested action was not done.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         skipped: Option<String>,
         /// A step failed. The error is only in the report, as it may name variables.

@@ -31,22 +31,22 @@ impl FindingKind {
 pub enum Cause {
     /// There was enough free memory, in pieces or pools that the request could not use.
     Fragmentation,
-    /// Other processes held the room.
+    /// Other processes held the memory.
     Neighbour,
     Leak,
     /// The program's own data filled the GPU, or its limit.
     LiveData,
     /// The request alone would not have fitted.
     TooLarge,
-    /// A setting of a server or a library asks for more than there is.
+    /// A setting of a server or a library requests more memory than is available.
     Setting,
-    /// It was the host's RAM, pinned memory or /dev/shm.
+    /// The host's RAM, pinned memory or /dev/shm ran out.
     HostMemory,
-    /// One kernel wants more on-chip shared memory than the GPU has.
+    /// One kernel needs more on-chip shared memory than the GPU has.
     KernelResources,
-    /// It only looks like a lack of memory, or follows from an error elsewhere.
+    /// The error only looks like a lack of memory, or follows from an error elsewhere.
     NotMemory,
-    /// The program went on.
+    /// The program continued.
     Warning,
     #[serde(other)]
     Unknown,
@@ -74,14 +74,14 @@ pub struct Finding {
     pub advice: Advice,
     /// The user's line of code that allocated it, where stacks were recorded.
     pub line: Option<String>,
-    /// For an out-of-memory error, as are the next three.
+    /// Set for an out-of-memory error, like the next three fields.
     pub cause: Option<Cause>,
     pub requested_bytes: Option<u64>,
     /// The library or server whose message it was.
     pub library: Option<String>,
     /// The file that `vramscope open` shows.
     pub evidence: Option<String>,
-    /// For a leak, as are the next two.
+    /// Set for a leak, like the next two fields.
     pub growth_per_minute_bytes: Option<u64>,
     pub full_in_seconds: Option<u64>,
     /// The ledger row that grows. Without a probe it is unknown.

@@ -36,7 +36,7 @@ pub enum HolderKind {
     Workspace,
     /// Its owner was seen to die without freeing it.
     Orphan,
-    /// What a library or the driver keeps, and lets go of by a call of its own: compiled code, a process group.
+    /// What a library or the driver keeps, and releases through its own call: compiled code, a process group.
     Resource,
     /// It was sent to another process through CUDA IPC.
     Shared,
@@ -125,7 +125,7 @@ pub struct Part {
     /// What freeing it alone returns. Null where that was not worked out.
     pub retained_bytes: Option<u64>,
     pub remedies: Vec<Remedy>,
-    /// How many like siblings were folded into this line.
+    /// How many similar siblings were folded into this line.
     pub count: usize,
     #[schema(no_recursion)]
     pub parts: Vec<Part>,
@@ -149,7 +149,7 @@ pub struct Holder {
     pub in_library: bool,
     /// What dropping it alone frees.
     pub retained_bytes: u64,
-    /// As much of that as is not in the ledger's `in_use` row, like the free part of a CUDA graph's pool.
+    /// The retained memory that is not in the ledger's `in_use` row, like the free part of a CUDA graph's pool.
     pub outside_bytes: u64,
     /// What it retains, and what it shares with other holders.
     pub reachable_bytes: u64,
@@ -174,13 +174,13 @@ pub struct Holder {
     pub tensor_count: usize,
     /// The shapes that take the most memory.
     pub shapes: Vec<Shape>,
-    /// Why it holds more than it seems to.
+    /// Why the holder keeps more than it seems to.
     pub why: Option<String>,
     /// A line of code that would prevent it, and that can be run as it stands.
     pub prevention: Option<String>,
     pub parts: Vec<Part>,
-    /// The addresses of the blocks that it retains. Thousands of like arrays in one container are left out, unless the
-    /// map has them.
+    /// The addresses of the blocks that it retains. Thousands of similar arrays in one container are left out, unless
+    /// the map has them.
     pub blocks: Vec<u64>,
     /// The size of each of those.
     pub block_sizes: Vec<u64>,
@@ -219,7 +219,7 @@ pub struct Holders {
     pub recommended: Option<Offer>,
     /// The same memory by the line that allocated it, where stacks are recorded.
     pub lines: Vec<Line>,
-    /// Why the search stopped short, if it did.
+    /// Why the search ended early, if it did.
     pub incomplete: Option<String>,
     /// For how long the search held the GIL.
     pub seconds: f64,

@@ -14,8 +14,8 @@ pub enum Stacks {
 }
 
 pub const STACKS_COST: &str = "Recording stacks adds about 2 µs to each of PyTorch's allocations, and more in a deep \
-                               stack. Reading them takes up to 3% of the program's time. Only what is allocated from \
-                               then on gets a line.";
+                               stack. Reading the stacks takes up to 3% of the program's time. Lines are known only \
+                               for memory that is allocated after recording starts.";
 
 /// The live memory that one line allocated.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -24,7 +24,7 @@ pub struct Line {
     pub line: Option<String>,
     pub size_bytes: u64,
     pub block_count: usize,
-    /// Which of the two, where a trace tells.
+    /// Why there is no line, if the trace shows the reason.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source: Option<NoLine>,
 }
@@ -41,8 +41,8 @@ pub const NO_LINE: &str = "No line: from a backward pass, or from before stacks 
 impl Line {
     pub fn label(&self) -> &str {
         self.line.as_deref().unwrap_or(match self.source {
-            Some(NoLine::BeforeTrace) => "There before the trace began",
-            Some(NoLine::BackwardPass) => "Made by a backward pass",
+            Some(NoLine::BeforeTrace) => "Allocated before the trace began",
+            Some(NoLine::BackwardPass) => "Allocated by a backward pass",
             None => NO_LINE,
         })
     }

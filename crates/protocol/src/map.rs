@@ -49,7 +49,7 @@ pub struct Segment {
     /// Requests are served only from segments of the same library, pool and stream.
     pub pool: String,
     pub stream: u64,
-    /// Zero for an arena whose layout its library does not tell: the blocks then give only amounts.
+    /// Zero for an arena whose layout its library does not report: the blocks then give only amounts.
     pub address: u64,
     pub size_bytes: u64,
     /// Set where free pages can be returned one by one, as in expandable segments and driver pools.

@@ -52,7 +52,7 @@ pub struct Owner {
     /// The ledger's row that has it. Null for an allocator, whose memory is in use, cached or stranded.
     #[serde(deserialize_with = "crate::lenient::or_none")]
     pub row: Option<Row>,
-    /// Why it is there.
+    /// Why this memory is allocated.
     pub why: String,
     #[serde(flatten)]
     pub advice: Advice,
@@ -83,6 +83,6 @@ pub struct Owners {
     pub pinned_host_bytes: Option<u64>,
     /// Its owners, largest first.
     pub pinned_host: Vec<Owner>,
-    /// The probe came after CUDA had started. What was there by then is unnamed or, if it is pinned, left out.
+    /// The probe was loaded after CUDA had started. Earlier memory has no known owner or, if it is pinned, is left out.
     pub is_partial: bool,
 }

@@ -35,15 +35,15 @@ pub struct Logged {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<serde_json::Value>)]
     pub device: Option<DeviceRef>,
-    /// Who asked.
+    /// Who requested the action.
     pub by: String,
     pub state: ActionState,
     pub freed_bytes: Option<u64>,
     pub error: Option<String>,
-    /// Why nothing that was asked for was done, though its state is `done`.
+    /// Why the requested action was not done, though its state is `done`.
     #[serde(default)]
     pub skipped: Option<String>,
-    /// The action's id, by which its report is asked for. Null for one that was refused before it began.
+    /// The action's id, which is used to request its report. Null for an action that was refused before it began.
     #[serde(default)]
     pub id: Option<String>,
     /// When it was seen to end. Null until then, and for what a process did by its own probe.

@@ -90,17 +90,17 @@ impl Parts {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct ModulePart {
-    /// `*` stands for the numbers of like layers, which are added up.
+    /// `*` stands for the numbers of similar layers, which are added up.
     pub path: String,
     pub size_bytes: u64,
     pub parts: Parts,
 }
 
-/// Tensors of one size, in like modules.
+/// Tensors of one size, in similar modules.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct LargeTensor {
-    /// Of each.
+    /// The size of each tensor.
     pub size_bytes: u64,
     pub count: usize,
     pub category: Category,
@@ -142,7 +142,7 @@ pub struct WhatIf {
     /// For `checkpointing`: the paths of the modules.
     pub modules: Vec<String>,
     pub peak_bytes: u64,
-    /// Set where the step does not tell it closely. `peak_bytes` is then the middle of this range.
+    /// Set if the prediction is not exact. `peak_bytes` is then the middle of this range.
     pub low_bytes: Option<u64>,
     pub high_bytes: Option<u64>,
     /// The line to write.
@@ -171,7 +171,7 @@ pub struct Peak {
     pub phase: Phase,
     /// Whether the step has a backward pass.
     pub is_training: bool,
-    /// Null where it was not given and could not be told.
+    /// Null where it was not given and could not be detected.
     pub batch: Option<u64>,
     pub largest_batch: Option<u64>,
     /// The most that PyTorch could reserve now, beside the context, other libraries and other processes.

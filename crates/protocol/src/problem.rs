@@ -5,7 +5,7 @@ use utoipa::ToSchema;
 
 use crate::advice::Tip;
 
-/// An error, as RFC 9457 has it.
+/// An error, in the format of RFC 9457.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema, thiserror::Error)]
 #[error("{detail}")]
 pub struct Problem {
@@ -17,7 +17,7 @@ pub struct Problem {
     /// Set for the problems that a caller may want to wait out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub code: Option<ProblemCode>,
-    /// Ways forward, which a front end writes after the detail.
+    /// Suggestions, which a front end writes after the detail.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tips: Vec<Tip>,
 }
@@ -55,7 +55,7 @@ impl Problem {
         Self::new(404, "Not found", detail)
     }
 
-    /// The request is sound, but the process is in no state to serve it.
+    /// The request is valid, but the process is in no state to serve it.
     pub fn refused(detail: impl Into<String>) -> Self {
         Self::new(409, "Not possible now", detail)
     }

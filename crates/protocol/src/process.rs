@@ -93,7 +93,7 @@ pub struct Process {
     pub memory: Vec<Ledger>,
     /// Actions that wait for a safe point.
     pub waiting: Vec<Waiting>,
-    /// Its leaks and bare contexts. Out-of-memory errors are events.
+    /// Its leaks and unused contexts. Out-of-memory errors are events.
     pub findings: Vec<Finding>,
     /// Null where it has no probe that can record them.
     #[serde(default, deserialize_with = "crate::lenient::or_none")]

@@ -41,7 +41,7 @@ impl FromStr for ProcessId {
             || id.split_once('-').and_then(|(a, b)| Some(Self { pid: a.parse().ok()?, start: b.parse().ok()? }));
         parse().ok_or_else(|| {
             Problem::not_found(format!(
-                "{:?} is not a process id. Take the `id` field, not the PID, from /api/v1/processes.",
+                "{:?} is not a process id. Use the `id` field, not the PID, from /api/v1/processes.",
                 text::clip(id, 60)
             ))
         })

@@ -9,7 +9,7 @@ use crate::{Time, finding::Finding};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Difference {
     pub change_bytes: i64,
-    /// The line or the holder that differs most, where the files tell.
+    /// The line or the holder that differs most, if the files show it.
     pub what: Option<String>,
     pub what_change_bytes: Option<i64>,
 }
@@ -31,7 +31,7 @@ pub struct RankReport {
     pub leak: Option<Finding>,
     pub can_tell_leaks: bool,
     pub difference: Option<Difference>,
-    /// Why a file of it tells nothing.
+    /// Why one of the rank's files could not be used.
     pub problem: Option<String>,
     /// Its snapshot's checksum, where a server has that open.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -42,8 +42,8 @@ pub struct RankReport {
 #[serde(default)]
 pub struct JobReport {
     pub ranks: Vec<RankReport>,
-    /// Its place in `ranks`. Null where none ran out of memory, or where the files do not tell which was first.
+    /// Its place in `ranks`. Null where none ran out of memory, or where the files do not show which was first.
     pub first_failure: Option<usize>,
-    /// How many ranks the job has, where a recording tells that it has more than `ranks`.
+    /// How many ranks the job has, where a recording shows that the job has more than `ranks`.
     pub whole_size: Option<u32>,
 }

@@ -20,7 +20,7 @@ pub struct DeviceReport {
     pub in_use_bytes: Option<u64>,
     pub cached_bytes: Option<u64>,
     pub stranded_bytes: Option<u64>,
-    /// The most that was in use or unclaimed. A process whose rows are unknown counts with its total.
+    /// The most that was in use or outside allocators. A process whose rows are unknown counts with its total.
     pub peak_bytes: u64,
     /// False where it is too short for a leak to have shown.
     #[serde(default)]
@@ -112,7 +112,7 @@ pub enum OpenedFile {
 }
 
 impl DeviceReport {
-    /// False for a snapshot with no trace, which tells neither its peak nor its leaks.
+    /// False for a snapshot with no trace, which shows neither its peak nor its leaks.
     pub fn has_timeline(&self) -> bool {
         self.event_count > 0 || self.start_time.is_some()
     }

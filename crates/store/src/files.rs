@@ -99,16 +99,17 @@ fn read_log(source: impl Read) -> Result<Contents> {
     let mut bytes = Vec::new();
     source.take(message::MAX_BYTES as u64 + 1).read_to_end(&mut bytes).map_err(Fault::Unreadable)?;
     let text = String::from_utf8_lossy(&bytes);
-    let neither = "is not a recording, nor a snapshot in a pickle of protocol 2 to 5, plain, gzipped or in xz";
+    let neither = "is not a recording or a snapshot (a pickle of protocol 2 to 5: plain, gzipped or xz)";
     let how = recording::HOW;
     match message::explain(&text) {
         Ok(finding) => Ok(Contents::Log(finding.into())),
         Err(_) if bytes.len() > message::MAX_BYTES => {
-            bail!("{neither}. {how} A log may have {}: give only its end.", size(message::MAX_BYTES as u64))
+            bail!("{neither}. {how} A log can be at most {}, so give only its end.", size(message::MAX_BYTES as u64))
         }
         Err(_) if text.contains("<html") => bail!(
-            "is a web page with no snapshot in it. PyTorch's `trace_plot` and `segment_plot` have one, but its profiler's \
-             memory timeline is only a picture. Make a snapshot with torch.cuda.memory._dump_snapshot(FILE)."
+            "is a web page with no snapshot in it. PyTorch's `trace_plot` and `segment_plot` contain a snapshot, but \
+             its profiler's memory timeline is only a picture. Make a snapshot with \
+             torch.cuda.memory._dump_snapshot(FILE)."
         ),
         Err(problem) => Err(anyhow::Error::new(problem).context(format!("{neither}. {how} If it is a log"))),
     }

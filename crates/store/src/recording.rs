@@ -46,12 +46,12 @@ pub fn read(unpacked: impl Read) -> Result<Recording> {
         }
         Some(Ok(Record::Hello(hello))) => {
             bail!(
-                "has format version {}, and this vramscope reads up to {FORMAT_VERSION}. Upgrade it.",
+                "has format version {}, but this vramscope reads up to {FORMAT_VERSION}. Upgrade vramscope.",
                 hello.format_version
             )
         }
         None => bail!("is empty, and should be a recording or a snapshot. {HOW}"),
-        _ => bail!("does not start as a recording does. {HOW}"),
+        _ => bail!("does not start like a recording. {HOW}"),
     }
     for record in stream {
         match record {
@@ -61,13 +61,16 @@ pub fn read(unpacked: impl Read) -> Result<Recording> {
                 break;
             }
             Err(error) => bail!(
-                "is damaged after record {}: {error}. Remove that line, and the rest opens.",
+                "is damaged after record {}: {error}. Remove that line to open the rest.",
                 recording.records.len()
             ),
         }
     }
     if limited.get_ref().limit() == 0 {
-        bail!("is over the limit of {} unpacked. Open its first part, as `head -c` cuts it.", size(MAX_BYTES));
+        bail!(
+            "is over the limit of {} unpacked. Cut the file with `head -c`, and open the first part.",
+            size(MAX_BYTES)
+        );
     }
     if !recording.records.iter().any(|record| matches!(record, Record::State(_))) {
         bail!("ends before its first sample. Record again.");
@@ -77,7 +80,7 @@ pub fn read(unpacked: impl Read) -> Result<Recording> {
 
 impl Recording {
     pub fn notes(&self) -> Vec<String> {
-        let note = "The recording ends in the middle of a record. All before that is shown.";
+        let note = "The recording ends in the middle of a record. Everything before that is shown.";
         self.is_cut_short.then(|| note.into()).into_iter().collect()
     }
 }
@@ -96,7 +99,7 @@ impl Writer {
                     ErrorKind::AlreadyExists => {
                         anyhow!("{} exists already. Remove it, or choose another name.", path.display())
                     }
-                    _ => anyhow!("Cannot write {}: {error}. Choose another place.", path.display()),
+                    _ => anyhow!("Cannot write {}: {error}. Choose another path.", path.display()),
                 }
             })?;
         let sink: Box<dyn Write> = match path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gz")) {
@@ -111,7 +114,10 @@ impl Writer {
         let line = record.to_json();
         self.bytes += line.len() as u64 + 1;
         if self.bytes > MAX_BYTES {
-            return Err(io::Error::new(ErrorKind::FileTooLarge, format!("a recording may have {}", size(MAX_BYTES))));
+            return Err(io::Error::new(
+                ErrorKind::FileTooLarge,
+                format!("a recording can be at most {}", size(MAX_BYTES)),
+            ));
         }
         writeln!(self.sink, "{line}")
     }

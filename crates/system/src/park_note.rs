@@ -65,7 +65,7 @@ pub fn write(path: &Path, owner: u32, parked: &Parked) -> io::Result<File> {
     }
     let directory = File::from(open(directory, OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?);
     if !is_trusted(&directory, owner) || directory.metadata()?.mode() & 0o022 != 0 {
-        return Err(io::Error::other("its directory belongs to another user, or can be written by one"));
+        return Err(io::Error::other("its directory belongs to another user, or can be written by another user"));
     }
     let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
     let file = File::from(openat(&directory, name, flags, Mode::RUSR | Mode::WUSR)?);

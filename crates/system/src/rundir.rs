@@ -37,11 +37,11 @@ pub fn prepare(directory: &Path) -> Result<()> {
     let refuse = |why: String| Problem::forbidden(format!("{shown} {why}, or set {VARIABLE} to another directory."));
     let found = (DirBuilder::new().recursive(true).mode(0o700).create(directory))
         .and_then(|()| fs::symlink_metadata(directory))
-        .map_err(|error| refuse(format!("cannot be made: {error}. Mend that")))?;
+        .map_err(|error| refuse(format!("cannot be created: {error}. Fix that error")))?;
     if !found.is_dir() {
         Err(refuse("is a link, which could be pointed elsewhere. Remove it".into()))
     } else if found.uid() != geteuid().as_raw() {
-        Err(refuse(format!("belongs to user {}. Have it removed", found.uid())))
+        Err(refuse(format!("belongs to user {}. Ask that user to remove it", found.uid())))
     } else if found.mode() & 0o022 != 0 {
         Err(refuse(format!("can be written by other users. Run `chmod 700 {shown}`")))
     } else if found.mode() & 0o077 != 0 {

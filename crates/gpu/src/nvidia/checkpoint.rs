@@ -39,7 +39,7 @@ impl CudaCheckpointer {
         match unsafe { self.library.get::<Call>(&*name).map(|call| call(self.pid, &mut arguments)) } {
             Ok(0) => Ok(arguments),
             Ok(status) => Err(Problem::refused(format!("The driver's {name} failed with error {status}."))),
-            Err(_) => Err(Problem::refused(format!("The driver has no {name}. Upgrade it to 570 or newer."))),
+            Err(_) => Err(Problem::refused(format!("The driver has no {name}. Upgrade the driver to 570 or newer."))),
         }
     }
 }

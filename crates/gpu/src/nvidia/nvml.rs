@@ -38,7 +38,7 @@ impl NvmlSampler {
         let nvml = Nvml::init().map_err(explain)?;
         let cards: Vec<_> = (0..nvml.device_count().map_err(explain)?).filter_map(|at| Card::open(&nvml, at)).collect();
         if cards.is_empty() {
-            return Err("The NVIDIA driver shows no GPU. In a container, start it with `--gpus all`.".into());
+            return Err("The NVIDIA driver shows no GPU. If this is a container, start it with `--gpus all`.".into());
         }
         let is_in_namespace = fs::metadata("/proc/self/ns/pid").is_ok_and(|found| found.ino() != HOSTS_NAMESPACE);
         Ok(Self { nvml: nvml.into(), timeout_runner: None, cards, gauged: None, drawn: None, is_in_namespace })
@@ -100,13 +100,13 @@ fn is_due(last: &mut Option<Instant>, period: Duration) -> bool {
 fn explain(error: NvmlError) -> String {
     match error {
         NvmlError::LibloadingError(_) | NvmlError::LibraryNotFound => {
-            "No GPU: the NVIDIA driver's libnvidia-ml.so.1 was not found. Install the driver or, in a container, \
-             start it with `--gpus all`."
+            "No GPU: the NVIDIA driver's libnvidia-ml.so.1 was not found. Install the driver or, if this is a \
+             container, start it with `--gpus all`."
                 .into()
         }
         NvmlError::DriverNotLoaded => "No GPU: the NVIDIA driver is not loaded. Run `sudo modprobe nvidia`.".into(),
         NvmlError::LibRmVersionMismatch => {
-            "No GPU: the NVIDIA driver was upgraded, and the old one is still loaded. Reboot.".into()
+            "No GPU: the NVIDIA driver was upgraded, and the old driver is still loaded. Reboot.".into()
         }
         NvmlError::NoPermission => "No GPU: this user may not open /dev/nvidiactl. Join the group that owns it.".into(),
         other => format!("No GPU: NVML failed to start ({other}). See whether `nvidia-smi` works."),

@@ -13,7 +13,7 @@ const OWN_UNIFIED_BYTES: u64 = 2 * MIB;
 /// Why the process must not be parked. What cannot be read is a reason too.
 pub fn parking_obstacle(process: &Process) -> Option<&'static str> {
     let folder = format!("/proc/{}", process.pid);
-    let Some(maps) = memory_maps(process.pid) else { return Some("hides what it has mapped") };
+    let Some(maps) = memory_maps(process.pid) else { return Some("has memory mappings that cannot be read") };
     let tasks = fs::read_dir(format!("{folder}/task")).into_iter().flatten().flatten();
     let threads: String = tasks.filter_map(|task| fs::read_to_string(task.path().join("comm")).ok()).collect();
     judge(&maps, &threads.to_lowercase(), process.memory.len(), process.rank.is_some())
@@ -42,7 +42,7 @@ fn judge(maps: &[MemoryMap], threads: &str, gpus: usize, is_rank: bool) -> Optio
     let has_peer = (gpus > 1 || is_rank) && maps_file(maps, "/libnccl");
     let signs = [
         (!maps_file(maps, "/libcuda.so"), "uses the GPU for graphics, and only CUDA can be parked"),
-        (threads.contains("nccl") || maps_file(maps, "/nccl-") || has_peer, "shows signs of NCCL"),
+        (threads.contains("nccl") || maps_file(maps, "/nccl-") || has_peer, "appears to use NCCL"),
         (maps_file(maps, "/cuda.shm."), "shares memory with another process by CUDA IPC"),
         (managed_bytes(maps, gpus) > 0, "uses managed memory"),
     ];
@@ -60,6 +60,6 @@ mod tests {
         let maps = "200000-400000 rw-s 0 00:05 9 /dev/nvidia-uvm\n1-2 r-xp 0 00:00 1 /lib/libcuda.so.1\n2-3 r-xp 0 00:00 2 /lib/libnccl.so.2\n";
         let maps = &MemoryMaps::from_buf_read(maps.as_bytes()).unwrap().0;
         assert_eq!(judge(maps, "python\n", 1, false), None);
-        assert_eq!([judge(maps, "", 2, false), judge(maps, "", 1, true)], [Some("shows signs of NCCL"); 2]);
+        assert_eq!([judge(maps, "", 2, false), judge(maps, "", 1, true)], [Some("appears to use NCCL"); 2]);
     }
 }

@@ -36,7 +36,9 @@ struct Connection {
 pub fn load_probe(process: &Process, package: &str, on_busy: impl FnOnce() -> bool) -> Result<()> {
     let by_hand = format!("Run this in a cell instead: {}", package::load(package));
     let connection = connection(process).map_err(|error| anyhow!("{error:#}. {by_hand}"))?;
-    let unreadable = serde_json::json!(format!("It cannot read {package}. Install vramscope where it can."));
+    let unreadable = serde_json::json!(format!(
+        "The kernel cannot read {package}. Install vramscope in a folder that the kernel can read."
+    ));
     let expression = package::loader(package, &unreadable.to_string());
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let failure = runtime.block_on(evaluate(&connection, &expression, process, on_busy))?;
@@ -90,7 +92,8 @@ async fn evaluate(
     let connected = tokio::time::timeout(CONNECT_TIMEOUT, socket.connect(&endpoint)).await;
     connected.ok().and_then(Result::ok).with_context(|| {
         format!(
-            "The kernel does not answer at {endpoint}. It may be stopped, or in a container: attach from inside that."
+            "The kernel does not answer at {endpoint}. The kernel may be stopped. If it is in a container, attach \
+             from inside the container."
         )
     })?;
     let mut shell = ClientShellConnection::new(socket, &connection.key, &uuid::Uuid::new_v4().to_string());
@@ -109,7 +112,7 @@ async fn evaluate(
             match tokio::time::timeout(POLL_PERIOD, shell.read()).await {
                 Ok(Ok(message)) => break message,
                 _ if !vramscope_system::is_alive(process.id) => bail!("PID {} has exited.", process.pid),
-                Ok(Err(error)) => bail!("The kernel hung up: {error}. Try again."),
+                Ok(Err(error)) => bail!("The kernel closed the connection: {error}. Try again."),
                 Err(_) => {
                     if on_busy.take().is_some_and(|load| load()) {
                         return Ok(String::new());
@@ -133,10 +136,10 @@ fn value_of(reply: ExecuteReply) -> String {
     match reply.user_expressions.unwrap_or_default().remove(RESULT_NAME) {
         Some(ExpressionResult::Ok { data, .. }) => {
             let shown = &serde_json::json!(data)["text/plain"];
-            shown.as_str().unwrap_or("Its answer has no text.").trim_matches(['\'', '"']).into()
+            shown.as_str().unwrap_or("The kernel's reply has no text.").trim_matches(['\'', '"']).into()
         }
-        Some(ExpressionResult::Error { ename, evalue, .. }) => format!("It said {ename}: {evalue}"),
-        None => "It did not evaluate the request.".into(),
+        Some(ExpressionResult::Error { ename, evalue, .. }) => format!("The kernel raised {ename}: {evalue}"),
+        None => "The kernel did not evaluate the request.".into(),
     }
 }
 

@@ -19,7 +19,8 @@ mod by_tracing {
 
     pub fn load_probe(_: &Process, _: &str, _: &dyn Fn(&str)) -> Result<()> {
         Err(Problem::refused(
-            "On this architecture, only an idle kernel can be attached to. Start it with `vramscope run -- COMMAND`.",
+            "On this architecture, only an idle kernel can be attached to. Start the program with `vramscope run -- \
+             COMMAND`.",
         ))
     }
 }
@@ -38,7 +39,7 @@ pub fn load_probe(process: &Process, may_trace: bool, on_wait: &dyn Fn(&str)) ->
     let package = package::folder().map_err(|error| Problem::refused(error.to_string()))?;
     let trace = || match may_trace {
         true => by_tracing::load_probe(process, &package, on_wait),
-        false => Err(Problem::refused("It may not be traced.")),
+        false => Err(Problem::refused("The process may not be traced.")),
     };
     if process.kind != ProcessKind::Notebook {
         return trace();
@@ -60,7 +61,8 @@ pub fn in_child(pid: u32) -> Result<Process> {
     let output = command(pid).output().map(|output| output.stdout).unwrap_or_default();
     match serde_json::from_slice::<Problem>(&output) {
         Ok(problem) => Err(problem),
-        Err(_) => serde_json::from_slice(&output)
-            .map_err(|_| Problem::refused(format!("Attaching did not finish. `vramscope attach {pid}` says why."))),
+        Err(_) => serde_json::from_slice(&output).map_err(|_| {
+            Problem::refused(format!("Attaching did not finish. Run `vramscope attach {pid}` to see why."))
+        }),
     }
 }

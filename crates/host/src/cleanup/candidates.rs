@@ -51,9 +51,11 @@ pub fn protection(request: &CleanupRequest, process: &Process) -> Option<String>
     let protects = |pattern: &&String| {
         line.iter().any(|one| pattern.trim() == one.pid.to_string()) || texts.iter().any(|text| matches(pattern, text))
     };
-    let foreign = || (!process.permitted).then(|| format!("It belongs to {}. Run this as root.", process.user));
-    let excluded = request.exclude.iter().find(protects).map(|pattern| format!("It is excluded by {pattern:?}."));
-    service_role(process.pid).map(|role| format!("It is {role}.")).or(excluded).or_else(foreign)
+    let foreign =
+        || (!process.permitted).then(|| format!("The process belongs to {}. Run this as root.", process.user));
+    let excluded =
+        request.exclude.iter().find(protects).map(|pattern| format!("The process is excluded by {pattern:?}."));
+    service_role(process.pid).map(|role| format!("The process is {role}.")).or(excluded).or_else(foreign)
 }
 
 /// The first of these that uses the CPU. A parent that waits for its workers looks idle itself.
@@ -76,24 +78,29 @@ impl IdleCheck<'_> {
     /// Since when it has been idle or, if that is not long enough, why the higher rungs must leave it alone.
     pub fn idleness(&self, request: &CleanupRequest, process: &Process) -> Result<Time, String> {
         if process.cell_running == Some(true) {
-            return Err("It is running a cell.".into());
+            return Err("The process is running a cell.".into());
         } else if !uses_cuda(process.pid) {
-            return Err("It is no CUDA program.".into());
+            return Err("The process is not a CUDA program.".into());
         }
         let by_probe = match process.attached {
             true => Activity::seen(process.idle_since),
             false => Activity::Unknown,
         };
-        let unseen = "Nothing tells whether it is idle: it has no probe that does, and no server is keeping history.";
+        let unseen = "The process may be busy: no probe reports its activity, and no server is keeping history. \
+                      Attach a probe, or run `vramscope serve`.";
         let since = match by_probe.and((self.server_idleness)(process.id, self.must_be_fresh)) {
             Activity::Unknown => return Err(unseen.into()),
-            Activity::Busy => return Err("It is not idle.".into()),
+            Activity::Busy => return Err("The process is not idle.".into()),
             Activity::IdleSince(since) => since,
         };
         let least = request.idle_seconds.unwrap_or(DEFAULT_IDLE_SECONDS);
         match self.now - since {
             idle if idle >= least => Ok(since),
-            idle => Err(format!("It has been idle for {}, and {} is asked for.", duration(idle), duration(least))),
+            idle => Err(format!(
+                "The process has been idle for only {}, and {} is required.",
+                duration(idle),
+                duration(least)
+            )),
         }
     }
 }

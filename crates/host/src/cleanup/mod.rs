@@ -157,7 +157,7 @@ impl<'a> Cleaner<'a> {
         devices.retain(|one| !split.contains(&one.device));
         devices.retain(|one| one.free_bytes.is_some() || self.request.need_bytes.is_none());
         let blind =
-            || Problem::refused("The driver does not say what is free, so no need can be judged. Leave it out.");
+            || Problem::refused("The driver does not report free memory, so `--need` cannot be checked. Leave it out.");
         if devices.is_empty() { Err(blind()) } else { Ok(devices) }
     }
 
@@ -176,7 +176,8 @@ impl<'a> Cleaner<'a> {
         let met = need.is_none() || best.as_ref().and_then(|best| best.free_bytes) >= need;
         let elsewhere = crowded_first.zip(best.as_ref()).map(|(first, best)| {
             format!(
-                "GPU {first}, which a program takes by default, lacks the room. Start it with CUDA_VISIBLE_DEVICES={}.",
+                "GPU {first}, which programs use by default, has too little free memory. Start your program with \
+                 CUDA_VISIBLE_DEVICES={}.",
                 best.uuid
             )
         });
@@ -221,12 +222,14 @@ impl<'a> Cleaner<'a> {
             plan.predicted_bytes = plan.steps.iter().map(|step| step.predicted_bytes).sum();
             let top = self.request.up_to.command();
             plan.notes.push(format!(
-                "Up to `{top}`, at most {reach} could be free. So nothing is done that would cost anyone."
+                "With actions up to `{top}`, at most {reach} could be free. That is not enough, so only caches are \
+                 emptied."
             ));
         }
         let unknown = self.request.pids.iter().filter(|pid| sample.state.processes.iter().all(|one| one.pid != **pid));
-        plan.notes
-            .extend(unknown.map(|pid| format!("PID {pid} holds no GPU memory. `vramscope ps` lists those that do.")));
+        plan.notes.extend(
+            unknown.map(|pid| format!("PID {pid} holds no GPU memory. `vramscope ps` lists the processes that do.")),
+        );
         Ok(plan)
     }
 

@@ -35,7 +35,12 @@ fn attach(pid: u32) -> Allowed<()> {
         thread::sleep(Duration::from_millis(20));
     }
     let _ = child.kill();
-    let failed = || format!("It could not wake by itself, as it took no probe. `vramscope attach {pid}` says why.");
+    let failed = || {
+        format!(
+            "The process could not wake by itself, because no probe could be loaded. Run `vramscope \
+                             attach {pid}` to see why."
+        )
+    };
     child.wait().is_ok_and(|status| status.success()).then_some(()).ok_or_else(failed)
 }
 
@@ -51,7 +56,7 @@ impl Cleaner<'_> {
         };
         match self.runner.perform(&target, request, &self.requester, go_on, Unfinished::IsCancelled) {
             Ok(action) if action.state == ActionState::Done => Ok(action),
-            Ok(_) => Err("Its main thread was not free.".into()),
+            Ok(_) => Err("The process's main thread was busy.".into()),
             Err(problem) => Err(problem.detail),
         }
     }
@@ -86,7 +91,7 @@ impl Cleaner<'_> {
             other.id != process.id && plan.losses.iter().any(|loss| loss.id.process() == Some(other.id))
         };
         sample.state.processes.iter().filter(is_hit).try_for_each(|worker| {
-            let is_parked = worker.parked.is_some().then(|| "It is parked.".into());
+            let is_parked = worker.parked.is_some().then(|| "The process is parked.".into());
             let busy = || {
                 worker
                     .memory
@@ -114,8 +119,9 @@ impl Cleaner<'_> {
         self.tried.insert((id, action));
         let plan = self.plans.remove(&((id, action), uuid.clone()));
         let attempt = || {
-            let find =
-                |sample: &Sample| sample.state.processes.iter().find(|one| one.id == id).cloned().ok_or("It has gone.");
+            let find = |sample: &Sample| {
+                sample.state.processes.iter().find(|one| one.id == id).cloned().ok_or("The process has exited.")
+            };
             let mut sample = self.sample();
             let process = find(&sample)?;
             if action != ActionKind::EmptyCache {

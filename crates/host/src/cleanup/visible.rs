@@ -27,7 +27,7 @@ impl VisibleDevices {
         let are_alike = devices.iter().all(|one| one.parent.is_some() || one.name == devices[0].name);
         if !are_alike && !self.is_in_bus_order && entries().any(|entry| entry.parse::<u32>().is_ok()) {
             return refuse(
-                "and the GPUs here differ, so CUDA may number them in another way than NVML. Set \
+                "and the GPUs here differ, so CUDA may number them differently from NVML. Set \
                  CUDA_DEVICE_ORDER=PCI_BUS_ID, use UUIDs, or give --device.",
             );
         }
@@ -40,7 +40,11 @@ impl VisibleDevices {
             Some(devices.iter().find(|one| one.parent == Some(found.device)).unwrap_or(found).clone())
         };
         let visible: Vec<_> = entries().map_while(find).collect();
-        if visible.is_empty() { refuse("which names no GPU here. Correct it, or give --device.") } else { Ok(visible) }
+        if visible.is_empty() {
+            refuse("which names no GPU here. Correct the variable, or give --device.")
+        } else {
+            Ok(visible)
+        }
     }
 }
 

@@ -56,7 +56,7 @@ fn check(target: &Target, nvml: &mut dyn Sampler) -> Result<Vec<Ledger>> {
     let process = Process { memory, ..target.process.clone() };
     let version = nvml.driver_version().unwrap_or_default();
     if process.parked.is_some() {
-        return refuse("is parked already. `vramscope wake` brings it back.".into());
+        return refuse("is parked already. Run `vramscope wake` to wake it.".into());
     } else if nvml.cards().iter().all(|card| card.device.shares_host_ram)
         || held.iter().any(|(device, _)| device.shares_host_ram)
     {
@@ -75,25 +75,25 @@ fn check(target: &Target, nvml: &mut dyn Sampler) -> Result<Vec<Ledger>> {
         return refuse(format!("{why}. Parking it could hang the GPU."));
     }
     let Some(bytes) = process.sum(|ledger| ledger.total_bytes) else {
-        return refuse("has no figure in NVML, so nothing could tell when there is room to wake it.".into());
+        return refuse("has no figure in NVML, so vramscope could not check for enough free memory to wake it.".into());
     };
     if held.iter().any(|(device, _)| device.capacity().is_none()) {
-        return refuse("is on a GPU whose free memory NVML does not tell, so it could not be woken safely.".into());
+        return refuse("is on a GPU whose free memory NVML does not report, so it could not be woken safely.".into());
     }
     let needed = bytes + bytes / 20 + HOST_MARGIN;
     let available = host_ram::available_bytes(process.pid, HOST_RESERVE).unwrap_or(0);
     if available < needed {
         let (needed, available) = (size(needed), size(available));
         return refuse(format!(
-            "needs {needed} of host RAM to be parked, and may take only {available}. Free some first."
+            "needs {needed} of host RAM to be parked, but only {available} is available. Free some RAM first."
         ));
     }
     if held.iter().any(|(device, bytes)| device.capacity() < bytes.map(|bytes| bytes + LEAST_LEFT)) {
-        return refuse("fills its GPU, so it could not be woken with a margin.".into())
-            .map_err(|problem| problem.with_tip(Tip::act(ActionKind::EmptyCache, "may make that room.")));
+        return refuse("fills its GPU, so it could not be woken with a safety margin.".into())
+            .map_err(|problem| problem.with_tip(Tip::act(ActionKind::EmptyCache, "may free enough memory.")));
     }
     if target.process.attached && target.status()?.cell_running == Some(true) {
-        return refuse("is running a cell. Park it when that has ended.".into());
+        return refuse("is running a cell. Park the process after the cell has finished.".into());
     }
     Ok(process.memory)
 }
@@ -107,8 +107,8 @@ pub fn park(target: &Target, asked: Option<Asked>) -> Result<Action> {
     let mut step = Step::new(StepKind::Park, Some(total(&memory)));
     let wakes_itself = target.status().is_ok_and(|status| status.cell_running.is_some());
     let until = match wakes_itself {
-        true => "It wakes before its next cell, when its GPU has room.",
-        false => "It does not wake by itself, and its next CUDA call waits.",
+        true => "The process wakes before its next cell, when the GPU has enough free memory.",
+        false => "The process does not wake by itself, and its next CUDA call will block.",
     };
     let mut report = Action {
         process: id,
@@ -116,7 +116,7 @@ pub fn park(target: &Target, asked: Option<Asked>) -> Result<Action> {
         state: ActionState::Done,
         dry_run: asked.is_none(),
         predicted_bytes: step.predicted_bytes,
-        tips: Vec::from_iter((!wakes_itself).then(|| Tip::act(ActionKind::Wake, "brings it back."))),
+        tips: Vec::from_iter((!wakes_itself).then(|| Tip::act(ActionKind::Wake, "restores the GPU state."))),
         ..Action::default()
     };
     if let Some(asked) = asked {
@@ -134,7 +134,7 @@ pub fn park(target: &Target, asked: Option<Asked>) -> Result<Action> {
         report.freed_bytes = step.freed_bytes;
         report.measured_by = Some(Meter::Nvml);
     } else {
-        let what = "The process cannot use the GPU while this is in host RAM".into();
+        let what = "The process cannot use the GPU while its GPU state is in host RAM".into();
         report.losses.push(Loss {
             id: HolderId::Process(id),
             what,
@@ -165,7 +165,7 @@ fn move_out(target: &Target, driver: &dyn Checkpointer, nvml: &mut dyn Sampler, 
         }
         let seconds = LOCK_MILLISECONDS / 1000;
         driver.lock().map_err(|problem| {
-            Problem::refused(format!("{problem} Its GPU work may not have paused within {seconds} s."))
+            Problem::refused(format!("{problem} The process's GPU work may not have paused within {seconds} s."))
         })?;
         // Only now can it allocate no more, and it is this figure that a wake must find room for.
         parked.memory = check(target, nvml)?;
@@ -181,7 +181,8 @@ fn move_out(target: &Target, driver: &dyn Checkpointer, nvml: &mut dyn Sampler, 
         for path in paths.iter().filter(|_| is_whole) {
             let _ = fs::remove_file(path);
         }
-        let outlook = if is_whole { "It runs on as it was.".into() } else { format!("Try `vramscope wake {pid}`.") };
+        let outlook =
+            if is_whole { "The process continues as before.".into() } else { format!("Try `vramscope wake {pid}`.") };
         return Err(Problem::refused(format!("{problem} {outlook}")));
     }
     let (freed_bytes, asked) = (Some(parked.size_bytes), Some(parked.asked));

@@ -35,7 +35,9 @@ fn lock(file: &File) -> Result<()> {
     let deadline = Instant::now() + LOCK_TIMEOUT;
     while file.try_lock().is_err() {
         if Instant::now() >= deadline {
-            return Err(Problem::busy("Another park or wake has not finished in two minutes. `lslocks` names it."));
+            return Err(Problem::busy(
+                "Another park or wake has not finished in two minutes. `lslocks` shows which process is running it.",
+            ));
         }
         thread::sleep(Duration::from_millis(50));
     }
@@ -83,7 +85,7 @@ fn check_free_memory_lasts(nvml: &mut dyn Sampler, pid: u32, needs: &[Ledger]) -
     let before = check_free_memory(nvml, pid, needs)?;
     thread::sleep(STEADY.0);
     let lasts = |(before, now): (u64, u64)| before.saturating_sub(now) * STEADY.1 <= now;
-    let shrinking = || format!("PID {pid} stays parked: another process is taking the room on its GPU.");
+    let shrinking = || format!("PID {pid} stays parked: another process is taking the free memory on its GPU.");
     before
         .into_iter()
         .zip(check_free_memory(nvml, pid, needs)?)
@@ -109,7 +111,8 @@ pub fn wake(target: &Target, device: Option<&DeviceRef>, asked: Option<Asked>) -
     file.iter().filter(|_| asked.is_some()).try_for_each(lock)?;
     let parked = file.as_ref().map(park_note::read).unwrap_or_default();
     let (mut needs, size_bytes) = (parked.memory.clone(), parked.size_bytes);
-    let loss = |why: &str| Problem::refused(format!("{why} The GPU state of PID {} is lost. Restart it.", id.pid));
+    let loss =
+        |why: &str| Problem::refused(format!("{why} The GPU state of PID {} is lost. Restart the process.", id.pid));
     if parked.is_lost {
         return Err(loss("An earlier wake failed."));
     }
@@ -133,7 +136,7 @@ pub fn wake(target: &Target, device: Option<&DeviceRef>, asked: Option<Asked>) -
     }
     let driver = open_checkpointer(id.pid)?;
     let _alone = lock_for_all("/tmp")?;
-    let never = |_| Problem::refused(format!("PID {} is not parked: the driver does not know it.", id.pid));
+    let never = |_| Problem::refused(format!("PID {} is not parked: the driver does not know the process.", id.pid));
     let state = if file.is_some() { driver.state()? } else { driver.state().map_err(never)? };
     let lost = |why: &str| {
         // Its kernel then lets cells run, so that what is on the host can be saved.

@@ -73,7 +73,7 @@ impl History {
     }
 
     fn connect(&self) -> Result<Connection> {
-        self.path.parent().map(datadir::make).transpose().context("its directory cannot be made")?;
+        self.path.parent().map(datadir::make).transpose().context("its directory cannot be created")?;
         // Command lines are in it. SQLite gives its other files the same mode.
         let _ = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&self.path);
         let mut connection = Connection::open(&self.path)?;
@@ -95,9 +95,12 @@ impl History {
         match (number(&connection, "application_id")?, number(&connection, "user_version")?) {
             (APPLICATION_ID, SCHEMA_VERSION) => Ok(connection),
             (APPLICATION_ID, newer) if newer > SCHEMA_VERSION => {
-                bail!("it has schema version {newer}, and this vramscope knows {SCHEMA_VERSION}. Upgrade it")
+                bail!(
+                    "the file has schema version {newer}, but this vramscope supports {SCHEMA_VERSION}. Upgrade \
+                       vramscope"
+                )
             }
-            _ => Err(damaged("it is some other database".into())),
+            _ => Err(damaged("the file is not a vramscope database".into())),
         }
     }
 

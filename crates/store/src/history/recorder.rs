@@ -67,7 +67,7 @@ impl Recorder {
                 .parent()
                 .map(vramscope_system::datadir::make)
                 .transpose()
-                .context("its directory cannot be made")?;
+                .context("its directory cannot be created")?;
             let file = File::create(self.history.beside(".lock"))?;
             self.lock = file.try_lock().is_ok().then_some(file);
         }
@@ -80,7 +80,7 @@ impl Recorder {
                 self.writer = None;
                 let aside = self.history.set_aside()?;
                 tracing::warn!(
-                    "History was damaged ({error}). It is now {}, and a new file is begun.",
+                    "History was damaged ({error}). The file was renamed to {}, and a new file was started.",
                     aside.display()
                 );
                 self.write(take)

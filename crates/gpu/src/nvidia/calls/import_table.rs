@@ -48,15 +48,15 @@ unsafe extern "C" fn visit(object: *mut libc::dl_phdr_info, _: usize, wanted: *m
 /// The entry for `import` in the library that exports `export`. The error ends a sentence.
 pub fn find(library: &Library, export: &str, import: &CStr) -> Result<ImportEntry, &'static str> {
     // SAFETY: only the address is used.
-    let inside = *unsafe { library.get::<usize>(export) }.map_err(|_| "it is not a driver")?;
+    let inside = *unsafe { library.get::<usize>(export) }.map_err(|_| "the library is not a driver")?;
     let mut loaded = Loaded { inside, bias: 0, segments: Vec::new() };
     // SAFETY: `visit` gets this `Loaded`.
     if unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut loaded).cast()) } == 0 {
-        return Err("its place in memory was not found");
+        return Err("the driver's address in memory was not found");
     }
     let whole = loaded.ranges(elf::PT_LOAD).reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default();
     // SAFETY: the library is loaded, and stays so.
-    let address = unsafe { entry_for(&loaded, import) }.ok_or("it does not import `ioctl`")?;
+    let address = unsafe { entry_for(&loaded, import) }.ok_or("the driver does not import `ioctl`")?;
     let page = procfs::page_size() as usize;
     // The loader rounds both ends of that segment down.
     let is_protected =
@@ -109,7 +109,7 @@ impl ImportEntry {
         // SAFETY: the page stays readable throughout, and gets its protection back.
         let protect =
             |how| !self.is_protected || unsafe { libc::mprotect((self.address / page * page) as _, page, how) } == 0;
-        protect(libc::PROT_READ | libc::PROT_WRITE).then_some(()).ok_or("its import table is sealed")?;
+        protect(libc::PROT_READ | libc::PROT_WRITE).then_some(()).ok_or("the driver's import table is sealed")?;
         self.slot().store(target, SeqCst);
         protect(libc::PROT_READ);
         Ok(())

@@ -34,7 +34,7 @@ use crate::{
 };
 
 const SWITCHED_OFF: &str = "VRAMSCOPE_OWNERS is 0 in this process.";
-const FAULT: &str = "Reading the driver's calls met a fault. Please report it.";
+const FAULT: &str = "An internal error occurred while reading the driver's calls. Please report it.";
 
 type Ioctl = unsafe extern "C" fn(c_int, c_ulong, *mut c_void) -> c_int;
 
@@ -131,7 +131,7 @@ pub fn watch_allocations(is_starting: bool) -> bool {
         redirection.entry.set(pass_through as *const () as usize)
     };
     if let Err(why) = redirect() {
-        let _ = FAILURE.set(format!("The driver's calls cannot be watched, as {why}."));
+        let _ = FAILURE.set(format!("The driver's calls cannot be watched, because {why}."));
     }
     true
 }

@@ -46,7 +46,11 @@ impl<'a> Injection<'a> {
         entry.resize(ENTRY_NAME_BYTES, 0);
         let functions = bytemuck::cast_slice(&program.functions.for_loader);
         let image = [machine_code::loader(), functions, &entry, library.as_bytes(), &[0]].concat();
-        let too_long = || Problem::refused("cannot load vramscope from so long a path. Install it elsewhere.");
+        let too_long = || {
+            Problem::refused(
+                "cannot load vramscope, because the path is too long. Install vramscope under a shorter path.",
+            )
+        };
         (image.len() as u64 <= PAGE).then_some(Self { pid, memory, program, image }).ok_or_else(too_long)
     }
 
@@ -58,12 +62,13 @@ impl<'a> Injection<'a> {
         let _ = before.map(|before| before.thread_set_mask());
         match outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)) {
             Ok(Some(number @ ..0)) => Err(Problem::refused(format!(
-                "may not map code or start a thread ({}). It runs on as before. Start it with `vramscope run`.",
+                "is not allowed to map code or start a thread ({}). The process continues as before. Start it with \
+                 `vramscope run`.",
                 io::Error::from_raw_os_error(-number as i32)
             ))),
             Ok(address) => Ok(address.map(|loader| loader as u64 + PAGE)),
             Err(error) if error.kind() == ErrorKind::TimedOut => Err(Problem::no_answer(
-                "is slow to start a thread. Its probe starts once it has, which `vramscope ps` shows.",
+                "is slow to start a thread. The probe will start when the thread does. Check with `vramscope ps`.",
             )),
             // The thread has ended.
             Err(_)

@@ -68,7 +68,8 @@ fn start_loader(pid: u32, memory: &Memory, program: &Program, library: &str) -> 
         sleep(POLL_PERIOD / 4);
     }
     Err(Problem::refused(format!(
-        "had no thread at a safe moment for {} s, so nothing was loaded. Try again, or start it with `vramscope run`.",
+        "had no thread that could be paused safely within {} s, so nothing was loaded. Try again, or start the \
+         program with `vramscope run`.",
         MOMENT_TIMEOUT.as_secs()
     )))
 }
@@ -80,16 +81,16 @@ fn wait_for_start(memory: &Memory, report: u64, on_wait: &dyn Fn(&str)) -> Resul
             Ok(STARTED) => return Ok(()),
             Ok(FAILED) => {
                 let why = memory.text(report + size_of::<u32>() as u64, MESSAGE_BYTES).unwrap_or_default();
-                return Err(Problem::refused(format!("could not load the probe, and runs on as before. {why}")));
+                return Err(Problem::refused(format!("could not load the probe, and continues as before. {why}")));
             }
             Ok(_) => sleep(POLL_PERIOD),
             Err(_) => return Err(Problem::refused("is ending, or has started another program. Attach again.")),
         }
         if started.elapsed() >= REMARK_DELAY && !std::mem::replace(&mut has_remarked, true) {
-            on_wait("Waiting for the program to let go of the GIL or the dynamic loader.");
+            on_wait("Waiting for the program to release the GIL or the dynamic loader.");
         }
     }
     Err(Problem::no_answer(
-        "is still busy in native code. Its probe starts when that returns, which `vramscope ps` shows.",
+        "is still busy in native code. The probe will start when that code returns. Check with `vramscope ps`.",
     ))
 }

@@ -82,8 +82,8 @@ impl Package {
         };
         TEMPORARY_FOLDERS.into_iter().find_map(copy_into).ok_or_else(|| {
             Problem::refused(format!(
-                "cannot read {folder}, and has no /tmp, /var/tmp or /dev/shm that a library can be loaded from. Install \
-                 vramscope where it can read it."
+                "cannot read {folder}, and has no /tmp, /var/tmp or /dev/shm that a library can be loaded from. \
+                 Install vramscope in a folder that the process can read."
             ))
         })
     }

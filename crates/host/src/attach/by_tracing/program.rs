@@ -8,7 +8,7 @@ use vramscope_system::{memory_maps, names::base_name};
 
 use super::{machine_code, memory::Memory, symbols::LoadedObject};
 
-const OTHER_WAYS: &str = "Without a probe it still has its total, its timeline and `kill`.";
+const OTHER_WAYS: &str = "Without a probe, you can still see the process's total and timeline, and use `kill`.";
 
 /// The C library's functions that the two threads call.
 pub struct Functions {
@@ -59,7 +59,7 @@ impl Program {
             starts.filter_map(|map| Some((file_name(map)?, LoadedObject::at(memory, map.address.0)?))).collect();
         let executable = fs::read_link(format!("/proc/{pid}/exe")).unwrap_or_default().to_string_lossy().into_owned();
         if objects.is_empty() || base_name(&executable).starts_with("qemu-") || !is_x86_feature_detected!("xsave") {
-            return Err(refuse("is for another architecture than x86-64"));
+            return Err(refuse("is not an x86-64 program"));
         }
         let named = |stems: &'static [&str]| {
             objects.iter().filter(move |(name, _)| is_named(name, stems)).map(|(_, object)| object)
@@ -67,7 +67,7 @@ impl Program {
         let c_library = || named(&["libc", "libpthread", "libdl"]);
         let function = |name: &str| c_library().find_map(|object| object.symbol(name));
         if function("gnu_get_libc_version").is_none() {
-            return Err(refuse("uses another C library than glibc, or is linked statically, or has only just started"));
+            return Err(refuse("uses a C library other than glibc, or is linked statically, or has only just started"));
         }
         let needed = |name: &str| function(name).ok_or_else(|| refuse(&format!("is linked without {name}")));
         let defines = |name: &str| objects.iter().any(|(_, object)| object.symbol(name).is_some());

@@ -21,14 +21,15 @@ pub fn check_state(pid: u32) -> Result<()> {
         .any(|line| line.starts_with("x86_Thread_features:") && line.contains("shstk"));
     let why = match status.state.chars().next() {
         _ if status.tracerpid != 0 => {
-            format!("is being traced by PID {}, and can have only one tracer. Detach that first.", status.tracerpid)
+            format!(
+                "is being traced by PID {}, and can have only one tracer. Detach that tracer first.",
+                status.tracerpid
+            )
         }
         Some('T' | 't') => format!("is stopped. Continue it with `kill -CONT {pid}`, and attach again."),
-        _ if status.seccomp == Some(STRICT_SECCOMP) => {
-            "may make no system call that starts a thread, by its seccomp mode.".into()
-        }
+        _ if status.seccomp == Some(STRICT_SECCOMP) => "has a seccomp mode that forbids starting a thread.".into(),
         _ if has_shadow_stack => {
-            format!("has a shadow stack, which would end it if attaching were cut off. Instead, {SCRIPTS}.")
+            format!("has a shadow stack, so an interrupted attach would kill the process. Instead, {SCRIPTS}.")
         }
         _ => return Ok(()),
     };
@@ -40,10 +41,10 @@ pub fn explain(pid: u32, error: &io::Error) -> Problem {
     if let Err(problem) = check_state(pid) {
         return problem;
     } else if error.kind() == io::ErrorKind::Interrupted {
-        return Problem::refused("was stopped meanwhile. Continue it, and attach again.");
+        return Problem::refused("was stopped while attaching. Continue the process, and attach again.");
     } else if error.kind() != io::ErrorKind::PermissionDenied {
         return Problem::refused(format!(
-            "could not be attached to ({error}), and runs on as before. Instead, {SCRIPTS}."
+            "could not be attached to ({error}), and continues as before. Instead, {SCRIPTS}."
         ));
     }
     let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").ok().and_then(|text| text.trim().parse().ok());
@@ -57,7 +58,7 @@ fn forbidding_rule(yama_scope: u8, is_root: bool, with_sudo: &str) -> String {
     let (rule, way) = match (yama_scope, is_root) {
         (3.., _) => (format!("{setting}, which forbids all tracing"), "Start it with `vramscope run`".into()),
         (_, true) => (
-            "this root lacks CAP_SYS_PTRACE, as in a container, or a seccomp or security policy forbids it".into(),
+            "root lacks CAP_SYS_PTRACE, as in a container, or a seccomp or security policy forbids tracing".into(),
             "Attach from the host, or start the container with `--cap-add SYS_PTRACE`".into(),
         ),
         (1, _) => (
@@ -66,7 +67,9 @@ fn forbidding_rule(yama_scope: u8, is_root: bool, with_sudo: &str) -> String {
         ),
         (2, _) => (format!("{setting}, which lets only root trace"), format!("Run `{with_sudo}`")),
         _ => (
-            "it is not dumpable or has privileges that you lack, or a seccomp or security policy forbids it".into(),
+            "the process is not dumpable or has privileges that you lack, or a seccomp or security policy forbids \
+             tracing"
+                .into(),
             format!("Run `{with_sudo}`"),
         ),
     };
