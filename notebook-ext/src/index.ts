@@ -107,7 +107,7 @@ function activate(
 
 const plugin: JupyterFrontEndPlugin<void> = {
   id: ID,
-  description: "A notebook's GPU memory, beside it",
+  description: "Shows a notebook's GPU memory in the sidebar",
   autoStart: true,
   requires: [INotebookTracker, ISettingRegistry],
   optional: [ILayoutRestorer, ICommandPalette, IStatusBar, IThemeManager],

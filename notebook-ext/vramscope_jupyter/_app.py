@@ -17,9 +17,9 @@ _SETTINGS = "vramscope:plugin"
 class Vramscope(ExtensionApp):
     name = "vramscope"
 
-    auto_probe = Bool(True, help="Load the probe into new Python kernels, unless the user's settings say no.").tag(
-        config=True
-    )
+    auto_probe = Bool(
+        True, help="Load the probe into new Python kernels, unless the user's settings turn this off."
+    ).tag(config=True)
 
     def initialize_settings(self) -> None:
         assert self.serverapp is not None
@@ -52,5 +52,7 @@ class Vramscope(ExtensionApp):
             found, _ = get_settings(*places, _SETTINGS, None, lab.extra_labextensions_path + lab.labextensions_path)
             return bool(found["settings"].get("autoProbe", found["schema"]["properties"]["autoProbe"]["default"]))
         except Exception as error:
-            self.log.warning("This kernel gets no probe, as vramscope's settings cannot be read. Mend them: %s", error)
+            self.log.warning(
+                "This kernel gets no probe, because vramscope's settings cannot be read. Fix them: %s", error
+            )
             return False

@@ -68,7 +68,7 @@ class Child:
     async def address(self) -> str:
         await self.start()
         if self.host is None:
-            raise HTTPError(503, "vramscope's server did not start. Jupyter's log says why.")
+            raise HTTPError(503, "vramscope's server did not start. See Jupyter's log for the cause.")
         return self.host
 
     async def end(self) -> None:

@@ -22,7 +22,7 @@ const FINALIZER_TIMEOUT: Duration = Duration::from_secs(2);
 /// Longer than a step takes, even with gradients that are accumulated.
 const STEP_TIMEOUT: Duration = Duration::from_secs(10);
 const TASK_TIMEOUT: Duration = Duration::from_secs(2);
-const TASK_NOT_ENDED: &str = "The task is cancelled, and its memory is free once its event loop has let it end.";
+const TASK_NOT_ENDED: &str = "The task is cancelled. Its memory is freed when the event loop ends the task.";
 
 /// Who asks for a search or an action.
 #[derive(Clone, Copy, PartialEq)]

@@ -51,7 +51,7 @@ pub fn init_diagnostics() {
     if let Err(error) = open(&path) {
         let _ = writeln!(
             io::stderr(),
-            "vramscope: {VARIABLE} is {}, which cannot be written: {error}. Name another file.",
+            "vramscope: {VARIABLE} is {}, which cannot be written: {error}. Choose another file.",
             path.display()
         );
     } else if log::set_logger(Box::leak(Box::new(FileLog(path)))).is_ok() {

@@ -177,7 +177,8 @@ impl Probe {
     /// The socket thread enters nothing, and ends with the process.
     pub fn stop(&self) {
         log::info!("probe stops");
-        self.state().refuse_waiting(&Problem::refused("The program ended before this could run. Nothing was touched."));
+        self.state()
+            .refuse_waiting(&Problem::refused("The program ended before the action could run. Nothing was touched."));
         wait_until(REPORT_TIMEOUT, EXIT_POLL_PERIOD, || !self.state().owes_report());
         let listening = lock(&self.listening);
         self.stopping.store(true, SeqCst);
@@ -205,7 +206,7 @@ impl Probe {
 
     fn submit(&self, job: Job) -> Result<()> {
         self.jobs.try_send(job).map_err(|error| match error {
-            TrySendError::Full(_) => Problem::busy("The probe's queue is full, so it dropped this. Try again."),
+            TrySendError::Full(_) => Problem::busy("The probe's queue is full, so the request was dropped. Try again."),
             TrySendError::Disconnected(_) => Problem::refused("The probe has stopped."),
         })
     }
@@ -224,7 +225,9 @@ impl Probe {
             return Err(Problem::refused(why));
         }
         if IN_ENGINE.replace(true) {
-            return Err(Problem::refused("vramscope was called from a finalizer that it is running. Call it later."));
+            return Err(Problem::refused(
+                "vramscope was called from a finalizer that vramscope itself is running. Call vramscope later.",
+            ));
         }
         let outcome = self.catch_fault(|| {
             let mut engine = match timeout {
@@ -235,7 +238,7 @@ impl Probe {
             };
             // A call into the driver would block until it is woken, and might hold the GIL meanwhile.
             if self.is_parked() {
-                return Err(Problem::refused("It is parked. Run `vramscope wake` on it first."));
+                return Err(Problem::refused("The process is parked. Run `vramscope wake` on it first."));
             }
             engine.owner_reader.has_safe_points = self.state().safe_points != SafePoints::Never;
             work(&mut engine, &*self.program)
@@ -248,7 +251,7 @@ impl Probe {
     fn catch_fault<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
             let why = format!(
-                "The probe turned itself off after a fault ({}). Please report it.",
+                "The probe turned itself off after an internal error ({}). Please report it.",
                 diagnostics::describe_panic(&*panic)
             );
             log::error!("{why}");

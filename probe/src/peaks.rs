@@ -23,8 +23,9 @@ use crate::{Probe, SafePoints, engine::Engine, peak_state::Recording, program::P
 const WATCHER_TIMEOUT: Duration = Duration::from_secs(3);
 /// Kept free for the kernels that libraries load for other sizes.
 const CODE_BYTES: u64 = 128 << 20;
-const HAS_HISTORY: &str =
-    "The program records its own memory history, which was left alone, and is not needed for this.";
+const HAS_HISTORY: &str = "\
+    The program records its own memory history. vramscope did not change that history, and does not need it to \
+    record a step.";
 
 /// What PyTorch could reserve on a GPU: what it has, and what is free, up to its own limit.
 pub(crate) fn room(engine: &Engine, program: &dyn Program, ledger: &Ledger) -> Option<Room> {
@@ -43,7 +44,7 @@ impl Probe {
         let is_on_cpu = request.device.as_ref().map(|device| *device == DeviceRef::Cpu);
         let peaks = &mut self.state().peaks;
         if peaks.recording.is_some() {
-            return Err(Problem::refused("A step is being recorded already. Wait for that one."));
+            return Err(Problem::refused("A step is already being recorded. Wait for that recording to finish."));
         }
         peaks.failure = None;
         peaks.recording =
@@ -93,13 +94,13 @@ impl Probe {
     fn no_step(&self, request: &PeakRequest) -> Problem {
         let state = self.state();
         let fix = match state.safe_points == SafePoints::BetweenCells && !state.cell_running {
-            true => "No cell is running. Ask again while one trains, or start a cell with `%%vram peak`.",
+            true => "No cell is running. Try again while a cell is training, or start a cell with `%%vram peak`.",
             false => {
                 "A step calls a `torch.nn.Module` that has weights, or an optimizer. Wait longer, or put `with vramscope.peak():` around the work."
             }
         };
         Problem::refused(format!(
-            "The program made no whole step in {}. {fix}",
+            "The program did not complete a step in {}. {fix}",
             span(check_request(request).unwrap_or_default())
         ))
     }

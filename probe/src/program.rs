@@ -161,7 +161,7 @@ pub trait Program: Send + Sync {
 
     /// Starts waiting for the next step. Unless it is told, it chooses the CPU only if no GPU is in use.
     fn await_step(&self, _is_on_cpu: Option<bool>) -> Result<()> {
-        Err(Problem::refused("Only a step of PyTorch in Python can be recorded, and this program has no Python."))
+        Err(Problem::refused("Only a PyTorch step in Python can be recorded, and this is not a Python program."))
     }
 
     /// Its log, once it has ended. It never waits.

@@ -181,7 +181,7 @@ impl Watcher {
             }
         }
         if self.input.len() > MAX_REQUEST_BYTES {
-            let refusal = Problem::invalid(format!("A request may have {MAX_REQUEST_BYTES} bytes."));
+            let refusal = Problem::invalid(format!("A request can have at most {MAX_REQUEST_BYTES} bytes."));
             self.output.extend(encode(Err(refusal)));
             return self.flush().and(Err(ErrorKind::InvalidData.into()));
         }
@@ -229,7 +229,9 @@ impl Watcher {
                 let id = probe.state().open(request, asked)?;
                 probe.state().follow(self.unconfirmed.insert(id))
             }
-            _ if self.has_job => return Err(Problem::busy("Wait for the last answer before asking again.")),
+            _ if self.has_job => {
+                return Err(Problem::busy("Wait for the previous answer before sending another request."));
+            }
             request => {
                 probe.submit(Job::Answer(number, request))?;
                 self.has_job = true;

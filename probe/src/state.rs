@@ -187,7 +187,7 @@ impl ProbeState {
             (true, SafePoints::WhenCalled) => "the program's next call of vramscope.safe_point()",
             (true, SafePoints::Never) if entry.needs_step_end() => "the end of an optimizer's step",
             (true, _) => "the program's main thread",
-            (false, _) => "the program to let go of the interpreter",
+            (false, _) => "the program to release the GIL",
         };
         Some(what.into())
     }
@@ -198,7 +198,7 @@ impl ProbeState {
         let (mut agreement, mut losses) = (None, Vec::new());
         if let Some(plan) = request.plan.take() {
             let stale =
-                || Problem::refused("That plan is unknown or has expired. Make another dry run, and name its id.");
+                || Problem::refused("That plan is unknown or has expired. Make another dry run, and give its id.");
             let question = self.entry(&plan).ok().filter(|entry| entry.action.dry_run).ok_or_else(stale)?;
             let same_device = request.device.is_none() || request.device == question.request.device;
             let same_holders = request.holders.is_empty() || request.holders == question.request.holders;
@@ -239,7 +239,7 @@ impl ProbeState {
     pub(crate) fn entry(&mut self, id: &str) -> Result<&mut Entry> {
         let found = self.entries.iter_mut().find(|entry| entry.action.id == id);
         found.ok_or_else(|| {
-            Problem::not_found(format!("There is no such action. A probe keeps its last {MAX_ACTIONS}."))
+            Problem::not_found(format!("There is no such action. A probe keeps its last {MAX_ACTIONS} actions."))
         })
     }
 

@@ -113,11 +113,11 @@ impl Probe {
                     Ok(Reply::Snapshot(BASE64_STANDARD.encode(pickled)))
                 }
                 Some(_) => Err(Problem::refused(
-                    "Its snapshot is too large to send. Call _dump_snapshot(FILE) in the program.",
+                    "The snapshot is too large to send. Call _dump_snapshot(FILE) in the program.",
                 )),
-                None => {
-                    Err(Problem::refused("It has no GPU memory in PyTorch's own allocator. Use `vramscope record`."))
-                }
+                None => Err(Problem::refused(
+                    "The process has no GPU memory in PyTorch's own allocator. Use `vramscope record`.",
+                )),
             }),
             Request::Holders { device } => {
                 let context = self.context(Caller::Watcher, self.expected_moment());

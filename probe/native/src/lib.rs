@@ -43,7 +43,7 @@ extern "C" fn stop() {
 /// `is_injected` says that the driver is calling, from its own start.
 fn start(is_injected: bool) -> Result<()> {
     let start = || {
-        let mut known = PROBE.try_lock().map_err(|_| Problem::busy("Its probe is starting already."))?;
+        let mut known = PROBE.try_lock().map_err(|_| Problem::busy("The probe is already starting."))?;
         if known.is_none_or(|probe| !probe.is_ours()) {
             vramscope_probe::init_diagnostics();
             vramscope_gpu::watch_allocations(is_injected);
@@ -53,7 +53,7 @@ fn start(is_injected: bool) -> Result<()> {
         }
         Ok(())
     };
-    std::panic::catch_unwind(start).unwrap_or_else(|_| Err(Problem::refused("It met a fault of its own.")))
+    std::panic::catch_unwind(start).unwrap_or_else(|_| Err(Problem::refused("The probe had an internal error.")))
 }
 
 fn tell_python_probe() {

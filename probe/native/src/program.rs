@@ -185,7 +185,7 @@ impl Program for Native {
     }
 
     fn perform(&self, _: &Task, _: &SearchQuery, _: Option<&Releases>) -> Result<Vec<Spared>> {
-        Err(Problem::refused("That takes a Python program. Only `empty-cache` works on this one."))
+        Err(Problem::refused("This action needs a Python program. Only `empty-cache` works on this program."))
     }
 
     fn snapshot(&self) -> Result<Option<Vec<u8>>> {
@@ -200,11 +200,13 @@ impl Program for Native {
         }
         let refusal = match state.stacks() {
             None => {
-                "This process has allocated nothing with a libtorch whose recorder is known, as those of 2.1 to 2.16 are."
+                "This process has allocated nothing with a supported libtorch. Stacks can be recorded with libtorch \
+                 2.1 to 2.16."
             }
-            Some(Stacks::Program) => "The program records its own memory history, and that is left alone.",
+            Some(Stacks::Program) => "The program records its own memory history, and vramscope does not change that.",
             Some(_) if !names_frames_itself() => {
-                "Start this program with `vramscope run --stacks`, as naming its frames would stall it."
+                "Start this program with `vramscope run --stacks`. Resolving its stack frames now would stall the \
+                 program."
             }
             Some(_) => {
                 state.wants_stacks = enabled;

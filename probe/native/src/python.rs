@@ -117,7 +117,7 @@ impl Python {
                 failure = (self.PyDict_GetItemString)(scope, c"failure".as_ptr());
             }
             match failure.is_null() {
-                true => finish(b"Its Python could not run the package's _boot.py."),
+                true => finish(b"The process's Python could not run the package's _boot.py."),
                 false => finish(CStr::from_ptr((self.PyBytes_AsString)(failure)).to_bytes()),
             }
             (self.Py_DecRef)(path);

@@ -2,4 +2,9 @@
 
 use pyo3::{create_exception, exceptions::PyRuntimeError};
 
-create_exception!(vramscope, VramscopeError, PyRuntimeError, "What went wrong, and the fix.");
+create_exception!(
+    vramscope,
+    VramscopeError,
+    PyRuntimeError,
+    "A vramscope error. The message gives the cause and the fix."
+);

@@ -1,4 +1,4 @@
-"""See where this process's GPU memory is, name what holds it, and get it back.
+"""See where this process's GPU memory is, find what holds it, and get it back.
 
     import vramscope
 
@@ -14,12 +14,12 @@ it is not running yet.
 A ``device`` is the index that ``nvidia-smi`` shows, a UUID or ``"cpu"``. By default it is every GPU that the process
 uses.
 
-With ``pid``, a reading or an action is for that other process, by way of the ``vramscope`` command. That process needs
-a probe for all but its total.
+With ``pid``, a reading or an action applies to that other process, through the ``vramscope`` command. Without a probe,
+only that process's total is known.
 
 Calling an action counts as confirming it. It returns a report with ``freed_bytes``, ``steps``, ``losses`` and,
-if nothing that was asked for could be done, the reason in ``skipped``. With ``dry_run=True`` it touches nothing, and
-the report has ``predicted_bytes``. Call actions on the main thread: on any other, only cached memory is returned.
+if the requested action could not be done, the reason in ``skipped``. With ``dry_run=True`` it touches nothing, and
+the report has ``predicted_bytes``. Call actions on the main thread: on other threads, only cached memory is returned.
 """
 
 from __future__ import annotations
@@ -59,7 +59,7 @@ def start() -> None:
 
 
 def safe_point() -> None:
-    """Run the actions that wait. Once a script has called this, actions run only here, and no longer interrupt it."""
+    """Run waiting actions. After the first call, actions run only here, and no longer interrupt the script."""
     if _where.on_main_thread():
         _native.safe_point(True)
 
@@ -73,7 +73,7 @@ def ledger(*, pid: int | None = None) -> list[dict[str, Any]]:
     """
     if _binary.is_other(pid):
         if not os.path.exists(f"/proc/{pid}"):
-            raise VramscopeError(f"There is no process with PID {pid}. `vramscope.ps()` lists those on a GPU.")
+            raise VramscopeError(f"There is no process with PID {pid}. `vramscope.ps()` lists the GPU processes.")
         return [one for process in ps() if process["pid"] == pid for one in process["memory"]]
     start()
     found: list[dict[str, Any]] = _parse(_native.ledgers())
@@ -81,11 +81,11 @@ def ledger(*, pid: int | None = None) -> list[dict[str, Any]]:
 
 
 def owners(*, pid: int | None = None) -> dict[str, Any]:
-    """Return the library or purpose for which the driver gave out each byte.
+    """Return the library or purpose for which the driver allocated each byte.
 
-    Each of its ``devices`` has ``owners``, largest first, which with ``unnamed_bytes`` add up to ``total_bytes``. What
-    was there before the probe started is unnamed, so call ``start`` before the GPU is first used. ``pinned_host`` has
-    the owners of pinned host memory.
+    Each entry in ``devices`` has ``owners``, largest first. The owners and ``unnamed_bytes`` (owner unknown) add up to
+    ``total_bytes``. Memory that was allocated before the probe started has no known owner, so call ``start`` before the
+    GPU is first used. ``pinned_host`` has the owners of pinned host memory.
     """
     if _binary.is_other(pid):
         return dict(_binary.run("owners", {}, pid))
@@ -98,8 +98,8 @@ def holders(device: _Device = None, *, pid: int | None = None) -> list[dict[str,
     """Return what keeps memory alive, largest first.
 
     Each holder has an ``id`` that ``drop``, ``clear`` and ``offload`` take, a ``path`` to its memory, and
-    ``retained_bytes``, which is what dropping it alone would free. Its ``best_remedy`` is the safe action that frees
-    some of it, or None. The search pauses the program, and gives a warning if it stops short.
+    ``retained_bytes``, the memory freed by dropping only that holder. ``best_remedy`` is the safe action that frees
+    some of this memory, or None. The search pauses the program, and gives a warning if it ends early.
     """
     if _binary.is_other(pid):
         answer = _binary.run("holders", {"device": device}, pid)
@@ -109,22 +109,22 @@ def holders(device: _Device = None, *, pid: int | None = None) -> list[dict[str,
     if answer["incomplete"]:
         import warnings
 
-        warnings.warn(f"The search stopped short. {answer['incomplete']}", stacklevel=2)
+        warnings.warn(f"The search ended early. {answer['incomplete']}", stacklevel=2)
     found: list[dict[str, Any]] = answer["holders"]
     return found
 
 
 def peak(batch: int | None = None, device: _Device = None, *, pid: int | None = None) -> _steps.RecordedStep:
-    """Record the PyTorch step in a ``with`` block, and tell what its peak is made of and what would lower it.
+    """Record the PyTorch step in a ``with`` block, and report what uses memory at the peak and how to lower it.
 
     Afterwards the block's ``result`` has ``peak_bytes``, its ``parts``, ``modules``, ``lines`` and ``tensors``, the
     ``largest_batch`` that fits, and in ``what_if`` the peak after each change that applies. ``batch`` is the step's
     batch size. By default that is the first dimension of the model's first input, and the device is the GPU with the
     highest peak or, before CUDA has started, the CPU. With a ``pid``, the call itself waits for that process's next
-    step, and what it returns has the ``result`` at once.
+    step, and the returned object already has the ``result``.
     """
     if batch is not None and (type(batch) is not int or batch < 1):
-        raise VramscopeError(f"A batch size is a whole number from 1 on, and this is {batch!r}.")
+        raise VramscopeError(f"The batch size must be a whole number of at least 1, not {batch!r}.")
     if _binary.is_other(pid):
         return _steps.RecordedStep({}, _binary.run("peak", {"batch": batch, "device": device}, pid))
     start()
@@ -143,17 +143,17 @@ def empty_cache(device: _Device = None, *, dry_run: bool = False, pid: int | Non
 
 
 def reclaim(device: _Device = None, *, dry_run: bool = False, pid: int | None = None) -> dict[str, Any]:
-    """Free what only stored errors, outputs, garbage and libraries' caches hold. Variables stay."""
+    """Free memory held only by stored errors, outputs, garbage and libraries' caches. Variables are kept."""
     return _act("reclaim", device, dry_run, pid)
 
 
 def compact(device: _Device = None, *, dry_run: bool = False, pid: int | None = None) -> dict[str, Any]:
-    """Move live PyTorch tensors together, so that stranded memory is returned. Saved raw pointers go stale."""
+    """Move live PyTorch tensors together, so that stranded memory is returned. Saved raw pointers become invalid."""
     return _act("compact", device, dry_run, pid)
 
 
 def reset(device: _Device = None, *, dry_run: bool = False, pid: int | None = None) -> dict[str, Any]:
-    """Delete every variable that holds memory on the device, then reclaim. A script keeps names that its code has."""
+    """Delete every variable that holds memory on the device, then reclaim. Names that a script's code uses stay."""
     return _act("reset", device, dry_run, pid)
 
 
@@ -190,19 +190,17 @@ def cleanup(
     device: _Device = None,
     dry_run: bool = False,
 ) -> dict[str, Any]:
-    """Make room on this host with the least harm, as ``vramscope cleanup --yes`` does.
+    """Free GPU memory on this host with the least harm, as ``vramscope cleanup --yes`` does.
 
-    It empties caches and, in processes that have been idle for ``idle_seconds``, goes on through ``"reclaim"``,
-    ``"park"``, ``"reset"`` and ``"kill"`` as far as ``up_to``. It stops when one GPU has ``need_bytes`` free, and the
-    report's ``met`` says whether one does.
+    Caches are emptied first. Then processes that have been idle for ``idle_seconds`` get ``"reclaim"``, ``"park"``,
+    ``"reset"`` and ``"kill"``, in that order, as far as ``up_to``. The cleanup stops when one GPU has ``need_bytes``
+    free. The report's ``met`` says whether that was reached.
     """
     lists = {"pid": pids, "user": users, "exclude": exclude}
     if any(isinstance(one, str | int) for one in lists.values()):
         raise VramscopeError("Give `pids`, `users` and `exclude` as lists, as in pids=[4121].")
     if any(one is not None and not one for one in (pids, users)):
-        raise VramscopeError(
-            "An empty `pids` or `users` names nothing to touch. Leave it out to take in every process."
-        )
+        raise VramscopeError("An empty `pids` or `users` selects no process. Leave it out to include every process.")
     options: dict[str, object] = {name: one and list(one) for name, one in lists.items() if one}
     options |= {"up-to": up_to, "idle": f"{round(1000 * idle_seconds)}ms", "device": device, "yes": True}
     options |= {"need": need_bytes and f"{int(need_bytes)}B", "notebooks": bool(notebooks), "dry-run": bool(dry_run)}

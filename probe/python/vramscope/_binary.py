@@ -21,7 +21,7 @@ def _path() -> str:
 
 def is_other(pid: int | None) -> bool:
     if pid is not None and (type(pid) is not int or pid < 1):
-        raise VramscopeError(f"A PID is a whole number, and this is {pid!r}. `vramscope.ps()` lists them.")
+        raise VramscopeError(f"A PID must be a whole number, not {pid!r}. `vramscope.ps()` lists the PIDs.")
     return pid not in (None, os.getpid())
 
 

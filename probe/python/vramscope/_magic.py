@@ -43,7 +43,7 @@ def _grammar() -> argparse.ArgumentParser:
         "%vram",
         "%%vram [ACTION [HOLDER ...]] [OPTIONS]",
         "With no action, show the ledger, the holders and a map. `%vram owners` lists the owners, and a cell that\n"
-        f"starts with `%%vram peak` shows what its peak is made of.\n\nactions:{listed}",
+        f"starts with `%%vram peak` shows what uses memory at its peak.\n\nactions:{listed}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         add_help=False,
     )
@@ -54,8 +54,8 @@ def _grammar() -> argparse.ArgumentParser:
     )
     parser.add_argument("--device", help="NVML's index, a UUID or cpu (default: every GPU in use, or else cpu)")
     parser.add_argument("--batch", type=int, help="for peak: the step's batch size")
-    parser.add_argument("--dry-run", action="store_true", help="say what would be freed and lost, and touch nothing")
-    parser.add_argument("-y", "--yes", action="store_true", help="answer the question with yes")
+    parser.add_argument("--dry-run", action="store_true", help="show what would be freed and lost, and touch nothing")
+    parser.add_argument("-y", "--yes", action="store_true", help="do not ask for confirmation")
     parser.add_argument("--all", action="store_true", help="list every holder")
     parser.add_argument("-h", "--help", action="store_true", help="show this text")
     return parser
@@ -96,7 +96,9 @@ def _run(shell: Any, line: str, cell: str | None) -> None:
         parser.print_help()
         return
     if (options.action == "peak") != (cell is not None):
-        raise _native.VramscopeError("`%%vram peak` goes at the top of a cell that makes a step. All else is `%vram`.")
+        raise _native.VramscopeError(
+            "`%%vram peak` must be the first line of a cell that runs a step. Otherwise, use `%vram`."
+        )
     if cell is not None:
         _record(shell, cell, options.batch, options.device)
         return
@@ -124,7 +126,9 @@ def _confirm(action: str) -> None:
     try:
         answer = input("Go ahead? [y/N] ")
     except (EOFError, NotImplementedError):
-        raise _native.VramscopeError(f"`{action}` asks first, and nobody can be asked. Add --yes to agree.") from None
+        raise _native.VramscopeError(
+            f"`{action}` needs confirmation, but input is not available. Add --yes to confirm."
+        ) from None
     if answer.strip().lower() not in ("y", "yes"):
         raise _native.VramscopeError("Nothing was touched.")
 

@@ -16,7 +16,7 @@ from ._typing import Any
 
 def classes() -> SimpleNamespace:
     if (torch := imported("torch")) is None:
-        raise VramscopeError("Only a step of PyTorch can be recorded, and this process has not imported it.")
+        raise VramscopeError("Only a PyTorch step can be recorded, and this process has not imported PyTorch.")
     base = vars(torch.Tensor.__base__)
     getters = {"shape_of": "shape", "dtype_of": "dtype", "needs_gradient": "requires_grad", "is_leaf": "is_leaf"}
     getters |= {"dispatches": "_python_dispatch", "gradient_of": "grad"}
@@ -40,9 +40,11 @@ def setup(is_on_cpu: bool | None) -> SimpleNamespace:
     if is_on_cpu is None:
         is_on_cpu = not torch.cuda.is_initialized()
     if not is_on_cpu and torch.cuda.is_initialized() and (backend := torch._C._cuda_getAllocatorBackend()) != "native":
-        raise VramscopeError(f"PyTorch's {backend} allocator does not report its blocks. Record with the default one.")
+        raise VramscopeError(
+            f"PyTorch's {backend} allocator does not report its blocks. Record with the default allocator."
+        )
     if getattr(torch.autograd.profiler, "_is_profiler_enabled", False):
-        raise VramscopeError("The program runs PyTorch's profiler, which is left alone. Ask again when it has stopped.")
+        raise VramscopeError("The program is running PyTorch's profiler. Try again when the profiler has stopped.")
     folders = [os.path.dirname(__file__) + "/", os.path.dirname(os.__file__) + "/", *install_folders()]
     return SimpleNamespace(classes=found, is_on_cpu=is_on_cpu, foreign_folders=folders)
 
@@ -65,9 +67,11 @@ class RecordedStep:
         import json
 
         if not self._request:
-            raise VramscopeError("Another process's step needs no `with`. Its `result` is there already.")
+            raise VramscopeError("Do not use `with` for another process's step. The `result` is already available.")
         if sys.getprofile() is not None:
-            raise VramscopeError("This thread has a profile function, which is left alone. Record without it.")
+            raise VramscopeError(
+                "This thread has a profile function, which vramscope does not replace. Remove it first."
+            )
         _native.begin_peak(json.dumps(self._request), setup, sys._getframe(1))
         return self
 

@@ -71,12 +71,15 @@ class Waker:
         except OSError as error:
             print(f"vramscope: `vramscope wake` cannot be started: {error}.", file=sys.stderr)
         if _native.is_lost():
-            print("vramscope: Cells still run, so save what is on the host. A CUDA call may block.", file=sys.stderr)
+            print(
+                "vramscope: Cells still run, so save the data that is in host RAM. A CUDA call may block.",
+                file=sys.stderr,
+            )
         elif _native.is_parked():
             self.shell.ast_transformers.append(self)
 
     def visit(self, tree: object) -> None:
-        text = "The cell did not run, as the kernel is still parked. Nothing is lost. Run it again to try anew."
+        text = "The cell did not run, because the kernel is still parked. Nothing is lost. Run the cell again to retry."
         rejected = sys.modules["IPython.core.error"].InputRejected
         raise type("Parked", (rejected,), {"_render_traceback_": lambda _: [text]})(text)
 

@@ -117,7 +117,7 @@ impl Engine {
             measure_by_search(planned, rest, report);
         }
         if let Err(problem) = rest.and_then(|_| self.explain_pools(program, request, report)) {
-            report.notes.push(format!("What holds the rest could not be read. {problem}"));
+            report.notes.push(format!("The holders of the remaining memory could not be read. {problem}"));
         }
     }
 
@@ -172,7 +172,7 @@ impl Engine {
                 outcome
             }
             StepKind::Park | StepKind::Wake | StepKind::Kill | StepKind::Unknown => {
-                Err(Problem::invalid("That step is done from outside."))
+                Err(Problem::invalid("This step must be run from outside the process."))
             }
         }
     }
@@ -216,7 +216,7 @@ impl Engine {
         let holders = self.ranked(&now, moment);
         let safe_bytes: u64 = holders.iter().flat_map(|it| &it.best_remedy).map(|remedy| remedy.size_bytes).sum();
         if safe_bytes >= WORTH_NAMING && request.action != ActionKind::Reclaim {
-            let gain = format!("frees {} of that without losing a variable.", size(safe_bytes));
+            let gain = format!("frees {} of the remaining memory without losing a variable.", size(safe_bytes));
             report.tips.push(Tip::act(ActionKind::Reclaim, gain));
         }
         let large = holders.into_iter().filter(|holder| holder.retained_bytes >= WORTH_NAMING);
@@ -233,13 +233,13 @@ impl Engine {
         let (_, shares) = self.read(program, request.device.as_ref())?;
         let in_use: u64 = shares.iter().map(|share| share.in_use_bytes).sum();
         if !request.action.needs_main_thread() && in_use >= WORTH_NAMING {
-            let what = format!("names what keeps the {} that is still in use.", size(in_use));
+            let what = format!("shows what keeps the {} that is still in use.", size(in_use));
             report.tips.push(Tip::show(View::Holders, what));
         }
         for share in shares {
             let Share { library, stranded_bytes, cached_bytes, .. } = &share;
             if *stranded_bytes >= 32 * WORTH_NAMING {
-                let usual = "It shares its segments with live blocks, or is in a private pool.";
+                let usual = "This memory shares segments with live blocks, or is in a private pool.";
                 let fix = share.note.as_deref().unwrap_or(usual);
                 report.notes.push(format!("{} is stranded in {library}. {fix}", size(*stranded_bytes)));
             }
@@ -309,7 +309,7 @@ fn stop_short(report: &mut Action, undone: &[Task], mut problem: Problem) -> Pro
     report.losses.retain(|loss| !undone.iter().any(|task| task.holders.contains(&loss.id)));
     let lost: Vec<_> = report.losses.iter().map(|loss| &*loss.what).collect();
     if !lost.is_empty() {
-        problem.detail += &format!(" Earlier steps had already taken: {}.", clip(&lost.join(", "), 200));
+        problem.detail += &format!(" Earlier steps had already removed: {}.", clip(&lost.join(", "), 200));
     }
     problem
 }

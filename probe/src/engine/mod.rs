@@ -126,7 +126,7 @@ impl Engine {
         let excesses = gpus.iter().filter_map(|gpu| self.reader.excess(gpu));
         now.conditions
             .cache_doubts
-            .extend(excesses.map(|excess| format!("{} NVML may see less freed.", excess.reason)));
+            .extend(excesses.map(|excess| format!("{} NVML may show less memory freed.", excess.reason)));
         let in_use_bytes = shares.iter().map(|share| share.in_use_bytes).sum::<u64>();
         let mut searched = Searched::from(SearchResult::default());
         if let Some(query) = query {

@@ -60,7 +60,7 @@ impl Engine {
             // The action that has just run is no news.
             let lasting = owner.advice.to_tips().into_iter().filter(|tip| tip.suggestion.is_none());
             let text: String = lasting.map(|tip| format!(" {}", tip.text)).collect();
-            Tip::say(format!("{} stays with {}.{text}", size(owner.size_bytes), owner.name))
+            Tip::say(format!("{} is still held by {}.{text}", size(owner.size_bytes), owner.name))
         };
         large.map(tips).collect()
     }

@@ -21,7 +21,7 @@ pub struct Planned {
     pub(super) scope: Scope,
     pub(super) tasks: Vec<Task>,
     pub(super) allocations: Vec<Allocation>,
-    /// Unknown after a search that stopped short.
+    /// Unknown after a search that ended early.
     pub(super) in_use_bytes: Option<u64>,
     pub(super) shown: Option<Shown>,
     pub(super) releases: Option<Releases>,
@@ -63,7 +63,7 @@ impl Engine {
         let search = &now.search;
         let elsewhere = scope.as_ref().is_some_and(Vec::is_empty).then(|| {
             let place = if request.device.is_some() { "that GPU" } else { "any GPU" };
-            format!("It holds nothing on {place}. For CPU tensors and arrays, choose the device `cpu`.")
+            format!("The process holds nothing on {place}. For CPU tensors and arrays, choose the device `cpu`.")
         });
         let (mut named, mut in_joints) = (Roots::default(), Vec::new());
         for typed in &request.holders {
@@ -87,7 +87,7 @@ impl Engine {
             let moves =
                 plan.tasks.iter_mut().filter(|task| task.step.step == StepKind::Compact && task.step.skipped.is_none());
             for task in moves {
-                task.step.skipped = Some("Nothing was to move when the question was asked. Ask again.".into())
+                task.step.skipped = Some("There was nothing to move at the time of the confirmation. Try again.".into())
             }
             plan.losses.retain(|loss| loss.id != HolderId::Pointers);
         }

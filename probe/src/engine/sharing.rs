@@ -38,7 +38,7 @@ pub fn mark_sent(holders: &mut [Holder], receivers: &[Receiver], shared_ranges: 
             }
             _ if holder.blocks.iter().any(is_shared) => {
                 holder.receivers = receivers.into();
-                holder.why = Some("It may stay after it is dropped here.".into());
+                holder.why = Some("The memory may stay allocated after it is dropped in this process.".into());
             }
             _ => {}
         }

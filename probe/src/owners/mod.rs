@@ -21,12 +21,13 @@ use vramscope_protocol::{
 
 use crate::program::Program;
 
-const BEFORE_PROBE: &str = "It was there before the probe came. Start the program with `vramscope run`, or attach before it uses the GPU, and all of it has a name.";
+const BEFORE_PROBE: &str = "This memory was allocated before the probe was loaded. To see every owner, start the \
+                            program with `vramscope run`, or attach before the program uses the GPU.";
 const ELSEWHERE: &str =
-    "It was not taken through CUDA. Vulkan and OpenGL, for example, have their own way to the driver.";
-const NO_TOTAL: &str = "NVML has no figure for this process, so no owner could be checked against it.";
+    "This memory was not allocated through CUDA. Vulkan and OpenGL, for example, call the driver in another way.";
+const NO_TOTAL: &str = "NVML has no figure for this process, so the owners could not be checked.";
 const UNCHECKED: &str =
-    "What was seen could not be checked against NVML, as when memory moves all the time. Try again.";
+    "The owners could not be checked against NVML. This can happen when memory use changes constantly. Try again.";
 
 pub struct OwnerReader {
     names: Names,

@@ -15,7 +15,7 @@ const WORTH_SHRINKING: u64 = 16 * MIB;
 
 const LIMIT_UNKNOWN: &str =
     "The probe did not see CUDA start, so it cannot tell whether the program set that limit itself.";
-const BESIDE_GRAPH: &str = "A CUDA graph has been made, whose kernels may need those stacks.";
+const BESIDE_GRAPH: &str = "A CUDA graph was created, and its kernels may need these stacks.";
 
 pub struct Growth {
     pub size_bytes: u64,
@@ -57,7 +57,8 @@ pub fn resource(all: &[Growth]) -> Option<Resource> {
         id: id(),
         name: "kernel stacks".into(),
         why: format!(
-            "The driver keeps a stack of {limit} for every thread that the GPU can run, and large local arrays in a kernel grow it. {}",
+            "The driver keeps a stack of {limit} for every thread that the GPU can run, and large local arrays in a \
+             kernel make the stacks grow. {}",
             largest.doubt?
         ),
         loss: format!(

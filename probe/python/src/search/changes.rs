@@ -100,7 +100,7 @@ impl Changes<'_> {
         let has = |effect| self.0.iter().any(|change| change.effect == effect);
         match (has(Effect::Deleted), has(Effect::SetNone)) {
             _ if has(Effect::Emptied) => format!("the contents of {name}"),
-            _ if has(Effect::Detached) => format!("{name}, which is cut off. The values stay, and need no gradient"),
+            _ if has(Effect::Detached) => format!("{name}, which is detached. The values stay, and need no gradient"),
             (true, true) => format!("{name}, which is deleted or set to None"),
             (true, false) => format!("{name}, which is deleted"),
             (false, true) => format!("{name}, which is set to None"),

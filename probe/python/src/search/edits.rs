@@ -27,14 +27,17 @@ use super::{
     walk::Walk,
 };
 
-pub const ITERATED: &str = "A loop is running over it. Ask again when that has ended.";
-const NO_CONTAINER: &str =
-    "It is no list, dictionary, set, deque, function cache or container of modules. `drop` takes other objects.";
-const FIXED: &str = "It is in a tuple, a function's variable or an object that cannot be changed from outside.";
-const LIBRARYS_TABLE: &str = "A library made this container, and counts on having it.";
-const LIBRARYS_ENTRIES: &str = "It is inside a library, whose other state may have to agree with it. Name one entry.";
-const VIEW: &str = "A view cannot be cut off from its graph in place.";
-const IN_TRAINING: &str = "The program is running, and its model or its optimizer could still use that.";
+pub const ITERATED: &str = "A loop is iterating over this container. Try again when the loop has ended.";
+const NO_CONTAINER: &str = "\
+    This object is not a list, dictionary, set, deque, function cache or container of modules. Use `drop` for other \
+    objects.";
+const FIXED: &str =
+    "This object is in a tuple, a function's variable or an object that cannot be changed from outside.";
+const LIBRARYS_TABLE: &str = "A library created this container, and still needs it.";
+const LIBRARYS_ENTRIES: &str =
+    "This container belongs to a library, whose other state may depend on it. Give a single entry.";
+const VIEW: &str = "A view cannot be detached from its graph in place.";
+const IN_TRAINING: &str = "The program is running, and its model or its optimizer may still use this object.";
 
 type EditResult<T> = Result<T, String>;
 

@@ -109,7 +109,7 @@ pub fn finished_frames(walk: &Walk, backwards: &Graph, is_wanted: impl Fn(Node) 
     let is_traceback =
         |node: &Node| walk.objects[*node as usize].get_type_ptr().cast() == walk.context.types.traceback.as_ptr();
     let tracebacks: Vec<Node> = wanted().filter(is_traceback).collect();
-    // A walk that stopped short may have missed a generator.
+    // A walk that ended early may have missed a generator.
     if tracebacks.is_empty() || walk.is_being_debugged || !walk.is_whole() {
         return Vec::new();
     }

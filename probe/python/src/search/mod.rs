@@ -66,8 +66,9 @@ use vramscope_analysis::{
 use vramscope_probe::{Keep, SearchQuery, Searched, Spared};
 use walk::{Shortage, Walk};
 
-const NO_MEMORY: &str =
-    "The process could not get the RAM for it, so holders are missing. Raise its limit, as that of `ulimit -v`.";
+const NO_MEMORY: &str = "\
+    The process could not get enough RAM for the search, so holders are missing. Raise the process's memory limit, \
+    for example with `ulimit -v`.";
 
 /// How long a search waits for a gap between backward passes, and how often it looks.
 const BACKWARD_TIMEOUT: Duration = Duration::from_secs(2);
@@ -135,14 +136,15 @@ fn gap_in(walk: &Walk) -> Option<String> {
     } else if !walk.is_whole() {
         let seconds = walk.context.budget().as_secs_f64();
         let fix = "Raise VRAMSCOPE_SEARCH_SECONDS in the process";
-        return Some(format!("It would have taken more than its {seconds} s, so some holders are missing. {fix}."));
+        return Some(format!("The time limit of {seconds} s was reached, so some holders are missing. {fix}."));
     }
     let gap = match walk.torch.as_ref()? {
         torch if !torch.reads_autograd => {
-            "Gradients were being changed all along, so they and their graphs were not read. Try again."
+            "Gradients kept changing during the search, so they and their graphs were not read. Try again."
         }
         torch if torch.has_missed_saved => {
-            "The tensors that autograd has saved cannot be read here, so they are missing. PyTorch 2.10 and newer tell them."
+            "The tensors that autograd has saved cannot be read here, so they are missing. They can be read with \
+             PyTorch 2.10 or newer."
         }
         _ => return None,
     };

@@ -11,8 +11,8 @@ use vramscope_protocol::{action::StepKind, holder_id::HolderId};
 
 use super::{kinds::Role, raw::Object, roots::Rooted, shown::Shown, walk::Walk};
 
-const PART_CHANGED: &str = "Some tensors stayed, as the program changed them meanwhile. Ask again.";
-const THREAD_STARTED: &str = "Another thread has started, and may use a tensor while it moves.";
+const PART_CHANGED: &str = "Some tensors were not moved, because the program changed them during the move. Try again.";
+const THREAD_STARTED: &str = "Another thread has started, and may use a tensor that is being moved.";
 
 fn spare(holders: &[HolderId], reason: &'static str) -> Spared {
     Spared { holders: holders.into(), reason }

@@ -22,7 +22,7 @@ use super::{
     typed::Follower,
 };
 
-const NEW_ENTRIES: &str = "Entries that are new since the question were left alone.";
+const NEW_ENTRIES: &str = "Entries that are new since the confirmation were left alone.";
 
 #[derive(Default)]
 pub struct Parts<'py> {

@@ -30,8 +30,8 @@ const FIGURES: &str = "matplotlib._pylab_helpers.Gcf.figs";
 /// Of tables inside a table.
 const MAX_DEPTH: usize = 8;
 const IN_LIBRARY: &str =
-    "It is inside a library, which may still need it. A typed name of one entry removes that entry.";
-const IMPLICIT: &str = "It is a method, or an attribute that a base class may use without naming it.";
+    "A library may still need this, so it was kept. To remove a single entry, give that entry's name.";
+const IMPLICIT: &str = "This is a method, or an attribute that a base class may use without naming it.";
 
 /// Sets what a request could do to the root, which has these slots.
 pub fn judge<'py>(walk: &Walk<'_, 'py>, rooted: &Rooted<'py>, root: &mut Root, slots: &[Slot<'py>]) {

@@ -69,14 +69,16 @@ impl<'py> Follower<'_, '_, 'py> {
                 Next::Missing => return Err(missing(&format!("{shown:?} was not found: there is no {name:?} there."))),
                 Next::Computed => {
                     let why = "is computed by a property or a method, which vramscope does not run";
-                    return Err(missing(&format!("In {shown:?}, {name:?} {why}. Name the attribute behind it.")));
+                    return Err(missing(&format!(
+                        "In {shown:?}, {name:?} {why}. Give the attribute that stores the value."
+                    )));
                 }
                 Next::Unknown => return Err(not_found(typed)),
             };
             let Some(step) = steps.get(at) else {
                 let holds = self.walk.node(&object).is_some_and(|node| self.rooted.holds[node as usize]);
                 return Err(missing(&match holds {
-                    true => format!("{shown:?} does not keep its memory alive. Name the holder that does."),
+                    true => format!("{shown:?} does not keep its memory alive. Give the holder that does."),
                     false => format!("{shown:?} holds no memory on this device."),
                 }));
             };

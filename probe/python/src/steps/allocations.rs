@@ -34,9 +34,10 @@ const PROFILER_STATE: usize = 2;
 /// At this level, the CPU's allocator does not warn of each block that is older than the recording.
 const ONLY_ERRORS: c_int = 2;
 
-const UNKNOWN_LAYOUT: &str = "This PyTorch reports its allocations in a way that is not known. Upgrade vramscope.";
-pub const PROFILER_RUNS: &str =
-    "The program runs PyTorch's profiler, which is left alone. Ask again when that has stopped.";
+const UNKNOWN_LAYOUT: &str = "This PyTorch reports its allocations in an unknown format. Upgrade vramscope.";
+pub const PROFILER_RUNS: &str = "\
+    The program is running PyTorch's profiler, which vramscope does not interrupt. Try again when the profiler has \
+    stopped.";
 
 static ENTRIES: Mutex<Vec<Entry>> = Mutex::new(Vec::new());
 static IS_ON: AtomicBool = AtomicBool::new(false);

@@ -57,7 +57,7 @@ pub fn prepare() -> Result<()> {
         };
         (calls.set_for_all.is_some() || calls.set_for.is_some()).then_some(calls)
     };
-    let missing = || Problem::refused("This Python does not export its profiling calls, so no step can be followed.");
+    let missing = || Problem::refused("This Python does not export its profiling calls, so no step can be recorded.");
     CALLS.get_or_init(find_all).as_ref().map(drop).ok_or_else(missing)
 }
 

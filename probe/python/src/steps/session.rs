@@ -34,8 +34,9 @@ use crate::search::{
 
 /// A step that needs no other sign has ended once no model has been called for this long.
 const IDLE_TIME: Duration = Duration::from_secs(1);
-const HAS_PROFILE: &str = "The program has a profile function of its own, which is left alone. Ask again without it.";
-const FAULT: &str = "Recording the step met a fault, and has stopped. Please report it.";
+const HAS_PROFILE: &str =
+    "The program has its own profile function, which vramscope does not replace. Remove that function and try again.";
+const FAULT: &str = "Recording the step stopped because of an internal error. Please report it.";
 
 /// What `vramscope._steps.setup` gives.
 #[derive(FromPyObject)]
@@ -95,7 +96,11 @@ fn open(setup: &Object, is_bounded: bool) -> Result<()> {
     let has_optimizer =
         || census::instances(classes.optimizer.bind(py)).map(|found| !found.is_empty()).map_err(refused);
     let bounds = (!is_bounded).then(|| has_optimizer().map(Bounds::new)).transpose()?;
-    let busy = || Problem::refused("The thread of the last recording has not run since. Ask again when it has.");
+    let busy = || {
+        Problem::refused(
+            "The thread of the last recording has not run since then. Try again after that thread has run.",
+        )
+    };
     let mut current = session().filter(|_| THREAD.load(SeqCst) == 0).ok_or_else(busy)?;
     let mut codes = Codes::default();
     codes.foreign_folders = foreign_folders;
@@ -246,7 +251,7 @@ impl Session {
         let entries = std::mem::take(&mut *entries());
         if entries.len() >= MAX_ENTRIES {
             return Err(Problem::refused(format!(
-                "The step has over {MAX_ENTRIES} events. Record a shorter one with `vramscope.peak()`."
+                "The step has over {MAX_ENTRIES} events. Record a shorter step with `vramscope.peak()`."
             )));
         }
         Ok(Log {

@@ -40,7 +40,7 @@ class CuPy(Adapter):
         conditions.hidden_caches = True
         conditions.graphs |= self.module.cuda.get_current_stream().is_capturing()
         if self.doubtful.get(ordinal):
-            conditions.cache_doubts.append("CuPy's part cannot be sized exactly: blocks that it has split will stay.")
+            conditions.cache_doubts.append("The exact size is unknown: blocks that CuPy has split will stay.")
 
     def insides(self) -> list[Insides]:
         fft = imported("cupy.fft._cache")
@@ -49,7 +49,7 @@ class CuPy(Adapter):
     def resources(self, ordinals: list[int]) -> list[Resource]:
         why = "Each thread keeps the plans of its last 16 transforms, with their work areas."
         cure = "import cupy; cupy.fft.config.get_plan_cache().set_size(1)  # on each thread"
-        loss = "CuPy's cached FFT plans, which are made again when they are needed"
+        loss = "CuPy's cached FFT plans, which are created again when they are needed"
         tables = sum(_native.buffer_bytes(ordinal, "cuFFT", "/cupy/") or 0 for ordinal in ordinals)
         return [Resource(*_PLANS, why, cure, loss, RECLAIM, gain=tables)] if self.insides() else []
 

@@ -17,7 +17,8 @@ _CACHES = "resource:jax-caches", "JAX's compilation caches"
 # Each takes some microseconds to ask, with the GIL held.
 _MAX_ARRAYS = 5000
 _TOO_MANY = (
-    f"With no arena, JAX's arrays are counted one by one. There are over {_MAX_ARRAYS:,}, so they show as unclaimed."
+    f"With no arena, JAX's arrays are counted one by one. There are over {_MAX_ARRAYS:,}, "
+    'so they appear as "Outside allocators".'
 )
 
 

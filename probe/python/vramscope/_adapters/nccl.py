@@ -48,11 +48,14 @@ class Nccl(Adapter):
         members = f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
         members = members if 0 < len(ranks) <= _MAX_RANKS_NAMED else f"{group.size()} ranks"
         title = f"{'default process group' if is_default else f'process group {name}'} ({members})"
-        why = "NCCL keeps buffers for each process group until that is destroyed, whether or not a variable has it."
+        why = (
+            "NCCL keeps buffers for each process group until the group is destroyed, even if no variable refers to it."
+        )
         if not total:
-            why += " They were made before the probe came, so their size is unknown and they show as unclaimed."
+            why += " The buffers were allocated before the probe was loaded, so their size is unknown"
+            why += ' and they appear as "Outside allocators".'
         elif count > 1:
-            why += f" It does not tell which group has which, so each of the {count} is given an equal share."
+            why += f" NCCL does not report sizes by group, so each of the {count} groups is given an equal share."
         others = ", and every other group with it" if is_default else ""
         loss = f"{title}{others}: a collective on it then fails here, and its other ranks would hang"
         gain = (total if is_default else total // count) or None

@@ -41,10 +41,11 @@ _MAX_BLOCKS = 200_000
 _TOO_MANY_BLOCKS = f"PyTorch has over {_MAX_BLOCKS:,} blocks, and listing them would stall the program."
 _PLUGGABLE = (
     "PyTorch has a pluggable allocator, which keeps no statistics. Its tensors are among the holders, and their memory "
-    "shows under the library that allocates it, or as unclaimed."
+    'appears under the library that allocates it, or as "Outside allocators".'
 )
 _NO_DIRECT_READ = (
-    "Its counters were not found in memory, so PyTorch is asked for them. In a busy program they can be 2 s old."
+    "PyTorch's counters were not found in memory, so they are read through its API. "
+    "In a busy program they can be 2 s old."
 )
 _STATES = {"inactive": FREE, "active_allocated": IN_USE}
 _SPARSE_PARTS = ("_indices", "_values", "crow_indices", "col_indices", "ccol_indices", "row_indices")
@@ -212,7 +213,9 @@ class PyTorch(Adapter):
         conditions.lock_hazard = self.guard.hazard()
         conditions.graphs |= (thorough or self.is_async()) and self.has_graphs()
         if conditions.graphs and self.is_async():
-            conditions.cache_doubts.append("Beside a CUDA graph, only what was freed before a synchronize is returned.")
+            conditions.cache_doubts.append(
+                "While a CUDA graph exists, only memory freed before a synchronize is returned."
+            )
         conditions.process_group |= torch.distributed.is_available() and torch.distributed.is_initialized()
         conditions.hidden_caches |= torch._cufft_get_plan_cache_size(ordinal) > 0 if thorough else False
         conditions.workspace_sizes += settings.workspace_sizes(torch)

@@ -51,7 +51,7 @@ def _copy_to_host(torch: Any, groups: list[list[Any]]) -> list[Any]:
     if available is not None and needed + _HOST_MARGIN > available:
         raise VramscopeError(
             f"This needs {needed >> 20} MiB of host RAM, and {available >> 20} MiB is free. Nothing was moved. "
-            "Free some, or move less at a time."
+            "Free some RAM, or move less at a time."
         )
     # This thread is new, so its device is 0, where `empty_cache` would create a context.
     torch.cuda.set_device(storages[0].device)

@@ -44,7 +44,7 @@ def insides() -> list[Insides]:
 
 def resources() -> list[Resource]:
     why = (
-        "Tracing bakes the tensors that a function closes over into its graph, and TorchScript keeps every graph until "
+        "Tracing stores the tensors that a function closes over in its graph, and TorchScript keeps every graph until "
         "the process ends. Pass such tensors as arguments."
     )
     return [Resource(*_CONSTANTS, why, None, "", NOTHING)] if _functions() else []

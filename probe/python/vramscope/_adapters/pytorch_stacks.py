@@ -39,9 +39,11 @@ class Stacks:
             raise VramscopeError(hazard)
         recorder = self.recorder()
         if recorder == PROGRAM:
-            raise VramscopeError("The program records its own memory history, and that is left alone. Its lines show.")
+            raise VramscopeError(
+                "The program records its own memory history, which is left alone. That history's lines are shown."
+            )
         if recorder is None and self.torch is not None:
-            raise VramscopeError("Recording stacks takes PyTorch 2.1 or newer, with its native allocator.")
+            raise VramscopeError("Recording stacks needs PyTorch 2.1 or newer, with its native allocator.")
         self.is_wanted = enabled
         if enabled and recorder == NOBODY:
             self.start()

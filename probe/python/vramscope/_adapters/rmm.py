@@ -9,13 +9,15 @@ from . import rmm_pool
 from .base import ASK_DRIVER, Adapter, Buffer, Conditions, Description, Usage
 
 _ARENA = (
-    "RMM's pool cannot shrink while anything lives in it. Give it a maximum_pool_size, or use "
+    "RMM's pool cannot shrink until it is empty. Give it a maximum_pool_size, or use "
     "rmm.mr.CudaAsyncMemoryResource, which can be trimmed."
 )
 _RELEASABLE = " An empty pool can be released."
-_KEPT = " A variable or another resource refers to it, so only rmm.reinitialize() and deleting those can release it."
+_KEPT = (
+    " A variable or another resource refers to the pool, so only rmm.reinitialize() and deleting those can release it."
+)
 _UNREAD = (
-    " Its free lists cannot be read, so all of it counts as in use. rmm.statistics.enable_statistics() would tell."
+    " The pool's free lists cannot be read, so all of it counts as in use. Call rmm.statistics.enable_statistics()."
 )
 
 

@@ -7,7 +7,7 @@ import os
 from .base import Adapter, Usage, imported
 
 _ARENA = (
-    "TensorFlow keeps its arena until the process ends, and the free part of it shows as unclaimed. Set "
+    'TensorFlow keeps its arena until the process ends, and the free part appears as "Outside allocators". Set '
     "TF_FORCE_GPU_ALLOW_GROWTH=true before it starts, to take only what it needs."
 )
 

@@ -7,10 +7,10 @@ import pytest
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("vramscope", "memory that tests leave behind").addoption
-    add("--vramscope", action="store_true", help="name the tests that leave memory behind, and the highest peaks")
-    add("--vramscope-device", metavar="D", help="NVML's index, a UUID or cpu (default: every GPU, or with none cpu)")
+    add("--vramscope", action="store_true", help="list the tests that leave memory behind, and the highest peaks")
+    add("--vramscope-device", metavar="D", help="NVML's index, a UUID or cpu (default: every GPU, or else cpu)")
     add("--vramscope-max-leak", metavar="SIZE", help="fail a test that leaves more than this behind, as in 10MiB")
-    add("--vramscope-max-peak", metavar="SIZE", help="fail a test that takes more than this at once, as in 4GiB")
+    add("--vramscope-max-peak", metavar="SIZE", help="fail a test that uses more than this at once, as in 4GiB")
 
 
 def pytest_configure(config: pytest.Config) -> None:

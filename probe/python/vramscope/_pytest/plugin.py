@@ -106,9 +106,9 @@ class Plugin:
         teardown.user_properties += [(f"vramscope_{name}", value) for name, value in figures.items()]
         faults = []
         if most_left is not None and left > most_left:
-            faults.append(f"It left {size(left)} behind, over the limit of {size(most_left)}. Held by {holders}.")
+            faults.append(f"The test left {size(left)} behind, over the limit of {size(most_left)}. Held by {holders}.")
         if most_taken is not None and (self.peak_bytes or 0) > most_taken:
-            faults.append(f"Its peak was {size(self.peak_bytes or 0)}, over the limit of {size(most_taken)}.")
+            faults.append(f"The test's peak was {size(self.peak_bytes or 0)}, over the limit of {size(most_taken)}.")
         if faults:
             call.outcome, call.longrepr = "failed", f"vramscope: {' '.join(faults)}"
 
@@ -127,8 +127,8 @@ class Plugin:
         for test in ranked("leak_bytes"):
             write(f"{size(self.results[test]['leak_bytes']):>10}  {test}\n{'':14}{self.results[test]['holders']}")
         if peaks := ranked("peak_bytes")[:_LISTED_PEAKS]:
-            write("The highest peaks, above what was there when the test began:")
+            write("The highest peaks, above the memory in use when the test began:")
         for test in peaks:
             write(f"{size(self.results[test]['peak_bytes']):>10}  {test}")
         if self.limits["max_peak"] is not None and not any("peak_bytes" in own for own in self.results.values()):
-            write("No peak could be measured, so the limit on peaks checked nothing.", yellow=True)
+            write("No peak could be measured, so the peak limit was not checked.", yellow=True)

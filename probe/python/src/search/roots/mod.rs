@@ -177,7 +177,8 @@ impl<'py> Rooted<'py> {
         *self.by_id.entry(id).or_insert_with_key(|id| {
             let mut root = Root { id: id.clone(), name: clip(&name, MAX_NAME), ..Root::default() };
             if root.kind() == HolderKind::Resource {
-                root.binding.removal = Removal::Refused("Its library's adapter has not said how it lets go.".into());
+                root.binding.removal =
+                    Removal::Refused("The library's adapter has no way to release this memory.".into());
             }
             self.heap.roots.push(root);
             self.slots.push(Vec::new());
@@ -243,7 +244,8 @@ impl<'py> Rooted<'py> {
         let binding = &mut self.heap.roots[at].binding;
         binding.is_users = true;
         if *is_main {
-            binding.removal = Removal::Refused("The program runs in this task, and would end with it.".into());
+            binding.removal =
+                Removal::Refused("The program runs in this task, and would end if the task were cancelled.".into());
         }
         self.task_chains.insert(*coroutine, chain.clone());
         self.slots[at].push(Slot {

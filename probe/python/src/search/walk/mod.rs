@@ -38,7 +38,7 @@ const MAX_REPORTED: usize = 16;
 /// About what importing PyTorch leaves on the heap.
 const USUAL_OBJECTS: usize = 200_000;
 
-/// Why a walk stopped short.
+/// Why a walk ended early.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Shortage {
     Time,
