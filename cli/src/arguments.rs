@@ -17,35 +17,35 @@ use vramscope_render::typed::size;
 const EXAMPLES: &str = "Examples:
   vramscope serve                  the dashboard, for every process on this host
   vramscope top                    the same in the terminal
-  vramscope attach 4121            put a probe in a running program
+  vramscope attach 4121            load a probe into a running program
   vramscope run -- python train.py start a script with a probe
-  vramscope holders 4121           what keeps its memory alive
+  vramscope holders 4121           show what keeps a process's memory alive
   vramscope reclaim 4121           free what no variable needs";
 
-/// See where a process's GPU memory is, name what holds it, and get it back without a restart.
+/// See where a process's GPU memory is, find what holds it, and get it back without a restart.
 #[derive(Parser)]
 #[command(name = "vramscope", version, after_help = EXAMPLES, subcommand_required = true, arg_required_else_help = true)]
 struct Cli {
-    /// Print what the matching route returns
+    /// Print JSON, in the same format as the HTTP API
     #[arg(long, global = true)]
     json: bool,
 }
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Serve the dashboard and the HTTP API. The token is VRAMSCOPE_TOKEN, or a new one
+    /// Serve the dashboard and the HTTP API. The token is VRAMSCOPE_TOKEN, or is generated
     Serve(Serve),
     /// Watch GPUs and processes in the terminal, and act on them
     Top(Top),
     /// List the processes that hold GPU memory or have a probe
     Ps(Chosen),
-    /// Name what keeps a process's memory alive
+    /// Show what keeps a process's memory alive
     Holders(Holders),
-    /// Name the library or purpose behind every byte of a process's memory
+    /// Show which library or purpose each byte of a process's memory belongs to
     Owners(Owners),
-    /// Record the next step of PyTorch: what its peak is made of, and what would make it fit
+    /// Record the next PyTorch step, and show what uses memory at the peak and how to lower the peak
     Peak(Peak),
-    /// Put a probe in a running Python or CUDA program
+    /// Load a probe into a running Python or CUDA program
     Attach {
         #[arg(value_parser = pid)]
         pid: u32,
@@ -53,20 +53,20 @@ pub enum Command {
         #[arg(long)]
         no_trace: bool,
     },
-    /// Run a command with a probe in every process of it that uses Python or CUDA
+    /// Run a command with a probe in each of its processes that uses Python or CUDA
     Run {
         /// Also record which line allocates each of PyTorch's blocks. An allocation then takes about 2 µs longer
         #[arg(long)]
         stacks: bool,
-        /// Record its processes and their errors in this folder, which all hosts of a job may share
+        /// Record the command's processes and their errors in this folder, which all hosts of a job may share
         #[arg(long, value_name = "DIR")]
         record: Option<PathBuf>,
         #[arg(required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
     },
-    /// Make room with the least harm: empty caches, then reclaim, park, reset or kill idle processes
+    /// Free GPU memory with the least harm: empty caches, then reclaim, park, reset or kill idle processes
     Cleanup(Cleanup),
-    /// List the actions that were done, and who asked
+    /// List the actions that were done, and who requested them
     Log(Kept),
     #[command(hide = true)]
     Checkpoint { job: String },
@@ -86,12 +86,12 @@ pub enum Command {
     Open(Open),
     /// Print a snapshot's or a recording's figures, peak, leaks and out-of-memory errors
     Report(Report),
-    /// Give the cause and the cure of the out-of-memory message that is on standard input
+    /// Read an out-of-memory message from standard input, and show the cause and the fix
     Explain {
         /// Read this log instead
         file: Option<PathBuf>,
     },
-    /// Say what works on this machine, what does not, and the fix
+    /// Check what works on this machine, and show how to fix what does not
     Doctor,
     /// Print a shell's completions
     Completions { shell: clap_complete::Shell },
@@ -121,10 +121,10 @@ pub struct Top {
 
 #[derive(Args)]
 pub struct Listen {
-    /// The address to listen on. Anything but loopback should sit behind TLS
+    /// The address to listen on. Use a TLS proxy for any address other than loopback
     #[arg(long, default_value = "127.0.0.1")]
     pub host: String,
-    /// 0 picks a free one [default: 8642, or the next that is free]
+    /// The port to listen on. 0 picks a free port [default: 8642, or the next free port]
     #[arg(long)]
     pub port: Option<u16>,
     /// A name by which browsers reach the server, such as a proxy's. May be repeated
@@ -136,10 +136,10 @@ pub struct Listen {
 pub struct Serve {
     #[command(flatten)]
     pub listen: Listen,
-    /// Keep history here, and the token too, so that links and open pages outlast a restart
+    /// Keep history and the token here, so that links and open pages still work after a restart
     #[arg(long, value_name = "DIR")]
     pub data_dir: Option<PathBuf>,
-    /// The most that history may take. 0 keeps only the log of actions
+    /// The maximum size of the history. 0 keeps only the log of actions
     #[arg(long, value_name = "SIZE", value_parser = size, default_value = "500MiB")]
     pub history_limit: u64,
     /// Refuse every action
@@ -153,7 +153,7 @@ pub struct Serve {
 
 #[derive(Args)]
 pub struct Kept {
-    /// Where history is, if the server was given a --data-dir
+    /// The folder with the history, if the server was given a --data-dir
     #[arg(long, value_name = "DIR")]
     pub data_dir: Option<PathBuf>,
 }
@@ -164,13 +164,13 @@ pub struct Cleanup {
     /// free all that is allowed]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub need: Option<u64>,
-    /// Beyond emptying caches, touch only what has been idle for this long
+    /// Beyond emptying caches, touch only processes that have been idle for this long
     #[arg(long, value_name = "TIME", value_parser = duration, default_value = "1h")]
     pub idle: Duration,
-    /// The highest rung
+    /// The strongest action to use
     #[arg(long, value_name = "ACTION", value_parser = Rung, default_value = "empty-cache")]
     pub up_to: ActionKind,
-    /// Wait this long for room, if the need cannot be met at once
+    /// Wait this long for free memory, if --need cannot be met immediately
     #[arg(long, value_name = "TIME", value_parser = duration, requires = "need")]
     pub wait: Option<Duration>,
     /// Touch only these processes. May be repeated
@@ -182,7 +182,8 @@ pub struct Cleanup {
     /// Touch only Jupyter kernels
     #[arg(long)]
     pub notebooks: bool,
-    /// Leave alone what has this text, glob or regular expression in its name, command, user or container. May be repeated
+    /// Skip processes with this text, glob or regular expression in their name, command, user or container. May be
+    /// repeated
     #[arg(long, value_name = "PATTERN")]
     pub exclude: Vec<String>,
     /// NVML's index or a UUID [default: every GPU]
@@ -193,7 +194,7 @@ pub struct Cleanup {
     /// Print the plan, and touch nothing
     #[arg(long)]
     pub dry_run: bool,
-    /// Carry the plan out without asking
+    /// Run the plan without asking for confirmation
     #[arg(long, short)]
     pub yes: bool,
 }
@@ -207,7 +208,7 @@ pub struct Holders {
     /// List every holder, and not only the largest
     #[arg(long)]
     pub all: bool,
-    /// Search twice, this far apart, and list what grew most first
+    /// Search twice, this far apart, and sort the holders by growth
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub growth: Option<Duration>,
 }
@@ -241,15 +242,15 @@ pub struct Peak {
 
 #[derive(Args)]
 pub struct Record {
-    /// It is compressed if its name ends in .gz
+    /// The file to write. It is compressed if its name ends in .gz
     pub file: PathBuf,
     /// Stop after this long, as in 90s or 2h
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub duration: Option<Duration>,
-    /// What the page calls the recording
+    /// The recording's title on the page
     #[arg(long)]
     pub label: Option<String>,
-    /// Also record kernels' holders after each cell. The file then has variables' names in it
+    /// Also record kernels' holders after each cell. The file then contains variable names
     #[arg(long)]
     pub holders: bool,
 }
@@ -281,7 +282,7 @@ pub struct Report {
     /// Only the GPU that has this number in the file
     #[arg(long)]
     pub device: Option<u32>,
-    /// Also write a page that needs no other file; - prints only that [default: the file's name and .html, here]
+    /// Also write a self-contained HTML page; - prints only the page [default: FILE's name with .html, in this folder]
     #[arg(long, value_name = "PAGE")]
     pub html: Option<Option<PathBuf>>,
     /// Fail if there is a leak
@@ -298,10 +299,10 @@ pub struct Act {
     pub pid: u32,
     #[command(flatten)]
     pub chosen: Chosen,
-    /// Say what would be freed and lost, and touch nothing
+    /// Show what would be freed and lost, and touch nothing
     #[arg(long)]
     pub dry_run: bool,
-    /// Answer the question with yes
+    /// Do not ask for confirmation
     #[arg(long, short)]
     pub yes: bool,
     /// Only `wake` has it.
@@ -322,7 +323,7 @@ impl TypedValueParser for Rung {
             LADDER
                 .into_iter()
                 .find(|rung| rung.command() == name)
-                .ok_or("choose empty-cache, reclaim, park, reset or kill")
+                .ok_or("`--up-to` must be empty-cache, reclaim, park, reset or kill")
         };
         parse.parse_ref(command, arg, typed)
     }
@@ -333,7 +334,7 @@ impl TypedValueParser for Rung {
 }
 
 fn pid(typed: &str) -> Result<u32, &'static str> {
-    typed.trim().parse().map_err(|_| "a PID is a whole number. `vramscope ps` lists them")
+    typed.trim().parse().map_err(|_| "a PID is a whole number. `vramscope ps` lists the PIDs")
 }
 
 fn duration(typed: &str) -> Result<Duration, String> {
@@ -349,7 +350,11 @@ fn action_command(action: ActionKind) -> clap::Command {
     match action {
         ActionKind::EmptyCache => command.alias("empty_cache"),
         ActionKind::Wake => command.arg(
-            Arg::new("wait").long("wait").value_name("TIME").value_parser(duration).help("Wait this long for room"),
+            Arg::new("wait")
+                .long("wait")
+                .value_name("TIME")
+                .value_parser(duration)
+                .help("Wait this long for enough free GPU memory"),
         ),
         _ if action.takes_holders() => command.arg(holders.help("A variable, a part such as model._cache, or an id")),
         _ => command,

@@ -18,7 +18,7 @@ pub fn read_file(path: &Path) -> Result<Contents> {
     let file = File::open(path).with_context(unreadable)?;
     let (length, is_folder) = file.metadata().map(|about| (about.len(), about.is_dir())).with_context(unreadable)?;
     if is_folder {
-        bail!("{} is a folder. Name the snapshot or the recording in it.", path.display());
+        bail!("{} is a folder. Give the path of a snapshot or a recording.", path.display());
     }
     if length > MAX_BYTES {
         bail!("{} {}", path.display(), Fault::TooLarge);
@@ -29,5 +29,5 @@ pub fn read_file(path: &Path) -> Result<Contents> {
 }
 
 pub fn refuse_log(path: &Path) -> anyhow::Error {
-    anyhow!("{0} is a log, with an out-of-memory error in it. Run `vramscope explain {0}`.", quote_path(path))
+    anyhow!("{0} is a log that contains an out-of-memory error. Run `vramscope explain {0}`.", quote_path(path))
 }

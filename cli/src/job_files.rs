@@ -38,7 +38,7 @@ fn list(paths: &[PathBuf]) -> Result<Vec<(PathBuf, bool)>> {
         }
         ensure!(
             found.len() <= MAX_FILES,
-            "There are over {MAX_FILES} files. Name the folder of one job, or the files themselves."
+            "There are over {MAX_FILES} files. Give the folder of one job, or the files themselves."
         );
     }
     Ok(found)
@@ -64,8 +64,8 @@ fn read(path: &Path, is_named: bool) -> Vec<Rank> {
             let is_meant =
                 is_named || [".pickle", ".pkl", ".jsonl"].iter().any(|ending| path.to_string_lossy().contains(ending));
             let problem = Some(match error.downcast_ref() == Some(&message::no_message()) {
-                true => "Its file has no out-of-memory error in it.".into(),
-                false => format!("Its file {error:#}"),
+                true => "This rank's file contains no out-of-memory error.".into(),
+                false => format!("This rank's file {error:#}"),
             });
             Vec::from_iter(is_meant.then(|| RankReport { problem, ..RankReport::default() }.into()))
         }

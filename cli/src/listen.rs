@@ -43,9 +43,10 @@ pub fn run(
         http::router(hub, history, snapshots, Access::new(token, bound.ip(), &listen.host, &listen.allow_host)?);
     say(format!("vramscope is at {url}"));
     if !bound.ip().is_loopback() {
-        say("It listens beyond this machine, and the token travels unencrypted. Put it behind a TLS proxy.");
+        say("The server can be reached from other machines, and the token is sent unencrypted. Put the server behind \
+             a TLS proxy.");
     } else if let Some(command) = env::var("SSH_CONNECTION").ok().and_then(|connection| tunnel(&connection, bound)) {
-        say(format!("To reach it from your own machine, run there: {command}"));
+        say(format!("To connect from your own machine, run this there: {command}"));
     }
     then(&url);
     Ok(http::serve(listener, router)?)
@@ -66,7 +67,7 @@ pub fn bind(listen: &Listen) -> Result<TcpListener> {
             Err(error) => bail!("Cannot listen on {host:?}, port {port}: {error}. Choose another --host or --port."),
         }
     }
-    bail!("Port {} is taken. Choose another with --port, or let `--port 0` pick one.", ports.start())
+    bail!("Port {} is taken. Choose another with --port, or use `--port 0` for any free port.", ports.start())
 }
 
 /// `connection` is SSH_CONNECTION: the client's address and port, then the server's.

@@ -24,7 +24,7 @@ pub fn json(value: &impl Serialize) {
 pub fn whole(text: &str) -> Result<()> {
     match writeln!(stdout(), "{text}") {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        written => written.context("Cannot write to standard output. Send it elsewhere"),
+        written => written.context("Cannot write to standard output. Redirect the output elsewhere"),
     }
 }
 

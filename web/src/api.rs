@@ -25,7 +25,7 @@ pub fn lost<E>(_: E) -> Problem {
 
 /// What an answer with that status says.
 pub fn interpret<T: DeserializeOwned>(status: u16, text: &str) -> Result<T> {
-    let garbled = |_| Problem::new(502, "No connection", format!("The server's answer made no sense ({status})."));
+    let garbled = |_| Problem::new(502, "No connection", format!("The server's answer could not be read ({status})."));
     match status {
         200..300 => serde_json::from_str(text).map_err(garbled),
         _ => Err(serde_json::from_str(text).map_err(garbled)?),

@@ -68,7 +68,8 @@ pub fn act(
     let device = device_flag(request.device.as_ref());
     let advise = |mut problem: Problem| {
         if problem.is_no_room() && !json {
-            problem.detail += &format!(" To wait for room, run `vramscope wake {}{device} --wait 1h`.", options.pid);
+            problem.detail +=
+                &format!(" To wait for free memory, run `vramscope wake {}{device} --wait 1h`.", options.pid);
         }
         problem
     };
@@ -112,7 +113,7 @@ fn when_there_is_room(
                 crowded = Some(Instant::now());
                 if reminded.is_none_or(|last| last.elapsed() >= REMINDER_PERIOD) {
                     reminded = crowded;
-                    remark(format!("{problem} Waiting for room. Interrupt to give up."));
+                    remark(format!("{problem} Waiting for free memory. Press Ctrl-C to stop."));
                 }
             }
             Ok(plan) if plan.dry_run => {}

@@ -27,7 +27,8 @@ fn give_probe(target: &Target, may_trace: bool) -> Result<Target> {
     target.check_permission()?;
     load_probe(&target.process, may_trace, &|text| remark(text))?;
     let attached = super::find(target.process.pid)?;
-    let elsewhere = "It has a probe, but in another run directory. Give vramscope that process's VRAMSCOPE_RUN_DIR.";
+    let elsewhere = "The process has a probe, but in another run directory. Set VRAMSCOPE_RUN_DIR to the value that \
+                     the process uses.";
     if attached.process.attached { Ok(attached) } else { Err(Problem::refused(elsewhere).into()) }
 }
 

@@ -68,7 +68,10 @@ pub fn cleanup(options: arguments::Cleanup, json: bool) -> Result<()> {
         lines(&report).into_iter().for_each(say)
     }
     if !report.met {
-        bail!("The need is not met. Go higher with --up-to, lower --idle, or add --wait.");
+        bail!(
+            "There is not enough free memory for --need. Allow a stronger action with --up-to, lower --idle, or \
+               add --wait."
+        );
     }
     Ok(())
 }

@@ -48,8 +48,8 @@ pub fn doctor(json: bool) -> Result<()> {
             true if device.is_split => Ok(device.title()),
             true => Ok(format!("{}, {}", device.title(), maybe_size(device.total_bytes))),
             false => Err(
-                "NVML has no figure for some processes, as under WSL, on a Jetson or in a container. Their probes' rows still \
-                          show. In a container, `--pid=host` may give the rest."
+                "NVML has no figure for some processes, as under WSL, on a Jetson or in a container. The rows that \
+                 their probes measure are still shown. In a container, `--pid=host` may provide the missing figures."
                     .into(),
             ),
         };
@@ -79,14 +79,16 @@ fn probe_checks(sample: &Sample, process: &Process) -> Vec<Check> {
     let probe = check(&name, trouble.map_or(Ok(format!("{} has probe {}", process.name, status.version)), Err));
     let off = |why| {
         Err(format!(
-            "Its counters are not read, so its bytes show as unclaimed. {why}. Upgrade vramscope, or report it."
+            "This library's counters cannot be read, so its memory appears as \"Outside allocators\". {why}. Upgrade \
+             vramscope, or report this problem."
         ))
     };
     let adapters = status.adapters.into_iter().map(|one| {
         let outcome = one.failure.map(off).or(one.limitation.map(Err)).unwrap_or(Ok("The adapter is on".into()));
         check(format!("{name} {}", one.library), outcome)
     });
-    let owners =
-        status.owners_failure.map(|why| check(format!("{name} owners"), Err(format!("No owner is named. {why}"))));
+    let owners = status
+        .owners_failure
+        .map(|why| check(format!("{name} owners"), Err(format!("Owners cannot be identified. {why}"))));
     [probe].into_iter().chain(owners).chain(adapters).collect()
 }

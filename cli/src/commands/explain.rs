@@ -17,7 +17,7 @@ pub fn explain(file: Option<&Path>, json: bool) -> Result<()> {
     if let Some(path) = file.filter(|path| *path != "-") {
         let read = File::open(path).and_then(|file| file.take(most).read_to_end(&mut pasted));
         read.with_context(|| {
-            format!("Cannot read {}. Name a log, or send the message to standard input", path.display())
+            format!("Cannot read {}. Give a log file, or send the message to standard input", path.display())
         })?;
     } else {
         if stdin().is_terminal() {

@@ -43,7 +43,7 @@ pub fn holders(options: arguments::Holders, json: bool, front_end: &FrontEnd) ->
     let ledgers: Vec<_> = target.process.memory.iter().filter(is_chosen).cloned().collect();
     if ledgers.is_empty() && !on_cpu && found.holders.is_empty() {
         let place = if chosen.is_some() { "that GPU" } else { "any GPU" };
-        say(format!("Holds nothing on {place}. For CPU tensors and arrays, add `--device cpu`."));
+        say(format!("The process holds nothing on {place}. For CPU tensors and arrays, add `--device cpu`."));
         return Ok(());
     }
     // NVML may list no process, as under WSL.
@@ -54,7 +54,7 @@ pub fn holders(options: arguments::Holders, json: bool, front_end: &FrontEnd) ->
     let owners = (!on_cpu).then(|| target.owners().ok()).flatten();
     let rest: u64 = owners.into_iter().flat_map(|found| found.devices).map(|part| outside_allocators(&part)).sum();
     if rest >= WORTH_A_HINT {
-        let tip = Tip::show(View::Owners, format!("names the {} that is outside any allocator.", size(rest)));
+        let tip = Tip::show(View::Owners, format!("shows the owners of the {} that no allocator reports.", size(rest)));
         [String::new()].into_iter().chain(front_end.sentence(&tip)).for_each(say);
     }
     Ok(())

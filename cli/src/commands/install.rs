@@ -54,14 +54,14 @@ fn folders_made(file: &Path) -> Option<usize> {
 pub fn install(json: bool) -> Result<()> {
     let (files, load) = (places()?, package::loader(&package::folder()?, "None"));
     if let Some(foreign) = files.iter().find(|file| file.exists() && folders_made(file).is_none()) {
-        bail!("{} was not written by vramscope. Rename it, and install again.", foreign.display());
+        bail!("{} was not written by vramscope. Rename that file, and install again.", foreign.display());
     }
     for file in &files {
         let missing = || file.ancestors().skip(1).take_while(|folder| !folder.exists()).count();
         let text = format!("{HEAD}\n{MADE}{}\n{load}\n", folders_made(file).unwrap_or_else(missing));
         (file.parent().map_or(Ok(()), fs::create_dir_all))
             .and_then(|()| fs::write(file, text))
-            .with_context(|| format!("Cannot write {}. Mend that, or set IPYTHONDIR", file.display()))?;
+            .with_context(|| format!("Cannot write {}. Check the permissions, or set IPYTHONDIR", file.display()))?;
     }
     report(&files, json, "Wrote", "Every IPython kernel that you start from now on gets a probe, and %vram.");
     Ok(())
@@ -85,7 +85,7 @@ pub fn uninstall(json: bool) -> Result<()> {
     }
     let files: Vec<_> = ours.into_iter().map(|(_, file)| file).chain(script_hook::uninstall()?).collect();
     let outcome = if files.is_empty() {
-        "It was not installed."
+        "Nothing was installed, so nothing was removed."
     } else {
         "Running programs keep their probes until they restart."
     };

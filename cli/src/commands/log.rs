@@ -20,8 +20,12 @@ use crate::{
 pub fn log(options: arguments::Kept, json: bool) -> Result<()> {
     let history = History::new(options.data_dir.as_deref());
     ActionRunner::new(history.clone()).resolve_open_entries(|process| super::find(process.pid).ok());
-    let unreadable =
-        || format!("Cannot read {}. `vramscope serve` sets a damaged file aside", history.path().display());
+    let unreadable = || {
+        format!(
+            "Cannot read {}. If the file is damaged, `vramscope serve` renames it and starts a new file",
+            history.path().display()
+        )
+    };
     let actions = history.logged(None, 0.0, f64::INFINITY).with_context(unreadable)?;
     let row = |one: &Logged| {
         let time = humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs((one.time as u32).into()));

@@ -80,8 +80,9 @@ pub fn dispatch(command: Command, json: bool, front_end: &FrontEnd) -> Result<()
 
 /// The living process with this PID, whether or not it has a probe or GPU memory.
 fn find(pid: u32) -> Result<Target> {
-    let missing =
-        || Problem::not_found(format!("There is no process with PID {pid}. `vramscope ps` lists those on a GPU."));
+    let missing = || {
+        Problem::not_found(format!("There is no process with PID {pid}. `vramscope ps` lists the processes on a GPU."))
+    };
     let id = vramscope_system::identify(pid).ok_or_else(missing)?;
     let sample = Monitor::also_for(pid).sample(Duration::ZERO);
     let listed = sample.state.processes.iter().find(|process| process.id == id);
@@ -91,7 +92,7 @@ fn find(pid: u32) -> Result<Target> {
 /// Fails unless the user answers with yes.
 fn confirm(command: &str) -> Result<()> {
     if !stdin().is_terminal() {
-        bail!("The {command} asks first, and there is no terminal to ask at. Add --yes to agree.");
+        bail!("`{command}` needs confirmation, but there is no terminal. Add --yes to confirm.");
     }
     if !ask("Go ahead?")? {
         bail!("Nothing was touched.");

@@ -67,10 +67,10 @@ fn hub_for_file(file: &Path, against: Option<&Path>, snapshots: &SnapshotStore) 
 pub fn open(mut options: arguments::Open) -> Result<()> {
     let snapshots = SnapshotStore::default();
     let hub = if job_files::is_job(&options.file) {
-        ensure!(options.against.is_none(), "--against is for one file. Name only that.");
+        ensure!(options.against.is_none(), "--against compares with one file. Give only one file.");
         hub_for_job(&options.file, &snapshots)?
     } else {
-        let none = "No out-of-memory error has left evidence here. Name the file to open.";
+        let none = "No out-of-memory error has been saved on this machine. Give the file to open.";
         let file = options.file.pop().or_else(|| vramscope_system::datadir::evidence().pop()).context(none)?;
         hub_for_file(&file, options.against.as_deref(), &snapshots)?
     };

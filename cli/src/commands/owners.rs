@@ -16,8 +16,8 @@ use crate::{
 
 pub fn owners(options: arguments::Owners, json: bool, front_end: &FrontEnd) -> Result<()> {
     if options.device == Some(DeviceRef::Cpu) {
-        let instead = Tip::show(View::Holders, "names what holds the arrays on the CPU.");
-        return Err(Problem::invalid("Only a GPU's memory has owners.").with_tip(instead).into());
+        let instead = Tip::show(View::Holders, "shows what holds the arrays on the CPU.");
+        return Err(Problem::invalid("Only GPU memory has owners.").with_tip(instead).into());
     }
     let target = super::attach::find_or_offer(options.pid, json)?;
     let chosen = resolve(options.device, &target.devices)?;

@@ -44,7 +44,7 @@ pub fn ps(device: Option<DeviceRef>, json: bool) -> Result<()> {
         let figures = match (device.is_split, device.shares_host_ram) {
             (true, _) => String::new(),
             (_, true) => format!("  {used} of {total} used"),
-            _ => format!("  {used} of {total} used, {rest} unattributed"),
+            _ => format!("  {used} of {total} used, {rest} with no visible process"),
         };
         say(format!("GPU {}  {}{figures}", device.device, device.title()));
     }
@@ -72,7 +72,7 @@ pub fn ps(device: Option<DeviceRef>, json: bool) -> Result<()> {
         if let Some(Parked { size_bytes, since, asked, .. }) = &process.parked {
             let (bytes, age) = (size(*size_bytes), duration(state.time - since));
             say(format!(
-                "PID {pid}: Parked with {bytes}, {age} ago, for {}. `vramscope wake {pid}` brings it back.",
+                "PID {pid}: Parked with {bytes}, {age} ago, by {}. `vramscope wake {pid}` wakes the process.",
                 asked.by
             ));
         }

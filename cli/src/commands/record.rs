@@ -50,8 +50,7 @@ pub fn record(options: arguments::Record) -> Result<()> {
     records.extend(events);
     remark(format!("Recording to {}. Ctrl-C stops.", options.file.display()));
 
-    let failed =
-        |error| anyhow!("The recording stopped: {error}. What {} has so far can be opened.", options.file.display());
+    let failed = |error| anyhow!("The recording stopped: {error}. You can still open {}.", options.file.display());
     let (started, mut detailed) = (Instant::now(), None::<Instant>);
     let mut details: BTreeMap<ProcessId, Details> = BTreeMap::new();
     loop {

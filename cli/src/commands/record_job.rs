@@ -71,7 +71,7 @@ pub fn record_job(folder: &Path, job: ProcessId) -> Result<()> {
     let is_over = || !is_alive(job) || is_interrupted();
     for number in 1.. {
         let file = folder.join(format!("recording-{number:04}.jsonl.gz"));
-        let stopped = || format!("The recording in {} has stopped, and the job goes on", folder.display());
+        let stopped = || format!("The recording in {} has stopped, but the job continues", folder.display());
         if record_file(Writer::create(&file)?, &mut monitor, &mut live, &is_over).with_context(stopped)? {
             break;
         }
@@ -96,7 +96,7 @@ fn summarise(folder: &Path) {
     let _ = fs::write(folder.join(job_files::SUMMARY), summary.join("\n") + "\n");
     if report.as_ref().is_none_or(is_worth_printing) {
         let shared = quote_path(folder.parent().unwrap_or(folder));
-        remark(format!("vramscope: {} `vramscope report {shared}` has every host's ranks.", summary.join(" ")));
+        remark(format!("vramscope: {} `vramscope report {shared}` shows the ranks of all hosts.", summary.join(" ")));
     }
 }
 

@@ -42,7 +42,7 @@ fn report_of(path: &Path, device: Option<u32>, may_differ: bool) -> Result<Repor
     if let Some(device) = device.filter(|_| !may_differ || report.devices.len() != 1) {
         let known: Vec<_> = report.devices.iter().map(|one| one.device).collect();
         if !known.contains(&device) {
-            bail!("{} has no GPU {device}. It has {known:?}.", path.display());
+            bail!("{} has no GPU {device}. Its GPUs are {known:?}.", path.display());
         }
         report.devices.retain(|one| one.device == device);
         report.findings.retain(|one| one.device == Some(device));
@@ -53,12 +53,12 @@ fn report_of(path: &Path, device: Option<u32>, may_differ: bool) -> Result<Repor
 pub fn report(mut options: arguments::Report, json: bool) -> Result<()> {
     // In `report --html FILE`, the one name is that of the file to read.
     if options.file.is_empty() {
-        options.file.push(options.html.as_mut().and_then(Option::take).context("Name the file to report on.")?);
+        options.file.push(options.html.as_mut().and_then(Option::take).context("Give the file to report on.")?);
     }
     if job_files::is_job(&options.file) {
         ensure!(
             options.against.is_none() && options.device.is_none(),
-            "--against and --device are for one file. Name only that."
+            "--against and --device work with one file. Give only one file."
         );
         let report = job_files::report(&options.file)?;
         let page = || vramscope_render::report::document("Ranks", ranks::markup(&report));
@@ -87,7 +87,7 @@ fn print(
     if let Some(chosen) = options.html.clone() {
         let path = chosen.unwrap_or_else(|| format!("{name}.html").into());
         check_replaceable(&path)?;
-        fs::write(&path, page()).with_context(|| format!("Cannot write {}. Choose another place", path.display()))?;
+        fs::write(&path, page()).with_context(|| format!("Cannot write {}. Choose another path", path.display()))?;
         remark(format!("Wrote {}.", path.display()));
     }
     let as_text = || Ok(lines().iter().map(|line| printable(line)).collect::<Vec<_>>().join("\n"));
@@ -99,7 +99,7 @@ fn check_job(report: &JobReport, options: &arguments::Report) -> Result<()> {
     for rank in &report.ranks {
         let name = rank.files.join(" and ");
         ensure!(!options.fail_on_leak || rank.leak.is_none(), "{name} has a leak, and --fail-on-leak was given.");
-        ensure!(!options.fail_on_leak || rank.can_tell_leaks, "{name} has too little in it to be checked for leaks.");
+        ensure!(!options.fail_on_leak || rank.can_tell_leaks, "{name} has too little data to be checked for leaks.");
         if let Some(limit) = options.max_peak {
             let peak = rank.peak_bytes.with_context(|| format!("{name} has no peak to check"))?;
             ensure!(peak <= limit, "The peak in {name} is {}, over the --max-peak of {}.", size(peak), size(limit));
@@ -157,6 +157,8 @@ fn missing_evidence(report: &Report) -> String {
              before the work."
                 .into()
         }
-        None => "shows no GPU memory, so there is nothing to check. Make it while the program runs on a GPU.".into(),
+        None => {
+            "shows no GPU memory, so there is nothing to check. Create the file while the program runs on a GPU.".into()
+        }
     }
 }

@@ -23,8 +23,9 @@ pub fn run(command: &[OsString], stacks: bool, record: Option<&Path>) -> Result<
     let site = format!("{package}/_site");
     let library = format!("{package}/libvramscope.so");
     let before = env::var_os("PYTHONPATH").filter(|paths| !paths.is_empty());
-    let paths = env::join_paths([site.into()].into_iter().chain(before.iter().flat_map(env::split_paths)))
-        .context("vramscope is installed under a path that PYTHONPATH cannot hold. Install it elsewhere")?;
+    let paths = env::join_paths([site.into()].into_iter().chain(before.iter().flat_map(env::split_paths))).context(
+        "vramscope is installed under a path that cannot be used in PYTHONPATH. Install vramscope elsewhere",
+    )?;
     let mut program = Command::new(&command[0]);
     program.args(&command[1..]).env("PYTHONPATH", paths);
     // A probe that waits for the driver names its own library there, and its children inherit that.
@@ -43,8 +44,8 @@ pub fn run(command: &[OsString], stacks: bool, record: Option<&Path>) -> Result<
         // A job that has waited in the queue is not refused for this.
         if Path::new(&command[0]).ends_with("srun") {
             remark(
-                "vramscope: Slurm starts srun's tasks out of this recorder's sight, so only their errors are kept. \
-                 To record their memory too, put `vramscope run --record DIR --` after srun and its options.",
+                "vramscope: This recorder cannot see the tasks that srun starts, so only their errors are kept. To \
+                 record their memory too, put `vramscope run --record DIR --` after srun and its options.",
             );
         }
         // The evidence of errors goes there too.

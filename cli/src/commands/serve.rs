@@ -37,14 +37,16 @@ pub fn serve(options: arguments::Serve) -> Result<()> {
     }
     let notice = hub.shared().live.host_state.hello.notice.clone();
     let replays = |notice| {
-        format!("{notice} The page lists this machine's probes or, with none, replays a recording from a real GPU.")
+        format!(
+            "{notice} The page lists this machine's probes or, if there are none, replays a recording from a real GPU."
+        )
     };
     let looking = look_only_token(&token);
     let greet = |_: &str| {
         if let Some(notice) = notice.map(replays) {
             say(notice);
         }
-        say(format!("This token can only look, as Prometheus needs to: {looking}"));
+        say(format!("Read-only token, for example for Prometheus: {looking}"));
     };
     run((hub, history, SnapshotStore::default()), listener, &options.listen, token, greet)
 }

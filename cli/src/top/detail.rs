@@ -21,7 +21,7 @@ use vramscope_render::{
     finding,
     headline::Emphasis,
     holders::{DELETING, HolderText, name_receivers},
-    ledger::STACK,
+    ledger::{STACK, library_label},
     owners, peak, sketch,
 };
 
@@ -119,7 +119,7 @@ fn map_lines(map: &Map, width: u16) -> Vec<Line<'static>> {
     for part in map.devices.iter().filter(|part| !part.segments.is_empty()) {
         let (shown, rest) = sketch::chosen(&part.segments, MAX_SEGMENTS);
         lines.push(
-            format!("GPU {}: one row for each segment, and those that strand most first", part.device).dim().into(),
+            format!("GPU {}: one row for each segment, with the most stranded memory first", part.device).dim().into(),
         );
         for segment in shown {
             let cells = sketch::cells(segment, width.saturating_sub(AXIS_WIDTH + 12).into());
@@ -128,13 +128,14 @@ fn map_lines(map: &Map, width: u16) -> Vec<Line<'static>> {
                 [format!("{:>9} ", size(segment.size_bytes)).into()]
                     .into_iter()
                     .chain(runs)
-                    .chain([text(&format!(" {:.10}", segment.library)).dim()])
+                    .chain([text(&format!(" {:.10}", library_label(&segment.library).trim_end_matches(" allocators")))
+                        .dim()])
                     .collect(),
             );
         }
         lines.extend(rest.map(|rest| format!("and {rest}").dim().into()));
     }
-    if lines.is_empty() { vec!["It has no segments on a GPU.".into()] } else { lines }
+    if lines.is_empty() { vec!["The process has no segments on a GPU.".into()] } else { lines }
 }
 
 fn findings(host: &Host, process: &Process) -> Vec<Line<'static>> {
@@ -182,7 +183,7 @@ fn tree(frame: &mut Frame, detail: &mut Detail, area: Rect, clicks: &mut Vec<(Re
         .iter()
         .flatten()
         .find_map(|found| found.incomplete.as_ref())
-        .map(|why| format!("The search stopped short. {why}"));
+        .map(|why| format!("The search ended early. {why}"));
     let ways: Vec<_> = branches[place].deletions().iter().map(|(action, _)| action.command()).collect();
     let ways = ways.first().map(|_| format!("{DELETING}: {}. Press a to choose.", ways.join(", ")));
     let why = [cut, holder.why.clone(), name_receivers(holder), prevention, ways]
@@ -232,7 +233,11 @@ pub fn draw(frame: &mut Frame, app: &mut App) {
         let figure = |row| format!(" {}", maybe_size(process.sum(|ledger| ledger.row(row))));
         let brief = |row| figure(row).replace(" GiB", "G").replace(" MiB", "M");
         frame.render_widget(
-            if key.width >= 100 { style::legend(|row| figure(row) + " ") } else { style::legend(brief) },
+            if key.width >= 100 {
+                style::legend(key.width.into(), |row| figure(row) + " ")
+            } else {
+                style::legend(key.width.into(), brief)
+            },
             key,
         );
     }
@@ -250,14 +255,14 @@ pub fn draw(frame: &mut Frame, app: &mut App) {
     }
     let lines = match detail.tab {
         Tab::Holders if process.lacks_probe() && host.source.is_some() => {
-            vec!["It has no probe. A attaches one.".into()]
+            vec!["The process has no probe. Press A to attach.".into()]
         }
         Tab::Holders => fetched(&detail.holders, "Searching…", |_| vec!["Nothing is in use.".into()]),
         Tab::Owners => {
             fetched(&detail.owners, "Asking…", |found| plain(owners::lines(found, false, &FrontEnd::Screen)))
         }
         Tab::Map => fetched(&detail.map, "Asking…", |map| map_lines(map, body.width)),
-        Tab::Peak => fetched(&detail.peak, "p records the next step, and says what would make it fit.", |found| {
+        Tab::Peak => fetched(&detail.peak, "Press p to record the next step and see how to lower its peak.", |found| {
             plain(peak::lines(found))
         }),
         Tab::Findings => findings(host, process),

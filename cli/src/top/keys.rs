@@ -28,22 +28,22 @@ const SIGNALS: [(&str, Signal); 7] = [
     ("SIGUSR1", Signal::USR1),
 ];
 const HELP: &str = "\
-↑ ↓  j k    Select, as do the mouse and its wheel
-Enter, Esc  Open a process, and go back. Esc also cancels what waits
-← →  Tab    Its holders, owners, map, peak and findings. F5 asks again
+↑ ↓  j k    Select. The mouse and its wheel also work
+Enter, Esc  Open a process; go back, or cancel a waiting action
+← →  Tab    Holders, owners, map, peak and findings. F5 refreshes
 /           Filter by PID, user, name, job or gpu0
-< >  I      Sort by another column, and reverse. Or click a heading
+< >  I      Sort by another column; reverse. Or click a heading
 t  g        Tree of jobs and workers; another GPU's history
 [ ]         Another host or recording
-Space , .   In a recording: pause, and skip back or on
+Space , .   In a recording: pause, skip back, skip forward
 
-a           All actions. Each asks first if something would be lost
+a           All actions. You confirm any that would lose data
 e  r  K     Empty cache, reclaim, kill
 d  c  o     Drop, clear or offload the selected row. These delete
 A  p  s     Attach, record a step's peak, send a signal
 q           Quit
 
-The ledger's bar: █ in use  ▒ cached  ░ stranded  ▓ unclaimed  · context";
+Bar: █ in use  ▒ cached  ░ stranded  ▓ outside allocators  · context";
 
 #[derive(PartialEq)]
 pub enum LoopControl {
@@ -245,7 +245,7 @@ fn on_process(app: &mut App, key: char) {
             };
             let first = match process.attached {
                 true => ("Peak               Record the next step".into(), Task::Peak),
-                false => ("Attach             Load a probe into it".into(), Task::Attach),
+                false => ("Attach             Load a probe".into(), Task::Attach),
             };
             app.dialog = Some(Dialog::Menu {
                 title,
@@ -265,7 +265,7 @@ fn on_process(app: &mut App, key: char) {
             None => {
                 return app.tell(
                     &title,
-                    vec!["Open the process with Enter, and select a holder whose row offers that.".into()],
+                    vec!["Press Enter to open the process, and select a holder that offers this action.".into()],
                 );
             }
         },

@@ -241,7 +241,7 @@ fn remark(app: &App, selected: Option<&Process>) -> Line<'static> {
         .as_ref()
         .map(|it| format!("Parked with {}, {} ago.", size(it.size_bytes), duration(app.host().state.time - it.since)));
     let bare = (process.lacks_probe() && process.permitted)
-        .then(|| "It has no probe, so only its total is known. A attaches one.".into());
+        .then(|| "The process has no probe, so only its total is known. Press A to attach.".into());
     match process.findings.first() {
         Some(finding) => Line::from_iter([format!("{}. ", finding.title()).bold().fg(ALARM), text(&finding.account())]),
         None => text(&parked.or(process.limitation()).or(bare).unwrap_or_else(|| process.command.clone())).dim().into(),
@@ -275,7 +275,8 @@ pub fn draw(frame: &mut Frame, app: &mut App) {
         gpu(frame, app.host(), device, area, at == charted);
         app.clicks.push((area, Click::Gpu(device.device)));
     }
-    frame.render_widget(style::legend(|_| " ".into()).right_aligned(), key);
+    let beside_filter = usize::from(key.width).saturating_sub("Filter:  ".len() + app.filter.len());
+    frame.render_widget(style::legend(beside_filter, |_| " ".into()).right_aligned(), key);
     if !app.filter.is_empty() {
         frame.render_widget(text(&format!("Filter: {} ", app.filter)).fg(ALARM), key);
     } else if devices.len() > gpu_rows.into() {

@@ -64,7 +64,7 @@ impl Drop for Screen {
 
 pub fn top(options: arguments::Top) -> Result<()> {
     ensure!(stdout().is_terminal(), "`vramscope top` needs a terminal. For a script, use `vramscope ps --json`.");
-    ensure!(options.interval >= SHORTEST_INTERVAL, "The interval is at least 100ms.");
+    ensure!(options.interval >= SHORTEST_INTERVAL, "--interval must be at least 100ms.");
     let (sender, messages) = mpsc::channel();
     let hosts: Result<Vec<_>> = match &*options.sources {
         [] => local::open(options.interval, options.live, sender.clone()).map(|host| vec![host]),

@@ -61,7 +61,7 @@ impl Server {
             })
         };
         send().unwrap_or_else(|error| {
-            Err(Problem::no_answer(format!("The server did not answer ({error}). Check that it runs.")))
+            Err(Problem::no_answer(format!("The server did not answer ({error}). Check that the server is running.")))
         })
     }
 
@@ -97,7 +97,7 @@ impl Source for Server {
             .is_finished()
             .then(|| asking.join().ok())
             .flatten()
-            .unwrap_or_else(|| Err(Problem::refused("It was cancelled.")))
+            .unwrap_or_else(|| Err(Problem::refused("The request was cancelled.")))
     }
 
     fn attach(&self, id: ProcessId) -> Result<()> {
@@ -117,7 +117,7 @@ impl Source for Server {
     }
 
     fn signal(&self, _: ProcessId, _: Signal) -> Result<()> {
-        Err(Problem::refused("A server sends no signals. Use Kill, or run `vramscope top` on that host."))
+        Err(Problem::refused("Signals cannot be sent through a server. Use Kill, or run `vramscope top` on that host."))
     }
 }
 
@@ -163,7 +163,7 @@ pub fn open(at: usize, link: &str, interval: Duration, sender: Sender<Message>) 
     let (address, fragment) = link.trim().split_once('#').unwrap_or((link.trim(), ""));
     ensure!(
         address.starts_with("http://"),
-        "Only an http:// link can be followed. Make a tunnel with `ssh -L 8642:127.0.0.1:8642 HOST`."
+        "Only http:// links are supported. Make a tunnel with `ssh -L 8642:127.0.0.1:8642 HOST`."
     );
     let token = fragment
         .split('&')
@@ -171,10 +171,10 @@ pub fn open(at: usize, link: &str, interval: Duration, sender: Sender<Message>) 
         .map(|it| percent_encoding::percent_decode_str(it).decode_utf8_lossy().into());
     let token = token
         .or_else(|| std::env::var("VRAMSCOPE_TOKEN").ok())
-        .context("That link has no token. Give it whole, or set VRAMSCOPE_TOKEN.")?;
+        .context("The link has no token. Give the whole link, or set VRAMSCOPE_TOKEN.")?;
     let base = format!("{}/api/v1", address.trim_end_matches('/'))
         .parse()
-        .context("That is no link. Give the one that `vramscope serve` printed")?;
+        .context("The link is not valid. Give the link that `vramscope serve` printed")?;
     let config = ureq::Agent::config_builder()
         .http_status_as_error(false)
         .proxy(None)
@@ -206,7 +206,7 @@ pub fn open(at: usize, link: &str, interval: Duration, sender: Sender<Message>) 
                     Message::Lost(at, "The server does not answer, so these figures are old. Trying again.")
                 }
                 StreamUpdate::TokenRefused => {
-                    Message::Lost(at, "The server refuses this link. Take the one that it printed last.")
+                    Message::Lost(at, "The server rejected this link. Use the link that the server printed last.")
                 }
             };
             let _ = sender.send(message);

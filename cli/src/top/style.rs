@@ -61,11 +61,16 @@ pub fn bar(pieces: impl IntoIterator<Item = (Option<Row>, u64)>, whole: u64, wid
     pieces.into_iter().map(piece).collect()
 }
 
-pub fn legend(figure: impl Fn(Row) -> String) -> Line<'static> {
-    Row::ALL
-        .into_iter()
-        .flat_map(|row| [cells(Some(row), 1, "■"), format!(" {}{} ", row.label(), figure(row)).dim()])
-        .collect()
+/// "Outside allocators" is shortened to "Outside" if the legend would be wider than `width`.
+pub fn legend(width: usize, figure: impl Fn(Row) -> String) -> Line<'static> {
+    let line = |is_short: bool| -> Line<'static> {
+        let label = |row: Row| if is_short && row == Row::Unclaimed { "Outside" } else { row.label() };
+        Row::ALL
+            .into_iter()
+            .flat_map(|row| [cells(Some(row), 1, "■"), format!(" {}{} ", label(row), figure(row)).dim()])
+            .collect()
+    };
+    line(line(false).width() > width)
 }
 
 pub fn title(frame: &mut Frame, app: &App, area: Rect) {

@@ -27,7 +27,7 @@ use super::{
     source::{Answer, Message, Source},
 };
 
-const RECORDED: &str = "This is a recording, so nothing can be done to it.";
+const RECORDED: &str = "This is a recording, so actions are not available.";
 
 fn perform(
     source: &dyn Source,
@@ -71,10 +71,12 @@ impl App {
     pub fn propose(&mut self, subject: Subject, task: Task) {
         let (title, line) = match &task {
             _ if self.hosts[subject.0].source.is_none() => return self.tell("A recording", vec![RECORDED.into()]),
-            Task::Signal(name, _) => (format!("Send {name} to {}?", self.name(subject)), "Only that process gets it."),
+            Task::Signal(name, _) => {
+                (format!("Send {name} to {}?", self.name(subject)), "Only this process receives the signal.")
+            }
             Task::Attach => (
                 format!("Attach to {}?", self.name(subject)),
-                "One of its threads is stopped for a moment, as by a debugger, and the probe is loaded.",
+                "One thread of the process is paused briefly, as a debugger would do, to load the probe.",
             ),
             _ => return self.start(subject, task),
         };
@@ -86,7 +88,7 @@ impl App {
         if self.running.is_some() {
             return self.tell(
                 "One at a time",
-                vec!["Something else is under way. Wait for it, or cancel it with Esc.".into()],
+                vec!["Another task is running. Wait for it to finish, or press Esc to cancel it.".into()],
             );
         }
         let words = match &task {
@@ -107,7 +109,7 @@ impl App {
     pub fn finish_tasks(&mut self) {
         if let Some(Running { words, is_cancelled, thread }) = self.running.take() {
             is_cancelled.store(true, SeqCst);
-            crate::output::remark(format!("Ending this first: {words}"));
+            crate::output::remark(format!("Finishing first: {words}"));
             let _ = thread.join();
         }
     }
@@ -117,7 +119,7 @@ impl App {
         let (at, host, sender) = (self.shown, &self.hosts[self.shown], self.sender.clone());
         let Some(detail) = &mut self.detail else { return };
         let Some(source) = host.source.clone() else {
-            let missing = || Problem::not_found("The recording has none at this moment.");
+            let missing = || Problem::not_found("The recording has no such data at this moment.");
             detail.holders = Some(host.state.holders.get(&detail.id).cloned().ok_or_else(missing));
             detail.owners = Some(host.state.owners.get(&detail.id).cloned().ok_or_else(missing));
             detail.map = Some(host.state.maps.get(&detail.id).cloned().ok_or_else(missing));

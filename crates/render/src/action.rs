@@ -93,24 +93,28 @@ impl ActionText for Action {
             (ActionState::Running, _) => self
                 .waiting_for
                 .as_ref()
-                .map_or("Running.".into(), |what| format!("It has begun, and waits for {what}.")),
-            (ActionState::Unknown, _) => "Its state is unknown to this version. Upgrade vramscope to follow it.".into(),
+                .map_or("Running.".into(), |what| format!("The action has started, and is waiting for {what}.")),
+            (ActionState::Unknown, _) => {
+                "This version does not know the action's state. Upgrade vramscope to follow the action.".into()
+            }
             (ActionState::Cancelled, _) => "Cancelled. Nothing was touched.".into(),
             (ActionState::Failed, _) => self.error.as_ref().map_or("Failed.".into(), ToString::to_string),
             (ActionState::Done, _) if self.action == ActionKind::Wake => {
-                let verb = if self.dry_run { "There is room for" } else { "It is awake, with" };
-                self.restored_bytes.map_or("It is awake.".into(), |bytes| format!("{verb} its {}.", text::size(bytes)))
+                let verb = if self.dry_run { "There is enough free memory for" } else { "The process is awake, with" };
+                self.restored_bytes.map_or("The process is awake.".into(), |bytes| {
+                    format!("{verb} {} of GPU state.", text::size(bytes))
+                })
             }
             (ActionState::Done, _) if self.dry_run => format!("Would free {predicted}.{rest}"),
             (ActionState::Done, freed) if self.skipped.is_some() => {
                 let cached = freed.filter(|bytes| *bytes > 0).map(text::size);
                 let cached = cached.map(|size| format!(" Only {size} of cache and garbage was returned."));
-                format!("Nothing that was asked for was done.{}{rest}", cached.unwrap_or_default())
+                format!("The requested action was not done.{}{rest}", cached.unwrap_or_default())
             }
             (ActionState::Done, Some(freed)) => {
                 format!("Freed {} by {meter} count (predicted: {predicted}).{rest}", text::size(freed))
             }
-            (ActionState::Done, None) => "Done. What it freed could not be measured.".into(),
+            (ActionState::Done, None) => "Done. The freed memory could not be measured.".into(),
         }
     }
 }
@@ -155,11 +159,11 @@ impl StepLabel for StepKind {
             Self::Reset => "Drop variables",
             Self::ClearWorkspaces => "Clear cuBLAS workspaces",
             Self::ClearCaches => "Clear the libraries' caches",
-            Self::Release => "Have libraries let go",
+            Self::Release => "Release library resources",
             Self::ReleasePools => "Release empty pools",
             Self::TrimGraphs => "Return the memory of CUDA graphs",
             Self::ShrinkStacks => "Shrink kernel stacks",
-            Self::FreeOrphans => "Free proven orphans",
+            Self::FreeOrphans => "Free orphaned buffers",
             Self::Offload => "Move tensors to host RAM",
             Self::Compact => "Move tensors together",
             Self::Park => "Move the GPU state to host RAM",

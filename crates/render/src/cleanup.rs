@@ -39,6 +39,6 @@ impl CleanupText for Cleanup {
         let (verb, more) = if self.freed_bytes.is_some() { ("has", 0) } else { ("would have", self.predicted_bytes) };
         let free = self.free_bytes.map(|free| free + more);
         let verdict = if self.met { "meets" } else { "is short of" };
-        format!("{done} GPU {device} {verb} {} free, which {verdict} the need of {}.", maybe_size(free), size(need))
+        format!("{done} GPU {device} {verb} {} free, which {verdict} the {} needed.", maybe_size(free), size(need))
     }
 }

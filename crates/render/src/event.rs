@@ -30,14 +30,14 @@ impl EventText for EventKind {
         let Self::Action { action, freed_bytes, asked: Some(asked), failed, .. } = self else { return None };
         let kept = match action.definition().loss_notice.filter(|_| !self.is_harmless()) {
             None => "Nothing was lost.",
-            Some(_) if *failed => "It failed part of the way. `vramscope log` says what it had done by then.",
+            Some(_) if *failed => "The action failed before it finished. `vramscope log` shows what was done.",
             Some(notice) => notice,
         };
         let freed = freed_bytes.filter(|bytes| *bytes > 0).map(|bytes| format!(", which freed {}", text::size(bytes)));
         let (by, action, freed) = (&asked.by, action.command(), freed.unwrap_or_default());
         asked
             .is_announced
-            .then(|| format!("`{action}` was run on this process{freed}. It was asked for by {by}. {kept}"))
+            .then(|| format!("`{action}` was run on this process{freed}. The action was requested by {by}. {kept}"))
     }
 
     fn label(&self) -> String {

@@ -47,7 +47,7 @@ impl Headline {
                 headline.figure("Holds ", known_bytes, place)
             }
             _ if known_bytes > 0 => headline.figure("Holds at least ", known_bytes, place),
-            _ => headline.say("Holds an amount that the driver does not tell"),
+            _ => headline.say("Holds an amount that the driver does not report"),
         }
         match headline.recommended.as_ref().map(|offer| offer.predicted_bytes) {
             Some(0) => headline.say(", some of which may be freed without losing a variable."),
@@ -74,8 +74,8 @@ impl Headline {
         let (parked, mut headline) = (process.parked.as_ref()?, Self::default());
         headline.figure("Parked, with ", parked.size_bytes, " in host RAM.");
         match process.cell_running {
-            _ if parked.is_lost => headline.say(" Waking it failed, and that state is lost."),
-            Some(_) => headline.say(" It wakes before its next cell."),
+            _ if parked.is_lost => headline.say(" Waking failed, and the GPU state is lost."),
+            Some(_) => headline.say(" The process wakes before its next cell."),
             None => {}
         }
         Some(headline)

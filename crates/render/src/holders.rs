@@ -58,7 +58,7 @@ pub fn lines(found: &Holders, all: bool) -> Vec<String> {
         let bytes = rest.iter().map(|holder| holder.retained_bytes).sum();
         rows.push(vec![size(bytes), format!("{}, which --all lists", describe_folded(&rest))]);
     }
-    let incomplete = found.incomplete.iter().map(|why| format!("The search stopped short. {why}"));
+    let incomplete = found.incomplete.iter().map(|why| format!("The search ended early. {why}"));
     let by_line = found.lines.first().map(|_| [String::new(), "By the line that allocated it:".into()]);
     let by_line = by_line.into_iter().flatten().chain(line_rows(&found.lines, all));
     let further = how_to_delete(&listed, all).map(|text| [String::new(), text.into()]).into_iter().flatten();
@@ -70,8 +70,9 @@ pub fn how_to_delete(listed: &[&Holder], all: bool) -> Option<&'static str> {
     let any = |holder: &&Holder| {
         !holder.deletions().is_empty() || holder.top_parts().iter().any(|part| !part.remedies.is_empty())
     };
-    (!all && listed.iter().any(any))
-        .then_some("The actions drop, clear and offload delete what you name. --all shows where each would work.")
+    (!all && listed.iter().any(any)).then_some(
+        "The actions drop, clear and offload delete what you name. --all shows which of them work on each row.",
+    )
 }
 
 /// A few holders, as the end of a report has them.
@@ -171,9 +172,12 @@ fn part_lines(part: &Part, all: bool) -> Vec<String> {
 pub fn name_receivers(holder: &Holder) -> Option<String> {
     let verb = if holder.kind == HolderKind::NoObject { "may keep" } else { "keeps" };
     let sentence = |Receiver { pid, name, holders }: &Receiver| match holders.as_deref() {
-        None => format!("PID {pid} ({name}) {verb} it through CUDA IPC."),
-        Some([]) => format!("PID {pid} ({name}) has opened it through CUDA IPC, and no object there has it now."),
-        Some(paths) => format!("PID {pid} ({name}) {verb} it through CUDA IPC, in `{}`.", paths.join("`, `")),
+        None => format!("PID {pid} ({name}) {verb} this memory through CUDA IPC."),
+        Some([]) => format!(
+            "PID {pid} ({name}) has opened this memory through CUDA IPC, but no object in that \
+                             process refers to it now."
+        ),
+        Some(paths) => format!("PID {pid} ({name}) {verb} this memory through CUDA IPC, in `{}`.", paths.join("`, `")),
     };
     holder.receivers.iter().map(sentence).reduce(|before, next| format!("{before} {next}"))
 }

@@ -7,6 +7,11 @@ pub const STACK: [Row; 5] = [Row::Context, Row::Unclaimed, Row::InUse, Row::Stra
 /// For a total whose rows are unknown.
 pub const WHOLE_COLOUR: [u8; 3] = [0x7c, 0x83, 0xdb];
 
+/// The name to show for a segment's `library`.
+pub fn library_label(library: &str) -> &str {
+    if library == "unclaimed" { "outside allocators" } else { library }
+}
+
 /// A row's name, colour and tooltip.
 pub trait RowStyle {
     fn label(self) -> &'static str;
@@ -17,7 +22,7 @@ pub trait RowStyle {
 
 impl RowStyle for Row {
     fn label(self) -> &'static str {
-        ["In use", "Cached", "Stranded", "Unclaimed", "Context"][self as usize]
+        ["In use", "Cached", "Stranded", "Outside allocators", "Context"][self as usize]
     }
 
     fn colour(self) -> [u8; 3] {
@@ -35,7 +40,7 @@ impl RowStyle for Row {
             Row::InUse => "Live tensors and arrays",
             Row::Cached => "Free, and can be returned now",
             Row::Stranded => "Free, but its allocator cannot return it now",
-            Row::Unclaimed => "Allocated outside any known library",
+            Row::Unclaimed => "Memory from the driver that no library's allocator reports",
             Row::Context => "The CUDA context and loaded code",
         }
     }

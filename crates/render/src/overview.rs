@@ -91,7 +91,7 @@ impl Overview {
             @if !rest.is_empty() { div style=(FAINT) { (holders::describe_folded(&rest)) (prose(", which `%vram --all` lists")) } }
             @if let Some(text) = holders::how_to_delete(&listed, self.all) { div style=(FAINT) { (text) } }
             @if !self.holders.lines.is_empty() { (section("By the line that allocated it")) (holders::line_markup(&self.holders.lines, holders::LISTED)) }
-            @if let Some(why) = &self.holders.incomplete { div style=(FAINT) { "The search stopped short. " (why) } }
+            @if let Some(why) = &self.holders.incomplete { div style=(FAINT) { "The search ended early. " (why) } }
             @for ledger in &self.ledgers {
                 @let (cells, segments) = (self.cells(ledger), self.segments(ledger));
                 @if !cells.is_empty() {

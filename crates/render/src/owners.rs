@@ -40,7 +40,7 @@ fn rows(owner: &Owner, all: bool, front_end: &FrontEnd) -> Vec<Vec<String>> {
 fn device_lines(part: &DeviceOwners, all: bool, front_end: &FrontEnd) -> Vec<String> {
     let mut table: Vec<_> = part.owners.iter().flat_map(|owner| rows(owner, all, front_end)).collect();
     if part.unnamed_bytes != Some(0) {
-        table.push(vec![maybe_size(part.unnamed_bytes), "unnamed".into()]);
+        table.push(vec![maybe_size(part.unnamed_bytes), "owner unknown".into()]);
         table.extend(part.unnamed_reason.iter().map(|why| vec![String::new(), format!("  {why}")]));
     }
     let head = format!("GPU {}: {}", part.device, maybe_size(part.total_bytes));
@@ -57,7 +57,7 @@ pub fn lines(found: &Owners, all: bool, front_end: &FrontEnd) -> Vec<String> {
         );
     }
     if found.devices.is_empty() {
-        blocks.insert(0, vec!["It holds nothing on a GPU.".into()]);
+        blocks.insert(0, vec!["The process holds nothing on a GPU.".into()]);
     }
     blocks.join(&String::new())
 }

@@ -19,7 +19,7 @@ const LINES: usize = 5;
 
 pub fn headline(peak: &Peak) -> String {
     let place = peak.device.map_or("the CPU".into(), |device| format!("GPU {device}"));
-    let batch = peak.batch.map(|batch| format!("With a batch of {batch}, it")).unwrap_or("It".into());
+    let batch = peak.batch.map(|batch| format!("With a batch of {batch}, the step")).unwrap_or("The step".into());
     let when = if peak.is_training { format!(", in the {}", phase_name(peak.phase)) } else { String::new() };
     format!("{batch} peaks at {} on {place}{when}.", size(peak.peak_bytes))
 }

@@ -42,9 +42,11 @@ fn remarks(report: &JobReport, at: usize) -> String {
         .failure
         .as_ref()
         .map(|it| if has_run_out(rank) { format!("{first}{}.", it.title()) } else { it.summary.clone() });
-    let leak = rank.leak.as_ref().map(|_| "It leaks.".into());
-    let differs =
-        rank.difference.as_ref().map(|it| format!("{} against the median{}.", change(it.change_bytes), cause_of(it)));
+    let leak = rank.leak.as_ref().map(|_| "Has a leak.".into());
+    let differs = rank
+        .difference
+        .as_ref()
+        .map(|it| format!("{} compared with the median{}.", change(it.change_bytes), cause_of(it)));
     [failure, leak, differs, rank.problem.as_ref().map(|why| clip(why, 160))]
         .into_iter()
         .flatten()
@@ -58,15 +60,15 @@ pub fn summary(report: &JobReport) -> Vec<String> {
         (count(report.ranks.len(), "rank"), report.ranks.iter().filter(|rank| has_run_out(rank)).count());
     let head = match report.first_failure.map(|at| name(&report.ranks[at])) {
         Some(first) if report.ranks.len() == 1 => format!("{first} ran out of memory."),
-        Some(first) if failed == 1 => format!("{first} ran out of memory. It is the only one of {total} that did."),
-        Some(first) => format!("{first} ran out of memory first, and {failed} of {total} did in all."),
+        Some(first) if failed == 1 => format!("{first} ran out of memory, and is the only one of {total} that did."),
+        Some(first) => format!("{first} ran out of memory first, and {failed} of {total} did in total."),
         None if failed > 0 => {
-            format!("{failed} of {total} ran out of memory. The files have no times that tell which was first.")
+            format!("{failed} of {total} ran out of memory. The files have no timestamps that show which was first.")
         }
-        None => format!("The files of {total} show no GPU's out-of-memory error."),
+        None => format!("The files of {total} show no GPU out-of-memory error."),
     };
     let missing =
-        report.whole_size.map(|size| format!("The job has {size} ranks, and these files do not have them all."));
+        report.whole_size.map(|size| format!("The job has {size} ranks, but some are missing from these files."));
     let mut odd: Vec<_> = report.ranks.iter().filter_map(|rank| Some((rank, rank.difference.as_ref()?))).collect();
     odd.sort_by_key(|(_, it)| std::cmp::Reverse(it.change_bytes.unsigned_abs()));
     let odd = odd

@@ -89,7 +89,7 @@ fn device_legend(device: &DeviceReport) -> Markup {
     html! {
         (legend(rows.map(|row| (row, maybe_size(figure(row))))))
         @if device.timeline.iter().any(has_bare_total) {
-            div { (swatch(WHOLE_COLOUR)) "Known only as a total, for lack of a probe" }
+            div { (swatch(WHOLE_COLOUR)) "No probe, so only the total is known" }
         }
     }
 }
@@ -142,7 +142,7 @@ pub fn page(report: &Report) -> String {
         h1 style="font-size:20px" { (report.name) }
         @for one in &findings { (finding::markup(one, &[], &ANY_SHELL)) }
         @for note in remark.iter().chain(&report.notes) { p { (prose(note)) } }
-        @if let Some(changes) = &report.changes { (section("Against the other file")) (figures(changes.iter().take(SHOWN.1).map(changed))) }
+        @if let Some(changes) = &report.changes { (section("Compared with the other file")) (figures(changes.iter().take(SHOWN.1).map(changed))) }
         @for device in &report.devices {
             h2 style="margin:24px 0 4px;font-size:15px" { (device.headline()) }
             (device_legend(device))
@@ -150,7 +150,7 @@ pub fn page(report: &Report) -> String {
             @if let Some(parts) = device.peak_parts { (section(BY_PURPOSE)) (peak_chart::bar(parts.amounts())) }
             @if !device.phases.is_empty() { (section(PHASES)) (phase_markup(&device.phases)) }
             @for (title, listed) in device.lists() { (section(title)) (line_markup(listed, SHOWN.1)) }
-            @if !device.segments.is_empty() { (section("The segments that strand most")) (sketch::markup(&device.segments)) }
+            @if !device.segments.is_empty() { (section("The segments with the most stranded memory")) (sketch::markup(&device.segments)) }
         }
     };
     document(&report.name, body)
@@ -223,7 +223,7 @@ fn shown_findings(report: &Report, most: usize) -> (Vec<Finding>, Option<String>
         0 if report.devices.iter().any(|device| device.can_tell_leaks) => {
             Some("No leak and no out-of-memory error was found.".into())
         }
-        0 => Some("It has no out-of-memory error, and too little in it to tell whether memory leaks.".into()),
+        0 => Some("The file has no out-of-memory error, and too little data to check for leaks.".into()),
         rest => Some(format!("`--json` has {}.", count(rest, "more out-of-memory error"))),
     };
     let placed = |one: &Finding| match one.device.filter(|_| report.devices.len() > 1) {

@@ -47,7 +47,7 @@ pub fn lines(segments: &[Segment]) -> Vec<String> {
     let (shown, rest) = chosen(segments, ROWS);
     let row = |segment: &&Segment| {
         let picture = cells(segment, TEXT_CELLS).into_iter().map(|row| GLYPHS[row as usize]).collect();
-        vec![size(segment.size_bytes), picture, segment.library.clone()]
+        vec![size(segment.size_bytes), picture, crate::ledger::library_label(&segment.library).to_owned()]
     };
     let key = Row::ALL[..4].iter().map(|row| format!("{} {}", GLYPHS[*row as usize], row.label().to_lowercase()));
     let key = key.chain(rest).collect::<Vec<_>>().join("   ");
@@ -59,7 +59,7 @@ pub fn markup(segments: &[Segment]) -> Markup {
     html! {
         @for segment in shown {
             @let cells = cells(segment, HTML_CELLS);
-            div style="display:flex;align-items:center;gap:12px;line-height:1.2" title=(segment.library) {
+            div style="display:flex;align-items:center;gap:12px;line-height:1.2" title=(crate::ledger::library_label(&segment.library)) {
                 span style={ "width:78px;text-align:right;" (FAINT) } { (size(segment.size_bytes)) }
                 (bar(cells.chunk_by(|a, b| a == b).map(|run| (run[0], run.len() as u64)), "flex:1;height:11px"))
             }

@@ -35,7 +35,7 @@ pub enum Right {
 impl Right {
     pub fn require_full(self, to: &str) -> Result<(), Problem> {
         let refusal =
-            || Problem::forbidden(format!("This token can only look. It takes the server's own token to {to}."));
+            || Problem::forbidden(format!("This token is read-only. You need the server's full token to {to}."));
         (self == Self::Act).then_some(()).ok_or_else(refusal)
     }
 }
@@ -70,7 +70,7 @@ impl Access {
     pub fn new(token: String, listening: IpAddr, given_host: &str, proxies: &[String]) -> Result<Self> {
         let parse = |name: &String| {
             host_of(name)
-                .with_context(|| format!("--allow-host {name:?} is no host name. Write it as gpu1.example.org."))
+                .with_context(|| format!("--allow-host {name:?} is not a host name. Write it as gpu1.example.org."))
         };
         let machine = vramscope_system::host_name().to_lowercase();
         let own_names = (!listening.is_loopback()).then(|| [machine, given_host.to_lowercase()]);
@@ -104,7 +104,7 @@ impl Access {
         let refuse = |what: &str, value: &str| {
             let value = clip(value, 100);
             Err(Problem::forbidden(format!(
-                "The {what} {value:?} is foreign. If it is yours, serve with --allow-host NAME."
+                "The {what} {value:?} is not allowed. To allow it, start the server with --allow-host NAME."
             )))
         };
         let host = text(header::HOST).unwrap_or_default();
@@ -126,7 +126,7 @@ impl Access {
             Some(given) if given.as_bytes().ct_eq(self.look_only_token.as_bytes()).into() => return Ok(Right::Look),
             Some(given) if given.as_bytes().ct_eq(self.token.as_bytes()).into() => return Ok(Right::Act),
             Some(_) => "That token is wrong",
-            None => "This needs a token",
+            None => "This request needs a token",
         };
         let detail =
             format!("{fault}. Send `Authorization: Bearer TOKEN`, with the token that `vramscope serve` printed.");

@@ -44,9 +44,9 @@ impl App {
             (Some(_), _) => {
                 Err(Problem::forbidden("This is a recording. Run `vramscope serve` to act on live processes."))
             }
-            (None, true) => {
-                Err(Problem::forbidden("This server is read-only. Serve without --read-only, or use the command line."))
-            }
+            (None, true) => Err(Problem::forbidden(
+                "This server is read-only. Start the server without --read-only, or use the command line.",
+            )),
             (None, false) => Ok(()),
         }
     }
@@ -54,7 +54,8 @@ impl App {
     /// An action's id starts with its process's, so it can be followed after the server has restarted.
     fn target_of(&self, action: &str) -> Result<Target> {
         let process = action.rsplit_once('-').and_then(|(process, _)| process.parse::<ProcessId>().ok());
-        let unknown = || Problem::not_found("There is no such action. Take the `id` from the answer that started it.");
+        let unknown =
+            || Problem::not_found("There is no such action. Use the `id` from the response that started the action.");
         self.hub.target(process.ok_or_else(unknown)?)
     }
 
@@ -74,13 +75,13 @@ impl App {
     }
 }
 
-/// Do an action, or with `dry_run` say what it would free and what would be lost.
+/// Run an action, or with `dry_run` show what it would free and what would be lost.
 #[utoipa::path(
     post,
     path = "/processes/{id}/actions",
     params(("id" = String, Path)),
     request_body = ActionRequest,
-    responses((status = OK, body = Action), (status = ACCEPTED, body = Action, description = "It must wait"), Failure)
+    responses((status = OK, body = Action), (status = ACCEPTED, body = Action, description = "The action is waiting"), Failure)
 )]
 pub async fn start(
     app: State,
@@ -109,7 +110,7 @@ pub async fn start(
 /// Show an action's report: while it waits, or at any time after. The log has each action's `id`.
 #[utoipa::path(get, path = "/actions/{id}", params(("id" = String, Path)), responses((status = OK, body = Action), Failure))]
 pub async fn follow(app: State, right: Extension<Right>, id: Id) -> Reply<Json<Action>> {
-    right.require_full("see an action's report, which has variables' names in it")?;
+    right.require_full("see an action's report, which contains variable names")?;
     let id = id?.0;
     app.0.blocking(move |app| app.report(&id)).await.map(Json)
 }

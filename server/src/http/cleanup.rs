@@ -18,13 +18,14 @@ use super::{
 const MAX_WAIT_SECONDS: f64 = 300.0;
 const MAX_PATTERNS: usize = 100;
 
-/// Make room with the least harm, or with `dry_run` give the plan. `met` says whether the need is met.
+/// Free GPU memory with the least harm, or with `dry_run` return the plan. `met` says whether `need_bytes` is free.
 #[utoipa::path(post, path = "/cleanup", request_body = CleanupRequest, responses((status = OK, body = Cleanup), Failure))]
 pub async fn cleanup(app: State, caller: Caller, body: Result<Bytes, BytesRejection>) -> Reply<Json<Cleanup>> {
     app.check_writable()?;
     let request: CleanupRequest = parse(body)?;
     if request.wait_seconds > MAX_WAIT_SECONDS || request.exclude.len() > MAX_PATTERNS {
-        let limits = format!("A request may wait for {MAX_WAIT_SECONDS} s, and exclude {MAX_PATTERNS} patterns.");
+        let limits =
+            format!("A request can wait at most {MAX_WAIT_SECONDS} s, and exclude at most {MAX_PATTERNS} patterns.");
         return Err(Problem::invalid(format!("{limits} The command has no such limits.")).into());
     }
     let work = move |app: &App| {

@@ -49,7 +49,7 @@ impl From<Problem> for Failure {
 
 impl From<BytesRejection> for Failure {
     fn from(rejection: BytesRejection) -> Self {
-        let detail = format!("{}. A request may have {MAX_REQUEST_BYTES} bytes.", rejection.body_text());
+        let detail = format!("{}. A request can have at most {MAX_REQUEST_BYTES} bytes.", rejection.body_text());
         Self(Problem::new(rejection.status().as_u16(), "Invalid request", detail))
     }
 }
@@ -63,7 +63,8 @@ fn malformed(cause: impl ToString) -> Failure {
 
 /// A JSON body, whatever type the request says that it has: `curl -d` calls it a form.
 pub fn parse<T: DeserializeOwned>(body: Result<Bytes, BytesRejection>) -> Reply<T> {
-    serde_json::from_slice(&body?).map_err(|error| malformed(format!("The body is not what this route takes: {error}")))
+    serde_json::from_slice(&body?)
+        .map_err(|error| malformed(format!("The request body is not valid for this route: {error}")))
 }
 
 macro_rules! malformed_from {

@@ -84,23 +84,24 @@ fn gather(shared: &Shared) -> prometheus::Result<Registry> {
     let (by_gpu, by_program) = (["gpu"], ["gpu", "user", "name"]);
     let info = gauge("device_info", "A GPU's UUID and model", &["gpu", "uuid", "model"])?;
     let wholes = [
-        gauge("device_total_bytes", "All of a GPU's memory", &by_gpu)?,
-        gauge("device_used_bytes", "What is in use on it", &by_gpu)?,
-        gauge("device_free_bytes", "What is free on it", &by_gpu)?,
-        gauge("device_unattributed_bytes", "What is in use beyond the processes that can be seen", &by_gpu)?,
+        gauge("device_total_bytes", "A GPU's total memory", &by_gpu)?,
+        gauge("device_used_bytes", "A GPU's used memory", &by_gpu)?,
+        gauge("device_free_bytes", "A GPU's free memory", &by_gpu)?,
+        gauge("device_unattributed_bytes", "Used GPU memory with no visible process", &by_gpu)?,
     ];
     let rows = gauge(
         "ledger_bytes",
-        "The ledger's rows. What no probe has split is in the row unknown",
+        "Memory by ledger row. Memory that no probe has divided into rows has the row label unknown",
         &["gpu", "user", "name", "row"],
     )?;
     let owners = gauge(
         "owner_bytes",
-        "The same memory by the library and purpose that it was given out for. The rest has the owner unnamed",
+        "Memory by the library and purpose that it was allocated for. If the owner is unknown, the owner label is \
+         unnamed",
         &["gpu", "user", "name", "owner", "purpose"],
     )?;
-    let idle = gauge("idle_seconds", "For how long all of these processes have been idle", &by_program)?;
-    let parked = gauge("parked_bytes", "What parked processes need to wake", &by_program)?;
+    let idle = gauge("idle_seconds", "How long all of these processes have been idle", &by_program)?;
+    let parked = gauge("parked_bytes", "The GPU memory that parked processes need to wake", &by_program)?;
     let leaks = gauge("leak_bytes_per_second", "How fast leaks grow", &by_program)?;
     let failed = gauge("last_oom_timestamp_seconds", "When a process with a probe last ran out of memory", &by_gpu)?;
     gauge("history_failing", "1 while history cannot be written", &[])?

@@ -127,7 +127,11 @@ pub fn router(hub: Arc<Hub>, history: History, snapshots: SnapshotStore, access:
     document.components.get_or_insert_default().add_security_scheme("token", bearer);
 
     let wrong_method = || async {
-        Failure(Problem::new(405, "Method not allowed", "This route takes another method. See /api/v1/openapi.json."))
+        Failure(Problem::new(
+            405,
+            "Method not allowed",
+            "This route needs another HTTP method. See /api/v1/openapi.json.",
+        ))
     };
     api.route("/api/v1/openapi.json", get(move || async { Json(document) }))
         .route("/metrics", get(metrics::metrics))

@@ -33,7 +33,7 @@ pub struct Span {
     /// A process's id.
     #[param(value_type = Option<String>)]
     process: Option<ProcessId>,
-    /// Seconds since the epoch, as is `until`.
+    /// In seconds since the epoch, like `until`.
     since: Option<Time>,
     until: Option<Time>,
 }
@@ -58,10 +58,10 @@ impl App {
     }
 }
 
-/// Show memory over time: a process's, or without one the devices'.
+/// Show a process's memory over time or, if no process is given, each device's.
 ///
-/// A point holds until the next. A process's series with no device is its host RAM. A longer span has coarser points,
-/// which keep the peaks and the floors.
+/// A point is valid until the next. A process's series with no device is its host RAM. A longer span has coarser
+/// points, which keep the highest and lowest values.
 #[utoipa::path(get, path = "/history", params(Span), responses((status = OK, body = History), Failure))]
 pub async fn history(app: State, span: Asked) -> Reply<Json<History>> {
     let span = span?.0;
@@ -90,7 +90,7 @@ pub async fn history(app: State, span: Asked) -> Reply<Json<History>> {
     app.0.blocking(read).await.map(Json)
 }
 
-/// List cells, errors, findings, actions and exits: the latest 5,000 of that time.
+/// List cells, errors, findings, actions and exits: the latest 5,000 in the time range.
 #[utoipa::path(get, path = "/events", params(Span), responses((status = OK, body = Events), Failure))]
 pub async fn events(app: State, span: Asked) -> Reply<Json<Events>> {
     let span = span?.0;
@@ -109,7 +109,7 @@ pub async fn events(app: State, span: Asked) -> Reply<Json<Events>> {
     app.0.blocking(read).await.map(Json)
 }
 
-/// List the processes that have gone: the latest 1,000 that lived in that time.
+/// List the processes that have exited: the latest 1,000 that ran in the time range.
 #[utoipa::path(get, path = "/history/processes", params(Span), responses((status = OK, body = PastProcesses), Failure))]
 pub async fn processes(app: State, span: Asked) -> Reply<Json<PastProcesses>> {
     let span = span?.0;
@@ -118,7 +118,7 @@ pub async fn processes(app: State, span: Asked) -> Reply<Json<PastProcesses>> {
     Ok(Json(PastProcesses { processes: app.0.blocking(read).await? }))
 }
 
-/// List the actions that were done, and who asked: the latest 1,000 of that time.
+/// List the actions that were done, and who requested them: the latest 1,000 in the time range.
 #[utoipa::path(get, path = "/actions", params(Span), responses((status = OK, body = Log), Failure))]
 pub async fn log(app: State, right: Extension<Right>, span: Asked) -> Reply<Json<Log>> {
     let span = span?.0;

@@ -12,9 +12,9 @@ use super::{
     reading::Id,
 };
 
-/// Record the next step of PyTorch, and tell what its peak is made of and what each change would make of it.
+/// Record the next PyTorch step, and report what uses memory at the peak and the predicted peak after each change.
 ///
-/// The answer comes when the step has ended. Closing the connection cancels it.
+/// The answer comes when the step has ended. Closing the connection cancels the recording.
 #[utoipa::path(
     post, path = "/processes/{id}/peak", params(("id" = String, Path)), request_body = PeakRequest,
     responses((status = OK, body = Peak), Failure)
@@ -31,7 +31,7 @@ pub async fn record(app: State, id: Id, body: Result<Bytes, BytesRejection>) -> 
 /// Show the last step that was recorded.
 #[utoipa::path(get, path = "/processes/{id}/peak", params(("id" = String, Path)), responses((status = OK, body = Peak), Failure))]
 pub async fn last(app: State, right: Extension<Right>, id: Id) -> Reply<Json<Peak>> {
-    right.require_full("see a peak, which has the names of modules in it")?;
+    right.require_full("see a peak, which contains module names")?;
     let target = app.hub.target(id?.parse()?)?;
     app.0.blocking(move |_| target.last_peak()).await.map(Json)
 }

@@ -36,7 +36,7 @@ pub struct Chosen {
 
 fn unrecorded(what: &str) -> Problem {
     Problem::not_found(format!(
-        "The recording has no {what} of that process. Record it with a probe, and with --holders."
+        "The recording has no {what} of that process. Record the process with a probe, and with --holders."
     ))
 }
 
@@ -69,7 +69,7 @@ pub async fn holders(
     id: Id,
     chosen: Result<Query<Chosen>, QueryRejection>,
 ) -> Reply<Json<Holders>> {
-    right.require_full("see holders, which have variables' names in them")?;
+    right.require_full("see holders, which contain variable names")?;
     let (id, device) = (id?.parse()?, chosen?.0.device);
     if app.hub.replay.is_some() {
         return Ok(Json(
@@ -80,7 +80,7 @@ pub async fn holders(
     app.0.blocking(move |_| target.holders(device)).await.map(Json)
 }
 
-/// Show the library or purpose for which the driver gave out each byte of a process's memory.
+/// Show the library or purpose for which the driver allocated each byte of a process's memory.
 #[utoipa::path(get, path = "/processes/{id}/owners", params(("id" = String, Path)), responses((status = OK, body = Owners), Failure))]
 pub async fn owners(app: State, id: Id) -> Reply<Json<Owners>> {
     let id = id?.parse()?;

@@ -84,7 +84,7 @@ impl SnapshotStore {
     fn with_trace<T>(&self, key: &str, device: Option<u32>, read: impl FnOnce(&Trace) -> T) -> Result<T> {
         let closed = || {
             Problem::not_found(format!(
-                "That snapshot is not open. The server keeps the last {MAX_OPEN}: open it again."
+                "That snapshot is not open. The server keeps only the last {MAX_OPEN}. Open the file again."
             ))
         };
         let snapshot = {
@@ -95,9 +95,9 @@ impl SnapshotStore {
             entry.snapshot.clone()
         };
         let trace = snapshot.traces.iter().find(|trace| device.is_none_or(|device| device == trace.device));
-        trace
-            .map(read)
-            .ok_or_else(|| Problem::not_found("The snapshot has no such GPU. Take a `device` from its report."))
+        trace.map(read).ok_or_else(|| {
+            Problem::not_found("The snapshot has no such GPU. Use a `device` from the snapshot's report.")
+        })
     }
 }
 
@@ -127,7 +127,7 @@ pub struct Named {
 pub async fn upload(app: State, named: Asked<Named>, body: Body) -> Reply<Json<OpenSnapshot>> {
     match open_file(app, named, body).await?.0 {
         OpenedFile::Snapshot(opened) => Ok(Json(opened)),
-        OpenedFile::Log(_) => Err(Problem::invalid("That is a log, and no snapshot. Send it to /files.").into()),
+        OpenedFile::Log(_) => Err(Problem::invalid("The file is a log, not a snapshot. Send it to /files.").into()),
     }
 }
 
@@ -170,15 +170,15 @@ pub async fn open_file(app: State, named: Asked<Named>, body: Body) -> Reply<Jso
 pub struct Stretch {
     /// By default, the first.
     device: Option<u32>,
-    /// Seconds since the first event, as is `until`.
+    /// In seconds since the first event, like `until`.
     since: Option<Time>,
     until: Option<Time>,
-    /// Each gets its least, its most and its last. The default is 1,000, and the limit 4,000.
+    /// Each interval gets its lowest, highest and last value. The default is 1,000, and the limit 4,000.
     columns: Option<u32>,
 }
 
 /// Show a snapshot's memory over time.
-#[utoipa::path(get, path = "/snapshots/{id}/timeline", params(("id" = String, Path, description = "Its id or its checksum"), Stretch), responses((status = OK, body = Timeline), Failure))]
+#[utoipa::path(get, path = "/snapshots/{id}/timeline", params(("id" = String, Path, description = "The snapshot's id or checksum"), Stretch), responses((status = OK, body = Timeline), Failure))]
 pub async fn timeline(app: State, right: Extension<Right>, id: Id, stretch: Asked<Stretch>) -> Reply<Json<Timeline>> {
     right.require_full("see snapshots")?;
     let (id, Stretch { device, since, until, columns }) = (id?.0, stretch?.0);
@@ -195,12 +195,12 @@ pub struct When {
     device: Option<u32>,
     /// By default, the last.
     event: Option<u32>,
-    /// Instead of an event: seconds since the first.
+    /// Instead of an event: seconds since the first event.
     time: Option<Time>,
 }
 
 /// Show a snapshot's map and lines just after one event.
-#[utoipa::path(get, path = "/snapshots/{id}/moment", params(("id" = String, Path, description = "Its id or its checksum"), When), responses((status = OK, body = Moment), Failure))]
+#[utoipa::path(get, path = "/snapshots/{id}/moment", params(("id" = String, Path, description = "The snapshot's id or checksum"), When), responses((status = OK, body = Moment), Failure))]
 pub async fn moment(app: State, right: Extension<Right>, id: Id, when: Asked<When>) -> Reply<Json<Moment>> {
     right.require_full("see snapshots")?;
     let (id, When { device, event, time }) = (id?.0, when?.0);

@@ -69,10 +69,11 @@ pub async fn stream(
     }))
 }
 
-/// Say whether the recording that `vramscope open` shows is whole.
+/// Say whether the recording that `vramscope open` shows is complete.
 #[utoipa::path(get, path = "/recording", responses((status = OK, body = RecordingFile), Failure))]
 pub async fn recording_file(app: State) -> Reply<Json<RecordingFile>> {
-    let none = || Problem::not_found("This server shows no recording. `vramscope open FILE` starts one that does.");
+    let none =
+        || Problem::not_found("This server shows no recording. `vramscope open FILE` starts a server that does.");
     Ok(Json(app.hub.shared().recording_file.ok_or_else(none)?))
 }
 

@@ -80,7 +80,11 @@ pub fn FragmentationMap(segments: Memo<Arc<Vec<Segment>>>, holders: Memo<Option<
 fn title((library, pool, stream): &Key) -> String {
     let pool = (!pool.is_empty()).then(|| format!("{pool} blocks"));
     let stream = (*stream != 0).then(|| format!("stream {stream:#x}"));
-    [Some(library.clone()), pool, stream].into_iter().flatten().collect::<Vec<_>>().join(" · ")
+    [Some(vramscope_render::ledger::library_label(library).to_owned()), pool, stream]
+        .into_iter()
+        .flatten()
+        .collect::<Vec<_>>()
+        .join(" · ")
 }
 
 #[component]

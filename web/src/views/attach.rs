@@ -30,10 +30,10 @@ pub fn AttachOffer(actions: Actions) -> impl IntoView {
     };
     let text = move || {
         let how = match can_ask() {
-            true => "Attach to it now, or start it with `vramscope run -- COMMAND`.".into(),
+            true => "Attach now, or start the program with `vramscope run -- COMMAND`.".into(),
             false => process.read().how_to_attach(),
         };
-        prose(&format!("It has no probe, so only its total is known. {how}"))
+        prose(&format!("The process has no probe, so only its total is known. {how}"))
     };
     view! {
         <div class="notice offer">

@@ -143,7 +143,7 @@ fn Legend(subject: Subject, device: Option<u32>) -> impl IntoView {
             <dl>
                 {if device.is_some() { Row::ALL.map(entry).into_any() } else { host().into_any() }}
                 <Show when=move || has_bare_totals.get()>
-                    <div title="NVML's count. The timeline shows it alone where no probe gave the rows.">
+                    <div title="NVML's total. Without a probe, the timeline shows only this total.">
                         <dt><i class="swatch" style:background=css(WHOLE) />"Total"</dt>
                         <dd>{move || maybe_size(ledger.read().as_ref().and_then(|ledger| ledger.total_bytes))}</dd>
                     </div>

@@ -134,7 +134,8 @@ pub fn Explain() -> impl IntoView {
             id="pasted"
             rows="3"
             spellcheck="false"
-            placeholder="Paste a traceback or a log from PyTorch, JAX, TensorFlow, CuPy, Numba, PyCUDA or CUDA.jl. It stays in this page."
+            placeholder="Paste a traceback or a log from PyTorch, JAX, TensorFlow, CuPy, Numba, PyCUDA or CUDA.jl. \
+                         The text stays in this page."
             on:input=move |event| pasted.set(event_target_value(&event))
         />
         <div role="status">{verdict}</div>

@@ -40,7 +40,7 @@ pub fn HolderTree(actions: Actions) -> impl IntoView {
         (_, found) => found.and_then(|found| as_of(found.time, store.now.get())).unwrap_or_default(),
     };
     let trouble = move || {
-        let incomplete = || Some(format!("The search stopped short. {}", subject.holders.get()?.incomplete.as_ref()?));
+        let incomplete = || Some(format!("The search ended early. {}", subject.holders.get()?.incomplete.as_ref()?));
         let text = subject.search_error.get().map(|problem| problem.detail).or_else(incomplete)?;
         Some(warning(&text))
     };
@@ -49,7 +49,7 @@ pub fn HolderTree(actions: Actions) -> impl IntoView {
             view! { <Empty title="Nothing is in use" text=if subject.is_on_gpu() { "No tensor or array is alive in GPU memory here." } else { "No tensor or array is alive on the CPU." } /> },
         ),
         None if !is_live() => Some(
-            view! { <Empty title="No holders at this moment" text="`vramscope record --holders` records them after each cell." /> },
+            view! { <Empty title="No holders at this moment" text="`vramscope record --holders` records holders after each cell." /> },
         ),
         _ => None,
     };
@@ -158,7 +158,7 @@ fn delete_button(actions: Actions, action: ActionKind, target: String, text: Str
 /// Each part is shown from where its parent's path ends.
 fn parts(actions: Actions, all: Vec<Part>, above: &str, is_top: bool) -> AnyView {
     let part = |part: Part| {
-        let alone = part.alone().map(|text| view! { <span class="tag" title="What freeing only this returns. The rest is shared.">{text}</span> });
+        let alone = part.alone().map(|text| view! { <span class="tag" title="The memory freed by deleting only this row. The rest is shared.">{text}</span> });
         let button = |(action, target): (ActionKind, String)| {
             let label = format!("{} {target}", action.label());
             delete_button(actions, action, target, action.label().into(), label)

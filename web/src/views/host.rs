@@ -102,7 +102,7 @@ fn DeviceCard(index: u32) -> impl IntoView {
             device.get();
         let gauges = [
             free_bytes.map(|bytes| format!("{} free", size(bytes))),
-            unattributed_bytes.map(|bytes| format!("{} unattributed", size(bytes))),
+            unattributed_bytes.map(|bytes| format!("{} with no visible process", size(bytes))),
             utilization_percent.map(|percent| format!("{percent}% busy")),
             temperature_celsius.map(|degrees| format!("{degrees} °C")),
             power_watts.map(|watts| format!("{watts} W")),
@@ -121,7 +121,7 @@ fn DeviceCard(index: u32) -> impl IntoView {
             <div class="slices">
                 {slices}
                 {of_host}
-                {rest("unattributed", "Unattributed", |device| device.unattributed_bytes)}
+                {rest("unattributed", "No visible process", |device| device.unattributed_bytes)}
                 {rest("free", "Free", |device| device.free_bytes)}
             </div>
             <p class="gauges">{gauges}</p>

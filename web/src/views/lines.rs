@@ -69,7 +69,7 @@ pub fn Lines(actions: Actions) -> impl IntoView {
         });
     };
     let remark = move || match stacks.get()? {
-        Stacks::Program => Some("The program records its own history. Its lines are read at each search for holders."),
+        Stacks::Program => Some("The program records its own history. The lines are read at each search for holders."),
         _ => Some(STACKS_COST),
     };
     view! {

@@ -79,7 +79,7 @@ pub fn Shell() -> impl IntoView {
         Ok(Some(id)) => view! { <process::ProcessView id /> }.into_any(),
         Ok(None) => view! { <host::HostView /> }.into_any(),
         Err(Connection::Locked) => view! { <SignIn /> }.into_any(),
-        Err(Connection::Disconnected) => view! { <Empty title="The server does not answer" text="Start it with `vramscope serve`. This page will connect by itself." /> }.into_any(),
+        Err(Connection::Disconnected) => view! { <Empty title="The server does not answer" text="Start the server with `vramscope serve`. This page will connect by itself." /> }.into_any(),
         Err(_) => loading(),
     }
     };
@@ -146,9 +146,9 @@ fn ReplayBar() -> impl IntoView {
         spawn(async move { file.set(api::get(store, "recording").await.unwrap_or_default()) });
     }
     let cut_short = move || {
-        let text =
-            "The file ends in the middle of a record, as when its recorder was killed. All before that is shown.";
-        file.get().is_cut_short.then(|| view! { <span class="tag alarm">"Cut short"</span><small>{text}</small> })
+        let text = "The file ends in the middle of a record, as when its recorder was killed. Everything before that is \
+             shown.";
+        file.get().is_cut_short.then(|| view! { <span class="tag alarm">"Incomplete"</span><small>{text}</small> })
     };
     view! {
         <section class="replay" aria-label="Recording">

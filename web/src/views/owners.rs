@@ -62,7 +62,7 @@ pub fn OwnerList(subject: Subject) -> impl IntoView {
         let unnamed = move || {
             let part = part.get().filter(|part| part.unnamed_bytes != Some(0))?;
             Some(view! {
-                <h3>"Unnamed"<small>{maybe_size(part.unnamed_bytes)}</small></h3>
+                <h3>"Owner unknown"<small>{maybe_size(part.unnamed_bytes)}</small></h3>
                 <p class="aside">{prose(&part.unnamed_reason.unwrap_or_default())}</p>
             })
         };

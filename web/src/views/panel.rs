@@ -23,15 +23,15 @@ pub fn Panel(sidebar: Sidebar) -> impl IntoView {
         (_, _, Some(id)) => Ok(id),
         (Connection::Loading, ..) => Err(("Connecting", "")),
         (Connection::Disconnected | Connection::Locked, ..) => {
-            Err(("vramscope does not answer", "It reconnects by itself. If it does not, Jupyter's log says why."))
+            Err(("vramscope does not answer", "The sidebar reconnects by itself. If not, see Jupyter's log."))
         }
-        (_, None, _) => Err(("No notebook is open", "Open one, or a console, to see its GPU memory here.")),
+        (_, None, _) => Err(("No notebook is open", "Open a notebook or console to see its GPU memory here.")),
         (_, Some(notebook), _) if notebook.kernel.is_none() => {
-            Err(("No kernel is running", "Start one to see its memory."))
+            Err(("No kernel is running", "Start a kernel to see its memory."))
         }
         _ => Err((
             "This kernel holds no GPU memory",
-            "It is starting, or has no probe. Its total shows here once it uses a GPU.",
+            "The kernel is starting, or has no probe. Its total appears once it uses a GPU.",
         )),
     });
     // Nothing is drawn while it is closed, so that no search pauses a kernel for nobody.

@@ -24,8 +24,9 @@ use crate::{
     store::{Connection, store},
 };
 
-const OFFER: &str = "Record the next step of PyTorch, to see what its peak is made of and what would make it fit. The program's results stay the same.";
-const WAITING: &str = "Waiting for a whole step. In a notebook, run a cell that makes two.";
+const OFFER: &str = "Record the next PyTorch step, to see what uses memory at the peak and how to lower the peak. \
+                     The program's results stay the same.";
+const WAITING: &str = "Waiting for a whole step. In a notebook, run a cell that runs two steps.";
 
 #[component]
 pub fn PeakCard(actions: Actions) -> impl IntoView {

@@ -59,7 +59,7 @@ fn Absent(id: ProcessId) -> impl IntoView {
     match first_seen.filter(is_to_come) {
         Some((time, name)) => {
             let text = format!(
-                "It first appears {} into this recording.",
+                "The process first appears {} into this recording.",
                 duration(time - store.player.range.get_untracked().0)
             );
             view! {
@@ -71,7 +71,7 @@ fn Absent(id: ProcessId) -> impl IntoView {
             .into_any()
         }
         None => {
-            let text = "It has exited, or holds no GPU memory and has no probe.";
+            let text = "The process has exited, or holds no GPU memory and has no probe.";
             view! { <Empty title=format!("PID {} is not here", id.pid) text>{back}</Empty> }.into_any()
         }
     }
@@ -111,7 +111,8 @@ fn InScope(process: Memo<Process>, scope: Scope, progress: Progress) -> impl Int
         match (process.permitted, process.attached) {
             _ if is_gone.get() || process.parked.is_some() => None,
             (false, _) => Some(format!(
-                "It belongs to {}, so only its total can be seen. Serve as that user or as root to do more.",
+                "The process belongs to {}, so only its total is shown. To do more, run the server as that user or \
+                 as root.",
                 process.user
             )),
             _ => process.limitation(),
@@ -162,7 +163,7 @@ fn InScope(process: Memo<Process>, scope: Scope, progress: Progress) -> impl Int
 
 fn sentence(subject: Subject, is_gone: bool) -> AnyView {
     if is_gone {
-        return "It has exited, and holds nothing now.".into_any();
+        return "The process has exited, and holds nothing now.".into_any();
     }
     let styled = |(words, emphasis): (String, Emphasis)| match emphasis {
         Emphasis::None => words.into_any(),

@@ -39,7 +39,7 @@ pub fn Save(id: ProcessId) -> impl IntoView {
         });
     };
     view! {
-        <button class="link" disabled=is_busy title="PyTorch's own tools read it too" on:click=save>"Save as a snapshot"</button>
+        <button class="link" disabled=is_busy title="PyTorch's own tools can also read the snapshot" on:click=save>"Save as a snapshot"</button>
         {move || trouble.get().map(|problem| warning(&problem.detail))}
     }
 }

@@ -31,7 +31,8 @@ pub fn SnapshotView(link: FileLink) -> impl IntoView {
     let (files, link) = (expect_context::<Files>(), StoredValue::new(link));
     let found = Memo::new(move |_| files.find(&link.read_value()));
     let why_not = Memo::new(move |_| {
-        let closed = "The server has restarted, or has closed it to make room for others. Open the file again, and this link shows the same view.";
+        let closed = "The server has restarted, or has closed this snapshot to open others. Open the file again, and \
+                      this link shows the same view.";
         Some(files.open.get()?.err().map_or(closed.into(), |problem| problem.detail))
     });
     let missing = move || match why_not.get() {
@@ -137,7 +138,7 @@ fn Comparison(report: StoredValue<Report>) -> impl IntoView {
             }
             Err(name) => {
                 let text = format!(
-                    "This link compares it with {}, which is not open.",
+                    "This link compares the snapshot with {}, which is not open.",
                     name.unwrap_or("another snapshot".into())
                 );
                 view! { <p class="notice warning refusal"><span>{text}</span><Choose label="Choose the file…" as_earlier=true /><EndComparison /></p> }.into_any()
@@ -164,7 +165,7 @@ fn Changes(changes: Vec<LineChange>, against: String) -> impl IntoView {
     };
     view! {
         <section class="card changes">
-            <header><h2>{format!("Against {against}")}</h2><EndComparison /></header>
+            <header><h2>{format!("Compared with {against}")}</h2><EndComparison /></header>
             <ul class="by-line">
                 <li class="aside">{if total == 0 { "No line differs.".into_any() } else { view! { <b>"At the end"</b><b>"At the peak"</b> }.into_any() }}</li>
                 {move || changes.iter().take(limit.get()).map(row).collect_view()}

@@ -92,7 +92,7 @@ pub fn SnapshotDevice(
         at if at == peak_event => "at the peak".into(),
         at => format!("at event {at}"),
     };
-    let no_lines = || view! { <Empty title="No lines" text="No block that is in use at this moment has a stack with a line of yours in it." /> };
+    let no_lines = || view! { <Empty title="No lines" text="No block that is in use at this moment has a stack that includes your code." /> };
     let by_purpose = move || {
         let bar = peak_chart::bar(moment.read().as_ref()?.parts?.amounts()).0;
         Some(

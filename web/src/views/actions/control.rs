@@ -49,12 +49,12 @@ impl Actions {
         let needs_gpu =
             action.definition().needs_gpu || action.in_probe().is_some_and(|it| it.offered == Offered::OnGpus);
         let why_not = match action {
-            ActionKind::Wake if process.parked.is_none() => "It is not parked.",
+            ActionKind::Wake if process.parked.is_none() => "The process is not parked.",
             _ if !needs_gpu || self.subject.is_on_gpu() || process.parked.is_some() => {
                 return self.press(action, Vec::new());
             }
-            _ if process.memory.is_empty() => "It holds no GPU memory.",
-            _ => "The CPU is chosen. Choose a GPU above.",
+            _ if process.memory.is_empty() => "The process holds no GPU memory.",
+            _ => "The CPU is selected. Choose a GPU above.",
         };
         self.progress.refuse(action, Problem::refused(format!("{} was not run. {why_not}", action.label())));
     }
@@ -63,7 +63,8 @@ impl Actions {
         let device = self.subject.scope.device().filter(|_| action.is_done_by_probe());
         let request = Consent::Clicked.first(ActionRequest { action, device, holders, ..ActionRequest::default() });
         if self.store.connection.get_untracked() == Connection::Replay {
-            let refusal = Problem::forbidden("This is a recording. On a live process, the button frees what it says.");
+            let refusal =
+                Problem::forbidden("This is a recording. On a live process, the button frees the amount shown.");
             return self.progress.refuse(action, refusal);
         }
         if !request.dry_run {

@@ -21,9 +21,7 @@ pub fn Question(actions: Actions) -> impl IntoView {
     });
     let action = move || question.read().as_ref().map(|request| request.action).unwrap_or_default();
     let body = move || match plan.get() {
-        None => {
-            view! { <p class="aside" role="status">"Working out what would be freed, and what lost…"</p> }.into_any()
-        }
+        None => view! { <p class="aside" role="status">"Calculating what would be freed and lost…"</p> }.into_any(),
         Some(Err(problem)) => warning(&problem.detail).into_any(),
         Some(Ok(plan)) => {
             let title = match (plan.losses.is_empty(), plan.action.definition().destroys) {

@@ -43,7 +43,7 @@ impl From<Result<Action>> for Account {
 impl Account {
     pub async fn of_entry(store: Store, entry: &Logged) -> Self {
         let summary = |why: &str| Self::Summary(format!("{}: {}", entry.action.label(), entry.outcome()), why.into());
-        let not_kept = "Its full report is no longer kept.";
+        let not_kept = "The full report is no longer kept.";
         match (&entry.error, &entry.id) {
             (Some(error), _) => Self::Failure(error.clone()),
             (None, None) => summary(not_kept),
