@@ -64,7 +64,7 @@ def test_a_folder_tells_which_rank_failed_and_by_which_line_it_differs(lab):
         2,
         [None, None, difference, None],
     )
-    assert lab.cli("report", "job", "--html").startswith("Rank 2 ran out of memory. It is the only one of 4 ranks")
+    assert lab.cli("report", "job", "--html").startswith("Rank 2 ran out of memory, and is the only one of 4 ranks")
     assert "log_images" in (lab.folder / "ranks.html").read_text()
     assert "rank2.pickle" in lab.fails("report", "job", "--max-peak", "4GiB")
 
@@ -76,7 +76,7 @@ def test_errors_with_no_times_are_not_put_in_order_and_a_broken_file_is_a_row(la
     (lab.folder / "out.5.log").write_text("step 100, loss 2.1")
     found = lab.json("report", "out.10.log", "out.3.log", "out.4.log", "out.5.log")
     assert ([one["rank"] for one in found["ranks"]], found["first_failure"]) == ([3, 4, 5, 10], None)
-    assert found["ranks"][2]["problem"] == "Its file has no out-of-memory error in it."
+    assert found["ranks"][2]["problem"] == "This rank's file contains no out-of-memory error."
     assert "ends too early" in found["ranks"][1]["problem"]
 
 
@@ -101,7 +101,7 @@ def test_torchrun_is_recorded_with_no_server_and_its_ranks_are_one_job(standin, 
     page.goto(standin.serve().link)
     expect(page.get_by_role("row").filter(has_text="torchrun job at")).to_contain_text("3 ranks")
     stop_ranks(standin)
-    assert "vramscope: Rank 1 ran out of memory. It is the only one of 3 ranks" in job.communicate()[1]
+    assert "vramscope: Rank 1 ran out of memory, and is the only one of 3 ranks" in job.communicate()[1]
     assert job.returncode == 1
     found = standin.json("report", "memory")
     assert [(one["rank"], one["peak_bytes"] // MIB) for one in found["ranks"]] == [(0, 64), (1, 640), (2, 64)]
@@ -126,12 +126,12 @@ def test_with_a_recorder_for_each_task_few_speak_and_none_takes_its_rank_for_the
     until(lambda: "Slurm job 7.0 (3 ranks):" in standin.cli("ps"), 90)
     stop_ranks(standin)
     failed = tasks[1].communicate()[1]
-    assert "vramscope: Rank 1 ran out of memory. The job has 3 ranks, and these files do not have them all." in failed
+    assert "vramscope: Rank 1 ran out of memory. The job has 3 ranks, but some are missing from these files." in failed
     _, command, evidence = shlex.split(re.search(r"`([^`]*)` shows the evidence", failed)[1])
     assert standin.serve(evidence, "--no-browser", command=command).get("recording")
     assert "Failed first" not in standin.cli("report", Path(evidence).parent.parent)
     tasks[0].terminate(), tasks[2].terminate()
-    assert "has every host's ranks" in tasks[0].communicate()[1]
+    assert "shows the ranks of all hosts" in tasks[0].communicate()[1]
     assert tasks[2].communicate()[1] == ""
     found = standin.json("report", "memory")
     assert (len(found["ranks"]), found["first_failure"], found["whole_size"]) == (3, 1, None)

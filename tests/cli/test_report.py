@@ -33,7 +33,7 @@ def test_the_figures_are_pytorchs_and_the_findings_are_right(lab, name):
 def test_libtorchs_file_has_no_trace_and_says_so(lab):
     found = lab.json("report", path("libtorch-leak"))
     assert (found["devices"][0]["reserved_bytes"], found["devices"][0]["in_use_bytes"]) == (316_669_952, 314_572_800)
-    assert "It has no trace" in found["notes"][0]
+    assert "The snapshot has no trace" in found["notes"][0]
 
 
 def test_protocols_and_compression_change_nothing(lab):
@@ -104,7 +104,7 @@ def test_a_bare_list_and_several_devices(lab):
     ]
     assert [finding["device"] for finding in found["findings"]] == [2]
     assert report(lab, both, "--device", 0)["findings"] == []
-    assert "GPU 2: 512 MiB was refused" in lab.cli("report", "any name")
+    assert "GPU 2: A request for 512 MiB was refused" in lab.cli("report", "any name")
     assert lab.cli("report", "any name", "--device", 2, "--against", path("gpt2"), "--html", "-").startswith(
         "<!DOCTYPE"
     )
@@ -129,12 +129,12 @@ class Trap:
 
 REFUSALS = {
     "is empty": lambda: b"",
-    "is not a recording, nor a snapshot": lambda: b"PK\x03\x04 a checkpoint",
+    "is not a recording or a snapshot": lambda: b"PK\x03\x04 a checkpoint",
     "ends too early": lambda: unpacked("gpt2")[:500_000],
     "Copy it again": lambda: lzma.compress(unpacked("gpt2"))[:9000],
     "Nothing was run": lambda: pickle.dumps({"segments": [Trap()]}),
     "nested more than 32 deep": lambda: b"\x80\x04" + b"]" * 9999 + b"a" * 9998 + b".",
-    "has no segments": lambda: pickle.dumps({"weights": [1.5]}),
+    "contains no segments": lambda: pickle.dumps({"weights": [1.5]}),
     "expands to far more": lambda: gzip.compress(b"\x80\x04" + b"N" * 2**26, 1),
 }
 
@@ -240,6 +240,6 @@ def test_a_trace_tells_what_its_peak_was_for_and_what_has_no_line(lab):
     del snapshot["device_traces"][0][:9000]
     (lab.folder / "ring.pickle").write_bytes(pickle.dumps(snapshot))
     text = lab.cli("report", "ring.pickle")
-    assert "Made by a backward pass" in text
-    assert "There before the trace began" in text
+    assert "Allocated by a backward pass" in text
+    assert "Allocated before the trace began" in text
     assert "No line" not in text

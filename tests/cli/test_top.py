@@ -72,7 +72,7 @@ def test_with_no_gpu_it_plays_the_recording_and_any_exit_leaves_the_terminal_who
     view.press("..", "finetune.ipynb")
     # The recording plays on, and another process becomes the first.
     view.press("/finetune\r", "Filter")
-    view.press("r", "nothing can be done")
+    view.press("r", "actions are not available")
     # crossterm holds back a key that comes together with a resize, until the next key. So each is drawn first.
     for columns, rows in [(3, 2), (20, 5), (200, 60)]:
         view.resize(columns, rows)
@@ -90,7 +90,7 @@ def test_a_name_with_escapes_stays_text_and_a_lost_server_is_told(standin):
     server = standin.serve()
     view = top(standin, server.link, server.link.replace("token=", "token=x"), columns=130)
     view.wait("a\\u{1b}]0;taken")
-    view.press("]", "refuses this link")
+    view.press("]", "rejected this link")
     server.process.kill()
     view.press("[", "does not answer")
     assert view.screen.title == ""

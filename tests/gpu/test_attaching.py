@@ -60,7 +60,7 @@ def test_a_cuda_program_with_no_python_gives_its_pool_back(gpu):
 def test_compact_waits_for_the_end_of_a_step_or_says_why_it_cannot_run(gpu):
     script = gpu.script(FRAGMENTED, probe=False)
     gpu.cli("attach", script.pid)
-    assert "no optimizer ended one" in gpu.fails("compact", script.pid, "--yes")
+    assert "no optimizer step has ended" in gpu.fails("compact", script.pid, "--yes")
     script.send("while not os.path.exists('stop'): weight.sum().backward(); optimizer.step()")
     assert gpu.json("compact", script.pid, "--yes")["freed_bytes"] >= 1500 * MIB
     (gpu.folder / "stop").touch()
@@ -82,7 +82,7 @@ def test_offload_takes_a_part_and_spares_what_a_loop_uses(gpu):
         "open('started', 'w').close()\nwhile not os.path.exists('stop'): used.add_(torch.ones(1, device='cuda'))"
     )
     until((gpu.folder / "started").exists)
-    assert "could still look that name up" in gpu.fails("offload", script.pid, "used", "--yes")
+    assert "may still use that name" in gpu.fails("offload", script.pid, "used", "--yes")
     assert gpu.json("offload", script.pid, "x.a", "--yes")["freed_bytes"] >= 256 * MIB
     (gpu.folder / "stop").touch()
     script.receive()

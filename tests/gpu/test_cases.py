@@ -29,7 +29,7 @@ def test_case(gpu, name, cure, expected, record_property):
     assert after <= (expected + 16) * MIB
     assert report["freed_bytes"] == ledger["total_bytes"] - after
     for step in report["steps"]:
-        if step["predicted_bytes"] is not None and "cannot be sized" not in (step["note"] or ""):
+        if step["predicted_bytes"] is not None and "exact size is unknown" not in (step["note"] or ""):
             assert abs(step["freed_bytes"] - step["predicted_bytes"]) <= max(32 * MIB, step["freed_bytes"] / 20), step
 
     kernel.run("import torch; ones = torch.ones(64, 64, device='cuda'); assert (ones @ ones).sum().item() == 64**3")

@@ -22,7 +22,7 @@ def test_a_cell_that_runs_out_gets_its_cause_and_leaves_evidence(gpu, cause):
     told = kernel.show(CAUSES[cause])["text/plain"]
     print(told)
     assert told.startswith(f"Out of memory: {cause}.")
-    assert "asked for at `In [1]:2 in <lambda>`" in told
+    assert "The allocation failed at `In [1]:2 in <lambda>`" in told
     opened = gpu.serve("--no-browser", command="open")
     assert "holders" in opened.get(f"processes/{opened.process_of(kernel.pid)['id']}/holders")
     assert len(list(gpu.folder.glob("state/vramscope/oom/*"))) == 1
@@ -56,7 +56,9 @@ def test_errors_that_are_caught_in_a_loop_leave_few_files_and_events(gpu):
 )
 def test_other_libraries_errors_get_a_verdict(gpu, code):
     kernel = gpu.kernel(XLA_PYTHON_CLIENT_PREALLOCATE="false")
-    assert kernel.show(code)["text/plain"].startswith("Out of memory: the request is too large. 2.0 TiB was refused.")
+    assert kernel.show(code)["text/plain"].startswith(
+        "Out of memory: the request is too large. A request for 2.0 TiB was refused."
+    )
 
 
 def test_stacks_give_lines_and_give_way_to_the_programs_own_recording(gpu):

@@ -29,7 +29,7 @@ def test_rows_holders_and_drop(gpu, library):
 
 def test_cupy_says_that_split_blocks_cannot_be_sized_then_counts_them_stranded(gpu):
     script = gpu.script("import cupy; cupy.empty(2**28, 'uint8'); pin = cupy.empty(2**21, 'uint8')")
-    assert "cannot be sized" in gpu.json("empty-cache", script.pid)["steps"][0]["note"]
+    assert "The exact size is unknown" in gpu.json("empty-cache", script.pid)["steps"][0]["note"]
     assert rows(gpu.ledger(script.pid))[:3] == [2 * MIB, 0, 254 * MIB]
 
 

@@ -108,7 +108,7 @@ def test_compact_refuses_beside_the_users_own_thread(gpu):
     script = gpu.script(
         FRAGMENT + "import threading; threading.Thread(target=lambda: threading.Event().wait()).start()"
     )
-    with pytest.raises(AssertionError, match="Let it finish first"):
+    with pytest.raises(AssertionError, match="Wait for the thread to finish"):
         script.run("vramscope.compact()")
 
 
@@ -118,7 +118,7 @@ def test_compact_moves_nothing_if_its_question_listed_nothing(gpu):
     plan = server.act(kernel.pid, "compact", dry_run=True).json()
     kernel.run(FRAGMENT)
     report = server.act(kernel.pid, "compact", plan=plan["id"]).json()
-    assert (plan["losses"], report["losses"], "Ask again" in report["steps"][-1]["skipped"]) == ([], [], True)
+    assert (plan["losses"], report["losses"], "Try again" in report["steps"][-1]["skipped"]) == ([], [], True)
 
 
 def test_compact_refuses_beside_a_thread_that_is_inside_a_library(gpu):
@@ -131,7 +131,7 @@ class Waiting(torch.utils.data.IterableDataset):
 threading.Thread(target=list, args=[torch.utils.data.DataLoader(Waiting())], daemon=True).start()
 """)
     until(lambda: script.value("len(batches.not_empty._waiters)"))
-    with pytest.raises(AssertionError, match="Let it finish first"):
+    with pytest.raises(AssertionError, match="Wait for the thread to finish"):
         script.run("vramscope.compact()")
 
 

@@ -30,7 +30,7 @@ def taken(report):
 def unmet(lab, *arguments):
     child = lab.command("--json", *arguments)
     output, errors = child.communicate()
-    assert (child.returncode, "The need is not met" in errors) == (1, True), errors
+    assert (child.returncode, "not enough free memory for --need" in errors) == (1, True), errors
     return json.loads(output)
 
 
@@ -41,14 +41,14 @@ def test_it_climbs_only_as_far_as_the_need_and_tells_the_owner(standin):
     assert standin.json(*ON_FIRST, "--need", "3GiB", "--up-to", "kill")["steps"] == []
     plan = standin.json(*ON_FIRST, "--need", "8 gib", "--up-to", "KILL", "--dry-run")
     assert taken(plan) == [("empty_cache", busy.pid), ("empty_cache", kernel.pid), ("park", kernel.pid)]
-    assert [(one["pid"], one["reason"]) for one in plan["spared"]] == [(busy.pid, "It is not idle.")]
+    assert [(one["pid"], one["reason"]) for one in plan["spared"]] == [(busy.pid, "The process is not idle.")]
     assert standin.nvml(kernel.pid) == 4542 * MIB
     assert "Add --yes" in standin.fails(*ON_FIRST[:-1], "--need", "8GiB", "--up-to", "park")
 
     assert taken(standin.json(*ON_FIRST, "--need", "5GiB", "--up-to", "kill")) == [("empty_cache", busy.pid)]
     printed = standin.cli(*ON_FIRST, "--need", "8GiB", "--up-to", "kill")
     assert printed.startswith("The plan:")
-    assert "Freed 4.4 GiB. GPU 0 has 9.6 GiB free, which meets the need of 8.0 GiB." in printed
+    assert "Freed 4.4 GiB. GPU 0 has 9.6 GiB free, which meets the 8.0 GiB needed." in printed
     told = kernel.show("pass")["stderr"]
     assert re.search(r"\d\d:\d\d:\d\d: `park` was run on this process.* by \w+.*, by vramscope cleanup", told)
     assert "`empty-cache` was run on this process, which freed 1.0 GiB" in told
@@ -70,7 +70,7 @@ def test_with_no_device_any_gpu_that_has_the_room_will_do(standin):
 def test_without_a_probe_only_history_tells_idleness(standin):
     script = standin.script(START.format(3000, 32), probe=False)
     arguments = (*ON_FIRST, "--need", "15GiB", "--up-to", "park")
-    assert "Nothing tells whether it is idle" in unmet(standin, *arguments)["spared"][0]["reason"]
+    assert "no probe reports its activity" in unmet(standin, *arguments)["spared"][0]["reason"]
     standin.serve()
     until(lambda: standin.command(*arguments, "--dry-run").wait() == 0)
     assert taken(standin.json(*arguments)) == [("park", script.pid)]
@@ -112,7 +112,7 @@ def test_a_kernel_without_a_probe_gets_one_before_it_is_parked(standin):
     assert (taken(standin.json(*arguments)), standin.nvml(script.pid)) == ([("park", kernel.pid)], 560 * MIB)
     kernel.client.inspect("cuda")
     assert kernel.client.get_shell_msg(timeout=30)["content"]["found"] is False
-    assert "It is awake" in kernel.show("cuda.allocate(2)")["stderr"]
+    assert "The process is awake" in kernel.show("cuda.allocate(2)")["stderr"]
 
 
 def test_a_parent_is_not_killed_over_a_busy_child_and_nobody_else_is_in_vain(standin):
@@ -146,8 +146,8 @@ def test_it_waits_for_room(standin):
     ("arguments", "cause"),
     [
         ("--need 40", "no unit"),
-        ("--need 1,5GiB", "no size"),
-        ("--up-to drop", "choose empty-cache"),
+        ("--need 1,5GiB", "not a size"),
+        ("--up-to drop", "must be empty-cache"),
         ("--idle 2", "90s"),
         ("--wait 1h", "--need"),
         ("--device 7", "no GPU 7"),
@@ -174,11 +174,11 @@ def test_the_manuals_examples_make_room_through_the_route(standin, language):
 def test_a_need_is_met_only_on_a_gpu_that_the_next_program_can_see(standin):
     standin.script(START.format(8000, 2))
     need = ("cleanup", "--need", "12GiB", "--yes")
-    assert "The need is not met" in standin.fails(*need, CUDA_VISIBLE_DEVICES="0")
+    assert "not enough free memory for --need" in standin.fails(*need, CUDA_VISIBLE_DEVICES="0")
     assert standin.json(*need, CUDA_VISIBLE_DEVICES="1")["device"] == 1
     assert standin.json(*need, "--device", 1, CUDA_VISIBLE_DEVICES="0")["device"] == 1
     assert "names no GPU" in standin.fails(*need, CUDA_VISIBLE_DEVICES="")
-    assert "Start it with CUDA_VISIBLE_DEVICES=GPU-" in standin.cli(*need)
+    assert "Start your program with CUDA_VISIBLE_DEVICES=GPU-" in standin.cli(*need)
 
 
 @pytest.mark.parametrize(("name", "role"), [("nvidia-cuda-mps-server", "MPS"), ("Xorg", "display server")])

@@ -101,7 +101,7 @@ def test_a_reset_that_was_skipped_fails_and_the_log_says_why(lab):
     script = lab.script(SETUP + "class Handler:\n  def handle(self): return data")
     command = lab.command("--json", "reset", script.pid, *CPU, "--yes")
     report = json.loads(command.communicate()[0])
-    assert (command.returncode, report["state"], "could still look" in report["skipped"]) == (1, "done", True)
+    assert (command.returncode, report["state"], "may still use" in report["skipped"]) == (1, "done", True)
     assert "skipped: The program is running" in lab.cli("log")
 
 
@@ -112,4 +112,4 @@ def test_an_action_that_finds_nothing_to_do_has_done_what_was_asked(lab, kernel)
 def test_a_search_that_was_cut_off_does_not_say_that_a_name_holds_nothing(lab):
     script = lab.script("import numpy; z = [numpy.ones(9)]", VRAMSCOPE_SEARCH_SECONDS="1e-9")
     error = lab.fails("drop", script.pid, "z", *CPU, "--yes")
-    assert ("stopped short" in error, "holds no memory" in error) == (True, False)
+    assert ("ended early" in error, "holds no memory" in error) == (True, False)

@@ -40,7 +40,7 @@ def test_it_goes_to_nothing_stays_listed_and_comes_back(standin, probe):
     assert woken["restored_bytes"] == standin.nvml(script.pid) == 1518 * MIB
     script.run("cuda.allocate(2)")
     second.process_of(script.pid, lambda process: not process["parked"] and process["memory"][0]["total_bytes"])
-    assert standin.cli("wake", script.pid) == "It is awake.\n"
+    assert standin.cli("wake", script.pid) == "The process is awake.\n"
 
 
 def test_without_room_it_stays_parked_and_says_who_has_it(standin):
@@ -54,7 +54,7 @@ def test_without_room_it_stays_parked_and_says_who_has_it(standin):
     advice = refusal.split("`")[1].split()
     assert advice == ["vramscope", "wake", str(script.pid), "--wait", "1h"]
     waiting = standin.command(*advice[1:])
-    assert "Waiting for room" in waiting.stderr.readline()
+    assert "Waiting for free memory" in waiting.stderr.readline()
     neighbour.process.kill()
     assert waiting.wait() == 0
     script.run("cuda.allocate(2)")
@@ -99,7 +99,7 @@ def test_wake_works_without_the_note(standin):
 def test_a_step_that_fails_leaves_the_process_running(standin, step):
     script = holding(standin, 1000)
     (standin.folder / f"driver/fail-{step}").touch()
-    assert "It runs on as it was" in standin.fails("park", script.pid, "--yes")
+    assert "The process continues as before" in standin.fails("park", script.pid, "--yes")
     script.run("cuda.allocate(2)")
     assert standin.listed(script.pid)["parked"] is None
 
@@ -131,8 +131,8 @@ def test_a_kernel_is_not_parked_in_a_cell_and_wakes_by_itself_before_the_next(st
     standin.cli("park", kernel.pid, "--yes")
     shown = kernel.show("cuda.allocate(2); print('ran')")
     assert shown["stdout"] == "ran\n"
-    assert "`park` was run on this process, which freed 1.5 GiB. It was asked for by" in shown["stderr"]
-    assert "It is awake, with its 1.5 GiB" in shown["stderr"]
+    assert "`park` was run on this process, which freed 1.5 GiB. The action was requested by" in shown["stderr"]
+    assert "The process is awake, with 1.5 GiB" in shown["stderr"]
     assert "stderr" not in kernel.show("pass")
     latest = standin.json("log")["actions"][0]
     assert (latest["action"], latest["by"]) == ("wake", "the process itself")

@@ -102,10 +102,10 @@ def test_a_command_that_does_not_apply_says_so_and_a_kill_is_reported_after_the_
     window.open("fit.ipynb")
     window.run(0)
     window.command("vramscope:wake")
-    expect(outcome).to_contain_text("Wake was not run. It is not parked.")
+    expect(outcome).to_contain_text("Wake was not run. The process is not parked.")
     window.sidebar.get_by_role("button", name="CPU").click()
     window.command("vramscope:empty-cache")
-    expect(outcome).to_contain_text("The CPU is chosen")
+    expect(outcome).to_contain_text("The CPU is selected")
     assert jupyter.http.get("vramscope/api/v1/actions").json()["actions"] == []
     (killed,) = jupyter.processes()
     window.command("vramscope:kill")

@@ -228,7 +228,10 @@ report = vramscope.reset("cpu")
 
 def test_a_step_says_when_weak_keys_keep_it_from_being_sized(forker):
     code = "class Key: pass\nkey = Key(); key.own = big(); table = weakref.WeakKeyDictionary({key: big()})"
-    assert "cannot be sized" in forker(code, "vramscope.drop('key', device='cpu', dry_run=True)")["steps"][-1]["note"]
+    assert (
+        "exact size is unknown"
+        in forker(code, "vramscope.drop('key', device='cpu', dry_run=True)")["steps"][-1]["note"]
+    )
 
 
 def test_a_widgets_failing_callback_is_no_running_cell(lab, kernel):

@@ -93,7 +93,7 @@ vramscope.drop("lib.T['a']", device="cpu")
 """
     )
     why, left = forker(code, "[why, list(lib.T)]")
-    assert ("Name one entry" in why, left) == (True, ["b"])
+    assert ("Give a single entry" in why, left) == (True, ["b"])
 
 
 @pytest.mark.parametrize("file", [INSTALLED, OWN], ids=["installed", "own"])
@@ -131,7 +131,7 @@ def get(path): return urllib.request.build_opener(urllib.request.ProxyHandler({}
 
 def test_a_servers_table_outlasts_drop_and_reset(lab):
     script = lab.script(SETUP + SERVER + "get(1), get(2)")
-    with pytest.raises(AssertionError, match="could still look that name up"):
+    with pytest.raises(AssertionError, match="may still use that name"):
         script.value("vramscope.drop('RESULTS', device='cpu')")
     report = script.value("vramscope.reset('cpu')")
     assert (report["losses"], "Left alone: RESULTS" in report["notes"][0]) == ([], True)
@@ -146,7 +146,7 @@ def test_in_an_idle_kernel_a_variable_goes_as_by_del_and_its_container_is_not_ed
 
 def test_a_table_is_not_emptied_under_a_loop(lab, kernel):
     kernel.run("table = {1: big(), 2: big()}; loop = iter(table); next(loop)")
-    assert "A loop is running" in lab.fails("clear", kernel.pid, "table", *CPU, "--yes")
+    assert "A loop is iterating" in lab.fails("clear", kernel.pid, "table", *CPU, "--yes")
     assert kernel.value("next(loop)") == 2
 
 
@@ -187,7 +187,7 @@ def test_a_model_that_is_new_since_the_question_is_spared(lab, kernel, change):
         action = server.act(kernel.pid, "drop", holders=["model"], device="cpu").json()
     report = until(lambda: (latest := server.get(f"actions/{action['id']}"))["state"] == "done" and latest)
     assert (report["predicted_bytes"], report["freed_bytes"], report["losses"]) == (40 * MIB, 0, [])
-    assert ("changed since the question" in report["skipped"], "model" in report["notes"][0]) == (True, True)
+    assert ("changed since the confirmation" in report["skipped"], "model" in report["notes"][0]) == (True, True)
     assert kernel.value("len(model)") == 1
 
 
@@ -202,7 +202,7 @@ def test_a_table_loses_only_the_entries_that_the_question_showed(lab, kernel):
         8 * MIB,
         [2, 3],
     )
-    assert "new since the question" in report["notes"][0]
+    assert "new since the confirmation" in report["notes"][0]
 
 
 def test_a_model_that_trained_on_is_still_the_one_that_was_shown(lab, kernel):

@@ -35,10 +35,10 @@ def test_a_leak_is_found_with_and_without_a_probe_and_a_steady_process_is_not(st
         (leak,) = until(lambda script=script: found(script), 55)
         assert (leak["kind"], leak["row"]) == ("leak", row)
         assert leak["growth_per_minute_bytes"] == pytest.approx(2400 * MIB, rel=0.1)
-        assert "GiB a minute; the GPU is full in" in leak["summary"]
+        assert "GiB a minute; the GPU will be full in" in leak["summary"]
     assert found(steady) == []
     # The probe hears of it with the server's next sample.
-    until(lambda: "Unclaimed memory grows" in standin.cli("ps"))
+    until(lambda: "Memory outside allocators grows" in standin.cli("ps"))
     assert {event["finding"]["kind"] for event in server.get("events")["events"]} == {"leak"}
 
 
@@ -58,7 +58,7 @@ def test_a_ranks_bare_context_on_a_fellows_gpu_is_flagged(standin):
     second = standin.script("import raw_cuda as cuda; cuda.start(0);" + working.format(1), RANK="1", LOCAL_RANK="1")
     (finding,) = standin.listed(second.pid)["findings"]
     assert (finding["kind"], finding["device"]) == ("bare_context", 0)
-    assert finding["summary"].startswith("Rank 1 holds 518 MiB on GPU 0, where rank 0 works")
+    assert finding["summary"].startswith("Rank 1 holds 518 MiB on GPU 0, which rank 0 uses")
     assert standin.listed(first.pid)["findings"] == []
 
 
@@ -69,7 +69,7 @@ def test_the_evidence_outlives_a_program_that_dies_of_the_error(standin):
     job = standin.start(command, stderr=subprocess.PIPE, PYTHONPATH=str(PROGRAMS))
     errors = job.communicate()[1]
     assert job.returncode == 1
-    assert "vramscope: Out of memory: a neighbour holds the room. 4.0 GiB was refused." in errors
+    assert "vramscope: Out of memory: other processes hold the memory. A request for 4.0 GiB was refused." in errors
     assert f"puppet.py (PID {neighbour.pid}" in errors
 
     opened = standin.serve("--no-browser", command="open")
@@ -88,13 +88,13 @@ def test_a_failing_cell_gets_its_verdict_and_other_errors_get_nothing(standin):
     kernel = standin.kernel(PYTHONPATH=str(PROGRAMS))
     kernel.run(START)
     shown = kernel.show(f"raise MemoryError({REFUSED!r})")
-    assert "a neighbour holds the room" in shown["text/html"]
+    assert "other processes hold the memory" in shown["text/html"]
     assert "`In [2]:1`" in shown["text/plain"]
     assert "text/html" not in kernel.show("raise ValueError('out of order')")
 
 
 def test_open_with_no_evidence_says_so(lab):
-    assert "No out-of-memory error has left evidence" in lab.fails("open")
+    assert "No out-of-memory error has been saved" in lab.fails("open")
 
 
 C_PROGRAM = """

@@ -119,7 +119,7 @@ def test_status_answers_while_the_interpreter_is_held(lab):
     until((lab.folder / "held").exists)
     assert "waiting for the interpreter" in until(lambda: lab.listed(script.pid)["probe_trouble"])
     action = lab.command("empty-cache", script.pid)
-    assert "let go of the interpreter" in action.stderr.readline()
+    assert "release the GIL" in action.stderr.readline()
     action.send_signal(signal.SIGINT)
     assert "Cancelled" in action.communicate()[1]
 

@@ -114,7 +114,7 @@ def test_a_holder_keeps_its_cause_when_a_second_root_reaches_it(forker):
     (holder,) = forker(
         "rows = [big()[:4] for _ in range(4)]; owner = types.SimpleNamespace(rows=rows)", "found()"
     ).values()
-    assert (holder["kind"], "It keeps views" in holder["why"]) == ("joint", True)
+    assert (holder["kind"], "This holder keeps views" in holder["why"]) == ("joint", True)
 
 
 def test_a_cycle_through_a_graph_is_named_by_its_function(forker):
@@ -163,7 +163,7 @@ def test_a_chain_a_million_deep(forker, link, hop):
 def test_a_search_that_runs_out_of_time_says_so(lab):
     script = lab.script("heap = [[n] for n in range(10**6)]", VRAMSCOPE_SEARCH_SECONDS="0.001")
     assert "VRAMSCOPE_SEARCH_SECONDS" in lab.json("holders", script.pid, "--device", "cpu")["incomplete"]
-    assert "stopped short" in lab.cli("holders", script.pid, "--device", "cpu")
+    assert "ended early" in lab.cli("holders", script.pid, "--device", "cpu")
 
 
 @pytest.mark.parametrize("python", pythons().values(), ids=pythons())

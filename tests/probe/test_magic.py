@@ -82,7 +82,7 @@ def test_install_reaches_future_kernels_and_uninstall_leaves_no_trace(lab):
     lab.cli("uninstall")
     assert {file for file in ipython.rglob("*") if "history" not in file.name} <= files
     assert lab.listed(lab.kernel(attach=False).pid) is None
-    assert "not installed" in lab.cli("uninstall")
+    assert "Nothing was installed" in lab.cli("uninstall")
 
 
 def test_a_kernel_still_starts_after_vramscope_was_removed(lab):
@@ -98,7 +98,7 @@ def test_a_file_that_is_not_ours_is_neither_replaced_nor_removed(lab):
     file = lab.folder / "ipython/profile_default/startup/00-vramscope.py"
     file.parent.mkdir(parents=True)
     file.write_text("mine = 1")
-    assert "Rename it" in lab.fails("install")
+    assert "Rename that file" in lab.fails("install")
     lab.cli("uninstall")
     assert file.read_text() == "mine = 1"
 

@@ -24,8 +24,8 @@ def test_a_script_reads_and_frees_another_process(standin):
     assert standin.nvml(other.pid) == 550 * MIB
     for call, cause in [
         ("reclaim(pid=2**22 + 1)", "no process"),
-        ("cleanup(pids=[])", "names nothing"),
-        ("cleanup(up_to='all')", "choose empty-cache"),
+        ("cleanup(pids=[])", "selects no process"),
+        ("cleanup(up_to='all')", "must be empty-cache"),
         ("holders(pid='1')", "whole number"),
     ]:
         with pytest.raises(AssertionError, match=f"VramscopeError: .*{cause}"):

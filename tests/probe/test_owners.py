@@ -86,7 +86,7 @@ def test_after_a_late_attach_what_comes_later_is_named(standin):
     part = checked_owners(standin, kernel.pid)
     assert sizes(part) == {"raw_cuda.py's stream-ordered pool": 64, "raw_cuda.py": 30}
     assert part["unnamed_bytes"] == 518 * MIB
-    assert "before the probe came" in part["unnamed_reason"]
+    assert "before the probe was loaded" in part["unnamed_reason"]
 
 
 def test_a_native_program_has_its_own_lines(standin):

@@ -75,16 +75,16 @@ REFUSED = [
     (
         "p = big().requires_grad_(); x = torch.optim.Adam([p]); p.sum().backward(); x.step()",
         "drop x.state",
-        "A library made",
+        "A library created",
     ),
     ("x = [big()]", "drop task:ended", '"task:ended" was not found'),
-    ("x = {'a': big()}", "drop x.pop('a')", "cannot be read"),
+    ("x = {'a': big()}", "drop x.pop('a')", "cannot be parsed"),
     ("x = [big()]", "drop x[print('ran')]", "was not found"),
     ("x = [big()]", "drop x" + "[0]" * 101, "100 steps"),
     ("x = (big(),)", "drop x[0]", "tuple"),
-    ("x = [big()]", "clear x[0]", "`drop` takes other objects"),
-    ("class D(dict):\n  def __delitem__(*_): 1 / 0\nx = D(a=big())", "clear x", "no list, dictionary"),
-    ("x = {1: big()}; loop = iter(x)", "clear x", "A loop is running"),
+    ("x = [big()]", "clear x[0]", "Use `drop` for other objects"),
+    ("class D(dict):\n  def __delitem__(*_): 1 / 0\nx = D(a=big())", "clear x", "not a list, dictionary"),
+    ("x = {1: big()}; loop = iter(x)", "clear x", "A loop is iterating"),
     ("for name in 'ab': m = sys.modules[name] = types.ModuleType(name); m.x = [big()]", "clear x", "several objects"),
 ]
 
@@ -164,7 +164,7 @@ def test_a_row_for_some_entries_never_takes_the_named_ones_beside_it(forker):
 
 def test_a_part_that_is_shared_says_with_what(forker):
     plan = forker(BUSY_MODEL, "vramscope.drop('model.last', device='cpu', dry_run=True)")
-    assert (plan["predicted_bytes"], plan["notes"]) == (0, ["Some of it stays, because it is shared with: kept."])
+    assert (plan["predicted_bytes"], plan["notes"]) == (0, ["Some memory stays, because it is shared with: kept."])
 
 
 @pytest.fixture
@@ -183,7 +183,7 @@ def test_a_part_that_has_changed_since_the_question_is_left_alone(lab, kernel):
     ]
     kernel.run("x.t = big(); x.rows.append(new := big()); new = id(new)")
     dropped, cleared = (server.act(kernel.pid, plan["action"], plan=plan["id"]).json() for plan in plans)
-    assert ("changed since the question" in dropped["skipped"], cleared["freed_bytes"]) == (True, 8 * MIB)
+    assert ("changed since the confirmation" in dropped["skipped"], cleared["freed_bytes"]) == (True, 8 * MIB)
     assert kernel.value("[len(x.t), [id(row) for row in x.rows] == [new]]") == [2**20, True]
 
 

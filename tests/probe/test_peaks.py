@@ -97,7 +97,7 @@ def test_the_next_step_of_an_unmodified_job_is_found_and_the_job_comes_out_the_s
     if kind != "compiles":
         own = recorded(lab.script(START), batch=16, trains=kind == "trains")
         assert first["peak_bytes"] == pytest.approx(own["peak_bytes"], rel=0.01)
-    assert "With a batch of 16, it peaks at " in lab.cli("peak", job.pid)
+    assert "With a batch of 16, the step peaks at " in lab.cli("peak", job.pid)
     output, status = finish(lab, job)
     assert (output, status) == finish(lab, alone)
     assert output.endswith(" None False\n")
@@ -119,11 +119,11 @@ def test_a_model_that_a_server_calls_once_on_another_thread_is_a_step(lab, scrip
 
 
 def test_what_cannot_be_recorded_gets_its_reason_and_is_left_alone(lab, script):
-    assert "has not imported it" in lab.fails("peak", lab.script().pid)
-    assert "made no whole step in 1 s" in lab.fails("peak", script.pid, "--wait", "1s")
+    assert "has not imported PyTorch" in lab.fails("peak", lab.script().pid)
+    assert "did not complete a step in 1 s" in lab.fails("peak", script.pid, "--wait", "1s")
     assert "whole number from 1" in lab.fails("peak", script.pid, "--batch", "0")
     script.run("job = Job(4)(); profile = torch.profiler.profile(); profile.start()")
-    with pytest.raises(AssertionError, match="profiler, which is left alone"):
+    with pytest.raises(AssertionError, match="is running PyTorch's profiler"):
         script.run("record(job)")
     assert script.value("(job(), profile.stop(), len(profile.events()))[2]") > 100
     script.run("calls = []; sys.setprofile(lambda *_: calls.append(1))")
@@ -131,7 +131,7 @@ def test_what_cannot_be_recorded_gets_its_reason_and_is_left_alone(lab, script):
     assert script.value("(calls.clear(), job(), sys.setprofile(None), len(calls))[3]") > 100
     with pytest.raises(AssertionError, match="ZeroDivisionError"):
         script.run("with vramscope.peak(): job(); 1 / 0")
-    with pytest.raises(AssertionError, match="being recorded already"):
+    with pytest.raises(AssertionError, match="already being recorded"):
         script.run("with vramscope.peak(): record(job)")
     with pytest.raises(AssertionError, match="allocated nothing on the CPU"):
         script.run("with vramscope.peak(): pass")
@@ -145,7 +145,7 @@ def test_a_recording_keeps_nothing_alive_and_survives_a_fork_and_a_watcher_that_
     asking = lab.command("peak", script.pid)
     assert "Waiting for a whole step" in asking.stderr.readline()
     asking.kill()
-    until(lambda: "no whole step" in lab.fails("peak", script.pid, "--wait", "0.1s"))
+    until(lambda: "did not complete a step" in lab.fails("peak", script.pid, "--wait", "0.1s"))
     assert script.value("record(job)")["batch"] == 4
     assert script.value("(globals().pop('job') and None, model())[1] is None")
 
@@ -173,4 +173,4 @@ def test_the_cell_magic_shows_a_picture_with_no_script_and_runs_in_the_users_nam
     assert "&lt;i&gt;x" in shown["text/html"]
     assert not any(tag in shown["text/html"] for tag in ("<script", "<svg", "<style", "<i>"))
     assert kernel.value("len(wide)") == 2**22
-    assert "top of a cell" in kernel.show("%vram peak")["stderr"]
+    assert "first line of a cell" in kernel.show("%vram peak")["stderr"]

@@ -40,4 +40,4 @@ def test_it_is_inert_without_its_flag_and_refuses_a_bad_size(lab):
     assert "1 failed, 9 passed" in text
     assert "left memory" not in text
     assert not (lab.folder / "run").exists()
-    assert "it has no unit" in run(lab, "--vramscope", "--vramscope-max-peak=4")
+    assert "the size has no unit" in run(lab, "--vramscope", "--vramscope-max-peak=4")

@@ -109,7 +109,7 @@ def test_a_name_that_live_code_could_look_up_is_spared(lab, python):
     (spared,) = [line for line in output.splitlines() if line.startswith("Left alone")]
     assert all(name in spared for name in LOOKED_UP), spared
     for name in [*LOOKED_UP, "box.kept", "store.INDEX", "by_key['first']"]:
-        assert "could still look that name up" in job.act("drop", name), name
+        assert "may still use that name" in job.act("drop", name), name
     assert job.act("drop", "by_key['second']").startswith("Freed 8 MiB")
     assert job.act("drop", "box.stale").startswith("Freed 8 MiB")
     assert job.act("clear", "rows").startswith("Freed 24 MiB")
@@ -134,7 +134,7 @@ def test_the_variables_of_main_are_holders_and_can_be_cleared(lab):
     (holder,) = lab.holders(job.process.pid)
     assert (holder["path"], holder["best_remedy"], holder["prevention"]) == ("main thread → main() → seen", None, None)
     assert "cannot be dropped" in job.act("drop", "seen")
-    assert (holder["remedies"], "is no container" in job.act("clear", holder["id"])) == ([], True)
+    assert (holder["remedies"], "is not a container" in job.act("clear", holder["id"])) == ([], True)
     (remedy,) = holder["main_part"]["remedies"]
     assert job.act(remedy["action"], remedy["part"]).startswith("Freed 16 MiB")
     assert job.finish() == "[]\n"

@@ -219,6 +219,8 @@ def test_a_search_that_cannot_get_memory_stops_short_and_the_program_lives(lab, 
     limit = psutil.Process(script.pid).memory_info().vms + spare_mib * MIB
     script.run(f"resource.setrlimit(resource.RLIMIT_AS, ({limit}, resource.RLIM_INFINITY))")
     found = lab.json("holders", script.pid, "--device", "cpu")
-    assert "could not get the RAM" in found["incomplete"] if found["incomplete"] else found["in_use_bytes"] >= 8 * MIB
+    assert (
+        "could not get enough RAM" in found["incomplete"] if found["incomplete"] else found["in_use_bytes"] >= 8 * MIB
+    )
     lab.command("reclaim", script.pid, "--device", "cpu", "--yes").communicate()
     assert script.value("len(heap)") == 10**6

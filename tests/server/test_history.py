@@ -122,7 +122,7 @@ def test_a_newer_file_is_left_alone(standin):
     with closing(sqlite3.connect(file_of(standin))) as database:
         database.execute("PRAGMA user_version = 9")
     before = file_of(standin).read_bytes()
-    assert "Upgrade it" in standin.serve(stderr=subprocess.PIPE).process.stderr.readline()
+    assert "Upgrade vramscope" in standin.serve(stderr=subprocess.PIPE).process.stderr.readline()
     assert file_of(standin).read_bytes() == before
 
 

@@ -220,7 +220,7 @@ def test_parking_history_and_the_log_are_on_the_page(standin, page):
         ["Wake: puppet.py", "Park: puppet.py"]
     )
     page.locator(".past", has_text="peak 1.7 GiB").get_by_role("link").click()
-    expect(page.locator(".sentence")).to_contain_text("It has exited")
+    expect(page.locator(".sentence")).to_contain_text("The process has exited")
     until(
         lambda: len(shares(page.locator(".timeline canvas"))) > 2 and page.locator(".sizes", has_text="1.5 GiB").count()
     )
@@ -232,7 +232,7 @@ def test_a_pasted_message_and_an_errors_evidence_get_their_verdict(standin, page
     failing.send("import sys; sys.last_value = MemoryError('Out of memory allocating 4,294,967,296 bytes'); sys.exit()")
     failing.process.wait()
     page.goto(standin.serve("--no-browser", command="open").link)
-    expect(page.locator(".finding.failure")).to_contain_text("a neighbour holds the room")
+    expect(page.locator(".finding.failure")).to_contain_text("other processes hold the memory")
     expect(page.locator(".mark.alarm")).to_have_count(1)
     page.locator(".brand").click()
     page.get_by_label("Explain an out-of-memory message").fill("<b>CUDA out of memory. Tried to allocate 900.00 GiB")
@@ -243,7 +243,7 @@ def test_the_page_offers_to_attach_and_then_to_free_a_part(standin, page):
     model = "import torch; model = torch.nn.Linear(1024, 1024); model.cache = [torch.ones(2**21) for _ in range(4)]; model.last = torch.ones(2**20)"
     script, server = standin.script(f"{POOLED}; {model}", probe=False), standin.serve()
     open_process(page, server, "puppet.py")
-    expect(page.locator(".offer")).to_contain_text("It has no probe")
+    expect(page.locator(".offer")).to_contain_text("The process has no probe")
     assert not standin.listed(script.pid)["attached"]
     page.get_by_role("button", name="Attach").click()
     page.get_by_role("button", name="CPU").click()

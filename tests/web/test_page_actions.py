@@ -103,7 +103,7 @@ def test_a_double_click_acts_once(standin, page, delay):
     expect(page.locator(".outcome")).to_contain_text("Freed 992 MiB")
     standin.cli("park", script.pid, "--yes")
     page.get_by_role("button", name="Wake").dblclick(delay=delay)
-    expect(page.locator(".outcome")).to_contain_text("It is awake")
+    expect(page.locator(".outcome")).to_contain_text("The process is awake")
     expect(page.get_by_role("dialog")).to_be_hidden()
     assert [one["action"] for one in server.get("actions")["actions"]] == ["wake", "park", "empty_cache"]
 
@@ -156,7 +156,7 @@ def test_the_park_question_names_no_loss_and_advice_names_the_button(standin, pa
     open_process(page, standin.serve(), "puppet.py")
     page.get_by_role("button", name="Park").click()
     dialog = page.get_by_role("dialog")
-    expect(dialog).to_contain_text("Wake brings it back")
+    expect(dialog).to_contain_text("Wake restores the GPU state")
     assert not re.search("lose|`|vramscope", dialog.inner_text())
 
 

@@ -15,7 +15,7 @@ def test_a_button_records_a_step_and_a_what_if_redraws_it(lab, page):
     open_process(page, lab.serve(), "small_model.py")
     card = page.locator(".peak-card")
     card.get_by_role("button", name="Record a step").click()
-    expect(card).to_contain_text("With a batch of 16, it peaks at")
+    expect(card).to_contain_text("With a batch of 16, the step peaks at")
     picture = card.get_by_role("img")
     before = picture.get_attribute("aria-label")
     card.get_by_role("button", name="Batch of 64").click()
@@ -30,9 +30,9 @@ def test_waiting_for_a_step_can_be_stopped(lab, page):
     script = lab.script(START + "job = Job(2)()")
     open_process(page, lab.serve(), "puppet.py")
     page.get_by_role("button", name="Record a step").click()
-    until(lambda: "being recorded already" in lab.fails("peak", script.pid, "--wait", "0.01s"))
+    until(lambda: "already being recorded" in lab.fails("peak", script.pid, "--wait", "0.01s"))
     page.get_by_role("button", name="Stop waiting").click()
-    until(lambda: "no whole step" in lab.fails("peak", script.pid, "--wait", "0.01s"))
+    until(lambda: "did not complete a step" in lab.fails("peak", script.pid, "--wait", "0.01s"))
 
 
 def test_owners_are_listed_and_a_phase_is_marked_with_its_own_peak(standin, page):

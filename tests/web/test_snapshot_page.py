@@ -73,7 +73,7 @@ def test_the_html_report_needs_no_other_file_and_keeps_names_as_text(lab, page):
     assert "would overwrite" in lab.fails("report", MARKUP, "--html", f"./{MARKUP}")
     lab.cli("report", MARKUP, "--html")
     page.set_content((lab.folder / f"{MARKUP}.html").read_text())
-    expect(page.locator("body")).to_contain_text("It is allocated at <img>.py:11")
+    expect(page.locator("body")).to_contain_text("The memory is allocated at <img>.py:11")
     assert page.locator("img, script, link").count() == 0
     assert shares(page.locator("svg"))[IN_USE] > 0.1
 
