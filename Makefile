@@ -8,8 +8,9 @@ PIP = -m pip --disable-pip-version-check --quiet
 
 .PHONY: run wheel installed test quick lint format dev dev-test page reference gpu-test matrix aarch64-wheel aarch64-test bench fuzz
 
-run: installed
-	$(INSTALLED)/bin/vramscope serve $(ARGS)
+run:
+	$(PYTHON) tools/editable.py
+	build/dev/bin/vramscope serve $(ARGS)
 
 wheel: $(BUILD_ENV)/ready
 	rm -rf dist
@@ -33,7 +34,7 @@ quick: lint
 	cargo test --locked --workspace --quiet --tests
 
 dev:
-	$(PYTHON) tools/editable.py
+	$(PYTHON) tools/editable.py --for-tests
 
 # It builds nothing. After a change to Rust, run `make dev` first.
 dev-test: $(TEST_ENV)/ready

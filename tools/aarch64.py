@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from matrix import pinned, with_bytecode
-from page import ROOT, environment_for
+from toolchain import ROOT, environment_for
 
 TARGET = "aarch64-unknown-linux-gnu"
 PREFIX, FOLDER = ROOT / ".tools/aarch64", ROOT / "build/aarch64"
@@ -50,7 +50,12 @@ def run_tests(qemu: str) -> int:
     magic, mask = ("".join(f"\\x{byte:02x}" for byte in pattern) for pattern in (MAGIC, MASK))
     register = 'mount -t binfmt_misc none "$0" && printf %s "$1" >"$0/register" && shift && exec "$@"'
     inside = ["sh", "-c", register, "/proc/sys/fs/binfmt_misc", f":aarch64:M::{magic}:{mask}:{qemu}:PF"]
-    files = [str(file) for name in TESTS.split() for file in ROOT.glob(f"tests/*/test_{name}.py") if file.parent.name != "gpu"]
+    files = [
+        str(file)
+        for name in TESTS.split()
+        for file in ROOT.glob(f"tests/*/test_{name}.py")
+        if file.parent.name != "gpu"
+    ]
     pytest = [
         str(PREFIX / "bin/python"),
         "-m",

@@ -1,14 +1,19 @@
-"""Builds the JupyterLab extension, and stages it in the wheel's data with the server extension."""
+"""Builds the JupyterLab extension."""
 
 import os
 import shutil
 import subprocess
 import sys
 
-from page import ROOT, conda_environment
+from toolchain import ROOT, conda_environment
 
 SOURCE = ROOT / "notebook-ext"
-DATA = ROOT / "build/data"
+BUILT = ROOT / "build/labextension"
+# Each folder that Jupyter reads, and its place under an environment's prefix.
+JUPYTER_FILES = {
+    BUILT: "share/jupyter/labextensions/vramscope",
+    SOURCE / "config": "etc/jupyter/jupyter_server_config.d",
+}
 
 
 def node_environment() -> dict[str, str]:
@@ -30,7 +35,3 @@ def build_extension() -> None:
     run(modules / ".bin/tsc")
     core = modules / "@jupyterlab/core-meta/core.package.json"
     run("node", modules / "@jupyter/builder/lib/build-labextension.js", "--core-package-file", core, SOURCE)
-
-    shutil.copytree(SOURCE / "config", DATA / "data/etc/jupyter/jupyter_server_config.d", dirs_exist_ok=True)
-    package = DATA / "platlib/vramscope_jupyter"
-    shutil.copytree(SOURCE / package.name, package, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True)

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from xml.etree import ElementTree
 
-from page import ROOT
+from toolchain import ROOT
 
 FOLDER = ROOT / ".tools/matrix"
 # The newest that PyTorch 2.1 runs on.
