@@ -9,7 +9,7 @@ def test_peaks_are_exact_or_marked_and_the_users_statistics_stay(gpu):
     kernel.run("import torch; take = lambda mib: torch.empty(mib << 20, dtype=torch.uint8, device='cuda')")
     kernel.run("kept = take(100); take(900);")
     kernel.run("more = take(200)")
-    with kernel.busy(before="held = take(300)", after="del held"):
+    with kernel.busy(before="for _ in range(4): held = None; held = take(300)", after="del held"):
         server.process_of(kernel.pid, lambda one: [it["in_use_bytes"] for it in one["memory"]] == [600 * MIB])
     kernel.run("del more")
 

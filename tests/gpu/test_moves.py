@@ -149,4 +149,4 @@ gc.disable(); shared, cycle = [], Cycle(); cycle.me = cycle; del cycle
 report = vramscope.offload("kept", "view")
 """)
     assert script.value("[is_intact(), kept[0].is_cuda, view.is_cuda]") == [True, True, True]
-    assert script.value("report['skipped'] or 'Some tensors stayed' in str(report['notes'])")
+    assert script.value("report['skipped'] or 'Some tensors were not moved' in str(report['notes'])")
