@@ -13,7 +13,7 @@ from harness import MIB, until
 from harness.lab import ROOT
 from harness.parts import records
 
-DEMO = ROOT / "server/demo/notebooks.jsonl.gz"
+DEMO = ROOT / "crates/store/demo/notebooks.jsonl.gz"
 NOBODY = 65534
 
 

@@ -182,8 +182,8 @@ def test_two_snapshots_are_compared_by_line(lab):
 
 
 def test_a_recording_is_reported_too(lab):
-    found = lab.json("report", ROOT / "server/demo/notebooks.jsonl.gz")
-    last = lab.serve(ROOT / "server/demo/notebooks.jsonl.gz", "--no-browser", command="open").get("processes")[
+    found = lab.json("report", ROOT / "crates/store/demo/notebooks.jsonl.gz")
+    last = lab.serve(ROOT / "crates/store/demo/notebooks.jsonl.gz", "--no-browser", command="open").get("processes")[
         "processes"
     ]
     (device,) = found["devices"]

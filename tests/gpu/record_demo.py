@@ -1,4 +1,4 @@
-"""Records server/demo/notebooks.jsonl.gz on a real GPU: `PYTHONPATH=tests python tests/gpu/record_demo.py FILE`.
+"""Records crates/store/demo/notebooks.jsonl.gz on a real GPU: `PYTHONPATH=tests python tests/gpu/record_demo.py FILE`.
 
 Two notebooks and a script share the GPU. One notebook is interrupted in training, and is then cured.
 """
