@@ -31,7 +31,7 @@ matrix: $(TEST_ENV)/ready installed
 	PYTHONPATH="$(CURDIR)/$(INSTALLED)" $(TEST_ENV)/bin/python tools/matrix.py $(ARGS)
 
 quick: lint
-	cargo test --locked --workspace --quiet --tests
+	cargo test --locked --quiet --tests
 
 dev:
 	$(PYTHON) tools/editable.py --for-tests

@@ -130,6 +130,14 @@ def test_a_python_cycle_is_seen_through_a_folder_and_an_import_in_a_function(tmp
     assert set(cycle_in(python_uses(write(tmp_path / "top", ".py", files)))) == {"top::a", "top::b", "top::c"}
 
 
+def test_cargo_test_reaches_every_crate_that_has_a_test():
+    command = ["cargo", "tree", "--locked", "--depth=0", "--prefix=none"]
+    tested = subprocess.check_output(command, cwd=ROOT, text=True)
+    with_tests = {source.parent for source in SOURCES for file in source.rglob("*.rs") if "#[test]" in file.read_text()}
+    assert ROOT / "crates/analysis" in with_tests
+    assert [crate for crate in with_tests if f"({crate})" not in tested] == []
+
+
 def test_no_test_module_is_imported():
     """What two of them share goes in the harness. The cases are left out: they are notebooks, and need not parse."""
     files = [file for file in (ROOT / "tests").rglob("*.py") if not file.is_relative_to(ROOT / "tests/cases")]

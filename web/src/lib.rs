@@ -7,6 +7,7 @@ mod charts;
 mod feed;
 mod files;
 mod lab;
+mod local_time;
 mod replay;
 mod route;
 mod sidebar;

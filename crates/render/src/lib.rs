@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 pub mod action;
+pub mod axis;
 pub mod cleanup;
 pub mod device;
 pub mod event;
@@ -11,6 +12,7 @@ pub mod headline;
 pub mod holders;
 pub mod html;
 pub mod ledger;
+pub mod news;
 pub mod overview;
 pub mod owners;
 pub mod peak;

@@ -1,6 +1,5 @@
 //! The canvases, and what they share: colours, sharpness, and the gestures that zoom and pan.
 
-pub mod axis;
 mod map;
 mod plot;
 mod pools;

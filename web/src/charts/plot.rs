@@ -11,7 +11,7 @@ use vramscope_protocol::{
 };
 use vramscope_render::ledger::STACK;
 
-use super::{Gesture, Spot, Surface, WHOLE, axis, beside, colour, named_swatch, percent, prepare};
+use super::{Gesture, Spot, Surface, WHOLE, beside, colour, named_swatch, percent, prepare};
 use crate::store::{change, store};
 
 #[derive(Clone, Default, PartialEq)]
@@ -28,7 +28,7 @@ pub struct Frame {
 impl Frame {
     /// Its axis goes up to `least` bytes or more.
     pub fn new((start, end): (Time, Time), now: Time, points: Vec<Point>, least: u64) -> Self {
-        let (top, step) = axis::size_axis(points.iter().map(Point::top).fold(least, u64::max));
+        let (top, step) = vramscope_render::axis::size_axis(points.iter().map(Point::top).fold(least, u64::max));
         Self { start, end, now, points, top, step }
     }
 

@@ -15,7 +15,7 @@ use vramscope_render::{
 };
 
 use super::{
-    Gesture, axis, percent,
+    Gesture, percent,
     plot::{Frame, Plot},
 };
 use crate::{
@@ -112,13 +112,18 @@ pub fn TimelineChart(subject: Subject, label: &'static str) -> impl IntoView {
         view! { <For each=move || events.get() key=|event| (event.time.to_bits(), event.what.label()) children=mark /> }
     };
     let ticks = |frame: &Frame, label_count| {
-        let (step, ticks) = axis::time_ticks(frame.start, frame.end, label_count, axis::zone_offset());
-        ticks.into_iter().map(|time| (time, axis::clock(time, step))).collect()
+        let (step, ticks) =
+            vramscope_render::axis::time_ticks(frame.start, frame.end, label_count, crate::local_time::zone_offset());
+        ticks.into_iter().map(|time| (time, crate::local_time::clock(time, step))).collect()
     };
     let describe = move |frame: &Frame, time: Time| {
         let reach = (frame.end - frame.start) / 120.0;
         let near = |event: &&Event| (began(event) - reach..=event.time + reach).contains(&time);
-        let title = if frame.now - time > 43200.0 { axis::moment(time) } else { axis::clock(time, 1.0) };
+        let title = if frame.now - time > 43200.0 {
+            crate::local_time::moment(time)
+        } else {
+            crate::local_time::clock(time, 1.0)
+        };
         (title, events.read().iter().filter(near).take(4).map(|event| caption(&event.what)).collect())
     };
     view! { <Plot frame width label is_marked=subject.process.is_some() on_gesture ticks describe>{marks()}</Plot> }

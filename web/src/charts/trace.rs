@@ -15,7 +15,7 @@ use vramscope_protocol::{
 use vramscope_render::finding::FindingText;
 
 use super::{
-    Gesture, axis, percent,
+    Gesture, percent,
     plot::{Frame, Plot},
 };
 use crate::{api, store::store};
@@ -124,7 +124,7 @@ pub fn TraceChart(
     };
     let name = move |time: Time, step: f64| start_time.map_or(format!("event {time:.0}"), |_| instant(time, step));
     let ticks = move |frame: &Frame, label_count: f64| {
-        let step = axis::round_step((frame.end - frame.start) / label_count);
+        let step = vramscope_render::axis::round_step((frame.end - frame.start) / label_count);
         let numbers = (frame.start / step).ceil() as u64..=(frame.end / step) as u64;
         numbers.map(|number| number as f64 * step).map(|time| (time, name(time, step))).collect()
     };

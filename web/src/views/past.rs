@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     api,
-    charts::axis::moment,
+    local_time::moment,
     route::Route,
     store::{Connection, change, store},
 };

@@ -17,7 +17,6 @@ use super::{
     snapshot_device::SnapshotDevice,
 };
 use crate::{
-    charts::axis,
     files::Files,
     route::{FileLink, Route},
     store::store,
@@ -89,7 +88,15 @@ fn Opened(snapshot: OpenSnapshot) -> impl IntoView {
     };
     let facts = move || {
         let device = chosen.get()?;
-        Some(device.start_time.map(axis::moment).into_iter().chain([device.extent()]).collect::<Vec<_>>().join(" · "))
+        Some(
+            device
+                .start_time
+                .map(crate::local_time::moment)
+                .into_iter()
+                .chain([device.extent()])
+                .collect::<Vec<_>>()
+                .join(" · "),
+        )
     };
     let elsewhere = move || {
         let report = report.read_value();

@@ -9,7 +9,7 @@ use vramscope_render::event::LoggedText;
 
 use super::report::Account;
 use crate::{
-    charts::axis::moment,
+    local_time::moment,
     store::store,
     views::common::{prose, show_more},
 };

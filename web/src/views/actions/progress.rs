@@ -25,6 +25,7 @@ use vramscope_protocol::{
     process_id::ProcessId,
 };
 use vramscope_render::event::LoggedText;
+use vramscope_render::news::latest;
 
 use super::{log::WRITE_DELAY, report::Account};
 use crate::{
@@ -34,8 +35,6 @@ use crate::{
 
 /// While an action runs. The stream tells when one starts or stops waiting.
 const POLL_PERIOD: Duration = Duration::from_millis(300);
-/// After this, a report is only in the log.
-const SHOWN_SECONDS: f64 = 900.0;
 /// An action that does not ask is not started twice within this time, as by a key that is held down.
 const REPEAT_MILLISECONDS: f64 = 600.0;
 
@@ -67,15 +66,6 @@ pub struct Progress {
     from_log: RwSignal<Vec<Ended>>,
     answers: RwSignal<Vec<Ended>>,
     refresh: Trigger,
-}
-
-/// The entries whose reports are news: the latest, and those that were still going on when it began.
-fn latest(log: &[Logged], now: Time) -> Vec<&Logged> {
-    let since = log.first().map_or(now, |newest| newest.time).max(now - SHOWN_SECONDS);
-    let ended: Vec<_> = log.iter().filter(|entry| entry.ended >= Some(since)).collect();
-    // What was waiting has failed for no other reason.
-    let kill = ended.iter().find(|entry| (entry.action, entry.state) == (ActionKind::Kill, ActionState::Done));
-    kill.map(|kill| vec![*kill]).unwrap_or(ended)
 }
 
 fn dismissal_key(entry: &Logged) -> String {
@@ -262,26 +252,5 @@ impl Progress {
     /// What a waiting action will take. It is empty for a token that may not see variables' names.
     pub fn losses(self, waiting: &Waiting) -> Vec<Loss> {
         self.plans.read().iter().find(|plan| plan.id == waiting.id).map_or(Vec::new(), |plan| plan.losses.clone())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_latest_report_is_shown_with_those_that_overlap_it_unless_it_is_a_kill() {
-        let entry = |action, time, ended| Logged { action, time, ended, state: ActionState::Done, ..Logged::default() };
-        let mut log = [
-            entry(ActionKind::Drop, 30.0, Some(50.0)),
-            entry(ActionKind::Clear, 20.0, Some(49.0)),
-            entry(ActionKind::Reset, 15.0, None),
-            entry(ActionKind::Reclaim, 10.0, Some(11.0)),
-        ];
-        let shown = |log: &[Logged], now| latest(log, now).iter().map(|entry| entry.action).collect::<Vec<_>>();
-        assert_eq!(shown(&log, 60.0), [ActionKind::Drop, ActionKind::Clear]);
-        assert_eq!(shown(&log, 60.0 + SHOWN_SECONDS), []);
-        log[0].action = ActionKind::Kill;
-        assert_eq!(shown(&log, 60.0), [ActionKind::Kill]);
     }
 }

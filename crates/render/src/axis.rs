@@ -1,4 +1,4 @@
-//! Round numbers for the axes.
+//! Round numbers for a chart's axes.
 
 use vramscope_protocol::Time;
 
@@ -22,25 +22,6 @@ pub fn time_ticks(start: Time, end: Time, most: f64, offset: f64) -> (f64, Vec<T
 pub fn round_step(least: f64) -> f64 {
     let power = 10_f64.powf(least.log10().floor());
     [1.0, 2.0, 5.0].into_iter().map(|digit| digit * power).find(|step| *step >= least).unwrap_or(10.0 * power)
-}
-
-pub fn zone_offset() -> f64 {
-    -60.0 * js_sys::Date::new_0().get_timezone_offset()
-}
-
-/// The local time, as exactly as `step` seconds call for.
-pub fn clock(time: Time, step: f64) -> String {
-    let date = js_sys::Date::new(&(time * 1000.0).into());
-    match step {
-        ..60.0 => format!("{:02}:{:02}:{:02}", date.get_hours(), date.get_minutes(), date.get_seconds()),
-        ..86400.0 => format!("{:02}:{:02}", date.get_hours(), date.get_minutes()),
-        _ => format!("{:02}-{:02}", date.get_month() + 1, date.get_date()),
-    }
-}
-
-/// The local date and time, to the minute.
-pub fn moment(time: Time) -> String {
-    format!("{} {}", clock(time, 86400.0), clock(time, 60.0))
 }
 
 #[cfg(test)]
