@@ -26,8 +26,10 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
       - run: rustup toolchain install stable --component clippy,rustfmt --target wasm32-unknown-unknown
       - uses: Swatinem/rust-cache@v2
-      - run: .ci/run
-      - run: make wheel
+      # The tests trace processes, make namespaces and act as other users, who must be able to reach the checkout.
+      - run: sudo chmod o+x "$HOME"
+      - run: sudo --preserve-env env "PATH=$PATH" "HOME=$HOME" .ci/run
+      - run: sudo chown -R "$USER" "$HOME/.cargo" .
       - uses: actions/upload-artifact@v4
         with:
           name: wheel
