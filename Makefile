@@ -5,8 +5,13 @@ BUILD_ENV := .tools/build
 TEST_ENV := .tools/venv
 INSTALLED := build/installed
 PIP = -m pip --disable-pip-version-check --quiet
+UV_ENV := .tools/uv
+WITH_WHEEL = PYTHONPATH="$(CURDIR)/$(INSTALLED)"
 
-.PHONY: run wheel installed test quick lint format dev dev-test page reference gpu-test matrix aarch64-wheel aarch64-test bench fuzz
+# Packages are installed without bytecode, and a test would otherwise compile them again in every process.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: run wheel installed test adapter-test standin quick lint format dev dev-test page reference gpu-test matrix aarch64-wheel aarch64-test bench fuzz
 
 run:
 	$(PYTHON) tools/editable.py
@@ -21,14 +26,24 @@ installed: wheel
 	rm -rf $(INSTALLED)
 	$(BUILD_ENV)/bin/python $(PIP) install --no-index --root-user-action=ignore --target $(INSTALLED) dist/*.whl
 
-test: quick installed
-	cargo build --locked --package standin-driver
-	PYTHONPATH="$(CURDIR)/$(INSTALLED)" $(TEST_ENV)/bin/python -m pytest -n 2 $(ARGS)
-	PYTHONPATH="$(CURDIR)/$(INSTALLED)" $(TEST_ENV)/bin/python tools/matrix.py --few
+# The large environments come first, and each is deleted before the next, which keeps the disk's peak low. For the same
+# reason nothing is kept that only makes a rebuild faster.
+test: export CARGO_INCREMENTAL = 0
+test: installed standin $(UV_ENV)/ready
+	rm -rf notebook-ext/node_modules
+	$(WITH_WHEEL) $(PYTHON) tools/matrix.py 2.1
+	$(WITH_WHEEL) $(PYTHON) tools/adapter_tests.py
+	$(MAKE) quick
+	$(WITH_WHEEL) $(TEST_ENV)/bin/python -m pytest -n 4 $(ARGS)
 
-matrix: $(TEST_ENV)/ready installed
+matrix: installed standin $(UV_ENV)/ready
+	$(WITH_WHEEL) $(PYTHON) tools/matrix.py $(ARGS)
+
+adapter-test: $(UV_ENV)/ready
+	PYTHONPATH="$(CURDIR)/build/dev" $(PYTHON) tools/adapter_tests.py $(ARGS)
+
+standin:
 	cargo build --locked --package standin-driver
-	PYTHONPATH="$(CURDIR)/$(INSTALLED)" $(TEST_ENV)/bin/python tools/matrix.py $(ARGS)
 
 quick: lint
 	cargo test --locked --quiet --tests
@@ -83,9 +98,14 @@ fuzz:
 
 $(BUILD_ENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(BUILD_ENV)
-	$(BUILD_ENV)/bin/python $(PIP) install --upgrade pip build $(shell sed -n 's/^requires = \[\(.*\)\]/\1/p' pyproject.toml | tr -d ,)
+	$(BUILD_ENV)/bin/python $(PIP) install build $(shell sed -n 's/^requires = \[\(.*\)\]/\1/p' pyproject.toml | tr -d ,)
 	touch $@
 
-$(TEST_ENV)/ready: tools/test-requirements.txt tools/test-setup.sh tools/eslint.config.mjs
+$(UV_ENV)/ready:
+	$(PYTHON) -m venv $(UV_ENV)
+	$(UV_ENV)/bin/python $(PIP) install uv==0.13.15
+	touch $@
+
+$(TEST_ENV)/ready: $(UV_ENV)/ready tools/test-requirements.txt tools/test-setup.sh tools/eslint.config.mjs
 	PYTHON="$(PYTHON)" sh tools/test-setup.sh $(TEST_ENV)
 	touch $@

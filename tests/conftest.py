@@ -16,7 +16,6 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.pluginmanager.register(SkipRules(config))
-    config.addinivalue_line("markers", "adapters_env: it runs its programs with the interpreter in ADAPTERS_PYTHON")
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from matrix import pinned, with_bytecode
+from environments import UV, pinned
 from toolchain import ROOT, environment_for
 
 TARGET = "aarch64-unknown-linux-gnu"
@@ -27,7 +27,7 @@ MASK = b"\xff" * 7 + b"\x00" + b"\xff" * 8 + b"\xfe\xff\xff\xff"
 
 
 def install() -> None:
-    uv: list[str | Path] = [ROOT / ".tools/venv/bin/python", "-m", "uv", "--quiet", "--no-cache", "pip", "install"]
+    uv: list[str | Path] = [*UV, "pip", "install"]
     uv += ["--python-version", "3.12", "--python-platform", "aarch64-manylinux_2_28", "--target"]
     if not (PREFIX / "ready").exists():
         create = ["micromamba", "create", "-qy", "-p", str(PREFIX), "--platform", "linux-aarch64", "-c", "conda-forge"]
@@ -70,7 +70,7 @@ def run_tests(qemu: str) -> int:
         *files,
         *sys.argv[1:],
     ]
-    environment = with_bytecode() | {
+    environment = os.environ | {
         "QEMU_LD_PREFIX": str(SYSROOT),
         # By default it emulates pointer authentication, which is several times slower.
         "QEMU_CPU": "neoverse-n1",

@@ -10,15 +10,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from extension import BUILT, JUPYTER_FILES, SOURCE, build_extension
+from extension import JUPYTER_FILES, SOURCE, build_extension
 from page import build_page
 from toolchain import LIBRARIES, PACKAGES, ROOT, TARGET_DIR
 
 PREFIX = ROOT / "build/dev"
-
-
-def newest(*folders: Path) -> float:
-    return max((file.stat().st_mtime for folder in folders for file in folder.rglob("*")), default=0)
 
 
 def place(name: str) -> Path:
@@ -39,8 +35,7 @@ def install_package() -> None:
 
 
 def install_extension() -> None:
-    if newest(BUILT) < newest(SOURCE / "src", SOURCE / "schema"):
-        build_extension()
+    build_extension()
     for folder, placed in {SOURCE / "vramscope_jupyter": "vramscope_jupyter", **JUPYTER_FILES}.items():
         place(placed).symlink_to(folder)
 

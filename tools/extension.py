@@ -4,6 +4,8 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterable
+from pathlib import Path
 
 from toolchain import ROOT, conda_environment
 
@@ -22,7 +24,14 @@ def node_environment() -> dict[str, str]:
     return conda_environment("nodejs", ["nodejs=22"], "Building the JupyterLab extension takes Node.js 20. Install it")
 
 
+def newest(files: Iterable[Path]) -> float:
+    return max((file.stat().st_mtime for file in files), default=0)
+
+
 def build_extension() -> None:
+    sources = [*SOURCE.glob("*.json"), *SOURCE.glob("src/*"), *SOURCE.glob("schema/*")]
+    if newest(BUILT.glob("static/remoteEntry*")) > newest(sources):
+        return
     environment, modules = node_environment(), SOURCE / "node_modules"
 
     def run(*command: object) -> None:

@@ -1,18 +1,22 @@
 #!/bin/sh
-# Makes the test environment in $1: PyTorch, the test tools, eslint, Chromium, Prometheus and nginx.
+# Makes the test environment in $1: PyTorch, the test tools, eslint, Chromium, Prometheus, nginx, tmux and systemd.
 set -eu
 environment=$1
+install=".tools/uv/bin/uv --quiet --no-cache pip install --python $environment"
+# micromamba's cache would keep each package's archive, and what was unpacked from it.
+export CONDA_PKGS_DIRS="$PWD/.tools/downloads"
+trap 'rm -rf "$CONDA_PKGS_DIRS"' EXIT
 
 if [ ! -x "$environment/bin/python" ]; then
-    # conda-forge has a CPU build of PyTorch. PyPI's brings 3 GB of CUDA libraries with it.
+    # conda-forge has a CPU build of PyTorch. PyPI's brings 3 GB of CUDA libraries with it, and MKL would add 0.8 GB.
     if command -v micromamba >/dev/null; then
-        micromamba create -qy -p "$PWD/$environment" -c conda-forge python=3.12 'pytorch-cpu=2.13' numpy pip
+        micromamba create -qy -p "$PWD/$environment" -c conda-forge python=3.12 'pytorch=2.13=cpu_generic*' numpy pip
     else
         "$PYTHON" -m venv "$environment"
-        "$environment/bin/python" -m pip install --quiet 'torch==2.13.*' numpy
+        $install 'torch==2.13.*' numpy
     fi
 fi
-"$environment/bin/python" -m pip install --quiet --root-user-action=ignore -r tools/test-requirements.txt
+$install -r tools/test-requirements.txt
 
 mkdir -p .tools/node
 cp tools/eslint.config.mjs .tools/node
@@ -33,13 +37,14 @@ fi
 PATH=$PWD/.tools/servers/bin:$PATH:/usr/sbin
 missing=
 command -v "${CHROMIUM:-chromium}" >/dev/null || missing=chromium
-for program in prometheus nginx openssl curl; do
+for program in prometheus nginx openssl curl tmux; do
     command -v $program >/dev/null || missing="$missing $program"
 done
+command -v systemd-analyze >/dev/null || missing="$missing systemd"
 if [ -n "$missing" ]; then
     if [ "$(id -u)" != 0 ] || ! command -v apt-get >/dev/null; then
         echo "The tests need these programs: $missing. Install them with your system's package manager." >&2
-        echo "With micromamba, all but Chromium come from conda-forge. Set CHROMIUM if that has another name." >&2
+        echo "With micromamba, all but Chromium, tmux and systemd come from conda-forge. Set CHROMIUM if Chromium has another name." >&2
         exit 1
     fi
     apt-get update -qq

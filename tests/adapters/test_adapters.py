@@ -1,12 +1,10 @@
 """The adapters of JAX, Numba, TensorFlow, CuPy and RMM beside the real libraries, as far as those go with no GPU.
 
 Numba and RMM allocate from the stand-in driver, and JAX and TensorFlow compute on the CPU. CuPy has NVIDIA's runtime
-linked in, which refuses the stand-in, so its pools do not work.
+linked in, which refuses the stand-in, so its pools do not work. `tools/adapter_tests.py` makes the environment for these tests.
 """
 
-import os
 import subprocess
-import sys
 
 import pytest
 from harness import MIB
@@ -19,18 +17,10 @@ CONTEXT = "import raw_cuda; raw_cuda.start()"
 ADAPTER = "from vramscope._adapters import ADAPTERS; (adapter,) = [one for one in ADAPTERS if one.name == {!r}]"
 
 
-@pytest.fixture
-def adapters_python():
-    """The interpreter of the environment that has tools/adapter-requirements.txt."""
-    path = os.environ.get("ADAPTERS_PYTHON") or pytest.skip("ADAPTERS_PYTHON is not set. `make test` sets it")
-    return os.path.abspath(path)
-
-
-def start(lab, library, code, python=sys.executable, **environment):
+def start(lab, library, code, **environment):
     """A program in which `adapter` is that library's."""
-    if python == sys.executable:
-        require_package(library)
-    return lab.script(f"{code}\n{ADAPTER.format(library)}", python=python, **environment)
+    require_package(library)
+    return lab.script(f"{code}\n{ADAPTER.format(library)}", **environment)
 
 
 def assert_is_on(lab, script, library):
@@ -154,9 +144,8 @@ def test_numbas_managed_and_pinned_memory_is_not_counted(standin, numba):
     assert_is_on(standin, numba, "numba")
 
 
-@pytest.mark.adapters_env
-def test_tensorflow_is_not_initialised_by_the_probe_and_has_what_the_adapter_calls(standin, adapters_python):
-    script = start(standin, "tensorflow", "import tensorflow as tf", adapters_python)
+def test_tensorflow_is_not_initialised_by_the_probe_and_has_what_the_adapter_calls(standin):
+    script = start(standin, "tensorflow", "import tensorflow as tf")
     assert_is_left_alone(standin, script, "tensorflow")
     script.run("from tensorflow.python.eager.context import context_safe; tf.config.list_physical_devices()")
     assert standin.ledger(script.pid)["libraries"] == []
@@ -183,17 +172,15 @@ def pool(): return mr.PoolMemoryResource(driver, 2**28, 2**29)
 """
 
 
-@pytest.mark.adapters_env
-def test_rmm_keeps_its_default_resource_beside_the_probe(standin, adapters_python):
-    script = start(standin, "rmm", "import rmm", adapters_python)
+def test_rmm_keeps_its_default_resource_beside_the_probe(standin):
+    script = start(standin, "rmm", "import rmm")
     assert_is_left_alone(standin, script, "rmm")
     assert script.value("type(rmm.mr.get_per_device_resource(0)).__name__") == "CudaMemoryResource"
 
 
-@pytest.mark.adapters_env
 @pytest.mark.parametrize("resource", ["pool()", "mr.StatisticsResourceAdaptor(pool())"])
-def test_an_rmm_pools_free_part_is_stranded_and_its_buffers_have_holders(standin, adapters_python, resource):
-    script = start(standin, "rmm", f"{RMM}mr.set_per_device_resource(0, {resource})", adapters_python)
+def test_an_rmm_pools_free_part_is_stranded_and_its_buffers_have_holders(standin, resource):
+    script = start(standin, "rmm", f"{RMM}mr.set_per_device_resource(0, {resource})")
     script.run("def buffer(mib): return rmm.DeviceBuffer(size=mib << 20, mr=mr.get_per_device_resource(0))")
     script.run("kept, gone = buffer(64), buffer(32)")
     assert rows(standin.ledger(script.pid))[:4] == [96 * MIB, 0, 160 * MIB, 0]
@@ -205,9 +192,8 @@ def test_an_rmm_pools_free_part_is_stranded_and_its_buffers_have_holders(standin
     assert_is_on(standin, script, "rmm")
 
 
-@pytest.mark.adapters_env
-def test_reclaim_releases_an_rmm_pool_only_when_it_is_empty_and_nothing_else_has_it(standin, adapters_python):
-    script = start(standin, "rmm", f"{RMM}import vramscope; mr.set_per_device_resource(0, pool())", adapters_python)
+def test_reclaim_releases_an_rmm_pool_only_when_it_is_empty_and_nothing_else_has_it(standin):
+    script = start(standin, "rmm", f"{RMM}import vramscope; mr.set_per_device_resource(0, pool())")
     script.run("def current(): return mr.get_per_device_resource(0)")
     for keep, let_go in [
         ("at = current().allocate(2**20)", "current().deallocate(at, 2**20)"),
@@ -231,9 +217,8 @@ def array(mib):
 """
 
 
-@pytest.mark.adapters_env
-def test_cupys_arrays_views_and_pointers_have_holders(standin, adapters_python):
-    script = start(standin, "cupy", CUPY, adapters_python)
+def test_cupys_arrays_views_and_pointers_have_holders(standin):
+    script = start(standin, "cupy", CUPY)
     assert standin.holders(script.pid, 0) == []
     assert_is_on(standin, script, "cupy")
     script.run(f"{CONTEXT}; view, pointer = array(256)[:16], array(64).data")
@@ -242,9 +227,8 @@ def test_cupys_arrays_views_and_pointers_have_holders(standin, adapters_python):
     assert holders[0]["shapes"] == [{"dtype": "float32", "shape": [16], "count": 1}]
 
 
-@pytest.mark.adapters_env
-def test_cupy_has_the_pools_and_plan_caches_that_the_adapter_uses(standin, adapters_python):
-    script = start(standin, "cupy", "import cupy, warnings; from cupy.fft import _cache", adapters_python)
+def test_cupy_has_the_pools_and_plan_caches_that_the_adapter_uses(standin):
+    script = start(standin, "cupy", "import cupy, warnings; from cupy.fft import _cache")
     standin.holders(script.pid, 0)
     assert script.value("adapter.pools() == [cupy.get_default_memory_pool()]")
     script.run("own = cupy.cuda.MemoryPool(); cupy.cuda.set_allocator(own.malloc)")
