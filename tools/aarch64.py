@@ -3,6 +3,7 @@
 The kernel is told to use qemu only inside a new user namespace, which takes Linux 6.7. No setting of the host changes.
 """
 
+import os
 import shutil
 import subprocess
 import sys
