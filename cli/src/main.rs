@@ -2,7 +2,6 @@
 
 mod arguments;
 mod commands;
-mod huge_pages;
 mod input;
 mod job_files;
 mod listen;
