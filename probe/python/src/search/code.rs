@@ -103,8 +103,8 @@ pub fn lookups<'py>(walk: &Walk<'_, 'py>) -> Lookups {
                 &|| object.getattr("__code__").ok().filter(|it| !is_module(it)),
                 None,
             );
-        } else if let Some((_, field)) = context.types.generators.iter().find(|(own, _)| own.as_ptr() == kind)
-            && let Ok(frame) = object.getattr(field.as_str())
+        } else if let Some(field) = context.types.frame_attribute(object)
+            && let Ok(frame) = object.getattr(field)
         {
             add(globals_of(&frame, "f_globals"), &|| frame.getattr("f_code").ok(), None);
         }

@@ -104,6 +104,13 @@ pub struct Types<'py> {
     pub generators: Vec<(Object<'py>, String)>,
 }
 
+impl Types<'_> {
+    /// The name of the attribute that has the object's frame, if the object is a coroutine or a generator.
+    pub fn frame_attribute(&self, object: &Object) -> Option<&str> {
+        self.generators.iter().find(|(kind, _)| kind.as_ptr() == object.get_type_ptr().cast()).map(|(_, name)| &**name)
+    }
+}
+
 /// See `vramscope._opcodes`.
 fn interpreter(opcodes: &Object) -> PyResult<Interpreter> {
     let opcode = |(kind, detail): (String, u32)| match &*kind {

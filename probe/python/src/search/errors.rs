@@ -25,7 +25,7 @@ pub struct FinishedFrame {
 }
 
 fn is_generator(walk: &Walk, object: &Object) -> bool {
-    walk.context.types.generators.iter().any(|(kind, _)| object.get_type().is(kind))
+    walk.context.types.frame_attribute(object).is_some()
 }
 
 /// The errors that a thread, or a suspended generator, is in the middle of handling.
@@ -45,9 +45,8 @@ fn handled<'py>(walk: &Walk<'_, 'py>, backwards: &Graph, errors: &[Node]) -> PyR
         let owners = backwards.successors(*error);
         for owner in owners.iter().filter(|owner| is_generator(walk, &walk.objects[**owner as usize])) {
             let generator = &walk.objects[*owner as usize];
-            let field = walk.context.types.generators.iter().find(|(kind, _)| generator.get_type().is(kind));
-            let variables =
-                field.and_then(|(_, field)| frames::variables(&generator.getattr(field.as_str()).ok()?).ok());
+            let field = walk.context.types.frame_attribute(generator);
+            let variables = field.and_then(|field| frames::variables(&generator.getattr(field).ok()?).ok());
             let named =
                 variables.iter().flatten().filter(|(_, value)| value.is(&walk.objects[*error as usize])).count();
             // In 3.10 the variables are the frame's, so every reference of the generator's own is to an error in hand.

@@ -152,8 +152,8 @@ impl<'py> Walk<'_, 'py> {
             all(open, Hop::Hidden);
         } else if kind.is(&types.frame) {
             self.name_variables(parent, parent, open)?;
-        } else if let Some((_, frame)) = types.generators.iter().find(|(generator, _)| kind.is(generator)) {
-            self.name_variables(parent, &parent.getattr(frame.as_str())?, open)?;
+        } else if let Some(frame) = types.frame_attribute(parent) {
+            self.name_variables(parent, &parent.getattr(frame)?, open)?;
         } else if kind.is(&types.method) {
             open.name(&parent.getattr("__self__")?, || Hop::Local {
                 function: title(self, parent),

@@ -81,8 +81,8 @@ impl<'a, 'w, 'py> Ownership<'a, 'w, 'py> {
             return is_users_code(object, "__globals__");
         } else if kind.is(&types.frame) {
             return is_users_code(object, "f_globals");
-        } else if let Some((_, field)) = types.generators.iter().find(|(own, _)| kind.is(own)) {
-            return object.getattr(field.as_str()).is_ok_and(|frame| is_users_code(&frame, "f_globals"));
+        } else if let Some(field) = types.frame_attribute(object) {
+            return object.getattr(field).is_ok_and(|frame| is_users_code(&frame, "f_globals"));
         }
         let models = &self.rooted.models;
         let is_plain = object.is_instance_of::<PyTuple>()

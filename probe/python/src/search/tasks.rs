@@ -33,7 +33,7 @@ fn describe<'py>(walk: &Walk<'_, 'py>, node: Node, kind: &Object<'py>) -> Option
     let own = |name: &str| raw::attributes(task)?.get_item(name).ok()?;
     let is_native = walk.classes.dict(kind)?.contains("_coro").ok()?;
     let coroutine = if is_native { Getter::new(kind, "_coro").ok()?.get(task)? } else { own("_coro")? };
-    let is_coroutine = walk.context.types.generators.iter().any(|(kind, _)| coroutine.get_type().is(kind));
+    let is_coroutine = walk.context.types.frame_attribute(&coroutine).is_some();
     (is_coroutine && !coroutine.getattr("cr_running").ok()?.is_truthy().ok()?).then_some(())?;
     let chain = await_chain(walk, &coroutine);
     chain.iter().any(|link| is_users(walk, link) == Some(true)).then_some(())?;
@@ -61,13 +61,14 @@ fn describe<'py>(walk: &Walk<'_, 'py>, node: Node, kind: &Object<'py>) -> Option
     })
 }
 
-/// The name of the attribute that has its frame, if it is a coroutine or a generator.
-fn frame_name<'a>(walk: &Walk<'a, '_>, object: &Object) -> Option<&'a str> {
-    walk.context.types.generators.iter().find(|(kind, _)| object.get_type().is(kind)).map(|(_, frame)| &**frame)
-}
-
 fn is_users(walk: &Walk, object: &Object) -> Option<bool> {
-    let globals = object.getattr(frame_name(walk, object)?).ok()?.getattr("f_globals").ok()?.cast_into().ok()?;
+    let globals = object
+        .getattr(walk.context.types.frame_attribute(object)?)
+        .ok()?
+        .getattr("f_globals")
+        .ok()?
+        .cast_into()
+        .ok()?;
     Some(is_users_module(walk.context, &globals))
 }
 
@@ -75,12 +76,13 @@ fn await_chain<'py>(walk: &Walk<'_, 'py>, outermost: &Object<'py>) -> Vec<Object
     // What `async for` awaits has the generator behind it.
     let is_wrapper =
         |object: &Object<'py>| ["async_generator_asend", "coroutine_wrapper"].contains(&&*walk.classes.name_of(object));
-    let awaited = |object: &Object<'py>| match frame_name(walk, object) {
+    let awaited = |object: &Object<'py>| match walk.context.types.frame_attribute(object) {
         Some("gi_frame") => object.getattr("gi_yieldfrom").ok(),
         Some(frame) => object.getattr(frame.replace("frame", "await")).ok(),
-        None => raw::referents(object).into_iter().find(|inner| frame_name(walk, inner).is_some()),
+        None => raw::referents(object).into_iter().find(|inner| walk.context.types.frame_attribute(inner).is_some()),
     };
-    let next =
-        |object: &Object<'py>| awaited(object).filter(|next| frame_name(walk, next).is_some() || is_wrapper(next));
+    let next = |object: &Object<'py>| {
+        awaited(object).filter(|next| walk.context.types.frame_attribute(next).is_some() || is_wrapper(next))
+    };
     std::iter::successors(Some(outermost.clone()), next).take(MAX_DEPTH).collect()
 }
