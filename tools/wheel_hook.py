@@ -40,8 +40,8 @@ class WheelHook(BuildHookInterface[Any]):
         target = f"{machine}-unknown-linux-gnu"
         with ThreadPoolExecutor() as pool:
             others = [pool.submit(build_page), pool.submit(build_extension)]
-            # The server embeds the page, and nothing else has to wait for it.
-            build_native(target, "--lib", "--package=vramscope-host")
+            # The server embeds the page. The probes and SQLite take about as long as the page, and need not wait.
+            build_native(target, "--lib", "--package=vramscope-store")
             for job in others:
                 job.result()
         built = build_native(target)
