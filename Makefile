@@ -27,10 +27,10 @@ installed: wheel
 	$(BUILD_ENV)/bin/python $(PIP) install --no-index --root-user-action=ignore --target $(INSTALLED) dist/*.whl
 
 # The large environments come first, and each is deleted before the next, which keeps the disk's peak low. For the same
-# reason nothing is kept that only makes a rebuild faster.
+# reason the wheel's tools, which are quick to fetch again, are deleted too.
 test: export CARGO_INCREMENTAL = 0
 test: installed standin $(UV_ENV)/ready
-	rm -rf notebook-ext/node_modules
+	rm -rf notebook-ext/node_modules $(BUILD_ENV)
 	$(WITH_WHEEL) $(PYTHON) tools/matrix.py 2.1
 	$(WITH_WHEEL) $(PYTHON) tools/adapter_tests.py
 	$(MAKE) quick

@@ -39,7 +39,16 @@ def build_extension() -> None:
 
     stamp = modules / ".installed"
     if not stamp.exists() or stamp.stat().st_mtime < (SOURCE / "package.json").stat().st_mtime:
-        run("npm", "install", "--no-package-lock", "--no-audit", "--no-fund", "--include=dev", "--loglevel=error")
+        run(
+            "npm",
+            "install",
+            f"--cache={modules / '.cache'}",
+            "--no-package-lock",
+            "--no-audit",
+            "--no-fund",
+            "--include=dev",
+            "--loglevel=error",
+        )
         stamp.touch()
     run(modules / ".bin/tsc")
     core = modules / "@jupyterlab/core-meta/core.package.json"

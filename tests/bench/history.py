@@ -15,7 +15,17 @@ SPANS = {"minute": 60, "hour": 3600, "day": 86400, "week": 7 * 86400, "month": 3
 
 def run(lab):
     data = lab.folder / "data"
-    fill = ["cargo", "test", "--quiet", "--package", "vramscope-server", "--", "--ignored", "a_month_of_8_gpus"]
+    fill = [
+        "cargo",
+        "test",
+        "--quiet",
+        "--release",
+        "--package",
+        "vramscope-store",
+        "--",
+        "--ignored",
+        "a_month_of_8_gpus",
+    ]
     subprocess.run(fill, cwd=ROOT, env=os.environ | {"VRAMSCOPE_DATA_DIR": str(data)}, check=True, capture_output=True)
     size = sum(file.stat().st_size for file in data.iterdir())
     server = lab.serve("--data-dir", data)
