@@ -227,7 +227,7 @@ def test_one_who_may_not_trace_is_told_the_rule_and_the_ways_forward(lab, other_
 def test_a_command_offers_to_attach_and_never_does_so_unasked(lab, answer, is_attached):
     script = lab.script(BIG, probe=False)
     assert f"vramscope attach {script.pid}" in lab.fails("drop", script.pid, "data", *CPU, "--yes")
-    assert "may not be traced" in lab.fails("attach", script.pid, "--no-trace")
+    assert "Leave out --no-trace" in lab.fails("attach", script.pid, "--no-trace")
     assert lab.listed(script.pid) is None
     ours, theirs = pty.openpty()
     child = lab.start(["vramscope", "holders", script.pid, *CPU], stdin=theirs, stderr=theirs, stdout=subprocess.PIPE)

@@ -24,7 +24,8 @@ threading.Thread(target=serve, daemon=True).start()
 
 
 @pytest.mark.parametrize(
-    ("status", "version", "fix"), [(OLDER, "0.1.0", "restart the process"), (NEWER, "9.0.0", "upgrade vramscope")]
+    ("status", "version", "fix"),
+    [(OLDER, "0.1.0", "restart the process, or use vramscope 0.1.0"), (NEWER, "9.0.0", ": use vramscope 9.0.0")],
 )
 def test_a_probe_of_another_protocol_is_named_and_not_used(standin, status, version, fix):
     script = standin.script(PROBE.format(status), probe=False)
@@ -33,8 +34,8 @@ def test_a_probe_of_another_protocol_is_named_and_not_used(standin, status, vers
     assert f"from vramscope {version}" in why
     assert fix in why
     assert (listed["attached"], ledger["total_bytes"], ledger["cached_bytes"]) == (False, 614 * MIB, None)
-    for command in ("ps", "doctor"):
-        output = " ".join(standin.cli(command).split())
+    for command in ("ps", "ps --device cpu", "doctor"):
+        output = " ".join(standin.cli(*command.split()).split())
         assert why in output
         assert "vramscope attach" not in output
     for command in ("holders", "owners", "peak", "attach", "empty-cache"):
@@ -44,8 +45,17 @@ def test_a_probe_of_another_protocol_is_named_and_not_used(standin, status, vers
     found = server.process_of(script.pid, lambda process: process["probe_trouble"] == why)
     assert found["memory"][0]["total_bytes"] == 614 * MIB
     assert server.http.post(f"processes/{found['id']}/actions", json={"action": "reclaim"}).json()["detail"] == why
+    assert server.http.post(f"processes/{found['id']}/attach").json()["detail"] == why
     assert set(script.value("asked")) == {"status"}
     assert standin.nvml(script.pid) == 614 * MIB
+
+
+def test_cleanup_spares_it_and_says_why(standin):
+    script = standin.script(PROBE.format(OLDER), probe=False)
+    report = standin.json("cleanup", "--up-to", "kill", "--idle", "0s", "--yes")
+    assert (report["steps"], [one["pid"] for one in report["spared"]]) == ([], [script.pid])
+    assert "vramscope 0.1.0" in report["spared"][0]["reason"]
+    assert script.value("1 + 1") == 2
 
 
 def test_what_needs_no_probe_still_works(standin):

@@ -10,7 +10,11 @@ use crate::output::{self, remark, say};
 
 pub fn attach(pid: u32, may_trace: bool, as_json: bool) -> Result<()> {
     let found = super::find(pid)?;
-    let was_attached = found.process.attached;
+    let was_attached = found.socket.is_some();
+    if was_attached {
+        // It fails if the probe is of no use.
+        found.status()?;
+    }
     let target = if was_attached { found } else { give_probe(&found, may_trace)? };
     match as_json {
         true => output::json(&target.process),

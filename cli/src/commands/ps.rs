@@ -33,7 +33,9 @@ pub fn ps(device: Option<DeviceRef>, json: bool) -> Result<()> {
         for process in &mut state.processes {
             process.memory.retain(|l| chosen.names(l.device, &l.uuid));
         }
-        state.processes.retain(|process| !process.memory.is_empty() || (process.attached && chosen == DeviceRef::Cpu));
+        state
+            .processes
+            .retain(|process| !process.memory.is_empty() || (!process.lacks_probe() && chosen == DeviceRef::Cpu));
     }
     if json {
         output::json(&Processes { processes: state.processes });

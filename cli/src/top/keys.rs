@@ -244,12 +244,12 @@ fn on_process(app: &mut App, key: char) {
                     .map(|action| entry(action, action.summary().split(". ").next().unwrap_or_default(), ask(action)))
             };
             let first = match process.attached {
-                true => ("Peak               Record the next step".into(), Task::Peak),
-                false => ("Attach             Load a probe".into(), Task::Attach),
+                true => Some(("Peak               Record the next step".into(), Task::Peak)),
+                false => process.lacks_probe().then(|| ("Attach             Load a probe".into(), Task::Attach)),
             };
             app.dialog = Some(Dialog::Menu {
                 title,
-                entries: [first].into_iter().chain(whole(false)).chain(on_holder).chain(whole(true)).collect(),
+                entries: first.into_iter().chain(whole(false)).chain(on_holder).chain(whole(true)).collect(),
                 place: 0,
                 subject,
             });

@@ -90,7 +90,7 @@ impl Link {
             self.version = Some(ProbeVersion::in_reply(line).ok_or(ErrorKind::InvalidData)?);
         }
         match self.mismatch() {
-            Some(why) => Ok(Reply::Error(Problem::refused(why))),
+            Some(why) => Ok(Reply::Error(Problem::other_protocol(why))),
             None => Ok(serde_json::from_slice(line)?),
         }
     }

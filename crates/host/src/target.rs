@@ -18,7 +18,7 @@ use vramscope_protocol::{
     map::Map,
     owner::Owners,
     peak::{Peak, PeakRequest},
-    problem::{Problem, Result},
+    problem::{Problem, ProblemCode, Result},
     process::Process,
     wire::{MAX_REQUEST_BYTES, Reply, Request, Status},
 };
@@ -90,6 +90,15 @@ impl Target {
         match self.ask(&STATUS, STATUS_TIMEOUT)? {
             Reply::Status(status) => Ok(status),
             _ => Err(unexpected_reply()),
+        }
+    }
+
+    /// `None` without a probe, or with a probe of another protocol. A sample that waited for no answer cannot tell these
+    /// from a probe that works.
+    pub fn usable_status(&self) -> Result<Option<Status>> {
+        match self.socket.as_ref().map(|_| self.status()).transpose() {
+            Err(problem) if problem.code == Some(ProblemCode::OtherProtocol) => Ok(None),
+            status => status,
         }
     }
 

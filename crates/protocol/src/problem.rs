@@ -27,6 +27,7 @@ pub struct Problem {
 pub enum ProblemCode {
     NoAnswer,
     NoRoom,
+    OtherProtocol,
     #[serde(other)]
     Other,
 }
@@ -76,6 +77,11 @@ impl Problem {
 
     pub fn is_no_room(&self) -> bool {
         self.code == Some(ProblemCode::NoRoom)
+    }
+
+    /// The process's probe is from a version that this one cannot use.
+    pub fn other_protocol(detail: impl Into<String>) -> Self {
+        Self { code: Some(ProblemCode::OtherProtocol), ..Self::refused(detail) }
     }
 
     pub fn is_not_found(&self) -> bool {

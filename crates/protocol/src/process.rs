@@ -117,6 +117,11 @@ impl Process {
         !self.attached && self.probe_trouble.is_none()
     }
 
+    /// If it has a probe of another protocol: why that cannot be used, and what to do.
+    pub fn unusable_probe(&self) -> Option<&str> {
+        self.probe_trouble.as_deref().filter(|_| !self.attached)
+    }
+
     /// The device to search when none is chosen: its GPUs, or `cpu` if it uses none.
     pub fn default_device(&self) -> Option<DeviceRef> {
         self.memory.is_empty().then_some(DeviceRef::Cpu)

@@ -130,14 +130,14 @@ impl ProbeVersion {
     /// If this vramscope cannot use the probe: why, and what to do.
     pub fn mismatch(&self) -> Option<String> {
         let (theirs, ours) = (clip(&self.version, 20), env!("CARGO_PKG_VERSION"));
-        let fix = match self.protocol.cmp(&PROTOCOL) {
+        let restart = match self.protocol.cmp(&PROTOCOL) {
             Ordering::Equal => return None,
-            Ordering::Less => "restart the process",
-            Ordering::Greater => "upgrade vramscope",
+            Ordering::Less => "restart the process, or ",
+            Ordering::Greater => "",
         };
         Some(format!(
-            "This process has a probe from vramscope {theirs}, whose protocol vramscope {ours} cannot read, so only the \
-             total is known: {fix} to see more."
+            "The process has a probe from vramscope {theirs}, which vramscope {ours} cannot use: {restart}use vramscope \
+             {theirs}."
         ))
     }
 }

@@ -118,12 +118,14 @@ fn ProcessRow(id: ProcessId, is_worker: bool, largest: Memo<u64>) -> impl IntoVi
             None => {
                 let why = if !process.permitted {
                     "no permission"
-                } else if !process.lacks_probe() {
+                } else if process.unusable_probe().is_some() {
+"other version"
+} else if process.attached {
                     "unknown"
                 } else {
                     "no probe"
                 };
-                view! { <span class="tag">{why}</span> }.into_any()
+                view! { <span class="tag" title=process.probe_trouble.clone()>{why}</span> }.into_any()
             }
         }
     };

@@ -32,14 +32,13 @@ pub fn load_probe(process: &Process, may_trace: bool, on_wait: &dyn Fn(&str)) ->
     if process.parked.is_some() && process.kind != ProcessKind::Notebook {
         return Err(Problem::refused(format!("PID {0} is parked. Run `vramscope wake {0}` first.", process.pid)));
     }
-    if let Some(why) = &process.probe_trouble {
-        return Err(Problem::refused(why));
-    }
     refuse_service(process.pid)?;
     let package = package::folder().map_err(|error| Problem::refused(error.to_string()))?;
     let trace = || match may_trace {
         true => by_tracing::load_probe(process, &package, on_wait),
-        false => Err(Problem::refused("The process may not be traced.")),
+        false => Err(Problem::refused(
+            "Only an idle Jupyter kernel can be attached to without tracing. Leave out --no-trace.",
+        )),
     };
     if process.kind != ProcessKind::Notebook {
         return trace();

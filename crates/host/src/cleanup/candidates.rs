@@ -42,6 +42,10 @@ pub fn is_chosen(request: &CleanupRequest, process: &Process) -> bool {
 
 /// Why no rung may touch it.
 pub fn protection(request: &CleanupRequest, process: &Process) -> Option<String> {
+    // The milder actions cannot work, and that must not lead to a stronger one.
+    if let Some(why) = process.unusable_probe() {
+        return Some(why.into());
+    }
     // A worker's own command says little, so it is protected with whatever started it.
     let parent = |child: &Process| Some(names::describe(identify(child.parent.as_ref()?.pid)?));
     let line: Vec<_> = std::iter::successors(Some(process.clone()), parent).take(MAX_ANCESTORS).collect();

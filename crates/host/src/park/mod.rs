@@ -92,7 +92,7 @@ fn check(target: &Target, nvml: &mut dyn Sampler) -> Result<Vec<Ledger>> {
         return refuse("fills its GPU, so it could not be woken with a safety margin.".into())
             .map_err(|problem| problem.with_tip(Tip::act(ActionKind::EmptyCache, "may free enough memory.")));
     }
-    if target.process.attached && target.status()?.cell_running == Some(true) {
+    if target.usable_status()?.is_some_and(|status| status.cell_running == Some(true)) {
         return refuse("is running a cell. Park the process after the cell has finished.".into());
     }
     Ok(process.memory)
@@ -105,9 +105,13 @@ pub fn park(target: &Target, asked: Option<Asked>) -> Result<Action> {
     let mut memory = check(target, &mut *nvml)?;
     let total = |memory: &[Ledger]| memory.iter().map(Ledger::known_bytes).sum::<u64>();
     let mut step = Step::new(StepKind::Park, Some(total(&memory)));
-    let wakes_itself = target.status().is_ok_and(|status| status.cell_running.is_some());
+    let status = target.usable_status()?;
+    let wakes_itself = status.as_ref().is_some_and(|status| status.cell_running.is_some());
     let until = match wakes_itself {
         true => "The process wakes before its next cell, when the GPU has enough free memory.",
+        false if status.is_none() && target.socket.is_some() => {
+            "The process may not wake by itself, and its next CUDA call may block."
+        }
         false => "The process does not wake by itself, and its next CUDA call will block.",
     };
     let mut report = Action {
@@ -156,7 +160,7 @@ fn move_out(target: &Target, driver: &dyn Checkpointer, nvml: &mut dyn Sampler, 
     // In a container the process is found again by this one.
     let _second = paths.get(1).map(|path| (fs::remove_file(path), park_note::write(path, owner, &parked)));
     let mut attempt = || {
-        if target.process.attached {
+        if target.usable_status()?.is_some() {
             // This comes back once the probe has left the driver, and it sees the note before it goes in again.
             let _ = target.map();
             if target.status()?.cell_running == Some(true) {
