@@ -47,6 +47,7 @@ pub enum Command {
     Peak(Peak),
     /// Load a probe into a running Python or CUDA program
     Attach {
+        /// The process, as `vramscope ps` lists it
         #[arg(value_parser = pid)]
         pid: u32,
         /// Never use ptrace. Only a Jupyter kernel can then be attached to, once its cell has ended
@@ -201,6 +202,7 @@ pub struct Cleanup {
 
 #[derive(Args)]
 pub struct Holders {
+    /// The process, as `vramscope ps` lists it
     #[arg(value_parser = pid)]
     pub pid: u32,
     #[command(flatten)]
@@ -215,6 +217,7 @@ pub struct Holders {
 
 #[derive(Args)]
 pub struct Owners {
+    /// The process, as `vramscope ps` lists it
     #[arg(value_parser = pid)]
     pub pid: u32,
     /// NVML's index or a UUID [default: every GPU]
@@ -227,6 +230,7 @@ pub struct Owners {
 
 #[derive(Args)]
 pub struct Peak {
+    /// The process, as `vramscope ps` lists it
     #[arg(value_parser = pid)]
     pub pid: u32,
     /// The step's batch size [default: the first dimension of the model's input]
@@ -295,6 +299,7 @@ pub struct Report {
 
 #[derive(Args)]
 pub struct Act {
+    /// The process, as `vramscope ps` lists it
     #[arg(value_parser = pid)]
     pub pid: u32,
     #[command(flatten)]

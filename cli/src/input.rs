@@ -14,7 +14,7 @@ pub fn name_of(path: &Path) -> String {
 
 /// With a progress bar, where standard error is a terminal.
 pub fn read_file(path: &Path) -> Result<Contents> {
-    let unreadable = || format!("Cannot read {}. Check its name and permissions", path.display());
+    let unreadable = || format!("Cannot read {}", path.display());
     let file = File::open(path).with_context(unreadable)?;
     let (length, is_folder) = file.metadata().map(|about| (about.len(), about.is_dir())).with_context(unreadable)?;
     if is_folder {

@@ -103,7 +103,7 @@ def test_the_look_only_token_cannot_act_and_sees_no_variables_names(standin):
     refused = [server.http.get(f"{path}/holders?device=cpu"), server.http.get(f"actions/{done['id']}")]
     refused += [server.http.post(route, json={}) for route in (f"{path}/actions", f"{path}/stacks", "cleanup")]
     refused += [server.http.delete(f"actions/{done['id']}")]
-    assert [(answer.status_code, "token is read-only" in answer.text) for answer in refused] == [(403, True)] * 6
+    assert [(answer.status_code, "token is look-only" in answer.text) for answer in refused] == [(403, True)] * 6
     seen = [server.get(route) for route in ("devices", "processes", f"{path}/map", "history", "events", "actions")]
     assert len(seen[-1]["actions"]) == 2
     assert "secret" not in json.dumps(seen) + server.http.get(f"{server.url}/metrics").text

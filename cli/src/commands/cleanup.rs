@@ -68,10 +68,8 @@ pub fn cleanup(options: arguments::Cleanup, json: bool) -> Result<()> {
         lines(&report).into_iter().for_each(say)
     }
     if !report.met {
-        bail!(
-            "There is not enough free memory for --need. Allow a stronger action with --up-to, lower --idle, or \
-               add --wait."
-        );
+        let stronger = if options.up_to == ActionKind::Kill { "" } else { ", or allow a stronger action with --up-to" };
+        bail!("There is not enough free memory for --need. Lower --idle or add --wait{stronger}.");
     }
     Ok(())
 }

@@ -46,7 +46,7 @@ pub fn serve(options: arguments::Serve) -> Result<()> {
         if let Some(notice) = notice.map(replays) {
             say(notice);
         }
-        say(format!("Read-only token, for example for Prometheus: {looking}"));
+        say(format!("Look-only token, for example for Prometheus: {looking}"));
     };
     run((hub, history, SnapshotStore::default()), listener, &options.listen, token, greet)
 }

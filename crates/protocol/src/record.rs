@@ -22,7 +22,7 @@ pub struct Hello {
     /// Why there are no devices, and the fix.
     pub notice: Option<String>,
     pub read_only: bool,
-    /// This viewer's token is read-only.
+    /// This viewer's token is look-only.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_look_only: bool,
     /// The process that a recording is about, at which the page opens.

@@ -200,12 +200,10 @@ impl DeviceReportText for DeviceReport {
         let phase =
             self.peak_phase.map(|phase| format!(", in the {}", peak_chart::phase_name(phase))).unwrap_or_default();
         let peak = self.has_timeline().then(|| format!(" The peak in use is {}{at}{phase}.", size(self.peak_bytes)));
-        format!(
-            "GPU {}: {} reserved at the end.{}",
-            self.device,
-            maybe_size(self.reserved_bytes),
-            peak.unwrap_or_default()
-        )
+        let end = self
+            .reserved_bytes
+            .map_or("the reserved memory is unknown".into(), |bytes| format!("{} reserved at the end", size(bytes)));
+        format!("GPU {}: {end}.{}", self.device, peak.unwrap_or_default())
     }
 
     fn lists(&self) -> impl Iterator<Item = (&'static str, &[Line])> {

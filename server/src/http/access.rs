@@ -35,7 +35,7 @@ pub enum Right {
 impl Right {
     pub fn require_full(self, to: &str) -> Result<(), Problem> {
         let refusal =
-            || Problem::forbidden(format!("This token is read-only. You need the server's full token to {to}."));
+            || Problem::forbidden(format!("This token is look-only. You need the server's full token to {to}."));
         (self == Self::Act).then_some(()).ok_or_else(refusal)
     }
 }
