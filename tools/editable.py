@@ -7,7 +7,6 @@ extension, and leaves a page that was built already as it is.
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from extension import JUPYTER_FILES, SOURCE, build_extension
@@ -42,11 +41,8 @@ def install_extension() -> None:
 
 if __name__ == "__main__":
     is_for_tests = sys.argv[1:] == ["--for-tests"]
-    # A debug build reads the page from web/dist, so the two need not wait for each other.
-    with ThreadPoolExecutor() as pool:
-        package = pool.submit(install_package)
-        if not (is_for_tests and (ROOT / "web/dist").exists()):
-            build_page()
-        package.result()
+    if not (is_for_tests and (ROOT / "web/dist").exists()):
+        build_page()
+    install_package()
     if is_for_tests:
         install_extension()

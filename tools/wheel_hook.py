@@ -39,7 +39,7 @@ class WheelHook(BuildHookInterface[Any]):
         machine = os.environ.get("VRAMSCOPE_ARCH") or platform.machine()
         target = f"{machine}-unknown-linux-gnu"
         with ThreadPoolExecutor() as pool:
-            others = [pool.submit(build_page), pool.submit(build_extension)]
+            others = [pool.submit(build_page, is_optimised=True), pool.submit(build_extension)]
             # The server embeds the page. The probes and SQLite take about as long as the page, and need not wait.
             build_native(target, "--lib", "--package=vramscope-store")
             for job in others:
