@@ -13,7 +13,8 @@ NEWER = {"status": {"protocol": 99, "version": "9.0.0", "waiting": "the moon", "
 PROBE = """
 import raw_cuda as cuda; cuda.start(); cuda.churn(cuda.pool(), 32, -64)
 import json, os, socket, threading
-listener = socket.socket(socket.AF_UNIX); os.makedirs("run", exist_ok=True); listener.bind("run/1-1.sock"); listener.listen()
+name = "run/%d-%s.sock" % (os.getpid(), open("/proc/self/stat").read().split()[21])
+listener = socket.socket(socket.AF_UNIX); os.makedirs("run", exist_ok=True); listener.bind(name); listener.listen()
 asked = []
 def answer(link):
     for line in link: asked.append(json.loads(line)["ask"]); print(json.dumps({!r}), file=link, flush=True)
