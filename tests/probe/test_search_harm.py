@@ -36,7 +36,16 @@ del cycle
     assert script.value("(gc.collect(), threads == [threading.get_ident()] * 5)[1]")
 
 
-def test_objects_that_die_during_searches_die_on_their_own_thread_at_once(forker):
+# The first search that names such a key is the first to use some of PyO3's types, which PyO3 loads without the GIL.
+KEYED = """
+import torch, weakref
+class Key: pass
+key = Key(); tables = {key: torch.ones(2**20)}, weakref.WeakKeyDictionary({key: torch.ones(2**20)})
+"""
+
+
+@pytest.mark.parametrize("heap", ["", KEYED], ids=["plain", "keyed"])
+def test_objects_that_die_during_searches_die_on_their_own_thread_at_once(forker, heap):
     code = """
 places = set()
 class Noisy:
@@ -48,7 +57,7 @@ while searches < 15:
     late += seen() is not None
 stop.set(); thread.join()
 """
-    assert forker(BUSY + code, "[late, places == {threading.get_ident()}]") == [0, True]
+    assert forker(heap + BUSY + code, "[late, places == {threading.get_ident()}]") == [0, True]
 
 
 def test_it_never_shares_a_half_built_tuple(forker):

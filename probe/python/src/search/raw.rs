@@ -189,6 +189,9 @@ pub fn items<'py>(sequence: &Object<'py>) -> impl Iterator<Item = Object<'py>> {
 /// same reason, the search does not use `intern!`.
 pub fn warm_up(py: Python) {
     let _ = (py.version_info(), py.get_type::<pyo3::panic::PanicException>(), py.None().extract::<Vec<String>>(py));
+    // A cast that fails looks its class up, for the error.
+    let none = py.None().into_bound(py);
+    let _ = (none.cast::<pyo3::types::PyWeakref>(), none.cast::<pyo3::types::PyWeakrefReference>());
 }
 
 /// `function` must be a plain or a built-in function.
