@@ -36,7 +36,7 @@ del cycle
     assert script.value("(gc.collect(), threads == [threading.get_ident()] * 5)[1]")
 
 
-# The first search that names such a key is the first to use some of PyO3's types, which PyO3 loads without the GIL.
+# Naming such a key must not make PyO3 load a class, which it does without the GIL.
 KEYED = """
 import torch, weakref
 class Key: pass

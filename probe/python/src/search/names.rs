@@ -3,10 +3,7 @@
 use pyo3::{
     exceptions::PyBaseException,
     prelude::*,
-    types::{
-        PyBool, PyBytes, PyCFunction, PyDict, PyFloat, PyFrozenSet, PyInt, PyList, PySet, PyString, PyTuple,
-        PyWeakrefReference,
-    },
+    types::{PyBool, PyBytes, PyCFunction, PyDict, PyFloat, PyFrozenSet, PyInt, PyList, PySet, PyString, PyTuple},
 };
 use rustc_hash::FxHashMap;
 use vramscope_analysis::heap::{graph::Node, path::Hop};
@@ -87,8 +84,7 @@ pub fn key_hop<'py>(walk: &Walk<'_, 'py>, key: &Object<'py>) -> Hop {
     (index.map(Hop::Index).or_else(|| raw::text(key).map(Hop::Name)))
         .or_else(|| is_plain.then(written).flatten().map(Hop::Key))
         .unwrap_or_else(|| {
-            let key =
-                key.cast::<PyWeakrefReference>().ok().and_then(|weak| weak.upgrade()).unwrap_or_else(|| key.clone());
+            let key = raw::weak_target(key).unwrap_or_else(|| key.clone());
             Hop::Key(format!("<{} {:x}>", walk.classes.name_of(&key), raw::address(&key)))
         })
 }

@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 use pyo3::{
     ffi,
     prelude::*,
-    types::{PyDict, PyList, PyString, PyType},
+    types::{PyDict, PyList, PyString, PyType, PyWeakref},
 };
 
 pub type Object<'py> = Bound<'py, PyAny>;
@@ -189,9 +189,15 @@ pub fn items<'py>(sequence: &Object<'py>) -> impl Iterator<Item = Object<'py>> {
 /// same reason, the search does not use `intern!`.
 pub fn warm_up(py: Python) {
     let _ = (py.version_info(), py.get_type::<pyo3::panic::PanicException>(), py.None().extract::<Vec<String>>(py));
-    // A cast that fails looks its class up, for the error.
-    let none = py.None().into_bound(py);
-    let _ = (none.cast::<pyo3::types::PyWeakref>(), none.cast::<pyo3::types::PyWeakrefReference>());
+}
+
+/// What a weak reference or proxy points at. A cast that failed would import `weakref` for its error: that yields the
+/// GIL, and may find the program's own module of that name.
+pub fn weak_target<'py>(object: &Object<'py>) -> Option<Object<'py>> {
+    if !object.is_instance_of::<PyWeakref>() {
+        return None;
+    }
+    object.cast::<PyWeakref>().ok()?.upgrade()
 }
 
 /// `function` must be a plain or a built-in function.

@@ -5,7 +5,7 @@
 
 use pyo3::{
     prelude::*,
-    types::{PyDict, PyList, PyModule, PyTuple, PyType, PyWeakref},
+    types::{PyDict, PyList, PyModule, PyTuple, PyType},
 };
 use vramscope_analysis::heap::{
     Heap, missing, not_found,
@@ -40,10 +40,6 @@ pub struct Follower<'a, 'w, 'py> {
     pub resolver: &'a Resolver<'a>,
 }
 
-fn referent<'py>(object: &Object<'py>) -> Option<Object<'py>> {
-    object.cast::<PyWeakref>().ok()?.upgrade()
-}
-
 impl<'py> Follower<'_, '_, 'py> {
     pub fn find(&self, typed: &str) -> Result<Found> {
         let text = tidy(typed)?;
@@ -60,7 +56,7 @@ impl<'py> Follower<'_, '_, 'py> {
                     if let Some(found) = root.and_then(|root| self.resolver.follow(root, &steps[at..])) {
                         return Ok(found);
                     }
-                    referent(&object).unwrap_or(object)
+                    raw::weak_target(&object).unwrap_or(object)
                 }
                 Next::Renamed(owner, step) => {
                     let renamed = [&[step], &steps[at..]].concat();
@@ -212,7 +208,10 @@ impl<'py> Follower<'_, '_, 'py> {
         };
         if let Some((_, value)) = tables.iter().flatten().find(|(key, _)| is_named(key)) {
             // A weak dictionary's value is behind a weak reference.
-            return Next::Value(referent(&value).filter(|_| !object.is_instance_of::<PyDict>()).unwrap_or(value), None);
+            return Next::Value(
+                raw::weak_target(&value).filter(|_| !object.is_instance_of::<PyDict>()).unwrap_or(value),
+                None,
+            );
         }
         // A `Sequential` counts its layers, also where they have names.
         let is_counted = walk.classes.bases_of(object).iter().any(|base| walk.classes.name(base) == "Sequential");
@@ -227,8 +226,11 @@ impl<'py> Follower<'_, '_, 'py> {
         else {
             return Next::Missing;
         };
-        let key =
-            tables.iter().flatten().map(|(key, _)| key).find(|key| referent(key).as_ref().unwrap_or(key).is(&wanted));
+        let key = tables
+            .iter()
+            .flatten()
+            .map(|(key, _)| key)
+            .find(|key| raw::weak_target(key).as_ref().unwrap_or(key).is(&wanted));
         match key.map(|key| key_hop(walk, &key)) {
             Some(Hop::Key(key)) => Next::Renamed(object.clone(), Accessor::Key(key.replace(' ', ""))),
             _ => Next::Missing,

@@ -3,7 +3,7 @@
 use pyo3::{
     ffi,
     prelude::*,
-    types::{PyDict, PyFrozenSet, PyList, PyModule, PyTuple, PyType, PyWeakrefReference},
+    types::{PyDict, PyFrozenSet, PyList, PyModule, PyTuple, PyType},
 };
 use vramscope_analysis::heap::path::Hop;
 use vramscope_probe::Activity;
@@ -54,7 +54,7 @@ impl<'py> Walk<'_, 'py> {
             let is_key =
                 !is_felt && callback.get_type().is(&types.function) && raw::function_name(&callback) == "remove";
             let is_wanted = |object: &Object| is_felt || (is_key && !object.is_instance_of::<PyType>());
-            if let Some(object) = reference.cast::<PyWeakrefReference>()?.upgrade().filter(is_wanted) {
+            if let Some(object) = raw::weak_target(&reference).filter(is_wanted) {
                 let kind = Kind { is_always_placed: true, ..self.kind(&object) };
                 self.kinds.set(object.get_type_ptr() as usize, kind);
                 match (self.add(&object), is_felt) {
