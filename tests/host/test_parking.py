@@ -166,10 +166,14 @@ def test_after_a_failed_restore_cells_still_run_and_say_so(standin):
 
 
 def test_it_is_not_woken_beside_a_neighbour_that_is_growing_fast(standin):
-    script, neighbour = holding(standin, 6000), holding(standin, 2)
+    script, growth = holding(standin, 6000), standin.folder / "driver/growth"
     standin.cli("park", script.pid, "--yes")
-    neighbour.send("import time\nwhile True: cuda.allocate(24); time.sleep(0.02)")
-    assert "stays parked" in standin.fails("wake", script.pid)
+    growth.write_text("500")
+    assert "stays parked: another process is taking the free memory" in standin.fails("wake", script.pid)
+    assert standin.nvml(script.pid) == 0
+    growth.write_text("100")
+    assert standin.json("wake", script.pid)["restored_bytes"] == standin.nvml(script.pid) == 6518 * MIB
+    script.run("cuda.allocate(2)")
 
 
 def test_a_parked_process_can_be_killed_and_its_note_goes(standin):

@@ -7,11 +7,15 @@
 //! - `mig` turns MIG on for GPU 0, and `instances` splits it in two. It then refuses its own figures, unless `privileged`.
 //! - `version` has the driver's version. From 535.43 to before 535.98, the `_v3` list has longer entries.
 //! - `hang-N` and `fail-N` make device N's memory calls do so.
+//! - `growth` has a number of MiB. Each reading of a device's memory finds that much more in use than the last.
 
-use std::fs;
+use std::{
+    fs,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 use crate::{
-    INSTANCES, MIB,
+    INSTANCES, MAX_DEVICES, MIB,
     checkpoint::{CHECKPOINTED, state},
     device_file, devices, has_shape, put, shared_folder,
 };
@@ -158,8 +162,16 @@ extern "C" fn nvmlDeviceGetMemoryInfo_v2(handle: usize, memory: &mut Memory) -> 
     if let Some(error) = refusal(handle).or(has_shape("unified").then_some(NOT_SUPPORTED)) {
         return error;
     }
-    let (used, free) = (parts(handle).into_iter().map(used_bytes).sum(), free_bytes(handle));
+    let grown = grow(handle).min(free_bytes(handle));
+    let (used, free) = (parts(handle).into_iter().map(used_bytes).sum::<u64>() + grown, free_bytes(handle) - grown);
     put(memory, Memory { version: memory.version, total: total_bytes(handle), reserved: 0, free, used })
+}
+
+/// Growth is counted in this process's readings, so that a test does not depend on how fast the machine is.
+fn grow(handle: usize) -> u64 {
+    static GROWN_BYTES: [AtomicU64; MAX_DEVICES] = [const { AtomicU64::new(0) }; MAX_DEVICES];
+    let Ok(mib) = fs::read_to_string(shared_folder().join("growth")) else { return 0 };
+    GROWN_BYTES[handle - 1].fetch_add(mib.parse::<u64>().unwrap() * MIB, Relaxed)
 }
 
 fn refusal(handle: usize) -> Option<u32> {
