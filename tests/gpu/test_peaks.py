@@ -9,10 +9,8 @@ from harness.parts import PROGRAMS
 
 START = """import os, torch, vramscope; from small_model import *
 def is_done():
-    if not os.path.exists("peak"):
-        torch.cuda.reset_peak_memory_stats()
-        print(torch.cuda.max_memory_allocated(), file=open("running", "w"))
-    print(torch.cuda.max_memory_allocated(), file=open("most", "a"))
+    print(torch.cuda.max_memory_allocated(), file=open("peaks", "a"))
+    torch.cuda.reset_peak_memory_stats()
     return os.path.exists("stop")
 job = Job(256, device="cuda")
 """
@@ -54,15 +52,24 @@ def test_the_peak_of_an_unmodified_job_is_the_allocators_own(gpu, stack):
     code = f"import sys, torch.distributed.fsdp; sys.path.append({str(PROGRAMS)!r})\n{START}{STACKS[stack]}"
     (gpu.folder / "train.py").write_text(code)
     address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    (peaks := gpu.folder / "peaks").touch()
+
+    def step_peaks():
+        return [int(line) for line in peaks.read_text().split()]
+
     job = gpu.start(["vramscope", "run", "--", sys.executable, "train.py"], stdout=subprocess.DEVNULL, **address)
-    until(lambda: (gpu.folder / "running").exists() or job.poll() is not None, 140)
-    (gpu.folder / "peak").touch()
+    until(lambda: len(step_peaks()) > 2 or job.poll() is not None, 140)
+    # The first figure includes the warm-up.
+    _, *unrecorded = step_peaks()
     found = gpu.json("peak", job.pid)
     print(gpu.cli("peak", job.pid))
     (gpu.folder / "stop").touch()
     assert job.wait() == 0
     parts = found["parts"]
-    assert found["peak_bytes"] == pytest.approx(int((gpu.folder / "most").read_text().split()[-1]), rel=0.01)
+    # Steps can differ: NCCL keeps a collective's tensors, such as DDP's first buckets, until its watchdog next runs.
+    later = step_peaks()[1 + len(unrecorded) :]
+    assert found["peak_bytes"] in [pytest.approx(peak, rel=0.01) for peak in set(later)]
+    assert max(later) <= 1.01 * max(unrecorded)
     assert (found["is_training"], found["batch"]) == (True, 16 if stack == "trainer" else 256)
     assert min(parts["parameters_bytes"], parts["optimizer_bytes"] / 2, parts["activations_bytes"]) > 16 * MIB
     assert found["largest_batch"] > 4 * found["batch"]
