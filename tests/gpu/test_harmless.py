@@ -17,13 +17,21 @@ def test_the_weights_are_bit_identical(gpu, way):
     # So that it compiles everything itself.
     gpu.environment["TORCHINDUCTOR_CACHE_DIR"] = str(gpu.folder / "inductor")
     server = gpu.serve()
-    watched = gpu.start(["vramscope", "run", "--", *command], stdout=subprocess.PIPE, NCCL_SOCKET_IFNAME="lo")
+    (requests := gpu.folder / "requests").touch()
+    environment = {"NCCL_SOCKET_IFNAME": "lo", "REQUESTS": str(requests)}
+    watched = gpu.start(["vramscope", "run", "--", *command], stdout=subprocess.PIPE, **environment)
     pid = int(watched.stdout.readline())
     path, done = f"processes/{server.process_of(pid)['id']}", []
+
+    def request(method, route, **options):
+        answer = server.http.request(method, f"{path}/{route}", **options)
+        with requests.open("a") as file:
+            file.write(".")
+        return answer.is_success
+
     while watched.poll() is None:
-        answers = [server.http.get(f"{path}/map"), server.http.get(f"{path}/holders")]
-        answers.append(server.http.post(f"{path}/actions", json={"action": "empty_cache"}))
-        done.append(all(answer.is_success for answer in answers))
+        answers = [request("GET", "map"), request("GET", "holders")]
+        done.append(all([*answers, request("POST", "actions", json={"action": "empty_cache"})]))
         # A program is left some time of its own between two searches.
         gpu.cli("ps")
     expected = alone.communicate()[0].splitlines()[1:]

@@ -8,7 +8,15 @@ import time
 
 import torch
 
-STEPS = 150
+STEPS, STEPS_PER_REQUEST = 150, 3
+
+
+def wait_for_requests(count):
+    """A test that watches this run adds a byte to the file REQUESTS after each request. Other runs do not wait."""
+    if path := os.environ.get("REQUESTS"):
+        size = os.path.getsize(path) + count
+        while os.path.getsize(path) < size:
+            time.sleep(0.001)
 
 
 def main(way):
@@ -20,10 +28,10 @@ def main(way):
     batch, batches, profile = torch.zeros(64, 512, device="cuda"), rows.split(64), contextlib.nullcontext()
     print(os.getpid(), flush=True)
 
-    def step(pause=0):
+    def step(requests=0):
         optimizer.zero_grad()
         loss = (forward(batch) - batch.flip(1)).square().mean()
-        time.sleep(pause)
+        wait_for_requests(requests)
         loss.backward()
         optimizer.step()
 
@@ -34,7 +42,7 @@ def main(way):
             step()
         torch.cuda.synchronize()
         with torch.cuda.graph(graph):
-            step(pause=3)
+            step(requests=7)
         step = graph.replay
     elif way == "compile":
         forward = torch.compile(model, options={"deterministic": True, "compile_threads": 1})
@@ -49,10 +57,11 @@ def main(way):
         forward = torch.nn.parallel.DistributedDataParallel(model)
 
     with profile:
-        for one in batches:
+        for number, one in enumerate(batches):
             batch.copy_(one)
             step()
-            time.sleep(0.04)
+            if number % STEPS_PER_REQUEST == 0:
+                wait_for_requests(1)
     print(hashlib.sha256(b"".join(one.detach().cpu().numpy().tobytes() for one in model.parameters())).hexdigest())
     if way == "profiler":
         print(sum("Gelu" in event.name for event in profile.events()), "GELU kernels")
