@@ -31,7 +31,9 @@ def test_it_lists_sorts_filters_and_frees_what_it_said(standin):
     view.press("\t", "each segment")
     view.press("e", "Freed 992 MiB by NVML's count")
     assert standin.nvml(large.pid) == 750 * MIB
-    view.press(" ?", "Filter by PID")
+    view.press(" a", "Reclaim", "Park", "Kill")
+    assert "…" not in "".join(re.findall("│.*│", view.text()))
+    view.press("n?", "Filter by PID")
 
 
 @pytest.mark.parametrize("is_remote", [False, True])

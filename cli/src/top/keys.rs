@@ -41,9 +41,7 @@ a           All actions. You confirm any that would lose data
 e  r  K     Empty cache, reclaim, kill
 d  c  o     Drop, clear or offload the selected row. These delete
 A  p  s     Attach, record a step's peak, send a signal
-q           Quit
-
-Bar: █ in use  ▒ cached  ░ stranded  ▓ outside allocators  · context";
+q           Quit";
 
 #[derive(PartialEq)]
 pub enum LoopControl {

@@ -19,7 +19,7 @@ use crate::{
 pub const DEFINITION: Definition = Definition {
     command: "compact",
     label: "Compact",
-    summary: "Move live tensors together, so that stranded memory is returned",
+    summary: "Move live tensors together to free stranded memory",
     example: "4121 --device 1",
     asks: true,
     takes_holders: false,

@@ -5,7 +5,7 @@ use super::{Definition, HostAction, Runs};
 pub const DEFINITION: Definition = Definition {
     command: "park",
     label: "Park",
-    summary: "Move a process's whole GPU state to host RAM until `wake`. Nothing is lost",
+    summary: "Move the whole GPU state to host RAM until `wake`. Nothing is lost",
     example: "4121",
     asks: true,
     takes_holders: false,

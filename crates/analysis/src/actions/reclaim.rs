@@ -17,7 +17,7 @@ use crate::{
 pub const DEFINITION: Definition = Definition {
     command: "reclaim",
     label: "Reclaim",
-    summary: "Free memory held only by stored errors, outputs, garbage and caches. Variables are kept",
+    summary: "Free what only errors, outputs, garbage or caches hold. Variables are kept",
     example: "4121 --dry-run",
     asks: true,
     takes_holders: false,

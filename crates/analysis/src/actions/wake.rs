@@ -5,7 +5,7 @@ use super::{Definition, HostAction, Runs};
 pub const DEFINITION: Definition = Definition {
     command: "wake",
     label: "Wake",
-    summary: "Restore a parked process's GPU state, if enough memory is free",
+    summary: "Restore a parked process's GPU state, if there is room",
     example: "4121 --wait 1h",
     asks: false,
     takes_holders: false,
