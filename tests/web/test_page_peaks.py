@@ -22,6 +22,7 @@ def test_a_button_records_a_step_and_a_what_if_redraws_it(lab, page):
     expect(picture).not_to_have_attribute("aria-label", before)
     expect(card.locator(".how")).to_contain_text("batch_size=64")
     expect(card.get_by_title(re.compile(r"^layers\.\*\.up: "))).to_be_visible()
+    expect(card).to_contain_text("By module (* is all layers together)")
     page.reload()
     expect(picture).to_have_attribute("aria-label", before)
 

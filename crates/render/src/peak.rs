@@ -71,6 +71,14 @@ fn listed_modules(peak: &Peak) -> Vec<&ModulePart> {
     listed
 }
 
+pub fn modules_title(peak: &Peak) -> &'static str {
+    if peak.modules.iter().any(|part| part.path.contains('*')) {
+        "By module (* is all layers together)"
+    } else {
+        "By module"
+    }
+}
+
 pub fn part_rows(parts: Parts) -> Vec<String> {
     let whole = parts.amounts().iter().map(|bytes| *bytes as f64).sum::<f64>();
     let row = |(category, bytes): (Category, u64)| {
@@ -89,11 +97,12 @@ pub fn lines(peak: &Peak) -> Vec<String> {
     });
     let tensors =
         peak.tensors.iter().take(TENSORS).map(|it| vec![size(it.size_bytes), tensor_name(it), tensor_place(it)]);
+    let modules_title = format!("{}:", modules_title(peak));
     let sections = [
         ("At the peak:", part_rows(peak.parts)),
         ("What if:", columns(what_ifs, &[0, 1])),
         (
-            "By module:",
+            &modules_title,
             columns(listed_modules(peak).into_iter().map(|it| vec![size(it.size_bytes), it.path.clone()]), &[0]),
         ),
         ("By the line that allocated it:", line_rows(&peak.lines[..peak.lines.len().min(LINES)], true)),
@@ -131,7 +140,7 @@ pub fn markup(peak: &Peak) -> Markup {
                 div style="margin:2px 0 10px 16px" { (code(&one.how)) div style=(FAINT) { (one.cost) } (peak_chart::chart(peak, Some(one))) }
             }
         }
-        @if !peak.modules.is_empty() { (section("By module")) (peak_chart::icicle(peak)) }
+        @if !peak.modules.is_empty() { (section(modules_title(peak))) (peak_chart::icicle(peak)) }
         @if !peak.lines.is_empty() { (section("By the line that allocated it")) (line_markup(&peak.lines, LINES)) }
         (section("The largest tensors"))
         (tensor_markup(peak))

@@ -9,7 +9,7 @@ use vramscope_protocol::{
     problem::Problem,
 };
 use vramscope_render::{
-    peak::{difference, fits, headline, room, tensor_markup},
+    peak::{difference, fits, headline, modules_title, room, tensor_markup},
     peak_chart::{chart, highest, icicle, legend, predicted},
 };
 use web_sys::AbortController;
@@ -128,7 +128,7 @@ fn StepView(peak: Arc<Peak>) -> impl IntoView {
             <div><div class="picture" inner_html=picture />{how}</div>
             <div>{group("What if", false)}{group("At another batch size", true)}</div>
         </div>
-        {peak.modules.first().map(|_| view! { <h3>"By module"</h3><div inner_html=icicle(&peak).0 /> })}
+        {peak.modules.first().map(|_| view! { <h3>{modules_title(&peak)}</h3><div inner_html=icicle(&peak).0 /> })}
         <div class="columns">
             {peak.lines.first().map(|_| view! { <div><h3>"By the line that allocated it"</h3><LineList lines=peak.lines.clone() /></div> })}
             <div><h3>"The largest tensors"</h3><div inner_html=tensor_markup(&peak).0 /></div>
