@@ -223,7 +223,7 @@ def test_a_recordings_peak_counts_unclaimed_memory_and_a_short_one_cannot_rule_o
     standin.script("import raw_cuda as cuda; cuda.start(); cuda.allocate(2048)")
     standin.cli("record", "raw", "--duration", "1s")
     assert "is 2.0 GiB, over" in standin.fails("report", "raw", "--max-peak", "1GiB")
-    standin.cli("report", "raw", "--max-peak", "3GiB")
+    assert "is 2.0 GiB, including memory outside allocators" in standin.cli("report", "raw", "--max-peak", "3GiB")
     assert "too short" in standin.fails("report", "raw", "--fail-on-leak")
 
 

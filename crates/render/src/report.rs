@@ -199,7 +199,10 @@ impl DeviceReportText for DeviceReport {
         let at = if self.event_count > 0 { format!(", at {}", self.when(self.peak_seconds)) } else { String::new() };
         let phase =
             self.peak_phase.map(|phase| format!(", in the {}", peak_chart::phase_name(phase))).unwrap_or_default();
-        let peak = self.has_timeline().then(|| format!(" The peak in use is {}{at}{phase}.", size(self.peak_bytes)));
+        // Only a recording has a timeline with no events.
+        let scope = if self.event_count == 0 { ", including memory outside allocators" } else { "" };
+        let peak =
+            self.has_timeline().then(|| format!(" The peak in use is {}{at}{phase}{scope}.", size(self.peak_bytes)));
         let end = self
             .reserved_bytes
             .map_or("the reserved memory is unknown".into(), |bytes| format!("{} reserved at the end", size(bytes)));
