@@ -351,9 +351,15 @@ fn action_command(action: ActionKind) -> clap::Command {
     let command = Act::augment_args(clap::Command::new(action.command())).about(action.summary()).display_order(100);
     let command =
         command.after_help(format!("Examples:\n  vramscope {} {}", action.command(), action.definition().example));
+    let command = match action.definition().needs_gpu {
+        true => command.mut_arg("device", |device| device.help("NVML's index or a UUID [default: every GPU]")),
+        false => command,
+    };
     let holders = Arg::new("holder").required(true).action(ArgAction::Append).value_name("HOLDER");
     match action {
         ActionKind::EmptyCache => command.alias("empty_cache"),
+        // The driver parks a process on all its GPUs at once.
+        ActionKind::Park => command.mut_arg("device", |device| device.hide(true)),
         ActionKind::Wake => command.arg(
             Arg::new("wait")
                 .long("wait")
