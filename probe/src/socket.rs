@@ -137,7 +137,9 @@ fn wait(listener: &OwnSocket<UnixListener>, watchers: &BTreeMap<u64, Watcher>, t
 fn accept_watcher(stream: UnixStream) -> Option<Watcher> {
     let stream = OwnSocket::new(stream)?;
     let peer = rundir::peer(stream.get()?).ok()?.uid;
-    (peer == geteuid().as_raw() || peer == 0).then_some(())?;
+    if peer != geteuid().as_raw() && peer != 0 {
+        return None;
+    }
     stream.get()?.set_nonblocking(true).ok()?;
     Some(Watcher { stream, input: Vec::new(), output: Vec::new(), written: 0, has_job: false, unconfirmed: None })
 }

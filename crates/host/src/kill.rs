@@ -100,7 +100,9 @@ fn parked_bytes(id: ProcessId) -> Option<u64> {
 fn held_bytes(nvml: &mut dyn Sampler, victims: &[ProcessId], chosen: Option<&DeviceRef>) -> Option<u64> {
     nvml.read_memory();
     // Such a card says of no process what it holds.
-    nvml.cards().iter().all(|card| !card.has_no_list).then_some(())?;
+    if nvml.cards().iter().any(|card| card.has_no_list) {
+        return None;
+    }
     let usage = victims.iter().flat_map(|victim| nvml.usage_of(victim.pid));
     usage
         .filter(|(device, _)| chosen.is_none_or(|chosen| chosen.names(device.device, &device.uuid)))

@@ -44,9 +44,12 @@ pub struct Target {
 impl Target {
     pub fn check_permission(&self) -> Result<()> {
         let Process { pid, user, permitted, .. } = &self.process;
-        let refusal =
-            || Problem::forbidden(format!("PID {pid} belongs to {user}. Run vramscope as that user, or with sudo."));
-        permitted.then_some(()).ok_or_else(refusal)
+        if !permitted {
+            return Err(Problem::forbidden(format!(
+                "PID {pid} belongs to {user}. Run vramscope as that user, or with sudo."
+            )));
+        }
+        Ok(())
     }
 
     fn ask(&self, request: &Request, timeout: Duration) -> Result<Reply> {

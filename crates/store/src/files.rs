@@ -62,12 +62,12 @@ impl Read for FaultOnce {
 /// An error's text goes on from the file's name.
 pub fn read(name: &str, source: impl Read) -> Result<Contents> {
     let (head, source) = peek(source);
-    let unpacked: Box<dyn Read> = match () {
-        _ if head.starts_with(GZIP_MAGIC) => Box::new(MultiGzDecoder::new(source)),
-        _ if head.starts_with(XZ_MAGIC) => {
-            Box::new(XzDecoder::new_stream(source, Stream::new_stream_decoder(XZ_MEMORY_BYTES, CONCATENATED)?))
-        }
-        _ => Box::new(source),
+    let unpacked: Box<dyn Read> = if head.starts_with(GZIP_MAGIC) {
+        Box::new(MultiGzDecoder::new(source))
+    } else if head.starts_with(XZ_MAGIC) {
+        Box::new(XzDecoder::new_stream(source, Stream::new_stream_decoder(XZ_MEMORY_BYTES, CONCATENATED)?))
+    } else {
+        Box::new(source)
     };
     let (head, mut unpacked) = peek(unpacked);
     if head.is_empty() {

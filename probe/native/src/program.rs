@@ -177,7 +177,7 @@ impl Program for Native {
         let has_worked = state.libtorch().is_none_or(Libtorch::empty_cache);
         state.refresh(true);
         let failed = "libtorch raised an error, as it does while a CUDA graph is captured. Try again later.";
-        has_worked.then_some(()).ok_or_else(|| Problem::refused(failed))
+        if has_worked { Ok(()) } else { Err(Problem::refused(failed)) }
     }
 
     fn native_line(&self, frames: &[CodePlace]) -> Option<String> {

@@ -18,7 +18,9 @@ const UNSAFE_FILES: [&str; 9] = [
 fn is_capturing_graph(modules: &Bound<PyDict>) -> Option<bool> {
     let attribute =
         |module: &str, name: &str| modules.get_item(module).ok()??.getattr("__dict__").ok()?.get_item(name).ok();
-    attribute("torch.cuda", "_initialized")?.is_truthy().ok()?.then_some(())?;
+    if !attribute("torch.cuda", "_initialized")?.is_truthy().ok()? {
+        return None;
+    }
     attribute("torch._C", "_cuda_isCurrentStreamCapturing")?.call0().ok()?.is_truthy().ok()
 }
 

@@ -285,7 +285,7 @@ fn shrink_stacks(gpus: Option<&[Gpu]>, is_agreed: bool) -> Result<()> {
             has_worked &= set_stack_limit(growth.needed_bytes);
         }
     });
-    has_worked.then_some(()).ok_or_else(|| Problem::refused("The driver refused to lower the stack limit."))
+    if has_worked { Ok(()) } else { Err(Problem::refused("The driver refused to lower the stack limit.")) }
 }
 
 /// Takes what a step spared off the list of losses, and says why.

@@ -187,7 +187,9 @@ impl Reader {
             is_direct &= !has_pool;
             read.insert(gpu.ordinal, now);
         }
-        (!self.pace.is_due(&self.unexplained(|ordinal| read.get(&ordinal)), is_direct)).then_some(())?;
+        if self.pace.is_due(&self.unexplained(|ordinal| read.get(&ordinal)), is_direct) {
+            return None;
+        }
         for (ordinal, counts) in read {
             self.devices.get_mut(&ordinal)?.update(counts);
         }

@@ -34,9 +34,12 @@ pub enum Right {
 
 impl Right {
     pub fn require_full(self, to: &str) -> Result<(), Problem> {
-        let refusal =
-            || Problem::forbidden(format!("This token is look-only. You need the server's full token to {to}."));
-        (self == Self::Act).then_some(()).ok_or_else(refusal)
+        if self != Self::Act {
+            return Err(Problem::forbidden(format!(
+                "This token is look-only. You need the server's full token to {to}."
+            )));
+        }
+        Ok(())
     }
 }
 

@@ -128,8 +128,9 @@ impl<'a> EntryReader<'a> {
 
     fn add(&self, node: Node, entry: &mut Entry) -> Option<()> {
         let children = self.graph.successors(node);
-        (self.referrers[node as usize] == 1 && entry.objects.len() + children.len() < MAX_ENTRY_OBJECTS)
-            .then_some(())?;
+        if self.referrers[node as usize] != 1 || entry.objects.len() + children.len() >= MAX_ENTRY_OBJECTS {
+            return None;
+        }
         entry.likeness.extend([self.namer.kind(node) as u64, children.len() as u64]);
         let Some(array) = self.array(node) else {
             entry.objects.push((node, None));

@@ -45,14 +45,16 @@ pub fn find_excess(claims: &[Claim], view: DriverView) -> Option<FoundExcess> {
     let in_pages: u64 = claims.iter().filter(|claim| claim.has_whole_pages).map(|claim| claim.size_bytes).sum();
     let missing = claimed.saturating_sub(view.found_bytes);
     let is_over = view.room_bytes.is_some_and(|room| claimed > room);
-    let (size_bytes, cause) = match () {
-        _ if view.managed_bytes > 0 => {
-            (if is_over { missing } else { missing.min(view.managed_bytes) }, Cause::Managed)
-        }
-        _ if view.pooled_bytes >= missing => (missing, Cause::DriverPool),
-        _ if is_over => (missing, Cause::Unmapped),
-        _ if view.is_still && view.found_bytes > 0 => (in_pages.saturating_sub(view.found_bytes), Cause::Unmapped),
-        _ => return None,
+    let (size_bytes, cause) = if view.managed_bytes > 0 {
+        (if is_over { missing } else { missing.min(view.managed_bytes) }, Cause::Managed)
+    } else if view.pooled_bytes >= missing {
+        (missing, Cause::DriverPool)
+    } else if is_over {
+        (missing, Cause::Unmapped)
+    } else if view.is_still && view.found_bytes > 0 {
+        (in_pages.saturating_sub(view.found_bytes), Cause::Unmapped)
+    } else {
+        return None;
     };
     let what = match cause {
         Cause::Managed => "is managed memory, which NVML does not count",

@@ -28,7 +28,9 @@ impl Trace {
 
     /// `None` where no stack tells of a model.
     pub fn parts_at(&self, event: u32) -> Option<Parts> {
-        self.has_model.then_some(())?;
+        if !self.has_model {
+            return None;
+        }
         // What a backward pass leaves behind is gradients, and what an update leaves is state.
         let changes =
             (1..).zip(&self.steps).filter(|(at, step)| step.kind == Move::Alloc && self.work_at(*at) != Work::Unknown);

@@ -127,7 +127,7 @@ impl<R: Read> Machine<R> {
     fn check_footprint(&self) -> Result<(), Fault> {
         let tables = self.heap.table_bytes() + size_of::<Value>() * (self.stack.len() + self.memo.len());
         let is_modest = tables as u64 + self.loose_bytes <= ALLOWANCE.0 + ALLOWANCE.1 * self.input.position();
-        is_modest.then_some(()).ok_or(Fault::Inflated)
+        if is_modest { Ok(()) } else { Err(Fault::Inflated) }
     }
 
     /// Where the last `count` values start or, with no count, those after the last mark.

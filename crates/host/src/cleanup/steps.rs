@@ -41,7 +41,7 @@ fn attach(pid: u32) -> Allowed<()> {
                              attach {pid}` to see why."
         )
     };
-    child.wait().is_ok_and(|status| status.success()).then_some(()).ok_or_else(failed)
+    if child.wait().is_ok_and(|status| status.success()) { Ok(()) } else { Err(failed()) }
 }
 
 impl Cleaner<'_> {

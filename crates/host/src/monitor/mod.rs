@@ -232,7 +232,9 @@ impl Monitor {
     }
 
     fn watch(&mut self, pid: u32) -> Option<&mut WatchedProcess> {
-        self.root.is_none_or(|root| ancestry::descends_from(pid, root)).then_some(())?;
+        if self.root.is_some_and(|root| !ancestry::descends_from(pid, root)) {
+            return None;
+        }
         let stat = vramscope_system::stat(pid)?;
         let id = ProcessId { pid, start: stat.starttime };
         Some(self.watched.entry(pid).or_insert_with(|| WatchedProcess::new(id, stat)))

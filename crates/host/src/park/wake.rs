@@ -85,13 +85,11 @@ fn check_free_memory_lasts(nvml: &mut dyn Sampler, pid: u32, needs: &[Ledger]) -
     let before = check_free_memory(nvml, pid, needs)?;
     thread::sleep(STEADY.0);
     let lasts = |(before, now): (u64, u64)| before.saturating_sub(now) * STEADY.1 <= now;
-    let shrinking = || format!("PID {pid} stays parked: another process is taking the free memory on its GPU.");
-    before
-        .into_iter()
-        .zip(check_free_memory(nvml, pid, needs)?)
-        .all(lasts)
-        .then_some(())
-        .ok_or_else(|| Problem::no_room(shrinking()))
+    if !before.into_iter().zip(check_free_memory(nvml, pid, needs)?).all(lasts) {
+        let detail = format!("PID {pid} stays parked: another process is taking the free memory on its GPU.");
+        return Err(Problem::no_room(detail));
+    }
+    Ok(())
 }
 
 /// With its note lost, the state is at most the process's host RAM, on any GPU that `device` does not rule out.

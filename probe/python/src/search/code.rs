@@ -82,9 +82,13 @@ pub fn lookups<'py>(walk: &Walk<'_, 'py>) -> Lookups {
     let (mut are_users, mut seen) = (FxHashMap::default(), FxHashSet::default());
     let mut add = |globals: Option<Bound<'py, PyDict>>, code: &dyn Fn() -> Option<Object<'py>>, position| {
         let globals = globals?;
-        are_users.entry(raw::address(&globals)).or_insert_with(|| is_users_module(context, &globals)).then_some(())?;
+        if !*are_users.entry(raw::address(&globals)).or_insert_with(|| is_users_module(context, &globals)) {
+            return None;
+        }
         let code = code()?;
-        seen.insert((raw::address(&code), raw::address(&globals), position)).then_some(())?;
+        if !seen.insert((raw::address(&code), raw::address(&globals), position)) {
+            return None;
+        }
         all.push(live(walk, &code, &globals, position));
         Some(())
     };

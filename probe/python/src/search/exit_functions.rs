@@ -28,7 +28,9 @@ pub type Entry<'py> = [Option<Object<'py>>; 3];
 /// Up to 3.13, the state has the address of an array of addresses, and then the number of entries in 32 bits.
 fn read_table(place: u64, count: usize, own: u64) -> Option<Vec<[u64; 3]>> {
     let [table, counts] = read_words(place)?;
-    (counts as u32 as usize == count && (counts >> 32) as usize >= count).then_some(())?;
+    if counts as u32 as usize != count || count > (counts >> 32) as usize {
+        return None;
+    }
     let mut addresses = vec![0; count];
     read_scattered([(table, 8 * count)], &mut addresses)?;
     let entries: Vec<[u64; 3]> = addresses.into_iter().filter(|at| *at != 0).map(read_words).collect::<Option<_>>()?;

@@ -59,7 +59,9 @@ impl Traversal {
         let kind = kind.as_type_ptr();
         // SAFETY: since 3.10 the slots of any type can be read, and each has this signature or is null.
         unsafe {
-            (ffi::PyType_GetFlags(kind) & ffi::Py_TPFLAGS_HAVE_GC != 0).then_some(())?;
+            if ffi::PyType_GetFlags(kind) & ffi::Py_TPFLAGS_HAVE_GC == 0 {
+                return None;
+            }
             let slot = |slot| ffi::PyType_GetSlot(kind, slot);
             Some(Self {
                 traverse: std::mem::transmute::<*mut c_void, Option<ffi::traverseproc>>(slot(ffi::Py_tp_traverse))?,

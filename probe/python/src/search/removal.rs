@@ -160,7 +160,9 @@ fn only_entry<'py>(walk: &Walk<'_, 'py>, rooted: &Rooted, node: Node) -> Option<
 
 /// `None` unless it is an error that holds memory only through its traceback, and those of the errors before it.
 fn cut_error<'py>(walk: &Walk<'_, 'py>, rooted: &Rooted, node: Node) -> Option<Vec<Change<'py>>> {
-    walk.objects[node as usize].is_instance_of::<PyBaseException>().then_some(())?;
+    if !walk.objects[node as usize].is_instance_of::<PyBaseException>() {
+        return None;
+    }
     let class = walk.context.modules.py().get_type::<PyBaseException>();
     let (mut changes, mut open, mut seen) = (Vec::new(), vec![node], FxHashSet::from_iter([node]));
     while let Some(node) = open.pop() {
@@ -169,7 +171,9 @@ fn cut_error<'py>(walk: &Walk<'_, 'py>, rooted: &Rooted, node: Node) -> Option<V
         let (traceback, linked) = (part("__traceback__"), ["__context__", "__cause__"].map(part));
         let is_expected =
             |held: Node| !rooted.holds[held as usize] || traceback == Some(held) || linked.contains(&Some(held));
-        walk.successors(node).all(is_expected).then_some(())?;
+        if !walk.successors(node).all(is_expected) {
+            return None;
+        }
         changes.push(Change::whole(Way::CutTraceback, error, traceback.map(|to| (node, to))));
         open.extend(linked.into_iter().flatten().filter(|other| rooted.holds[*other as usize] && seen.insert(*other)));
     }

@@ -34,9 +34,13 @@ fn describe<'py>(walk: &Walk<'_, 'py>, node: Node, kind: &Object<'py>) -> Option
     let is_native = walk.classes.dict(kind)?.contains("_coro").ok()?;
     let coroutine = if is_native { Getter::new(kind, "_coro").ok()?.get(task)? } else { own("_coro")? };
     let is_coroutine = walk.context.types.frame_attribute(&coroutine).is_some();
-    (is_coroutine && !coroutine.getattr("cr_running").ok()?.is_truthy().ok()?).then_some(())?;
+    if !is_coroutine || coroutine.getattr("cr_running").ok()?.is_truthy().ok()? {
+        return None;
+    }
     let chain = await_chain(walk, &coroutine);
-    chain.iter().any(|link| is_users(walk, link) == Some(true)).then_some(())?;
+    if !chain.iter().any(|link| is_users(walk, link) == Some(true)) {
+        return None;
+    }
     let name = if is_native { kind.call_method1("get_name", (task,)).ok()? } else { own("_name")? };
     let callbacks = if is_native {
         Getter::new(&kind.getattr("__base__").ok()?, "_callbacks").ok()?.get(task)

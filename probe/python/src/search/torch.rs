@@ -217,7 +217,9 @@ impl<'py> Torch<'py> {
     /// `None` for a nested tensor, which has no shape, and for one that would run the program's code to tell it.
     fn form(&mut self, tensor: &Object<'py>, storage: Storage) -> Option<Arc<Form>> {
         let is_plain = tensor.get_type_ptr() as usize == self.plain_type;
-        (is_plain || self.dispatches.as_ref().is_none_or(|dispatches| !dispatches.is_true(tensor))).then_some(())?;
+        if !is_plain && self.dispatches.as_ref().is_some_and(|dispatches| dispatches.is_true(tensor)) {
+            return None;
+        }
         let (sizes, dtype) = (self.shape.get(tensor)?.cast_into::<PyTuple>().ok()?, self.dtype.get(tensor)?);
         let shape = || sizes.iter_borrowed().map(|size| size.extract::<u64>().ok());
         let size_bytes = self.block_size(storage);
@@ -285,7 +287,9 @@ impl<'py> Torch<'py> {
         let storage_users = |storage: Storage| storage.is_resizable.then(|| unsafe { use_count(storage.object) });
         let check = || {
             // The Python objects of the tensor and of the storage count as one user each.
-            (self.users(tensor)? <= links + 1).then_some(())?;
+            if self.users(tensor)? > links + 1 {
+                return None;
+            }
             // SAFETY: the same.
             let direct = unsafe { self.storages.read(self.object_of(tensor)?) };
             if direct.and_then(storage_users).is_some_and(|users| users <= siblings) {

@@ -70,7 +70,9 @@ impl Storages {
         // SAFETY: each object's class is checked before any other word of it is read, and those were found in that class.
         unsafe {
             let storage = (word(tensor, 0) == tensor_class).then(|| word(tensor, storage_at))?;
-            (storage != 0 && word(storage, 0) == storage_class).then_some(())?;
+            if storage == 0 || word(storage, 0) != storage_class {
+                return None;
+            }
             let field = |at| word(storage, data_at + at);
             Some((storage, field(0), field(SIZE), (field(DELETER), field(DEVICE) as u16, field(FLAGS) as u16)))
         }

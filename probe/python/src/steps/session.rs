@@ -347,8 +347,12 @@ impl Session {
         let outer = is_sign.then(|| self.stack(frame))?;
         let is_enclosing =
             |it: &Meaning| matches!(it, Meaning::Module | Meaning::Generate | Meaning::Backward) || *it == meaning;
-        (!outer.iter().skip(1).any(|(_, it)| is_enclosing(it))).then_some(())?;
-        (what == RETURN || census::has_weights(&self.module_of(frame)?)).then_some(())?;
+        if outer.iter().skip(1).any(|(_, it)| is_enclosing(it)) {
+            return None;
+        }
+        if what != RETURN && !census::has_weights(&self.module_of(frame)?) {
+            return None;
+        }
         match self.take_thread(frame) {
             Err(problem) => {
                 profile::set_everywhere(frame.py(), None);

@@ -76,7 +76,9 @@ impl Tensors {
 
     /// `None` for one that has no memory of its own.
     pub fn read(&mut self, tensor: &Object) -> Option<Seen> {
-        self.is_tensor(tensor).then_some(())?;
+        if !self.is_tensor(tensor) {
+            return None;
+        }
         let (classes, py) = (&self.classes, tensor.py());
         let ask = |descriptor: &Py<PyAny>| Getter::of(descriptor.bind(py).clone())?.get(tensor);
         let call = |descriptor| ask(descriptor)?.call0().ok();
@@ -136,7 +138,9 @@ impl Tensors {
     pub fn gradient(&mut self, tensor: &Object) -> Option<Seen> {
         let ask = |descriptor: &Py<PyAny>| Getter::of(descriptor.bind(tensor.py()).clone())?.get(tensor);
         // Asking any other tensor gives a warning.
-        ask(&self.classes.is_leaf)?.is_truthy().ok()?.then_some(())?;
+        if !ask(&self.classes.is_leaf)?.is_truthy().ok()? {
+            return None;
+        }
         let gradient = ask(&self.classes.gradient_of)?;
         self.read(&gradient)
     }

@@ -228,14 +228,14 @@ fn read(pasted: &str) -> Result<Figures> {
     let ranks = squeeze(pasted);
     fatal::choose(&ranks, recognize).ok_or_else(|| {
         let whole = ranks.concat();
-        match () {
-            _ if whole.is_empty() => {
-                Problem::invalid("The text is empty. Give the error's message, as in `vramscope explain < log`.")
-            }
-            _ if is_about_host(Text(&whole)) => Problem::invalid(
+        if whole.is_empty() {
+            Problem::invalid("The text is empty. Give the error's message, as in `vramscope explain < log`.")
+        } else if is_about_host(Text(&whole)) {
+            Problem::invalid(
                 "This error is about the host's RAM, not GPU memory. See `free -h`, and the job's memory limit.",
-            ),
-            _ => no_message(),
+            )
+        } else {
+            no_message()
         }
     })
 }

@@ -83,11 +83,9 @@ fn in_mixed_precision(step: &RecordedStep, mut spans: Spans, head: &Call, widths
 
 pub fn autocast(step: &RecordedStep, spans: Spans) -> Option<Prediction> {
     let is_full = |at: &usize| step.form(&step.blocks[*at]).is_some_and(|form| form.dtype == "float32");
-    step.calls
-        .iter()
-        .filter(|call| multiplies(step, call))
-        .all(|call| call.outputs.iter().all(is_full))
-        .then_some(())?;
+    if step.calls.iter().any(|call| multiplies(step, call) && !call.outputs.iter().all(is_full)) {
+        return None;
+    }
     let head = head(step)?;
     let widths = widths(step, head);
     let words = WhatIf {

@@ -83,7 +83,9 @@ fn last_use(step: &RecordedStep, layer: &Call, block: usize) -> u32 {
 }
 
 pub fn checkpointing(step: &RecordedStep, spans: Spans) -> Option<Prediction> {
-    (step.is_training() && !step.recomputes).then_some(())?;
+    if !step.is_training() || step.recomputes {
+        return None;
+    }
     let tried = layers(step).into_iter().map(|calls| {
         let mut spans = spans.clone();
         calls.iter().for_each(|at| _ = checkpoint(step, &mut spans, &step.calls[*at]));

@@ -22,8 +22,9 @@ pub fn chunked(step: &RecordedStep, mut spans: Spans) -> Option<Prediction> {
     let head = head(step)?;
     let (done, logits, input) = (backward_done(step, head)?, *head.outputs.first()?, *head.inputs.first()?);
     let size = step.blocks[logits].size;
-    (spans.all[logits].size >= spans.peak_bytes() / LEAST_SHARE && size >= LEAST_WIDENING * step.blocks[input].size)
-        .then_some(())?;
+    if spans.all[logits].size < spans.peak_bytes() / LEAST_SHARE || size < LEAST_WIDENING * step.blocks[input].size {
+        return None;
+    }
     let (start, _) = step.backward_after(head.end)?;
     for (span, block) in spans.all.iter_mut().zip(&step.blocks) {
         if block.scales && block.size >= size / 2 && (head.start + 1..done).contains(&block.born) {

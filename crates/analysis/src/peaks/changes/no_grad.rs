@@ -30,7 +30,9 @@ fn without_graph(step: &RecordedStep, mut spans: Spans, is_least: bool) -> Spans
 
 pub fn no_grad(step: &RecordedStep, spans: Spans) -> Option<Prediction> {
     let mut outputs = step.calls.iter().filter(|call| call.parent.is_none()).flat_map(|call| &call.outputs);
-    (!step.is_training() && outputs.any(|at| step.blocks[*at].needs_gradient)).then_some(())?;
+    if step.is_training() || !outputs.any(|at| step.blocks[*at].needs_gradient) {
+        return None;
+    }
     let words = WhatIf {
         change: Change::NoGrad,
         title: "No gradients".into(),

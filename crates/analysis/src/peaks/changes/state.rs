@@ -78,7 +78,9 @@ pub fn accumulation(step: &RecordedStep, mut spans: Spans, batch: u64, parts: u6
 pub fn sharding(step: &RecordedStep, mut spans: Spans, ranks: u32) -> Option<Prediction> {
     let is_sharded =
         step.modules.iter().any(|module| module.class.contains("FSDP") || module.class.contains("FullySharded"));
-    (step.is_training() && step.ordinal.is_some() && !is_sharded).then_some(())?;
+    if !step.is_training() || step.ordinal.is_none() || is_sharded {
+        return None;
+    }
     let weights = |wanted: &dyn Fn(u32) -> bool| -> u64 {
         step.blocks
             .iter()

@@ -34,7 +34,9 @@ pub fn locate(address: usize) -> Option<CodePlace> {
     let (mut about, mut map) = (MaybeUninit::<libc::Dl_info>::zeroed(), std::ptr::null_mut());
     // SAFETY: on success both are filled in, with strings that last while the library is loaded.
     unsafe {
-        (libc::dladdr1(address as *const _, about.as_mut_ptr(), &mut map, RTLD_DL_LINKMAP) != 0).then_some(())?;
+        if libc::dladdr1(address as *const _, about.as_mut_ptr(), &mut map, RTLD_DL_LINKMAP) == 0 {
+            return None;
+        }
         let text = |text: *const c_char| (!text.is_null()).then(|| CStr::from_ptr(text).to_string_lossy().into_owned());
         let map = map.cast::<LinkMap>().as_ref()?;
         // The program itself has no name there.

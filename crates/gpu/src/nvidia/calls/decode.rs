@@ -59,7 +59,9 @@ pub unsafe fn decode(request: c_ulong, argument: *const c_void) -> Option<Call> 
         let uuid = unsafe { base.add(24).cast::<[u8; 16]>().read() };
         return Some(Call::Map { address: long(0), size_bytes: long(8), uuid });
     }
-    (request >> 8 & 0xff == RESOURCE_MANAGER).then_some(())?;
+    if request >> 8 & 0xff != RESOURCE_MANAGER {
+        return None;
+    }
     let memory = |handle, size_bytes, is_on_host| {
         Call::Allocate(Memory { key: (word(0), handle), parent: word(4), size_bytes, is_on_host })
     };

@@ -109,7 +109,9 @@ impl ImportEntry {
         // SAFETY: the page stays readable throughout, and gets its protection back.
         let protect =
             |how| !self.is_protected || unsafe { libc::mprotect((self.address / page * page) as _, page, how) } == 0;
-        protect(libc::PROT_READ | libc::PROT_WRITE).then_some(()).ok_or("the driver's import table is sealed")?;
+        if !protect(libc::PROT_READ | libc::PROT_WRITE) {
+            return Err("the driver's import table is sealed");
+        }
         self.slot().store(target, SeqCst);
         protect(libc::PROT_READ);
         Ok(())

@@ -40,7 +40,9 @@ pub fn load_probe(process: &Process, package: &str, on_wait: &dyn Fn(&str)) -> R
         rights::check_state(process.pid)?;
         let memory = Memory::open(process.pid).map_err(|error| rights::explain(process.pid, &error))?;
         // It is tied to the process that had this PID when it was opened.
-        vramscope_system::is_alive(process.id).then_some(()).ok_or_else(|| Problem::refused(""))?;
+        if !vramscope_system::is_alive(process.id) {
+            return Err(Problem::refused(""));
+        }
         let program = Program::read(process.pid, &memory)?;
         let package = Package::for_process(process.pid, package)?;
         let report = start_loader(process.pid, &memory, &program, &package.library())?;

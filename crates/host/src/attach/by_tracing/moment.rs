@@ -123,7 +123,9 @@ impl Sleep {
     pub fn of(pid: u32, tid: i32) -> Option<Self> {
         let task = format!("{pid}/task/{tid}");
         let switches = scheduler_figure(&task, "nr_voluntary_switches")?;
-        (rank(pid, tid)? == 2).then_some(())?;
+        if rank(pid, tid)? != 2 {
+            return None;
+        }
         let since = scheduler_figure(&task, "se.exec_start")?;
         let mut core = CpuSet::new();
         core.set(Process::new(pid as i32).ok()?.task_from_tid(tid).ok()?.stat().ok()?.processor? as usize).ok()?;

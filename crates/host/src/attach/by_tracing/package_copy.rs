@@ -74,7 +74,9 @@ impl Package {
             let root = open(format!("/proc/{pid}/root"), OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()).ok()?;
             let parent =
                 place.split('/').try_fold(root, |above, name| openat(above, name, FOLDER, Mode::empty())).ok()?;
-            (!fstatvfs(&parent).ok()?.f_flag.contains(StatVfsMountFlags::NOEXEC)).then_some(())?;
+            if fstatvfs(&parent).ok()?.f_flag.contains(StatVfsMountFlags::NOEXEC) {
+                return None;
+            }
             let name = format!("vramscope.{}", uuid::Uuid::new_v4().simple());
             let copied = copy_folder(Path::new(folder), &parent, Path::new(&name));
             let package = Self { folder: format!("/{place}/{name}"), copy: Some((parent, name)) };

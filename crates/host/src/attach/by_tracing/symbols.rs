@@ -33,7 +33,9 @@ impl<'a> LoadedObject<'a> {
     pub fn at(memory: &'a Memory, base: u64) -> Option<Self> {
         let header: FileHeader64<Le> = read(memory, base, 1)?.pop()?;
         let is_ours = header.e_ident.class == elf::ELFCLASS64 && header.e_machine.get(Le) == elf::EM_X86_64;
-        (header.e_ident.magic == elf::ELFMAG && is_ours).then_some(())?;
+        if header.e_ident.magic != elf::ELFMAG || !is_ours {
+            return None;
+        }
         let segments: Vec<ProgramHeader64<Le>> =
             read(memory, base.checked_add(header.e_phoff.get(Le))?, header.e_phnum.get(Le).into())?;
         let of_kind = |kind| segments.iter().find(move |segment| segment.p_type.get(Le) == kind);
@@ -94,7 +96,9 @@ impl<'a> LoadedObject<'a> {
                     return Some(self.bias.wrapping_add(symbol.st_value.get(Le)));
                 }
             }
-            (link & 1 == 0).then_some(())?;
+            if link & 1 != 0 {
+                return None;
+            }
         }
         None
     }
