@@ -69,7 +69,8 @@ def ledger(*, pid: int | None = None) -> list[dict[str, Any]]:
 
     Each has ``total_bytes``, and the five rows that add up to it: ``in_use_bytes``, ``cached_bytes``,
     ``stranded_bytes``, ``unclaimed_bytes`` and ``context_bytes``. Where the libraries count more than NVML does, the
-    difference is in ``excess``.
+    difference is in ``excess``. For another process with no working probe, the five rows are ``None``. If that
+    process has a probe, its ``probe_trouble`` in ``ps`` says what is wrong.
     """
     if _binary.is_other(pid):
         if not os.path.exists(f"/proc/{pid}"):
