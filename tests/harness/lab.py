@@ -48,6 +48,8 @@ class Lab:
         self.environment = {
             **{name: value for name, value in os.environ.items() if not name.startswith(("VRAMSCOPE", "SSH_"))},
             "VRAMSCOPE_RUN_DIR": str(folder / "run"),
+            # The limit is in wall-clock time, and on a busy machine a search could reach the default.
+            "VRAMSCOPE_SEARCH_SECONDS": "60",
             "XDG_STATE_HOME": str(folder / "state"),
             "IPYTHONDIR": str(folder / "ipython"),
             "PYTHONPATH": ":".join(paths),

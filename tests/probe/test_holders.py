@@ -160,6 +160,11 @@ def test_a_chain_a_million_deep(forker, link, hop):
     assert list(holders) == [f"x{hop * 4} … {hop * 4}"]
 
 
+def test_the_default_time_limit_is_ten_seconds(lab):
+    script = lab.script("from vramscope import _search_context", VRAMSCOPE_SEARCH_SECONDS="")
+    assert script.value("_search_context._seconds()") == 10
+
+
 def test_a_search_that_runs_out_of_time_says_so(lab):
     script = lab.script("heap = [[n] for n in range(10**6)]", VRAMSCOPE_SEARCH_SECONDS="0.001")
     assert "VRAMSCOPE_SEARCH_SECONDS" in lab.json("holders", script.pid, "--device", "cpu")["incomplete"]
