@@ -34,7 +34,7 @@ test: installed standin $(UV_ENV)/ready
 	$(WITH_WHEEL) $(PYTHON) tools/matrix.py 2.1
 	$(WITH_WHEEL) $(PYTHON) tools/adapter_tests.py
 	$(MAKE) quick
-	$(WITH_WHEEL) $(TEST_ENV)/bin/python -m pytest -n 4 $(ARGS)
+	$(WITH_WHEEL) $(TEST_ENV)/bin/python -m pytest -n 4 --dist worksteal $(ARGS)
 
 matrix: installed standin $(UV_ENV)/ready
 	$(WITH_WHEEL) $(PYTHON) tools/matrix.py $(ARGS)

@@ -53,7 +53,7 @@ def run_tests(version: str) -> tuple[bool, list[str]]:
     groups = {name: files for name, files in GROUPS.items() if name not in ("Peaks", "Notebooks") or version in SHELLS}
     report = ROOT / f"build/matrix-{version}.xml"
     files = [f"tests/probe/test_{name}.py" for names in groups.values() for name in names]
-    options = ["-q", "-n", "4", "--allow-missing", f"--junitxml={report}"]
+    options = ["-q", "-n", "4", "--dist", "worksteal", "--allow-missing", f"--junitxml={report}"]
     chosen = NOT_SLOW + ("" if version in SHELLS else NOT_LONG)
     with temporary_environment() as prefix:
         install_pytorch(prefix, version)
