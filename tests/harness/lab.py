@@ -13,6 +13,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
+from .child import Child
 from .parts import Kernel, Script, Server
 
 ROOT = Path(__file__).parent.parent.parent
@@ -89,7 +90,7 @@ class Lab:
         streams = {"stdin": stdin, "stdout": stdout, "stderr": stderr}
         user = environment.pop("as_user", None)
         streams |= {} if user is None else {"user": user, "group": user, "extra_groups": []}
-        child = subprocess.Popen(
+        child = Child(
             list(map(str, command)), cwd=self.folder, env=self.environment | environment, text=True, **streams
         )
         self.children.append(child)
