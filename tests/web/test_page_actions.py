@@ -123,6 +123,16 @@ def test_a_kill_beside_a_waiting_action_is_shown_as_done_and_the_kernel_as_gone(
     expect(page.locator(".past", has_text="Gone").get_by_role("link")).to_have_text("fit.ipynb")
 
 
+def test_a_process_that_history_gets_late_is_still_listed_as_gone(standin, page):
+    script, server = standin.script(POOLED), standin.serve()
+    server.process_of(script.pid, lambda process: process["memory"])
+    script.process.kill()
+    until(lambda: server.get("history/processes")["processes"])
+    page.route("**/history/processes", lambda route: route.fulfill(json={"processes": []}), times=2)
+    page.goto(server.link)
+    expect(page.locator(".past", has_text="Gone").get_by_role("link")).to_have_text("puppet.py")
+
+
 def test_the_kill_button_counts_the_descendants_that_its_question_does(standin, page):
     child = "import raw_cuda as cuda, sys; cuda.start(); cuda.allocate(1024); print(flush=True); sys.stdin.read()"
     start = f"""

@@ -11,7 +11,7 @@ use vramscope_protocol::{
 use vramscope_render::event::EventText;
 
 use super::{
-    actions::{LogCard, WRITE_DELAY},
+    actions::{LogCard, WRITE_DELAYS},
     common::{prose, show_more},
 };
 use crate::{
@@ -55,8 +55,10 @@ pub fn Past() -> impl IntoView {
                 if before != Some(true) {
                     fetch().await;
                 }
-                sleep(WRITE_DELAY).await;
-                fetch().await;
+                for delay in WRITE_DELAYS {
+                    sleep(delay).await;
+                    fetch().await;
+                }
             });
         }
         is_live

@@ -14,8 +14,8 @@ use crate::{
     views::common::{prose, show_more},
 };
 
-/// A little longer than the server takes to write into history what it saw a process do.
-pub const WRITE_DELAY: Duration = Duration::from_millis(2500);
+/// History is fetched after each of these pauses. The server writes every two seconds, but a slow disk delays that.
+pub const WRITE_DELAYS: [Duration; 3] = [Duration::from_millis(2500), Duration::from_secs(5), Duration::from_secs(15)];
 /// Rows at first, and added by each "Show more".
 const PAGE: usize = 6;
 

@@ -10,7 +10,7 @@ mod tray;
 
 pub use buttons::Buttons;
 pub use control::Actions;
-pub use log::{LogCard, WRITE_DELAY};
+pub use log::{LogCard, WRITE_DELAYS};
 pub use progress::Progress;
 pub use question::Question;
 pub use tray::Tray;

@@ -27,7 +27,7 @@ use vramscope_protocol::{
 use vramscope_render::event::LoggedText;
 use vramscope_render::news::latest;
 
-use super::{log::WRITE_DELAY, report::Account};
+use super::{log::WRITE_DELAYS, report::Account};
 use crate::{
     api,
     store::{Connection, Store, change},
@@ -112,8 +112,10 @@ impl Progress {
         while self.fetch().await {
             sleep(POLL_PERIOD).await;
         }
-        sleep(WRITE_DELAY).await;
-        self.fetch().await;
+        for delay in WRITE_DELAYS {
+            sleep(delay).await;
+            self.fetch().await;
+        }
     }
 
     /// True if it has to be asked again: an action is running, or the server did not answer.
