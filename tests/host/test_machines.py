@@ -1,5 +1,7 @@
 """Machines of other shapes, which the stand-in driver takes on: MIG, unified memory, WSL and other drivers."""
 
+import time
+
 import psutil
 import pytest
 from harness import MIB, until
@@ -132,23 +134,27 @@ def test_a_pool_that_says_that_it_is_over_a_driver_pool_is_counted_once(standin)
 def test_a_busy_program_is_asked_seldom_and_at_once_when_nvml_moves(standin):
     script = standin.script(START + LIBRARY + "cuda.allocate(64); Pond.said = dict(reserved=2**26, in_use=0)")
     script.run("import threading; threading.Thread(target=lambda: [0 for _ in iter(int, 1) if 0], daemon=True).start()")
-    process = psutil.Process(script.pid)
+    process, was_starved = psutil.Process(script.pid), []
     with connect(standin, script.pid) as link:
 
         def read():
             totals = [[standin_uuid, standin.nvml(script.pid)]]
             # The probe judges how busy a program is over 50 ms or more.
-            used = process.cpu_times().user
+            started, used = time.monotonic(), process.cpu_times().user
             until(lambda: process.cpu_times().user > used + 0.06)
-            return ask(link, "read", totals=totals, is_first=False, leaks=[])["readings"][0][0]["shares"][0]
+            answer = ask(link, "read", totals=totals, is_first=False, leaks=[])
+            # On a loaded machine, the program can get so little of a core that the probe takes it for idle.
+            was_starved.append(time.monotonic() - started > 0.4)
+            return answer["readings"][0][0]["shares"][0]
 
         standin_uuid = standin.ledger(script.pid)["uuid"]
         for _ in range(3):
             read()
         before = script.value("Pond.asked")
-        for _ in range(30):
+        was_starved.clear()
+        while was_starved.count(False) < 30:
             read()
-        assert script.value("Pond.asked") - before < 10
+        assert script.value("Pond.asked") - before < 10 + sum(was_starved)
         script.run("cuda.allocate(64); Pond.said = dict(reserved=2**27, in_use=2**27)")
         assert read()["in_use_bytes"] == 128 * MIB
 
