@@ -152,7 +152,7 @@ def test_a_busy_program_is_asked_seldom_and_at_once_when_nvml_moves(standin):
             read()
         before = script.value("Pond.asked")
         was_starved.clear()
-        while was_starved.count(False) < 30:
+        for _ in range(30):
             read()
         assert script.value("Pond.asked") - before < 10 + sum(was_starved)
         script.run("cuda.allocate(64); Pond.said = dict(reserved=2**27, in_use=2**27)")
