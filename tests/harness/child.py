@@ -2,7 +2,7 @@
 
 import subprocess
 import threading
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 
 
@@ -14,7 +14,9 @@ class Child(subprocess.Popen):
             with suppress(BrokenPipeError), self.stdin:
                 self.stdin.write(input or "")
         self.wait(timeout)
-        return tuple(output and output.result(timeout) for output in outputs)
+        if wait(filter(None, outputs), timeout).not_done:
+            raise subprocess.TimeoutExpired(self.args, timeout)
+        return tuple(output and output.result() for output in outputs)
 
 
 def _read_in_thread(stream):

@@ -5,7 +5,6 @@ import re
 import signal
 import subprocess
 import sys
-from concurrent import futures
 
 import vramscope
 from harness.lab import ROOT, SITE
@@ -21,7 +20,7 @@ def test_the_tutorials_commands_print_what_it_shows(no_gpu):
     shell = no_gpu.start(["setsid", "bash", "-ec", commands], stdout=subprocess.PIPE, PYTHONPATH=SITE)
     try:
         output = shell.communicate(timeout=120)[0]
-    except (subprocess.TimeoutExpired, futures.TimeoutError):
+    except subprocess.TimeoutExpired:
         os.killpg(shell.pid, signal.SIGKILL)
         raise
     assert shell.returncode == 0
