@@ -116,6 +116,19 @@ def test_a_name_that_live_code_could_look_up_is_spared(lab, python):
     assert job.finish() == "big 0\nbig big big\n"
 
 
+def test_a_name_that_is_stored_as_text_or_as_compiled_code_is_spared(lab):
+    code = """
+first, second, third, fourth, unused = (big() for _ in range(5))
+metric, formulas = compile("first.address", "config", "eval"), {"size": ["second.address + 1"]}
+def by_name(name="third"): return globals()[name]
+while goes_on(): time.sleep(0.01)
+eval(metric), eval(formulas["size"][0]), by_name(), eval(b"fourth")
+"""
+    job = Job(lab, code)
+    assert job.act("reset").count("Freed 8 MiB") == 1
+    job.finish()
+
+
 def test_a_script_that_resets_itself_keeps_what_its_code_can_still_look_up(lab):
     code = """
 import atexit, torch, vramscope

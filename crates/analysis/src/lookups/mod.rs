@@ -44,16 +44,28 @@ pub enum Name<'a> {
     Attribute(&'a str),
 }
 
+fn words_in(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| !c.is_alphanumeric() && c != '_')
+}
+
 impl LiveCode {
     fn names_any(&self, names: &[&str]) -> bool {
         names.iter().any(|name| self.words.globals.contains(*name) || self.words.attributes.contains(*name))
     }
 
+    /// Whether it may take any text for a name. `model.eval()` is an attribute, and evaluates nothing.
+    pub fn evaluates(&self) -> bool {
+        EVALUATORS.iter().any(|name| self.words.globals.contains(*name))
+    }
+
+    /// For a text that is stored where this code could get it.
+    pub fn may_evaluate(&mut self, text: &str) {
+        self.words.globals.extend(words_in(text).map(String::from));
+    }
+
     fn has_string(&self, name: &str) -> bool {
-        let is_in = |text: &String| text.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| word == name);
-        // `model.eval()` is an attribute, and evaluates nothing.
-        let evaluates = || EVALUATORS.iter().any(|name| self.words.globals.contains(*name));
-        self.words.strings.contains(name) || (evaluates() && self.words.strings.iter().any(is_in))
+        let is_in = |text: &String| words_in(text).any(|word| word == name);
+        self.words.strings.contains(name) || (self.evaluates() && self.words.strings.iter().any(is_in))
     }
 
     /// Whether it could look the name up on whatever object it is given.

@@ -1,8 +1,10 @@
 //! Copies the program's code objects out for the analysis, which says what names they could still look up.
 
+use std::collections::VecDeque;
+
 use pyo3::{
     prelude::*,
-    types::{PyBytes, PyDict, PyFrozenSet, PyTuple},
+    types::{PyBytes, PyCode, PyDict, PyFrozenSet, PyList, PyString, PyTuple},
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 use vramscope_analysis::lookups::{
@@ -19,6 +21,9 @@ use super::{
 
 /// The compiler allows far less. Only code that was put together by hand goes deeper.
 const MAX_NESTING: usize = 200;
+/// Past these, values are taken for a data set, and not for names or formulas.
+const MAX_STORED_VALUES: usize = 10_000;
+const MAX_TEXT_LENGTH: usize = 2000;
 
 pub fn texts(code: &Object, table: &str) -> Vec<String> {
     code.getattr(table).iter().flat_map(raw::items).filter_map(|item| raw::text(&item)).collect()
@@ -29,10 +34,20 @@ pub fn bytes(code: &Object, field: &str) -> Vec<u8> {
     bytes.map(|bytes| bytes.as_bytes().to_vec()).unwrap_or_default()
 }
 
+/// `eval` takes bytes too.
+fn text_in(object: &Object) -> Option<String> {
+    let is_short = |length: usize| length <= MAX_TEXT_LENGTH;
+    match object.cast_exact::<PyBytes>().map(|bytes| bytes.as_bytes()) {
+        Ok(bytes) => is_short(bytes.len()).then(|| String::from_utf8_lossy(bytes).into()),
+        Err(_) if object.is_exact_instance_of::<PyString>() && object.len().is_ok_and(is_short) => raw::text(object),
+        Err(_) => None,
+    }
+}
+
 fn strings_in(constant: Object) -> Vec<String> {
     let (mut strings, mut open) = (Vec::new(), vec![constant]);
     while let Some(one) = open.pop() {
-        strings.extend(raw::text(&one));
+        strings.extend(raw::text(&one).or_else(|| text_in(&one)));
         if one.is_exact_instance_of::<PyTuple>() || one.is_exact_instance_of::<PyFrozenSet>() {
             open.extend(raw::referents(&one));
         }
@@ -51,6 +66,30 @@ fn copy(code: &Object, depth: usize) -> Code {
         constants: code.getattr("co_consts").iter().flat_map(raw::items).map(constant).collect(),
         exception_table: bytes(code, "co_exceptiontable"),
     }
+}
+
+/// What code that evaluates may be given: the strings and compiled code in a namespace's variables, containers and defaults.
+fn stored_texts<'py>(walk: &Walk<'_, 'py>, namespace: &Bound<'py, PyDict>) -> Vec<String> {
+    let is_users = |(name, _): &(Object, Object)| raw::text(name).is_some_and(|name| !name.starts_with("__"));
+    let mut open: VecDeque<_> = namespace.iter().filter(is_users).map(|(_, value)| value).collect();
+    let (mut found, mut left) = (Vec::new(), MAX_STORED_VALUES);
+    while let Some(one) = open.pop_front() {
+        found.extend(text_in(&one));
+        let inside = if let Ok(table) = one.cast::<PyDict>() {
+            table.iter().filter(|_| !table.is(namespace)).take(left).flat_map(|(key, value)| [key, value]).collect()
+        } else if one.is_instance_of::<PyList>() || one.is_instance_of::<PyTuple>() {
+            raw::items(&one).take(left).collect()
+        } else if one.is_exact_instance_of::<PyCode>() {
+            ["co_names", "co_consts"].iter().flat_map(|field| one.getattr(field)).collect()
+        } else if one.get_type().is(&walk.context.types.function) {
+            ["__defaults__", "__kwdefaults__"].iter().flat_map(|field| one.getattr(field)).collect()
+        } else {
+            Vec::new()
+        };
+        left = left.saturating_sub(inside.len());
+        open.extend(inside);
+    }
+    found
 }
 
 /// With the `position` of a frame, only the rest of the code counts.
@@ -112,6 +151,12 @@ pub fn lookups<'py>(walk: &Walk<'_, 'py>) -> Lookups {
         {
             add(globals_of(&frame, "f_globals"), &|| frame.getattr("f_code").ok(), None);
         }
+    }
+    // One copy for each namespace will do, since any code that has a name keeps it.
+    let mut evaluated = FxHashSet::default();
+    for code in all.iter_mut().filter(|code| code.evaluates() && evaluated.insert(code.namespace)) {
+        let namespace = walk.namespaces.values().find(|it| raw::address(&it.dict) == code.namespace);
+        namespace.iter().flat_map(|it| stored_texts(walk, &it.dict)).for_each(|text| code.may_evaluate(&text));
     }
     let main = context.modules.get_item("__main__").ok().flatten();
     let has_main =
