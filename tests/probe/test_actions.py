@@ -62,6 +62,8 @@ def test_reclaim_forgets_only_outputs_that_hold_memory_and_underscores_go_on(lab
 def test_an_underscore_that_the_user_bound_is_a_variable(lab, kernel):
     kernel.run("_, labels = big(), 3")
     assert lab.json("reclaim", kernel.pid, *CPU, "--yes")["losses"] == []
+    kernel.run("_")
+    lab.cli("reclaim", kernel.pid, *CPU, "--yes")
     assert kernel.value("len(_)") == 2**20
 
 

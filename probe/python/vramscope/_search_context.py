@@ -151,9 +151,8 @@ class SearchContext:
                 namespace, numbered | {name: by_value.get(id(namespace.get(name)), last) for name in UNDERSCORES}
             )
         # The user may have taken one of these names for a variable, as in `_, labels = batch`.
-        ours = {name: identity for name, identity in numbered.items() if self.variables.get(name) is hidden.get(name)}
-        ours |= {name: by_value[key] for name in UNDERSCORES if (key := id(self.variables.get(name))) in by_value}
-        self.claim(self.variables, ours)
+        ours = numbered | {name: by_value[key] for name in UNDERSCORES if (key := id(hidden.get(name))) in by_value}
+        self.claim(self.variables, {name: ours[name] for name in ours if self.variables.get(name) is hidden.get(name)})
         if (result := shell.last_execution_result) is not None:
             self.claim(vars(result), {"result": by_value.get(id(result.result), last)})
 
