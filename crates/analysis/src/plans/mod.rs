@@ -21,7 +21,7 @@ use crate::heap::{Resource, SearchResult};
 /// Why a step is skipped. None names a variable, since events quote them to those who may only look.
 pub const CHANGED: &str = "This object is new or has changed since the confirmation. Try again.";
 pub const GONE: &str = "This object no longer holds memory.";
-pub const IN_USE: &str = "The program is running, and its code may still use this name.";
+pub const IN_USE: &str = "The program is running, and its code may still use what is listed.";
 const HAS_FINALIZER: &str = "\
     Freeing this object could run a finalizer, which needs the main thread. The main thread is blocked. Try again \
     when it is running.";

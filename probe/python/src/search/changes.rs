@@ -1,5 +1,6 @@
 //! How a holder or a part lets go, as calls that `vramscope._release` makes.
 
+use pyo3::{prelude::*, types::PyList};
 use vramscope_analysis::heap::graph::{NONE, Node};
 
 use super::{aftermath::Edge, raw::Object};
@@ -74,6 +75,10 @@ pub struct Change<'py> {
 }
 
 impl<'py> Change<'py> {
+    fn leaves_items(&self) -> bool {
+        self.target.cast::<PyList>().is_ok_and(|list| list.len() > self.entries.len())
+    }
+
     /// A call that takes no keys, and cuts these references.
     pub fn whole(way: Way, target: &Object<'py>, cut: impl IntoIterator<Item = Edge>) -> Self {
         let entry = |(from, to)| Entry {
@@ -104,6 +109,9 @@ impl Changes<'_> {
             (true, true) => format!("{name}, which is deleted or set to None"),
             (true, false) => format!("{name}, which is deleted"),
             (false, true) => format!("{name}, which is set to None"),
+            (false, false) if name.contains("[*]") && self.0.iter().any(Change::leaves_items) => {
+                format!("the items of {name} that hold memory. The other items stay, and move up")
+            }
             (false, false) => format!("{name}, which is removed"),
         }
     }

@@ -11,7 +11,7 @@ use vramscope_protocol::holder_id::HolderId;
 use super::Rooted;
 use crate::search::{context::Identity, cycles, errors::FinishedFrame, kinds::Role, names, raw, walk::Walk};
 
-const STORED_ERRORS: &str = "the variables of finished calls in stored errors, whose text stays";
+const STORED_ERRORS: &str = "the local variables inside stored errors. The errors and their messages stay";
 
 impl<'py> Rooted<'py> {
     /// Adds the root for the frames that are to be cleared. With `spares_finalizers`, those whose variables have one stay.
