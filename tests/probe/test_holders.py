@@ -101,12 +101,31 @@ def test_a_holder_explains_itself(forker):
     assert rows["shapes"][1] == {"dtype": "float32", "shape": [4], "count": 20}
     assert [(part["path"], part["count"]) for part in rows["parts"]] == [("rows[*]", 21)]
     assert ("views" in rows["why"], rows["prevention"]) == (True, None)
-    assert total["prevention"] == "total = total.detach()"
+    assert total["prevention"] == "total = total.detach()  # only if no backward pass will use it"
 
 
-def test_no_line_detaches_a_sum_that_running_code_may_yet_differentiate(forker):
-    code = "total = torch.ones(1, requires_grad=True).expand(2**20).exp().sum(); (holder,) = found().values(); total.backward()"
-    holder = forker(code, "holder")
+@pytest.mark.parametrize(
+    ("code", "line"),
+    [
+        ("x = big()[:4]", "x = x.clone()"),
+        ("x = numpy.ones((1024, 1024))[:4, :4]", "x = x.copy()"),
+        ("x = torch.nn.Parameter(big()[:4])", None),
+        ("x = big()[:4].requires_grad_()", None),
+        ("x = big().share_memory_()[:4]", None),
+        ("x = big()[:4]; x.label = 'cat'", None),
+        ("x = numpy.ones((1024, 1024), order='F')[:4, :4]", None),
+        ("x = torch.frombuffer(bytearray(2**23), dtype=torch.uint8)[:4]", None),
+    ],
+)
+def test_a_copy_is_suggested_only_where_it_would_behave_as_the_view_does(forker, code, line):
+    (holder,) = forker(f"import numpy; {code}", "found()").values()
+    assert ("keeps views" in holder["why"], holder["prevention"]) == (True, line)
+
+
+@pytest.mark.parametrize("call", ["total.backward()", "grad(total, w)"])
+def test_no_line_detaches_a_sum_that_running_code_may_yet_differentiate(forker, call):
+    code = "from torch.autograd import grad; w = torch.ones(1, requires_grad=True); total = w.expand(2**20).exp().sum()"
+    holder = forker(f"{code}; holder = found()['total → autograd graph']; {call}", "holder")
     assert ("autograd graph" in holder["why"], holder["prevention"]) == (True, None)
 
 

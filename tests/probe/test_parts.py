@@ -54,6 +54,7 @@ FREED = [
     ("class S:\n  seen = [big()]\nservice = S()", "clear service.seen", "S.seen == []"),
     ("class S:\n  seen = [big()]\nclass T(S): pass\nservice = T()", "clear service.seen", "S.seen == []"),
     ("class S:\n  def __init__(self): self._rows = [big()]\n  @property\n  def rows(self): return self._rows\nx = S()", "clear x.rows", "x.rows == []"),
+    ("class S:\n  def __init__(self): vars(self).update(rows=[big(4)], _rows=[big()])\n  rows = property(lambda self: self._rows)\ny = S()", "clear y.rows", "y.rows == [] and vars(y)['rows']"),
     ("class K: pass\nkey = K(); x = weakref.WeakKeyDictionary({key: big()})", "clear x", "len(x) == 0 and key"),
     ("class K: pass\nkept = K(); kept.rows = [big()]; x = weakref.WeakValueDictionary(a=kept)", "clear x['a'].rows", "x['a'].rows == []"),
     ("sys.modules['lib'] = lib = types.ModuleType('lib'); lib.rows = [big()]; alias = lib", "clear alias.rows", "lib.rows == []"),
@@ -102,6 +103,11 @@ def test_several_items_of_one_list_go_together(forker):
         "rows = [big(1) * n for n in range(6)]; report = vramscope.drop('rows[0]', 'rows[2]', 'rows[-1]', device='cpu')"
     )
     assert forker(code, "[report['freed_bytes'], [row[0].item() for row in rows]]") == [3 * MIB, [1, 3, 4]]
+
+
+def test_the_question_says_that_items_with_no_memory_stay(forker):
+    report, left = forker("batch = [big(), 'cat']", "[vramscope.drop('batch[*]', device='cpu'), batch]")
+    assert ("The other items stay" in report["losses"][0]["what"], left) == (True, ["cat"])
 
 
 def test_the_question_says_whether_an_attribute_is_deleted_or_set_to_none(forker):

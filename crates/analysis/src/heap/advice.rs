@@ -17,8 +17,8 @@ pub struct Description {
     pub hops: Vec<Hop>,
     /// Whether the root is in code that the user wrote, and so can change.
     pub is_users: bool,
-    /// Whether the root's own value is an array.
-    pub is_array: bool,
+    /// Whether the root's own value is an array that a copy could stand in for.
+    pub can_be_copied: bool,
     pub may_need_graphs: bool,
     pub summary: Summary,
 }
@@ -121,12 +121,15 @@ pub fn prevention(holder: &Holder, bytes: u64, found: &Description) -> Option<St
         let tensor = found.hops.strip_suffix(&[Hop::Graph]).filter(|_| !found.may_need_graphs)?;
         // A view's graph is its base's, and a view cannot be detached in place.
         let end = tensor.iter().position(is_base).unwrap_or(tensor.len());
-        return match expression(variable, &tensor[..end])? {
-            name if name == *variable => Some(format!("{name} = {name}.detach()")),
-            path => (end == tensor.len()).then(|| format!("{path}.detach_()")),
+        let line = match expression(variable, &tensor[..end])? {
+            name if name == *variable => format!("{name} = {name}.detach()"),
+            path if end == tensor.len() => format!("{path}.detach_()"),
+            _ => return None,
         };
+        // The next cell is not written yet, so the condition goes wherever the line is shown or pasted.
+        return Some(format!("{line}  # only if no backward pass will use it"));
     }
-    let is_the_view = found.hops.iter().all(|hop| *hop == Hop::Hidden || is_base(hop)) && found.is_array;
+    let is_the_view = found.hops.iter().all(|hop| *hop == Hop::Hidden || is_base(hop)) && found.can_be_copied;
     let name = expression(variable, &[]).filter(|_| found.keeps_views(bytes) && is_the_view)?;
     Some(format!("{name} = {name}.{}()", found.copy_method()))
 }

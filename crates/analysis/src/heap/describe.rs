@@ -36,6 +36,7 @@ struct Tree {
 
 struct Writer<'a> {
     linked: &'a Linked<'a>,
+    namer: &'a dyn Namer,
     describer: Describer<'a>,
     allocations: &'a [Allocation],
     finder: Option<&'a RemedyFinder<'a>>,
@@ -51,7 +52,7 @@ pub fn describe_all(
     let SearchResult { holders, allocations, sets, incomplete, .. } = search;
     entries.sort_by_key(|(at, _)| std::cmp::Reverse((holders[*at].retained_bytes, holders[*at].reachable_bytes)));
     let finder = linked.heap.wants_remedies.then(|| RemedyFinder::new(linked, namer, allocations));
-    let mut writer = Writer { linked, describer: Describer::new(linked, namer), allocations, finder: None };
+    let mut writer = Writer { linked, namer, describer: Describer::new(linked, namer), allocations, finder: None };
     for (rank, (at, set)) in entries.into_iter().take(MAX_DESCRIBED).enumerate() {
         if namer.out_of_time() {
             *incomplete = Some("The time limit was reached, so the smaller holders have names but no paths.".into());
@@ -125,7 +126,7 @@ impl<'a> Writer<'a> {
         };
         headline.hops = rows.widened(&headline);
         let path = render(name, &headline.hops);
-        let is_array = matches!(own.entries[..], [(_, node), ..] if self.linked.array(node).is_some());
+        let can_be_copied = matches!(own.entries[..], [(_, node), ..] if self.namer.can_be_copied(node));
         Tree {
             main_part: (path != name).then(|| rows.part(&headline)),
             full_path: in_full(&own.name, &headline.hops),
@@ -133,7 +134,7 @@ impl<'a> Writer<'a> {
             description: Description {
                 hops: headline.hops,
                 is_users: own.binding.is_users,
-                is_array,
+                can_be_copied,
                 may_need_graphs: self.linked.heap.may_need_graphs,
                 summary,
             },

@@ -94,6 +94,16 @@ pub trait Namer {
         false
     }
 
+    /// Whether it is an array with nothing that a copy would lack: a class, attributes, a gradient or another's writes.
+    fn can_be_copied(&self, _node: Node) -> bool {
+        false
+    }
+
+    /// Whether a property of that name hides what the object's dictionary has.
+    fn is_hidden_by_property(&self, _owner: Node, _name: &str) -> bool {
+        false
+    }
+
     fn may_offload(&self, _part: &[Reference]) -> bool {
         true
     }

@@ -10,7 +10,7 @@ use rustc_hash::FxHasher;
 use vramscope_analysis::heap::{Edit, Namer, Reference, graph::Node, path::Hop};
 use vramscope_protocol::action_kind::ActionKind;
 
-use super::{aftermath::Edge, edits::Editor, raw};
+use super::{aftermath::Edge, edits::Editor, numpy, raw};
 
 const MAX_RECORD_FIELDS: usize = 64;
 
@@ -89,6 +89,17 @@ impl Namer for Inspector<'_, '_, '_> {
 
     fn is_model_attribute(&self, parent: Node) -> bool {
         self.editor.rooted.models.owners.contains_key(&parent)
+    }
+
+    fn can_be_copied(&self, node: Node) -> bool {
+        let (walk, object) = (self.editor.walk, self.editor.object(node));
+        walk.torch.as_ref().is_some_and(|torch| torch.can_be_copied(object))
+            || walk.context.ndarray.as_ref().is_some_and(|ndarray| numpy::can_be_copied(object, ndarray))
+    }
+
+    fn is_hidden_by_property(&self, owner: Node, name: &str) -> bool {
+        let walk = self.editor.walk;
+        walk.objects.get(owner as usize).is_some_and(|owner| walk.property(owner, name).is_some())
     }
 
     fn may_offload(&self, part: &[Reference]) -> bool {

@@ -58,7 +58,6 @@ pub use releases::Calls;
 use room::Room;
 use roots::Rooted;
 use shown::Shown;
-use vramscope_analysis::lookups::Name;
 use vramscope_analysis::{
     heap::{self, Heap, NoObjects},
     plans::Task,
@@ -161,7 +160,7 @@ fn search(walk: &Walk, query: &SearchQuery) -> PyResult<Searched> {
     rooted.shorten_names(walk);
     let new = shown(query).map(|shown| shown.mark_changes(walk, &mut rooted)).unwrap_or_default();
     let has_spared_frames = rooted.add_stored_errors(query.spares_finalizers);
-    let runs_backward = |name| rooted.lookups(walk).user_of(Name::Attribute(name)).is_some();
+    let runs_backward = |name| rooted.lookups(walk).user_of_global(name).is_some();
     let may_need_graphs =
         walk.is_running() && !walk.autograd_nodes.is_empty() && ["backward", "grad"].into_iter().any(runs_backward);
     let gap = gap_in(walk);

@@ -201,6 +201,10 @@ impl<'py> Walk<'_, 'py> {
         Ok(())
     }
 
+    pub fn property(&self, object: &Object<'py>, name: &str) -> Option<Object<'py>> {
+        Some(self.classes.definition(object, name)?.0).filter(|it| it.get_type().is(&self.context.types.property))
+    }
+
     /// What the object itself has under that name, in its dictionary or in a slot.
     pub fn own_attribute(&self, object: &Object<'py>, name: &str) -> Option<Object<'py>> {
         raw::attributes(object).and_then(|own| own.get_item(name).ok()?).or_else(|| {

@@ -32,6 +32,7 @@ struct Fields {
 struct View<'py> {
     data: *mut *mut ffi::PyObject,
     shape: Vec<u64>,
+    strides: Vec<isize>,
     base: Option<Object<'py>>,
     descriptor: Object<'py>,
     owns_data: bool,
@@ -46,6 +47,7 @@ impl<'py> View<'py> {
             Some(Self {
                 data: fields.data,
                 shape: (0..fields.rank as usize).map(|axis| *fields.dimensions.add(axis) as u64).collect(),
+                strides: (0..fields.rank as usize).map(|axis| *fields.strides.add(axis)).collect(),
                 base: Bound::from_borrowed_ptr_or_opt(array.py(), fields.base),
                 descriptor: Bound::from_borrowed_ptr_or_opt(array.py(), fields.descriptor)?,
                 owns_data: fields.flags & OWNS_DATA != 0,
@@ -106,6 +108,14 @@ pub fn array<'py>(
         });
     }
     Some(hidden)
+}
+
+/// Whether it is a plain view of an array that owns its memory, in the order that `copy()` gives.
+pub fn can_be_copied(array: &Object, ndarray: &Object) -> bool {
+    let is_plain = |one: &&Object| one.get_type().is(ndarray);
+    let Some(view) = Some(array).filter(is_plain).and_then(View::of) else { return false };
+    let base = view.base.as_ref().filter(is_plain).and_then(View::of);
+    view.strides.is_sorted_by(|a, b| a >= b && *b > 0) && base.is_some_and(|base| base.owns_data)
 }
 
 /// Where an element of this type has objects: at its start, or in the fields of a record.

@@ -274,6 +274,20 @@ impl<'py> Torch<'py> {
         HiddenParts { links: links.into_iter().map(|link| (Link::Graph, link)).collect(), ..HiddenParts::default() }
     }
 
+    /// A storage that cannot be resized is someone else's memory too: a buffer's or NumPy's.
+    pub fn can_be_copied(&self, tensor: &Object<'py>) -> bool {
+        let is_private = |storage: Object<'py>| {
+            let is_shared = || self.storage_type.call_method1("is_shared", (&storage,))?.is_truthy();
+            // PyTorch calls every GPU storage shared.
+            self.ask_storage(&storage)
+                .is_some_and(|it| it.is_resizable && (it.ordinal.is_some() || is_shared().is_ok_and(|it| !it)))
+        };
+        tensor.get_type_ptr() as usize == self.plain_type
+            && !self.requires_grad.is_true(tensor)
+            && raw::attributes(tensor).is_none_or(|own| own.is_empty())
+            && self.storage_of(tensor).is_ok_and(is_private)
+    }
+
     /// How many references C++ has to the tensor. Its Python object has one of them.
     pub fn users(&self, tensor: &Object<'py>) -> Option<usize> {
         // SAFETY: `tensor` keeps the object alive.

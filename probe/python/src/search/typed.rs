@@ -137,7 +137,10 @@ impl<'py> Follower<'_, '_, 'py> {
             let bases = walk.classes.mro.get(object);
             return bases.iter().flat_map(raw::items).find_map(|base| in_class(&base)).unwrap_or(Next::Missing);
         }
-        if let Some(value) = walk.own_attribute(object, name) {
+        if let Some(property) = walk.property(object, name) {
+            let stored = self.behind(&property).map(Accessor::Attribute);
+            return stored.map_or(Next::Computed, |stored| Next::Renamed(object.clone(), stored));
+        } else if let Some(value) = walk.own_attribute(object, name) {
             return Next::Value(value, raw::attributes(object).filter(|_| object.is_instance_of::<PyModule>()));
         }
         let fields = walk.classes.definition(object, "_fields").filter(|_| object.is_instance_of::<PyTuple>());
@@ -146,9 +149,6 @@ impl<'py> Follower<'_, '_, 'py> {
             return Next::Renamed(object.clone(), Accessor::Index(at as i64));
         }
         match walk.classes.definition(object, name) {
-            Some((property, _)) if property.get_type().is(&types.property) => self
-                .behind(&property)
-                .map_or(Next::Computed, |name| Next::Renamed(object.clone(), Accessor::Attribute(name))),
             Some((slot, _)) if slot.get_type().is(&types.member) => Next::Missing,
             Some((value, _)) if walk.classes.definition(&value, "__set__").is_some() => Next::Computed,
             Some((_, class)) => in_class(&class).unwrap_or(Next::Unknown),

@@ -213,7 +213,10 @@ impl<'a> Resolver<'a> {
                     let is_table = matches!(hop, Hop::Attributes | Hop::Table { .. });
                     open.push((if is_table { owner } else { child }, child, hop.clone()));
                 }
-                if from_end.as_ref().unwrap_or(step).matches(&hop) || (is_members && *step == Accessor::Every) {
+                let is_hidden =
+                    || matches!(step, Accessor::Attribute(name) if self.namer.is_hidden_by_property(owner, name));
+                let is_named = from_end.as_ref().unwrap_or(step).matches(&hop) && !is_hidden();
+                if is_named || (is_members && *step == Accessor::Every) {
                     next.push(Reference { owner, parent, hop, child });
                 }
             }
