@@ -54,8 +54,13 @@ impl LiveCode {
     }
 
     /// Whether it may take any text for a name. `model.eval()` is an attribute, and evaluates nothing.
-    pub fn evaluates(&self) -> bool {
+    fn evaluates(&self) -> bool {
         EVALUATORS.iter().any(|name| self.words.globals.contains(*name))
+    }
+
+    /// Code that runs statements is a kind of prompt. Its stored text is input that has run, and names every variable.
+    pub fn uses_stored_texts(&self) -> bool {
+        self.evaluates() && !self.words.globals.contains("exec")
     }
 
     /// For a text that is stored where this code could get it.

@@ -154,7 +154,7 @@ pub fn lookups<'py>(walk: &Walk<'_, 'py>) -> Lookups {
     }
     // One copy for each namespace will do, since any code that has a name keeps it.
     let mut evaluated = FxHashSet::default();
-    for code in all.iter_mut().filter(|code| code.evaluates() && evaluated.insert(code.namespace)) {
+    for code in all.iter_mut().filter(|code| code.uses_stored_texts() && evaluated.insert(code.namespace)) {
         let namespace = walk.namespaces.values().find(|it| raw::address(&it.dict) == code.namespace);
         namespace.iter().flat_map(|it| stored_texts(walk, &it.dict)).for_each(|text| code.may_evaluate(&text));
     }
