@@ -30,6 +30,10 @@ for version in 3.10 3.15; do
     fi
 done
 
+if command -v apt-get >/dev/null && [ "$(uname -m)" = x86_64 ] && [ ! -d .tools/glibc ]; then
+    "$environment/bin/python" tools/newest_glibc.py .tools/glibc
+fi
+
 # These come from conda-forge where they can, since Debian's packages would start services.
 if command -v micromamba >/dev/null && [ ! -d .tools/servers ]; then
     micromamba create -qy -p "$PWD/.tools/servers" -c conda-forge prometheus nginx openssl curl

@@ -135,11 +135,26 @@ static void threads(void) {
     for (int n = 0; n < 40; n++) CHECK(pthread_join(all[n], NULL) == 0);
 }
 
+static void *waiting(void *unused) {
+    pause();
+    return unused;
+}
+
+// Stacks with no guard merge into one mapping, as all stacks do from glibc 2.42 on.
+static void crowded(void) {
+    static pthread_t all[40];
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setguardsize(&attributes, 0);
+    for (int n = 0; n < 40; n++) CHECK(all[n] || pthread_create(&all[n], &attributes, waiting, NULL) == 0);
+    polling();
+}
+
 int main(int count, char **arguments) {
 #define MODE(name) if (count == 3 && !strcmp(arguments[1], #name)) step = name;
     void (*step)(void) = NULL;
     MODE(allocating) MODE(loading) MODE(forking) MODE(registers) MODE(sleeping)
-    MODE(polling) MODE(epolling) MODE(receiving) MODE(signalled) MODE(threads)
+    MODE(polling) MODE(epolling) MODE(receiving) MODE(signalled) MODE(threads) MODE(crowded)
     puts("ready");
     fflush(stdout);
     long longest = 0;

@@ -31,6 +31,9 @@ fn give_probe(target: &Target, may_trace: bool) -> Result<Target> {
     target.check_permission()?;
     load_probe(&target.process, may_trace, &|text| remark(text))?;
     let attached = super::find(target.process.pid)?;
+    if !vramscope_system::is_alive(target.process.id) {
+        return Err(Problem::not_found(format!("PID {} has exited.", target.process.pid)).into());
+    }
     let elsewhere = "The process has a probe, but in another run directory. Set VRAMSCOPE_RUN_DIR to the value that \
                      the process uses.";
     if attached.process.attached { Ok(attached) } else { Err(Problem::refused(elsewhere).into()) }

@@ -119,7 +119,7 @@ impl<'a> Injection<'a> {
     }
 
     /// Writes what the stub needs below the thread's stack, and returns the registers that start it.
-    fn prepare(&self, original: Registers, mask: u64) -> io::Result<Registers> {
+    fn prepare(&self, thread: &TracedThread, original: Registers, mask: u64) -> io::Result<Registers> {
         let Registers {
             rax, rbx, rcx, rdx, rsi, rdi, rbp, r8, r9, r10, r11, r12, r13, r14, r15, eflags, rip, rsp, ..
         } = moment::as_resumed(original);
@@ -128,8 +128,8 @@ impl<'a> Injection<'a> {
         let image_at = popped_at - self.image.len() as u64;
         let xsave_at = (image_at - XSAVE_BYTES) & !63;
         let zeros = vec![0; (image_at - xsave_at) as usize];
-        self.memory.write(xsave_at, &[&zeros, &self.image, bytemuck::cast_slice(&popped)].concat())?;
-        self.memory.write(self.program.stub_address, machine_code::stub())?;
+        thread.write(xsave_at, &[&zeros, &self.image, bytemuck::cast_slice(&popped)].concat())?;
+        thread.write(self.program.stub_address, machine_code::stub())?;
         Ok(Registers {
             rip: self.program.stub_address,
             rsp: xsave_at,
@@ -149,7 +149,7 @@ impl<'a> Injection<'a> {
     fn run_stub(&self, thread: &TracedThread, original: Registers) -> io::Result<i64> {
         let mask = thread.signal_mask()?;
         // In this order, since the stub puts the mask back and the program would not.
-        thread.set_registers(self.prepare(original, mask)?)?;
+        thread.set_registers(self.prepare(thread, original, mask)?)?;
         thread.set_signal_mask(BLOCKED_SIGNALS)?;
         let deadline = Instant::now() + STUB_TIMEOUT;
         let mark = self.program.stub_address + machine_code::mark_offset();

@@ -1,6 +1,10 @@
 //! Another process's memory. After an `exec` there, every access fails.
 
-use std::{fs::File, io, os::unix::fs::FileExt};
+use std::{
+    fs::{File, TryLockError},
+    io,
+    os::unix::fs::FileExt,
+};
 
 use bytemuck::Pod;
 
@@ -8,7 +12,7 @@ pub struct Memory(File);
 
 impl Memory {
     pub fn open(pid: u32) -> io::Result<Self> {
-        File::options().read(true).write(true).open(format!("/proc/{pid}/mem")).map(Self)
+        File::open(format!("/proc/{pid}/mem")).map(Self)
     }
 
     pub fn read<T: Pod>(&self, address: u64) -> io::Result<T> {
@@ -20,6 +24,14 @@ impl Memory {
         self.0.read_exact_at(bytemuck::cast_slice_mut(&mut values), address).map(|()| values)
     }
 
+    /// Fewer where the mapping ends.
+    pub fn words_up_to(&self, address: u64, count: usize) -> Vec<u64> {
+        let mut words = vec![0; count];
+        let length = self.0.read_at(bytemuck::cast_slice_mut(&mut words), address).unwrap_or(0);
+        words.truncate(length / size_of::<u64>());
+        words
+    }
+
     /// The text up to a zero byte, or the first `limit` bytes of it.
     pub fn text(&self, address: u64, limit: usize) -> io::Result<String> {
         let mut bytes = vec![0; limit];
@@ -27,8 +39,8 @@ impl Memory {
         Ok(String::from_utf8_lossy(bytes.split(|byte| *byte == 0).next().unwrap_or_default()).into())
     }
 
-    /// It also writes to code, of which the process then has its own copy.
-    pub fn write(&self, address: u64, bytes: &[u8]) -> io::Result<()> {
-        self.0.write_all_at(bytes, address)
+    /// False while another `attach` has this process. Only someone who may trace it can open the file, and so lock it.
+    pub fn try_lock(&self) -> bool {
+        !matches!(self.0.try_lock(), Err(TryLockError::WouldBlock))
     }
 }

@@ -37,8 +37,12 @@ const POLL_PERIOD: Duration = Duration::from_millis(2);
 
 pub fn load_probe(process: &Process, package: &str, on_wait: &dyn Fn(&str)) -> Result<()> {
     let attempt = || {
-        rights::check_state(process.pid)?;
         let memory = Memory::open(process.pid).map_err(|error| rights::explain(process.pid, &error))?;
+        if !vramscope_system::wait_until(START_TIMEOUT + MOMENT_TIMEOUT, POLL_PERIOD, || memory.try_lock()) {
+            return Err(Problem::busy("is being attached to by another `vramscope attach`. Wait for that command."));
+        }
+        rights::check_state(process.pid)?;
+        rights::check_descriptors(process.pid)?;
         // It is tied to the process that had this PID when it was opened.
         if !vramscope_system::is_alive(process.id) {
             return Err(Problem::refused(""));

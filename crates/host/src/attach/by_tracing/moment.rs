@@ -10,9 +10,9 @@ use nix::{
     sched::{CpuSet, sched_setaffinity},
     unistd::Pid,
 };
-use procfs::process::{MMPermissions, MMapPath, MemoryMap, Process};
+use procfs::process::{MMapPath, MemoryMap, Process};
 
-use super::{memory::Memory, program::Program, thread::Registers};
+use super::{machine_code::PAGE, memory::Memory, program::Program, thread::Registers};
 
 /// The kernel's own results for a call that is to be started again, the last with what it has kept of the first try.
 const RESTART: Range<i64> = -514..-511;
@@ -68,6 +68,9 @@ const INTERRUPTED_AT: usize = 22;
 /// How much of the stack must be free, and how much of it is searched for a signal's frame.
 const STACK_NEEDED: u64 = 48 << 10;
 const STACK_SEARCHED: u64 = 64 << 10;
+/// More than the C library's record of a thread has, and more than lies between its start and the end of the stack's block.
+const THREAD_RECORD_WORDS: usize = 512;
+const MAX_RECORD_GAP: u64 = 4 * PAGE;
 /// So many threads are tried before the others are looked at again.
 const MAX_CANDIDATES: usize = 8;
 
@@ -192,20 +195,31 @@ pub fn is_safe(registers: &Registers, program: &Program, memory: &Memory, maps: 
     };
     holds_no_lock
         && (has_started() || !is_in(&program.dynamic_loader, at))
-        && own_stack(registers, maps)
+        && own_stack(registers, memory, maps)
             .is_some_and(|stack| !has_interrupted_library(registers.rsp, stack.end, program, memory))
 }
 
 /// The thread's stack, if it is on that and has room there. A coroutine's or a signal handler's may be tiny.
-fn own_stack(registers: &Registers, maps: &[MemoryMap]) -> Option<Range<u64>> {
-    let at = maps.iter().position(|map| (map.address.0..map.address.1).contains(&registers.rsp))?;
-    let (start, end) = maps[at].address;
-    // A thread's stack has a guard page below it, and the thread's own record at its top.
-    let guard = at.checked_sub(1).map(|before| &maps[before]);
-    let is_guarded = guard.is_some_and(|guard| guard.address.1 == start && !guard.perms.contains(MMPermissions::WRITE));
-    let is_own =
-        maps[at].pathname == MMapPath::Stack || (is_guarded && (registers.rsp..end).contains(&registers.fs_base));
-    (is_own && registers.rsp - start >= STACK_NEEDED).then_some(start..end)
+fn own_stack(registers: &Registers, memory: &Memory, maps: &[MemoryMap]) -> Option<Range<u64>> {
+    let map = maps.iter().find(|map| (map.address.0..map.address.1).contains(&registers.rsp))?;
+    let stack = match map.pathname {
+        MMapPath::Stack => map.address.0..map.address.1,
+        _ => stack_in_record(registers.fs_base, &memory.words_up_to(registers.fs_base, THREAD_RECORD_WORDS))?,
+    };
+    (stack.contains(&registers.rsp) && registers.rsp - stack.start >= STACK_NEEDED).then_some(stack)
+}
+
+/// Mappings do not show where a stack ends: from glibc 2.42 on, a guard is no mapping, and neighbouring stacks merge.
+///
+/// The C library's record of a thread lies at the top of its stack. It has that block's address, size and guard size
+/// in a row. Their place varies, so they are known by describing a block which ends just after the record.
+fn stack_in_record(record: u64, words: &[u64]) -> Option<Range<u64>> {
+    words.windows(3).find_map(|row| {
+        let (block, size, guard) = (row[0], row[1], row[2]);
+        let end = block.checked_add(size)?;
+        let is_block = block > 0 && block < record && (record..record + MAX_RECORD_GAP).contains(&end);
+        (is_block && guard < size && guard % PAGE == 0).then(|| block + guard..record)
+    })
 }
 
 fn has_interrupted_library(top: u64, end: u64, program: &Program, memory: &Memory) -> bool {

@@ -2,11 +2,13 @@
 
 use std::{fs, io};
 
-use procfs::process::{Process, Status};
+use procfs::process::{LimitValue, Process, Status};
 use rustix::process::geteuid;
 use vramscope_protocol::problem::{Problem, Result};
 
 const SCRIPTS: &str = "run `vramscope install --scripts` in its environment and start it again";
+/// The probe has two or three open at once, and the rest is room for the program.
+const LEAST_FREE_DESCRIPTORS: u64 = 16;
 const STRICT_SECCOMP: u32 = 1;
 
 fn status(pid: u32) -> Option<Status> {
@@ -34,6 +36,23 @@ pub fn check_state(pid: u32) -> Result<()> {
         _ => return Ok(()),
     };
     Err(Problem::refused(why))
+}
+
+/// Loading opens files in the program's own table, where the program's next `open` must not find them in its way.
+pub fn check_descriptors(pid: u32) -> Result<()> {
+    let Ok(process) = Process::new(pid as i32) else { return Ok(()) };
+    let Ok(LimitValue::Value(limit)) = process.limits().map(|limits| limits.max_open_files.soft_limit) else {
+        return Ok(());
+    };
+    let open = process.fd_count().unwrap_or(0) as u64;
+    if limit.saturating_sub(open) >= LEAST_FREE_DESCRIPTORS {
+        return Ok(());
+    }
+    Err(Problem::refused(format!(
+        "has {open} files open, and may have {limit}. Loading the probe could take its last file descriptor, so nothing \
+         was loaded. Raise the limit with `prlimit --pid {pid} --nofile={}:`, and attach again.",
+        open + 8 * LEAST_FREE_DESCRIPTORS
+    )))
 }
 
 /// For an error from opening its memory, or from `ptrace`.

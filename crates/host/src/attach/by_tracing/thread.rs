@@ -82,6 +82,20 @@ impl TracedThread {
         Ok(ptrace::setregs(self.0, registers)?)
     }
 
+    /// It also writes to code, of which the process then has its own copy. Newer kernels refuse that through `/proc`.
+    /// `bytes` must be at least a word long.
+    pub fn write(&self, address: u64, bytes: &[u8]) -> io::Result<()> {
+        const WORD: usize = size_of::<usize>();
+        let last = bytes.len() - WORD;
+        (0..last).step_by(WORD).chain([last]).try_for_each(|at| {
+            self.request(
+                libc::PTRACE_POKETEXT,
+                address as usize + at,
+                bytemuck::pod_read_unaligned(&bytes[at..at + WORD]),
+            )
+        })
+    }
+
     pub fn signal_mask(&self) -> io::Result<u64> {
         let mut mask = 0_u64;
         self.request(libc::PTRACE_GETSIGMASK, size_of::<u64>(), (&raw mut mask).expose_provenance()).map(|()| mask)
