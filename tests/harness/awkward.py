@@ -10,8 +10,8 @@ import time
 from .lab import ROOT
 from .parts import PROGRAMS
 
-IN_C = ["allocating", "loading", "forking", "registers", "sleeping", "polling", "epolling", "receiving", "signalled", "threads"]  # fmt: skip
-IN_PYTHON = ["computing", "sleeping", "importing", "forking", "threads", "awaiting", "exiting"]
+IN_C = ["allocating", "loading", "forking", "registers", "sleeping", "polling", "epolling", "receiving", "signalled", "threads", "crowded"]  # fmt: skip
+IN_PYTHON = ["computing", "sleeping", "importing", "forking", "threads", "awaiting", "exiting", "listing"]
 MODES = [f"c-{mode}" for mode in IN_C] + [f"python-{mode}" for mode in IN_PYTHON]
 
 

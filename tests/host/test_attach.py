@@ -15,11 +15,12 @@ import psutil
 import pytest
 from harness import MIB, until
 from harness.awkward import MODES, Awkward, compile_awkward, pythons, trial
-from harness.lab import SITE, folders_in_tmp
+from harness.lab import ROOT, SITE, folders_in_tmp
 from harness.skips import skip_for_version
 
 CPU = ("--device", "cpu")
 BIG = "import numpy; data = numpy.ones(2**20)"
+NEWEST_GLIBC = ROOT / ".tools/glibc/usr/lib/x86_64-linux-gnu"
 PTRACE_SEIZE = 0x4206
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="it takes root")
 
@@ -47,15 +48,61 @@ def test_an_awkward_program_gets_a_probe_and_runs_on_unharmed(lab, awkward, mode
 
 
 @pytest.mark.parametrize("python", pythons().values(), ids=pythons())
-def test_it_imports_no_module_that_the_program_could_meet_half_built(lab, python):
-    """The standard library takes these from `sys.modules`, with no wait for their import."""
-    peeked_at = "{'typing', 'threading', 'asyncio', 'json', 'multiprocessing', 'warnings'}"
-    code = f"import sys; before = set(sys.modules); print(flush=True); input(); print({peeked_at} & set(sys.modules) - before)"
+def test_the_programs_modules_stay_as_they_are_until_it_imports_vramscope_itself(lab, python):
+    code = "import sys; before = [*sys.modules]; print(flush=True); input(); print([*sys.modules] == before)"
+    code += "; import vramscope; print(vramscope.holders('cpu'), vramscope._bridge._has_started, len(vramscope.ps()))"
     program = lab.start([python, "-I", "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     program.stdout.readline()
     lab.cli("attach", program.pid)
     lab.cli("holders", program.pid, *CPU)
-    assert program.communicate("\n")[0] == "set()\n"
+    lab.cli("reclaim", program.pid, *CPU, "--yes")
+    assert program.communicate("\n")[0].startswith("True\n[] True ")
+
+
+def test_containers_that_the_program_imports_after_attach_are_known(lab):
+    code = (
+        f"print(flush=True); input(); import collections, functools; {BIG}; rows = collections.deque([data]); del data"
+    )
+    code += "; load = functools.cache(lambda: numpy.ones(2**21)); load(); print(flush=True); input()"
+    program = lab.start([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    program.stdout.readline()
+    lab.cli("attach", program.pid)
+    print(file=program.stdin, flush=True)
+    program.stdout.readline()
+    assert lab.json("clear", program.pid, "rows", "load", *CPU, "--yes")["freed_bytes"] == 24 * MIB
+
+
+@pytest.mark.parametrize("mode", ["c-crowded", "c-allocating", "python-threads"])
+def test_it_works_on_the_newest_glibc(lab, awkward, mode):
+    if not (NEWEST_GLIBC / "libc.so.6").exists():
+        skip_for_version("Debian's newest glibc is fetched only on Debian")
+    prefix = [NEWEST_GLIBC / "ld-linux-x86-64.so.2", "--library-path", NEWEST_GLIBC]
+    program = Awkward(lab, awkward, mode, prefix=prefix)
+    assert str(NEWEST_GLIBC) in Path(f"/proc/{program.pid}/maps").read_text()
+    assert lab.json("attach", program.pid)["attached"]
+    program.finish()
+
+
+@pytest.mark.parametrize("mode", ["c-sleeping", "python-computing"])
+def test_attaches_that_race_all_find_the_one_probe(lab, awkward, mode):
+    program = Awkward(lab, awkward, mode)
+    for command in [lab.command("attach", program.pid) for _ in range(5)]:
+        assert "has a probe" in "".join(command.communicate()) and command.returncode == 0
+    assert [thread.name() for thread in map(psutil.Process, threads_of(program))].count("vramscope-work") == 1
+    program.finish()
+
+
+def threads_of(program):
+    return [thread.id for thread in psutil.Process(program.pid).threads()]
+
+
+def test_a_program_with_few_descriptors_left_keeps_them_and_the_advice_works(lab):
+    code = "import os, resource; resource.setrlimit(resource.RLIMIT_NOFILE, (64, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))"
+    script = lab.script(f"{code}\nwhile os.dup(0) < 62: pass", probe=False)
+    text = refusal(lab, script.pid)
+    assert "last file descriptor" in text
+    subprocess.run(text.split("`")[1].split(), check=True)
+    assert lab.json("attach", script.pid)["attached"]
 
 
 @pytest.mark.parametrize("mode", ["c-registers", "c-allocating", "c-sleeping", "c-signalled", "python-computing"])

@@ -47,6 +47,11 @@ def awaiting():
     assert time.monotonic() - start >= 0.3
 
 
+def listing():
+    for _ in sys.modules:
+        time.sleep(0.001)
+
+
 def exiting():
     time.sleep(float(os.environ["SECONDS_LEFT"]))
     print("ok 0")

@@ -26,8 +26,11 @@ pub fn load(folder: &str) -> String {
     format!("__import__('runpy').run_path({})['boot']({})", json!(format!("{folder}/_boot.py")), json!(folder))
 }
 
-/// The same, or the expression `otherwise` where the folder cannot be read. An exception in a kernel would replace the
-/// user's last traceback.
+/// The same with no change to `sys.modules`, or the expression `otherwise` where the folder cannot be read. An exception
+/// in a kernel would replace the user's last traceback.
 pub fn loader(folder: &str, otherwise: &str) -> String {
-    format!("{} if __import__('os').access({}, 4) else {otherwise}", load(folder), json!(format!("{folder}/_boot.py")))
+    let (file, folder) = (json!(format!("{folder}/_boot.py")), json!(folder));
+    let code = format!("compile(__import__('pathlib').Path({file}).read_bytes(), {file}, 'exec')");
+    let load = format!("(lambda scope: exec({code}, scope) or scope['boot_late']({folder}))({{}})");
+    format!("{load} if __import__('os').access({file}, 4) else {otherwise}")
 }

@@ -14,6 +14,11 @@ static GC: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
 static DEPTH: AtomicUsize = AtomicUsize::new(0);
 static USUAL: AtomicI32 = AtomicI32::new(0);
 
+/// After `attach`, the probe's `gc` may be in no `sys.modules`, and importing it here would put it there.
+pub fn use_module(gc: Bound<PyModule>) {
+    let _ = GC.set(gc.py(), gc.unbind());
+}
+
 pub fn gc(py: Python<'_>) -> PyResult<&Bound<'_, PyModule>> {
     Ok(GC.get_or_try_init(py, || py.import("gc").map(Bound::unbind))?.bind(py))
 }

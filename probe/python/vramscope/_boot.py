@@ -23,64 +23,80 @@ def boot(folder: str, follow_forks: bool = False) -> str:
     It never raises: an error in a kernel would replace the user's last traceback.
     """
     if not _is_supported():
-        return (
-            "The probe needs CPython 3.10 or newer, with the GIL. This is "
-            + sys.version.split()[0]
-            + sys.abiflags
-            + "."
-        )
+        return _unsupported()
     try:
-        if "vramscope" not in sys.modules:
+        if "vramscope" not in sys.modules and not _importers():
             _load(folder)
-        sys.modules["vramscope"].start()
-        if follow_forks:
-            sys.modules["vramscope._bridge"].follow_forks()
+        _start(__import__("vramscope"), follow_forks)
     except Exception as error:
         return str(error) or repr(error)
     return ""
 
 
 def boot_late(folder: str, follow_forks: bool = False) -> str:
-    """Like `boot`, in a program that is running, and on any of its threads."""
-    import _thread
-    import atexit
-    import gc
-    import os
-
+    """Like `boot`, in a program that is running, and on any of its threads. It leaves ``sys.modules`` as it is."""
+    if not _is_supported():
+        return _unsupported()
     if _is_ending():
         return "The program is ending."
-    booting = _thread.allocate_lock()
-    booting.acquire()
+    try:
+        if not _importers():
+            scope = {"__name__": "vramscope._importer"}
+            with open(folder + "/_importer.py", "rb") as source:
+                exec(compile(source.read(), source.name, "exec"), scope)
+            sys.meta_path.insert(0, scope["Importer"](folder))  # type: ignore[operator]
+        # Of two that were added at the same moment, the first counts.
+        importer = _importers()[-1]
+        with importer.lock:
+            _guard(importer)
+            package = _load_without_collecting(importer)
+            _start(package, follow_forks)
+    except Exception as error:
+        return str(error) or repr(error)
+    return ""
 
+
+def _importers() -> "list[Any]":
+    return [finder for finder in sys.meta_path if type(finder).__module__ == "vramscope._importer"]
+
+
+def _start(package: "Any", follow_forks: bool) -> None:
+    package.start()
+    if follow_forks:
+        package._bridge.follow_forks()
+
+
+def _guard(importer: "Any") -> None:
     def wait() -> None:
         """A child would inherit half-imported modules, and an interpreter that ends would abort this thread."""
-        if booting.acquire(timeout=_SECONDS):
-            booting.release()
+        if importer.lock.acquire(timeout=_SECONDS):
+            importer.lock.release()
 
     def wait_and_stop() -> None:
         """The probe's own handler is not run if it was registered while this one waited."""
         wait()
-        if native := sys.modules.get("vramscope._native"):
+        if native := importer.modules.get("vramscope._native"):
             native.stop()
 
-    os.register_at_fork(before=wait)
-    atexit.register(wait_and_stop)
-    finder, threshold = _StandardFinder(), gc.get_threshold()
+    importer.load("os").register_at_fork(before=wait)
+    importer.load("atexit").register(wait_and_stop)
+
+
+def _load_without_collecting(importer: "Any") -> "Any":
+    """A collection would run the program's finalizers on this thread."""
+    gc = importer.load("gc")
+    threshold = gc.get_threshold()
+    gc.set_threshold(_NEVER)
     try:
-        # A collection would run the program's finalizers on this thread.
-        gc.set_threshold(_NEVER)
-        try:
-            if "vramscope" not in sys.modules and _is_supported():
-                _load(folder)
-        finally:
-            if gc.get_threshold()[0] == _NEVER:
-                gc.set_threshold(*threshold)
-        return boot(folder, follow_forks)
-    except Exception as error:
-        return str(error) or repr(error)
+        return importer.load_package()
     finally:
-        finder.stop()
-        booting.release()
+        if gc.get_threshold()[0] == _NEVER:
+            gc.set_threshold(*threshold)
+
+
+def _unsupported() -> str:
+    version = sys.version.split()[0] + sys.abiflags
+    return "The probe needs CPython 3.10 or newer, with the GIL. This is " + version + "."
 
 
 def _is_supported() -> bool:
@@ -100,39 +116,6 @@ def _is_ending() -> bool:
         return bool(threading.get("_SHUTTING_DOWN")) and name != "_shutdown"
     is_embedded = getattr(sys, "argv", [""]) == [""]
     return name not in (None, "<module>", "_run_module_as_main") and not is_embedded
-
-
-class _StandardFinder:
-    """Gives this thread the standard library's modules, where the program has files of its own with their names."""
-
-    def __init__(self) -> None:
-        import _thread
-        import os
-
-        self.thread: "int | None" = _thread.get_ident()  # noqa: UP037
-        self.get_ident = _thread.get_ident
-        self.standard = os.path.dirname(os.__file__)
-        self.hidden = set()
-        for entry in sys.path[: sys.path.index(self.standard)] if self.standard in sys.path else ():
-            if os.access(entry or ".", os.R_OK) and os.path.isdir(entry or "."):
-                self.hidden |= {name.partition(".")[0] for name in os.listdir(entry or ".")}
-        self.hidden &= set(getattr(sys, "stdlib_module_names", ())) - set(sys.modules)
-        self.found: "list[str]" = []  # noqa: UP037
-        if self.hidden:
-            sys.meta_path.insert(0, self)
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> "Any":
-        if name not in self.hidden or self.get_ident() != self.thread:
-            return None
-        self.found.append(name)
-        return sys.modules["_frozen_importlib_external"].PathFinder.find_spec(name, [self.standard])
-
-    def stop(self) -> None:
-        """It stays on the list, since a thread that is going through that would skip a finder if one were taken out."""
-        self.thread = None
-        for name in list(sys.modules):
-            if name.partition(".")[0] in self.found:
-                del sys.modules[name]
 
 
 def _load(folder: str) -> None:

@@ -6,6 +6,7 @@ Most of this runs on the probe's worker thread. It imports nothing there, and ca
 from __future__ import annotations
 
 import atexit
+import gc
 import os
 import sys
 
@@ -67,7 +68,9 @@ _has_started = False
 
 def start() -> None:
     global _has_started
-    if _native.start(sys.modules[__name__]):
+    from . import _bridge
+
+    if _native.start(_bridge, gc):
         # A forked child inherits these hooks.
         if not _has_started:
             _has_started = True

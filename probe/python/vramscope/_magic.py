@@ -5,6 +5,8 @@ What it needs is imported when it is called, since a kernel's start waits for th
 
 from __future__ import annotations
 
+import builtins
+
 from . import _native, _steps
 from ._typing import TYPE_CHECKING, Any
 from ._where import on_main_thread
@@ -124,7 +126,7 @@ def _run(shell: Any, line: str, cell: str | None) -> None:
 
 def _confirm(action: str) -> None:
     try:
-        answer = input("Go ahead? [y/N] ")
+        answer = builtins.input("Go ahead? [y/N] ")
     except (EOFError, NotImplementedError):
         raise _native.VramscopeError(
             f"`{action}` needs confirmation, but input is not available. Add --yes to confirm."

@@ -37,10 +37,7 @@ TYPES = types.SimpleNamespace(
     frame=types.FrameType,
     traceback=types.TracebackType,
     member=types.MemberDescriptorType,
-    cache=type(functools.cache(id)),
     local=_thread._local,
-    deque=collections.deque,
-    mappings=[dict, collections.OrderedDict, collections.defaultdict],
     weak_reference=weakref.ref,
     property=property,
     wrappers=[types.CellType, staticmethod, classmethod, property],
@@ -82,7 +79,7 @@ class SearchContext:
         self.torch_keeps_storages = self.torch is not None and torch_version(self.torch) >= (2, 2)
         self.ndarray = getattr(_adapters.base.imported("numpy"), "ndarray", None)
         self.array_types = _adapters.array_types()
-        self.types = types.SimpleNamespace(**vars(TYPES), queues=_queue_types())
+        self.types = types.SimpleNamespace(**vars(TYPES), **_container_types(), queues=_queue_types())
         self.opcodes = _opcodes.kinds()
         self.plain_getter = (lambda self: self.attribute).__code__.co_code
         self.model_types = _model_types(self.torch)
@@ -155,6 +152,16 @@ class SearchContext:
         self.claim(self.variables, {name: ours[name] for name in ours if self.variables.get(name) is hidden.get(name)})
         if (result := shell.last_execution_result) is not None:
             self.claim(vars(result), {"result": by_value.get(id(result.result), last)})
+
+
+def _container_types() -> dict[str, object]:
+    """The program's own, which are not the probe's if the program imported their modules after `attach`."""
+    containers = _adapters.base.imported("_collections") or collections
+    return {
+        "cache": (_adapters.base.imported("_functools") or functools)._lru_cache_wrapper,
+        "deque": containers.deque,
+        "mappings": [dict, containers.OrderedDict, containers.defaultdict],
+    }
 
 
 def _model_types(torch: Any) -> types.SimpleNamespace | None:

@@ -1,7 +1,6 @@
 """What the probe uses of `typing`, without importing it.
 
-`attach` loads the probe on a thread of its own. `dataclasses` takes `typing` from `sys.modules` without waiting for its
-import to end, so the program would fail on a half-built module.
+`typing` is slow to import, and a program's start waits for the probe.
 """
 
 from collections import namedtuple

@@ -28,7 +28,8 @@ pub extern "C" fn InitializeInjection() -> std::ffi::c_int {
 
 /// Starts this process's probe, with `bridge` as its way into Python. False if it has one already.
 #[pyfunction]
-pub fn start(bridge: Bound<PyModule>) -> PyResult<bool> {
+pub fn start(bridge: Bound<PyModule>, gc: Bound<PyModule>) -> PyResult<bool> {
+    gc_pause::use_module(gc);
     if running().is_some() {
         return Ok(false);
     }

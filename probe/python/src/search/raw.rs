@@ -190,7 +190,7 @@ pub fn items<'py>(sequence: &Object<'py>) -> impl Iterator<Item = Object<'py>> {
 /// PyO3 yields the GIL when it first looks up each of these, which must not happen during a walk. For the
 /// same reason, the search does not use `intern!`.
 pub fn warm_up(py: Python) {
-    let _ = (py.version_info(), py.get_type::<pyo3::panic::PanicException>(), py.None().extract::<Vec<String>>(py));
+    let _ = (py.version_info(), py.get_type::<pyo3::panic::PanicException>());
 }
 
 /// What a weak reference or proxy points at. A cast that failed would import `weakref` for its error: that yields the
