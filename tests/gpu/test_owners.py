@@ -50,9 +50,9 @@ def test_an_arena_is_traced_to_the_import_of_a_package_that_starts_jax(gpu):
     assert "JAX's arena, since `import layers` at train.py:3" in gpu.cli("owners", program.pid)
 
 
-def test_after_a_late_attach_the_rest_is_unnamed_even_once_it_has_been_parked(gpu):
+def test_after_a_late_attach_the_allocator_has_its_share_even_once_it_has_been_parked(gpu):
     script = gpu.script("import torch; early = torch.ones(2**26, device='cuda')", probe=False)
-    unnamed = gpu.nvml(script.pid)
+    unnamed = gpu.nvml(script.pid) - 256 * MIB
     gpu.cli("attach", script.pid)
     script.run("late = torch.ones(2**25, device='cuda')")
     before = checked_owners(gpu, script.pid)

@@ -89,6 +89,15 @@ def test_after_a_late_attach_what_comes_later_is_named(standin):
     assert "before the probe was loaded" in part["unnamed_reason"]
 
 
+def test_after_a_late_attach_a_pool_has_the_share_that_it_reports(standin):
+    kernel = standin.kernel(attach=False)
+    kernel.run(SETUP + "cuda.start(); cuda.churn(cuda.pool(), 64)")
+    standin.cli("attach", kernel.pid)
+    part = checked_owners(standin, kernel.pid)
+    assert (list(sizes(part).values()), part["unnamed_bytes"]) == ([64], 518 * MIB)
+    print(standin.cli("owners", kernel.pid))
+
+
 def test_a_native_program_has_its_own_lines(standin):
     source = f"""{LIBRARY}
         int cuInit(int), cuDevicePrimaryCtxRetain(void **, int), cuCtxPushCurrent_v2(void *), getchar(void);

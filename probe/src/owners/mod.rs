@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, time::Instant};
 pub use naming::seen_bytes;
 use naming::{Names, on_gpu};
 use vramscope_analysis::owners::{
-    Abilities, Claim,
+    Abilities, Claim, add_unseen_shares,
     check::{Check, Figures, Verdict},
     tally,
 };
@@ -81,6 +81,10 @@ impl OwnerReader {
                         return self.read(program, gpus, readings, totals, may_ask);
                     }
                 }
+            }
+            if let Some(total_bytes) = total_bytes.filter(|_| seen.as_ref().is_none_or(|seen| !seen.is_complete)) {
+                let can = self.abilities(program, gpu);
+                add_unseen_shares(&mut part.owners, reading, total_bytes, can);
             }
             part.unnamed_bytes =
                 total_bytes.map(|total| total - part.owners.iter().map(|owner| owner.size_bytes).sum::<u64>());

@@ -56,6 +56,11 @@ fn known(file: &str) -> Option<(&'static str, bool)> {
     LIBRARIES.iter().find(|(piece, ..)| file.contains(piece)).map(|(_, name, is_allocator)| (*name, *is_allocator))
 }
 
+/// The name of the library that the ledger calls so.
+pub fn named(share: &str) -> &str {
+    LIBRARIES.iter().map(|(_, name, _)| *name).find(|name| name.eq_ignore_ascii_case(share)).unwrap_or(share)
+}
+
 pub fn is_known_library(file: &str) -> bool {
     file.contains(".so") && known(file).is_some()
 }

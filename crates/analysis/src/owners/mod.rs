@@ -10,7 +10,7 @@ use std::{cmp::Reverse, collections::BTreeMap};
 pub use libraries::{identify, is_known_library};
 use vramscope_protocol::{
     advice::Tip,
-    ledger::{Row, Share},
+    ledger::{Reading, Row, Share},
     owner::{Origin, Owner, Purpose},
 };
 pub use words::{Abilities, DRIVER};
@@ -63,6 +63,33 @@ pub fn tally<'a>(claims: impl Iterator<Item = Claim<'a>>, shares: &[Share], can:
     }
     owners.sort_by_key(|owner| Reverse(owner.size_bytes));
     owners
+}
+
+/// Gives each allocator what it reports itself, where its calls came before the probe and so were not seen.
+pub fn add_unseen_shares(owners: &mut Vec<Owner>, reading: &Reading, total_bytes: u64, can: Abilities) {
+    // Managed memory is in a library's count and not in NVML's.
+    for share in reading.shares.iter().filter(|_| reading.excess.is_none()) {
+        let (library, purpose) = match libraries::named(&share.library) {
+            POOL_LIBRARY => (DRIVER, Purpose::Pool),
+            libraries::NCCL => (libraries::NCCL, Purpose::Buffers),
+            library => (library, Purpose::Allocator),
+        };
+        let claim = Claim { library, purpose, size_bytes: 0, origin: None };
+        let Some(blank) = tally([claim].into_iter(), &reading.shares, can).pop() else { continue };
+        // A library may have its memory from a pool, or through another library's calls.
+        let is_counted = |owner: &&Owner| owner.row.is_none() || owner.row == Some(Row::InUse);
+        let counted: u64 = owners.iter().filter(is_counted).map(|owner| owner.size_bytes).sum();
+        let unnamed = total_bytes.saturating_sub(owners.iter().map(|owner| owner.size_bytes).sum());
+        let at = owners.iter().position(|owner| owner.name == blank.name && owner.purpose == purpose);
+        let missing = share.reserved_bytes().saturating_sub(at.map_or(0, |at| owners[at].size_bytes));
+        let missing = missing.min(unnamed).min(reading.reserved_bytes().saturating_sub(counted));
+        match at {
+            Some(at) => owners[at].size_bytes += missing,
+            None if missing > 0 => owners.push(Owner { size_bytes: missing, ..blank }),
+            None => {}
+        }
+    }
+    owners.sort_by_key(|owner| Reverse(owner.size_bytes));
 }
 
 /// The line whose memory in that row has grown most between two readings, if it made up over half of the growth.
