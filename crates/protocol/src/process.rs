@@ -41,6 +41,19 @@ pub struct Job {
     pub size: Option<u32>,
 }
 
+/// Where a process stands in its job. Ray's workers have a job and no rank.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct JobPlace {
+    pub rank: Option<u32>,
+    pub job: Option<Job>,
+}
+
+impl JobPlace {
+    pub fn has_other_ranks(&self) -> bool {
+        self.rank > Some(0) || self.job.as_ref().is_some_and(|job| job.size > Some(1))
+    }
+}
+
 /// A process's GPU state, while it is in host RAM.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
@@ -120,6 +133,15 @@ impl Process {
     /// If it has a probe of another protocol: why that cannot be used, and what to do.
     pub fn unusable_probe(&self) -> Option<&str> {
         self.probe_trouble.as_deref().filter(|_| !self.attached)
+    }
+
+    pub fn has_other_ranks(&self) -> bool {
+        JobPlace { rank: self.rank, job: self.job.clone() }.has_other_ranks()
+    }
+
+    /// Whether it is a rank that may be in the middle of a step.
+    pub fn is_running_rank(&self) -> bool {
+        self.has_other_ranks() && self.cell_running != Some(false)
     }
 
     /// The device to search when none is chosen: its GPUs, or `cpu` if it uses none.

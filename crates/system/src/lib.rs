@@ -4,11 +4,12 @@
 
 pub mod datadir;
 pub mod host_ram;
-mod jobs;
+pub mod jobs;
 pub mod names;
 pub mod park_note;
 mod process;
 pub mod rundir;
+mod secrets;
 
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 

@@ -4,10 +4,12 @@ use std::{collections::HashMap, ffi::OsString, fs};
 
 use rustix::process::geteuid;
 use vramscope_protocol::{
-    process::{Parent, Process, ProcessKind},
+    process::{JobPlace, Parent, Process, ProcessKind},
     process_id::ProcessId,
     text::clip,
 };
+
+use crate::secrets::without_secrets;
 
 pub const MAX_NAME: usize = 120;
 const MAX_COMMAND: usize = 400;
@@ -52,13 +54,15 @@ pub fn describe(id: ProcessId) -> Process {
         (kind, notebook.unwrap_or_else(|| plain_name(id.pid, &arguments)))
     };
     let parent_pid = crate::stat(id.pid).map_or(0, |stat| stat.ppid as u32);
-    let (rank, launched) = crate::jobs::place(|name| variable(name).map(Into::into), parent_pid);
+    let JobPlace { rank, job: launched } = crate::jobs::place(|name| variable(name).map(Into::into), parent_pid);
     let parents_arguments = self::arguments(parent_pid);
     let is_spawned = arguments.iter().any(|argument| argument.starts_with("from multiprocessing."));
-    let is_worker = rank.is_some() || is_spawned || parents_arguments == arguments;
+    let is_worker =
+        rank.or(launched.as_ref().and_then(|job| job.size)).is_some() || is_spawned || parents_arguments == arguments;
     let parent = (is_worker && parent_pid > 1)
         .then(|| Parent { pid: parent_pid, name: plain_name(parent_pid, &parents_arguments) });
-    let words = arguments.iter().enumerate().map(|(at, word)| if at == 0 { base_name(word) } else { word });
+    let shown = without_secrets(&arguments);
+    let words = shown.iter().enumerate().map(|(at, word)| if at == 0 { base_name(word) } else { word });
     Process {
         id,
         pid: id.pid,
@@ -124,6 +128,8 @@ fn python_target(arguments: &[String]) -> Option<&str> {
 }
 
 fn plain_name(pid: u32, arguments: &[String]) -> String {
+    // A program that sets its own title has its whole command in one argument.
+    let arguments = &without_secrets(arguments);
     let program = python_target(arguments).or(arguments.first().map(|program| base_name(program)));
     let name = program.map(Into::into).or_else(|| crate::stat(pid).map(|stat| stat.comm));
     clip(&name.unwrap_or_else(|| format!("PID {pid}")), MAX_NAME)
