@@ -27,6 +27,8 @@ spec:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             - {name: VRAMSCOPE_TOKEN, valueFrom: {secretKeyRef: {name: vramscope, key: token}}}
             - {name: VRAMSCOPE_LOOK_TOKEN, valueFrom: {secretKeyRef: {name: vramscope, key: look-token}}}
+            # On nodes with MIG, enable this line, and add SYS_ADMIN to the capabilities below.
+            # - {name: NVIDIA_MIG_MONITOR_DEVICES, value: all}
           ports:
             - {name: http, containerPort: 8642}
           readinessProbe:

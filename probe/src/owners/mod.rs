@@ -25,6 +25,8 @@ const BEFORE_PROBE: &str = "This memory was allocated before the probe was loade
                             program with `vramscope run`, or attach before the program uses the GPU.";
 const ELSEWHERE: &str =
     "This memory was not allocated through CUDA. Vulkan and OpenGL, for example, call the driver in another way.";
+const ALL_ON_HOST: &str = "The driver took only host RAM for this process, as it does on a GPU that has no memory of its \
+                           own, such as GB10. There, only the libraries' allocators can be named.";
 const NO_TOTAL: &str = "NVML has no figure for this process, so the owners could not be checked.";
 const UNCHECKED: &str =
     "The owners could not be checked against NVML. This can happen when memory use changes constantly. Try again.";
@@ -76,6 +78,8 @@ impl OwnerReader {
                     }
                     Verdict::NotNow => is_checked = false,
                     Verdict::NotUnderstood(why) => {
+                        let is_all_on_host = own.is_empty() && seen.live.iter().any(|one| one.is_on_host);
+                        let why = if is_all_on_host { ALL_ON_HOST.into() } else { why };
                         log::warn!("{why}");
                         stop_watching(why);
                         return self.read(program, gpus, readings, totals, may_ask);

@@ -84,7 +84,7 @@ impl Kernel {
         let ([low, high], device) = (halves(parameters.as_ptr() as u64), FIRST_DEVICE + piece.device as u32);
         resource_manager(0x2b, &mut [CLIENT, device, self.last_handle, VIDEO_MEMORY, low, high, 0, 0, 0, 0, 0, 0]);
         let uuid = [u32::from_ne_bytes([0xa0 + piece.device as u8; 4]); 4];
-        ioctl(33, &mut [&halves(piece.address)[..], &halves(piece.bytes), &[0; 2], &uuid].concat());
+        ioctl(33, &mut [&halves(piece.address)[..], &halves(piece.bytes), &[0; 2], &uuid, &[0; 14]].concat());
     }
 
     /// Returns its handle.

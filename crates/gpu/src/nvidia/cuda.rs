@@ -4,7 +4,7 @@
 //! which may be the toolkit's stub and not the driver that the program has.
 
 use std::{
-    ffi::{c_int, c_uint, c_void},
+    ffi::{CStr, c_char, c_int, c_uint, c_void},
     ptr::{from_mut, null_mut},
     sync::OnceLock,
 };
@@ -87,6 +87,17 @@ pub fn loaded_library() -> Option<&'static Library> {
         let _ = LIBRARY.set(unsafe { Library::open(Some("libcuda.so.1"), libc::RTLD_NOLOAD | libc::RTLD_LAZY) }.ok()?);
     }
     LIBRARY.get()
+}
+
+/// The address of one of the driver's own functions. A preloaded `dlsym`, such as HAMi's, would give its wrapper.
+pub fn own_function(name: &CStr) -> Option<usize> {
+    type Lookup = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
+    // SAFETY: nothing is loaded. A lookup by handle goes through the driver's dependencies, and finds the C library's.
+    unsafe {
+        let lookup = *loaded_library()?.get::<Lookup>("dlsym").ok()?;
+        let handle = Library::open(Some("libcuda.so.1"), libc::RTLD_NOLOAD | libc::RTLD_LAZY).ok()?.into_raw();
+        Some(lookup(handle, name.as_ptr()).addr()).filter(|address| *address != 0)
+    }
 }
 
 impl CudaDriver {

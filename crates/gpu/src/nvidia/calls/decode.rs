@@ -15,6 +15,9 @@ const SHARE: c_ulong = 0x35;
 const HEAP_CONTROL: c_ulong = 0x4a;
 const MAP_EXTERNAL_ALLOCATION: c_ulong = 33;
 
+/// A UUID and five words.
+const GPU_ENTRY_BYTES: usize = 36;
+
 const SYSTEM_MEMORY: u32 = 0x3e;
 const VIDEO_MEMORY: u32 = 0x40;
 const PROGRAMS_HOST_MEMORY: u32 = 0x71;
@@ -41,7 +44,12 @@ pub struct Memory {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Call {
     Allocate(Memory),
-    Map { address: u64, size_bytes: u64, uuid: [u8; 16] },
+    /// With peer access it is mapped on several GPUs, and nothing says which of them has it.
+    Map {
+        address: u64,
+        size_bytes: u64,
+        uuid: Option<[u8; 16]>,
+    },
     Share(Key),
     Free(Key),
 }
@@ -55,9 +63,9 @@ pub unsafe fn decode(request: c_ulong, argument: *const c_void) -> Option<Call> 
     // SAFETY: the same.
     let long = |offset| unsafe { base.add(offset).cast::<u64>().read_unaligned() };
     if request == MAP_EXTERNAL_ALLOCATION {
-        // SAFETY: the argument has kilobytes, and starts with an address, a length, an offset and the first GPU's UUID.
-        let uuid = unsafe { base.add(24).cast::<[u8; 16]>().read() };
-        return Some(Call::Map { address: long(0), size_bytes: long(8), uuid });
+        // SAFETY: the argument has kilobytes, and starts with an address, a length, an offset and the list of GPUs.
+        let [first, second] = [0, 1].map(|at| unsafe { base.add(24 + at * GPU_ENTRY_BYTES).cast::<[u8; 16]>().read() });
+        return Some(Call::Map { address: long(0), size_bytes: long(8), uuid: (second == [0; 16]).then_some(first) });
     }
     if request >> 8 & 0xff != RESOURCE_MANAGER {
         return None;
@@ -117,6 +125,18 @@ mod tests {
             assert_eq!(decoded(ALLOCATE, &[1, 2, 3, VIDEO_MEMORY, low, high, 0, 0, 0, 0, status, 0]), expected);
             assert_eq!(decoded(HEAP_CONTROL, &heap), expected);
         }
+    }
+
+    #[test]
+    fn a_mapping_names_its_gpu_only_if_it_has_no_other() {
+        let uuid = |gpus: usize| {
+            let mut words = [0_u32; 64];
+            (0..gpus).for_each(|at| words[6 + 9 * at] = 7);
+            // SAFETY: the argument has as much as is read.
+            let call = unsafe { decode(MAP_EXTERNAL_ALLOCATION, words.as_ptr().cast()) };
+            matches!(call, Some(Call::Map { uuid: Some(_), .. }))
+        };
+        assert_eq!([uuid(1), uuid(2)], [true, false]);
     }
 
     #[test]

@@ -6,7 +6,6 @@ use std::{
     sync::atomic::{AtomicUsize, Ordering::SeqCst},
 };
 
-use libloading::os::unix::Library;
 use object::{
     LittleEndian as Le,
     elf::{self, Dyn64, Rela64, Sym64},
@@ -45,10 +44,8 @@ unsafe extern "C" fn visit(object: *mut libc::dl_phdr_info, _: usize, wanted: *m
     wanted.ranges(elf::PT_LOAD).any(|range| range.contains(&wanted.inside)).into()
 }
 
-/// The entry for `import` in the library that exports `export`. The error ends a sentence.
-pub fn find(library: &Library, export: &str, import: &CStr) -> Result<ImportEntry, &'static str> {
-    // SAFETY: only the address is used.
-    let inside = *unsafe { library.get::<usize>(export) }.map_err(|_| "the library is not a driver")?;
+/// The entry for `import` in the library that has the address `inside`. The error ends a sentence.
+pub fn find(inside: usize, import: &CStr) -> Result<ImportEntry, &'static str> {
     let mut loaded = Loaded { inside, bias: 0, segments: Vec::new() };
     // SAFETY: `visit` gets this `Loaded`.
     if unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut loaded).cast()) } == 0 {
@@ -122,6 +119,8 @@ impl ImportEntry {
 mod tests {
     use std::process::Command;
 
+    use libloading::os::unix::Library;
+
     use super::*;
 
     extern "C" fn answer() -> c_int {
@@ -139,7 +138,7 @@ mod tests {
             let library = unsafe { Library::open(Some(folder.path().join(binding)), libc::RTLD_LAZY) }.unwrap();
             // SAFETY: the same.
             let ask = *unsafe { library.get::<extern "C" fn() -> c_int>("ask") }.unwrap();
-            let entry = find(&library, "ask", c"getpid").unwrap();
+            let entry = find(ask as usize, c"getpid").unwrap();
             let original = entry.target(libc::getpid as *const () as usize);
             entry.set(answer as *const () as usize).unwrap();
             assert_eq!((ask(), entry.is_protected), (42, binding == "now"));

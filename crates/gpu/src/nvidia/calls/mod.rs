@@ -27,7 +27,7 @@ pub use injection::{INJECTION_VARIABLE, ask_to_be_injected, withdraw_injection};
 use table::Table;
 use unwind::Landmarks;
 
-use super::cuda::{CudaDriver, loaded_library};
+use super::cuda::{CudaDriver, loaded_library, own_function};
 use crate::{
     allocations::{Allocations, ScriptReader},
     driver::Driver,
@@ -114,9 +114,12 @@ pub fn watch_allocations(is_starting: bool) -> bool {
     if FAILURE.get().is_some() || IS_TAKEN.load(SeqCst) {
         return true;
     }
-    let Some(library) = loaded_library() else { return false };
-    let found = import_table::find(library, "cuInit", c"ioctl");
-    let found = found.map(|entry| (Landmarks::new(library, entry.library.clone()), entry));
+    if loaded_library().is_none() {
+        return false;
+    }
+    let found = own_function(c"cuInit").ok_or("the library is not a driver");
+    let found = found.and_then(|inside| import_table::find(inside, c"ioctl"));
+    let found = found.map(|entry| (Landmarks::new(entry.library.clone()), entry));
     let has_context = !is_starting && CudaDriver::get().is_some_and(|it| it.gpus().iter().any(|gpu| gpu.has_context));
     // From here on nothing waits for the loader, so a thread that finds it taken misses only microseconds.
     if IS_TAKEN.swap(true, SeqCst) {

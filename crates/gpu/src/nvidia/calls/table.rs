@@ -80,13 +80,15 @@ impl Table {
         })
     }
 
-    pub fn map(&mut self, address: u64, size_bytes: u64, uuid: [u8; 16]) {
+    pub fn map(&mut self, address: u64, size_bytes: u64, uuid: Option<[u8; 16]>) {
         let latest = self.unmapped.take_if(|(thread, _)| *thread == this_thread());
         let entry = latest.and_then(|(_, key)| self.live.get_mut(&key));
         if let Some(entry) = entry.filter(|entry| entry.allocation.size_bytes == size_bytes) {
             entry.allocation.address = Some(address);
             if !entry.allocation.is_on_host {
-                self.uuids.entry(entry.parent).or_insert_with(|| uuid::Uuid::from_bytes(uuid).to_string().into());
+                if let Some(uuid) = uuid {
+                    self.uuids.entry(entry.parent).or_insert_with(|| uuid::Uuid::from_bytes(uuid).to_string().into());
+                }
                 self.is_confirmed = true;
             }
         }

@@ -5,9 +5,10 @@ use std::{
     ops::Range,
 };
 
-use libloading::os::unix::Library;
-
-use crate::allocations::{CallStack, ScriptFrame};
+use crate::{
+    allocations::{CallStack, ScriptFrame},
+    nvidia::cuda::own_function,
+};
 
 /// Frames outside the driver. Under an interpreter they only have to tell the library, and otherwise the user's line too.
 const FRAMES_UNDER_SCRIPT: usize = 16;
@@ -46,10 +47,9 @@ struct Walk<'a> {
 }
 
 impl Landmarks {
-    pub fn new(library: &Library, code: Range<usize>) -> Self {
-        let names = [("cuDevicePrimaryCtxRetain", Function::NewContext), ("cuCtxSetLimit", Function::SetLimit)];
-        // SAFETY: only the address is used.
-        let find = |(name, function)| Some((*unsafe { library.get::<usize>(name) }.ok()?, function));
+    pub fn new(code: Range<usize>) -> Self {
+        let names = [(c"cuDevicePrimaryCtxRetain", Function::NewContext), (c"cuCtxSetLimit", Function::SetLimit)];
+        let find = |(name, function)| Some((own_function(name)?, function));
         Self { code, functions: names.into_iter().filter_map(find).collect() }
     }
 
