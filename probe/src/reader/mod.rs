@@ -269,7 +269,9 @@ impl Reader {
         let pooled = self.scanned.iter().filter(|pointer| pointer.pool != 0);
         self.pool_addresses = pooled.map(|pointer| (pointer.pool, (pointer.ordinal, pointer.address))).collect();
         self.count(driver, program);
-        self.scan_key = Some(self.key());
+        // A block that was freed during the scan is still in its result, and would keep its chunk stranded.
+        let pools_now = self.devices.values().flat_map(|state| &state.counts.pools);
+        self.scan_key = pools_now.eq(&pools).then(|| self.key());
         for gpu in &self.gpus {
             let total = self.total(&gpu.uuid);
             let Some(state) = self.devices.get_mut(&gpu.ordinal) else { continue };
