@@ -6,7 +6,7 @@
 use std::{sync::atomic::Ordering::SeqCst, time::Duration};
 
 use vramscope_analysis::{actions::ActionInfo, plans::Moment};
-use vramscope_protocol::action::ActionState;
+use vramscope_protocol::{action::ActionState, process::JobPlace};
 
 use crate::{
     IN_ENGINE, Probe,
@@ -39,12 +39,16 @@ impl Probe {
             (_, Caller::Program) => Activity::OwnCall,
             (_, Caller::Watcher) => Activity::Interrupted,
         };
+        let is_running = activity != Activity::Notebook || (state.cell_running && caller == Caller::Watcher);
         RunContext {
             moment,
             beside_cell: state.cell_running && moment == Moment::Aside,
             is_idle_kernel: state.safe_points == SafePoints::BetweenCells && !state.cell_running,
             activity,
-            is_running: activity != Activity::Notebook || (state.cell_running && caller == Caller::Watcher),
+            is_running,
+            is_running_rank: is_running
+                && caller == Caller::Watcher
+                && (state.has_other_ranks || state.place.as_ref().is_some_and(JobPlace::has_other_ranks)),
         }
     }
 

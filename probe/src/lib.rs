@@ -124,6 +124,8 @@ impl Probe {
     fn new(program: Box<dyn Program>, process: ProcessId, path: PathBuf, jobs: SyncSender<Job>) -> Self {
         let mut state = ProbeState::default();
         state.process = process;
+        let launched = vramscope_system::jobs::place(|name| std::env::var(name).ok(), 0);
+        state.has_other_ranks = launched.has_other_ranks();
         Self {
             program,
             note: park_note::beside(&path),

@@ -20,6 +20,7 @@ use vramscope_protocol::{
     holder_id::HolderId,
     lines::Stacks,
     problem::{Problem, Result},
+    process::JobPlace,
     process_id::ProcessId,
     wire::{AdapterStatus, PROTOCOL, Status},
 };
@@ -105,6 +106,10 @@ pub struct ProbeState {
     pub failure: Option<String>,
     pub name: Option<String>,
     pub adapters: Vec<AdapterStatus>,
+    /// By its launcher's variables.
+    pub has_other_ranks: bool,
+    /// By its own process group.
+    pub place: Option<JobPlace>,
     pub safe_points: SafePoints,
     pub cell_running: bool,
     pub(crate) cells_started: u64,
@@ -169,6 +174,7 @@ impl ProbeState {
             cell_running: (self.safe_points == SafePoints::BetweenCells).then_some(self.cell_running),
             waiting: self.entries.iter().filter(|entry| !entry.action.dry_run).filter_map(waiting).collect(),
             adapters: self.adapters.clone(),
+            place: self.place.clone(),
             leaks: self.leaks(),
             stacks: self.stacks,
             owners_failure: vramscope_gpu::watch_failure().map(Into::into),

@@ -42,8 +42,13 @@ pub fn act(
         true => super::attach::find_or_offer(options.pid, json)?,
         false => super::find(options.pid)?,
     };
-    let request =
-        ActionRequest { action, dry_run: options.dry_run, device: options.chosen.device, holders, plan: None };
+    let request = ActionRequest {
+        action,
+        dry_run: options.dry_run,
+        device: options.chosen.device,
+        holders,
+        ..ActionRequest::default()
+    };
     let runner = ActionRunner::new(History::new(None));
     let requester = Requester::new("the command line");
     let show =
@@ -83,7 +88,8 @@ pub fn act(
         confirmation(plan, front_end).into_iter().for_each(remark);
         super::confirm(action.command())
     };
-    let report = if options.yes { Consent::Given } else { Consent::Asked }.carry_out(request, send, confirm)?;
+    let consent = if options.yes { Consent::Given } else { Consent::Asked };
+    let report = consent.carry_out(request, target.process.is_running_rank(), send, confirm)?;
     if report.state != ActionState::Done {
         if json {
             output::json(&report);

@@ -100,7 +100,7 @@ impl Branch<'_> {
 impl Detail {
     pub fn headline(&self, process: &Process) -> Headline {
         let found = self.holders.iter().flatten().next();
-        Headline::of_parked(process).unwrap_or_else(|| Headline::new(&process.memory, found, ""))
+        Headline::of_parked(process).unwrap_or_else(|| Headline::new(process, &process.memory, found, ""))
     }
 
     pub fn branches(&self) -> Vec<Branch<'_>> {

@@ -225,7 +225,8 @@ fn on_process(app: &mut App, key: char) {
     };
     let ask_about = |action: ActionKind, holders| {
         let device = process.default_device().filter(|_| action.is_done_by_probe());
-        Task::Act(Consent::Asked.first(ActionRequest { action, device, holders, ..ActionRequest::default() }))
+        let request = ActionRequest { action, device, holders, ..ActionRequest::default() };
+        Task::Act(Consent::Asked.first(request, process.is_running_rank()))
     };
     let ask = |action| ask_about(action, Vec::new());
     let task = match key {

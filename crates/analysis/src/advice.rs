@@ -19,6 +19,9 @@ pub fn predicted(action: ActionKind, cached_bytes: u64, found: &Holders) -> Opti
 ///
 /// `compact` is never chosen, because the program may have saved the address of a tensor that would move.
 pub fn recommend(cached_bytes: u64, found: Option<&Holders>) -> Option<Offer> {
+    if found.is_some_and(|found| found.may_hang_ranks) {
+        return None;
+    }
     let reclaim = found.and_then(|found| {
         let offer = found.offers.iter().find(|offer| offer.action == ActionKind::Reclaim)?;
         let predicted_bytes = predicted(ActionKind::Reclaim, cached_bytes, found)?;

@@ -1,12 +1,12 @@
 //! What each action would free now, and the safe action for each holder. Both come from the plans that would be run, so
 //! nothing is advised that this process would skip.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use vramscope_protocol::{
     MIB,
     action::StepKind,
     action_kind::ActionKind,
-    holder::{Holder, HolderKind, Offer, Remedy},
+    holder::{Holder, HolderKind, Offer, Part, Remedy},
     holder_id::HolderId,
 };
 
@@ -38,22 +38,35 @@ pub fn offer(action: ActionKind, now: &MemoryState, moment: Moment) -> Option<Of
 
 /// Gives each holder that `reclaim` would free its `best_remedy`, and withdraws what this process would skip.
 pub fn advise(holders: &mut [Holder], now: &MemoryState, moment: Moment) {
+    let reclaim = plan(ActionKind::Reclaim, now, moment).unwrap_or_default();
     let mut freed: FxHashMap<&HolderId, u64> = FxHashMap::default();
-    let tasks = plan(ActionKind::Reclaim, now, moment).map(|plan| plan.tasks).unwrap_or_default();
-    for allocation in tasks.iter().flat_map(|task| &task.frees).map(|at| &now.search.allocations[*at]) {
+    for allocation in reclaim.tasks.iter().flat_map(|task| &task.frees).map(|at| &now.search.allocations[*at]) {
         if let Some(holder) = now.search.retainer(allocation) {
             *freed.entry(&holder.id).or_default() += allocation.size_bytes;
         }
     }
+    // A freed block stays with its allocator if it is in an arena, or beside a live block.
+    let returned = now.unknown.is_none().then(|| reclaim.predicted_bytes().saturating_sub(now.cached_bytes));
+    let is_in_arena = now.arena_test();
+    let outside_arenas = now.search.allocations.iter().filter(|allocation| !is_in_arena(&allocation.library));
+    let can_return: FxHashSet<_> = outside_arenas.filter_map(|one| Some(&now.search.retainer(one)?.id)).collect();
     for holder in holders {
         holder.best_remedy = freed.get(&holder.id).map(|bytes| Remedy {
             action: ActionKind::Reclaim,
             part: String::new(),
-            size_bytes: holder.retained_bytes.min(*bytes),
+            size_bytes: holder.retained_bytes.min(*bytes).min(returned.unwrap_or(u64::MAX)),
             keeps_weights: true,
         });
+        if !can_return.contains(&holder.id) && holder.retained_bytes > 0 {
+            return_nothing(&mut holder.remedies, holder.parts.iter_mut().chain(&mut holder.main_part).collect());
+        }
         if holder.kind == HolderKind::Resource && moment.forbids(StepKind::Release, &now.conditions).is_some() {
             (holder.droppable, holder.drop_losses, holder.prevention) = Default::default();
         }
     }
+}
+
+fn return_nothing(remedies: &mut [Remedy], parts: Vec<&mut Part>) {
+    remedies.iter_mut().for_each(|remedy| remedy.size_bytes = 0);
+    parts.into_iter().for_each(|part| return_nothing(&mut part.remedies, part.parts.iter_mut().collect()));
 }

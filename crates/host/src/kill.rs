@@ -7,6 +7,7 @@ use vramscope_gpu::{Sampler, open_sampler};
 use vramscope_protocol::{
     action::{Action, ActionRequest, ActionState, Meter, Step, StepKind},
     action_kind::ActionKind,
+    advice::Tip,
     device::DeviceRef,
     holder::Loss,
     holder_id::HolderId,
@@ -64,6 +65,9 @@ pub fn kill(target: &Target, request: &ActionRequest, plan: Option<Action>) -> R
         }
     };
     action.losses = victims.iter().map(loss).collect();
+    if target.process.has_other_ranks() && request.dry_run {
+        action.tips.push(Tip::say("This process is a rank of a job. The other ranks will hang or fail without it."));
+    }
     let mut step = Step::new(StepKind::Kill, before);
     if !request.dry_run {
         step.note = terminate(&victims)?;

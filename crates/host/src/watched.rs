@@ -21,7 +21,7 @@ use vramscope_protocol::{
     finding::Finding,
     ledger::{Ledger, Reading, Row},
     owner::{Origin, Purpose},
-    process::{Parked, Process},
+    process::{JobPlace, Parked, Process},
     process_id::ProcessId,
     text,
 };
@@ -119,6 +119,9 @@ impl WatchedProcess {
         process.waiting = waiting.map(|w| Waiting { id: format!("{}-{}", process.id, w.id), ..w.clone() }).collect();
         if let Some(name) = status.and_then(|status| status.name.as_ref()) {
             process.name = text::clip(name, names::MAX_NAME);
+        }
+        if let Some(JobPlace { rank, job }) = status.and_then(|status| status.place.clone()) {
+            (process.rank, process.job) = (rank, process.job.take().or(job));
         }
         // Whole mebibytes, or every sample would be a change.
         process.host_bytes = Some(self.stat.rss * procfs::page_size() / MIB * MIB);

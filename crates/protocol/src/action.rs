@@ -30,6 +30,9 @@ pub struct ActionRequest {
     /// The id of a dry run. Nothing is touched that was not on its list.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub plan: Option<String>,
+    /// Accepts the risk of a dry run that has this flag. Without it, such an action is refused.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub may_hang_ranks: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -129,6 +132,9 @@ pub struct Action {
     pub measured_by: Option<Meter>,
     pub steps: Vec<Step>,
     pub losses: Vec<Loss>,
+    /// The process is a running rank, and freeing its memory now could hang its job.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub may_hang_ranks: bool,
     /// What the action waits for, if that may take long.
     pub waiting_for: Option<String>,
     /// The largest holders of what stays in use.

@@ -107,7 +107,7 @@ pub struct Remedy {
     pub action: ActionKind,
     /// What to name to the action. It is the row's own object, and empty for an action that takes no name.
     pub part: String,
-    /// What would no longer be in use.
+    /// What would no longer be in use, less what an arena would keep. A safe action's is at most its dry run's figure.
     pub size_bytes: u64,
     /// Whether every parameter and buffer stays.
     pub keeps_weights: bool,
@@ -217,6 +217,9 @@ pub struct Holders {
     pub offers: Vec<Offer>,
     /// The safe action that frees the most, if one frees anything.
     pub recommended: Option<Offer>,
+    /// The process is a running rank, and freeing its memory now could hang its job. Nothing is recommended then.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub may_hang_ranks: bool,
     /// The same memory by the line that allocated it, where stacks are recorded.
     pub lines: Vec<Line>,
     /// Why the search ended early, if it did.

@@ -20,6 +20,7 @@ use crate::{
     owner::Owners,
     peak::{Peak, PeakRequest},
     problem::Problem,
+    process::JobPlace,
     text::clip,
 };
 
@@ -151,6 +152,8 @@ pub struct Status {
     pub failure: Option<String>,
     /// The notebook's name, where only the kernel knows it.
     pub name: Option<String>,
+    /// From the program's own process group, which also knows a rank that no variable gave.
+    pub place: Option<JobPlace>,
     pub cell_running: Option<bool>,
     pub waiting: Vec<Waiting>,
     pub adapters: Vec<AdapterStatus>,

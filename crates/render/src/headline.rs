@@ -26,19 +26,26 @@ pub struct Headline {
 
 impl Headline {
     /// `ledgers` are those of the chosen GPUs, and none for the `cpu` device. `place` is like ` on GPU 1`.
-    pub fn new(ledgers: &[Ledger], found: Option<&Holders>, place: &str) -> Self {
+    pub fn new(process: &Process, ledgers: &[Ledger], found: Option<&Holders>, place: &str) -> Self {
         let cached_bytes = ledgers.iter().map(|ledger| ledger.cached_bytes).sum::<Option<u64>>();
-        Self::recommending(recommend(cached_bytes.unwrap_or(0), found), ledgers, found, place)
+        let may_hang = process.is_running_rank() && !ledgers.is_empty();
+        Self::recommending(recommend(cached_bytes.unwrap_or(0), found), may_hang, ledgers, found, place)
     }
 
     /// For a search that is newer than the ledgers.
     pub fn of_search(ledgers: &[Ledger], found: &Holders) -> Self {
         let cached_bytes = found.offer(ActionKind::EmptyCache).unwrap_or(0);
-        Self::recommending(recommend(cached_bytes, Some(found)), ledgers, Some(found), "")
+        Self::recommending(recommend(cached_bytes, Some(found)), found.may_hang_ranks, ledgers, Some(found), "")
     }
 
-    fn recommending(recommended: Option<Offer>, ledgers: &[Ledger], found: Option<&Holders>, place: &str) -> Self {
-        let mut headline = Self { pieces: Vec::new(), recommended };
+    fn recommending(
+        recommended: Option<Offer>,
+        may_hang: bool,
+        ledgers: &[Ledger],
+        found: Option<&Holders>,
+        place: &str,
+    ) -> Self {
+        let mut headline = Self { pieces: Vec::new(), recommended: recommended.filter(|_| !may_hang) };
         let known_bytes: u64 = ledgers.iter().map(Ledger::known_bytes).sum();
         match (ledgers, found) {
             ([], Some(found)) => headline.figure("Holds ", found.in_use_bytes, " in CPU tensors and arrays"),
@@ -49,9 +56,13 @@ impl Headline {
             _ if known_bytes > 0 => headline.figure("Holds at least ", known_bytes, place),
             _ => headline.say("Holds an amount that the driver does not report"),
         }
-        match headline.recommended.as_ref().map(|offer| offer.predicted_bytes) {
-            Some(0) => headline.say(", some of which may be freed without losing a variable."),
-            Some(bytes) => {
+        match headline.recommended.as_ref().map(|offer| (offer.predicted_bytes, offer.may_free_more)) {
+            None if may_hang => {
+                headline.say(". Nothing is recommended, because freeing a running rank's memory can hang its job.")
+            }
+            Some((0, true)) => headline.say(", some of which may be freed without losing a variable."),
+            Some((0, false)) => headline.say(". None can go back to the GPU, but the program could reuse some of it."),
+            Some((bytes, _)) => {
                 headline.say(", of which ");
                 headline.pieces.push((size(bytes), Emphasis::Gain));
                 headline.say(" can be freed without losing a variable.");

@@ -284,6 +284,9 @@ impl HolderText for Holder {
     fn safe_gain(&self) -> Option<String> {
         // A recording may have an earlier version's advice.
         let remedy = self.best_remedy.as_ref().filter(|remedy| !remedy.action.is_deleting())?;
+        if remedy.size_bytes == 0 {
+            return Some(format!("{} lets the program reuse it", remedy.action.command()));
+        }
         let share = if remedy.size_bytes < self.retained_bytes { size(remedy.size_bytes) } else { "all of it".into() };
         Some(format!("{} frees {share}", remedy.action.command()))
     }

@@ -20,6 +20,8 @@ only that process's total is known.
 Calling an action counts as confirming it. It returns a report with ``freed_bytes``, ``steps``, ``losses`` and,
 if the requested action could not be done, the reason in ``skipped``. With ``dry_run=True`` it touches nothing, and
 the report has ``predicted_bytes``. Call actions on the main thread: on other threads, only cached memory is returned.
+An action on another process that is a running rank can hang its job: ``empty_cache`` refuses that, and any other
+action's dry run has ``may_hang_ranks``.
 """
 
 from __future__ import annotations
@@ -203,7 +205,7 @@ def cleanup(
     if any(one is not None and not one for one in (pids, users)):
         raise VramscopeError("An empty `pids` or `users` selects no process. Leave it out to include every process.")
     options: dict[str, object] = {name: one and list(one) for name, one in lists.items() if one}
-    options |= {"up-to": up_to, "idle": f"{round(1000 * idle_seconds)}ms", "device": device, "yes": True}
+    options |= {"up-to": up_to, "idle": f"{round(1000 * idle_seconds)}ms", "device": device, "yes": action != "empty_cache"}
     options |= {"need": need_bytes and f"{int(need_bytes)}B", "notebooks": bool(notebooks), "dry-run": bool(dry_run)}
     return dict(_binary.run("cleanup", options | {"wait": f"{round(1000 * wait_seconds)}ms" if wait_seconds else None}))
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 use vramscope_analysis::{actions::ActionInfo, plans::Moment};
 use vramscope_protocol::action_kind::ActionKind;
 
+use super::Scope;
 use crate::program::{Activity, SearchQuery};
 
 /// A main thread that has not answered an interrupt after this long counts as blocked.
@@ -19,12 +20,20 @@ pub struct RunContext {
     pub activity: Activity,
     /// Whether code other than the request's own is still to finish.
     pub is_running: bool,
+    /// Whether a watcher asks, and the process is a rank whose own code is running.
+    pub is_running_rank: bool,
 }
 
 impl RunContext {
     pub(super) fn query<'a>(self) -> SearchQuery<'a> {
         let spares_finalizers = self.moment == Moment::Blocked;
         SearchQuery { activity: self.activity, spares_finalizers, ..SearchQuery::default() }
+    }
+
+    /// At a moment that the program chose, freeing is as safe as the program's own `empty_cache()` would be.
+    pub(super) fn may_hang_ranks(self, action: ActionKind, scope: &Scope) -> bool {
+        let is_chosen = self.moment == Moment::Chosen && action.needs_main_thread();
+        self.is_running_rank && !is_chosen && scope.as_ref().is_some_and(|gpus| !gpus.is_empty())
     }
 
     /// A prediction for an action that waits for the end of a step is made for that moment.

@@ -213,7 +213,7 @@ impl Engine {
         if report.steps.iter().any(|step| step.step == StepKind::ClearCaches && step.skipped.is_none()) {
             self.uncleared_bytes = now.unexplained_bytes();
         }
-        let holders = self.ranked(&now, moment);
+        let holders = self.ranked(&now, moment, report.may_hang_ranks);
         let safe_bytes: u64 = holders.iter().flat_map(|it| &it.best_remedy).map(|remedy| remedy.size_bytes).sum();
         if safe_bytes >= WORTH_NAMING && request.action != ActionKind::Reclaim {
             let gain = format!("frees {} of the remaining memory without losing a variable.", size(safe_bytes));

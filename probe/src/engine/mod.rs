@@ -178,7 +178,8 @@ impl Engine {
         let on_gpu = offered(Offered::OnGpus).filter(|_| scope.is_some());
         let offers = on_gpu.chain(offered(Offered::OnEveryDevice)).filter_map(offer).collect();
 
-        let mut holders = self.ranked(&now, context.moment);
+        let may_hang_ranks = context.may_hang_ranks(ActionKind::EmptyCache, &scope);
+        let mut holders = self.ranked(&now, context.moment, may_hang_ranks);
         if let Some(before) = self.last_holders.insert(device, growth::baseline(&holders)) {
             growth::set_growth(&mut holders, &before);
         }
@@ -191,6 +192,7 @@ impl Engine {
             holders,
             offers,
             recommended: None,
+            may_hang_ranks,
             lines,
             incomplete: now.search.incomplete,
             seconds,
@@ -199,9 +201,10 @@ impl Engine {
     }
 
     /// The holders, largest first, with their safe actions and what they share with other processes.
-    fn ranked(&mut self, now: &MemoryState, moment: Moment) -> Vec<Holder> {
+    fn ranked(&mut self, now: &MemoryState, moment: Moment, may_hang_ranks: bool) -> Vec<Holder> {
         let (mut holders, own) = (now.search.ranked(), std::process::id());
         offers::advise(&mut holders, now, moment);
+        holders.iter_mut().filter(|_| may_hang_ranks).for_each(|holder| holder.best_remedy = None);
         let senders = if now.segments.is_empty() { Vec::new() } else { sharing::senders() };
         if senders.contains(&own) {
             let receivers = self.nvml().map(sharing::receivers).unwrap_or_default();

@@ -1,12 +1,13 @@
 //! Turns a request into a plan, with one search, and holds that plan to what its user has agreed to.
 
 use vramscope_analysis::{
-    actions::{self, ActionInfo, plan_action},
+    actions::{self, ActionInfo, flow::MAY_HANG_RANKS, plan_action},
     heap::{Allocation, Roots, SearchResult},
     plans::{Moment, Task},
 };
 use vramscope_protocol::{
     action::{Action, ActionRequest, StepKind},
+    advice::Tip,
     holder_id::HolderId,
     problem::{Problem, Result},
 };
@@ -60,6 +61,11 @@ impl Engine {
         if let Some(context) = is_advised.then(|| blocked(program, &now, context)).flatten() {
             return self.plan(program, request, agreement, (context, is_to_run), report);
         }
+        let may_hang_ranks = context.may_hang_ranks(request.action, &scope);
+        if may_hang_ranks && !request.dry_run && !request.may_hang_ranks {
+            let how = "Nothing was touched. To accept that, confirm the action, or send `may_hang_ranks` to the API.";
+            return Err(Problem::refused(format!("{MAY_HANG_RANKS} {how}")));
+        }
         let search = &now.search;
         let elsewhere = scope.as_ref().is_some_and(Vec::is_empty).then(|| {
             let place = if request.device.is_some() { "that GPU" } else { "any GPU" };
@@ -112,6 +118,8 @@ impl Engine {
         report.notes = plan.notes;
         report.notes.extend(elsewhere);
         report.tips = if request.dry_run { plan.warnings } else { Vec::new() };
+        report.may_hang_ranks = may_hang_ranks;
+        report.tips.extend((may_hang_ranks && request.dry_run).then(|| Tip::say(MAY_HANG_RANKS)));
         let planned = Planned {
             scope,
             tasks: plan.tasks,

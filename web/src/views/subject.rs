@@ -224,7 +224,7 @@ impl Subject {
             return Headline::of_unsearched_cpu();
         }
         Headline::of_parked(&process)
-            .unwrap_or_else(|| Headline::new(&self.ledgers.get(), found.as_deref(), &self.place()))
+            .unwrap_or_else(|| Headline::new(&process, &self.ledgers.get(), found.as_deref(), &self.place()))
     }
 
     /// What `action` would free now.

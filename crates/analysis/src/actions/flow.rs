@@ -4,6 +4,10 @@ use vramscope_protocol::action::{Action, ActionRequest};
 
 use super::ActionInfo;
 
+/// Freeing memory waits for all of the process's GPU work. If that work waits for another rank, and the other rank for
+/// something that this process has yet to launch, the wait never ends.
+pub const MAY_HANG_RANKS: &str = "This process is a running rank of a job. Freeing its memory while the ranks wait for each other can hang all of them.";
+
 /// How much the user has agreed to, by the way in which they asked.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Consent {
@@ -19,13 +23,16 @@ pub enum Consent {
 
 impl Consent {
     /// The request to send first. It is a dry run if the user may have to confirm.
-    pub fn first(self, request: ActionRequest) -> ActionRequest {
-        ActionRequest { dry_run: request.dry_run || (request.action.asks() && self != Self::Given), ..request }
+    pub fn first(self, request: ActionRequest, is_running_rank: bool) -> ActionRequest {
+        let may_ask = request.action.asks() || (is_running_rank && request.action.is_done_by_probe());
+        let is_given = self == Self::Given;
+        ActionRequest { dry_run: request.dry_run || (may_ask && !is_given), may_hang_ranks: is_given, ..request }
     }
 
     pub fn must_confirm(self, plan: &Action) -> bool {
         match self {
             Self::Clicked => true,
+            Self::Asked | Self::Typed if plan.may_hang_ranks => true,
             Self::Asked => !plan.losses.is_empty(),
             Self::Typed => plan.losses.iter().any(|loss| loss.is_beyond_request),
             Self::Given => false,
@@ -36,10 +43,11 @@ impl Consent {
     pub fn carry_out<E>(
         self,
         request: ActionRequest,
+        is_running_rank: bool,
         mut perform: impl FnMut(ActionRequest) -> Result<Action, E>,
         confirm: impl FnOnce(&Action) -> Result<(), E>,
     ) -> Result<Action, E> {
-        let first = self.first(request.clone());
+        let first = self.first(request.clone(), is_running_rank);
         if first.dry_run == request.dry_run {
             return perform(first);
         }
@@ -53,7 +61,7 @@ impl Consent {
 
 /// The request that does what this dry run listed, and no more.
 pub fn agreed(request: ActionRequest, plan: &Action) -> ActionRequest {
-    ActionRequest { dry_run: false, plan: Some(plan.id.clone()), ..request }
+    ActionRequest { dry_run: false, plan: Some(plan.id.clone()), may_hang_ranks: plan.may_hang_ranks, ..request }
 }
 
 #[cfg(test)]
@@ -74,7 +82,7 @@ mod tests {
             log.borrow_mut().push("ask");
             Err(())
         };
-        let _ = consent.carry_out(ActionRequest { action, ..ActionRequest::default() }, perform, refuse);
+        let _ = consent.carry_out(ActionRequest { action, ..ActionRequest::default() }, false, perform, refuse);
         log.into_inner().join(", ")
     }
 

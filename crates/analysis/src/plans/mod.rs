@@ -79,6 +79,15 @@ pub struct MemoryState {
 }
 
 impl MemoryState {
+    /// Tells whether a library's arrays are in an arena, which keeps what they free.
+    pub fn arena_test(&self) -> impl Fn(&str) -> bool {
+        let segments = || self.segments.iter().flatten();
+        let arenas: Vec<&str> = segments().filter(|it| it.address == 0 && it.pinned).map(|it| &*it.library).collect();
+        // A library that has no memory of its own takes it from another, as PyTorch and CuPy can from RMM.
+        let own: rustc_hash::FxHashSet<&str> = segments().map(|segment| &*segment.library).collect();
+        move |library| arenas.contains(&library) || (!arenas.is_empty() && !own.contains(library))
+    }
+
     /// What is in use, and has no Python object.
     pub fn unexplained_bytes(&self) -> u64 {
         let all = self.search.holders.iter().filter(|it| matches!(it.kind, HolderKind::NoObject | HolderKind::Shared));

@@ -158,11 +158,7 @@ impl<'a> Planner<'a> {
             segments().map(|segment| segment.returnable_bytes(|block| gone.contains(&block.address))).sum()
         };
         let mapped: FxHashSet<u64> = segments().flat_map(|s| &s.blocks).map(|block| block.address).collect();
-        let arenas: Vec<&str> =
-            segments().filter(|s| s.address == 0 && s.pinned).map(|segment| &*segment.library).collect();
-        // A library that has no memory of its own takes it from another, as PyTorch and CuPy can from RMM.
-        let own: FxHashSet<&str> = segments().map(|segment| &*segment.library).collect();
-        let is_in_arena = |library: &str| arenas.contains(&library) || (!arenas.is_empty() && !own.contains(library));
+        let is_in_arena = self.now.arena_test();
         let before = returnable(&self.gone);
         let fresh: Vec<_> = allocations.filter(|allocation| self.gone.insert(allocation.address)).collect();
         let place = |one: &&Allocation| self.now.search.allocations.partition_point(|it| it.address < one.address);

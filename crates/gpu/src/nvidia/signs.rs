@@ -12,11 +12,23 @@ const OWN_UNIFIED_BYTES: u64 = 2 * MIB;
 
 /// Why the process must not be parked. What cannot be read is a reason too.
 pub fn parking_obstacle(process: &Process) -> Option<&'static str> {
-    let folder = format!("/proc/{}", process.pid);
     let Some(maps) = memory_maps(process.pid) else { return Some("has memory mappings that cannot be read") };
-    let tasks = fs::read_dir(format!("{folder}/task")).into_iter().flatten().flatten();
-    let threads: String = tasks.filter_map(|task| fs::read_to_string(task.path().join("comm")).ok()).collect();
-    judge(&maps, &threads.to_lowercase(), process.memory.len(), process.rank.is_some())
+    judge(&maps, &thread_names(process.pid), process.memory.len(), process.rank.is_some())
+}
+
+pub fn uses_nccl(process: &Process) -> bool {
+    let maps = memory_maps(process.pid).unwrap_or_default();
+    shows_nccl(&maps, &thread_names(process.pid), process.memory.len() > 1 || process.rank.is_some())
+}
+
+fn thread_names(pid: u32) -> String {
+    let tasks = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    tasks.filter_map(|task| fs::read_to_string(task.path().join("comm")).ok()).collect::<String>().to_lowercase()
+}
+
+/// PyTorch loads NCCL whether it uses it or not, so the library alone is a sign only where there may be a peer.
+fn shows_nccl(maps: &[MemoryMap], threads: &str, may_have_peer: bool) -> bool {
+    threads.contains("nccl") || maps_file(maps, "/nccl-") || (may_have_peer && maps_file(maps, "/libnccl"))
 }
 
 /// The managed memory of a process that has these mappings, and contexts on so many GPUs.
@@ -38,11 +50,9 @@ pub fn ipc_senders(maps: &[MemoryMap]) -> Vec<u32> {
 }
 
 fn judge(maps: &[MemoryMap], threads: &str, gpus: usize, is_rank: bool) -> Option<&'static str> {
-    // PyTorch loads NCCL whether it uses it or not, so the library alone is a sign only where there is a peer.
-    let has_peer = (gpus > 1 || is_rank) && maps_file(maps, "/libnccl");
     let signs = [
         (!maps_file(maps, "/libcuda.so"), "uses the GPU for graphics, and only CUDA can be parked"),
-        (threads.contains("nccl") || maps_file(maps, "/nccl-") || has_peer, "appears to use NCCL"),
+        (shows_nccl(maps, threads, gpus > 1 || is_rank), "appears to use NCCL"),
         (maps_file(maps, "/cuda.shm."), "shares memory with another process by CUDA IPC"),
         (managed_bytes(maps, gpus) > 0, "uses managed memory"),
     ];

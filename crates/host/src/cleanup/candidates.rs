@@ -5,7 +5,7 @@ use std::time::Duration;
 use glob::Pattern;
 use regex_lite::RegexBuilder;
 use vramscope_analysis::idle::Activity;
-use vramscope_gpu::uses_cuda;
+use vramscope_gpu::{uses_cuda, uses_nccl};
 use vramscope_protocol::{
     Time,
     cleanup::{CleanupRequest, DEFAULT_IDLE_SECONDS},
@@ -38,6 +38,11 @@ pub fn is_chosen(request: &CleanupRequest, process: &Process) -> bool {
     (request.pids.is_empty() || request.pids.contains(&process.pid))
         && (!request.notebooks || process.kind == ProcessKind::Notebook)
         && (request.users.is_empty() || request.users.iter().any(|user| user.trim() == process.user))
+}
+
+/// Its cache is emptied only once it is idle, as other processes' higher rungs are.
+pub fn is_rank(process: &Process) -> bool {
+    process.has_other_ranks() || uses_nccl(process)
 }
 
 /// Why no rung may touch it.

@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use candidates::{IdleCheck, ServerIdleness, is_chosen, protection};
+use candidates::{IdleCheck, ServerIdleness, is_chosen, is_rank, protection};
 pub use visible::VisibleDevices;
 use vramscope_analysis::{
     actions::ActionInfo,
@@ -257,6 +257,9 @@ impl<'a> Cleaner<'a> {
             let offer = |(since, process): &(Allowed<f64>, &Process)| {
                 let predicted = match since {
                     _ if self.tried.contains(&(process.id, action)) => Ok(0),
+                    Err(reason) if is_rank(process) => {
+                        Err(format!("{reason} It is a rank of a job, and freeing its memory could hang the job."))
+                    }
                     _ if action == ActionKind::EmptyCache => {
                         Ok(bytes_on(process, device, |ledger| ledger.cached_bytes))
                     }

@@ -17,7 +17,7 @@ use vramscope_protocol::{
 
 use super::{
     Allowed, Cleaner, bytes_on,
-    candidates::{first_busy, protection},
+    candidates::{first_busy, is_rank, protection},
 };
 use crate::{monitor::Sample, runner::Unfinished};
 
@@ -124,7 +124,8 @@ impl Cleaner<'_> {
             };
             let mut sample = self.sample();
             let process = find(&sample)?;
-            if action != ActionKind::EmptyCache {
+            let may_hang_ranks = is_rank(&process);
+            if action != ActionKind::EmptyCache || may_hang_ranks {
                 let needs_probe =
                     action == ActionKind::Park && process.kind == ProcessKind::Notebook && !process.attached;
                 let checked = self
@@ -134,7 +135,14 @@ impl Cleaner<'_> {
                 checked.inspect_err(|_| self.tried.extend(LADDER.map(|rung| (id, rung))))?;
                 sample = if needs_probe { self.sample() } else { sample };
             }
-            let request = ActionRequest { action, device: uuid.map(DeviceRef::Uuid), plan, ..ActionRequest::default() };
+            // A rank that has just been found idle is waiting for no other.
+            let request = ActionRequest {
+                action,
+                device: uuid.map(DeviceRef::Uuid),
+                plan,
+                may_hang_ranks,
+                ..ActionRequest::default()
+            };
             self.perform(&sample, &find(&sample)?, request)
         };
         match attempt() {

@@ -33,6 +33,20 @@ impl Ancestry {
     }
 }
 
+/// Lightning's rank 0 is the script that the user started. It starts the other ranks, and only they get variables.
+pub fn find_first_ranks(processes: &mut [Process]) {
+    let is_first = |one: &Process, job| one.rank == Some(0) && one.job == job;
+    let seconds = processes.iter().filter(|one| one.rank == Some(1) && one.job.is_some());
+    let seconds = seconds.filter(|one| !processes.iter().any(|other| is_first(other, one.job.clone())));
+    let started: Vec<_> =
+        seconds.filter_map(|one| Some((one.parent.as_ref()?.pid, one.name.clone(), one.job.clone()))).collect();
+    for (pid, name, job) in started {
+        if let Some(first) = processes.iter_mut().find(|one| one.pid == pid && one.name == name && one.rank.is_none()) {
+            (first.rank, first.job) = (Some(0), job);
+        }
+    }
+}
+
 pub fn descends_from(pid: u32, root: u32) -> bool {
     successors(Some(pid), |pid| vramscope_system::stat(*pid).map(|stat| stat.ppid as u32))
         .take(MAX_DEPTH)

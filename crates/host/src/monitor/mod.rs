@@ -171,6 +171,7 @@ impl Monitor {
             self.add_leftovers(&devices, &mut processes);
         }
         self.ancestry.fill_in(&mut processes);
+        ancestry::find_first_ranks(&mut processes);
         let probes = || self.watched.values().filter_map(|watched| Some((watched.process.id, watched.probe.as_ref()?)));
         Sample {
             state: State { time, devices, processes },

@@ -42,5 +42,5 @@ pub fn run_action(request: &str, is_agreed: bool, on_main_thread: bool, confirm:
     let perform = |request| call(py, |probe| probe.act(request, on_main_thread).map_err(|it| spelled(it, &front_end)));
     let ask = |plan: &_| confirm.call1((magic::report(plan, &front_end),)).map(drop);
     let consent = if is_agreed { Consent::Given } else { Consent::Typed };
-    Ok(magic::report(&consent.carry_out(request, perform, ask)?, &front_end))
+    Ok(magic::report(&consent.carry_out(request, false, perform, ask)?, &front_end))
 }

@@ -5,7 +5,10 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use pyo3::prelude::*;
 use vramscope_gpu::{ask_to_be_injected, set_script_reader, watch_allocations, withdraw_injection};
 use vramscope_probe::Probe;
-use vramscope_protocol::wire::AdapterStatus;
+use vramscope_protocol::{
+    process::{Job, JobPlace},
+    wire::AdapterStatus,
+};
 
 use super::{
     call::{raise, running, set_running},
@@ -70,6 +73,15 @@ pub fn watch_driver(py: Python, frame: Bound<PyAny>, file: std::path::PathBuf) -
 pub fn after_fork(py: Python) -> PyResult<()> {
     steps::after_fork();
     gc_pause::after_fork(py)
+}
+
+/// The program's rank and its job's size, from its process group. `None` once that is gone.
+#[pyfunction]
+pub fn set_rank(rank_and_size: Option<(u32, u32)>, name: String) {
+    if let Some(probe) = running() {
+        let place = |(rank, size)| JobPlace { rank: Some(rank), job: Some(Job { name, size: Some(size) }) };
+        probe.state().place = rank_and_size.map(place);
+    }
 }
 
 #[pyfunction]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 
 from .. import _native
@@ -33,7 +34,15 @@ class Nccl(Adapter):
             self.seen[ordinal] = version, _native.buffer_bytes(ordinal, "NCCL", "/torch/") or 0
         return self.seen[ordinal][1]
 
+    def publish_rank(self) -> None:
+        """Lightning's rank 0 and `multiprocessing.spawn`'s ranks start with no variable that says so."""
+        group = self.module.GroupMember.WORLD
+        address = ":".join(filter(None, map(os.environ.get, ("MASTER_ADDR", "MASTER_PORT"))))
+        name = f"PyTorch job at {address[:60]}" if address else f"PyTorch job under PID {os.getppid()}"
+        _native.set_rank((group.rank(), group.size()) if group is not None and group.size() > 1 else None, name)
+
     def usage(self, ordinal: int) -> Usage | None:
+        self.publish_rank()
         size = self.buffer_bytes(ordinal) if self.module._world.pg_map else 0
         return Usage(self.name, size, size, is_fixed=True) if size else None
 
@@ -73,4 +82,6 @@ def _is_connected(group: Any) -> bool:
         backend = group._get_backend(sys.modules["torch"].device("cuda"))
     except RuntimeError:
         return False
-    return type(backend).__name__ == "ProcessGroupNCCL" and getattr(backend, "_is_initialized", lambda: True)()
+    # A debug wrapper has the real one inside. From PyTorch 2.15 on, that is a `ProcessGroupNCCL2`.
+    backend = getattr(backend, "wrapped_pg", backend)
+    return "NCCL" in type(backend).__name__ and getattr(backend, "_is_initialized", lambda: True)()

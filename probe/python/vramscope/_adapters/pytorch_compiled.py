@@ -7,7 +7,7 @@ from types import FunctionType
 
 from .. import _native
 from .._typing import Any
-from .base import RESET, Insides, Resource, imported, instances
+from .base import DROP, RESET, Insides, Resource, imported, instances
 
 ID = "resource:compiled"
 
@@ -67,7 +67,10 @@ def resources(pool_bytes: dict[tuple[int, int], tuple[int, int]]) -> list[Resour
     why = "`torch.compile` keeps its code after the function is deleted"
     why += ", with the memory pool of that code's CUDA graphs." if reserved else ", with the constants that it uses."
     loss = f"the {name}: each compiled function is recompiled when it is next called, which may take minutes"
-    return [Resource(ID, name, why, None, loss, RESET, outside=reserved - in_use, gain=reserved)]
+    # This rank would compile again, and wait for the others to do the same.
+    is_collective = getattr(imported("torch._dynamo.config"), "enable_compiler_collectives", False)
+    loss += ". The ranks compile together, so the other ranks would hang" if is_collective else ""
+    return [Resource(ID, name, why, None, loss, DROP if is_collective else RESET, outside=reserved - in_use, gain=reserved)]
 
 
 def release() -> None:

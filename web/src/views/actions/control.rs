@@ -61,7 +61,8 @@ impl Actions {
 
     pub fn press(self, action: ActionKind, holders: Vec<String>) {
         let device = self.subject.scope.device().filter(|_| action.is_done_by_probe());
-        let request = Consent::Clicked.first(ActionRequest { action, device, holders, ..ActionRequest::default() });
+        let request = ActionRequest { action, device, holders, ..ActionRequest::default() };
+        let request = Consent::Clicked.first(request, self.subject.process.read_untracked().is_running_rank());
         if self.store.connection.get_untracked() == Connection::Replay {
             let refusal =
                 Problem::forbidden("This is a recording. On a live process, the button frees the amount shown.");
