@@ -205,7 +205,12 @@ def cleanup(
     if any(one is not None and not one for one in (pids, users)):
         raise VramscopeError("An empty `pids` or `users` selects no process. Leave it out to include every process.")
     options: dict[str, object] = {name: one and list(one) for name, one in lists.items() if one}
-    options |= {"up-to": up_to, "idle": f"{round(1000 * idle_seconds)}ms", "device": device, "yes": action != "empty_cache"}
+    options |= {
+        "up-to": up_to,
+        "idle": f"{round(1000 * idle_seconds)}ms",
+        "device": device,
+        "yes": True,
+    }
     options |= {"need": need_bytes and f"{int(need_bytes)}B", "notebooks": bool(notebooks), "dry-run": bool(dry_run)}
     return dict(_binary.run("cleanup", options | {"wait": f"{round(1000 * wait_seconds)}ms" if wait_seconds else None}))
 
@@ -222,7 +227,7 @@ def _act(action: str, device: _Device, dry_run: bool, pid: int | None, names: tu
     if not all(isinstance(name, str) for name in names):
         raise VramscopeError(f'Name each holder in quotes, as in vramscope.{action}("model").')
     if _binary.is_other(pid):
-        options: dict[str, object] = {"device": device, "dry-run": bool(dry_run), "yes": True}
+        options: dict[str, object] = {"device": device, "dry-run": bool(dry_run), "yes": action != "empty_cache"}
         return dict(_binary.run(action.replace("_", "-"), options, pid, *names))
     start()
     request = {"action": action, "dry_run": bool(dry_run), "holders": names}
