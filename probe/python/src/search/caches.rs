@@ -6,6 +6,7 @@ use vramscope_protocol::holder_id::HolderId;
 
 use super::{
     context::Identity,
+    modules::is_users_module,
     raw::{self, Object},
     walk::Walk,
 };
@@ -46,12 +47,23 @@ pub fn is_of_definition(walk: &Walk, backwards: &Graph, node: Node) -> bool {
     false
 }
 
-/// With its identity comes whether the function is the notebook's or the script's own.
-pub fn identify(walk: &Walk, cache: Node) -> (Identity, bool) {
+pub enum Author {
+    /// The notebook or the script.
+    Main,
+    UsersModule,
+    Library,
+}
+
+pub fn identify(walk: &Walk, cache: Node) -> (Identity, Author) {
     let own = raw::attributes(&walk.objects[cache as usize]);
     let said = |name| own.as_ref().and_then(|own| raw::text(&own.get_item(name).ok()??)).unwrap_or_default();
     let (module, function) = (said("__module__"), said("__qualname__"));
-    let is_users = module == "__main__";
-    let name = if is_users { function } else { format!("{module}.{function}") };
-    (Identity { name: format!("{name}() cache"), id: HolderId::Cache(name) }, is_users)
+    let globals = walk.context.modules.get_item(&module).ok().flatten().and_then(|module| raw::attributes(&module));
+    let author = match globals {
+        _ if module == "__main__" => Author::Main,
+        Some(globals) if is_users_module(walk.context, &globals) => Author::UsersModule,
+        _ => Author::Library,
+    };
+    let name = if matches!(author, Author::Main) { function } else { format!("{module}.{function}") };
+    (Identity { name: format!("{name}() cache"), id: HolderId::Cache(name) }, author)
 }

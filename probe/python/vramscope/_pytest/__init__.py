@@ -19,3 +19,8 @@ def pytest_configure(config: pytest.Config) -> None:
         from .plugin import Plugin
 
         config.pluginmanager.register(Plugin(config))
+        return
+    # A limit in the configuration's `addopts` may wait for the runs that have `--vramscope`.
+    typed = [str(word).partition("=")[0] for word in config.invocation_params.args]
+    if flag := next((flag for flag in ("--vramscope-max-leak", "--vramscope-max-peak") if flag in typed), None):
+        raise pytest.UsageError(f"{flag} is checked only with --vramscope. Add --vramscope, or leave the limit out.")

@@ -23,6 +23,8 @@ class Leftovers:
         self.holders: dict[str, int] | None = None
         self.used_caches: set[str] = set()
         self.is_first_move = True
+        # Each library's holder that has grown for the first time in the last test.
+        self.excused: list[tuple[str, int]] = []
 
     def _has_moved(self, least_bytes: int) -> bool:
         level = self.meter.level()
@@ -60,6 +62,8 @@ class Leftovers:
             is_cache = one["in_library"] or one["kind"] in _KEPT_BY_LIBRARIES or "cached_result" in one["path"]
             if not is_cache or (one["id"] in self.used_caches and one["kind"] not in ("workspace", "resource")):
                 grown.append((one["path"], size))
+            elif one["in_library"] and one["kind"] not in ("workspace", "resource"):
+                self.excused.append((one["path"], size))
             self.used_caches.add(one["id"])
         return grown
 
@@ -72,6 +76,7 @@ class Leftovers:
 
     def judge(self, least_bytes: int, freed_bytes: int) -> list[tuple[str, int]]:
         """`freed_bytes` is what wider fixtures had that have ended with this test, which could hide as much."""
+        self.excused = []
         if not freed_bytes and not self._has_moved(least_bytes):
             return []
         # The first move is usually from imports and workspaces. A collection takes half as long as a search, and would

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import _io
 import ctypes
 import os
 import re
 import sys
 from contextlib import suppress
-from pathlib import Path
 
 import vramscope
 
@@ -39,7 +39,9 @@ class CpuMeter:
         return info.uordblks + info.hblkhd if info else None
 
     def _resident(self) -> dict[bytes, int]:
-        status = Path("/proc/self/status").read_bytes()
+        # Not `open` or `Path`, which a test's fixtures may have replaced, as pyfakefs's do.
+        with _io.FileIO("/proc/self/status") as file:
+            status = file.readall()
         return {name: 1024 * int(kib) for name, kib in re.findall(rb"Vm(HWM|RSS):\s*(\d+)", status)}
 
     def begin_peak(self, is_checked: bool) -> None:
@@ -47,12 +49,15 @@ class CpuMeter:
         if is_checked:
             self.libc.malloc_trim(0)
         self.start = None
-        with suppress(OSError):
-            Path("/proc/self/clear_refs").write_text("5")
+        with suppress(OSError), _io.FileIO("/proc/self/clear_refs", "w") as file:
+            file.write(b"5")
             self.start = self._resident().get(b"HWM")
 
     def peak(self) -> int | None:
         return None if self.start is None else max(0, self._resident()[b"HWM"] - self.start)
+
+    def blind_spot(self) -> str | None:
+        return "this system does not let a process reset its peak of resident memory" if self.start is None else None
 
 
 class GpuMeter:
@@ -66,6 +71,11 @@ class GpuMeter:
         cuda = getattr(sys.modules.get("torch"), "cuda", None)
         return cuda if cuda and cuda.is_initialized() else None
 
+    def _is_pluggable(self) -> bool:
+        """Such an allocator has no counters, and PyTorch raises when it is asked for them."""
+        cuda = self._cuda()
+        return cuda is not None and cuda.get_allocator_backend() not in ("native", "cudaMallocAsync")
+
     def _ledgers(self) -> list[dict[str, Any]]:
         wanted = (self.device or "").lower()
         return [
@@ -73,7 +83,7 @@ class GpuMeter:
         ]
 
     def _counters(self, name: str) -> dict[int, int]:
-        if (cuda := self._cuda()) is None:
+        if (cuda := self._cuda()) is None or self._is_pluggable():
             return {}
         ordinals = list(range(cuda.device_count()))
         if self.device is not None and len(ordinals) > 1:
@@ -86,6 +96,8 @@ class GpuMeter:
         }
 
     def level(self) -> int | None:
+        if self._is_pluggable():
+            return None
         if any(name in sys.modules for name in _OTHER_LIBRARIES):
             return sum(one["in_use_bytes"] or 0 for one in self._ledgers())
         return sum(self._counters("current").values())
@@ -97,6 +109,14 @@ class GpuMeter:
 
     def peak(self) -> int | None:
         return max((peak - self.start.get(at, 0) for at, peak in self._counters("peak").items()), default=None)
+
+    def blind_spot(self) -> str | None:
+        """Why the peak may have been higher than `peak` says."""
+        if self._is_pluggable():
+            return "PyTorch has a pluggable allocator, which keeps no peak"
+        ledgers = self._ledgers() if any(name in sys.modules for name in _OTHER_LIBRARIES) else []
+        others = {share["library"] for one in ledgers for share in one["libraries"]} - {"pytorch", "nccl", "cuda pool"}
+        return f"only PyTorch's peak can be read, and {min(others)} has memory too" if others else None
 
 
 def meter_for(device: str | None) -> CpuMeter | GpuMeter:

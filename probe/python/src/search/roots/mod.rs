@@ -18,7 +18,8 @@ use vramscope_protocol::{holder::HolderKind, holder_id::HolderId, text::clip};
 
 use super::{
     aftermath::Lifetimes,
-    caches, code,
+    caches::{self, Author},
+    code,
     context::Identity,
     errors::{self, FinishedFrame},
     kinds::Role,
@@ -130,7 +131,7 @@ impl<'py> Rooted<'py> {
             }
         }
         for (node, identity) in of_libraries.into_iter().filter(|(node, _)| holds[*node as usize]) {
-            let at = rooted.add_cache(walk, node, (identity.clone(), false));
+            let at = rooted.add_cache(walk, node, (identity.clone(), Author::Library));
             rooted.heap.roots[at].is_opaque = true;
             rooted.heap.roots[at].binding.is_users = true;
         }
@@ -208,10 +209,10 @@ impl<'py> Rooted<'py> {
         }
     }
 
-    fn add_cache(&mut self, walk: &Walk<'_, 'py>, node: Node, (identity, is_users): (Identity, bool)) -> usize {
+    fn add_cache(&mut self, walk: &Walk<'_, 'py>, node: Node, (identity, author): (Identity, Author)) -> usize {
         let at = self.add(resource_of(walk, &identity).unwrap_or(identity), Hop::Hidden, node);
         let binding = &mut self.heap.roots[at].binding;
-        (binding.resettable, binding.is_users) = (is_users, is_users);
+        (binding.resettable, binding.is_users) = (matches!(author, Author::Main), !matches!(author, Author::Library));
         self.slots[at].push(Slot {
             container: walk.objects[node as usize].clone(),
             key: None,
