@@ -55,6 +55,9 @@ def test_jax_has_an_arena_that_is_explained(gpu):
     ledger, holder = gpu.ledger(kernel.pid), gpu.holders(kernel.pid, 0)[0]
     assert (holder["path"], holder["retained_bytes"]) == ("state[0]", 256 * MIB)
     assert ledger["stranded_bytes"] > 1024 * MIB > ledger["context_bytes"] + ledger["unclaimed_bytes"]
+    kernel.run("(lambda scratch: 1 / 0)(jax.numpy.ones(2**26).block_until_ready())", may_fail=True)
+    remedies = [one for it in gpu.holders(kernel.pid, 0) for one in [it["best_remedy"], *it["remedies"]] if one]
+    assert {(one["action"], one["size_bytes"]) for one in remedies} == {("reclaim", 0), ("clear", 0)}
     report = gpu.json("reset", kernel.pid, "--yes")
     assert report["predicted_bytes"] == report["freed_bytes"] == 0
     assert "XLA_PYTHON_CLIENT_PREALLOCATE" in " ".join(report["notes"])

@@ -95,7 +95,26 @@ def test_after_a_late_attach_a_pool_has_the_share_that_it_reports(standin):
     standin.cli("attach", kernel.pid)
     part = checked_owners(standin, kernel.pid)
     assert (list(sizes(part).values()), part["unnamed_bytes"]) == ([64], 518 * MIB)
-    print(standin.cli("owners", kernel.pid))
+
+
+WRAPPER = """
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <string.h>
+static void *(*real)(void *, const char *);
+static int wrapped_init(int flags) { return ((int (*)(int))real(dlopen("libcuda.so.1", RTLD_NOW), "cuInit"))(flags); }
+void *dlsym(void *handle, const char *name) {
+    if (!real) real = dlvsym(RTLD_NEXT, "dlsym", "GLIBC_2.34");
+    return strcmp(name, "cuInit") ? real(handle, name) : wrapped_init;
+}
+"""
+
+
+def test_owners_are_named_behind_a_library_that_replaces_dlsym(standin):
+    """HAMi shares a GPU in that way."""
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", standin.folder / "hook.so"], input=WRAPPER, text=True)
+    script = standin.script(SETUP + "cuda.start(); cuda.allocate(100)", LD_PRELOAD=str(standin.folder / "hook.so"))
+    assert sizes(checked_owners(standin, script.pid))["raw_cuda.py"] == 100
 
 
 def test_a_native_program_has_its_own_lines(standin):
