@@ -62,8 +62,12 @@ def test_wake_recovers_a_process_that_was_left_locked_before_or_after(gpu):
             "torch.distributed.init_process_group('nccl', 'file://' + __import__('os').path.abspath('store'), rank=0, world_size=1); torch.distributed.all_reduce(data)",
             "NCCL",
         ),
+        (
+            "import ctypes; assert ctypes.CDLL('libcuda.so.1').cuIpcGetMemHandle((ctypes.c_char * 64)(), ctypes.c_void_p(data.data_ptr())) == 0",
+            "CUDA IPC",
+        ),
     ],
-    ids=["ipc", "nccl"],
+    ids=["ipc", "nccl", "raw-ipc"],
 )
 def test_a_dry_run_sees_the_signs(gpu, code, reason):
     script = gpu.script(f"{FILL.format(64)}; {code}")

@@ -14,8 +14,8 @@ pub use checkpointer::{CheckpointState, Checkpointer, LOCK_MILLISECONDS};
 pub use driver::{Driver, Gpu, Pointer, Pool};
 pub use nvidia::{
     calls::{
-        INJECTION_VARIABLE, allocations_version, ask_to_be_injected, describe_call, locate, set_script_reader,
-        stop_watching, watch_allocations, watch_failure, watched_allocations, withdraw_injection,
+        INJECTION_VARIABLE, allocations_version, ask_to_be_injected, describe_call, has_shared_memory, locate,
+        set_script_reader, stop_watching, watch_allocations, watch_failure, watched_allocations, withdraw_injection,
     },
     processes::{has_device_open, runs_under_wsl, uses_cuda},
     signs::{ipc_senders, managed_bytes, parking_obstacle, uses_nccl},

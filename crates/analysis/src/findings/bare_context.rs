@@ -30,12 +30,13 @@ fn bare_contexts(process: &Process, all: &[Process]) -> Vec<Finding> {
     let flag = |ledger: &Ledger| {
         let is_fellow = |other: &&Process| other.parent.as_ref().is_some_and(|its| its.pid == parent.pid);
         let owner = all.iter().filter(is_fellow).find(|other| works_on(other, &ledger.uuid))?.rank?;
+        let doubt = if process.attached { "" } else { "probably " };
         Some(Finding {
             kind: FindingKind::BareContext,
             device: Some(ledger.device),
             uuid: Some(ledger.uuid.clone()),
             summary: format!(
-                "Rank {rank} holds {} on GPU {}, which rank {owner} uses, for an empty CUDA context.",
+                "Rank {rank} holds {} on GPU {}, which rank {owner} uses, {doubt}for an empty CUDA context.",
                 size(ledger.known_bytes()),
                 ledger.device
             ),

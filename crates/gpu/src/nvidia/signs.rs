@@ -26,9 +26,10 @@ fn thread_names(pid: u32) -> String {
     tasks.filter_map(|task| fs::read_to_string(task.path().join("comm")).ok()).collect::<String>().to_lowercase()
 }
 
-/// PyTorch loads NCCL whether it uses it or not, so the library alone is a sign only where there may be a peer.
+/// PyTorch loads NCCL whether it uses it or not, so beside PyTorch the library is a sign only where there may be a peer.
 fn shows_nccl(maps: &[MemoryMap], threads: &str, may_have_peer: bool) -> bool {
-    threads.contains("nccl") || maps_file(maps, "/nccl-") || (may_have_peer && maps_file(maps, "/libnccl"))
+    let is_needed = may_have_peer || !maps_file(maps, "/libtorch");
+    threads.contains("nccl") || maps_file(maps, "/nccl-") || (is_needed && maps_file(maps, "/libnccl"))
 }
 
 /// The managed memory of a process that has these mappings, and contexts on so many GPUs.
@@ -66,10 +67,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_loaded_nccl_is_a_sign_only_beside_a_peer() {
-        let maps = "200000-400000 rw-s 0 00:05 9 /dev/nvidia-uvm\n1-2 r-xp 0 00:00 1 /lib/libcuda.so.1\n2-3 r-xp 0 00:00 2 /lib/libnccl.so.2\n";
+    fn a_loaded_nccl_is_a_sign_only_beside_a_peer_or_outside_pytorch() {
+        let maps = "200000-400000 rw-s 0 00:05 9 /dev/nvidia-uvm\n1-2 r-xp 0 00:00 1 /lib/libcuda.so.1\n2-3 r-xp 0 00:00 2 /lib/libnccl.so.2\n3-4 r-xp 0 00:00 3 /lib/libtorch.so\n";
         let maps = &MemoryMaps::from_buf_read(maps.as_bytes()).unwrap().0;
         assert_eq!(judge(maps, "python\n", 1, false), None);
+        assert_eq!(judge(&maps[..3], "solver\n", 1, false), Some("appears to use NCCL"));
         assert_eq!([judge(maps, "", 2, false), judge(maps, "", 1, true)], [Some("appears to use NCCL"); 2]);
     }
 }

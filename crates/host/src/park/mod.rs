@@ -73,6 +73,8 @@ fn check(target: &Target, nvml: &mut dyn Sampler) -> Result<Vec<Ledger>> {
         return refuse("is on a GPU that is split by MIG, where parking is not safe.".into());
     } else if let Some(why) = parking_obstacle(&process) {
         return refuse(format!("{why}. Parking it could hang the GPU."));
+    } else if target.status().is_ok_and(|status| status.has_shared_memory) {
+        return refuse("has opened its memory to other processes by CUDA IPC. Parking it could hang the GPU.".into());
     }
     let Some(bytes) = process.sum(|ledger| ledger.total_bytes) else {
         return refuse("has no figure in NVML, so vramscope could not check for enough free memory to wake it.".into());

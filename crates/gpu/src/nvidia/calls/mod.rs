@@ -163,6 +163,11 @@ pub fn watched_allocations() -> Option<Allocations> {
     Some(Allocations { is_complete, ..table().list() })
 }
 
+/// Whether another process may have opened some of this one's memory.
+pub fn has_shared_memory() -> bool {
+    table().has_shared()
+}
+
 pub fn allocations_version() -> u64 {
     table().version
 }

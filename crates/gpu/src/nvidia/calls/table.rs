@@ -36,6 +36,8 @@ pub struct Table {
     stack_histories: FxHashMap<u32, StackHistory>,
     /// The latest allocation and its thread, which maps it next.
     unmapped: Option<(usize, Key)>,
+    /// The live ones that other processes may open.
+    shared: FxHashSet<Key>,
     is_confirmed: bool,
     pub version: u64,
     pub probe_thread: Option<usize>,
@@ -97,11 +99,17 @@ impl Table {
     pub fn share(&mut self, key: Key) {
         if let Some(entry) = self.live.get_mut(&key) {
             entry.allocation.is_shared = true;
+            self.shared.extend((!entry.allocation.is_on_host).then_some(key));
         }
+    }
+
+    pub fn has_shared(&self) -> bool {
+        self.shared.iter().any(|key| self.live.contains_key(key))
     }
 
     pub fn free(&mut self, key @ (client, handle): Key) {
         if self.live.remove(&key).is_some() {
+            self.shared.remove(&key);
             self.version += 1;
         } else if handle == client || self.stack_histories.contains_key(&handle) {
             self.retire(|entry| entry.client == client && (handle == client || entry.parent == handle));
