@@ -106,6 +106,10 @@ pub struct ProbeState {
     pub failure: Option<String>,
     pub name: Option<String>,
     pub adapters: Vec<AdapterStatus>,
+    /// When a recorder last read.
+    pub recorded: Option<Instant>,
+    /// By ordinal, PyTorch's highest mark at the moments when the program reset it.
+    pub peaks_before_reset: std::collections::BTreeMap<u32, u64>,
     /// By its launcher's variables.
     pub has_other_ranks: bool,
     /// By its own process group.
@@ -175,6 +179,7 @@ impl ProbeState {
             waiting: self.entries.iter().filter(|entry| !entry.action.dry_run).filter_map(waiting).collect(),
             adapters: self.adapters.clone(),
             place: self.place.clone(),
+            has_shared_memory: vramscope_gpu::has_shared_memory(),
             leaks: self.leaks(),
             stacks: self.stacks,
             owners_failure: vramscope_gpu::watch_failure().map(Into::into),

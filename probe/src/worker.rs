@@ -1,20 +1,26 @@
 //! The worker thread: it answers what needs the GIL or the driver, and takes actions on.
 
 use std::{
+    collections::BTreeMap,
+    fs,
     sync::mpsc::{Receiver, RecvTimeoutError, Sender},
     time::{Duration, Instant},
 };
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
+use vramscope_gpu::Gpu;
 use vramscope_protocol::{
+    ledger::HighWater,
     problem::{Problem, Result},
     text::size,
     wire::{MAX_SNAPSHOT_BYTES, Reply, Request},
 };
+use vramscope_system::rundir;
 
 use crate::{
     Moment, Probe, ProbeState, SafePoints,
     actions::Caller,
+    engine::Engine,
     job::{Answer, Job, encode},
     reader::Effort,
 };
@@ -23,6 +29,8 @@ use crate::{
 const SHELL_PERIODS: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(20));
 /// While an action waits for its moment, the main thread is asked again this often.
 const ATTEND_PERIOD: Duration = Duration::from_millis(10);
+/// A recorder that has not read for this long has gone.
+const RECORDER_TIMEOUT: Duration = Duration::from_secs(30);
 const AWAIT_LIBRARY_PERIOD: Duration = Duration::from_millis(50);
 
 impl Probe {
@@ -57,7 +65,7 @@ impl Probe {
                 self.program.notice_shell();
             }
             match job {
-                Job::Stop => return,
+                Job::Stop => break,
                 Job::Attend => {}
                 Job::Tidy => self.program.notice_shell(),
                 Job::Act(id) => {
@@ -77,29 +85,61 @@ impl Probe {
                 }
             }
         }
+        self.leave_last_peaks();
+    }
+
+    /// By UUID.
+    fn high_water(&self, engine: &mut Engine) -> BTreeMap<String, HighWater> {
+        let before_reset = self.state().peaks_before_reset.clone();
+        let gpus = engine.reader.gpus.clone();
+        let mark = |gpu: Gpu| {
+            let mark = engine.reader.high_water(&gpu, before_reset.get(&gpu.ordinal).copied().unwrap_or(0))?;
+            Some((gpu.uuid, mark))
+        };
+        gpus.into_iter().filter_map(mark).collect()
+    }
+
+    /// The program's last moments come after the recorder's last reading. The recorder takes the file.
+    fn leave_last_peaks(&self) {
+        let is_recorded = self.state().recorded.is_some_and(|then| then.elapsed() < RECORDER_TIMEOUT);
+        if is_recorded && !self.note.exists() {
+            let _ = self.with_engine(|engine, program| {
+                engine.reader.recount(program);
+                let marks = self.high_water(engine);
+                let _ = fs::write(rundir::last_peaks(&self.path), serde_json::to_string(&marks).unwrap_or_default());
+                Ok(())
+            });
+        }
     }
 
     fn answer(&self, request: Request) -> Result<Reply> {
         let idle = self.context(Caller::Watcher, Moment::Chosen).is_idle_kernel;
         let effort = if idle { Effort::Idle } else { Effort::Routine };
         match request {
-            Request::Read { totals, is_first, leaks, wants_owners } => self.with_engine(|engine, program| {
-                engine.reader.totals = totals;
-                let mut readings = engine.reader.read(program, if is_first { Effort::Fresh } else { effort });
-                engine.recent.follow(&engine.reader, &mut readings);
-                let owners = wants_owners.then(|| engine.routine_owners(program, &readings));
-                let mut state = self.state();
-                let ProbeState { cell, phases, .. } = &mut *state;
-                for meter in cell.iter_mut().chain(phases.values_mut()) {
-                    meter.sample(&engine.reader.gauges());
-                }
-                state.stacks = engine.reader.stacks();
-                state.idle.counted(engine.reader.activity());
-                if !leaks.is_empty() {
-                    state.leaks = Some((Instant::now(), leaks));
-                }
-                Ok(Reply::Readings(readings, owners.flatten()))
-            }),
+            Request::Read { totals, is_first, leaks, wants_owners, is_recording } => {
+                self.with_engine(|engine, program| {
+                    engine.reader.totals = totals;
+                    let mut readings = engine.reader.read(program, if is_first { Effort::Fresh } else { effort });
+                    engine.recent.follow(&engine.reader, &mut readings);
+                    if is_recording {
+                        self.state().recorded = Some(Instant::now());
+                        let marks = self.high_water(engine);
+                        readings.iter_mut().for_each(|reading| reading.high_water = marks.get(&reading.uuid).copied());
+                    }
+                    let owners = wants_owners.then(|| engine.routine_owners(program, &readings));
+                    let mut state = self.state();
+                    let ProbeState { cell, phases, .. } = &mut *state;
+                    for meter in cell.iter_mut().chain(phases.values_mut()) {
+                        meter.sample(&engine.reader.gauges());
+                    }
+                    state.stacks = engine.reader.stacks();
+                    state.idle.counted(engine.reader.activity());
+                    if !leaks.is_empty() {
+                        state.leaks = Some((Instant::now(), leaks));
+                    }
+                    Ok(Reply::Readings(readings, owners.flatten()))
+                })
+            }
             Request::Map => self.with_engine(|engine, program| {
                 engine.reader.read(program, effort);
                 Ok(Reply::Map(engine.reader.map()))

@@ -35,6 +35,7 @@ pub fn record(options: arguments::Record) -> Result<()> {
     let is_interrupted = super::catch_interrupts()?;
     let mut writer = Writer::create(&options.file)?;
     let mut monitor = Monitor::default();
+    monitor.is_recording = true;
     let hello = monitor.hello();
     if let Some(notice) = &hello.notice {
         remark(notice);

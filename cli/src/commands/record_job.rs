@@ -18,7 +18,7 @@ use vramscope_protocol::{
     process_id::ProcessId,
     ranks::JobReport,
     record::{Hello, Record},
-    text::size,
+    text::bounded,
 };
 use vramscope_render::shell::quote_path;
 use vramscope_store::recording::Writer;
@@ -32,6 +32,7 @@ const FLUSH_PERIOD: Duration = Duration::from_secs(5);
 const DETAIL_PERIOD: Duration = Duration::from_secs(60);
 /// A shell's prompt comes back when the command ends, and Slurm then ends what is left. So that is seen soon.
 const POLL_PERIOD: Duration = Duration::from_millis(25);
+const LAST_RANK_TIMEOUT: Duration = Duration::from_secs(1);
 /// With so many records, a file is closed and the next begun.
 const RECORDS_PER_FILE: usize = 50_000;
 
@@ -67,7 +68,7 @@ pub fn start(shared: &Path) -> Result<PathBuf> {
 pub fn record_job(folder: &Path, job: ProcessId) -> Result<()> {
     let is_interrupted = super::catch_interrupts()?;
     let (mut monitor, mut live) = (Monitor::default(), Live::default());
-    monitor.root = Some(job.pid);
+    (monitor.root, monitor.is_recording) = (Some(job.pid), true);
     let is_over = || !is_alive(job) || is_interrupted();
     for number in 1.. {
         let file = folder.join(format!("recording-{number:04}.jsonl.gz"));
@@ -89,8 +90,9 @@ fn is_worth_printing(report: &JobReport) -> bool {
 fn summarise(folder: &Path) {
     let report = job_files::report(&[folder.into()]).ok();
     let summary = report.as_ref().map_or(vec!["No process was seen to hold GPU memory.".to_owned()], |report| {
-        let peak = report.ranks.iter().filter_map(|rank| rank.peak_bytes).max();
-        let peak = peak.map(|peak| format!("The highest peak seen was {}.", size(peak)));
+        let highest = report.ranks.iter().max_by_key(|rank| rank.peak_bytes);
+        let peak = highest.and_then(|rank| Some(bounded(rank.peak_bytes?, rank.peak_ceiling_bytes)));
+        let peak = peak.map(|peak| format!("The highest peak was {peak}."));
         vramscope_render::ranks::summary(report).into_iter().chain(peak).collect()
     });
     let _ = fs::write(folder.join(job_files::SUMMARY), summary.join("\n") + "\n");
@@ -110,7 +112,7 @@ fn record_file(
     live.advance(monitor.sample(SAMPLE_TIMEOUT));
     let hello = monitor.hello();
     let mut records = vec![
-        Record::Hello(Hello { recording: Some(format!("A job on {}", hello.host)), ..hello }),
+        Record::Hello(Hello { recording: Some(format!("A job on {}", hello.host)), follows_job: true, ..hello }),
         Record::State(live.host_state.state()),
     ];
     let (mut flushed, mut detailed, mut written) = (None::<Instant>, Instant::now(), 0);
@@ -123,6 +125,12 @@ fn record_file(
             writer.flush()?;
         }
         if written >= RECORDS_PER_FILE || wait_until(PERIOD, POLL_PERIOD, is_over) {
+            // The ranks' ends, without which the recording counts as cut short. NVML may list a rank a little longer.
+            wait_until(if is_over() { LAST_RANK_TIMEOUT } else { Duration::ZERO }, POLL_PERIOD, || {
+                let records = live.advance(monitor.sample(SAMPLE_TIMEOUT));
+                records.iter().try_for_each(|record| writer.write(record)).is_err()
+                    || live.host_state.processes.is_empty()
+            });
             return writer.flush().map(|()| is_over());
         }
         if asking.is_empty() && detailed.elapsed() >= DETAIL_PERIOD {

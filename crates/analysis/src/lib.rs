@@ -18,6 +18,7 @@ pub mod owners;
 pub mod peaks;
 pub mod plans;
 pub mod ranks;
+mod recorded_peak;
 pub mod report;
 pub mod snapshot;
 pub mod stream;

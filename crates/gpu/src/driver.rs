@@ -46,6 +46,8 @@ pub trait Driver: Sync {
 
     /// (reserved, used) bytes. Call it inside `bound`.
     fn pool_bytes(&self, pool: Pool) -> Option<(u64, u64)>;
+    /// The most that has been in use in it. Call it inside `bound`.
+    fn pool_peak(&self, pool: Pool) -> Option<u64>;
 
     /// Call it inside `bound`.
     fn trim(&self, pool: Pool);

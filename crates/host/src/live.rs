@@ -34,7 +34,8 @@ impl Live {
         let change = self.host_state.diff(&sample.state);
         let is_news = !change.is_empty() || (change.time - self.host_state.time).abs() >= HEARTBEAT_SECONDS;
         let events = sample.events.into_iter().map(Record::Event);
-        let records: Vec<_> = is_news.then_some(Record::Change(change)).into_iter().chain(events).collect();
+        let records: Vec<_> =
+            is_news.then_some(Record::Change(change)).into_iter().chain(events).chain(sample.last_peaks).collect();
         for record in records.iter().cloned() {
             self.host_state.apply(record);
         }

@@ -60,7 +60,7 @@ impl ProbeSession {
     }
 
     /// With no `totals`, it asks only for the status.
-    pub fn ask(&mut self, totals: Option<Vec<Total>>, leaks: Vec<Finding>) -> io::Result<()> {
+    pub fn ask(&mut self, totals: Option<Vec<Total>>, leaks: Vec<Finding>, is_recording: bool) -> io::Result<()> {
         let now = Instant::now();
         self.is_fresh = false;
         if self.link.mismatch().is_some() {
@@ -68,7 +68,7 @@ impl ProbeSession {
         }
         if let Some(totals) = totals.filter(|_| self.read_asked.is_none()) {
             let (is_first, wants_owners) = (self.readings.is_none(), self.owners.is_due(&totals));
-            let request = Request::Read { totals: totals.clone(), is_first, leaks, wants_owners };
+            let request = Request::Read { totals: totals.clone(), is_first, leaks, wants_owners, is_recording };
             match self.link.version {
                 Some(_) => self.link.send(&request, now)?,
                 None => self.held_request = Some(request),

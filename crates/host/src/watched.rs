@@ -40,6 +40,8 @@ pub struct WatchedProcess {
     pub process: Process,
     pub stat: Stat,
     pub probe: Option<ProbeSession>,
+    /// It outlasts the probe, which stops a while before its process ends.
+    pub last_socket: Option<PathBuf>,
     pub leaks: Vec<Finding>,
     pub notebook_folder: Option<String>,
     owner: u32,
@@ -60,6 +62,7 @@ impl WatchedProcess {
             process,
             stat,
             probe: Option::default(),
+            last_socket: None,
             leaks: Vec::default(),
             owner,
             idleness: IdleDetector::default(),

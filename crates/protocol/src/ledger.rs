@@ -52,6 +52,14 @@ pub struct Excess {
     pub reason: String,
 }
 
+/// The most that has been in use in a process's allocators, by their own high-water marks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct HighWater {
+    pub least_bytes: u64,
+    /// Null if an allocator keeps no such mark. It is above `least_bytes` if several do.
+    pub most_bytes: Option<u64>,
+}
+
 /// What a probe sees on one device. It becomes a ledger when it is joined with NVML's figure.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Reading {
@@ -67,6 +75,8 @@ pub struct Reading {
     pub unknown: Option<Unknown>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub excess: Option<Excess>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub high_water: Option<HighWater>,
 }
 
 impl Reading {
@@ -102,6 +112,9 @@ pub struct Ledger {
     /// Where there is one, the rows add up to the total and this.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub excess: Option<Excess>,
+    /// In recordings only, where an allocator has such a mark.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub high_water: Option<HighWater>,
 }
 
 impl Ledger {

@@ -21,8 +21,13 @@ pub struct RankReport {
     pub rank: Option<u32>,
     pub host: Option<String>,
     pub pid: Option<u32>,
+    /// The snapshot that matters most comes first.
     pub files: Vec<String>,
     pub peak_bytes: Option<u64>,
+    /// The most that the peak can have been. Null where nothing bounds it, and `peak_bytes` is then a lower bound.
+    pub peak_ceiling_bytes: Option<u64>,
+    /// Its recording ends before the rank did.
+    pub is_cut_short: bool,
     /// At the end.
     pub in_use_bytes: Option<u64>,
     /// Its last error, and when that was.
@@ -33,9 +38,21 @@ pub struct RankReport {
     pub difference: Option<Difference>,
     /// Why one of the rank's files could not be used.
     pub problem: Option<String>,
+    /// The snapshot of its error, or else its latest.
+    #[serde(skip)]
+    pub snapshot_file: Option<String>,
     /// Its snapshot's checksum, where a server has that open.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub snapshot: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct PassedOver {
+    pub file: String,
+    /// It goes on from the file's name.
+    pub reason: String,
+    /// It could not be read, and may have had a rank's memory or error in it.
+    pub may_matter: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -46,4 +63,6 @@ pub struct JobReport {
     pub first_failure: Option<usize>,
     /// How many ranks the job has, where a recording shows that the job has more than `ranks`.
     pub whole_size: Option<u32>,
+    /// The files that were not used. A log that was read and has no error is not among them.
+    pub passed_over: Vec<PassedOver>,
 }

@@ -1,11 +1,21 @@
 //! The record stream. The WebSocket carries one record a message, and a recording one a line.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::{
-    Time, device::Device, event::Event, holder::Holders, ledger::Ledger, map::Map, owner::Owners, process::Process,
-    process_id::ProcessId, ranks::JobReport,
+    Time,
+    device::Device,
+    event::Event,
+    holder::Holders,
+    ledger::{HighWater, Ledger},
+    map::Map,
+    owner::Owners,
+    process::Process,
+    process_id::ProcessId,
+    ranks::JobReport,
 };
 
 pub const FORMAT_VERSION: u32 = 1;
@@ -27,6 +37,9 @@ pub struct Hello {
     pub is_look_only: bool,
     /// The process that a recording is about, at which the page opens.
     pub focus: Option<ProcessId>,
+    /// The recorder follows a command to its end, so a process that is still there at the end was not seen whole.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub follows_job: bool,
     /// Set where the server was started on snapshots: their ids.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub snapshots: Vec<u32>,
@@ -103,6 +116,11 @@ pub enum Record {
     Owners {
         process: ProcessId,
         owners: Owners,
+    },
+    /// A process's high-water marks as it ended, by UUID. A process that is killed leaves none.
+    LastPeaks {
+        process: ProcessId,
+        marks: BTreeMap<String, HighWater>,
     },
     /// A recording has been sent whole.
     End,

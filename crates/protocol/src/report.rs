@@ -22,6 +22,9 @@ pub struct DeviceReport {
     pub stranded_bytes: Option<u64>,
     /// The most that was in use or outside allocators. A process whose rows are unknown counts with its total.
     pub peak_bytes: u64,
+    /// The most that the peak can have been. Null where nothing bounds it, and `peak_bytes` is then a lower bound.
+    #[serde(default)]
+    pub peak_ceiling_bytes: Option<u64>,
     /// False where it is too short for a leak to have shown.
     #[serde(default)]
     pub can_tell_leaks: bool,
@@ -80,6 +83,9 @@ pub struct Report {
     pub devices: Vec<DeviceReport>,
     pub findings: Vec<Finding>,
     pub notes: Vec<String>,
+    /// The file ends in the middle, as when its recorder was killed.
+    #[serde(skip)]
+    pub is_cut_short: bool,
     /// Against another file, largest first.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub changes: Option<Vec<LineChange>>,

@@ -15,6 +15,15 @@ pub fn size(bytes: u64) -> String {
 }
 
 /// A size that may not be known.
+/// A figure that is known to lie between two bounds, or only above one.
+pub fn bounded(least_bytes: u64, most_bytes: Option<u64>) -> String {
+    match most_bytes.map(size) {
+        Some(most) if most == size(least_bytes) => most,
+        Some(most) => format!("{} to {most}", size(least_bytes)),
+        None => format!("at least {}", size(least_bytes)),
+    }
+}
+
 pub fn maybe_size(bytes: Option<u64>) -> String {
     bytes.map_or_else(|| "unknown".into(), size)
 }

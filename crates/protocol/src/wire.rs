@@ -55,6 +55,9 @@ pub enum Request {
         /// The answer is to have the owners too, unless memory has moved since these totals.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         wants_owners: bool,
+        /// The readings are to have high-water marks, and the probe leaves the last ones in a file when the program ends.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_recording: bool,
     },
     Map,
     /// The totals serve a probe to which NVML gives none, as in a container.
@@ -162,6 +165,8 @@ pub struct Status {
     /// Why the probe names no owners.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub owners_failure: Option<String>,
+    /// The program has let other processes open some of its GPU memory.
+    pub has_shared_memory: bool,
     pub idle_since: Option<Time>,
     /// For how long the probe has held the GIL, by the clock.
     pub interpreter_seconds: f64,

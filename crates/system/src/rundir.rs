@@ -27,6 +27,11 @@ pub fn path() -> PathBuf {
     path_of(geteuid().as_raw())
 }
 
+/// Where the probe of that socket leaves its high-water marks for a recorder, as its program ends.
+pub fn last_peaks(socket: &Path) -> PathBuf {
+    socket.with_extension("peaks")
+}
+
 pub fn path_of(uid: u32) -> PathBuf {
     chosen().unwrap_or_else(|| format!("/tmp/{PREFIX}{uid}").into())
 }

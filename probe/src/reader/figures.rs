@@ -114,6 +114,7 @@ impl Reader {
             growing_line: None,
             unknown,
             excess: self.excess(gpu),
+            high_water: None,
         }
     }
 

@@ -6,6 +6,7 @@
 
 mod counts;
 mod figures;
+mod high_water;
 mod pace;
 
 use std::{
@@ -86,6 +87,7 @@ struct DeviceState {
     asked_for_segments: Vec<LibraryUsage>,
     unclaimed_bytes: Option<u64>,
     excess: Option<FoundExcess>,
+    marks: high_water::Marks,
 }
 
 impl DeviceState {

@@ -78,7 +78,7 @@ impl HostState {
             Record::Map { process, map } => drop(self.maps.insert(process, map)),
             Record::Holders { process, holders } => drop(self.holders.insert(process, holders)),
             Record::Owners { process, owners } => drop(self.owners.insert(process, owners)),
-            Record::Dropped { .. } | Record::End | Record::Other => {}
+            Record::Dropped { .. } | Record::LastPeaks { .. } | Record::End | Record::Other => {}
         }
     }
 

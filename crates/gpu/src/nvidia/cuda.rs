@@ -210,6 +210,12 @@ impl Driver for CudaDriver {
         Some((reserved, used))
     }
 
+    fn pool_peak(&self, pool: Pool) -> Option<u64> {
+        let (attribute, mut bytes) = (CUmemPool_attribute::CU_MEMPOOL_ATTR_USED_MEM_HIGH, 0);
+        // SAFETY: the handle is fresh, and the attribute is 64 bits wide.
+        unsafe { self.cuMemPoolGetAttribute(pool.0 as CUmemoryPool, attribute, &mut bytes) }.map(|()| bytes)
+    }
+
     fn trim(&self, pool: Pool) {
         // SAFETY: the handle is fresh, and trimming releases only what is free.
         unsafe { self.cuMemPoolTrimTo(pool.0 as CUmemoryPool, 0) };

@@ -5,8 +5,11 @@ mod notebooks;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    fs::{self, File},
     io::ErrorKind,
-    path::PathBuf,
+    io::Read,
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -27,9 +30,9 @@ use vramscope_protocol::{
     owner::Owners,
     process::Process,
     process_id::ProcessId,
-    record::{FORMAT_VERSION, Hello, State},
+    record::{FORMAT_VERSION, Hello, Record, State},
 };
-use vramscope_system::names;
+use vramscope_system::{names, rundir};
 
 use crate::{
     discover,
@@ -52,6 +55,8 @@ const WORTH_EXPLAINING: (u64, Duration) = (256 * MIB, Duration::from_secs(2));
 pub struct Sample {
     pub state: State,
     pub events: Vec<Event>,
+    /// Of the processes that have just ended.
+    pub last_peaks: Vec<Record>,
     pub sockets: BTreeMap<ProcessId, PathBuf>,
     /// As each probe last told them.
     pub owners: BTreeMap<ProcessId, Arc<Owners>>,
@@ -67,12 +72,23 @@ impl Sample {
     }
 }
 
+/// The folder is the process's user's, so a link or a pipe there is not followed.
+fn take_last_peaks(process: ProcessId, socket: &Path) -> Option<Record> {
+    const MAX_BYTES: u64 = 64 << 10;
+    let path = rundir::last_peaks(socket);
+    let file = File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(&path).ok()?;
+    let _ = fs::remove_file(path);
+    Some(Record::LastPeaks { process, marks: serde_json::from_reader(file.take(MAX_BYTES)).ok()? })
+}
+
 type FindDirectories = Box<dyn Fn() -> Vec<PathBuf> + Send>;
 
 pub struct Monitor {
     pub kernel_names: KernelNames,
     /// If it is set, only that process and its descendants are watched.
     pub root: Option<u32>,
+    /// The samples then have the allocators' high-water marks.
+    pub is_recording: bool,
     ancestry: Ancestry,
     find_directories: FindDirectories,
     nvml: Result<Box<dyn Sampler>, String>,
@@ -106,6 +122,7 @@ impl Monitor {
         Self {
             kernel_names: KernelNames::new(),
             root: None,
+            is_recording: false,
             ancestry: Ancestry::default(),
             nvml,
             find_directories,
@@ -137,7 +154,11 @@ impl Monitor {
             nvml.read_what_is_due();
         }
         let sockets = self.list_directories();
+        let before = self.watched.values().filter(|_| self.is_recording);
+        let mut recorded: Vec<_> = before.filter_map(|one| Some((one.process.id, one.last_socket.clone()?))).collect();
         self.update_process_list();
+        recorded.retain(|(id, _)| !self.watched.contains_key(&id.pid));
+        let last_peaks = recorded.into_iter().filter_map(|(id, socket)| take_last_peaks(id, &socket)).collect();
         self.connect(sockets);
         for (pid, watched) in &mut self.watched {
             watched.read_note(self.notes.get(pid), &mut self.events);
@@ -178,6 +199,7 @@ impl Monitor {
             sockets: probes().map(|(id, probe)| (id, probe.socket.clone())).collect(),
             owners: probes().filter_map(|(id, probe)| Some((id, probe.owners.latest.clone()?))).collect(),
             events: std::mem::take(&mut self.events),
+            last_peaks,
         }
     }
 
@@ -276,6 +298,7 @@ impl Monitor {
             match Link::connect(&socket) {
                 Ok(link) => {
                     if let Some(watched) = self.watch(link.pid).filter(|watched| watched.probe.is_none()) {
+                        watched.last_socket = Some(socket.clone());
                         watched.probe = Some(ProbeSession::new(link, socket));
                     }
                 }
@@ -292,7 +315,7 @@ impl Monitor {
             let usage = self.nvml.iter().flat_map(|nvml| nvml.usage_of(*pid));
             let totals = usage.map(|(device, bytes)| (device.uuid.clone(), bytes));
             let totals = watched.process.parked.is_none().then(|| totals.collect());
-            watched.probe.take_if(|probe| probe.ask(totals, watched.leaks.clone()).is_err());
+            watched.probe.take_if(|probe| probe.ask(totals, watched.leaks.clone(), self.is_recording).is_err());
         }
         loop {
             // Answers come one by one. With many probes, a look at all for each would cost the square of their number.

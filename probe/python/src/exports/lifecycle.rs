@@ -84,6 +84,16 @@ pub fn set_rank(rank_and_size: Option<(u32, u32)>, name: String) {
     }
 }
 
+/// The program is about to reset PyTorch's high-water mark on that device.
+#[pyfunction]
+pub fn keep_peak(ordinal: u32, peak_bytes: u64) {
+    if let Some(probe) = running() {
+        let mut state = probe.state();
+        let kept = state.peaks_before_reset.entry(ordinal).or_default();
+        *kept = peak_bytes.max(*kept);
+    }
+}
+
 #[pyfunction]
 pub fn adapters_changed(adapters: Vec<(String, Option<String>, Option<String>)>) {
     if let Some(probe) = running() {

@@ -83,6 +83,8 @@ class PyTorch(Adapter):
         torch = sys.modules["torch"]
         with suppress(Exception):
             self.stacks.cuda_started(torch)
+        with suppress(Exception):
+            self.counters.watch_resets(torch._C)
         # The asynchronous back end has no observers. Its errors are seen when they end a cell or the program.
         # Before 2.1, an observer is called with the allocator's lock held, and could not read anything.
         with suppress(Exception):

@@ -70,7 +70,9 @@ def resources(pool_bytes: dict[tuple[int, int], tuple[int, int]]) -> list[Resour
     # This rank would compile again, and wait for the others to do the same.
     is_collective = getattr(imported("torch._dynamo.config"), "enable_compiler_collectives", False)
     loss += ". The ranks compile together, so the other ranks would hang" if is_collective else ""
-    return [Resource(ID, name, why, None, loss, DROP if is_collective else RESET, outside=reserved - in_use, gain=reserved)]
+    return [
+        Resource(ID, name, why, None, loss, DROP if is_collective else RESET, outside=reserved - in_use, gain=reserved)
+    ]
 
 
 def release() -> None:

@@ -33,6 +33,17 @@ class Counters:
             self.known[ordinal] = address, searches + 1
         return address
 
+    def watch_resets(self, native: Any) -> None:
+        """A recording's peak is the allocator's high-water mark, which many programs reset after each step."""
+        reset = native._cuda_resetPeakMemoryStats
+
+        def keep_and_reset(ordinal: int) -> object:
+            if found := self.read(ordinal):
+                _native.keep_peak(ordinal, found[1]["allocated_bytes"]["all"]["peak"])
+            return reset(ordinal)
+
+        native._cuda_resetPeakMemoryStats = keep_and_reset
+
     def are_missing(self) -> bool:
         return any(address is None and searches for address, searches in self.known.values())
 

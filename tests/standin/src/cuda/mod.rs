@@ -41,6 +41,7 @@ struct Pool {
     /// Allocations follow each other from here, and no address is used twice.
     next: u64,
     chunks: BTreeSet<u64>,
+    peak_bytes: u64,
 }
 
 struct Driver {
@@ -320,7 +321,10 @@ extern "C" fn cuMemAllocFromPoolAsync(address: &mut u64, bytes: u64, handle: usi
     pool.next = (*address + bytes).next_multiple_of(512);
     pool.chunks.extend(chunks(*address, bytes));
     let ordinal = pool.ordinal;
-    driver.add(*address, bytes, ordinal, handle)
+    let status = driver.add(*address, bytes, ordinal, handle);
+    let used_bytes = driver.in_pool(handle).map(|(_, bytes)| bytes).sum();
+    driver.pools[handle - 1].peak_bytes = driver.pools[handle - 1].peak_bytes.max(used_bytes);
+    status
 }
 
 #[unsafe(no_mangle)]
@@ -331,11 +335,19 @@ extern "C" fn cuMemFreeAsync(address: u64, _: usize) -> u32 {
 #[unsafe(no_mangle)]
 extern "C" fn cuMemPoolGetAttribute(handle: usize, name: u32, value: &mut u64) -> u32 {
     const RESERVED: u32 = 5;
+    const USED_HIGH: u32 = 8;
     let mut driver = driver();
     // As in the real driver, this call aborts another thread's capture unless the caller is in relaxed mode.
     driver.is_capturing &= CAPTURE_MODE.get() == RELAXED;
     let reserved = driver.pools[handle - 1].chunks.len() as u64 * CHUNK;
-    put(value, if name == RESERVED { reserved } else { driver.in_pool(handle).map(|(_, bytes)| bytes).sum() })
+    put(
+        value,
+        match name {
+            RESERVED => reserved,
+            USED_HIGH => driver.pools[handle - 1].peak_bytes,
+            _ => driver.in_pool(handle).map(|(_, bytes)| bytes).sum(),
+        },
+    )
 }
 
 #[unsafe(no_mangle)]
