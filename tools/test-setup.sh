@@ -36,12 +36,12 @@ fi
 
 # These come from conda-forge where they can, since Debian's packages would start services.
 if command -v micromamba >/dev/null && [ ! -d .tools/servers ]; then
-    micromamba create -qy -p "$PWD/.tools/servers" -c conda-forge prometheus nginx openssl curl
+    micromamba create -qy -p "$PWD/.tools/servers" -c conda-forge prometheus nginx openssl curl zstd
 fi
 PATH=$PWD/.tools/servers/bin:$PATH:/usr/sbin
 missing=
 command -v "${CHROMIUM:-chromium}" >/dev/null || missing=chromium
-for program in prometheus nginx openssl curl tmux; do
+for program in prometheus nginx openssl curl zstd tmux; do
     command -v $program >/dev/null || missing="$missing $program"
 done
 command -v systemd-analyze >/dev/null || missing="$missing systemd"

@@ -98,7 +98,7 @@ def test_ranks_that_talk_over_each_other_are_told_apart(lab):
         ),
         ("torch.OutOfMemoryError", "no GPU out-of-memory message"),
         ("MemoryError: the device's arena is full", "no GPU out-of-memory message"),
-        ("x" * (17 * MIB), "over 16 MiB"),
+        ("x" * (17 * MIB), "no GPU out-of-memory message"),
     ],
     ids=range(10),
 )

@@ -9,23 +9,34 @@ use std::{
 use anyhow::{Context, Result};
 use vramscope_analysis::advice::ANY_SHELL;
 use vramscope_analysis::findings::oom::message;
+use vramscope_store::{
+    files,
+    long_log::{self, Log},
+};
 
 use crate::output::{self, remark, say};
 
 pub fn explain(file: Option<&Path>, json: bool) -> Result<()> {
-    let (mut pasted, most) = (Vec::new(), message::MAX_BYTES as u64 + 1);
-    if let Some(path) = file.filter(|path| *path != "-") {
-        let read = File::open(path).and_then(|file| file.take(most).read_to_end(&mut pasted));
-        read.with_context(|| {
-            format!("Cannot read {}. Give a log file, or send the message to standard input", path.display())
-        })?;
-    } else {
-        if stdin().is_terminal() {
-            remark("Paste the message, then press Enter and Ctrl-D.");
+    let name = file.filter(|path| *path != "-");
+    let unreadable = || {
+        let name = name.map_or("standard input".into(), Path::to_string_lossy);
+        format!("Cannot read {name}. Give a log file, or send the message to standard input")
+    };
+    let source: Box<dyn Read> = match name {
+        Some(path) => Box::new(File::open(path).with_context(unreadable)?),
+        None => {
+            if stdin().is_terminal() {
+                remark("Paste the message, then press Enter and Ctrl-D.");
+            }
+            Box::new(stdin())
         }
-        stdin().take(most).read_to_end(&mut pasted)?;
-    }
-    let finding = message::explain(&String::from_utf8_lossy(&pasted))?;
+    };
+    let log = long_log::read(files::unpack(source).with_context(unreadable)?);
+    let Log { text, fault } = log.context("This is not text. For a snapshot, run `vramscope report`.")?;
+    let finding = match (message::explain(&text), fault) {
+        (Err(_), Some(fault)) => return Err(fault).with_context(unreadable),
+        (verdict, _) => verdict?,
+    };
     if json {
         output::json(&finding)
     } else {

@@ -1,25 +1,32 @@
-//! Opens what people have: a snapshot, PyTorch's page of one, a recording or a log, plain, gzipped or in xz, under any name.
+//! Opens what people have: a snapshot, PyTorch's page of one, a recording or a log, plain or compressed, under any name.
 
 use std::io::{self, BufRead, BufReader, Read};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result};
 use base64::{prelude::BASE64_STANDARD, read::DecoderReader};
+use bzip2::bufread::MultiBzDecoder;
 use flate2::{CrcReader, bufread::MultiGzDecoder};
 use liblzma::{
     bufread::XzDecoder,
     stream::{CONCATENATED, Stream},
 };
+use ruzstd::decoding::{FrameDecoder, StreamingDecoder};
 use vramscope_analysis::{
     findings::oom::message,
     report::snapshot_report,
     snapshot::{self, Trace, pickle::Fault},
 };
-use vramscope_protocol::{finding::Finding, report::Report, text::size};
+use vramscope_protocol::{finding::Finding, report::Report};
 
-use crate::recording::{self, Recording};
+use crate::{
+    long_log::{self, Log},
+    recording::{self, Recording},
+};
 
 const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
 const XZ_MAGIC: &[u8] = b"\xfd7zXZ\0";
+const BZIP2_MAGIC: &[u8] = b"BZh";
+const ZSTD_MAGIC: &[u8] = b"\x28\xb5\x2f\xfd";
 /// Of protocol 2 and later.
 const PICKLE_MAGIC: &[u8] = b"\x80";
 /// In the HTML that `torch.cuda._memory_viz` writes, the pickle comes after this, and ends at the next quotation mark.
@@ -40,8 +47,8 @@ pub struct Analysed {
 pub enum Contents {
     Snapshot(Analysed),
     Recording(Recording),
-    /// The verdict on the error in it.
-    Log(Box<Finding>),
+    /// A text with an error in it: the verdict, and all that matters of the text.
+    Log(Box<Finding>, String),
 }
 
 /// The first bytes, and a reader that still has them. A fault is met where it lies, since a cut recording opens up to there.
@@ -59,17 +66,24 @@ impl Read for FaultOnce {
     }
 }
 
-/// An error's text goes on from the file's name.
-pub fn read(name: &str, source: impl Read) -> Result<Contents> {
+pub fn unpack<'a>(source: impl Read + 'a) -> Result<Box<dyn Read + 'a>> {
     let (head, source) = peek(source);
-    let unpacked: Box<dyn Read> = if head.starts_with(GZIP_MAGIC) {
+    Ok(if head.starts_with(GZIP_MAGIC) {
         Box::new(MultiGzDecoder::new(source))
     } else if head.starts_with(XZ_MAGIC) {
         Box::new(XzDecoder::new_stream(source, Stream::new_stream_decoder(XZ_MEMORY_BYTES, CONCATENATED)?))
+    } else if head.starts_with(BZIP2_MAGIC) {
+        Box::new(MultiBzDecoder::new(source))
+    } else if head.starts_with(ZSTD_MAGIC) {
+        Box::new(ZstdFrames(Some(StreamingDecoder::new(source)?)))
     } else {
         Box::new(source)
-    };
-    let (head, mut unpacked) = peek(unpacked);
+    })
+}
+
+/// An error's text goes on from the file's name.
+pub fn read(name: &str, source: impl Read) -> Result<Contents> {
+    let (head, mut unpacked) = peek(unpack(source)?);
     if head.is_empty() {
         unpacked.fill_buf().map_err(Fault::Unreadable)?;
     }
@@ -96,22 +110,50 @@ fn read_snapshot(name: &str, pickle: impl Read) -> Result<Contents> {
 }
 
 fn read_log(source: impl Read) -> Result<Contents> {
-    let mut bytes = Vec::new();
-    source.take(message::MAX_BYTES as u64 + 1).read_to_end(&mut bytes).map_err(Fault::Unreadable)?;
-    let text = String::from_utf8_lossy(&bytes);
-    let neither = "is not a recording or a snapshot (a pickle of protocol 2 to 5: plain, gzipped or xz)";
-    let how = recording::HOW;
-    match message::explain(&text) {
-        Ok(finding) => Ok(Contents::Log(finding.into())),
-        Err(_) if bytes.len() > message::MAX_BYTES => {
-            bail!("{neither}. {how} A log can be at most {}, so give only its end.", size(message::MAX_BYTES as u64))
+    let neither = format!("is not a recording or a snapshot (a pickle of protocol 2 to 5). {}", recording::HOW);
+    let Some(Log { text, fault }) = long_log::read(source) else { return Err(NotText).context(neither) };
+    match (message::explain(&text), fault) {
+        (Ok(finding), _) => Ok(Contents::Log(finding.into(), text)),
+        (Err(_), Some(fault)) => Err(Fault::Unreadable(fault).into()),
+        (Err(_), None) if text.contains("<html") => Err(NoSnapshotInPage.into()),
+        (Err(problem), None) => Err(anyhow::Error::new(problem).context(format!("{neither} If it is a log"))),
+    }
+}
+
+/// Whether `read` failed on a file that was meant to be read, and not on a file of another kind.
+pub fn is_damage(error: &anyhow::Error) -> bool {
+    let is_foreign =
+        |fault: &Fault| matches!(fault, Fault::Callable(_) | Fault::NoSegments | Fault::Foreign | Fault::TooDeep);
+    error.downcast_ref().map_or_else(|| !error.is::<NoSnapshotInPage>(), |fault| !is_foreign(fault))
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "is a web page with no snapshot in it. PyTorch's `trace_plot` and `segment_plot` contain a snapshot, but its \
+     profiler's memory timeline is only a picture. Make a snapshot with torch.cuda.memory._dump_snapshot(FILE)."
+)]
+struct NoSnapshotInPage;
+
+#[derive(Debug, thiserror::Error)]
+#[error("It is not text either.")]
+pub struct NotText;
+
+/// The library reads one frame, and a log that was appended to has several.
+struct ZstdFrames<R: BufRead>(Option<StreamingDecoder<R, FrameDecoder>>);
+
+impl<R: BufRead> Read for ZstdFrames<R> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        while let Some(frame) = self.0.as_mut().filter(|_| !into.is_empty()) {
+            match frame.read(into)? {
+                0 if frame.get_mut().fill_buf()?.is_empty() => break,
+                0 => {
+                    let next = self.0.take().map(|frame| StreamingDecoder::new(frame.into_inner()));
+                    self.0 = next.transpose().map_err(io::Error::other)?;
+                }
+                length => return Ok(length),
+            }
         }
-        Err(_) if text.contains("<html") => bail!(
-            "is a web page with no snapshot in it. PyTorch's `trace_plot` and `segment_plot` contain a snapshot, but \
-             its profiler's memory timeline is only a picture. Make a snapshot with \
-             torch.cuda.memory._dump_snapshot(FILE)."
-        ),
-        Err(problem) => Err(anyhow::Error::new(problem).context(format!("{neither}. {how} If it is a log"))),
+        Ok(0)
     }
 }
 

@@ -5,4 +5,5 @@
 
 pub mod files;
 pub mod history;
+pub mod long_log;
 pub mod recording;

@@ -78,13 +78,6 @@ pub fn read(unpacked: impl Read) -> Result<Recording> {
     Ok(recording)
 }
 
-impl Recording {
-    pub fn notes(&self) -> Vec<String> {
-        let note = "The recording ends in the middle of a record. Everything before that is shown.";
-        self.is_cut_short.then(|| note.into()).into_iter().collect()
-    }
-}
-
 pub struct Writer {
     sink: Box<dyn Write>,
     bytes: u64,

@@ -156,7 +156,7 @@ pub async fn open_file(app: State, named: Asked<Named>, body: Body) -> Reply<Jso
         tokio::spawn(async move { tokio::io::copy(&mut rest, &mut tokio::io::sink()).await });
         match contents.map_err(|error| Problem::invalid(format!("{name} {error:#}")))? {
             Contents::Snapshot(snapshot) => Ok(OpenedFile::Snapshot(app.snapshots.add(snapshot))),
-            Contents::Log(finding) => Ok(OpenedFile::Log(finding)),
+            Contents::Log(finding, _) => Ok(OpenedFile::Log(finding)),
             Contents::Recording(_) => {
                 Err(Problem::invalid(format!("{name} is a recording. Show it with `vramscope open`.")))
             }

@@ -2,7 +2,7 @@
 
 use super::Figures;
 
-const TRACEBACK: &str = "traceback(mostrecentcalllast)";
+pub const TRACEBACK: &str = "traceback(mostrecentcalllast)";
 /// Python prints these between the tracebacks of one failure.
 const CHAINED: [&str; 2] = ["anotherexceptionoccurred:", "ofthefollowingexception:"];
 /// What a program prints when it goes on after an error.

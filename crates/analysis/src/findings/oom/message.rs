@@ -319,6 +319,26 @@ fn recognize(squeezed: &str) -> Option<Figures> {
     Some(Figures { is_on_amd, ..figures })
 }
 
+/// What a piece of a log is worth to a verdict.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Relevance {
+    GpuMemory,
+    OtherError,
+}
+
+/// A quick look, for a log that is too long to be read whole. Prefixes stay, so a phrase that is wrapped may be missed.
+pub fn relevance(piece: &[u8]) -> Option<Relevance> {
+    let squeezed = piece.iter().filter(|byte| byte.is_ascii_graphic()).map(|byte| byte.to_ascii_lowercase() as char);
+    let squeezed: String = squeezed.collect();
+    match recognize(&squeezed) {
+        Some(figures) if figures.is_gpu_memory() => Some(Relevance::GpuMemory),
+        Some(_) => Some(Relevance::OtherError),
+        None => {
+            (squeezed.contains(fatal::TRACEBACK) || is_about_host(Text(&squeezed))).then_some(Relevance::OtherError)
+        }
+    }
+}
+
 pub fn explain(pasted: &str) -> Result<Finding> {
     Ok(read(pasted)?.judge())
 }
