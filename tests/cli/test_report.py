@@ -177,7 +177,8 @@ def test_a_folder_and_a_full_disk_are_named(lab):
 def test_two_snapshots_are_compared_by_line(lab):
     changes = lab.json("report", path("resnet-leak"), "--against", path("libtorch-leak"))["changes"]
     assert changes[0]["line"].startswith("train.py:11")
-    assert sum(one["change_bytes"] for one in changes) == 5_921_219_584
+    (before,) = lab.json("report", path("libtorch-leak"))["devices"]
+    assert sum(one["change_bytes"] for one in changes) == 5_921_219_584 - before["in_use_bytes"]
     assert "No line differs" in lab.cli("report", path("gpt2"), "--against", path("gpt2"))
 
 
@@ -217,13 +218,22 @@ def test_a_check_with_no_evidence_does_not_pass(lab):
         assert "No leak" not in lab.cli("report", "file")
 
 
+def test_snapshots_with_no_stacks_are_compared_by_their_totals(lab):
+    for name, size in [("before", 2**30), ("after", 5 * 2**30)]:
+        segment = {"address": 2**40, "total_size": size, "blocks": [{"size": size, "state": "active_allocated"}]}
+        (lab.folder / name).write_bytes(pickle.dumps({"segments": [segment]}))
+    (change,) = lab.json("report", "after", "--against", "before")["changes"]
+    assert (change["line"], change["change_bytes"]) == (None, 4 * 2**30)
+
+
 def test_a_recordings_peak_counts_unclaimed_memory_and_a_short_one_cannot_rule_out_a_leak(standin):
     standin.cli("record", "empty", "--duration", "0.3s")
     assert "nothing to check" in standin.fails("report", "empty", "--max-peak", "1GiB")
     standin.script("import raw_cuda as cuda; cuda.start(); cuda.allocate(2048)")
     standin.cli("record", "raw", "--duration", "1s")
     assert "is 2.0 GiB, over" in standin.fails("report", "raw", "--max-peak", "1GiB")
-    assert "is 2.0 GiB, including memory outside allocators" in standin.cli("report", "raw", "--max-peak", "3GiB")
+    assert "is at least 2.0 GiB, including memory outside allocators" in standin.cli("report", "raw")
+    assert "lower bound" in standin.fails("report", "raw", "--max-peak", "3GiB")
     assert "too short" in standin.fails("report", "raw", "--fail-on-leak")
 
 

@@ -3,9 +3,10 @@
 import gzip
 import json
 import signal
+import sys
 
 import pytest
-from harness import until
+from harness import MIB, until
 from harness.recordings import last_ledgers
 
 TRAIN = """
@@ -54,3 +55,19 @@ def test_the_report_has_the_jobs_own_figures_and_its_leak(gpu, leaks):
     assert [finding["kind"] for finding in report["findings"]] == ["leak"] * leaks
     assert gpu.cli("report", "job.jsonl.gz").startswith("Leak." if leaks else "No leak")
     assert "Context" in gpu.cli("report", "job.jsonl.gz", "--html", "-")
+
+
+@pytest.mark.parametrize("backend", ["native", "cudaMallocAsync"])
+def test_a_short_peak_is_recorded_though_the_program_empties_its_cache_and_ends(gpu, backend):
+    reset = "torch.cuda.reset_peak_memory_stats()" if backend == "native" else ""
+    code = "import os, time, torch; kept = torch.ones(2**22, device='cuda')\n"
+    code += "while not os.path.exists('go'): time.sleep(0.1)\n"
+    code += f"torch.empty(1000 << 20, device='cuda'); torch.cuda.empty_cache(); {reset}"
+    command = ["run", "--record", "memory", "--", sys.executable, "-c", code]
+    job = gpu.command(*command, PYTORCH_CUDA_ALLOC_CONF=f"backend:{backend}")
+    recorded = lambda: last_ledgers(*gpu.folder.glob("memory/*/recording-*")).values()  # noqa: E731
+    until(lambda: any(ledger["in_use_bytes"] for ledger in recorded()), 100)
+    (gpu.folder / "go").touch()
+    job.communicate()
+    (rank,) = gpu.json("report", "memory", "--max-peak", "4100MiB")["ranks"]
+    assert rank["peak_bytes"] == pytest.approx(4016 * MIB, abs=4 * MIB)

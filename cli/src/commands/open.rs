@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use vramscope_analysis::report::CUT_SHORT;
 use vramscope_protocol::record::{FORMAT_VERSION, Hello, Record, RecordingFile, State};
 use vramscope_server::{http::snapshots::SnapshotStore, hub::Hub};
 use vramscope_store::{files::Contents, history::History};
@@ -33,11 +34,9 @@ fn hub_for_job(paths: &[PathBuf], snapshots: &SnapshotStore) -> Result<Arc<Hub>>
         ))
     });
     for at in order.into_iter().take(RANKS_OPENED) {
-        for file in job.ranks[at].files.clone() {
-            if let Ok(Contents::Snapshot(analysed)) = input::read_file(file.as_ref()) {
-                job.ranks[at].snapshot = Some(snapshots.add(analysed).checksum);
-                break;
-            }
+        let contents = job.ranks[at].snapshot_file.as_ref().map(|file| input::read_file(file.as_ref()));
+        if let Some(Ok(Contents::Snapshot(analysed))) = contents {
+            job.ranks[at].snapshot = Some(snapshots.add(analysed).checksum);
         }
     }
     Ok(hub_for(Hello { job: Some(job.into()), ..Hello::default() }))
@@ -47,7 +46,9 @@ fn hub_for_file(file: &Path, against: Option<&Path>, snapshots: &SnapshotStore) 
     let showing = |snapshots| hub_for(Hello { snapshots, ..Hello::default() });
     Ok(match (input::read_file(file)?, against.map(input::read_file).transpose()?) {
         (Contents::Recording(mut recording), None) => {
-            recording.notes().into_iter().for_each(remark);
+            if recording.is_cut_short {
+                remark(CUT_SHORT);
+            }
             if let Some(Record::Hello(hello)) = recording.records.first_mut() {
                 hello.recording.get_or_insert_with(|| format!("Recorded on {}", hello.host));
             }
@@ -59,7 +60,7 @@ fn hub_for_file(file: &Path, against: Option<&Path>, snapshots: &SnapshotStore) 
         (Contents::Snapshot(later), Some(Contents::Snapshot(earlier))) => {
             showing(vec![snapshots.add(later).id, snapshots.add(earlier).id])
         }
-        (Contents::Log(_), _) => return Err(input::refuse_log(file)),
+        (Contents::Log(..), _) => return Err(input::refuse_log(file)),
         _ => bail!("The page compares only snapshots. For recordings, use `vramscope report --against`."),
     })
 }

@@ -10,13 +10,13 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 use vramscope_analysis::{
     findings::trend,
-    report::{line_changes, recording_report},
+    report::{CUT_SHORT, line_changes, recording_report},
 };
 use vramscope_protocol::{
     finding::FindingKind,
-    ranks::JobReport,
+    ranks::{JobReport, PassedOver, RankReport},
     report::Report,
-    text::{printable, size},
+    text::{bounded, printable, size},
 };
 use vramscope_render::ranks;
 use vramscope_store::files::Contents;
@@ -33,10 +33,9 @@ const PAGE_HEAD_BYTES: u64 = 4096;
 fn report_of(path: &Path, device: Option<u32>, may_differ: bool) -> Result<Report> {
     let mut report = match input::read_file(path)? {
         Contents::Snapshot(analysed) => analysed.report,
-        Contents::Log(_) => return Err(input::refuse_log(path)),
+        Contents::Log(..) => return Err(input::refuse_log(path)),
         Contents::Recording(recording) => {
-            let notes = recording.notes();
-            recording_report(input::name_of(path), recording.records, notes)
+            recording_report(input::name_of(path), recording.records, recording.is_cut_short)
         }
     };
     if let Some(device) = device.filter(|_| !may_differ || report.devices.len() != 1) {
@@ -67,7 +66,13 @@ pub fn report(mut options: arguments::Report, json: bool) -> Result<()> {
     }
     let mut report = report_of(&options.file[0], options.device, false)?;
     if let Some(earlier) = &options.against {
-        report.changes = Some(line_changes(&report, &report_of(earlier, options.device, true)?));
+        let earlier = report_of(earlier, options.device, true)?;
+        if earlier.devices.iter().any(|device| device.lines.is_empty() && device.in_use_bytes > Some(0)) {
+            report
+                .notes
+                .push(format!("{} has no stacks, so only the sum of the changes can be compared.", earlier.name));
+        }
+        report.changes = Some(line_changes(&report, &earlier));
     }
     let page = || vramscope_render::report::page(&report);
     print(&options, &report.name, page, json.then_some(&report), || vramscope_render::report::lines(&report))?;
@@ -96,16 +101,44 @@ fn print(
 
 /// Every rank must pass, and so must have something to be checked by.
 fn check_job(report: &JobReport, options: &arguments::Report) -> Result<()> {
+    if !options.fail_on_leak && options.max_peak.is_none() {
+        return Ok(());
+    }
+    let name = |rank: &RankReport| rank.files.join(" and ");
     for rank in &report.ranks {
-        let name = rank.files.join(" and ");
+        let name = name(rank);
         ensure!(!options.fail_on_leak || rank.leak.is_none(), "{name} has a leak, and --fail-on-leak was given.");
-        ensure!(!options.fail_on_leak || rank.can_tell_leaks, "{name} has too little data to be checked for leaks.");
-        if let Some(limit) = options.max_peak {
-            let peak = rank.peak_bytes.with_context(|| format!("{name} has no peak to check"))?;
+        if let Some((peak, limit)) = rank.peak_bytes.zip(options.max_peak) {
             ensure!(peak <= limit, "The peak in {name} is {}, over the --max-peak of {}.", size(peak), size(limit));
         }
     }
+    for rank in &report.ranks {
+        let name = name(rank);
+        ensure!(!rank.is_cut_short, "{name} cannot be checked. {CUT_SHORT}");
+        ensure!(!options.fail_on_leak || rank.can_tell_leaks, "{name} has too little data to be checked for leaks.");
+        if let Some(limit) = options.max_peak {
+            let peak = rank.peak_bytes.with_context(|| format!("{name} has no peak to check"))?;
+            check_ceiling(&format!("in {name}"), peak, rank.peak_ceiling_bytes, limit)?;
+        }
+    }
+    if let Some(PassedOver { file, reason, .. }) = report.passed_over.iter().find(|one| one.may_matter) {
+        bail!("The job cannot be checked, because {file} {reason}");
+    }
+    ensure!(report.whole_size.is_none(), "The job cannot be checked, because some of its ranks have no file.");
     Ok(())
+}
+
+/// A peak that was only sampled may have been higher.
+fn check_ceiling(place: &str, peak_bytes: u64, ceiling_bytes: Option<u64>, limit: u64) -> Result<()> {
+    let why = match ceiling_bytes {
+        Some(bytes) if bytes <= limit => return Ok(()),
+        Some(_) => "Record one process, from its start.",
+        None => {
+            "That is a lower bound, since a short peak may be missing. It takes a snapshot with a trace, or a whole \
+             recording of a process that has a probe, uses PyTorch, JAX or a CUDA pool, and is not killed."
+        }
+    };
+    bail!("The peak {place} is {}, so --max-peak cannot pass. {why}", bounded(peak_bytes, ceiling_bytes))
 }
 
 /// `report --html *.pickle` makes the first snapshot the page's name.
@@ -140,6 +173,16 @@ fn check(report: &Report, options: &arguments::Report) -> Result<()> {
         faults.push(format!("{} {}", report.name, missing_evidence(report)));
     }
     ensure!(faults.is_empty(), faults.join(" "));
+    let is_checked = options.fail_on_leak || options.max_peak.is_some();
+    ensure!(!is_checked || !report.is_cut_short, "{} cannot be checked. {CUT_SHORT}", report.name);
+    for (device, limit) in report
+        .devices
+        .iter()
+        .filter(|it| it.peak_bytes > 0 || it.can_tell_peak)
+        .filter_map(|it| Some((it, options.max_peak?)))
+    {
+        check_ceiling(&format!("on GPU {}", device.device), device.peak_bytes, device.peak_ceiling_bytes, limit)?;
+    }
     Ok(())
 }
 

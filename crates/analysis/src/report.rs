@@ -17,12 +17,16 @@ use vramscope_protocol::{
 use crate::{
     findings::trend,
     ledger::lines::{self, by_line},
+    recorded_peak::Peaks,
     snapshot::Trace,
     stream::host_state::HostState,
 };
 
 /// The width of a report's chart.
 const COLUMNS: u32 = 380;
+
+pub const CUT_SHORT: &str =
+    "The recording ends early: its recorder was killed, or is still running. Everything before that is shown.";
 
 /// A probe's rows are unknown for a moment now and then. Only past this is its total taken for what is in use.
 const BLANK_SECONDS: f64 = 2.0;
@@ -82,6 +86,7 @@ pub fn snapshot_report(name: String, traces: &[Trace], mut notes: Vec<String>) -
         let (end, peak) = (trace.figures(last), trace.figures(peak_event));
         DeviceReport {
             peak_bytes: peak.in_use_bytes.unwrap_or(0),
+            peak_ceiling_bytes: peak.in_use_bytes.filter(|_| last > 0),
             can_tell_leaks: trace.can_tell_leaks(),
             can_tell_peak: last > 0,
             start_time: trace.start_time,
@@ -109,10 +114,11 @@ pub fn snapshot_report(name: String, traces: &[Trace], mut notes: Vec<String>) -
     } else if devices.iter().all(|device| device.peak_lines.is_empty()) {
         notes.push(format!("The snapshot has no stacks that include your code. {how}, with the default arguments."));
     }
-    Report { name, devices, findings: traces.iter().flat_map(Trace::findings).collect(), notes, changes: None }
+    Report { name, devices, findings: traces.iter().flat_map(Trace::findings).collect(), notes, ..Report::default() }
 }
 
-pub fn recording_report(name: String, records: Vec<Record>, mut notes: Vec<String>) -> Report {
+pub fn recording_report(name: String, records: Vec<Record>, is_cut_short: bool) -> Report {
+    let mut peaks = Peaks::default();
     let (mut host_state, mut findings) = (HostState::default(), Vec::new());
     let mut histories = BTreeMap::<u32, DeviceHistory>::new();
     // Those that stand in a process are restated as they go on. The last statement counts.
@@ -125,7 +131,7 @@ pub fn recording_report(name: String, records: Vec<Record>, mut notes: Vec<Strin
             findings.push((event.process, (**finding).clone()));
         }
         let moves = record.time().is_some();
-        host_state.apply(record);
+        peaks.apply(&mut host_state, record);
         for device in host_state.devices.iter().map(|device| device.device).filter(|_| moves) {
             histories.entry(device).or_default().advance(&host_state, device);
         }
@@ -135,6 +141,7 @@ pub fn recording_report(name: String, records: Vec<Record>, mut notes: Vec<Strin
         }
     }
     findings.extend(standing.into_iter().map(|((process, ..), finding)| (process, finding)));
+    let is_cut_short = is_cut_short || (host_state.hello.follows_job && !host_state.processes.is_empty());
     let named = |(id, finding): (_, Finding)| {
         let process = host_state.processes.values().chain(&host_state.exited).find(|process| process.id == id);
         let who = process.map_or(String::new(), |process| format!("{} (PID {}): ", process.name, process.pid));
@@ -152,8 +159,13 @@ pub fn recording_report(name: String, records: Vec<Record>, mut notes: Vec<Strin
         let (start, end) = (points[0].time, points[points.len() - 1]);
         let seconds = host_state.time - start;
         let relative = |point: Point| Point { time: point.time - start, ..point };
+        let is_here = |uuid: &str| host_state.devices.iter().any(|one| one.device == device && one.uuid == uuid);
+        let bounds = peaks.bounds(&host_state, |_, uuid| is_here(uuid));
+        let peak_bytes = bounds.iter().map(|(least, _)| *least).fold(peak_bytes, u64::max);
+        let ceiling = bounds.iter().try_fold(0, |sum: u64, (_, most)| Some(sum.saturating_add((*most)?)));
         DeviceReport {
             peak_bytes,
+            peak_ceiling_bytes: ceiling.filter(|_| !is_cut_short).map(|bytes| bytes.max(peak_bytes)),
             can_tell_leaks: longest_seconds >= Some(trend::LEAST_SECONDS),
             can_tell_peak: longest_seconds.is_some(),
             start_time: Some(start),
@@ -164,26 +176,31 @@ pub fn recording_report(name: String, records: Vec<Record>, mut notes: Vec<Strin
             ..ending_in(device, end)
         }
     };
+    let mut notes = Vec::from_iter(is_cut_short.then(|| CUT_SHORT.to_owned()));
     if histories.is_empty() {
         notes.push("No process held GPU memory during the recording.".into());
     }
     let devices = histories.into_iter().map(device).collect();
     let findings = findings.into_iter().map(named).collect();
-    Report { name, devices, findings, notes, changes: None }
+    Report { name, devices, findings, notes, is_cut_short, changes: None }
 }
 
-/// Over all devices. Lines that hold the same in both are left out.
+/// Over all devices. Lines that hold the same in both are left out. With no stacks, all memory is in the row with no line.
 pub fn line_changes(later: &Report, earlier: &Report) -> Vec<LineChange> {
-    let growth = |pick: fn(&DeviceReport) -> &[Line]| {
+    let growth = |pick: fn(&DeviceReport) -> (&[Line], u64)| {
+        let lines_of = |(lines, size_bytes): (&[Line], u64)| match lines {
+            [] => vec![Line { line: None, size_bytes, block_count: 0, source: None }],
+            _ => lines.to_vec(),
+        };
         let [before, after] =
-            [earlier, later].map(|report| report.devices.iter().flat_map(pick).cloned().collect::<Vec<_>>());
+            [earlier, later].map(|report| report.devices.iter().map(pick).flat_map(lines_of).collect::<Vec<_>>());
         lines::growth(&before, &after)
     };
     let mut both = BTreeMap::<_, (i64, i64)>::new();
-    for (line, bytes) in growth(|device| &device.lines) {
+    for (line, bytes) in growth(|device| (&device.lines, device.in_use_bytes.unwrap_or(0))) {
         both.entry(line).or_default().0 = bytes;
     }
-    for (line, bytes) in growth(|device| &device.peak_lines) {
+    for (line, bytes) in growth(|device| (&device.peak_lines, device.peak_bytes)) {
         both.entry(line).or_default().1 = bytes;
     }
     let change = |(line, (change_bytes, peak_change_bytes))| LineChange { line, change_bytes, peak_change_bytes };

@@ -2,20 +2,29 @@
 
 use maud::{Markup, html};
 use vramscope_analysis::advice::ANY_SHELL;
-use vramscope_analysis::ranks::has_run_out;
+use vramscope_analysis::ranks::{has_run_out, is_rank};
 use vramscope_protocol::{
-    ranks::{Difference, JobReport, RankReport},
-    text::{change, clip, count, maybe_size},
+    ranks::{Difference, JobReport, PassedOver, RankReport},
+    text::{bounded, change, clip, count, maybe_size},
 };
 
 use crate::{
     columns,
     finding::{self, FindingText},
-    html::{FAINT, code, prose},
+    html::{FAINT, code, prose, section},
 };
 
 const NAMED: usize = 3;
+/// `--json` has all.
+const PASSED_OVER_SHOWN: usize = 10;
 const HEADS: [&str; 5] = ["Rank", "Peak", "At the end", "From", "What happened"];
+
+/// Whether the text is a report of vramscope's, in any form. It quotes errors, and is no rank's log.
+pub fn is_own_output(text: &str) -> bool {
+    crate::report::is_page(text)
+        || text.contains("\"first_failure\":")
+        || text.lines().any(|line| line.trim_start().starts_with("RANK ") && line.ends_with("WHAT HAPPENED"))
+}
 
 fn source(rank: &RankReport) -> String {
     let process = rank.host.as_ref().zip(rank.pid).map(|(host, pid)| format!("{host}, PID {pid}"));
@@ -24,7 +33,7 @@ fn source(rank: &RankReport) -> String {
 }
 
 fn name(rank: &RankReport) -> String {
-    rank.rank.map_or_else(|| source(rank), |number| format!("Rank {number}"))
+    rank.rank.map_or_else(|| format!("The process of {}", source(rank)), |number| format!("Rank {number}"))
 }
 
 fn cause_of(Difference { what, what_change_bytes, .. }: &Difference) -> String {
@@ -47,7 +56,8 @@ fn remarks(report: &JobReport, at: usize) -> String {
         .difference
         .as_ref()
         .map(|it| format!("{} compared with the median{}.", change(it.change_bytes), cause_of(it)));
-    [failure, leak, differs, rank.problem.as_ref().map(|why| clip(why, 160))]
+    let cut = rank.is_cut_short.then(|| "The recording ends early.".into());
+    [failure, leak, differs, cut, rank.problem.as_ref().map(|why| clip(why, 160))]
         .into_iter()
         .flatten()
         .collect::<Vec<_>>()
@@ -56,8 +66,11 @@ fn remarks(report: &JobReport, at: usize) -> String {
 
 /// A few sentences.
 pub fn summary(report: &JobReport) -> Vec<String> {
-    let (total, failed) =
-        (count(report.ranks.len(), "rank"), report.ranks.iter().filter(|rank| has_run_out(rank)).count());
+    // Beside numbered ranks, a log that names none is one of theirs.
+    let is_counted =
+        |rank: &&RankReport| is_rank(rank) || rank.peak_bytes.is_some() || !report.ranks.iter().any(is_rank);
+    let total = count(report.ranks.iter().filter(is_counted).count(), "rank");
+    let failed = report.ranks.iter().filter(|rank| has_run_out(rank)).count();
     let head = match report.first_failure.map(|at| name(&report.ranks[at])) {
         Some(first) if report.ranks.len() == 1 => format!("{first} ran out of memory."),
         Some(first) if failed == 1 => format!("{first} ran out of memory, and is the only one of {total} that did."),
@@ -69,6 +82,13 @@ pub fn summary(report: &JobReport) -> Vec<String> {
     };
     let missing =
         report.whole_size.map(|size| format!("The job has {size} ranks, but some are missing from these files."));
+    let cut = report.ranks.iter().filter(|rank| rank.is_cut_short).count();
+    let cut = (cut > 0).then(|| {
+        let why = "the recorder was killed, or is still running";
+        format!("The recording of {} ends early, so later peaks and errors may be missing: {why}.", count(cut, "rank"))
+    });
+    let unread = report.passed_over.iter().filter(|one| one.may_matter).count();
+    let unread = (unread > 0).then(|| format!("{} could not be read, and may show more.", count(unread, "file")));
     let mut odd: Vec<_> = report.ranks.iter().filter_map(|rank| Some((rank, rank.difference.as_ref()?))).collect();
     odd.sort_by_key(|(_, it)| std::cmp::Reverse(it.change_bytes.unsigned_abs()));
     let odd = odd
@@ -80,13 +100,24 @@ pub fn summary(report: &JobReport) -> Vec<String> {
         .iter()
         .filter_map(|rank| Some(format!("{}: {}", name(rank), rank.leak.as_ref()?.account())))
         .take(1);
-    [head].into_iter().chain(missing).chain(odd).chain(leaks).collect()
+    [head].into_iter().chain(missing).chain(cut).chain(unread).chain(odd).chain(leaks).collect()
 }
 
 fn cells(report: &JobReport, at: usize) -> Vec<String> {
     let rank = &report.ranks[at];
     let number = rank.rank.map_or("?".into(), |number| number.to_string());
-    vec![number, maybe_size(rank.peak_bytes), maybe_size(rank.in_use_bytes), source(rank), remarks(report, at)]
+    let peak = rank.peak_bytes.map_or(maybe_size(None), |bytes| bounded(bytes, rank.peak_ceiling_bytes));
+    vec![number, peak, maybe_size(rank.in_use_bytes), source(rank), remarks(report, at)]
+}
+
+/// Each file with its reason. Those that may matter come first.
+fn passed_over(report: &JobReport) -> Vec<(String, String)> {
+    let mut files: Vec<_> = report.passed_over.iter().collect();
+    files.sort_by_key(|one| !one.may_matter);
+    let rest = files.len().checked_sub(PASSED_OVER_SHOWN).filter(|rest| *rest > 0);
+    let row = |PassedOver { file, reason, .. }: &PassedOver| (file.clone(), clip(reason, 160));
+    let more = rest.map(|rest| (count(rest, "more file"), "are listed by --json.".into()));
+    files.into_iter().take(PASSED_OVER_SHOWN).map(row).chain(more).collect()
 }
 
 pub fn lines(report: &JobReport) -> Vec<String> {
@@ -96,7 +127,9 @@ pub fn lines(report: &JobReport) -> Vec<String> {
         .map(|it| finding::lines(it, &[], &ANY_SHELL));
     let rows =
         [HEADS.map(str::to_uppercase).into()].into_iter().chain((0..report.ranks.len()).map(|at| cells(report, at)));
-    let blocks = [Some(summary(report)), verdict, Some(columns(rows, &[0, 1, 2]))];
+    let files = passed_over(report).into_iter().map(|(file, reason)| format!("  {file} {reason}"));
+    let files = report.passed_over.first().map(|_| ["Passed over:".into()].into_iter().chain(files).collect());
+    let blocks = [Some(summary(report)), verdict, Some(columns(rows, &[0, 1, 2])), files];
     blocks.into_iter().flatten().collect::<Vec<_>>().join(&String::new())
 }
 
@@ -135,6 +168,10 @@ pub fn markup(report: &JobReport) -> Markup {
                     }
                 }
             }
+        }
+        @if !report.passed_over.is_empty() {
+            (section("Passed over"))
+            @for (file, reason) in passed_over(report) { div { (code(&file)) " " span style=(FAINT) { (prose(&reason)) } } }
         }
     }
 }

@@ -9,7 +9,7 @@ use vramscope_protocol::{
     lines::{Line, NO_LINE},
     map::Segment,
     report::{DeviceReport, LineChange, NamedPhase, Report},
-    text::{change, count, instant, maybe_size, size},
+    text::{bounded, change, count, instant, maybe_size, size},
     timeline::Point,
 };
 
@@ -201,8 +201,8 @@ impl DeviceReportText for DeviceReport {
             self.peak_phase.map(|phase| format!(", in the {}", peak_chart::phase_name(phase))).unwrap_or_default();
         // Only a recording has a timeline with no events.
         let scope = if self.event_count == 0 { ", including memory outside allocators" } else { "" };
-        let peak =
-            self.has_timeline().then(|| format!(" The peak in use is {}{at}{phase}{scope}.", size(self.peak_bytes)));
+        let figure = bounded(self.peak_bytes, self.peak_ceiling_bytes);
+        let peak = self.has_timeline().then(|| format!(" The peak in use is {figure}{at}{phase}{scope}."));
         let end = self
             .reserved_bytes
             .map_or("the reserved memory is unknown".into(), |bytes| format!("{} reserved at the end", size(bytes)));
