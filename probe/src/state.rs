@@ -220,7 +220,8 @@ impl ProbeState {
             }
             agreement = Some(question.agreement.clone().ok_or_else(stale)?);
             losses = question.action.losses.clone();
-            request = ActionRequest { dry_run: request.dry_run, ..question.request.clone() };
+            let ActionRequest { dry_run, may_hang_ranks, .. } = request;
+            request = ActionRequest { dry_run, may_hang_ranks, ..question.request.clone() };
         }
         if self.entries.iter().filter(|entry| !entry.action.state.is_over()).count() >= MAX_UNFINISHED {
             return Err(Problem::busy(format!("{MAX_UNFINISHED} actions are waiting already. Cancel some, or wait.")));
