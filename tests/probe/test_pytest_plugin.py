@@ -109,3 +109,24 @@ def test_a_peak_limit_that_nothing_could_measure_fails_the_run(standin):
     suite = "\ndef test_it(): pass"
     text = run(standin, "--vramscope", "--vramscope-device=0", "--vramscope-max-peak=1GiB", suite=suite)
     assert ("No peak could be measured" in text, standin.children[-1].wait()) == (True, 1)
+
+
+SLOW_SEARCH = """
+import time, numpy, vramscope
+search = vramscope.holders
+vramscope.holders = lambda device: time.sleep(1.5) or search(device)
+KEPT = []
+def test_keeps(): KEPT.append(numpy.ones(1 << 20))
+def test_hangs(): time.sleep(60)
+"""
+
+
+def test_a_search_does_not_count_against_a_tests_timeout(lab):
+    text = run(lab, *ON_CPU, "--timeout=1", suite=SLOW_SEARCH)
+    assert ("1 failed, 1 passed" in text, "FAILED test_suite.py::test_hangs" in text) == (True, True), text
+
+
+def test_an_error_in_a_finalizer_of_garbage_fails_no_other_test_and_is_still_reported(lab):
+    suite = "\nimport numpy\ndef test_cycle(): a = [open(__file__), numpy.ones(1 << 20)]; a.append(a)\ndef test_next(): pass"
+    text = run(lab, *ON_CPU, "-W", "error", suite=suite)
+    assert ("2 passed" in text, "ERROR" in text, "unclosed file" in text) == (True, False, True), text

@@ -44,7 +44,10 @@ key = Key(); tables = {key: torch.ones(2**20)}, weakref.WeakKeyDictionary({key: 
 """
 
 
-@pytest.mark.parametrize("heap", ["", KEYED], ids=["plain", "keyed"])
+SCRIPTED = "import torch; traced = torch.jit.trace(lambda x: x + 1, torch.ones(2))\n"
+
+
+@pytest.mark.parametrize("heap", ["", KEYED, SCRIPTED], ids=["plain", "keyed", "scripted"])
 def test_objects_that_die_during_searches_die_on_their_own_thread_at_once(forker, heap):
     code = """
 places = set()

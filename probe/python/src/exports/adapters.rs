@@ -105,3 +105,11 @@ pub fn free_orphan(py: Python, address: u64, buffer_id: u64) -> bool {
 pub fn available_host_ram(py: Python) -> Option<u64> {
     py.detach(|| vramscope_system::host_ram::available_bytes(std::process::id(), 0.0))
 }
+
+/// Whether any thread runs code from that folder. Python code could yield the GIL while it holds a frame, and the frame
+/// would then keep the program's variables alive.
+#[pyfunction]
+pub fn is_running_in(py: Python, folder: &str) -> PyResult<bool> {
+    use crate::search::frames::{code_text, running};
+    Ok(running(py)?.iter().any(|one| code_text(&one.frame, "co_filename").contains(folder)))
+}

@@ -22,7 +22,8 @@ mod _native {
         actions::{act, actions, run_action},
         adapters::{
             allocations, allocations_version, available_host_ram, buffer_bytes, call_masking, call_unless,
-            driver_in_use, find_counters, free_orphan, objects_of, read_counters, read_words, segment_bytes,
+            driver_in_use, find_counters, free_orphan, is_running_in, objects_of, read_counters, read_words,
+            segment_bytes,
         },
         cells::{announcements, cell_ended, cell_started, is_lost, is_parked, shell_state},
         failures::{explain, failed, oom_is_due},

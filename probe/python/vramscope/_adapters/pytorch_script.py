@@ -2,26 +2,15 @@
 
 from __future__ import annotations
 
-import sys
 import time
 
+from .. import _native
 from .._typing import Any
 from .base import NOTHING, Insides, Resource, imported
 
 _CONSTANTS = "resource:torchscript", "TorchScript's constants"
 # A large scripted model has thousands of graphs. The constants of those that are left show as held from native code.
 _MAX_SECONDS = 0.2
-
-
-def _is_compiling() -> bool:
-    """Asking for the graph of a function that is still being compiled would compile it here."""
-    for frame in list(sys._current_frames().values()):
-        at: Any = frame
-        while at is not None:
-            if "/torch/jit/" in at.f_code.co_filename:
-                return True
-            at = at.f_back
-    return False
 
 
 def _functions() -> list[Any]:
@@ -31,7 +20,8 @@ def _functions() -> list[Any]:
 
 def insides() -> list[Insides]:
     functions, tensors, deadline = _functions(), [], time.monotonic() + _MAX_SECONDS
-    for function in reversed(functions) if functions and not _is_compiling() else ():
+    # Asking for the graph of a function that is still being compiled would compile it here.
+    for function in reversed(functions) if functions and not _native.is_running_in("/torch/jit/") else ():
         try:
             nodes = function.graph.findAllNodes("prim::Constant")
         except RuntimeError:
