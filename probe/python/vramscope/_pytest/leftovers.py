@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import sys
 
 import vramscope
 
@@ -25,6 +26,20 @@ class Leftovers:
         self.is_first_move = True
         # Each library's holder that has grown for the first time in the last test.
         self.excused: list[tuple[str, int]] = []
+        # They would otherwise fail the next test, so they wait for the session's end.
+        self.finalizer_errors: list[Any] = []
+
+    def _collect(self) -> None:
+        def keep(error: Any) -> None:
+            """Without the object and the frames, which would stay alive."""
+            value = error.exc_value and error.exc_value.with_traceback(None)
+            self.finalizer_errors.append(type(error)((error.exc_type, value, None, error.err_msg, None)))
+
+        hook, sys.unraisablehook = sys.unraisablehook, keep
+        try:
+            gc.collect()
+        finally:
+            sys.unraisablehook = hook
 
     def _has_moved(self, least_bytes: int) -> bool:
         level = self.meter.level()
@@ -84,5 +99,5 @@ class Leftovers:
         is_first, self.is_first_move = self.is_first_move, False
         if is_first and self._growth(found := self._search()) < least_bytes:
             return self._update(found, freed_bytes)
-        gc.collect()
+        self._collect()
         return self._update(self._search(), freed_bytes) if freed_bytes or self._has_moved(least_bytes) else []

@@ -16,6 +16,7 @@ from .._typing import Any
 from . import protocol
 from .leftovers import LEAST_BYTES, Leftovers
 from .meters import meter_for
+from .timeouts import Timeouts
 
 _LISTED_PEAKS = 5
 _LISTS = (
@@ -45,6 +46,8 @@ class Plugin:
         except VramscopeError as error:
             raise pytest.UsageError(f"--vramscope-device: {error}") from None
         self.leftovers = Leftovers(self.meter)
+        self.timeouts = Timeouts()
+        config.pluginmanager.register(self.timeouts)
         # What each wider fixture that is alive took, and the sum for those that have ended in this test.
         self.fixture_bytes: dict[object, int] = {}
         self.freed_bytes = 0
@@ -75,7 +78,7 @@ class Plugin:
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[object]) -> Generator[None, Any, None]:
         yield
         if fixturedef.scope != "function":
-            with suppress(VramscopeError):
+            with suppress(VramscopeError), self.timeouts.paused():
                 self.fixture_bytes[fixturedef] = max(0, self.leftovers.settle())
 
     def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[object]) -> None:
@@ -93,7 +96,7 @@ class Plugin:
     def pytest_runtest_setup(self) -> Generator[None, Any, None]:
         self.freed_bytes, self.peak_bytes, self.blind_spot, self.reports, self.logged = 0, None, None, {}, set()
         if self.leftovers.holders is None:
-            with suppress(VramscopeError):
+            with suppress(VramscopeError), self.timeouts.paused():
                 self.leftovers.settle()
         yield
 
@@ -123,7 +126,8 @@ class Plugin:
         reports, self.reports, limits = self.reports, {}, self._limits_of(item)
         has_passed = len(reports) == 3 and all(report.passed for report in reports.values())
         try:
-            faults = self._judge(reports["teardown"], limits) if has_passed else self._pass_over()
+            with self.timeouts.paused():
+                faults = self._judge(reports["teardown"], limits) if has_passed else self._pass_over()
         except VramscopeError as error:
             reports["teardown"].user_properties.append(("vramscope_error", str(error)))
             faults = [f"The test's memory could not be checked. {error}"] * (limits["max_leak"] is not None)
@@ -175,6 +179,8 @@ class Plugin:
         return is_checked and not any("peak_bytes" in own for own in self.results.values())
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        for error in self.leftovers.finalizer_errors:
+            sys.unraisablehook(error)
         if (
             session.exitstatus == pytest.ExitCode.OK
             and self._lacks_peaks()
