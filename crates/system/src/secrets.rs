@@ -113,10 +113,13 @@ fn mask_inside(text: &str) -> String {
 
 pub fn without_secrets(arguments: &[String]) -> Vec<String> {
     let is_secret_flag = |word: &String| word.starts_with('-') && !word.contains(['=', ' ']) && is_secret(word);
-    let (mut shown, mut left) = (Vec::new(), MAX_BYTES_READ);
+    let (mut shown, mut left, mut is_in_list) = (Vec::new(), MAX_BYTES_READ, false);
     for (at, argument) in arguments.iter().enumerate() {
-        let is_value = at > 0 && is_secret_flag(&arguments[at - 1]) && !argument.starts_with("--");
+        // vLLM's `--api-key` takes several.
+        is_in_list &= !argument.starts_with('-');
+        let is_value = is_in_list || (at > 0 && is_secret_flag(&arguments[at - 1]) && !argument.starts_with("--"));
         let start: String = argument.chars().take(left).collect();
+        is_in_list |= argument == "--api-key";
         left = left.saturating_sub(argument.len());
         shown.push(if is_value { MASK.into() } else { mask_inside(&start) });
     }
@@ -137,6 +140,7 @@ mod tests {
         for (command, expected) in [
             ("serve|--token|a b|model", "serve|--token|***|model"),
             ("--api-key=a&b c|--hub_token|-x|--apiKey|k", "--api-key=***|--hub_token|***|--apiKey|***"),
+            ("--api-key|a|b|--port|8", "--api-key|***|***|--port|8"),
             ("--ServerApp.token=a|wandb.api_key=k|HF_TOKEN=k", "--ServerApp.token=***|wandb.api_key=***|HF_TOKEN=***"),
             ("--db=postgres://ann:p@s/s@host/db", "--db=postgres://ann:***@host/db"),
             ("https://h/x?access_token=k&page=2", "https://h/x?access_token=***&page=2"),
