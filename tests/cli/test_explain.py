@@ -20,9 +20,7 @@ DISGUISES = [
     lambda text: "\ufeff" + TRACEBACK.format(text).replace("\n", "\r\n"),
     lambda text: wrapped(text, 80),
     lambda text: textwrap.indent(wrapped(TRACEBACK.format(text), 67), "[rank3]: "),
-    lambda text: textwrap.indent(
-        TRACEBACK.format(text), "(VllmWorker rank=3 pid=1090) ERROR 06-05 06:18:13 [run.py:470] "
-    ),
+    lambda text: textwrap.indent(TRACEBACK.format(text), "(Actor rank=3 pid=1090) ERROR 06-05 06:18:13 [run.py:470] "),
     lambda text: "\x1b[0;31m" + text.replace(": ", "\x1b[0m: ", 1).replace(" GiB", "\x1b[1m GiB\x1b[0m"),
     lambda text: json.dumps({"evalue": text}),
     lambda text: json.dumps(json.dumps(wrapped(text, 80))),
@@ -88,19 +86,15 @@ def test_ranks_that_talk_over_each_other_are_told_apart(lab):
     [
         (" \n", "empty"),
         ("ValueError: shapes differ", "no GPU out-of-memory message"),
-        ("RuntimeError: DefaultCPUAllocator: can't allocate memory: you tried to allocate 800 bytes.", "host's RAM"),
-        ("OOM when allocating tensor with shape[9] and type float on /device:CPU:0 by allocator cpu", "host's RAM"),
         ("Effective GPU memory usage: 99.71% (5.782 GiB/5.799 GiB)", "no GPU out-of-memory message"),
-        ("    data = [0] * n\nMemoryError\n", "host's RAM"),
-        (
-            "numpy._core._exceptions._ArrayMemoryError: Unable to allocate 74.5 GiB for an array with shape (9,)",
-            "host's RAM",
-        ),
-        ("torch.OutOfMemoryError", "no GPU out-of-memory message"),
+        ("Offloading the VAE to avoid CUDA out of memory errors.", "no GPU out-of-memory message"),
+        ("Warning: a long context may cause the GPU to run out of memory", "no GPU out-of-memory message"),
+        ("    except torch.OutOfMemoryError:\nKeyError: 'x'", "no GPU out-of-memory message"),
+        ("worker stopped by signal 90, exit code 1370", "no GPU out-of-memory message"),
         ("MemoryError: the device's arena is full", "no GPU out-of-memory message"),
         ("x" * (17 * MIB), "no GPU out-of-memory message"),
     ],
-    ids=range(10),
+    ids=range(9),
 )
 def test_other_text_is_refused_with_the_cause(lab, text, cause):
     _, errors, status = explain(lab, text)
@@ -141,7 +135,7 @@ def test_a_log_can_be_named(lab):
 def test_each_stack_gets_its_own_advice_and_what_only_looks_like_gpu_memory_is_told(lab, case):
     for disguise in [str, *DISGUISES[:4], DISGUISES[11]]:
         found = json.loads(explain(lab, disguise(case["text"]), "--json")[0])
-        assert any(word in f"{found['summary']} {found['advice']}".lower() for word in case["says"]), disguise(
+        assert any(word in "{cause} {summary} {advice}".format(**found).lower() for word in case["says"]), disguise(
             case["text"]
         )
         assert found["requested_bytes"] == case["requested_bytes"]
@@ -155,3 +149,81 @@ def test_the_rank_that_ran_out_is_judged_among_those_that_timed_out(lab):
         "not_memory",
         "live_data",
     ]
+
+
+def verdict(lab, text):
+    return json.loads(explain(lab, text, "--json")[0])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "RuntimeError: DefaultCPUAllocator: can't allocate memory: you tried to allocate 800 bytes.",
+        "OOM when allocating tensor with shape[9] and type float on /device:CPU:0 by allocator cpu",
+        "    data = [0] * n\nMemoryError\n",
+        "numpy._core._exceptions._ArrayMemoryError: Unable to allocate 74.5 GiB for an array with shape (9,)",
+        "terminate called after throwing an instance of 'std::bad_alloc'",
+        "Using GPU 0\nepoch 3\nKilled\n",
+        "run.sh: line 9: 41213 Killed                  python train.py\ncopying results",
+        "failed (exitcode: -9) local_rank: 0 (pid: 77) of binary: python",
+        "Command '['python', 'fit.py']' died with <Signals.SIGKILL: 9>.",
+    ],
+    ids=range(9),
+)
+def test_the_hosts_ram_and_a_killed_process_get_that_verdict(lab, text):
+    assert verdict(lab, text)["cause"] == "host_memory"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "torch.OutOfMemoryError",
+        "vkAllocateMemory returned VK_ERROR_OUT_OF_DEVICE_MEMORY",
+        "clEnqueueNDRangeKernel(): CL_MEM_OBJECT_ALLOCATION_FAILURE",
+        "[h264_nvenc @ 0x55] CreateInputBuffer failed: out of memory (10)",
+        "Kokkos ERROR: Cuda memory space failed to allocate 3 GiB (label='u')",
+        "solver: could not allocate the work array on the GPU\nKilled",
+    ],
+    ids=range(6),
+)
+def test_a_failure_on_the_gpu_in_no_known_format_gets_the_general_verdict(lab, text):
+    found = verdict(lab, text)
+    assert (found["cause"], "vramscope ps" in found["advice"]) == ("unknown", True)
+
+
+@pytest.mark.parametrize("name", MESSAGES)
+def test_a_verdict_is_no_error_and_windows_gets_no_linux_command(lab, name):
+    message = MESSAGES[name][0]
+    printed, _, _ = explain(lab, message)
+    refusal = explain(lab, printed)[1]
+    assert "no GPU out-of-memory message" in refusal
+    assert explain(lab, refusal)[1] == refusal
+    assert explain(lab, f"{message}\nvramscope: {printed}")[0] == printed
+
+    on_windows = verdict(lab, 'File "C:\\Users\\a\\train.py", line 3\n' + message)
+    assert on_windows["cause"] == MESSAGES[name][2]
+    assert not [it for it in ("vramscope", "free -h", "expandable_segments") if it in on_windows["advice"]]
+
+
+@pytest.mark.parametrize(
+    "figures",
+    [
+        "8.00 GiB total capacity; 5.00 GiB already allocated; 100.00 MiB free; 2.00 GiB reserved in total",
+        "8.00 GiB total capacity; 5.00 GiB already allocated; 0 bytes free; 14.00 GiB reserved in total",
+        "8.00 GiB total capacity; 7.00 GiB already allocated; 3.00 GiB free; 7.50 GiB reserved in total",
+    ],
+    ids=range(3),
+)
+def test_figures_that_contradict_each_other_give_no_cause(lab, figures):
+    assert verdict(lab, f"{OLD}4.00 GiB (GPU 0; {figures} by PyTorch)")["cause"] == "unknown"
+
+
+@pytest.mark.parametrize("prefix", ["(VllmWorker rank=3 pid=1090) ", "(EngineCore_DP0 pid=7) ", "(Worker_TP1 pid=7) "])
+def test_a_line_from_a_vllm_worker_gets_its_flags_and_an_eager_server_is_not_told_to_be_eager(lab, prefix):
+    log = "Initializing an engine with config: enforce_eager=True\n" + TRACEBACK.format(MESSAGES["2.4"][0])
+    advice = verdict(lab, textwrap.indent(log, prefix))["advice"]
+    assert ("--gpu-memory-utilization" in advice, "no_grad" in advice, "--enforce-eager" in advice) == (
+        True,
+        False,
+        False,
+    )

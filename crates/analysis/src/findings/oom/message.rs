@@ -9,7 +9,9 @@ use vramscope_protocol::{
 use super::{
     CONTEXT_ALLOWANCE, Figures, GIB, RMM_POOL, fatal,
     formats::Format,
+    general::{self, XLA_ERRORS, XLA_WARNINGS, is_xla_on_host},
     paste::squeeze,
+    system::System,
     text::{Text, is_numeric, leading, leading_count},
 };
 
@@ -58,6 +60,11 @@ fn pytorch(text: Text) -> Figures {
     if figures.own.is_none() && !text.has(&["thisprocesshas"]) {
         figures.own = itself(&figures, &listed).map(|at| listed.remove(at).0);
     }
+    // NVML's figures for processes are sometimes 0, or another GPU's.
+    let used = capacity.zip(figures.free).map_or(u64::MAX, |(all, free)| all.saturating_sub(free) + all / 50);
+    let least = figures.reserved() - figures.reserved() / 50;
+    figures.own = figures.own.filter(|own| (least..=used).contains(own));
+    listed.retain(|(bytes, _)| *bytes <= used);
     figures.neighbour = listed.last().map(|(bytes, pid)| (format!("PID {pid}"), *bytes));
     figures
 }
@@ -157,11 +164,6 @@ fn tensor_bytes(text: Text) -> Option<u64> {
 }
 
 const PADDLE: [&str; 1] = ["outofmemoryerrorongpu"];
-const XLA_ERRORS: [&str; 4] =
-    ["resource_exhausted", "resourceexhausted", "oomwhenallocating", "outofmemorywhiletrying"];
-const XLA_WARNINGS: [&str; 2] = ["ranoutofmemory", "failedtoallocate"];
-/// TensorFlow's allocators for the host's RAM.
-const XLA_HOST: [&str; 5] = ["byallocatorcpu", "byallocatormklcpu", "allocator(mklcpu", "_host_bfc", "allocator(cpu"];
 
 /// JAX and TensorFlow share an allocator, which takes one arena and may log its figures above the error.
 fn xla(text: Text) -> Figures {
@@ -225,39 +227,20 @@ fn read(pasted: &str) -> Result<Figures> {
             size(MAX_BYTES as u64)
         )));
     }
-    let ranks = squeeze(pasted);
-    fatal::choose(&ranks, recognize).ok_or_else(|| {
-        let whole = ranks.concat();
-        if whole.is_empty() {
-            Problem::invalid("The text is empty. Give the error's message, as in `vramscope explain < log`.")
-        } else if is_about_host(Text(&whole)) {
-            Problem::invalid(
-                "This error is about the host's RAM, not GPU memory. See `free -h`, and the job's memory limit.",
-            )
-        } else {
-            no_message()
+    let ranks: Vec<_> = squeeze(pasted).into_iter().map(general::without_own_words).collect();
+    let whole = ranks.concat();
+    match fatal::choose(&ranks, recognize).or_else(|| general::recognize(Text(&whole))) {
+        Some(figures) => Ok(Figures { system: System::of(Text(&whole)), ..figures }),
+        None if pasted.trim().is_empty() => {
+            Err(Problem::invalid("The text is empty. Give the error's message, as in `vramscope explain < log`."))
         }
-    })
+        None => Err(no_message()),
+    }
 }
 
 /// What `explain` answers for a text with no memory error in it, such as the log of a rank that did not fail.
 pub fn no_message() -> Problem {
-    Problem::invalid("The text contains no GPU out-of-memory message. Give the complete last lines of the error.")
-}
-
-fn is_xla_on_host(text: Text) -> bool {
-    let last = text.since_last(&XLA_ERRORS).or(text.since_last(&XLA_WARNINGS[..1]));
-    last.is_some_and(|last| last.has(&XLA_HOST) || text.has(&XLA_HOST) && !text.has(&["gpu_0_bfc", "device:gpu"]))
-}
-
-/// GPU libraries raise `MemoryError` too, so only Python's own, which has no message, counts.
-fn is_about_host(text: Text) -> bool {
-    let is_pythons = text.0.rsplit_once("memoryerror").is_some_and(|(before, after)| {
-        !before.ends_with("outof") && !before.ends_with('.') && !after.starts_with(':') && !after.starts_with("on")
-    });
-    let signs = ["defaultcpuallocator", "memory:youtriedtoallocate", "foranarraywithshape", "arraymemoryerror"];
-    let of_kernel = ["oom-kill", "oom_kill", "outofmemory:kill", "[errno12]"];
-    is_pythons || is_xla_on_host(text) || text.has(&signs) || text.has(&of_kernel)
+    Problem::invalid(general::NO_MESSAGE)
 }
 
 /// The figures of the fullest message. Among equals it is the last, since those before it were caught.
@@ -292,7 +275,7 @@ fn fullest(squeezed: &str) -> Option<Figures> {
     found.extend(text.since_last(&PADDLE).map(paddle));
     let of_rmm = text.since_last(&["bad_alloc:out_of_memory", "rmmfailureat"]);
     found.extend(of_rmm.filter(|last| last.has(&["out_of_memory", "exceeded"]) || text.has(&["bad_alloc"])).map(rmm));
-    let bare = BARE.iter().find(|(phrase, _)| text.has(&[phrase]));
+    let bare = BARE.iter().find(|(phrase, _)| general::reports(text, phrase));
     found.extend(bare.map(|(_, library)| Figures { library: library.map(Into::into), ..Figures::default() }));
     let fullness = |f: &Figures| [f.requested, f.capacity.or(f.limit), f.in_use].iter().flatten().count();
     found.into_iter().min_by_key(|found| std::cmp::Reverse(fullness(found)))
@@ -307,16 +290,10 @@ fn recognize(squeezed: &str) -> Option<Figures> {
         Some(Cause::NotMemory) if requested >= Some(NONSENSE as u64) => true,
         Some(_) => requested.is_none() || format.requested(text) == requested,
     };
-    let is_on_amd = text.has(&["hipoutofmemory", "hiperror:outofmemory", "hiperroroutofmemory"]);
-    let figures = match Format::matching(text).find(applies) {
-        Some(format) if format.cause.is_some() => Figures {
-            requested: format.requested(text),
-            known: Some((format, format.summary(text))),
-            ..found.unwrap_or_default()
-        },
+    Some(match Format::matching(text).find(applies) {
+        Some(format) if format.cause.is_some() => format.describe(text, found.unwrap_or_default()),
         format => Figures { known: format.map(|format| (format, String::new())), ..found? },
-    };
-    Some(Figures { is_on_amd, ..figures })
+    })
 }
 
 /// What a piece of a log is worth to a verdict.
@@ -330,12 +307,10 @@ pub enum Relevance {
 pub fn relevance(piece: &[u8]) -> Option<Relevance> {
     let squeezed = piece.iter().filter(|byte| byte.is_ascii_graphic()).map(|byte| byte.to_ascii_lowercase() as char);
     let squeezed: String = squeezed.collect();
-    match recognize(&squeezed) {
+    match recognize(&squeezed).or_else(|| general::recognize(Text(&squeezed))) {
         Some(figures) if figures.is_gpu_memory() => Some(Relevance::GpuMemory),
         Some(_) => Some(Relevance::OtherError),
-        None => {
-            (squeezed.contains(fatal::TRACEBACK) || is_about_host(Text(&squeezed))).then_some(Relevance::OtherError)
-        }
+        None => squeezed.contains(fatal::TRACEBACK).then_some(Relevance::OtherError),
     }
 }
 

@@ -4,18 +4,21 @@
 pub mod backoff;
 mod fatal;
 mod formats;
+mod general;
 pub mod live;
 pub mod message;
 mod paste;
+mod system;
 mod text;
 
 use vramscope_protocol::{
     MIB,
-    advice::{Tip, View},
+    advice::Tip,
     finding::{Cause, Finding, FindingKind},
     text::size,
 };
 
+use self::system::System;
 use super::Definition;
 use crate::advice::advice_of;
 
@@ -62,7 +65,7 @@ pub struct Figures {
     pub is_rejected: bool,
     /// The entry that knows the message, and its summary.
     pub known: Option<(&'static formats::Format, String)>,
-    pub is_on_amd: bool,
+    pub system: System,
 }
 
 struct Verdict(Cause, String, Vec<Tip>);
@@ -83,6 +86,7 @@ impl Figures {
                 .known
                 .as_ref()
                 .map(|(format, _)| format.library)
+                .filter(|library| !library.is_empty())
                 .or(self.library.as_deref().map(library_name))
                 .map(Into::into),
             advice: advice_of(advice),
@@ -100,8 +104,9 @@ impl Figures {
     fn known_verdict(&self) -> Verdict {
         let Verdict(cause, why, advice) = self.verdict();
         let Some((format, summary)) = &self.known else { return Verdict(cause, why, advice) };
-        let others = format.blames_others.then(|| self.list_processes("shows what else is on the GPU."));
-        let own_advice = [Tip::say(format.advice)].into_iter().chain(others);
+        let others = format.blames_others.then(|| self.system.list_processes("shows what else is on the GPU."));
+        let ram = format.blames_ram.then(|| self.system.show_ram());
+        let own_advice = [Tip::say(format.advice)].into_iter().chain(others).chain(ram);
         match format.cause {
             _ if cause == Cause::Neighbour
                 || (cause == Cause::TooLarge && format.cause.is_none_or(Cause::is_gpu_memory)) =>
@@ -113,29 +118,11 @@ impl Figures {
         }
     }
 
-    /// vramscope itself reads only NVIDIA's GPUs.
-    fn list_processes(&self, text: &str) -> Tip {
-        match self.is_on_amd {
-            true => Tip::code("amd-smi process", format!("or `rocm-smi --showpids` {text}")),
-            false => Tip::show(View::Processes, text),
-        }
-    }
-
-    /// Advice to run the program under vramscope, where that can read its GPU.
-    fn next_run(&self, text: &str) -> Option<Tip> {
-        (!self.is_on_amd).then(|| Tip::say(text))
-    }
-
     fn how_to_settle(&self) -> Vec<Tip> {
-        let next = self.next_run(
+        let next = self.system.next_run(
             "Start the program with `vramscope run`, so that the next error saves the figures that show the cause.",
         );
-        [self.list_processes("shows which processes use the GPU now.")].into_iter().chain(next).collect()
-    }
-
-    /// The vendor's word in the names of environment variables.
-    fn platform(&self) -> &'static str {
-        if self.is_on_amd { "HIP" } else { "CUDA" }
+        [self.system.list_processes("shows which processes use the GPU now.")].into_iter().chain(next).collect()
     }
 
     fn is(&self, library: &str) -> bool {
@@ -170,6 +157,9 @@ impl Figures {
         if let Some(verdict) = self.too_large() {
             return self.squeezed_out().unwrap_or(verdict);
         }
+        if let Some(verdict) = self.beyond_the_gpu() {
+            return verdict;
+        }
         if self.is_rejected && self.in_use.is_none() {
             return Verdict(
                 Cause::Unknown,
@@ -179,7 +169,7 @@ impl Figures {
                 vec![Tip::say(format!(
                     "Take `throw_on_cudamalloc_oom` out of PYTORCH_{}_ALLOC_CONF, so that PyTorch empties its cache \
                      and tries again, or raise `per_process_memory_fraction`.",
-                    self.platform()
+                    self.system.platform()
                 ))],
             );
         }
@@ -192,7 +182,7 @@ impl Figures {
         if available >= requested + ROUNDING {
             let doubt = "Another process may have held the memory for a moment, or a limit applies that is not shown, \
                          as under Windows, WSL or MIG.";
-            let record = self.next_run("Run `vramscope record` during another run to find the cause.");
+            let record = self.system.next_run("Run `vramscope record` during another run to find the cause.");
             return Verdict(
                 Cause::Unknown,
                 format!("By these figures the request should have fitted, because {} was free.", size(available)),
@@ -231,7 +221,7 @@ impl Figures {
                 ),
                 [Tip::say("JAX and TensorFlow take most of a GPU when they start, and NCCL and cuDNN keep buffers.")]
                     .into_iter()
-                    .chain(self.next_run(
+                    .chain(self.system.next_run(
                         "Start the program with `vramscope run`. Then `vramscope ps` shows what \
                                           that memory is used for.",
                     ))
@@ -255,6 +245,33 @@ impl Figures {
         }
     }
 
+    /// A message whose figures add up to more than the GPU has.
+    fn beyond_the_gpu(&self) -> Option<Verdict> {
+        let capacity = self.capacity.filter(|_| !self.is_first_hand)?;
+        // A message rounds each figure to two decimals.
+        let exceeds = |bytes: u64, bound: u64| bytes > bound.saturating_add(bound / 50 + ROUNDING);
+        let (in_use, free) = (self.in_use.unwrap_or(0), self.free.unwrap_or(0));
+        if self.reserved.is_some_and(|reserved| exceeds(in_use, reserved)) {
+            let why = format!("The figures contradict each other: {} is in use, but less is reserved.", size(in_use));
+            return Some(Verdict(Cause::Unknown, why, self.how_to_settle()));
+        }
+        let spilled = "Only Windows and WSL allow that, by moving the rest to the host's RAM";
+        if exceeds(in_use, capacity) && free < capacity / 20 {
+            let why = format!("{} is in use, on a GPU of {}. {spilled}.", size(in_use), size(capacity));
+            return Some(Verdict(Cause::LiveData, why, self.use_less()));
+        }
+        let sum = self.reserved().saturating_add(free);
+        exceeds(sum, capacity).then(|| {
+            let why = format!(
+                "The reserved and the free memory add up to {}, on a GPU of {}. {spilled}, so these figures do not \
+                 show the cause.",
+                size(sum),
+                size(capacity)
+            );
+            Verdict(Cause::Unknown, why, self.how_to_settle())
+        })
+    }
+
     /// Where the GPU's size is not known, and yet the program plainly had little of it.
     fn squeezed_out(&self) -> Option<Verdict> {
         let reach = self.reserved() + self.free.filter(|_| self.capacity.or(self.limit).is_none())?;
@@ -264,7 +281,7 @@ impl Figures {
                 size(reach)
             );
             let doubt = Tip::say("That may be another process, or another library in this process.");
-            Verdict(Cause::Unknown, why, vec![doubt, self.list_processes("shows which processes use the GPU.")])
+            Verdict(Cause::Unknown, why, vec![doubt, self.system.list_processes("shows which processes use the GPU.")])
         })
     }
 
@@ -301,7 +318,10 @@ impl Figures {
         match self.library.as_deref() {
             Some("pytorch") => "`torch.cuda.set_per_process_memory_fraction` sets the limit.",
             Some("cupy") => "`CUPY_GPU_MEMORY_LIMIT` or the pool's `set_limit` sets the limit.",
-            Some("jax") => "`XLA_PYTHON_CLIENT_MEM_FRACTION` sets the limit.",
+            Some("jax") => {
+                "JAX takes 75% of the GPU unless `XLA_CLIENT_MEM_FRACTION` says otherwise. Unset its older name, \
+                 `XLA_PYTHON_CLIENT_MEM_FRACTION`, because JAX refuses both together."
+            }
             Some("CUDA.jl") => "`JULIA_CUDA_HARD_MEMORY_LIMIT` sets the limit.",
             _ => "The limit is what was free when the library started, unless the program set one.",
         }
@@ -354,8 +374,11 @@ impl Figures {
                 largest.unwrap_or_default()
             ),
             vec![
-                self.list_processes(&format!("lists the other processes.{doubt}")),
-                Tip::say(format!("Free their memory, or choose another GPU with {}_VISIBLE_DEVICES.", self.platform())),
+                self.system.list_processes(&format!("lists the other processes.{doubt}")),
+                Tip::say(format!(
+                    "Free their memory, or choose another GPU with {}_VISIBLE_DEVICES.",
+                    self.system.platform()
+                )),
             ],
         )
     }
@@ -364,11 +387,7 @@ impl Figures {
         let or_shapes =
             "prevents fragmentation, if it is set before the program starts. Keeping shapes the same also prevents it.";
         let advice = match self.library.as_deref() {
-            Some("pytorch") => Tip::set(
-                &format!("PYTORCH_{}_ALLOC_CONF", self.platform()),
-                "expandable_segments:True",
-                "prevents fragmentation, if it is set before the program starts.",
-            ),
+            Some("pytorch") => self.system.against_fragmentation(),
             Some("jax") => Tip::set("XLA_PYTHON_CLIENT_ALLOCATOR", "cuda_async", or_shapes),
             Some("tensorflow") => Tip::set("TF_GPU_ALLOCATOR", "cuda_malloc_async", or_shapes),
             Some("CUDA.jl") => {
@@ -389,27 +408,32 @@ impl Figures {
     }
 
     fn full(&self, in_use: u64, outside: u64, available: u64) -> Verdict {
-        let (of, limit) = match (self.binding_limit(), self.capacity) {
-            (Some(limit), _) => (format!(" of the {} allowed", size(limit)), format!(" {}", self.how_to_raise_limit())),
-            (None, Some(capacity)) => (format!(" of {}", size(capacity)), String::new()),
-            (None, None) => Default::default(),
+        let of = match (self.binding_limit(), self.capacity) {
+            (Some(limit), _) => format!(" of the {} allowed", size(limit)),
+            (None, Some(capacity)) => format!(" of {}", size(capacity)),
+            (None, None) => String::new(),
         };
         let rest = if outside > CONTEXT_ALLOWANCE {
             format!(", {} more outside this library", size(outside))
         } else {
             String::new()
         };
+        let why = format!("{}{of} is in use{rest}, and {} is left.", size(in_use), size(available));
+        Verdict(Cause::LiveData, why, self.use_less())
+    }
+
+    fn use_less(&self) -> Vec<Tip> {
         let means = match self.is("pytorch") {
             true => "a smaller batch, mixed precision, checkpointing, or `torch.no_grad()` for inference",
             false => "a smaller batch, a smaller data type, or fewer arrays alive at once",
         };
-        let hint = self.next_run(
-            "If the program ran for a long time before it failed, the cause may be a leak. \
-                                  Start it with `vramscope run` to find out.",
+        let limit = self.binding_limit().map(|_| Tip::say(self.how_to_raise_limit()));
+        let hint = self.system.next_run(
+            "If the program ran for a long time before it failed, the cause may be a leak. Start it with \
+             `vramscope run` to find out.",
         );
-        let advice = [Tip::say(format!("Use less memory at a time: {means}.{limit}"))];
-        let why = format!("{}{of} is in use{rest}, and {} is left.", size(in_use), size(available));
-        Verdict(Cause::LiveData, why, advice.into_iter().chain(hint.filter(|_| !self.is_first_hand)).collect())
+        let advice = [Tip::say(format!("Use less memory at a time: {means}."))];
+        advice.into_iter().chain(limit).chain(hint.filter(|_| !self.is_first_hand)).collect()
     }
 }
 
@@ -419,17 +443,21 @@ fn library_name(library: &str) -> &str {
 }
 
 fn title(finding: &Finding) -> &'static str {
-    match finding.cause {
-        Some(Cause::Fragmentation) => "Out of memory: fragmentation",
-        Some(Cause::Neighbour) => "Out of memory: other processes hold the memory",
-        Some(Cause::Leak) => "Out of memory: a leak",
-        Some(Cause::LiveData) => "Out of memory: full of live data",
-        Some(Cause::TooLarge) => "Out of memory: the request is too large",
-        Some(Cause::Setting) => "Out of memory: a setting requests too much",
-        Some(Cause::HostMemory) => "Not the GPU: the host's memory ran out",
-        Some(Cause::KernelResources) => "Not the GPU's memory: one kernel is too large",
-        Some(Cause::NotMemory) => "Not a lack of memory",
-        Some(Cause::Warning) => "Only a warning",
-        Some(Cause::Unknown) | None => "Out of memory: cause unknown",
+    title_of(finding.cause.unwrap_or(Cause::Unknown))
+}
+
+fn title_of(cause: Cause) -> &'static str {
+    match cause {
+        Cause::Fragmentation => "Out of memory: fragmentation",
+        Cause::Neighbour => "Out of memory: other processes hold the memory",
+        Cause::Leak => "Out of memory: a leak",
+        Cause::LiveData => "Out of memory: full of live data",
+        Cause::TooLarge => "Out of memory: the request is too large",
+        Cause::Setting => "Out of memory: a setting requests too much",
+        Cause::HostMemory => "Not the GPU: the host's memory ran out",
+        Cause::KernelResources => "Not the GPU's memory: one kernel is too large",
+        Cause::NotMemory => "Not a lack of memory",
+        Cause::Warning => "Only a warning",
+        Cause::Unknown => "Out of memory: cause unknown",
     }
 }

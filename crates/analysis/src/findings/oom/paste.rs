@@ -20,6 +20,11 @@ static PREFIX: LazyLock<Regex> = LazyLock::new(|| {
 });
 static RANK: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"(?:rank|default|pid=) ?\d+|^\s*[\w.-]*\d: |^\[[\d,]+\]").expect("it is a constant"));
+/// vLLM's workers are known by their prefix alone.
+static VLLM: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"(?i)\((?:Vllm|EngineCore|APIServer|Worker_[A-Z]P|RayWorkerWrapper)[^()]*pid=")
+        .expect("it is a constant")
+});
 /// A colour whose escape character is spelt out or lost.
 static COLOUR: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"(?:\^\[|\\(?:u001b|x1b|033|e))?\[[\d;]+m").expect("it is a constant"));
@@ -79,7 +84,8 @@ pub fn squeeze(pasted: &str) -> Vec<String> {
         speaker = RANK.find(prefix).map_or(speaker, |rank| rank.as_str());
         let order = ranks.len();
         let kept = own.chars().filter(|c| c.is_ascii_graphic() && !"|*".contains(*c)).map(|c| c.to_ascii_lowercase());
-        ranks.entry(speaker).or_insert((order, String::new())).1.extend(kept);
+        let start = || (order, if VLLM.is_match(prefix) { "vllm/".into() } else { String::new() });
+        ranks.entry(speaker).or_insert_with(start).1.extend(kept);
     }
     let has_ranks = ranks.keys().filter(|speaker| !speaker.is_empty()).count() > 1;
     let mut ranks: Vec<_> = ranks.into_values().collect();

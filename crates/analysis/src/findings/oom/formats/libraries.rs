@@ -18,10 +18,12 @@ pub const FORMATS: &[Format] = &[
     Format {
         library: "XGBoost",
         signs: &[&["memory allocation error on worker"]],
-        cause: Some(LiveData),
+        cause: Some(Unknown),
         requested: &["requested memory:"],
-        summary: "XGBoost's data and histograms do not fit.[ Only {free memory:} was free.]",
-        advice: "Use a `QuantileDMatrix`, a lower `max_bin` or `max_depth`, or external memory.",
+        summary: "The message does not say what filled the GPU: XGBoost itself, another library in the process, or \
+                  another process.[ Only {free memory:} was free.]",
+        advice: "XGBoost needs less with a `QuantileDMatrix`, a lower `max_bin` or `max_depth`, or external memory.",
+        blames_others: true,
         example: "Memory allocation error on worker 0: std::bad_alloc",
         ..Format::BLANK
     },
@@ -82,13 +84,47 @@ pub const FORMATS: &[Format] = &[
         ..Format::BLANK
     },
     Format {
+        library: "CTranslate2",
+        signs: &[&["cuda failed with error out of memory"]],
+        cause: Some(Unknown),
+        summary: "The model and its batch did not fit in the GPU's free memory.",
+        advice: "Load the model with `compute_type=\"int8_float16\"`, lower `batch_size` or `beam_size`, or use a \
+                 smaller model.",
+        blames_others: true,
+        example: "RuntimeError: CUDA failed with error out of memory",
+        ..Format::BLANK
+    },
+    Format {
+        library: "PyTorch",
+        signs: &[&["nvml_success == r internal assert failed"], &["cudacachingallocator"]],
+        cause: Some(Unknown),
+        summary: "PyTorch could not list the GPU's processes for its usual message, as happens on MIG and on Jetson. \
+                  The assertion hides that the memory was full.",
+        advice: "Use a smaller batch or a smaller model, or a larger MIG instance. On Jetson, the GPU shares the \
+                 host's RAM, so close other programs.",
+        example: "NVML_SUCCESS == r INTERNAL ASSERT FAILED at \"c10/cuda/CUDACachingAllocator.cpp\":9",
+        ..Format::BLANK
+    },
+    Format {
+        library: "JAX",
+        signs: &[&["can't reduce memory use below"], &["resource_exhausted"]],
+        cause: Some(TooLarge),
+        requested: &["while trying to allocate", "allocate request for"],
+        summary: "One compiled function needs more memory than XLA has.[ The function needs {only reduced to}][, and \
+                  XLA has {reduce memory use below}.]",
+        advice: "Freeing memory cannot help. Use a smaller input, shard the function over more GPUs, or use `jax.remat`.",
+        example: "Can't reduce memory use below 2.00GiB by rematerialization; only reduced to 3.00GiB\n\
+                  RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9 bytes.",
+        ..Format::BLANK
+    },
+    Format {
         library: "JAX",
         signs: &[&["bufferassignment stats"]],
         cause: Some(LiveData),
         requested: &["while trying to allocate"],
         summary: "One compiled function needs more memory than is available.[ The function needs {total allocation:} \
                   in total.][ Its outputs are {maybe_live_out allocation:}.]",
-        advice: "Use a smaller batch, `jax.remat` or `donate_argnums`. `XLA_PYTHON_CLIENT_MEM_FRACTION` gives JAX more of the GPU.",
+        advice: "Use a smaller batch, `jax.remat` or `donate_argnums`. `XLA_CLIENT_MEM_FRACTION` gives JAX more of the GPU, if `XLA_PYTHON_CLIENT_MEM_FRACTION` is not set too.",
         example: "Out of memory while trying to allocate 9 bytes.\nBufferAssignment stats:",
         ..Format::BLANK
     },

@@ -4,6 +4,26 @@ use vramscope_protocol::finding::Cause::*;
 
 use super::Format;
 
+/// `general` tells when these two apply.
+pub static HOST_RAM: Format = Format {
+    cause: Some(HostMemory),
+    requested: &["you tried to allocate", "unable to allocate"],
+    summary: "The host's RAM ran out, or the process reached its limit. The GPU was not the cause.",
+    advice: "Load less data at a time, use fewer workers, or give the job more RAM.",
+    blames_ram: true,
+    example: "DefaultCPUAllocator: can't allocate memory: you tried to allocate 800 bytes.",
+    ..Format::BLANK
+};
+pub static KILLED: Format = Format {
+    cause: Some(HostMemory),
+    summary: "The process was killed with signal 9, which a full GPU never causes. The usual cause is Linux's OOM \
+              killer, when the host's RAM runs out. A scheduler's time limit or `kill -9` looks the same.",
+    advice: "`dmesg` or the scheduler's accounting shows whether the RAM ran out. If so, use fewer workers, load \
+             less data at a time, or give the job more RAM.",
+    example: "RuntimeError: DataLoader worker (pid 71) is killed by signal: Killed.",
+    ..Format::BLANK
+};
+
 pub const FORMATS: &[Format] = &[
     Format {
         library: "PyTorch",
@@ -32,7 +52,8 @@ pub const FORMATS: &[Format] = &[
         cause: Some(HostMemory),
         requested: &["you tried to allocate"],
         summary: "The host's RAM ran out. The text about CUDA is only a hint that the program prints.",
-        advice: "See `free -h` and the job's memory limit. Load less at a time, or use fewer workers.",
+        advice: "Load less at a time, or use fewer workers.",
+        blames_ram: true,
         example: "DefaultCPUAllocator: can't allocate memory: you tried to allocate 8 bytes.\nOn CUDA out of memory, use tiles.",
         ..Format::BLANK
     },
@@ -65,9 +86,31 @@ pub const FORMATS: &[Format] = &[
         cause: Some(HostMemory),
         summary: "Linux killed the process because the host ran out of RAM, or the process reached its cgroup's \
                   limit. The GPU was not the cause.",
-        advice: "See `free -h`. Request more RAM, for example with Slurm's `--mem` or a pod's `limits.memory`, or \
-                 use fewer workers.",
+        advice: "Request more RAM, for example with Slurm's `--mem` or a pod's `limits.memory`, or use fewer workers.",
+        blames_ram: true,
         example: "Memory cgroup out of memory: Killed process 7 (python)",
+        ..Format::BLANK
+    },
+    Format {
+        library: "Windows",
+        signs: &[&["winerror 1455", "os error 1455", "paging file is too small", "error code: <1455>"]],
+        cause: Some(HostMemory),
+        summary: "The host's RAM and its page file are full. The GPU was not the cause.",
+        advice: "Lower the DataLoader's `num_workers`, because each worker loads the GPU libraries again. Or enlarge \
+                 the page file, under Virtual memory in the advanced system settings.",
+        example: "OSError: [WinError 1455] The paging file is too small for this operation to complete.",
+        ..Format::BLANK
+    },
+    Format {
+        library: "llama.cpp",
+        signs: &[&["allocate cpu buffer", "ggml_backend_cpu_buffer_type_alloc_buffer: failed", "allocate cpu_repack"]],
+        unless: &["cudamalloc failed"],
+        cause: Some(HostMemory),
+        requested: &["buffer of size"],
+        summary: "The part of the model that is not on the GPU does not fit in the host's RAM.",
+        advice: "Use a smaller model or quantization, lower `--ctx-size`, or raise `--n-gpu-layers` if the GPU has room.",
+        blames_ram: true,
+        example: "alloc_tensor_range: failed to allocate CPU buffer of size 9",
         ..Format::BLANK
     },
     Format {

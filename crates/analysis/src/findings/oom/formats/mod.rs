@@ -1,12 +1,17 @@
 //! Messages that are known by their words. Each is one entry with its example, and the first that fits counts.
 
+mod applications;
 mod libraries;
 mod lookalikes;
 mod servers;
 
 use vramscope_protocol::{finding::Cause, text::size};
 
-use super::text::{Text, leading, leading_count};
+pub use self::lookalikes::{HOST_RAM, KILLED};
+use super::{
+    Figures,
+    text::{Text, leading, leading_count},
+};
 
 /// Phrases are in lower case. Their spaces do not count.
 #[derive(Debug, PartialEq)]
@@ -24,11 +29,19 @@ pub struct Format {
     pub advice: &'static str,
     /// Whether the advice ends by pointing at the GPU's other processes.
     pub blames_others: bool,
+    /// Whether the advice ends by saying where to see the host's free RAM.
+    pub blames_ram: bool,
     example: &'static str,
 }
 
 fn all() -> impl Iterator<Item = &'static Format> {
-    [lookalikes::FORMATS, servers::FORMATS, libraries::FORMATS].into_iter().flatten()
+    [lookalikes::FORMATS, applications::FORMATS, servers::FORMATS, libraries::FORMATS].into_iter().flatten()
+}
+
+/// All that the entries print, up to a summary's first figure.
+pub fn sentences() -> impl Iterator<Item = &'static str> {
+    let printed = |format: &'static Format| format.summary.split('[').take(1).chain([format.advice]);
+    all().chain([&HOST_RAM, &KILLED]).flat_map(printed).filter(|words| !words.is_empty())
 }
 
 /// After the last such phrase that has one. A bracket is added, since a count may end the text.
@@ -52,6 +65,7 @@ impl Format {
         summary: "",
         advice: "",
         blames_others: false,
+        blames_ram: false,
         example: "",
     };
 
@@ -64,7 +78,11 @@ impl Format {
         self.requested.iter().find_map(|phrase| figure(text, phrase))
     }
 
-    pub fn summary(&self, text: Text) -> String {
+    pub fn describe(&'static self, text: Text, found: Figures) -> Figures {
+        Figures { requested: self.requested(text), known: Some((self, self.summary(text))), ..found }
+    }
+
+    fn summary(&self, text: Text) -> String {
         let filled = |piece: &str| {
             let (before, rest) = piece.trim_end_matches(']').split_once('{')?;
             let (phrase, after) = rest.split_once('}')?;
@@ -79,15 +97,18 @@ impl Format {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::findings::oom::message::explain;
+    use crate::findings::oom::{
+        message::{explain, no_message},
+        title,
+    };
 
     #[test]
     fn each_example_gets_its_own_entry() {
-        for format in all() {
+        for format in all().chain([&HOST_RAM, &KILLED]) {
             let finding = explain(format.example).expect(format.example);
             assert_eq!(
-                (finding.library.as_deref(), finding.advice.to_tips()[0].text.as_str()),
-                (Some(format.library), format.advice),
+                (finding.library.as_deref().unwrap_or_default(), finding.advice.to_tips()[0].text.as_str()),
+                (format.library, format.advice),
                 "{}",
                 format.example
             );
@@ -97,6 +118,17 @@ mod tests {
                 "{}",
                 format.example
             );
+        }
+    }
+
+    #[test]
+    fn a_verdict_is_no_error_and_changes_nothing_under_the_error() {
+        for format in all().chain([&HOST_RAM, &KILLED]) {
+            let finding = explain(format.example).unwrap();
+            let printed = format!("{}. {}\n{}", title(&finding), finding.summary, finding.advice.text);
+            assert_eq!(explain(&printed), Err(no_message()), "{printed}");
+            let log = format!("{}\nvramscope: {printed}", format.example);
+            assert_eq!(explain(&log), Ok(finding), "{log}");
         }
     }
 }

@@ -78,7 +78,7 @@ pub const FORMATS: &[Format] = &[
     Format {
         library: "vLLM",
         signs: &[
-            &["enforce_eager=true", "capture_model", "capturing cuda graph"],
+            &["capturing the model for cuda graphs", "capture_model", "capturing cuda graph"],
             &["tried to allocate", "cuda error: out of memory", "cuda out of memory"],
         ],
         unless: &["graph capturing finished", "in load_model"],
@@ -101,9 +101,12 @@ pub const FORMATS: &[Format] = &[
     },
     Format {
         library: "vLLM",
-        signs: &[&["vllm/", "vllm."], &["tried to allocate", "cuda error: out of memory", "cuda out of memory"]],
-        advice: "vLLM's KV cache leaves too little memory for other work. Lower `--gpu-memory-utilization`, \
-                 `--max-num-batched-tokens` or `--max-num-seqs`.",
+        signs: &[
+            &["vllm/", "vllm.", "vllm serve"],
+            &["tried to allocate", "cuda error: out of memory", "cuda out of memory"],
+        ],
+        advice: "If vLLM had loaded the model, lower `--gpu-memory-utilization`, `--max-num-batched-tokens` or \
+                 `--max-num-seqs`. If not, use a quantized model, or spread the model with `--tensor-parallel-size`.",
         example: "vllm/v1/sampler.py\nCUDA out of memory. Tried to allocate 2.00 GiB.",
         ..Format::BLANK
     },
@@ -119,13 +122,13 @@ pub const FORMATS: &[Format] = &[
     Format {
         library: "Ollama",
         signs: &[
-            &["llama runner", "ollama"],
+            &["llama runner", "llama-server process has terminated", "ollama"],
             &["cudamalloc failed", "cuda error: out of memory", "unable to allocate cuda"],
         ],
         cause: Some(Setting),
         requested: &["buffer of size", "allocating"],
         summary: "Ollama put more on the GPU than fits.",
-        advice: "Lower `num_gpu`, which counts layers, or `num_ctx`. Or keep memory free with `OLLAMA_GPU_OVERHEAD`.",
+        advice: "Lower `num_gpu`, which counts layers, or `num_ctx`. Or start Ollama with `LLAMA_ARG_FIT_TARGET=2048`, which keeps that many MiB free. Versions whose errors name a runner use `OLLAMA_GPU_OVERHEAD`, in bytes.",
         example: "llama runner process has terminated: cudaMalloc failed: out of memory",
         ..Format::BLANK
     },
