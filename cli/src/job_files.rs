@@ -1,6 +1,7 @@
 //! Reads the files of a job's ranks on every core. Of each file only a summary is kept.
 
 use std::{
+    collections::{HashMap, HashSet},
     fs::{self, File},
     path::{Path, PathBuf},
 };
@@ -26,6 +27,7 @@ const MAX_FILES: usize = 20_000;
 const MAX_DEPTH: usize = 8;
 /// What `run --record` writes at the end, which is no rank's file.
 pub const SUMMARY: &str = "summary.txt";
+const NO_ERROR: &str = "has no out-of-memory error.";
 /// Code and notes quote errors that have not happened, and weights have none.
 const OTHER_ENDINGS: [&str; 20] = [
     "py",
@@ -87,7 +89,7 @@ fn list(paths: &[PathBuf], skipped: &mut Vec<PassedOver>) -> Result<Vec<(PathBuf
     }
     // A link such as `latest` leads to files that are listed already.
     found.sort_by_cached_key(|(path, _)| numbers::natural_order(&path.to_string_lossy()));
-    let mut seen = std::collections::HashSet::new();
+    let mut seen = HashSet::new();
     found.retain(|(path, _)| seen.insert(fs::canonicalize(path).unwrap_or_else(|_| path.clone())));
     Ok(found)
 }
@@ -138,13 +140,25 @@ fn read(path: &Path, is_named: bool) -> Result<Vec<Rank>, PassedOver> {
             row("This rank's file contains no out-of-memory error.".into())
         }
         _ if is_named => row(format!("This rank's file {error:#}")),
-        Some(problem) if *problem == message::no_message() => Ok(Vec::new()),
+        Some(problem) if *problem == message::no_message() => Err(passed_over(path, NO_ERROR, false)),
         Some(problem) => Err(passed_over(path, format!("has no GPU error. {problem}"), false)),
-        None if is_empty && !is_ours && !matches!(ending, "pickle" | "pkl") => Ok(Vec::new()),
+        None if is_empty && !is_ours && !matches!(ending, "pickle" | "pkl") => Err(passed_over(path, NO_ERROR, false)),
         None if error.is::<NotText>() => Err(passed_over(path, "is not text, a snapshot or a recording.", false)),
         // A folder also has pickles of other things, and pages.
         None => Err(passed_over(path, format!("{error:#}"), is_ours || is_empty || files::is_damage(&error))),
     }
+}
+
+/// In one of torchrun's folders, the rank before a log's lines is also that of the files beside the log.
+fn ranks_of_files(names: &[String], found: &[Result<Vec<Rank>, PassedOver>]) -> Vec<Option<u32>> {
+    let folder = |name| numbers::torchrun_folder(name).map(|(_, folder)| folder);
+    let labelled = names.iter().zip(found).filter_map(|(name, ranks)| match ranks.as_deref() {
+        Ok([only]) => folder(name).zip(only.report.rank),
+        _ => None,
+    });
+    let labelled: HashMap<_, _> = labelled.collect();
+    let rank = |(name, in_path)| folder(name).and_then(|folder| labelled.get(folder).copied()).or(in_path);
+    names.iter().map(String::as_str).zip(numbers::in_paths(names)).map(rank).collect()
 }
 
 pub fn report(paths: &[PathBuf]) -> Result<JobReport> {
@@ -152,8 +166,12 @@ pub fn report(paths: &[PathBuf]) -> Result<JobReport> {
     let listed = list(paths, &mut skipped)?;
     let names: Vec<_> = listed.iter().map(|(path, _)| path.display().to_string()).collect();
     let found: Vec<_> = listed.par_iter().map(|(path, is_named)| read(path, *is_named)).collect();
+    let numbers = ranks_of_files(&names, &found);
+    let is_quiet_log = |found: &Result<_, PassedOver>| found.as_ref().is_err_and(|one| one.reason == NO_ERROR);
+    let quiet = found.iter().zip(&numbers).filter(|(found, _)| is_quiet_log(found)).filter_map(|(_, number)| *number);
+    let quiet_ranks = quiet.collect();
     let mut all = Vec::new();
-    for (ranks, (name, number)) in found.into_iter().zip(names.iter().zip(numbers::in_paths(&names))) {
+    for (ranks, (name, number)) in found.into_iter().zip(names.iter().zip(numbers)) {
         for mut rank in ranks.map_err(|one| skipped.push(one)).unwrap_or_default() {
             let own = &mut rank.report;
             (own.rank, own.files) = (own.rank.or(number.filter(|_| own.pid.is_none())), vec![name.clone()]);
@@ -169,5 +187,5 @@ pub fn report(paths: &[PathBuf]) -> Result<JobReport> {
             unread.unwrap_or_default()
         );
     }
-    Ok(job_report(all, skipped))
+    Ok(job_report(all, skipped, quiet_ranks))
 }

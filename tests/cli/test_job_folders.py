@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import json
 import lzma
 import os
 import pickle
@@ -59,7 +60,7 @@ def test_other_files_are_no_ranks_and_are_listed(lab):
         [(rank, 2) for rank in range(4)],
         2,
     )
-    names = ["args.pkl", "ranks.html", "report.txt", "slurm.out", "train.py"]
+    names = ["args.pkl", "metrics.jsonl", "ranks.html", "report.txt", "slurm.out", "train.py"]
     assert sorted(one["file"] for one in found["passed_over"]) == [f"job/{name}" for name in names]
     assert not any(one["may_matter"] for one in found["passed_over"])
     assert "job/ranks.html is one of vramscope's own reports" in lab.cli("report", "job")
@@ -113,3 +114,24 @@ def test_a_check_does_not_pass_beside_a_file_that_cannot_be_read_or_on_a_snapsho
     assert "job/rank2.pickle ends too early" in lab.fails("report", "job", "--max-peak", "9GiB")
     write(lab, "job/rank2.pickle", snapshot(100))
     assert "lower bound" in lab.fails("report", "job", "--max-peak", "9GiB")
+
+
+def test_on_two_hosts_torchruns_own_numbers_give_way_to_the_jobs(lab):
+    for rank in range(4):
+        text, folder = ERROR if rank == 3 else TIMEOUT, f"logs/none_{'ab'[rank // 2]}/attempt_0/{rank % 2}"
+        write(lab, f"{folder}/stderr.log", labelled(rank, text))
+        write(lab, f"{folder}/error.json", json.dumps({"message": {"message": text}}))
+        write(lab, f"tee/host{'ab'[rank // 2]}{'xy'[rank % 2]}.out", labelled(rank % 2, labelled(rank, text)))
+    for folder in ("logs", "tee"):
+        assert lab.cli("report", folder).startswith("Rank 3 ran out of memory, and is the only one of 4 ranks")
+
+
+@pytest.mark.parametrize("others", [["rank3.pickle"], ["rank2.log"]], ids=str)
+def test_a_check_fails_if_the_files_show_a_rank_that_has_no_figures(lab, others):
+    traced = path("gpt2").read_bytes()
+    for rank in range(2):
+        write(lab, f"job/rank{rank}.pickle", traced)
+    lab.cli("report", "job", "--max-peak", "70GiB")
+    for name in others:
+        write(lab, f"job/{name}", traced if name.endswith("pickle") else "step 5")
+    assert "some of its ranks have no snapshot" in lab.fails("report", "job", "--max-peak", "70GiB")

@@ -70,12 +70,12 @@ def test_a_folder_tells_which_rank_failed_and_by_which_line_it_differs(lab):
 
 
 def test_errors_with_no_times_are_not_put_in_order_and_a_broken_file_is_a_row(lab):
-    for name in ("out.3.log", "out.10.log"):
+    for name in ("out.0.log", "out.10.log"):
         (lab.folder / name).write_text(MESSAGES["2.4"][0])
     (lab.folder / "out.4.log").write_bytes(path("gpt2").read_bytes()[:999])
     (lab.folder / "out.5.log").write_text("step 100, loss 2.1")
-    found = lab.json("report", "out.10.log", "out.3.log", "out.4.log", "out.5.log")
-    assert ([one["rank"] for one in found["ranks"]], found["first_failure"]) == ([3, 4, 5, 10], None)
+    found = lab.json("report", "out.10.log", "out.0.log", "out.4.log", "out.5.log")
+    assert ([one["rank"] for one in found["ranks"]], found["first_failure"]) == ([0, 4, 5, 10], None)
     assert found["ranks"][2]["problem"] == "This rank's file contains no out-of-memory error."
     assert "ends too early" in found["ranks"][1]["problem"]
 
@@ -126,7 +126,7 @@ def test_with_a_recorder_for_each_task_few_speak_and_none_takes_its_rank_for_the
     until(lambda: "Slurm job 7.0 (3 ranks):" in standin.cli("ps"), 90)
     stop_ranks(standin)
     failed = tasks[1].communicate()[1]
-    assert "vramscope: Rank 1 ran out of memory. The job has 3 ranks, but some are missing from these files." in failed
+    assert "vramscope: Rank 1 ran out of memory. The job has at least 3 ranks, but some have no figures here." in failed
     _, command, evidence = shlex.split(re.search(r"`([^`]*)` shows the evidence", failed)[1])
     assert standin.serve(evidence, "--no-browser", command=command).get("recording")
     assert "Failed first" not in standin.cli("report", Path(evidence).parent.parent)

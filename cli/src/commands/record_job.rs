@@ -33,6 +33,8 @@ const DETAIL_PERIOD: Duration = Duration::from_secs(60);
 /// A shell's prompt comes back when the command ends, and Slurm then ends what is left. So that is seen soon.
 const POLL_PERIOD: Duration = Duration::from_millis(25);
 const LAST_RANK_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long a reader waits for a recorder to notice that its command has ended.
+const END_TIMEOUT: Duration = Duration::from_secs(3);
 /// With so many records, a file is closed and the next begun.
 const RECORDS_PER_FILE: usize = 50_000;
 
@@ -63,6 +65,18 @@ pub fn start(shared: &Path) -> Result<PathBuf> {
     };
     recorder.status().context("Cannot start the recorder")?;
     Ok(folder)
+}
+
+/// A script's next line may read the folder while the recorder of an ended command still writes its last records.
+pub fn await_ends(paths: &[PathBuf]) {
+    let is_ending = |folder: &Path| -> Option<bool> {
+        let name = folder.file_name()?.to_str()?.strip_prefix(&vramscope_system::host_name())?;
+        let pid = name.rsplit_once('-')?.1.parse().ok()?;
+        Some(!folder.join(job_files::SUMMARY).exists() && !vramscope_system::identify(pid).is_some_and(is_alive))
+    };
+    let inside = paths.iter().flat_map(fs::read_dir).flatten().flatten().map(|entry| entry.path());
+    let folders: Vec<_> = inside.chain(paths.iter().cloned()).filter(|folder| folder.is_dir()).collect();
+    wait_until(END_TIMEOUT, POLL_PERIOD, || folders.iter().all(|folder| is_ending(folder) != Some(true)));
 }
 
 pub fn record_job(folder: &Path, job: ProcessId) -> Result<()> {

@@ -59,6 +59,7 @@ pub fn report(mut options: arguments::Report, json: bool) -> Result<()> {
             options.against.is_none() && options.device.is_none(),
             "--against and --device work with one file. Give only one file."
         );
+        super::record_job::await_ends(&options.file);
         let report = job_files::report(&options.file)?;
         let page = || vramscope_render::report::document("Ranks", ranks::markup(&report));
         print(&options, "ranks", page, json.then_some(&report), || ranks::lines(&report))?;
@@ -104,7 +105,10 @@ fn check_job(report: &JobReport, options: &arguments::Report) -> Result<()> {
     if !options.fail_on_leak && options.max_peak.is_none() {
         return Ok(());
     }
-    let name = |rank: &RankReport| rank.files.join(" and ");
+    let name = |rank: &RankReport| match rank.files.as_slice() {
+        [only] => only.clone(),
+        several => format!("the rank of {}", several.join(" and ")),
+    };
     for rank in &report.ranks {
         let name = name(rank);
         ensure!(!options.fail_on_leak || rank.leak.is_none(), "{name} has a leak, and --fail-on-leak was given.");
@@ -124,7 +128,10 @@ fn check_job(report: &JobReport, options: &arguments::Report) -> Result<()> {
     if let Some(PassedOver { file, reason, .. }) = report.passed_over.iter().find(|one| one.may_matter) {
         bail!("The job cannot be checked, because {file} {reason}");
     }
-    ensure!(report.whole_size.is_none(), "The job cannot be checked, because some of its ranks have no file.");
+    ensure!(
+        report.whole_size.is_none(),
+        "The job cannot be checked, because some of its ranks have no snapshot or recording."
+    );
     Ok(())
 }
 

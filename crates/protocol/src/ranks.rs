@@ -61,8 +61,8 @@ pub struct JobReport {
     pub ranks: Vec<RankReport>,
     /// Its place in `ranks`. Null where none ran out of memory, or where the files do not show which was first.
     pub first_failure: Option<usize>,
-    /// How many ranks the job has, where a recording shows that the job has more than `ranks`.
+    /// How many ranks the job has at least, where the files show that the job has more than `ranks`.
     pub whole_size: Option<u32>,
-    /// The files that were not used. A log that was read and has no error is not among them.
+    /// The files that were not used.
     pub passed_over: Vec<PassedOver>,
 }

@@ -81,7 +81,7 @@ pub fn summary(report: &JobReport) -> Vec<String> {
         None => format!("The files of {total} show no GPU out-of-memory error."),
     };
     let missing =
-        report.whole_size.map(|size| format!("The job has {size} ranks, but some are missing from these files."));
+        report.whole_size.map(|size| format!("The job has at least {size} ranks, but some have no figures here."));
     let cut = report.ranks.iter().filter(|rank| rank.is_cut_short).count();
     let cut = (cut > 0).then(|| {
         let why = "the recorder was killed, or is still running";

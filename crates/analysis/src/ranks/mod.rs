@@ -224,8 +224,8 @@ fn difference(own: &Rank, all: &[Rank], usual: u64) -> Option<Difference> {
     Some(Difference { change_bytes, what: largest.map(|(name, _)| name.clone()), what_change_bytes })
 }
 
-/// Files of one process, or of one rank, make one row.
-pub fn job_report(mut found: Vec<Rank>, mut passed_over: Vec<PassedOver>) -> JobReport {
+/// Files of one process, or of one rank, make one row. `quiet_ranks` have a log without an error.
+pub fn job_report(mut found: Vec<Rank>, mut passed_over: Vec<PassedOver>, quiet_ranks: BTreeSet<u32>) -> JobReport {
     let mut all: Vec<Rank> = Vec::new();
     let has_ranks = found.iter().any(|one| is_rank(&one.report));
     let shared_logs: Vec<_> = found.extract_if(.., |one| has_ranks && one.is_shared_log()).collect();
@@ -262,8 +262,16 @@ pub fn job_report(mut found: Vec<Rank>, mut passed_over: Vec<PassedOver>) -> Job
     let can_tell = failed.len() == 1 || failed.iter().all(|at| ranks[*at].failure_time.is_some());
     let time = |at: &usize| ranks[*at].failure_time.unwrap_or(0.0);
     let numbers: BTreeSet<_> = ranks.iter().filter_map(|rank| rank.rank).collect();
+    // Of logs alone, only those with an error are rows, so a gap between rows shows nothing.
+    let has_figures = ranks.iter().any(|rank| rank.peak_bytes.is_some());
+    let least_size = numbers.last().max(quiet_ranks.last()).filter(|_| has_figures).map(|last| last.saturating_add(1));
     JobReport {
-        whole_size: all.iter().filter_map(|one| one.job_size).max().filter(|size| *size as usize > numbers.len()),
+        whole_size: all
+            .iter()
+            .filter_map(|one| one.job_size)
+            .max()
+            .or(least_size)
+            .filter(|size| *size as usize > numbers.len()),
         first_failure: failed.into_iter().filter(|_| can_tell).min_by(|a, b| time(a).total_cmp(&time(b))),
         ranks,
         passed_over,
