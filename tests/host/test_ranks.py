@@ -57,7 +57,7 @@ class Model(lightning.LightningModule):
     def __init__(self): super().__init__(); self.layer = torch.nn.Linear(2, 2)
     def configure_optimizers(self): return torch.optim.SGD(self.parameters())
     def training_step(self, batch):
-        cuda.start(); print(self.global_rank, os.getpid(), flush=True)
+        cuda.start(); os.write(1, b"%d %d\\n" % (self.global_rank, os.getpid()))
         while not os.path.exists("stop"): time.sleep(0.1)
         os._exit(0)
 quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
