@@ -128,6 +128,10 @@ pub fn recording_report(name: String, records: Vec<Record>, is_cut_short: bool) 
             && let EventKind::Finding { finding } = &event.what
             && finding.kind == FindingKind::Oom
         {
+            // A verdict that was revised comes again, with the same time.
+            findings.retain(|(id, first): &(_, Finding)| {
+                *id != event.process || first.time.is_none() || first.time != finding.time
+            });
             findings.push((event.process, (**finding).clone()));
         }
         let moves = record.time().is_some();

@@ -4,6 +4,7 @@ pub mod bare_context;
 pub mod leak;
 pub mod leftover;
 pub mod oom;
+pub mod outlook;
 pub mod trend;
 
 use vramscope_protocol::{

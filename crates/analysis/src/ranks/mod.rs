@@ -16,7 +16,10 @@ use vramscope_protocol::{
 };
 
 use crate::{
-    findings::trend::LEAST_SECONDS, ledger::lines::by_line, recorded_peak::Peaks, stream::host_state::HostState,
+    findings::{oom::live::after_its_end, trend::LEAST_SECONDS},
+    ledger::lines::by_line,
+    recorded_peak::Peaks,
+    stream::host_state::HostState,
 };
 
 /// A peak differs if it is off the median by so much, and by one part in so many.
@@ -88,7 +91,8 @@ impl Rank {
                         let own = &mut ranks.entry(event.process).or_default().report;
                         match finding.kind {
                             FindingKind::Oom => {
-                                (own.failure, own.failure_time) = (Some((**finding).clone()), Some(event.time))
+                                (own.failure, own.failure_time) =
+                                    (Some((**finding).clone()), finding.time.or(Some(event.time)))
                             }
                             _ => own.leak = Some((**finding).clone()),
                         }
@@ -188,7 +192,8 @@ impl Rank {
         let peak_ceiling_bytes = self.report.peak_ceiling_bytes.filter(|_| !is_cut_short);
         let mut files = self.report.files.clone();
         files.sort_by_key(|file| Some(file) != self.report.snapshot_file.as_ref());
-        RankReport { files, difference, is_cut_short, peak_ceiling_bytes, ..self.report.clone() }
+        let failure = self.report.failure.clone().map(after_its_end);
+        RankReport { files, failure, difference, is_cut_short, peak_ceiling_bytes, ..self.report.clone() }
     }
 }
 

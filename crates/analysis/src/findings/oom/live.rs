@@ -4,7 +4,7 @@
 use vramscope_protocol::{
     MIB,
     action_kind::ActionKind,
-    advice::Tip,
+    advice::{Suggestion, Tip, View},
     finding::Finding,
     holder::Holders,
     ledger::{Ledger, Share},
@@ -36,6 +36,16 @@ pub fn failing_ledger<'a>(state: &'a State, named_uuid: Option<&str>) -> Option<
 pub fn with_parts(finding: Finding, weights_and_state: [u64; 3], in_use_bytes: u64, change: Tip) -> Finding {
     let summary = format!("{} {}", finding.summary, parts_sentence(weights_and_state, in_use_bytes));
     Finding { summary, advice: advice_of(finding.advice.to_tips().into_iter().chain([change])), ..finding }
+}
+
+/// Without the commands that need the process to be running.
+pub fn after_its_end(finding: Finding) -> Finding {
+    let is_possible = |tip: &Tip| match &tip.suggestion {
+        Some(Suggestion::Action { .. }) => false,
+        Some(Suggestion::Show { view }) => *view == View::Processes,
+        _ => true,
+    };
+    Finding { advice: advice_of(finding.advice.to_tips().into_iter().filter(is_possible)), ..finding }
 }
 
 /// Names the largest holders. No action is suggested unless the program `goes_on`.

@@ -11,6 +11,7 @@ use super::{
     formats::Format,
     general::{self, XLA_ERRORS, XLA_WARNINGS, is_xla_on_host},
     paste::squeeze,
+    situation::Situation,
     system::System,
     text::{Text, is_numeric, leading, leading_count},
 };
@@ -283,7 +284,9 @@ fn fullest(squeezed: &str) -> Option<Figures> {
 
 /// A message that has figures of its own gives way only to an entry that is about the same request.
 fn recognize(squeezed: &str) -> Option<Figures> {
-    let (text, found) = (Text(squeezed), fullest(squeezed));
+    let text = Text(squeezed);
+    let traceback = || text.since_last(&[fatal::TRACEBACK]).unwrap_or(text);
+    let found = fullest(squeezed).map(|found| Figures { situation: Situation::in_traceback(traceback()), ..found });
     let requested = found.as_ref().and_then(|found| found.requested);
     let applies = |format: &&Format| match format.cause {
         None => found.is_some(),

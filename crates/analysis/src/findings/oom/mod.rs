@@ -2,14 +2,17 @@
 //! are judged here.
 
 pub mod backoff;
+pub mod collection;
 mod fatal;
 mod formats;
 mod general;
 pub mod live;
 pub mod message;
 mod paste;
+pub mod situation;
 mod system;
 mod text;
+mod wording;
 
 use vramscope_protocol::{
     MIB,
@@ -18,7 +21,7 @@ use vramscope_protocol::{
     text::size,
 };
 
-use self::system::System;
+use self::{collection::Collection, situation::Situation, system::System};
 use super::Definition;
 use crate::advice::advice_of;
 
@@ -59,6 +62,8 @@ pub struct Figures {
     /// Free memory that the process's other libraries keep, and how to get it back.
     pub kept_elsewhere: Option<(u64, Tip)>,
     pub leak: Option<Finding>,
+    pub situation: Situation,
+    pub collection: Option<Collection>,
     /// They were read from the process, so what is outside the library is known to be in use too.
     pub is_first_hand: bool,
     /// PyTorch refused it by its own count, without asking the driver or emptying its cache.
@@ -73,10 +78,11 @@ struct Verdict(Cause, String, Vec<Tip>);
 impl Figures {
     pub fn judge(&self) -> Finding {
         let Verdict(cause, why, advice) = self.known_verdict();
+        let during = self.situation.words();
         let asked = match self.requested {
-            Some(bytes) => format!("A request for {} was refused. ", size(bytes)),
+            Some(bytes) => format!("A request for {} was refused{during}. ", size(bytes)),
             None if self.known.is_some() => String::new(),
-            None => "A memory request was refused. ".into(),
+            None => format!("A memory request was refused{during}. "),
         };
         Finding {
             kind: FindingKind::Oom,
@@ -94,6 +100,11 @@ impl Figures {
             requested_bytes: self.requested,
             ..Finding::default()
         }
+    }
+
+    /// Whether the verdict names something that has gathered, so that the parts of one step do not matter.
+    pub fn has_gathered(&self) -> bool {
+        self.collection.is_some() || self.situation.is_gathering_outputs
     }
 
     pub fn is_gpu_memory(&self) -> bool {
@@ -198,18 +209,20 @@ impl Figures {
         let is_fragmented = would_fit(spare) && (spare >= self.reserved() / 10 || spare >= requested.max(GIB));
         let is_crowded = would_fit(others + spare) && others >= (capacity / 10).max(GIB.min(capacity / 4));
         let outside = on_device(self.own.unwrap_or(0).saturating_sub(self.reserved() + elsewhere));
-        match (&self.leak, &self.kept_elsewhere) {
-            (_, Some((_, remedy))) if would_fit(elsewhere) && elsewhere > spare.max(capacity / 20) => Verdict(
+        let leak = self.leak.as_ref().filter(|_| !self.situation.grows_by_design());
+        let has_gathered = leak.is_some() || self.has_gathered();
+        match &self.kept_elsewhere {
+            Some((_, remedy)) if would_fit(elsewhere) && elsewhere > spare.max(capacity / 20) => Verdict(
                 Cause::Fragmentation,
                 format!("Other libraries in this process keep {} of free memory in their own pools.", size(elsewhere)),
                 vec![remedy.clone()],
             ),
-            (Some(leak), _) if !(is_fragmented && spare > in_use) => {
-                let grew =
-                    leak.growth_per_minute_bytes.map_or("steadily".into(), |rate| format!("{} a minute", size(rate)));
-                let at = leak.line.as_ref().map_or(String::new(), |line| format!(", at `{line}`"));
-                let why = format!("{} is in use, and memory had been growing {grew}{at}.", size(in_use));
-                Verdict(Cause::Leak, why, leak.advice.to_tips())
+            // What goes on gathering would soon fill the holes too.
+            _ if has_gathered
+                && (self.situation.is_gathering_outputs || !is_fragmented || spare <= in_use)
+                && others <= in_use =>
+            {
+                self.gathered(in_use, leak)
             }
             _ if is_crowded && !(is_fragmented && spare >= others) => self.crowded(others, capacity),
             _ if is_fragmented && spare >= outside / 2 => self.fragmented(in_use, spare, available),
@@ -312,128 +325,6 @@ impl Figures {
              chunks.{advice}"
         );
         Some(Verdict(Cause::TooLarge, why, vec![Tip::say(advice)]))
-    }
-
-    fn how_to_raise_limit(&self) -> &'static str {
-        match self.library.as_deref() {
-            Some("pytorch") => "`torch.cuda.set_per_process_memory_fraction` sets the limit.",
-            Some("cupy") => "`CUPY_GPU_MEMORY_LIMIT` or the pool's `set_limit` sets the limit.",
-            Some("jax") => {
-                "JAX takes 75% of the GPU unless `XLA_CLIENT_MEM_FRACTION` says otherwise. Unset its older name, \
-                 `XLA_PYTHON_CLIENT_MEM_FRACTION`, because JAX refuses both together."
-            }
-            Some("CUDA.jl") => "`JULIA_CUDA_HARD_MEMORY_LIMIT` sets the limit.",
-            _ => "The limit is what was free when the library started, unless the program set one.",
-        }
-    }
-
-    fn unsettled(&self) -> Verdict {
-        let missing = match (self.in_use, self.free) {
-            _ if self.is(RMM_POOL) => "RMM's pool could not grow: it is at its maximum, or the GPU is full.".into(),
-            (None, Some(free)) if self.requested.is_some() => {
-                format!("Only {} was free, and the message does not say what held the rest.", size(free))
-            }
-            (Some(bytes), None) => {
-                format!("The library held {}, but the message does not say what else was on the GPU.", size(bytes))
-            }
-            (_, Some(free)) => {
-                format!("{} was free, but the message does not say how much was needed, or for what.", size(free))
-            }
-            (None, None) => "The message does not say what was in use, or by which process.".into(),
-        };
-        let more = match self.library.as_deref() {
-            Some("jax" | "tensorflow") => {
-                "The allocator's `Limit` and `InUse` lines, earlier in the log, may also show the cause."
-            }
-            Some(RMM_POOL) => {
-                "If the GPU has free memory, raise the pool's `maximum_pool_size`. If not, keep less \
-                               data on the GPU at a time."
-            }
-            Some("paddle") => "If no other process holds the memory, use a smaller batch.",
-            _ => "",
-        };
-        Verdict(Cause::Unknown, missing, [self.how_to_settle(), vec![Tip::say(more)]].concat())
-    }
-
-    fn crowded(&self, others: u64, capacity: u64) -> Verdict {
-        let own = size(self.own.unwrap_or(self.reserved()));
-        let largest = self
-            .neighbour
-            .as_ref()
-            .map(|(name, bytes)| format!(" The largest other process is {name}, with {}.", size(*bytes)));
-        let (who, doubt) = match self.own {
-            Some(_) => ("Other processes hold", ""),
-            None => ("Others hold at least", " If there are none, another library in this process holds the memory."),
-        };
-        Verdict(
-            Cause::Neighbour,
-            format!(
-                "{who} {} of {}, and this process holds {own}.{}",
-                size(others),
-                size(capacity),
-                largest.unwrap_or_default()
-            ),
-            vec![
-                self.system.list_processes(&format!("lists the other processes.{doubt}")),
-                Tip::say(format!(
-                    "Free their memory, or choose another GPU with {}_VISIBLE_DEVICES.",
-                    self.system.platform()
-                )),
-            ],
-        )
-    }
-
-    fn fragmented(&self, in_use: u64, spare: u64, available: u64) -> Verdict {
-        let or_shapes =
-            "prevents fragmentation, if it is set before the program starts. Keeping shapes the same also prevents it.";
-        let advice = match self.library.as_deref() {
-            Some("pytorch") => self.system.against_fragmentation(),
-            Some("jax") => Tip::set("XLA_PYTHON_CLIENT_ALLOCATOR", "cuda_async", or_shapes),
-            Some("tensorflow") => Tip::set("TF_GPU_ALLOCATOR", "cuda_malloc_async", or_shapes),
-            Some("CUDA.jl") => {
-                Tip::code("GC.gc(); CUDA.reclaim()", "frees memory. Call it before the large allocation.")
-            }
-            _ => Tip::say(
-                "Allocate long-lived arrays first and the largest early, so that they do not keep freed blocks from \
-                 being returned.",
-            ),
-        };
-        let available = if available == 0 { "nothing".into() } else { format!("only {}", size(available)) };
-        let (in_use, spare) = (size(in_use), size(spare));
-        let why = format!(
-            "{in_use} is in use. The allocator has {spare} free, but no single block is large enough, and \
-             {available} more could be reserved."
-        );
-        Verdict(Cause::Fragmentation, why, vec![advice])
-    }
-
-    fn full(&self, in_use: u64, outside: u64, available: u64) -> Verdict {
-        let of = match (self.binding_limit(), self.capacity) {
-            (Some(limit), _) => format!(" of the {} allowed", size(limit)),
-            (None, Some(capacity)) => format!(" of {}", size(capacity)),
-            (None, None) => String::new(),
-        };
-        let rest = if outside > CONTEXT_ALLOWANCE {
-            format!(", {} more outside this library", size(outside))
-        } else {
-            String::new()
-        };
-        let why = format!("{}{of} is in use{rest}, and {} is left.", size(in_use), size(available));
-        Verdict(Cause::LiveData, why, self.use_less())
-    }
-
-    fn use_less(&self) -> Vec<Tip> {
-        let means = match self.is("pytorch") {
-            true => "a smaller batch, mixed precision, checkpointing, or `torch.no_grad()` for inference",
-            false => "a smaller batch, a smaller data type, or fewer arrays alive at once",
-        };
-        let limit = self.binding_limit().map(|_| Tip::say(self.how_to_raise_limit()));
-        let hint = self.system.next_run(
-            "If the program ran for a long time before it failed, the cause may be a leak. Start it with \
-             `vramscope run` to find out.",
-        );
-        let advice = [Tip::say(format!("Use less memory at a time: {means}."))];
-        advice.into_iter().chain(limit).chain(hint.filter(|_| !self.is_first_hand)).collect()
     }
 }
 
