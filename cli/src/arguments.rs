@@ -62,6 +62,9 @@ pub enum Command {
         /// Record the command's processes and their errors in this folder, which all hosts of a job may share
         #[arg(long, value_name = "DIR")]
         record: Option<PathBuf>,
+        /// Print nothing about growing memory, or about the errors that the program caught
+        #[arg(long)]
+        quiet: bool,
         #[arg(required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
     },

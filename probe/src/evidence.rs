@@ -102,6 +102,17 @@ pub fn write(
     Ok(())
 }
 
-pub fn add_holders(file: &Path, process: ProcessId, holders: &Holders) -> io::Result<()> {
-    append(file, false, [Record::Holders { process, holders: holders.clone() }])
+/// A `revised` verdict has the time of the first, and takes its place.
+pub fn complete(
+    file: &Path,
+    process: ProcessId,
+    holders: Option<&Holders>,
+    revised: Option<&Finding>,
+) -> io::Result<()> {
+    let event = |finding: &Finding| {
+        let what = EventKind::Finding { finding: finding.clone().into() };
+        Record::Event(Event { time: finding.time.unwrap_or_default(), process, what })
+    };
+    let holders = holders.map(|holders| Record::Holders { process, holders: holders.clone() });
+    append(file, false, revised.map(event).into_iter().chain(holders))
 }

@@ -26,6 +26,7 @@ mod scan;
 mod signals;
 mod socket;
 mod state;
+mod voice;
 mod worker;
 
 use std::{
@@ -84,6 +85,7 @@ pub struct Probe {
     /// While this file exists, the process is parked.
     note: PathBuf,
     pid: u32,
+    voice: Option<voice::Voice>,
     state: Mutex<ProbeState>,
     engine: parking_lot::Mutex<Engine>,
     jobs: SyncSender<Job>,
@@ -131,6 +133,7 @@ impl Probe {
             note: park_note::beside(&path),
             path,
             pid: process.pid,
+            voice: voice::Voice::if_wanted(),
             state: Mutex::new(state),
             engine: parking_lot::Mutex::default(),
             jobs,

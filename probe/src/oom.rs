@@ -4,9 +4,10 @@
 use std::time::{Duration, Instant};
 
 use vramscope_analysis::findings::oom::{
-    Figures,
-    live::{failing_ledger, is_same_request, with_ledger, with_parts},
+    Figures, collection,
+    live::{failing_ledger, is_same_request, with_ledger},
     message,
+    situation::Situation,
 };
 use vramscope_protocol::{
     device::DeviceRef,
@@ -31,7 +32,7 @@ impl Probe {
     /// Counts an error that the program may yet catch, and says whether to look into it. It costs next to nothing.
     pub fn oom_is_due(&self) -> bool {
         let oom = &mut self.state().oom;
-        oom.is_latest = false;
+        (oom.is_latest, oom.count) = (false, oom.count + 1);
         oom.backoff.is_due(Instant::now())
     }
 
@@ -51,8 +52,8 @@ impl Probe {
     }
 
     /// For an error that ended a cell or the program. `None` if it is not about GPU memory. Main thread only.
-    pub fn explain_error(&self, message: &str, line: Option<String>) -> Option<Explanation> {
-        let told = message::figures(message)?;
+    pub fn explain_error(&self, message: &str, line: Option<String>, situation: Situation) -> Option<Explanation> {
+        let told = Figures { situation, ..message::figures(message)? };
         let is_known = {
             let state = self.state();
             let is_same = |report: &OomReport| {
@@ -62,19 +63,39 @@ impl Probe {
         };
         if !is_known {
             self.failed(told.clone(), line);
+        } else if let Some(report) = self.state().oom.report.as_mut().filter(|_| situation.work.is_some()) {
+            // A backward pass fails on a thread that has none of the program's frames.
+            report.figures.situation = situation;
         }
         Some(self.complete_oom_report().unwrap_or_else(|| Explanation { finding: told.judge(), holders: None }))
     }
 
-    /// Adds the holders to the last evidence. Main thread only.
+    /// At the program's end: how many errors it went on after, and the last verdict. Main thread only.
+    pub fn explain_caught(&self) -> Option<(u64, Explanation)> {
+        let count = Some(self.state().oom.count).filter(|count| *count > 0 && self.voice.is_some())?;
+        let earlier = || Some(Explanation { finding: self.state().oom.last.clone()?, holders: None });
+        Some((count, self.complete_oom_report().or_else(earlier)?))
+    }
+
+    /// Adds the holders to the last evidence, and judges the error again with them. Main thread only.
     pub(crate) fn complete_oom_report(&self) -> Option<Explanation> {
-        let OomReport { finding, file, .. } = self.state().oom.report.take()?;
-        let holders = finding.uuid.clone().and_then(|uuid| self.holders(Some(DeviceRef::Uuid(uuid)), true).ok());
-        if let (Some(file), Some(holders)) = (file, &holders) {
-            let process = self.state().process;
-            let _ = evidence::add_holders(&file, process, holders);
+        let mut report = self.state().oom.report.take()?;
+        let first = report.finding.clone();
+        let holders = first.uuid.clone().and_then(|uuid| self.holders(Some(DeviceRef::Uuid(uuid)), true).ok());
+        let found = holders.as_ref().zip(report.figures.in_use);
+        report.figures.collection = found.and_then(|(holders, in_use)| collection::find(holders, in_use));
+        report.judge();
+        let revised = Some(&report.finding).filter(|finding| **finding != first);
+        let process = self.state().process;
+        if let Some(file) = &report.file {
+            let _ = evidence::complete(file, process, holders.as_ref(), revised);
         }
-        Some(Explanation { finding, holders })
+        let mut state = self.state();
+        if let Some(finding) = revised {
+            state.note(EventKind::Finding { finding: finding.clone().into() });
+        }
+        state.oom.last = Some(report.finding.clone());
+        Some(Explanation { finding: report.finding, holders })
     }
 
     fn investigate(
@@ -96,22 +117,24 @@ impl Probe {
         if let Some(ledger) = ledger {
             figures = with_ledger(figures, ledger, &state);
             figures.limit = figures.limit.or_else(|| engine.reader.limit(&ledger.uuid, figures.library.as_deref()?));
-            figures.leak = leaks.into_iter().find(|leak| leak.uuid.as_ref() == Some(&ledger.uuid));
+            figures.leak =
+                leaks.into_iter().chain(engine.growth.leaks()).find(|leak| leak.uuid.as_ref() == Some(&ledger.uuid));
         }
-        let mut finding =
-            Finding { time: Some(state.time), uuid: ledger.map(|l| l.uuid.clone()), line, ..figures.judge() };
-        if let Some(((ledger, in_use), requested)) = ledger.zip(figures.in_use).zip(figures.requested)
-            && finding.cause == Some(Cause::LiveData)
-            && figures.library.as_deref() == Some("pytorch")
-            && let Some((parts, change)) = self.account_for_failure(engine, program, ledger, in_use, requested)
-        {
-            finding = with_parts(finding, parts, in_use, change);
-        }
+        let is_step = figures.judge().cause == Some(Cause::LiveData) && figures.library.as_deref() == Some("pytorch");
+        let known = ledger.filter(|_| is_step).zip(figures.in_use.zip(figures.requested));
+        let step = known.and_then(|(ledger, (in_use, requested))| {
+            self.account_for_failure(engine, program, ledger, in_use, requested)
+        });
+        let finding =
+            Finding { time: Some(state.time), uuid: ledger.map(|l| l.uuid.clone()), line, ..Finding::default() };
+        let mut report = OomReport { finding, figures, step, file: None, cells_started: 0 };
+        report.judge();
+        let finding = &mut report.finding;
         let file = evidence::place(id, state.time);
         finding.evidence = file.as_ref().map(|file| file.display().to_string());
         let events = self.state().status(0).events;
         let owners = engine.owners(program, &[]);
-        let file = file.filter(|file| evidence::write(file, &finding, state, engine, events, owners).is_ok());
+        let file = file.filter(|file| evidence::write(file, finding, state, engine, events, owners).is_ok());
         finding.evidence.take_if(|_| file.is_none());
 
         let mut state = self.state();
@@ -122,6 +145,6 @@ impl Probe {
         if let Some(file) = surplus {
             let _ = std::fs::remove_file(file);
         }
-        Ok(OomReport { finding, file, cells_started })
+        Ok(OomReport { file, cells_started, ..report })
     }
 }

@@ -2,8 +2,11 @@
 
 use std::{collections::VecDeque, path::PathBuf};
 
-use vramscope_analysis::findings::oom::backoff::Backoff;
-use vramscope_protocol::finding::Finding;
+use vramscope_analysis::findings::oom::{Figures, backoff::Backoff, live::with_parts};
+use vramscope_protocol::{
+    advice::Tip,
+    finding::{Cause, Finding},
+};
 
 /// A process keeps its first file and its latest, so many in all.
 const MAX_FILES: usize = 5;
@@ -12,8 +15,24 @@ const MAX_FILES: usize = 5;
 #[derive(Clone)]
 pub struct OomReport {
     pub finding: Finding,
+    pub figures: Figures,
+    /// The bytes of parameters, gradients and optimizer state, and the change with which the step would have fitted.
+    pub step: Option<([u64; 3], Tip)>,
     pub file: Option<PathBuf>,
     pub cells_started: u64,
+}
+
+impl OomReport {
+    /// Judges the figures as they are now. The time and the place stay.
+    pub fn judge(&mut self) {
+        let Finding { time, uuid, line, evidence, .. } = std::mem::take(&mut self.finding);
+        let finding = Finding { time, uuid, line, evidence, ..self.figures.judge() };
+        let is_one_steps = finding.cause == Some(Cause::LiveData) && !self.figures.has_gathered();
+        self.finding = match self.step.clone().zip(self.figures.in_use).filter(|_| is_one_steps) {
+            Some(((parts, change), in_use)) => with_parts(finding, parts, in_use, change),
+            None => finding,
+        };
+    }
 }
 
 #[derive(Default)]
@@ -22,6 +41,10 @@ pub struct OomState {
     pub report: Option<OomReport>,
     /// No error has come since that report's.
     pub is_latest: bool,
+    /// How many errors PyTorch has raised.
+    pub count: u64,
+    /// The verdict on the last error whose holders were added.
+    pub last: Option<Finding>,
     files: VecDeque<PathBuf>,
 }
 

@@ -181,6 +181,11 @@ pub trait Program: Send + Sync {
         None
     }
 
+    /// Whether it loads weights or generates text now, which takes more and more memory and is no leak.
+    fn grows_by_design(&self) -> bool {
+        false
+    }
+
     /// Whether it waits for a library to start, and so wants its counters read though nobody watches.
     fn awaits_library(&self) -> bool {
         false

@@ -32,22 +32,27 @@ const ATTEND_PERIOD: Duration = Duration::from_millis(10);
 /// A recorder that has not read for this long has gone.
 const RECORDER_TIMEOUT: Duration = Duration::from_secs(30);
 const AWAIT_LIBRARY_PERIOD: Duration = Duration::from_millis(50);
+/// A floor takes several samples in each of the trend's shortest spans.
+const GROWTH_PERIOD: Duration = Duration::from_millis(200);
+const NO_GPU_PERIOD: Duration = Duration::from_secs(2);
 
 impl Probe {
     pub(crate) fn work(&self, inbox: &Receiver<Job>, outbox: &Sender<Answer>) {
         self.state().idle.exclude_this_thread();
         let mut watches_optimizers = false;
+        let mut next_sample = Instant::now();
         let next = || loop {
             let is_attending =
                 self.catch_fault(|| Ok(self.attend(&mut watches_optimizers) | self.attend_peak())) == Ok(true);
-            if !is_attending && !self.program.awaits_library() {
-                return inbox.recv().ok();
-            }
-            match inbox.recv_timeout(if is_attending { ATTEND_PERIOD } else { AWAIT_LIBRARY_PERIOD }) {
-                Err(RecvTimeoutError::Timeout) if is_attending => {}
-                Err(RecvTimeoutError::Timeout) => {
+            let until_sample = self.sample_growth(&mut next_sample);
+            let awaits_library = !is_attending && self.program.awaits_library();
+            let periods = [is_attending.then_some(ATTEND_PERIOD), awaits_library.then_some(AWAIT_LIBRARY_PERIOD)];
+            let Some(period) = periods.into_iter().flatten().next().or(until_sample) else { return inbox.recv().ok() };
+            match inbox.recv_timeout(period) {
+                Err(RecvTimeoutError::Timeout) if awaits_library => {
                     _ = self.with_engine(|engine, program| Ok(engine.reader.recount(program)))
                 }
+                Err(RecvTimeoutError::Timeout) => {}
                 job => return job.ok(),
             }
         };
@@ -86,6 +91,19 @@ impl Probe {
             }
         }
         self.leave_last_peaks();
+    }
+
+    /// Takes a sample if one is due. Returns the time until the next, unless the probe is quiet.
+    fn sample_growth(&self, due: &mut Instant) -> Option<Duration> {
+        let voice = self.voice.as_ref().filter(|_| !self.is_stopping())?;
+        if Instant::now() >= *due {
+            let sampled =
+                self.with_engine(|engine, program| Ok((engine.watch_growth(program), engine.reader.gpus.len())));
+            let (warnings, gpu_count) = sampled.unwrap_or_default();
+            warnings.iter().for_each(|line| voice.say(line));
+            *due = Instant::now() + if gpu_count > 0 { GROWTH_PERIOD } else { NO_GPU_PERIOD };
+        }
+        Some(due.saturating_duration_since(Instant::now()))
     }
 
     /// By UUID.

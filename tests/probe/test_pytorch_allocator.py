@@ -138,6 +138,49 @@ def test_running_out_of_memory_is_noticed_where_the_program_catches_it(gpu, cuda
     assert gpu.json("explain", "said.txt")["requested_bytes"] == 2**40
 
 
+LIMITED = (
+    SETUP + "torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.get_device_properties(0).total_memory)\n"
+)
+GATHERING = {
+    "a list": ("outputs = []\ndef step(): outputs.append(take(20))", "`outputs` holds", "Keep fewer items"),
+    "a method's cache": (
+        "import functools\nclass Trial:\n    def __init__(self): self.weights = take(20)\n"
+        "    @functools.cache\n    def rate(self): return 1\ndef step(): Trial().rate()",
+        "Out of memory: a leak.",
+        "`cache_clear()`",
+    ),
+}
+
+
+def run_to_its_end(gpu, cuda, code, *flags):
+    job = gpu.command("run", *flags, "--", sys.executable, "-c", LIMITED + code, **cuda)
+    return job.communicate()[1].partition("vramscope: ")[2]
+
+
+@pytest.mark.parametrize("name", GATHERING)
+def test_what_has_gathered_is_named_with_its_own_cure(gpu, cuda, name):
+    code, cause, cure = GATHERING[name]
+    told = run_to_its_end(gpu, cuda, code + "\nfor _ in range(99): step()")
+    assert [words in told for words in (cause, cure, "set_per_process_memory_fraction")] == [True] * 3, told
+    assert [words in told for words in ("smaller batch", "PID", "caught")] == [False] * 3, told
+    (evidence,) = gpu.folder.glob("state/vramscope/oom/*")
+    (stored,) = gpu.json("report", evidence)["findings"]
+    assert cure in stored["advice"]
+
+
+def test_a_models_own_layers_are_no_collection(gpu, cuda):
+    code = "model = torch.nn.ParameterList(torch.nn.Parameter(take(20), False) for _ in range(45)); take(300)"
+    told = run_to_its_end(gpu, cuda, code)
+    assert ("full of live data" in told, "similar items" in told) == (True, False), told
+
+
+def test_errors_that_were_caught_are_counted_at_the_end_unless_it_is_quiet(gpu, cuda):
+    code = "for _ in range(14):\n    try: take(2**20)\n    except torch.cuda.OutOfMemoryError: pass"
+    told = run_to_its_end(gpu, cuda, code)
+    assert ("caught 14 out-of-memory errors" in told, "the request is too large" in told) == (True, True), told
+    assert run_to_its_end(gpu, cuda, code, "--quiet") == run_to_its_end(gpu, cuda, "take(5)") == ""
+
+
 @since(2, 13)
 def test_a_request_that_pytorch_rejects_by_itself_is_explained(gpu, cuda):
     script = gpu.script(SETUP + "kept = take(100)", **cuda, PYTORCH_CUDA_ALLOC_CONF="throw_on_cudamalloc_oom:True")

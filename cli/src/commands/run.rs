@@ -17,8 +17,9 @@ use crate::output::remark;
 
 /// How libtorch names C++ frames.
 const SYMBOLS: &str = "TORCH_SYMBOLIZE_MODE";
+const QUIET: &str = "VRAMSCOPE_QUIET";
 
-pub fn run(command: &[OsString], stacks: bool, record: Option<&Path>) -> Result<()> {
+pub fn run(command: &[OsString], stacks: bool, quiet: bool, record: Option<&Path>) -> Result<()> {
     let package = package::folder()?;
     let site = format!("{package}/_site");
     let library = format!("{package}/libvramscope.so");
@@ -36,6 +37,8 @@ pub fn run(command: &[OsString], stacks: bool, record: Option<&Path>) -> Result<
         }
         None => _ = program.env(INJECTION, library),
     }
+    let is_quiet = quiet || env::var_os(QUIET).is_some_and(|value| value != "0" && !value.is_empty());
+    program.env(QUIET, if is_quiet { "1" } else { "0" });
     if stacks {
         remark(format!("vramscope: {STACKS_COST}"));
         program.env("VRAMSCOPE_STACKS", "1").env(SYMBOLS, env::var_os(SYMBOLS).unwrap_or("fast".into()));

@@ -12,6 +12,7 @@ use pyo3::{
     types::{PyBytes, PyDict, PyList},
 };
 use vramscope_analysis::{
+    findings::oom::situation::Situation,
     heap::{ReleasedBy, Resource},
     ledger::lines::{Frame, own_line},
     owners::origin::SourceFiles,
@@ -408,6 +409,12 @@ impl Program for PythonProgram {
 
     fn allocator_limit(&self, gpu: &Gpu) -> Option<u64> {
         self.call(|bridge| bridge.call_method1("allocator_limit", (gpu.ordinal,))?.extract()).ok()?
+    }
+
+    fn grows_by_design(&self) -> bool {
+        use crate::search::frames::{Running, code_text, running};
+        let names = |one: &Running| (code_text(&one.frame, "co_filename"), code_text(&one.frame, "co_name"));
+        self.call(|bridge| Ok(Situation::of(running(bridge.py())?.iter().map(names)).grows_by_design())) == Ok(true)
     }
 
     fn weights_and_state(&self, gpu: &Gpu) -> Option<[u64; 3]> {

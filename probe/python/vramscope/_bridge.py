@@ -23,7 +23,7 @@ from ._adapters import (
     usage,
 )
 from ._adapters.pytorch_moves import compact, offload
-from ._failures import cell_files, explain_uncaught
+from ._failures import cell_files, explain_at_exit
 from ._install_folders import install_folders
 from ._moments import collect, conditions, watch_optimizers
 from ._release import have_tasks_ended, narrow, release
@@ -94,7 +94,7 @@ def source_files() -> tuple[list[tuple[str, int]], list[str]]:
 def _stop() -> None:
     try:
         if not _shell.current():
-            explain_uncaught()
+            explain_at_exit()
     finally:
         _native.stop()
 

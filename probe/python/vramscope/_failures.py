@@ -60,9 +60,11 @@ def explain(description: tuple[str, list[dict[str, Any]]], is_in_notebook: bool)
     return _native.explain(*description, cell_files(), is_in_notebook)
 
 
-def explain_uncaught() -> None:
-    """At exit. The interpreter has stored the error that ended the program, and with it all that its frames held."""
-    is_interactive = "ps1" in vars(sys)
+def explain_at_exit() -> None:
+    """The interpreter has stored the error that ended the program, and with it all that its frames held."""
+    if "ps1" in vars(sys):
+        return
     error_is_stored = isinstance(vars(sys).get("last_value"), Exception)
-    if error_is_stored and not is_interactive and (output := explain(describe(sys.last_value), False)) and sys.stderr:
-        print(f"vramscope: {output[0]}", file=sys.stderr)
+    output = explain(describe(sys.last_value), False) if error_is_stored else None
+    if (text := output[0] if output else _native.explain_caught()) and sys.stderr:
+        print(f"vramscope: {text}", file=sys.stderr)

@@ -2,6 +2,7 @@
 
 mod context;
 mod execute;
+mod growth;
 mod owners;
 mod planning;
 mod sharing;
@@ -13,7 +14,7 @@ pub use execute::Settling;
 use vramscope_analysis::{
     actions::{self, ActionInfo, Offered},
     advice::recommend,
-    heap::{LiveBlock, Roots, SearchResult, growth},
+    heap::{self, LiveBlock, Roots, SearchResult},
     ledger::{join_ledger, lines::by_line},
     offers,
     plans::{Conditions, MemoryState, Moment},
@@ -50,6 +51,7 @@ type Scope = Option<Vec<Gpu>>;
 pub struct Engine {
     pub reader: Reader,
     pub recent: RecentHistory,
+    pub growth: growth::GrowthWatch,
     pub owner_reader: OwnerReader,
     /// Loaded by the first action, since it costs RAM that a probe which is only watched has no use for.
     nvml: Option<Option<Box<dyn Sampler>>>,
@@ -180,8 +182,8 @@ impl Engine {
 
         let may_hang_ranks = context.may_hang_ranks(ActionKind::EmptyCache, &scope);
         let mut holders = self.ranked(&now, context.moment, may_hang_ranks);
-        if let Some(before) = self.last_holders.insert(device, growth::baseline(&holders)) {
-            growth::set_growth(&mut holders, &before);
+        if let Some(before) = self.last_holders.insert(device, heap::growth::baseline(&holders)) {
+            heap::growth::set_growth(&mut holders, &before);
         }
         let in_use_bytes = holders.iter().map(|holder| holder.retained_bytes - holder.outside_bytes).sum();
         let seconds = now.search.seconds;

@@ -228,6 +228,17 @@ impl Reader {
         self.pace.note_asked(unexplained);
     }
 
+    /// Like `recount`, but it asks the libraries only as often as a watcher's readings do.
+    pub fn glance(&mut self, program: &dyn Program) -> Gauges {
+        if let Some(driver) = loaded_driver() {
+            self.pace.measure_load();
+            if self.read_directly(driver).is_none() {
+                self.count(driver, program);
+            }
+        }
+        self.gauges()
+    }
+
     /// Reads the counters alone.
     pub fn recount(&mut self, program: &dyn Program) -> Gauges {
         if let Some(driver) = loaded_driver() {
