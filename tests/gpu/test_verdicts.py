@@ -1,0 +1,89 @@
+"""Jobs that run out of memory. Each verdict's advice is followed, and the job then finishes."""
+
+import sys
+
+import pytest
+
+LIMIT = """import torch
+torch.cuda.set_per_process_memory_fraction(3 * 2**30 / torch.cuda.get_device_properties(0).total_memory)
+"""
+TRAINER = (
+    LIMIT
+    + """import transformers as hf
+model = hf.LlamaForCausalLM(hf.LlamaConfig(hidden_size=256, intermediate_size=512, num_hidden_layers=2, num_attention_heads=4))
+rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(32000, (256, 256))]
+def trainer(metrics=None, reduce=None, **arguments):
+    arguments = hf.TrainingArguments("out", max_steps=2, save_strategy="no", report_to=[], **arguments)
+    return hf.Trainer(model, arguments, train_dataset=rows, compute_metrics=metrics, preprocess_logits_for_metrics=reduce)
+"""
+)
+LIGHTNING = (
+    LIMIT
+    + """import lightning
+class Task(lightning.LightningModule):
+    def __init__(self): super().__init__(); self.net = torch.nn.Conv2d(1, 64, 3)
+    def training_step(self, batch): return self.net(batch).relu().square().mean()
+    def configure_optimizers(self): return torch.optim.SGD(self.parameters())
+def fit(batch, **arguments):
+    trainer = lightning.Trainer(max_steps=2, logger=False, enable_checkpointing=False, devices=1, **arguments)
+    trainer.fit(Task(), torch.utils.data.DataLoader(torch.rand(256, 1, 256, 256), batch))
+"""
+)
+LOSSES = (
+    LIMIT
+    + """net, losses = torch.nn.Sequential(torch.nn.Linear(1024, 1024), torch.nn.GELU()).cuda(), []
+def score(keep):
+    for _ in range(200): losses.append(keep(net(torch.rand(4096, 1024, device="cuda")).sum()))
+"""
+)
+SWEEP = (
+    LIMIT
+    + """import functools
+class Trial:
+    def __init__(self): self.net = torch.nn.Linear(4096, 4096, device="cuda")
+    @functools.cache
+    def rate(self): return 1
+"""
+)
+ARENA = "import jax.numpy as jnp, numpy\nkeep = lambda move: [move(jnp.full(2**26, at, 'f4').block_until_ready()) for at in range(24)]\n"
+# The program, the call that fails, words of the verdict, and the call that follows the advice.
+JOBS = {
+    "evaluation": (
+        TRAINER,
+        "trainer(lambda _: {}).evaluate(rows)",
+        ["during evaluation", "`preprocess_logits_for_metrics`"],
+        "trainer(lambda _: {}, lambda logits, _: logits.argmax(-1)).evaluate(rows)",
+    ),
+    "trainer": (
+        TRAINER,
+        "trainer(per_device_train_batch_size=32).train()",
+        ["during training", "Halve `per_device_train_batch_size`"],
+        "trainer(per_device_train_batch_size=16, gradient_accumulation_steps=2).train()",
+    ),
+    "lightning": (LIGHTNING, "fit(48)", ["`accumulate_grad_batches`"], "fit(24, accumulate_grad_batches=2)"),
+    "losses": (LOSSES, "score(lambda loss: loss)", ["`losses` holds", "`.item()`"], "score(torch.Tensor.item)"),
+    "sweep": (
+        SWEEP,
+        "for _ in range(99): Trial().rate()",
+        ["a leak", "Trial.rate() cache", "`cache_clear()`"],
+        "for _ in range(99): Trial().rate(); Trial.rate.cache_clear()",
+    ),
+    "jax": (ARENA, "keep(lambda it: it)", ["allowed", "`XLA_CLIENT_MEM_FRACTION`"], "keep(numpy.array)"),
+}
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_the_job_finishes_once_the_advice_is_followed(gpu, name):
+    program, failing, words, cured = JOBS[name]
+
+    def start(call):
+        return gpu.command("run", "--", sys.executable, "-c", program + call, XLA_CLIENT_MEM_FRACTION="0.03")
+
+    first, second = start(failing), start(cured)
+    errors = first.communicate()[1]
+    told = errors.partition("vramscope: ")[2]
+    print(told or errors)
+    assert [one for one in words if one not in told] == []
+    assert [one for one in ("PID", "fragmentation", "unknown") if one in told] == []
+    errors = second.communicate()[1]
+    assert (second.returncode, "vramscope: " in errors) == (0, False), errors[-2000:]
