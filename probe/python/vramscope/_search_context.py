@@ -32,6 +32,7 @@ UNDERSCORES = ("_", "__", "___")
 
 TYPES = types.SimpleNamespace(
     function=types.FunctionType,
+    code=types.CodeType,
     method=types.MethodType,
     cell=types.CellType,
     frame=types.FrameType,

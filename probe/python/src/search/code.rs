@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use pyo3::{
     prelude::*,
-    types::{PyBytes, PyCode, PyDict, PyFrozenSet, PyList, PyString, PyTuple},
+    types::{PyBytes, PyDict, PyFrozenSet, PyList, PyString, PyTuple},
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 use vramscope_analysis::lookups::{
@@ -79,7 +79,7 @@ fn stored_texts<'py>(walk: &Walk<'_, 'py>, namespace: &Bound<'py, PyDict>) -> Ve
             table.iter().filter(|_| !table.is(namespace)).take(left).flat_map(|(key, value)| [key, value]).collect()
         } else if one.is_instance_of::<PyList>() || one.is_instance_of::<PyTuple>() {
             raw::items(&one).take(left).collect()
-        } else if one.is_exact_instance_of::<PyCode>() {
+        } else if one.get_type().is(&walk.context.types.code) {
             ["co_names", "co_consts"].iter().flat_map(|field| one.getattr(field)).collect()
         } else if one.get_type().is(&walk.context.types.function) {
             ["__defaults__", "__kwdefaults__"].iter().flat_map(|field| one.getattr(field)).collect()

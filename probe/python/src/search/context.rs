@@ -86,6 +86,7 @@ pub struct SearchContext<'py> {
 #[derive(FromPyObject)]
 pub struct Types<'py> {
     pub function: Object<'py>,
+    pub code: Object<'py>,
     pub method: Object<'py>,
     pub cell: Object<'py>,
     pub frame: Object<'py>,
