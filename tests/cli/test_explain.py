@@ -90,11 +90,13 @@ def test_ranks_that_talk_over_each_other_are_told_apart(lab):
         ("Offloading the VAE to avoid CUDA out of memory errors.", "no GPU out-of-memory message"),
         ("Warning: a long context may cause the GPU to run out of memory", "no GPU out-of-memory message"),
         ("    except torch.OutOfMemoryError:\nKeyError: 'x'", "no GPU out-of-memory message"),
+        ("If out-of-memory error occurs during cudagraph capture, use eager mode.", "no GPU out-of-memory message"),
+        ("|  CUDA OOMs: 0  |  cudaMalloc retries: 0  |", "no GPU out-of-memory message"),
         ("worker stopped by signal 90, exit code 1370", "no GPU out-of-memory message"),
         ("MemoryError: the device's arena is full", "no GPU out-of-memory message"),
         ("x" * (17 * MIB), "no GPU out-of-memory message"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_other_text_is_refused_with_the_cause(lab, text, cause):
     _, errors, status = explain(lab, text)
@@ -178,13 +180,15 @@ def test_the_hosts_ram_and_a_killed_process_get_that_verdict(lab, text):
     "text",
     [
         "torch.OutOfMemoryError",
+        "PxgCudaDeviceMemoryAllocator fail to allocate memory 100 bytes",
+        "Device #1: Not enough allocatable device memory for this attack",
         "vkAllocateMemory returned VK_ERROR_OUT_OF_DEVICE_MEMORY",
         "clEnqueueNDRangeKernel(): CL_MEM_OBJECT_ALLOCATION_FAILURE",
         "[h264_nvenc @ 0x55] CreateInputBuffer failed: out of memory (10)",
         "Kokkos ERROR: Cuda memory space failed to allocate 3 GiB (label='u')",
         "solver: could not allocate the work array on the GPU\nKilled",
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_a_failure_on_the_gpu_in_no_known_format_gets_the_general_verdict(lab, text):
     found = verdict(lab, text)
@@ -227,3 +231,18 @@ def test_a_line_from_a_vllm_worker_gets_its_flags_and_an_eager_server_is_not_tol
         False,
         False,
     )
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        '  File "/env/transformers/trainer.py", line 9, in evaluation_loop\n    step()',
+        "File /env/transformers/trainer.py:9, in Trainer.evaluation_loop(self)\n----> 9 step()",
+        "/env/transformers/trainer.py in evaluation_loop(self)\n----> 9 step()",
+        "│ /env/transformers/trainer.py:9 in  │\n│ evaluation_loop  │",
+    ],
+    ids=["python", "jupyter", "colab", "rich"],
+)
+def test_a_traceback_in_any_style_gives_the_trainers_own_argument(lab, frame):
+    found = verdict(lab, f"{frame}\n{MESSAGES['2.4'][0]}")
+    assert ("during evaluation" in found["summary"], "per_device_eval_batch_size" in found["advice"]) == (True, True)

@@ -5,7 +5,8 @@ use vramscope_protocol::finding::Cause;
 
 use super::{
     Figures,
-    formats::{self, HOST_RAM, KILLED},
+    fatal::TRACEBACK,
+    formats::{self, Format, HOST_RAM, KILLED},
     text::Text,
     title_of,
 };
@@ -13,11 +14,12 @@ use super::{
 pub const NO_MESSAGE: &str =
     "The text contains no GPU out-of-memory message. Give the complete last lines of the error.";
 
-const FAILURES: [&str; 16] = [
+const FAILURES: [&str; 17] = [
     "outofmemory",
     "out_of_memory",
     "out-of-memory",
     "failedtoalloc",
+    "failtoalloc",
     "unabletoalloc",
     "couldnotalloc",
     "couldn'talloc",
@@ -31,10 +33,22 @@ const FAILURES: [&str; 16] = [
     "memoryexhausted",
     "bad_alloc",
 ];
-const GPU_WORDS: [&str; 11] =
-    ["gpu", "cuda", "vram", "devicememory", "videomemory", "vulkan", "opencl", "optix", "nvenc", "hipmalloc", "cumem"];
+const GPU_WORDS: [&str; 12] = [
+    "gpu",
+    "cuda",
+    "vram",
+    "devicememory",
+    "videomemory",
+    "vulkan",
+    "opencl",
+    "optix",
+    "nvenc",
+    "hipmalloc",
+    "cumem",
+    "dmlalloc",
+];
 /// These say both.
-const GPU_FAILURES: [&str; 14] = [
+const GPU_FAILURES: [&str; 15] = [
     "out_of_device_memory",
     "outofdevicememory",
     "outofvideomemory",
@@ -48,7 +62,8 @@ const GPU_FAILURES: [&str; 14] = [
     "mem_object_allocation_failure",
     "gl_out_of_memory",
     "torch.outofmemoryerror",
-    "cudaoom",
+    "cudaoomerror",
+    "enoughallocatabledevice",
 ];
 /// How far from a failure the GPU is named.
 const NEAR_BYTES: usize = 80;
@@ -79,7 +94,7 @@ fn reported<'a>(text: Text<'a>, phrase: &'a str) -> impl Iterator<Item = usize> 
     text.0.match_indices(phrase).map(|(at, _)| at).filter(move |at| {
         let lead = &text.0[at.saturating_sub(CLAUSE_BYTES)..*at];
         let clause = lead.rsplit_once(':').map_or(lead, |(_, clause)| clause);
-        !Text(clause).has(&HEDGES) && !clause.ends_with("except")
+        !Text(clause).has(&HEDGES) && !clause.ends_with("except") && !clause.ends_with("if")
     })
 }
 
@@ -108,7 +123,8 @@ pub fn is_xla_on_host(text: Text) -> bool {
 /// GPU libraries raise `MemoryError` too, so only Python's own, which has no message, counts.
 fn is_about_host(text: Text) -> bool {
     let is_pythons = text.0.rsplit_once("memoryerror").is_some_and(|(before, after)| {
-        !before.ends_with("outof") && !before.ends_with('.') && !after.starts_with(':') && !after.starts_with("on")
+        let is_prose = ["outof", "out-of-", "."].iter().any(|words| before.ends_with(words)) || after.starts_with("on");
+        !is_prose && !after.starts_with(':') && (after.is_empty() || before.contains(TRACEBACK))
     });
     let signs = [
         "defaultcpuallocator",
@@ -144,7 +160,8 @@ pub fn recognize(text: Text) -> Option<Figures> {
     if is_about_host(text) {
         Some(HOST_RAM.describe(text, Figures::default()))
     } else if has_gpu_failed(text) {
-        Some(Figures::default())
+        let known = Format::matching(text).find(|format| format.cause.is_none());
+        Some(Figures { known: known.map(|format| (format, String::new())), ..Figures::default() })
     } else if text.has(&[":cannotallocatememory", "std::bad_alloc"]) {
         Some(HOST_RAM.describe(text, Figures::default()))
     } else {
@@ -161,7 +178,8 @@ pub fn without_own_words(text: String) -> String {
     use Cause::*;
     let causes = [Fragmentation, Neighbour, Leak, LiveData, TooLarge, Setting, HostMemory, KernelResources, NotMemory];
     let titles = causes.into_iter().chain([Warning, Unknown]).map(|cause| squeezed(title_of(cause)) + ".");
-    let found: Vec<_> = titles.chain([squeezed(NO_MESSAGE)]).filter(|words| text.contains(words)).collect();
+    let found: Vec<_> =
+        titles.chain([squeezed(NO_MESSAGE), r#""kind":"oom""#.into()]).filter(|words| text.contains(words)).collect();
     if found.is_empty() {
         return text;
     }

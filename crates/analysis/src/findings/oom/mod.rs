@@ -165,11 +165,11 @@ impl Figures {
     }
 
     fn verdict(&self) -> Verdict {
-        if let Some(verdict) = self.too_large() {
-            return self.squeezed_out().unwrap_or(verdict);
-        }
         if let Some(verdict) = self.beyond_the_gpu() {
             return verdict;
+        }
+        if let Some(verdict) = self.too_large() {
+            return self.squeezed_out().unwrap_or(verdict);
         }
         if self.is_rejected && self.in_use.is_none() {
             return Verdict(

@@ -18,18 +18,22 @@ enum Trainer {
 }
 
 /// The end of a file's path, the start of a function's name, and what such a frame shows.
-const SIGNS: [(&str, &str, Work, Option<Trainer>); 14] = [
+const SIGNS: [(&str, &str, Work, Option<Trainer>); 18] = [
     ("transformers/trainer.py", "_inner_training_loop", Work::Training, Some(Trainer::Transformers)),
     ("transformers/trainer.py", "training_step", Work::Training, Some(Trainer::Transformers)),
-    ("transformers/trainer.py", "evaluation_loop", Work::Evaluation, Some(Trainer::Transformers)),
+    ("transformers/trainer.py", "evaluat", Work::Evaluation, Some(Trainer::Transformers)),
     ("transformers/trainer.py", "prediction_", Work::Evaluation, Some(Trainer::Transformers)),
     ("loops/training_epoch_loop.py", "", Work::Training, Some(Trainer::Lightning)),
+    ("lightning/trainer/training_loop.py", "", Work::Training, Some(Trainer::Lightning)),
+    ("strategies/strategy.py", "training_step", Work::Training, Some(Trainer::Lightning)),
+    ("strategies/strategy.py", "validation_step", Work::Evaluation, Some(Trainer::Lightning)),
     ("loops/evaluation_loop.py", "", Work::Evaluation, Some(Trainer::Lightning)),
     ("loops/prediction_loop.py", "", Work::Evaluation, Some(Trainer::Lightning)),
     ("torch/autograd/__init__.py", "backward", Work::Training, None),
     ("torch/optim/optimizer.py", "", Work::Training, None),
     ("transformers/generation/utils.py", "generate", Work::Generation, None),
     ("/modeling_utils.py", "from_pretrained", Work::Loading, None),
+    ("/modeling_utils.py", "_load_", Work::Loading, None),
     ("torch/serialization.py", "load", Work::Loading, None),
     ("safetensors/torch.py", "load", Work::Loading, None),
     ("torch/nn/modules/module.py", "_apply", Work::Loading, None),
@@ -57,11 +61,16 @@ impl Situation {
         found
     }
 
-    /// A traceback's frames are `file"…",line7,inname`.
+    /// Python, IPython and Rich all print a frame's file, perhaps its line, `in`, perhaps its class, and its function.
     pub(super) fn in_traceback(text: Text) -> Self {
-        Self::of(text.0.split("file\"").skip(1).filter_map(|frame| {
-            let (file, rest) = frame.split_once("\",line")?;
-            Some((file, rest.split_once(",in")?.1))
+        Self::of(text.0.match_indices(".py").flat_map(|(at, ending)| {
+            let (file, rest) = text.0.split_at(at + ending.len());
+            let rest =
+                rest.trim_start_matches("\",line").trim_start_matches(|c: char| c.is_ascii_digit() || ":,".contains(c));
+            let function = rest.strip_prefix("in");
+            let method = function
+                .and_then(|it| it.trim_start_matches(|c: char| c.is_ascii_lowercase() || c == '_').strip_prefix('.'));
+            [function, method].into_iter().flatten().map(move |name| (file, name))
         }))
     }
 

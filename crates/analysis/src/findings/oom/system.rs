@@ -13,11 +13,17 @@ pub enum System {
     Windows,
 }
 
-/// A path such as `c:\users`.
-fn has_drive_letter(text: Text) -> bool {
-    text.0.match_indices(":\\").any(|(at, _)| {
-        text.0[..at].ends_with(|letter| ('c'..='h').contains(&letter))
-            && text.0.get(at + 2..at + 4).is_some_and(|name| name.bytes().all(|byte| byte.is_ascii_alphabetic()))
+/// A path such as `c:\users` or `core\alloc.cpp`. JSON's `\u001b` is none.
+fn has_windows_path(text: Text) -> bool {
+    let is_name = |c: char| c.is_ascii_alphanumeric() || c == '_';
+    let is_escape =
+        |rest: &str| rest.starts_with('u') && rest.bytes().skip(1).take(4).all(|byte| byte.is_ascii_hexdigit());
+    text.0.match_indices('\\').any(|(at, _)| {
+        let (before, rest) = (&text.0[..at], &text.0[at + 1..]);
+        let is_drive = before.strip_suffix(':').is_some_and(|it| it.ends_with(|letter| ('c'..='h').contains(&letter)));
+        let is_source =
+            [".py", ".cpp", ".cc", ".cu"].iter().any(|end| rest.trim_start_matches(is_name).starts_with(end));
+        rest.starts_with(is_name) && !is_escape(rest) && (is_drive || is_source)
     })
 }
 
@@ -25,7 +31,7 @@ impl System {
     pub fn of(text: Text) -> Self {
         if text.has(&["hipoutofmemory", "hiperror:outofmemory", "hiperroroutofmemory"]) {
             Self::Amd
-        } else if text.has(&["[winerror", "\\site-packages"]) || has_drive_letter(text) {
+        } else if text.has(&["[winerror", "\\site-packages"]) || has_windows_path(text) {
             Self::Windows
         } else {
             Self::Linux

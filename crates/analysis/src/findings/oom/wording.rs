@@ -47,7 +47,9 @@ impl Figures {
             Some("paddle") => "If no other process holds the memory, use a smaller batch.",
             _ => "",
         };
-        Verdict(Cause::Unknown, missing, [self.how_to_settle(), vec![Tip::say(more)]].concat())
+        let cure = if self.situation.is_gathering_outputs { Some(GATHERED_OUTPUTS) } else { self.situation.cure() };
+        let advice = cure.map(Tip::say).into_iter().chain(self.how_to_settle()).chain([Tip::say(more)]);
+        Verdict(Cause::Unknown, missing, advice.collect())
     }
 
     pub(super) fn crowded(&self, others: u64, capacity: u64) -> Verdict {

@@ -96,8 +96,8 @@ pub const FORMATS: &[Format] = &[
         signs: &[&["winerror 1455", "os error 1455", "paging file is too small", "error code: <1455>"]],
         cause: Some(HostMemory),
         summary: "The host's RAM and its page file are full. The GPU was not the cause.",
-        advice: "Lower the DataLoader's `num_workers`, because each worker loads the GPU libraries again. Or enlarge \
-                 the page file, under Virtual memory in the advanced system settings.",
+        advice: "Enlarge the page file, under Virtual memory in the advanced system settings. In a PyTorch program, \
+                 also lower the DataLoader's `num_workers`, because each worker loads the GPU libraries again.",
         example: "OSError: [WinError 1455] The paging file is too small for this operation to complete.",
         ..Format::BLANK
     },

@@ -123,7 +123,12 @@ pub const FORMATS: &[Format] = &[
         library: "Ollama",
         signs: &[
             &["llama runner", "llama-server process has terminated", "ollama"],
-            &["cudamalloc failed", "cuda error: out of memory", "unable to allocate cuda"],
+            &[
+                "cudamalloc failed",
+                "cuda error: out of memory",
+                "unable to allocate cuda",
+                "unable to allocate backend buffer",
+            ],
         ],
         cause: Some(Setting),
         requested: &["buffer of size", "allocating"],
