@@ -37,6 +37,7 @@ def test_the_page_asks_before_it_empties_a_ranks_cache(standin, page):
     page.get_by_role("link", name="puppet.py").last.click()
     page.get_by_role("button", name="Empty cache").click()
     expect(page.get_by_role("dialog")).to_contain_text("can hang all of them")
+    expect(page.get_by_role("heading", name="The job may hang")).to_be_visible()
     assert standin.ledger(rank.pid)["cached_bytes"] == 256 * MIB
     page.get_by_role("dialog").get_by_role("button", name="Empty cache").click()
     until(lambda: standin.ledger(rank.pid)["cached_bytes"] == 0)

@@ -25,6 +25,7 @@ pub fn Question(actions: Actions) -> impl IntoView {
         Some(Err(problem)) => warning(&problem.detail).into_any(),
         Some(Ok(plan)) => {
             let title = match (plan.losses.is_empty(), plan.action.definition().destroys) {
+                (true, _) if plan.may_hang_ranks => "The job may hang",
                 (true, _) => "Nothing will be lost",
                 (false, true) => "You will lose",
                 (false, false) => "What changes",
@@ -36,7 +37,8 @@ pub fn Question(actions: Actions) -> impl IntoView {
         let place = if action().is_done_by_probe() { subject.place() } else { String::new() };
         format!("{}: {}{place}", action().label(), subject.process.read().name)
     };
-    let is_deleting = move || action().definition().is_deleting;
+    let is_risky =
+        move || action().definition().is_deleting || matches!(&*plan.read(), Some(Ok(plan)) if plan.may_hang_ranks);
     view! {
         <dialog node_ref=dialog aria-labelledby="question" on:close=move |_| question.set(None)>
             <h2 id="question">{title}</h2>
@@ -44,7 +46,7 @@ pub fn Question(actions: Actions) -> impl IntoView {
             {body}
             <footer>
                 <button autofocus on:click=move |_| question.set(None)>"Cancel"</button>
-                <button class="primary" class:danger=is_deleting disabled=move || !matches!(*plan.read(), Some(Ok(_))) on:click=once(move || actions.agree())>
+                <button class="primary" class:danger=is_risky disabled=move || !matches!(*plan.read(), Some(Ok(_))) on:click=once(move || actions.agree())>
                     {move || action().label()}
                 </button>
             </footer>
