@@ -96,7 +96,7 @@ def test_running_out_says_what_was_alive_and_the_change_that_it_names_then_fits(
     assert "%%vram peak" in told, told
     kernel.run("%vram reclaim")
     kernel.run("job = Job(100, device='cuda')()()")
-    kernel.run("%%vram peak\njob()")
+    kernel.run("%%vram peak\njob();")
     kernel.run("del job")
     told = failure()
     assert "Accumulating 2 batches of 500 would have fitted" in told, told

@@ -173,4 +173,6 @@ def test_the_cell_magic_shows_a_picture_with_no_script_and_runs_in_the_users_nam
     assert "&lt;i&gt;x" in shown["text/html"]
     assert not any(tag in shown["text/html"] for tag in ("<script", "<svg", "<style", "<i>"))
     assert kernel.value("len(wide)") == 2**22
+    kernel.show("%%vram peak\njob(); 6 * 7")
+    assert kernel.value("42 in Out.values()")
     assert "first line of a cell" in kernel.show("%vram peak")["stderr"]

@@ -16,12 +16,12 @@ if TYPE_CHECKING:
 
 
 def register(shell: Any) -> None:
-    def vram(line: str, cell: str | None = None) -> None:
+    def vram(line: str, cell: str | None = None) -> object:
         """Show where this process's GPU memory is, or free it. ``%vram --help`` lists the actions."""
         from importlib import import_module
 
         try:
-            _run(shell, line, cell)
+            return _run(shell, line, cell)
         except _native.VramscopeError as error:
             # IPython prints this one and stores no traceback, so the user's own last error stays.
             raise import_module("IPython.core.error").UsageError(str(error)) from None
@@ -76,16 +76,26 @@ def _words(line: str) -> list[str]:
     return shlex.split(re.sub(bare_brackets, lambda found: found[1] or shlex.quote(found[2]), line), comments=True)
 
 
-def _record(shell: Any, cell: str, batch: int | None, device: str | None) -> None:
+def _record(shell: Any, cell: str, batch: int | None, device: str | None) -> object:
+    """Returns the value that the cell would have had."""
+    import ast
+
     source = "\n" + shell.transform_cell(cell)
     count = max(shell.compile._filename_map.values(), default=0) if hasattr(shell.compile, "_filename_map") else 0
-    code = compile(source, shell.compile.cache(source, count), "exec")
+    file = shell.compile.cache(source, count)
+    tree, last = ast.parse(source, file), compile("None", file, "eval")
+    if tree.body and isinstance(end := tree.body[-1], ast.Expr) and not source.rstrip().endswith(";"):
+        last = compile(ast.Expression(end.value), file, "eval")
+        tree.body.pop()
+    code = compile(tree, file, "exec")
     with _steps.RecordedStep({"batch": batch, "device": device}) as step:
         exec(code, shell.user_global_ns, shell.user_ns)
+        value = eval(last, shell.user_global_ns, shell.user_ns)
     display(shell, (repr(step), step._repr_html_() or ""))
+    return value
 
 
-def _run(shell: Any, line: str, cell: str | None) -> None:
+def _run(shell: Any, line: str, cell: str | None) -> object:
     import json
     import re
 
@@ -96,20 +106,19 @@ def _run(shell: Any, line: str, cell: str | None) -> None:
         parser.error(str(error))
     if options.help:
         parser.print_help()
-        return
+        return None
     if (options.action == "peak") != (cell is not None):
         raise _native.VramscopeError(
             "`%%vram peak` must be the first line of a cell that runs a step. Otherwise, use `%vram`."
         )
     if cell is not None:
-        _record(shell, cell, options.batch, options.device)
-        return
+        return _record(shell, cell, options.batch, options.device)
     if options.action == "owners":
         print(_native.show_owners(options.all))
-        return
+        return None
     if options.action is None:
         display(shell, _native.show_overview(options.device, options.all))
-        return
+        return None
 
     def confirm(plan: tuple[str, str]) -> None:
         display(shell, plan)
@@ -122,6 +131,7 @@ def _run(shell: Any, line: str, cell: str | None) -> None:
         "dry_run": options.dry_run,
     }
     display(shell, _native.run_action(json.dumps(request), options.yes, on_main_thread(), confirm))
+    return None
 
 
 def _confirm(action: str) -> None:
