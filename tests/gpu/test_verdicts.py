@@ -60,7 +60,7 @@ JOBS = {
         ["during training", "Halve `per_device_train_batch_size`"],
         "trainer(per_device_train_batch_size=16, gradient_accumulation_steps=2).train()",
     ),
-    "lightning": (LIGHTNING, "fit(48)", ["`accumulate_grad_batches`"], "fit(24, accumulate_grad_batches=2)"),
+    "lightning": (LIGHTNING, "fit(64)", ["`accumulate_grad_batches`"], "fit(32, accumulate_grad_batches=2)"),
     "losses": (LOSSES, "score(lambda loss: loss)", ["`losses` holds", "`.item()`"], "score(torch.Tensor.item)"),
     "sweep": (
         SWEEP,
