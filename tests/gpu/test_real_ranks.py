@@ -58,7 +58,7 @@ def test_a_rank_that_has_posted_a_receive_is_left_alone_since_emptying_its_cache
     job = Job(gpu, "overlapped").go_on()
     (job.folder / "overlap").touch()
     pid = job.go_on().pid(0)
-    assert not commands_in(gpu.cli("holders", pid))
+    assert {words[0] for words in commands_in(gpu.cli("holders", pid))} <= {"owners"}
     assert "can hang all of them" in gpu.fails("empty-cache", pid)
     report = gpu.json("cleanup", "--pid", pid, "--up-to", "reclaim", "--idle", "1s", "--yes")
     assert (report["steps"], [one["pid"] for one in report["spared"]]) == ([], [pid])

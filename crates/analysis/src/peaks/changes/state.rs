@@ -102,10 +102,10 @@ pub fn sharding(step: &RecordedStep, mut spans: Spans, ranks: u32) -> Option<Pre
             span.size = span.size.div_ceil(ranks.into());
         }
     }
-    let (_, end) = step.backward_after(0)?;
-    // The weights outside the layers are gathered for the whole step, and at worst have whole gradients and buffers too.
+    let (start, (_, end)) = (step.calls.first()?.start.max(1), step.backward_after(0)?);
+    // The weights outside the layers stay gathered from the forward pass on, and at worst have whole gradients and buffers too.
     let with = |mut spans: Spans, layers, outside| {
-        spans.add(layers * layer_bytes + outside * outside_bytes, 1, end, Category::Parameters);
+        spans.add(layers * layer_bytes + outside * outside_bytes, start, end, Category::Parameters);
         spans
     };
     let words = WhatIf {
