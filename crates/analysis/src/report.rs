@@ -1,6 +1,6 @@
 //! Works out a snapshot's or a recording's report: each device's figures, and the findings.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use vramscope_protocol::{
     Time,
@@ -8,6 +8,7 @@ use vramscope_protocol::{
     finding::{Finding, FindingKind},
     ledger::{Ledger, Row},
     lines::Line,
+    process::Process,
     process_id::ProcessId,
     record::Record,
     report::{DeviceReport, LineChange, Report},
@@ -50,6 +51,8 @@ struct DeviceHistory {
     peak_bytes: u64,
     /// When every probe last told its rows.
     last_whole: Option<Time>,
+    /// One that has lost its probe is ending, and its total has its context and its cache in it.
+    probed: BTreeSet<ProcessId>,
     /// When each process was first seen to have a figure there, and the longest that one has been seen for.
     first_seen: BTreeMap<ProcessId, Time>,
     longest_seconds: Option<f64>,
@@ -60,8 +63,12 @@ impl DeviceHistory {
         let ledgers =
             host_state.processes.values().flat_map(|process| process.memory.iter().map(move |l| (process, l)));
         let ledgers = ledgers.filter(|(_, ledger)| ledger.device == device);
-        let (point, live_bytes) = sum(host_state.time, ledgers.clone().map(|(_, ledger)| ledger));
+        let (point, _) = sum(host_state.time, ledgers.clone().map(|(_, ledger)| ledger));
         self.timeline.push(point);
+        self.probed.extend(ledgers.clone().filter(|(process, _)| process.attached).map(|(process, _)| process.id));
+        let is_ending = |process: &Process| !process.attached && self.probed.contains(&process.id);
+        let running = ledgers.clone().filter(|(process, _)| !is_ending(process));
+        let (_, live_bytes) = sum(host_state.time, running.map(|(_, ledger)| ledger));
         let is_whole = ledgers.clone().all(|(process, ledger)| !process.attached || ledger.in_use_bytes.is_some());
         self.last_whole = if is_whole { Some(host_state.time) } else { self.last_whole };
         if is_whole || self.last_whole.is_none_or(|then| host_state.time - then >= BLANK_SECONDS) {
