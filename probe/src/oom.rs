@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use vramscope_analysis::findings::oom::{
     Figures, collection,
-    live::{failing_ledger, is_same_request, with_ledger},
+    live::{failing_ledger, is_same_request, with_ledger, with_peak},
     message,
     situation::Situation,
 };
@@ -117,6 +117,9 @@ impl Probe {
         if let Some(ledger) = ledger {
             figures = with_ledger(figures, ledger, &state);
             figures.limit = figures.limit.or_else(|| engine.reader.limit(&ledger.uuid, figures.library.as_deref()?));
+            let gauges = engine.reader.gauges();
+            let peak = figures.library.as_ref().and_then(|library| gauges.get(&ledger.uuid)?.get(library)?.peak_bytes);
+            figures = with_peak(figures, peak);
             figures.leak =
                 leaks.into_iter().chain(engine.growth.leaks()).find(|leak| leak.uuid.as_ref() == Some(&ledger.uuid));
         }

@@ -24,6 +24,7 @@ from ._adapters import (
 )
 from ._adapters.pytorch_moves import compact, offload
 from ._failures import cell_files, explain_at_exit
+from ._imports import after_import
 from ._install_folders import install_folders
 from ._moments import collect, conditions, watch_optimizers
 from ._release import have_tasks_ended, narrow, release
@@ -63,7 +64,7 @@ __all__ = [
     "watch_optimizers",
 ]
 
-_has_started = False
+_has_started = _has_explained = False
 
 
 def start() -> None:
@@ -78,6 +79,8 @@ def start() -> None:
             os.register_at_fork(after_in_child=_after_fork)
             _native.watch_driver(sys._getframe(), _native.__file__)
             _adapters.prepare()
+            # JAX's own exit function discards its allocator's figures, so the verdict must come before that.
+            after_import("jax", lambda _: atexit.register(_explain_once))
         _adapters.publish()
     notice_shell()
 
@@ -91,10 +94,16 @@ def source_files() -> tuple[list[tuple[str, int]], list[str]]:
     return list(cell_files().items()), install_folders()
 
 
+def _explain_once() -> None:
+    global _has_explained
+    if not _has_explained and not _shell.current():
+        _has_explained = True
+        explain_at_exit()
+
+
 def _stop() -> None:
     try:
-        if not _shell.current():
-            explain_at_exit()
+        _explain_once()
     finally:
         _native.stop()
 

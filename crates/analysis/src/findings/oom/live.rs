@@ -60,6 +60,14 @@ pub fn holder_tips(found: &Holders, goes_on: bool) -> Vec<Tip> {
     held.into_iter().chain(reclaim).collect()
 }
 
+/// Only PyTorch's errors are seen as they happen. After another's, the arrays of the failed call may be gone already.
+/// If the library's peak left no room for the request, that peak was the moment.
+pub fn with_peak(figures: Figures, peak_bytes: Option<u64>) -> Figures {
+    let was_full = |peak: &u64| figures.limit.zip(figures.requested).is_some_and(|(limit, asked)| peak + asked > limit);
+    let peak = peak_bytes.filter(was_full).filter(|_| !figures.is("pytorch"));
+    Figures { in_use: figures.in_use.max(peak), ..figures }
+}
+
 /// What the library said of the moment itself comes first. The ledger is from just after it.
 pub fn with_ledger(told: Figures, ledger: &Ledger, state: &State) -> Figures {
     let device = state.devices.iter().find(|device| device.uuid == ledger.uuid).cloned().unwrap_or_default();
