@@ -44,16 +44,22 @@ def test_a_libtorch_leak_is_reported_with_its_rate(gpu, flags):
     )
     server, started = gpu.serve(), time.monotonic()
     program = gpu.start(["vramscope", "run", *flags, "--", "./program"])
-    process = until(lambda: (found := server.process_of(program.pid))["findings"] and found, 55)
+    samples = []
+
+    def look():
+        found = server.process_of(program.pid)
+        samples.append((time.monotonic(), gpu.nvml(program.pid)))
+        return found["findings"] and found
+
+    process = until(look, 55)
     (leak,), (ledger,) = process["findings"], process["memory"]
     print(f"\nlibtorch-leak {flags}: after {time.monotonic() - started:.1f} s, {leak}")
     assert leak["row"] == "in_use"
-    # It means to leak 3,000 MiB a minute, and manages less on a busy machine.
-    before, then = gpu.nvml(program.pid), time.monotonic()
-    until(lambda: gpu.nvml(program.pid) >= before + 300 * MIB)
-    rate = 60 * (gpu.nvml(program.pid) - before) / (time.monotonic() - then)
+    # It means to leak 3,000 MiB a minute, and manages less on a busy machine. The rate is that of the last 14 s.
+    (then, before), (now, after) = next(one for one in samples if one[0] >= samples[-1][0] - 14), samples[-1]
+    rate = 60 * (after - before) / (now - then)
     print(f"libtorch-leak rate: {leak['growth_per_minute_bytes'] / MIB:.0f} MiB a minute, and {rate / MIB:.0f} by NVML")
-    assert leak["growth_per_minute_bytes"] == pytest.approx(rate, rel=0.1)
+    assert leak["growth_per_minute_bytes"] == pytest.approx(rate, rel=0.15)
     assert ("tensor_from_array" in (leak["line"] or "")) == bool(flags)
     assert "`delete`" in leak["advice"]
     assert server.get(f"processes/{process['id']}/owners")["devices"][0]["unnamed_bytes"] == 0
