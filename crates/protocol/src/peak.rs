@@ -90,7 +90,7 @@ impl Parts {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct ModulePart {
-    /// `*` stands for the numbers of similar layers, which are added up.
+    /// `*` stands for the numbers of layers of one class, which are added up.
     pub path: String,
     pub size_bytes: u64,
     pub parts: Parts,

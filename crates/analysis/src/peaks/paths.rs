@@ -1,5 +1,7 @@
 //! The paths of modules as they are shown: without wrappers, and with like layers folded into one.
 
+use std::collections::BTreeSet;
+
 use rustc_hash::FxHashMap;
 
 use super::log::Module;
@@ -13,28 +15,62 @@ fn without_number(path: &str) -> &str {
     path.trim_end_matches(|last: char| last.is_ascii_digit())
 }
 
-/// For each module, its names, with `*` for a layer's number. With `has_several` models, each starts with its own's class.
-pub fn fold(modules: &[Module], has_several: bool) -> Vec<Vec<String>> {
+/// For each module, whether it is an item of a list, or one of several siblings such as `block_1`.
+pub fn numbered(modules: &[Module]) -> Vec<bool> {
     let family = |module: &'_ Module| (module.root, without_number(&module.path).to_owned(), module.class.clone());
     let mut counts = FxHashMap::<_, usize>::default();
-    modules
-        .iter()
-        .filter(|module| !module.is_builtin)
-        .for_each(|module| *counts.entry(family(module)).or_default() += 1);
-    let layers = modules.iter().filter(|module| counts.get(&family(module)) >= Some(&LEAST_NUMBERED));
-    let layers: rustc_hash::FxHashSet<_> = layers.map(|module| (module.root, &*module.path)).collect();
-    let folded = |module: &Module| {
-        let (mut names, mut end) =
-            (Vec::from_iter(has_several.then(|| modules[module.root as usize].class.clone())), 0);
-        for name in module.path.split_terminator('.') {
-            end += name.len() + 1;
-            let is_layer = without_number(name).is_empty() || layers.contains(&(module.root, &module.path[..end - 1]));
-            match is_layer {
-                true => names.push(format!("{}*", without_number(name))),
-                false => names.extend((!WRAPPERS.contains(&name)).then(|| name.into())),
+    for module in modules.iter().filter(|module| !module.is_builtin) {
+        *counts.entry(family(module)).or_default() += 1;
+    }
+    let is_numbered = |module: &Module| {
+        let stem = without_number(&module.path);
+        let is_item = stem.is_empty() || stem.ends_with('.');
+        stem != module.path && (is_item || counts.get(&family(module)) >= Some(&LEAST_NUMBERED))
+    };
+    modules.iter().map(is_numbered).collect()
+}
+
+/// What like layers share: the class and, for PyTorch's own containers such as `Sequential`, the children's classes.
+fn kinds(modules: &[Module]) -> Vec<(&str, BTreeSet<&str>)> {
+    let mut children = FxHashMap::<_, BTreeSet<_>>::default();
+    for module in modules {
+        if let Some((parent, _)) = module.path.rsplit_once('.') {
+            children.entry((module.root, parent)).or_default().insert(&*module.class);
+        }
+    }
+    let inside = |module: &Module| children.get(&(module.root, &module.path)).filter(|_| module.is_builtin).cloned();
+    modules.iter().map(|module| (&*module.class, inside(module).unwrap_or_default())).collect()
+}
+
+/// For each module, its names. `*` replaces a number only if several siblings have a number and all are alike, so a path
+/// is also a pattern that matches no other kind of layer. With `has_several` models, each path starts with its model's class.
+pub fn fold(modules: &[Module], has_several: bool) -> Vec<Vec<String>> {
+    let (is_numbered, kinds) = (numbered(modules), kinds(modules));
+    let mut paths: Vec<Vec<String>> =
+        modules.iter().map(|module| module.path.split_terminator('.').map(Into::into).collect()).collect();
+    for depth in 0..paths.iter().map(Vec::len).max().unwrap_or(0) {
+        // The children of parents that were folded are siblings too.
+        let family = |at: usize, path: &[String]| {
+            let stem = path.get(depth).map(|name| without_number(name)).filter(|stem| *stem != path[depth])?;
+            Some((modules[at].root, path[..depth].to_vec(), stem.to_owned()))
+        };
+        let mut families = FxHashMap::<_, Vec<usize>>::default();
+        for (at, path) in paths.iter().enumerate().filter(|(_, path)| path.len() == depth + 1) {
+            family(at, path).into_iter().for_each(|family| families.entry(family).or_default().push(at));
+        }
+        families.retain(|_, members| {
+            members.iter().all(|at| is_numbered[*at] && kinds[*at] == kinds[members[0]])
+                && members.iter().any(|at| paths[*at] != paths[members[0]])
+        });
+        for (at, path) in paths.iter_mut().enumerate() {
+            if let Some((.., stem)) = family(at, path).filter(|family| families.contains_key(family)) {
+                path[depth] = format!("{stem}*");
             }
         }
-        names
-    };
-    modules.iter().map(folded).collect()
+    }
+    for (path, module) in paths.iter_mut().zip(modules) {
+        path.retain(|name| !WRAPPERS.contains(&&**name));
+        path.splice(..0, has_several.then(|| modules[module.root as usize].class.clone()));
+    }
+    paths
 }

@@ -73,6 +73,7 @@ pub struct RecordedStep {
     pub(super) places: Arc<[f64]>,
     pub(super) modules: Vec<Module>,
     paths: Vec<Vec<String>>,
+    is_numbered: Vec<bool>,
     /// For each module, the forms of its own parameters, and whether each is trained.
     pub(super) weights: FxHashMap<u32, Vec<(u32, bool)>>,
     pub(super) forms: Vec<Form>,
@@ -165,10 +166,9 @@ impl RecordedStep {
         &self.paths[module as usize]
     }
 
-    /// Whether it is one of the like layers that a model repeats.
+    /// Whether it is one of a model's numbered layers.
     pub(super) fn is_layer(&self, call: &Call) -> bool {
-        self.module(call).path.ends_with(|last: char| last.is_ascii_digit())
-            && self.path(call.module).last().is_some_and(|name| name.ends_with('*'))
+        self.is_numbered[call.module as usize]
     }
 
     pub(super) fn weights_of(&self, module: u32) -> impl Iterator<Item = (&Form, bool)> {
@@ -345,6 +345,7 @@ impl Builder<'_> {
         let roots: rustc_hash::FxHashSet<_> =
             step.weights.keys().map(|module| step.modules[*module as usize].root).collect();
         step.paths = super::paths::fold(&step.modules, roots.len() > 1);
+        step.is_numbered = super::paths::numbered(&step.modules);
         sort_by_birth(&mut step);
         find_successors(&mut step);
         step.places = places(&step);
