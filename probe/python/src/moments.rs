@@ -35,7 +35,7 @@ pub fn is_safe(py: Python) -> PyResult<bool> {
         return Ok(false);
     }
     for frame in std::iter::successors(frame, |frame| frame.getattr("f_back").ok().filter(|back| !back.is_none())) {
-        let file = frame.getattr("f_code")?.getattr("co_filename")?.to_string();
+        let file = crate::search::frames::code_text(&frame, "co_filename");
         if UNSAFE_FILES.iter().any(|part| file.contains(part)) {
             return Ok(false);
         }

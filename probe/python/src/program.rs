@@ -215,9 +215,10 @@ pub fn line_of(frames: &Bound<PyList>, cells: &Bound<PyDict>) -> Option<String> 
     let frame = |frame: Bound<PyAny>| {
         let field = |name| frame.get_item(name).ok();
         let file = field("filename")?;
-        let cell = cells.get_item(&file).ok().flatten().map(|number| format!("In [{number}]"));
+        let cell = cells.get_item(&file).ok().flatten().and_then(|number| number.extract::<u64>().ok());
+        let file = cell.map(|number| format!("In [{number}]")).or_else(|| search::raw::text(&file))?;
         let line = field("line")?.extract().unwrap_or(0);
-        Some(Frame { file: cell.unwrap_or_else(|| file.to_string()), line, function: field("name")?.to_string() })
+        Some(Frame { file, line, function: search::raw::text(&field("name")?)? })
     };
     own_line(frames.iter().filter_map(frame))
 }

@@ -19,10 +19,11 @@ use super::call::{running, tell};
 use crate::{
     magic::{Output, plain},
     program,
+    search::raw,
 };
 
 fn situation_of(frames: &Bound<PyList>) -> Situation {
-    let field = |frame: &Bound<PyAny>, name| Some(frame.get_item(name).ok()?.to_string());
+    let field = |frame: &Bound<PyAny>, name| raw::text(&frame.get_item(name).ok()?);
     Situation::of(frames.iter().filter_map(|frame| field(&frame, "filename").zip(field(&frame, "name"))))
 }
 

@@ -43,6 +43,8 @@ pub fn has_finalizer(kind: &Bound<PyType>) -> bool {
         .any(|slot| unsafe { !ffi::PyType_GetSlot(kind.as_type_ptr(), slot).is_null() })
 }
 
+/// Use it in place of `to_string()`. Python's `str()` first runs the handlers of pending signals, and `Display` drops what
+/// they raise.
 pub fn text(object: &Object) -> Option<String> {
     object.cast::<PyString>().ok().map(|text| text.to_string_lossy().into_owned())
 }

@@ -61,6 +61,11 @@ pub struct Torch<'py> {
     pub reads_autograd: bool,
 }
 
+/// Unlike `repr()`, the method runs no signal handler.
+pub fn dtype_name(dtype: &Object) -> Option<String> {
+    Some(raw::text(&dtype.call_method0("__repr__").ok()?)?.trim_start_matches("torch.").into())
+}
+
 fn warning_filters(py: Python<'_>) -> Option<Bound<'_, PyList>> {
     // SAFETY: it returns a borrowed reference to `sys.modules`.
     let modules = unsafe { Bound::from_borrowed_ptr(py, pyo3::ffi::PyImport_GetModuleDict()) };
@@ -234,7 +239,7 @@ impl<'py> Torch<'py> {
             Entry::Occupied(known) => known.get().clone(),
             Entry::Vacant(new) => {
                 let item_bytes = self.tensor_type.call_method1("element_size", (tensor,)).ok()?.extract().ok()?;
-                new.insert((dtype.to_string().trim_start_matches("torch.").into(), item_bytes)).clone()
+                new.insert((dtype_name(&dtype)?, item_bytes)).clone()
             }
         };
         let shape: Vec<u64> = shape().collect::<Option<_>>()?;

@@ -25,6 +25,10 @@ fn table<'py>(owner: &Object<'py>, name: &str) -> Vec<(Object<'py>, Object<'py>)
     found.into_iter().flatten().filter(|(_, value)| !value.is_none()).collect()
 }
 
+fn class_text(object: &Object, attribute: &str) -> String {
+    object.get_type().getattr(attribute).ok().and_then(|found| raw::text(&found)).unwrap_or_default()
+}
+
 /// Each with its path, once.
 fn modules_in<'py>(root: &Object<'py>) -> Vec<(String, Object<'py>)> {
     let (mut found, mut seen, mut waiting) = (Vec::new(), FxHashSet::default(), vec![(String::new(), root.clone())]);
@@ -89,15 +93,14 @@ impl Census {
         for (path, module) in
             modules_in(module).into_iter().filter(|(_, it)| self.known(it).is_none()).collect::<Vec<_>>()
         {
-            let (place, class) = (self.modules.len() as u32, module.get_type());
-            let package = class.module().map(|name| name.to_string()).unwrap_or_default();
+            let (place, package) = (self.modules.len() as u32, class_text(&module, "__module__"));
             self.places.insert(raw::address(&module), (PyWeakrefReference::new(&module).ok()?.unbind(), place));
             let (is_builtin, is_from_transformers) =
                 (package.starts_with("torch.nn."), package.starts_with("transformers."));
             self.modules.push(Module {
                 root,
                 path,
-                class: class.name().ok()?.to_string(),
+                class: class_text(&module, "__name__"),
                 is_builtin,
                 is_from_transformers,
             });
@@ -144,10 +147,11 @@ impl Census {
         let py = optimizer.py();
         if !self.optimizers.iter().any(|known| known.bind(py).upgrade().is_some_and(|known| known.is(optimizer))) {
             self.optimizers.push(PyWeakrefReference::new(optimizer).ok()?.unbind());
-            let class = optimizer.get_type();
-            let is_own = class.module().ok()?.to_string().starts_with("torch.optim.");
-            self.optimizer_classes
-                .push(if is_own { class.name().ok()? } else { class.fully_qualified_name().ok()? }.to_string());
+            self.optimizer_classes.push(match &*class_text(optimizer, "__module__") {
+                package if package.starts_with("torch.optim.") => class_text(optimizer, "__name__"),
+                "__main__" => class_text(optimizer, "__qualname__"),
+                package => format!("{package}.{}", class_text(optimizer, "__qualname__")),
+            });
         }
         for parameter in parameters_of(optimizer)
             .iter()

@@ -8,7 +8,10 @@ use rustc_hash::FxHashMap;
 use vramscope_analysis::peaks::log::{Entry, Form, Role};
 
 use super::allocations::push;
-use crate::search::raw::{self, Getter, Object};
+use crate::search::{
+    raw::{self, Getter, Object},
+    torch::dtype_name,
+};
 
 /// How deep tensors are looked for in the tuples, lists and dictionaries that a module takes or returns, and in how many
 /// items of each.
@@ -97,12 +100,9 @@ impl Tensors {
         let key =
             (raw::address(&dtype), raw::items(&shape).map(|size| size.extract().ok()).collect::<Option<Vec<u64>>>()?);
         if !self.places.contains_key(&key) {
-            let (element_bytes, dtype) = (call(&classes.element_bytes_of)?.extract().ok()?, dtype.to_string());
-            self.forms.push(Form {
-                shape: key.1.clone(),
-                dtype: dtype.trim_start_matches("torch.").into(),
-                element_bytes,
-            });
+            let element_bytes = call(&classes.element_bytes_of)?.extract().ok()?;
+            let dtype = dtype_name(&dtype)?;
+            self.forms.push(Form { shape: key.1.clone(), dtype, element_bytes });
             self.places.insert(key.clone(), self.forms.len() as u32 - 1);
         }
         Some(Seen { device, address, form: self.places[&key], needs_gradient })
