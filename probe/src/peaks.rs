@@ -82,13 +82,13 @@ impl Probe {
         let Some(Recording { request, deadline: Some(deadline), asked }) = self.state().peaks.recording.clone() else {
             return false;
         };
-        let log = self.program.recorded_step().or_else(|| {
-            (Instant::now() >= deadline || asked.elapsed() >= WATCHER_TIMEOUT).then(|| {
-                self.program.cancel_step();
-                Err(self.no_step(&request))
-            })
-        });
-        log.map(|log| self.end_peak(log)).is_none()
+        let is_late = Instant::now() >= deadline || asked.elapsed() >= WATCHER_TIMEOUT;
+        let Some(log) = self.program.recorded_step().or_else(|| is_late.then(|| Err(self.no_step(&request)))) else {
+            return true;
+        };
+        self.program.cancel_step();
+        let _ = self.end_peak(log);
+        false
     }
 
     fn no_step(&self, request: &PeakRequest) -> Problem {

@@ -7,6 +7,7 @@
 //! has when it is off. Each start checks that PyTorch calls the functions which it is expected to.
 
 use std::{
+    cell::Cell,
     ffi::c_int,
     sync::{
         Mutex, MutexGuard, OnceLock, PoisonError,
@@ -45,6 +46,11 @@ static IS_FOR_CPU: AtomicBool = AtomicBool::new(false);
 static IS_COUNTED: AtomicBool = AtomicBool::new(false);
 static HAS_PASSED_TEST: AtomicBool = AtomicBool::new(false);
 static USUAL_LOG_LEVEL: AtomicI32 = AtomicI32::new(ONLY_ERRORS);
+
+thread_local! {
+    /// It has no destructor, since registering one takes the dynamic loader's lock.
+    static IS_REPORTING: Cell<bool> = const { Cell::new(false) };
+}
 
 /// Where the recorded thread is. Only that thread changes it.
 pub struct Whereabouts {
@@ -199,6 +205,7 @@ pub fn start(is_for_cpu: bool) -> Result<()> {
         c10.count.inspect(|[construct, _]| construct(&mut [0; 8]));
         IS_COUNTED.store(true, SeqCst);
         (c10.push)(c10.kind, &mut c10.reporter.clone());
+        IS_REPORTING.set(true);
         IS_FOR_CPU.store(true, SeqCst);
         IS_ON.store(true, SeqCst);
         (c10.report)(1, 2, 3, 4, Device { kind: SELF_TEST, index: 0 });
@@ -217,23 +224,35 @@ pub fn start(is_for_cpu: bool) -> Result<()> {
     Ok(())
 }
 
-/// Any thread may call it. The recorded one must still call `stop`.
+/// Any thread may call it. The recorded thread must still call `leave_thread`.
 pub fn pause() {
     IS_ON.store(false, SeqCst);
-}
-
-pub fn stop() {
-    pause();
-    WHEREABOUTS.frame.store(std::ptr::null_mut(), SeqCst);
     let Some(c10) = LIBRARY.get().and_then(Option::as_ref) else { return };
     // SAFETY: see `C10`.
     unsafe {
-        if (c10.get)(c10.kind) == c10.reporter[0] {
-            (c10.replace)(&mut [0, 0]);
-        }
         c10.count.filter(|_| IS_COUNTED.swap(false, SeqCst)).inspect(|[_, destroy]| destroy(&mut [0; 8]));
         if let Some(level) = c10.log_level.map(|address| AtomicI32::from_ptr(address as *mut c_int)) {
             let _ = level.compare_exchange(ONLY_ERRORS, USUAL_LOG_LEVEL.swap(ONLY_ERRORS, SeqCst), SeqCst, SeqCst);
         }
     }
+}
+
+/// Takes the reporter from the calling thread, which no other thread can do. False if the thread had none.
+pub fn leave_thread() -> bool {
+    let Some(c10) = LIBRARY.get().and_then(Option::as_ref).filter(|_| IS_REPORTING.replace(false)) else {
+        return false;
+    };
+    // SAFETY: see `C10`.
+    unsafe {
+        if (c10.get)(c10.kind) == c10.reporter[0] {
+            (c10.replace)(&mut [0, 0]);
+        }
+    }
+    true
+}
+
+pub fn stop() {
+    pause();
+    WHEREABOUTS.frame.store(std::ptr::null_mut(), SeqCst);
+    leave_thread();
 }

@@ -3,7 +3,7 @@
 
 use std::{
     ffi::{CStr, c_int, c_void},
-    sync::OnceLock,
+    sync::{Mutex, MutexGuard, OnceLock, PoisonError},
 };
 
 use pyo3::{ffi, prelude::*};
@@ -32,6 +32,8 @@ struct Calls {
 }
 
 static CALLS: OnceLock<Option<Calls>> = OnceLock::new();
+/// The ids of the threads that have something to undo at their next event.
+static SPARED: Mutex<Vec<i64>> = Mutex::new(Vec::new());
 
 /// # Safety
 /// `T` must be a pointer to a function with that symbol's signature.
@@ -97,6 +99,34 @@ pub fn set_everywhere(py: Python, function: Option<Function>) {
                 threads(py, calls).into_iter().for_each(|it| _ = set.map(|set| set(it, function, std::ptr::null_mut())))
             }
         }
+    }
+}
+
+/// It is taken only with the GIL.
+fn spared(_: Python) -> MutexGuard<'static, Vec<i64>> {
+    SPARED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Says whether `remove_everywhere` leaves the calling thread its profile function.
+pub fn spare_here(py: Python, is_spared: bool) {
+    // SAFETY: the GIL is held.
+    let own = unsafe { ffi::PyThreadState_GetID(ffi::PyThreadState_Get()) };
+    let mut ids = spared(py);
+    ids.retain(|id| *id != own);
+    ids.extend(is_spared.then_some(own));
+}
+
+pub fn remove_everywhere(py: Python) {
+    let Some(calls) = calls() else { return };
+    // SAFETY: the GIL is held, so no thread's state is freed meanwhile.
+    let id = |thread: &Thread| unsafe { ffi::PyThreadState_GetID(*thread) };
+    let (kept, others): (Vec<_>, Vec<_>) = threads(py, calls).into_iter().partition(|it| spared(py).contains(&id(it)));
+    *spared(py) = kept.iter().map(id).collect();
+    if kept.is_empty() {
+        set_everywhere(py, None);
+    } else if let Some(set) = calls.set_for {
+        // SAFETY: the same. In a Python that lacks this call, each thread removes its own function at its next event.
+        others.into_iter().for_each(|thread| _ = unsafe { set(thread, None, std::ptr::null_mut()) });
     }
 }
 

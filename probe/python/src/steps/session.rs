@@ -96,12 +96,11 @@ fn open(setup: &Object, is_bounded: bool) -> Result<()> {
     let has_optimizer =
         || census::instances(classes.optimizer.bind(py)).map(|found| !found.is_empty()).map_err(refused);
     let bounds = (!is_bounded).then(|| has_optimizer().map(Bounds::new)).transpose()?;
-    let busy = || {
-        Problem::refused(
-            "The thread of the last recording has not run since then. Try again after that thread has run.",
-        )
-    };
-    let mut current = session().filter(|_| THREAD.load(SeqCst) == 0).ok_or_else(busy)?;
+    let busy = || Problem::refused("The last recording is still ending. Try again.");
+    let mut current = session().filter(|_| THREAD.load(SeqCst) == 0 || IS_OVER.load(SeqCst)).ok_or_else(busy)?;
+    // The last recording's thread may have ended, or may wait for ever.
+    allocations::stop();
+    THREAD.store(0, SeqCst);
     let mut codes = Codes::default();
     codes.foreign_folders = foreign_folders;
     let (tensors, census) = (Tensors::new(classes), Census::default());
@@ -183,12 +182,15 @@ pub fn poll() -> Option<Result<Log>> {
     outcome().take()
 }
 
+/// The worker calls it when a watcher's recording ends, for whatever reason.
 pub fn cancel(py: Python) {
     allocations::pause();
     IS_OVER.store(true, SeqCst);
-    if THREAD.load(SeqCst) == 0 {
-        profile::set_everywhere(py, None);
-        session().map(|mut current| current.take());
+    if THREAD.load(SeqCst) != 0 {
+        // From Python 3.12 on, all code stays instrumented after the recorded thread has ended, until this call.
+        profile::set_here(py, None);
+    } else if session().is_none_or(|mut current| current.take().is_some()) {
+        profile::remove_everywhere(py);
     }
 }
 
@@ -201,6 +203,7 @@ pub fn after_fork() {
 /// On the recorded thread.
 fn close(py: Python, current: &mut Option<Session>, result: Option<Result<Log>>) {
     allocations::stop();
+    profile::spare_here(py, false);
     profile::set_here(py, None);
     *current = None;
     if result.is_some() {
@@ -216,18 +219,20 @@ unsafe extern "C" fn on_event(
     what: c_int,
     value: *mut ffi::PyObject,
 ) -> c_int {
+    // SAFETY: the interpreter calls it with the GIL.
+    let py = unsafe { Python::assume_attached() };
+    // An earlier recording ended while this thread was waiting.
+    if THREAD.load(Relaxed) != this_thread() && allocations::leave_thread() {
+        profile::spare_here(py, false);
+    }
     if what == NATIVE_RETURN {
-        // SAFETY: the interpreter calls it with the GIL.
-        watch_new_threads(unsafe { Python::assume_attached() });
+        watch_new_threads(py);
     }
     if what != CALL && what != RETURN {
         return 0;
     }
-    // SAFETY: the interpreter calls it with the GIL, a running frame and, at a return, the result or null.
-    let (py, frame, value) = unsafe {
-        let py = Python::assume_attached();
-        (py, Borrowed::from_ptr(py, frame.cast()), Borrowed::from_ptr_or_opt(py, value))
-    };
+    // SAFETY: the interpreter gives a running frame and, at a return, the result or null.
+    let (frame, value) = unsafe { (Borrowed::from_ptr(py, frame.cast()), Borrowed::from_ptr_or_opt(py, value)) };
     let thread = THREAD.load(Relaxed);
     if thread != 0 && thread != this_thread() {
         profile::set_here(py, None);
@@ -301,9 +306,10 @@ impl Session {
         THREAD.store(this_thread(), SeqCst);
         *entries() = Vec::new();
         if self.bounds.is_some() {
-            profile::set_everywhere(frame.py(), None);
+            profile::remove_everywhere(frame.py());
         }
         profile::set_here(frame.py(), Some(on_event));
+        profile::spare_here(frame.py(), true);
         let running =
             self.stack(frame).into_iter().rev().filter(|(_, it)| matches!(it, Meaning::Users(_) | Meaning::Update));
         self.frames = running.map(|(frame, meaning)| (frame.unbind(), meaning)).collect();
@@ -355,7 +361,7 @@ impl Session {
         }
         match self.take_thread(frame) {
             Err(problem) => {
-                profile::set_everywhere(frame.py(), None);
+                profile::remove_everywhere(frame.py());
                 Some(Err(problem))
             }
             Ok(()) if what == CALL => self.enter(frame, meaning),
