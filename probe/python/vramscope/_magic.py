@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import builtins
 
-from . import _native, _steps
+from . import _native, _peak_cell
+from ._cell_output import display, usage_error
 from ._typing import TYPE_CHECKING, Any
 from ._where import on_main_thread
 
@@ -18,17 +19,15 @@ if TYPE_CHECKING:
 def register(shell: Any) -> None:
     def vram(line: str, cell: str | None = None) -> object:
         """Show where this process's GPU memory is, or free it. ``%vram --help`` lists the actions."""
-        from importlib import import_module
-
         try:
             return _run(shell, line, cell)
         except _native.VramscopeError as error:
-            # IPython prints this one and stores no traceback, so the user's own last error stays.
-            raise import_module("IPython.core.error").UsageError(str(error)) from None
+            raise usage_error(error) from None
 
     # IPython would evaluate whatever is in braces or after a dollar sign, and a key may have either.
     vram._ipython_magic_no_var_expand = True  # type: ignore[attr-defined]
     shell.register_magic_function(vram, "line_cell")
+    _peak_cell.allow_await(shell)
 
 
 def _grammar() -> argparse.ArgumentParser:
@@ -76,25 +75,6 @@ def _words(line: str) -> list[str]:
     return shlex.split(re.sub(bare_brackets, lambda found: found[1] or shlex.quote(found[2]), line), comments=True)
 
 
-def _record(shell: Any, cell: str, batch: int | None, device: str | None) -> object:
-    """Returns the value that the cell would have had."""
-    import ast
-
-    source = "\n" + shell.transform_cell(cell)
-    count = max(shell.compile._filename_map.values(), default=0) if hasattr(shell.compile, "_filename_map") else 0
-    file = shell.compile.cache(source, count)
-    tree, last = ast.parse(source, file), compile("None", file, "eval")
-    if tree.body and isinstance(end := tree.body[-1], ast.Expr) and not source.rstrip().endswith(";"):
-        last = compile(ast.Expression(end.value), file, "eval")
-        tree.body.pop()
-    code = compile(tree, file, "exec")
-    with _steps.RecordedStep({"batch": batch, "device": device}) as step:
-        exec(code, shell.user_global_ns, shell.user_ns)
-        value = eval(last, shell.user_global_ns, shell.user_ns)
-    display(shell, (repr(step), step._repr_html_() or ""))
-    return value
-
-
 def _run(shell: Any, line: str, cell: str | None) -> object:
     import json
     import re
@@ -112,7 +92,7 @@ def _run(shell: Any, line: str, cell: str | None) -> object:
             "`%%vram peak` must be the first line of a cell that runs a step. Otherwise, use `%vram`."
         )
     if cell is not None:
-        return _record(shell, cell, options.batch, options.device)
+        return _peak_cell.run(shell, cell, {"batch": options.batch, "device": options.device})
     if options.action == "owners":
         print(_native.show_owners(options.all))
         return None
@@ -143,8 +123,3 @@ def _confirm(action: str) -> None:
         ) from None
     if answer.strip().lower() not in ("y", "yes"):
         raise _native.VramscopeError("Nothing was touched.")
-
-
-def display(shell: Any, output: tuple[str, str]) -> None:
-    """Published and not returned, so that it does not enter `Out`."""
-    shell.display_pub.publish({"text/plain": output[0], "text/html": output[1]}, metadata={})

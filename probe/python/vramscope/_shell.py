@@ -7,6 +7,7 @@ import time
 from _thread import RLock, allocate_lock, get_ident
 
 from . import _failures, _magic, _native, _waking
+from ._cell_output import display
 from ._typing import Any
 from ._where import ipython, on_main_thread
 
@@ -82,7 +83,7 @@ class _Follower:
         if issubclass(type(result.error_in_exec), Exception):
             output = _failures.explain(_failures.describe(result.error_in_exec), True)
             if output:
-                _magic.display(self.shell, output)
+                display(self.shell, output)
         name = None if kind is type(None) else kind.__name__
         _native.cell_ended(result.execution_count, start, _text(getattr(result.info, "cell_id", None)), name)
 

@@ -1,0 +1,82 @@
+"""``%%vram peak``: runs a cell as IPython would, and records the cell as a step."""
+
+from __future__ import annotations
+
+from types import CodeType
+
+from ._cell_output import display, usage_error
+from ._native import VramscopeError
+from ._steps import RecordedStep
+from ._typing import Any
+
+# How IPython rewrites a cell that starts with the magic.
+_CALL = "get_ipython().run_cell_magic('vram', "
+# The flag of code that awaits.
+_COROUTINE = 0x80
+
+
+def allow_await(shell: Any) -> None:
+    """A magic cannot wait for the event loop that runs it, so IPython must await the magic's result."""
+
+    def await_peak(lines: list[str]) -> list[str]:
+        if len(lines) != 1 or not lines[0].startswith(_CALL):
+            return lines
+        import ast
+
+        try:
+            _, cell = ast.literal_eval("(" + lines[0].removeprefix(_CALL))
+        except (SyntaxError, TypeError, ValueError):
+            return lines
+        return [f"await {lines[0]}"] if _awaits(shell, cell) else lines
+
+    if not any(getattr(other, "__module__", None) == __name__ for other in shell.input_transformers_post):
+        shell.input_transformers_post.append(await_peak)
+
+
+def _awaits(shell: Any, cell: str) -> bool:
+    return bool(shell.should_run_async(cell, transformed_cell=shell.transform_cell(cell)))
+
+
+def _compile(shell: Any, cell: str, may_await: bool) -> list[CodeType]:
+    """The statements, and then the expression that gives the cell its value."""
+    import ast
+
+    source = "\n" + shell.transform_cell(cell)
+    count = max(shell.compile._filename_map.values(), default=0) if hasattr(shell.compile, "_filename_map") else 0
+    file = shell.compile.cache(source, count)
+    flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if may_await else 0
+    tree, last = ast.parse(source, file), compile("None", file, "eval")
+    if tree.body and isinstance(end := tree.body[-1], ast.Expr) and not source.rstrip().endswith(";"):
+        last = compile(ast.Expression(end.value), file, "eval", flags, dont_inherit=True)
+        tree.body.pop()
+    return [compile(tree, file, "exec", flags, dont_inherit=True), last]
+
+
+def run(shell: Any, cell: str, request: dict[str, object]) -> object:
+    """Returns the cell's value or, for a cell that awaits, a coroutine that gives the value."""
+    awaits = _awaits(shell, cell)
+    parts = _compile(shell, cell, awaits)
+    if awaits:
+        return _run_awaiting(shell, parts, request)
+    with RecordedStep(request) as step:
+        for part in parts:
+            value = eval(part, shell.user_global_ns, shell.user_ns)
+    _show(shell, step)
+    return value
+
+
+async def _run_awaiting(shell: Any, parts: list[CodeType], request: dict[str, object]) -> object:
+    try:
+        with RecordedStep(request) as step:
+            for part in parts:
+                value = eval(part, shell.user_global_ns, shell.user_ns)
+                if part.co_flags & _COROUTINE:
+                    value = await value
+    except VramscopeError as error:
+        raise usage_error(error) from None
+    _show(shell, step)
+    return value
+
+
+def _show(shell: Any, step: RecordedStep) -> None:
+    display(shell, (repr(step), step._repr_html_() or ""))
