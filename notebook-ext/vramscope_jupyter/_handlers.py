@@ -14,7 +14,9 @@ from jupyter_server.utils import ensure_async
 from tornado import web, websocket
 from tornado.httpclient import HTTPClientError, HTTPRequest
 from tornado.httputil import url_concat
+from tornado.iostream import IOStream
 from tornado.simple_httpclient import SimpleAsyncHTTPClient
+from tornado.tcpclient import TCPClient
 
 from ._child import Child
 
@@ -34,9 +36,33 @@ _MAX_BYTES = 1 << 30
 _MAX_INCOMING_BYTES = 4096
 
 
+class _Connection(TCPClient):
+    """Tornado's HTTP client cannot cancel a request, so the request's connection is closed instead."""
+
+    stream: IOStream | None = None
+    is_cancelled = False
+
+    async def connect(self, *arguments: Any, **keywords: Any) -> IOStream:
+        self.stream = await super().connect(*arguments, **keywords)
+        if self.is_cancelled:
+            self.stream.close()
+        return self.stream
+
+    def cancel(self) -> None:
+        self.is_cancelled = True
+        if self.stream is not None:
+            self.stream.close()
+
+
 class _Relay(JupyterHandler):
     def initialize(self, child: Child) -> None:
         self.child = child
+        self.onward_connection = _Connection()
+
+    def on_connection_close(self) -> None:
+        """The child stops waiting for a step when its caller leaves."""
+        self.onward_connection.cancel()
+        super().on_connection_close()
 
     async def admit(self, action: str) -> None:
         """Holders tell what is in a kernel, and actions change that, so they take the same rights as kernels do."""
@@ -62,9 +88,12 @@ class _Relay(JupyterHandler):
         request = await self.onward("http", method=self.request.method, body=body, decompress_response=False)
         # Its own client: Jupyter's may be set to use a proxy, and has room for only ten requests at a time.
         client = SimpleAsyncHTTPClient(force_instance=True, max_body_size=_MAX_BYTES, max_buffer_size=_MAX_BYTES)
+        client.tcp_client = self.onward_connection
         try:
             answer = await client.fetch(request, raise_error=False)
         except (OSError, HTTPClientError) as error:
+            if self.onward_connection.is_cancelled:
+                return
             raise web.HTTPError(503, "vramscope's server did not answer (%s). Try again.", error) from None
         finally:
             client.close()

@@ -26,6 +26,13 @@ pub struct PeakState {
 }
 
 impl PeakState {
+    /// The worker then ends a watcher's recording. A recording that the program began goes on.
+    pub fn cancel(&mut self) {
+        if let Some(Recording { deadline: Some(deadline), .. }) = &mut self.recording {
+            *deadline = Instant::now();
+        }
+    }
+
     pub fn answer(&mut self, is_waiting: bool) -> Result<Option<Box<Peak>>> {
         match (self.recording.as_mut().filter(|_| is_waiting), self.failure.as_ref().filter(|_| is_waiting)) {
             (Some(recording), _) => {

@@ -220,6 +220,10 @@ impl Watcher {
             Request::LastPeak { is_waiting } => {
                 return probe.state().peaks.answer(is_waiting).map(|peak| Some(Reply::Peak(peak)));
             }
+            Request::CancelPeak => {
+                probe.state().peaks.cancel();
+                return Ok(Some(Reply::Peak(None)));
+            }
             Request::Action { id } => probe.state().follow(&id),
             Request::Cancel { id } => probe.state().cancel(&id),
             Request::Announce { what } => {

@@ -10,6 +10,7 @@ import psutil
 import pytest
 from harness import MIB, until
 from harness.jupyter import TOKEN, Jupyter
+from harness.peaks import START
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
@@ -132,3 +133,11 @@ def test_watching_neither_keeps_an_idle_kernel_nor_gets_a_busy_one_culled(lab):
     before = jupyter.http.get("api/status").json()["last_activity"]
     jupyter.processes()
     assert jupyter.http.get("api/status").json()["last_activity"] == before
+
+
+def test_a_caller_who_leaves_stops_the_wait_for_a_step(lab):
+    script, jupyter = lab.script(START), Jupyter(lab)
+    (process,) = until(lambda: [one for one in jupyter.processes() if one["pid"] == script.pid and one["attached"]])
+    with pytest.raises(httpx.ReadTimeout):
+        jupyter.http.post(f"vramscope/api/v1/processes/{process['id']}/peak", json={"wait_seconds": 3600}, timeout=3)
+    until(lambda: "did not complete a step" in lab.fails("peak", script.pid, "--wait", "0.01s"))

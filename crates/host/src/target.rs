@@ -143,6 +143,7 @@ impl Target {
                 return Ok(peak);
             }
         }
+        self.ask(&Request::CancelPeak, STATUS_TIMEOUT)?;
         Err(Problem::refused("The request was cancelled, and the probe stops waiting for a step."))
     }
 

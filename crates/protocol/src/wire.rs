@@ -77,6 +77,8 @@ pub enum Request {
     LastPeak {
         is_waiting: bool,
     },
+    /// Ends the wait for a step at once.
+    CancelPeak,
     /// Switches the recording of stacks, and answers with the status.
     Stacks {
         enabled: bool,
