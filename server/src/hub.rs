@@ -1,7 +1,8 @@
 //! The server's live state, and the stream of records that it sends to viewers.
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    collections::BTreeMap,
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
     thread,
     time::Instant,
 };
@@ -16,6 +17,7 @@ use vramscope_host::{
 };
 use vramscope_protocol::{
     event::Event,
+    peak::Peak,
     problem::Result,
     process_id::ProcessId,
     record::{Record, RecordingFile},
@@ -53,6 +55,8 @@ impl Shared {
 pub struct Hub {
     shared: Mutex<Shared>,
     feed: broadcast::Sender<Utf8Bytes>,
+    /// Set if history is kept.
+    history: OnceLock<History>,
     /// Set when a recording is served, and nothing is live.
     pub replay: Option<Vec<Utf8Bytes>>,
 }
@@ -65,7 +69,12 @@ impl Hub {
         shared.live.host_state.hello = monitor.hello();
         shared.live.host_state.hello.read_only = read_only;
         shared.advance(monitor.sample(5 * SAMPLE_TIMEOUT));
-        let hub = Arc::new(Self { shared: Mutex::new(shared), feed: broadcast::Sender::new(BACKLOG), replay: None });
+        let hub = Arc::new(Self {
+            shared: Mutex::new(shared),
+            feed: broadcast::Sender::new(BACKLOG),
+            history: OnceLock::new(),
+            replay: None,
+        });
         let fed = hub.clone();
         thread::spawn(move || {
             loop {
@@ -87,6 +96,9 @@ impl Hub {
     }
 
     pub fn keep_history(self: &Arc<Self>, history: History, limit_bytes: u64) {
+        let hub = self.clone();
+        self.history.get_or_init(|| history.clone());
+        thread::spawn(move || hub.follow_peaks());
         let (source, told) = (self.clone(), self.clone());
         let take = move |write: &mut dyn FnMut(&HostState, Vec<Event>)| {
             let Shared { live: Live { host_state, .. }, unsaved, .. } = &mut *source.shared();
@@ -100,6 +112,27 @@ impl Hub {
         Recorder::start(history, limit_bytes, take, tell);
     }
 
+    /// Stores each step that a probe records, whoever asked for the step, while the process is still there to give it.
+    fn follow_peaks(&self) {
+        let mut seen = BTreeMap::new();
+        loop {
+            let times = self.shared().live.peak_times.clone();
+            for (id, _) in times.iter().filter(|(id, time)| seen.get(*id) != Some(*time)) {
+                if let Ok(peak) = self.target(*id).and_then(|target| target.last_peak()) {
+                    self.keep_peak(*id, &peak);
+                }
+            }
+            seen = times;
+            thread::sleep(PERIOD);
+        }
+    }
+
+    pub fn keep_peak(&self, id: ProcessId, peak: &Peak) {
+        if let Some(Err(error)) = self.history.get().map(|history| history.keep_peak(id, peak)) {
+            tracing::warn!("The step of PID {} was not stored in history: {error:#}.", id.pid);
+        }
+    }
+
     /// Serves a recording. The routes show its last moment.
     pub fn replay(records: Vec<Record>) -> Arc<Self> {
         let replay = Some(records.iter().chain([&Record::End]).map(|record| record.to_json().into()).collect());
@@ -108,7 +141,7 @@ impl Hub {
             shared.live.host_state.apply(record);
         }
         shared.live.host_state.hello.read_only = true;
-        Arc::new(Self { shared: Mutex::new(shared), feed: broadcast::Sender::new(1), replay })
+        Arc::new(Self { shared: Mutex::new(shared), feed: broadcast::Sender::new(1), history: OnceLock::new(), replay })
     }
 
     pub fn target(&self, id: ProcessId) -> Result<Target> {

@@ -11,8 +11,8 @@ from playwright.sync_api import expect
 
 
 def test_a_button_records_a_step_and_a_what_if_redraws_it(lab, page):
-    start(lab)
-    open_process(page, lab.serve(), "small_model.py")
+    job, server = start(lab), lab.serve()
+    open_process(page, server, "small_model.py")
     card = page.locator(".peak-card")
     card.get_by_role("button", name="Record a step").click()
     expect(card).to_contain_text("With a batch of 16, the step peaks at")
@@ -25,6 +25,16 @@ def test_a_button_records_a_step_and_a_what_if_redraws_it(lab, page):
     expect(card).to_contain_text("By module (* is all layers together)")
     page.reload()
     expect(picture).to_have_attribute("aria-label", before)
+
+    # With no GPU and no probe, the page would show its demo.
+    lab.script()
+    job.kill()
+    expect(page.locator(".sentence")).to_contain_text("has exited")
+    expect(picture).to_have_attribute("aria-label", before)
+    until(lambda: job.pid in [past["pid"] for past in server.get("history/processes")["processes"]])
+    page.reload()
+    expect(picture).to_have_attribute("aria-label", before)
+    expect(card.get_by_role("button", name="Record a step")).to_have_count(0)
 
 
 def test_waiting_for_a_step_can_be_stopped(lab, page):

@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
 use vramscope_analysis::stream::host_state::HostState;
 use vramscope_protocol::{
+    Time,
     owner::Owners,
     problem::{Problem, Result},
     process_id::ProcessId,
@@ -26,6 +27,7 @@ pub struct Live {
     sockets: BTreeMap<ProcessId, PathBuf>,
     /// For the metrics, which must not wait for a probe.
     pub owners: BTreeMap<ProcessId, Arc<Owners>>,
+    pub peak_times: BTreeMap<ProcessId, Time>,
 }
 
 impl Live {
@@ -41,6 +43,7 @@ impl Live {
         }
         self.sockets = sample.sockets;
         self.owners = sample.owners;
+        self.peak_times = sample.peak_times;
         records
     }
 

@@ -170,6 +170,9 @@ pub struct Status {
     /// The program has let other processes open some of its GPU memory.
     pub has_shared_memory: bool,
     pub idle_since: Option<Time>,
+    /// When the last step was recorded.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peak_time: Option<Time>,
     /// For how long the probe has held the GIL, by the clock.
     pub interpreter_seconds: f64,
     pub events: Vec<(Time, EventKind)>,

@@ -48,13 +48,13 @@ impl Span {
 
 impl App {
     /// A recording has no history.
-    fn stored<T>(
+    pub(super) fn stored<T: Default>(
         &self,
-        read: impl FnOnce(&vramscope_store::history::History) -> anyhow::Result<Vec<T>>,
-    ) -> Result<Vec<T>> {
+        read: impl FnOnce(&vramscope_store::history::History) -> anyhow::Result<T>,
+    ) -> Result<T> {
         let history = &self.history;
         let unreadable = |error| Problem::refused(format!("Cannot read {}: {error:#}.", history.path().display()));
-        if self.hub.replay.is_some() { Ok(Vec::new()) } else { read(history).map_err(unreadable) }
+        if self.hub.replay.is_some() { Ok(T::default()) } else { read(history).map_err(unreadable) }
     }
 }
 

@@ -6,7 +6,7 @@ use axum::{Extension, Json, body::Bytes, extract::rejection::BytesRejection};
 use vramscope_protocol::peak::{Peak, PeakRequest};
 
 use super::{
-    State,
+    App, State,
     access::Right,
     error::{Failure, Reply, parse},
     reading::Id,
@@ -25,13 +25,20 @@ pub async fn record(app: State, id: Id, body: Result<Bytes, BytesRejection>) -> 
     let target = app.hub.target(id?.parse()?)?;
     let connection = Arc::new(());
     let seen = Arc::downgrade(&connection);
-    app.0.blocking(move |_| target.peak(request, || seen.strong_count() > 0)).await.map(Json)
+    let record = move |app: &App| {
+        target.peak(request, || seen.strong_count() > 0).inspect(|peak| app.hub.keep_peak(target.process.id, peak))
+    };
+    app.0.blocking(record).await.map(Json)
 }
 
-/// Show the last step that was recorded.
+/// Show the last step that was recorded, also of a process that has exited.
 #[utoipa::path(get, path = "/processes/{id}/peak", params(("id" = String, Path)), responses((status = OK, body = Peak), Failure))]
 pub async fn last(app: State, right: Extension<Right>, id: Id) -> Reply<Json<Peak>> {
     right.require_full("see a peak, which contains module names")?;
-    let target = app.hub.target(id?.parse()?)?;
-    app.0.blocking(move |_| target.last_peak()).await.map(Json)
+    let id = id?.parse()?;
+    let read = move |app: &App| {
+        let from_probe = app.hub.target(id).and_then(|target| target.last_peak());
+        from_probe.or_else(|problem| app.stored(|history| history.peak(id)).ok().flatten().ok_or(problem))
+    };
+    app.0.blocking(read).await.map(Json)
 }

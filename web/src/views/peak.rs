@@ -29,7 +29,7 @@ const OFFER: &str = "Record the next PyTorch step, to see what uses memory at th
 const WAITING: &str = "Waiting for a whole step. In a notebook, run a cell that runs two steps.";
 
 #[component]
-pub fn PeakCard(actions: Actions) -> impl IntoView {
+pub fn PeakCard(actions: Actions, is_probed: Memo<bool>, is_gone: Memo<bool>) -> impl IntoView {
     let (store, subject) = (store(), actions.subject);
     let path = StoredValue::new(format!("processes/{}/peak", subject.process.read_untracked().id));
     let (peak, trouble) = (RwSignal::new(None::<Arc<Peak>>), RwSignal::new(None::<Problem>));
@@ -37,7 +37,8 @@ pub fn PeakCard(actions: Actions) -> impl IntoView {
     // The program may have recorded one itself, in the cell that has just ended.
     let cell_running = Memo::new(move |_| subject.process.read().cell_running);
     Effect::new(move || {
-        if cell_running.get() != Some(true) && store.connection.get() == Connection::Live {
+        let may_have_step = is_gone.get() || (is_probed.get() && cell_running.get() != Some(true));
+        if may_have_step && store.connection.get() == Connection::Live {
             spawn(async move {
                 let last = api::get::<Peak>(store, &path.get_value()).await.ok();
                 last.filter(|last| peak.read_untracked().as_deref() != Some(last))
@@ -70,19 +71,25 @@ pub fn PeakCard(actions: Actions) -> impl IntoView {
         !subject.is_on_gpu()
             || subject.ledgers.read().iter().flat_map(|it| &it.libraries).any(|it| it.library == "pytorch")
     };
-    let is_offered =
-        move || may_have_pytorch() && subject.process.read().permitted && store.connection.get() == Connection::Live;
+    let is_offered = move || {
+        is_probed.get()
+            && may_have_pytorch()
+            && subject.process.read().permitted
+            && store.connection.get() == Connection::Live
+    };
     view! {
-        <Show when=is_offered>
+        <Show when=move || is_offered() || peak.read().is_some()>
             <section class="card peak-card">
                 <header>
                     <h2>"Peak"</h2>
                     <small>{move || as_of(peak.read().as_ref()?.time, store.now.get())}</small>
-                    <input type="number" min="1" placeholder="Batch size" aria-label="The step's batch size, if it is not the first dimension of its input"
-                        on:input=move |input| batch.set(event_target_value(&input).parse().ok()) />
-                    <button class="small" disabled=move || actions.is_blocked() && !is_waiting.get() on:click=move |_| is_waiting.update(|it| *it = !*it)>
-                        {move || if is_waiting.get() { "Stop waiting" } else { "Record a step" }}
-                    </button>
+                    <Show when=is_offered>
+                        <input type="number" min="1" placeholder="Batch size" aria-label="The step's batch size, if it is not the first dimension of its input"
+                            on:input=move |input| batch.set(event_target_value(&input).parse().ok()) />
+                        <button class="small" disabled=move || actions.is_blocked() && !is_waiting.get() on:click=move |_| is_waiting.update(|it| *it = !*it)>
+                            {move || if is_waiting.get() { "Stop waiting" } else { "Record a step" }}
+                        </button>
+                    </Show>
                 </header>
                 {move || remark().map(|text| view! { <p class="aside" role="status">{text}</p> })}
                 {move || trouble.get().map(|problem| warning(&problem.detail))}

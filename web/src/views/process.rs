@@ -152,8 +152,8 @@ fn InScope(process: Memo<Process>, scope: Scope, progress: Progress) -> impl Int
                     </div>
                     {subject.is_on_gpu().then(|| view! { <Maps subject /> })}
                 </div>
-                <PeakCard actions />
             </Show>
+            <PeakCard actions is_probed is_gone />
             <LogCard log=progress.log of_one_process=true />
         }
     };

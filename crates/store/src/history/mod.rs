@@ -4,6 +4,7 @@
 
 mod events;
 mod log;
+mod peaks;
 mod points;
 mod read;
 mod recorder;

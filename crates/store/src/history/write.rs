@@ -15,7 +15,7 @@ use vramscope_protocol::{
 use super::{
     History, damaged,
     events::insert_event,
-    log, milliseconds,
+    log, milliseconds, peaks,
     points::{self, TIERS},
     seconds,
 };
@@ -211,6 +211,7 @@ fn expire(connection: &Connection, now: i64, longest: f64) -> Result<()> {
         .execute("DELETE FROM series WHERE process IN (SELECT id FROM processes WHERE last_seen < ?)", [horizon])?;
     connection.execute("DELETE FROM processes WHERE last_seen < ?", [horizon])?;
     connection.execute("DELETE FROM events WHERE time < ?", [horizon])?;
+    peaks::expire(connection, horizon)?;
     // A program may act on itself in a loop. That must not push out what others did.
     let by_itself = "entry LIKE '%@%'";
     connection.execute(&format!("DELETE FROM log WHERE {by_itself} AND time < ?"), [horizon])?;
