@@ -1,14 +1,22 @@
 """A step's peak, on the CPU with the real PyTorch. Each prediction is set beside a recording of the change itself."""
 
+import json
+import os
 import re
+import signal
+import sqlite3
+from contextlib import closing, suppress
 
 import pytest
 from harness import MIB, until
 from harness.parts import PROGRAMS
 from harness.peaks import START, start
 from harness.skips import skip_for_version
+from harness.wire import ask, connect
 
 WEIGHT_BYTES = 4 * (2 * 4000 * 256 + 4000 + 4 * (9 * 256 * 256 + 8 * 256))
+# From Python 3.12 on, a profile function on any thread slows all threads.
+INSTRUMENTED = "sys.monitoring._all_events() if sys.version_info >= (3, 12) else {}"
 
 
 @pytest.fixture
@@ -18,6 +26,13 @@ def script(lab):
 
 def recorded(script, **options):
     return script.value(f"record(Job(**{options!r})()())")
+
+
+def stored_batches(lab):
+    for file in lab.folder.glob("state/vramscope/history-*.sqlite"):
+        with closing(sqlite3.connect(file)) as database, suppress(sqlite3.OperationalError):
+            return [json.loads(body)["batch"] for (body,) in database.execute("SELECT body FROM peaks")]
+    return None
 
 
 def finish(lab, job):
@@ -118,6 +133,59 @@ def test_a_model_that_a_server_calls_once_on_another_thread_is_a_step(lab, scrip
     assert script.value("pool.submit(lambda: (job(), sys.getprofile())[1]).result()") is None
 
 
+@pytest.mark.parametrize("worker", ["ends", "waits"])
+def test_steps_are_recorded_one_after_another_though_the_last_thread_never_runs_again(lab, script, worker):
+    script.run("from concurrent.futures import ThreadPoolExecutor; job = Job(4, trains=False, change='no_grad')")
+    script.run("pools = [ThreadPoolExecutor(1) for _ in range(3)]")
+    found = []
+    for at in range(3):
+        asking = lab.command("--json", "peak", script.pid)
+        assert "Waiting for a whole step" in asking.stderr.readline()
+        script.run(f"pools[{at}].submit(job).result()" + f"; pools[{at}].shutdown()" * (worker == "ends"))
+        found.append(json.loads(asking.communicate()[0])["peak_bytes"])
+    assert worker == "waits" or script.value(INSTRUMENTED) == {}
+    assert found == [script.value("record(job)")["peak_bytes"]] * 3
+    if worker == "waits":
+        script.run("def profiled():\n with torch.profiler.profile() as profile: job()\n return len(profile.events())")
+        assert min(script.value("[pool.submit(profiled).result() for pool in pools]")) > 100
+        assert script.value("[pool.submit(lambda: sys.getprofile()).result() for pool in pools]") == [None] * 3
+        assert script.value(INSTRUMENTED) == {}
+
+
+# `map` makes both calls from C, so the recorder is the first to run once the signal is pending.
+PENDING_SIGNAL = """
+import _thread, functools, signal
+def handler(*_): raise TimeoutError
+signal.signal(signal.SIGUSR1, handler)
+def reaches_program(*call):
+    calls = [functools.partial(_thread.interrupt_main, signal.SIGUSR1), functools.partial(*call)]
+    try:
+        list(map(functools.partial.__call__, calls))
+    except TimeoutError:
+        return True
+    return False
+"""
+
+
+@pytest.mark.parametrize("call", ["job.model, job.tokens", "torch.autograd.backward, loss"])
+def test_what_a_signal_handler_raises_during_a_recording_reaches_the_program(script, call):
+    script.run(PENDING_SIGNAL + "job = Job(4)(); loss = job.model(job.tokens[:2])")
+    script.run(f"with vramscope.peak() as found:\n was_raised = reaches_program({call}); job()")
+    assert script.value("was_raised")
+    assert script.value("found.result")["parts"]["parameters_bytes"] == WEIGHT_BYTES
+
+
+def test_a_star_stands_only_for_layers_of_one_kind(script):
+    script.run("""
+stage = lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU())
+blocks = nn.Sequential(Block(), Block())
+model = nn.Sequential(nn.Embedding(WORDS, WIDTH), blocks, nn.Sequential(stage(), stage()), nn.Linear(WIDTH, WORDS))
+with vramscope.peak() as found: model(torch.randint(WORDS, (32, LENGTH))).sum().backward()""")
+    paths = {one["path"] for one in script.value("found.result")["modules"]}
+    assert {"0", "1.*.up", "2.*.0", "2.*.1", "3"} <= paths
+    assert {path.split(".")[0] for path in paths} == set("0123")
+
+
 def test_what_cannot_be_recorded_gets_its_reason_and_is_left_alone(lab, script):
     assert "has not imported PyTorch" in lab.fails("peak", lab.script().pid)
     assert "did not complete a step in 1 s" in lab.fails("peak", script.pid, "--wait", "1s")
@@ -150,6 +218,15 @@ def test_a_recording_keeps_nothing_alive_and_survives_a_fork_and_a_watcher_that_
     assert script.value("(globals().pop('job') and None, model())[1] is None")
 
 
+def test_a_wait_that_is_cancelled_ends_though_its_watcher_stays(lab, script):
+    link = connect(lab, script.pid)
+    ask(link, "peak", request={"wait_seconds": 3600})
+    assert "did not complete" not in str(ask(link, "last_peak", is_waiting=True))
+    ask(link, "cancel_peak")
+    until(lambda: "did not complete" in str(ask(link, "last_peak", is_waiting=True)))
+    assert script.value(INSTRUMENTED) == {}
+
+
 def test_the_routes_record_a_step_and_keep_the_last(lab):
     job, server = start(lab), lab.serve()
     path = f"processes/{server.process_of(job.pid, lambda one: one['attached'])['id']}/peak"
@@ -158,6 +235,38 @@ def test_the_routes_record_a_step_and_keep_the_last(lab):
     found = server.http.post(path, json={"batch": 16}).json()
     assert found["peak_bytes"] > 60 * MIB
     assert server.http.get(path).json() == found
+
+
+@pytest.mark.parametrize("recorder", ["route", "program"])
+def test_a_step_outlives_its_process_and_the_server(lab, recorder):
+    script, server = lab.script(START + "job = Job(4)()"), lab.serve()
+    process = server.process_of(script.pid, lambda one: one["attached"])["id"]
+    path = f"processes/{process}/peak"
+    script.run("record(Job(2)())")
+    if recorder == "route":
+        script.run(
+            "import threading; threading.Thread(target=lambda: [job() for _ in iter(int, 1)], daemon=True).start()"
+        )
+        found = server.http.post(path).json()
+    else:
+        found = script.value("record(job)")
+        until(lambda: stored_batches(lab) == [4])
+    os.kill(script.pid, signal.SIGKILL)
+    until(lambda: server.http.get(f"processes/{process}").status_code == 404)
+    assert (found["batch"], server.http.get(path).json()) == (4, found)
+    server.process.kill()
+    assert lab.serve().http.get(path).json() == found
+
+
+def test_a_cell_that_awaits_is_recorded_and_keeps_its_value(lab):
+    kernel = lab.kernel()
+    kernel.run(f"import asyncio, sys; sys.path.append({str(PROGRAMS)!r}); from small_model import *; job = Job()()")
+    plain = kernel.show("%%vram peak\njob();")["text/plain"]
+    shown = kernel.show("%%vram peak\nawait asyncio.sleep(0.01)\njob()\nawait asyncio.sleep(0.01, 6 * 7)")
+    assert shown["text/plain"].split(". ")[0] == plain.split(". ")[0]
+    assert kernel.value("42 in Out.values()")
+    assert "UsageError: PyTorch allocated nothing" in kernel.show("%%vram peak\nawait asyncio.sleep(0)")["stderr"]
+    assert kernel.value("sys.getprofile()") is None
 
 
 def test_the_cell_magic_shows_a_picture_with_no_script_and_runs_in_the_users_namespace(lab):
