@@ -62,6 +62,16 @@ pub fn fold(modules: &[Module], has_several: bool) -> Vec<Vec<String>> {
             members.iter().all(|at| is_numbered[*at] && kinds[*at] == kinds[members[0]])
                 && members.iter().any(|at| paths[*at] != paths[members[0]])
         });
+        // Two stages of one class may have blocks of different classes. PyTorch's own, such as `Identity`, may stand in for any.
+        let mut classes = FxHashMap::default();
+        for (at, path) in paths.iter().enumerate().filter(|(at, _)| !modules[*at].is_builtin) {
+            if let Some(family) = family(at, path).filter(|family| families.contains_key(family))
+                && *classes.entry((family.clone(), &path[depth + 1..])).or_insert(&modules[at].class)
+                    != &modules[at].class
+            {
+                families.remove(&family);
+            }
+        }
         for (at, path) in paths.iter_mut().enumerate() {
             if let Some((.., stem)) = family(at, path).filter(|family| families.contains_key(family)) {
                 path[depth] = format!("{stem}*");
@@ -73,4 +83,28 @@ pub fn fold(modules: &[Module], has_several: bool) -> Vec<Vec<String>> {
         path.splice(..0, has_several.then(|| modules[module.root as usize].class.clone()));
     }
     paths
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn folded(tree: &[(&str, &str)]) -> Vec<String> {
+        let module = |(path, class): &(&str, &str)| Module {
+            path: (*path).into(),
+            class: (*class).into(),
+            is_builtin: *class == "Identity",
+            ..Module::default()
+        };
+        fold(&tree.iter().map(module).collect::<Vec<_>>(), false).iter().map(|path| path.join(".")).collect()
+    }
+
+    #[test]
+    fn stages_are_folded_only_if_their_blocks_are_alike() {
+        let stages = |last| [("0", "Stage"), ("0.0", "A"), ("0.1", "A"), ("1", "Stage"), ("1.0", last), ("1.1", last)];
+        assert_eq!(folded(&stages("A")), ["*", "*.*", "*.*", "*", "*.*", "*.*"]);
+        assert_eq!(folded(&stages("B")), ["0", "0.*", "0.*", "1", "1.*", "1.*"]);
+        let blocks = [("0", "Block"), ("0.drop", "Identity"), ("1", "Block"), ("1.drop", "DropPath")];
+        assert_eq!(folded(&blocks), ["*", "*.drop", "*", "*.drop"]);
+    }
 }
