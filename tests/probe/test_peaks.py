@@ -175,6 +175,15 @@ def test_what_a_signal_handler_raises_during_a_recording_reaches_the_program(scr
     assert script.value("found.result")["parts"]["parameters_bytes"] == WEIGHT_BYTES
 
 
+def test_a_signal_at_either_end_of_a_block_leaves_no_recording_on(script):
+    script.run(PENDING_SIGNAL + "job = Job(4)(); block = vramscope.peak()")
+    assert script.value("reaches_program(block.__enter__)")
+    script.run("block.__enter__(); job(); was_raised = reaches_program(block.__exit__, None, None, None)")
+    assert script.value(f"[was_raised, {INSTRUMENTED}, record(job)['batch']]") == [True, {}, 4]
+    script.run("block.__enter__(); job(); del block")
+    assert script.value(f"[{INSTRUMENTED}, record(job)['batch']]") == [{}, 4]
+
+
 def test_a_star_stands_only_for_layers_of_one_kind(script):
     script.run("""
 stage = lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU())

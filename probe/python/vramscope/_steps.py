@@ -55,7 +55,7 @@ def allocator_limit(ordinal: int) -> int | None:
     return int(fraction * cuda.get_device_properties(ordinal).total_memory) if fraction < 1 else None
 
 
-class RecordedStep:
+class RecordedStep(_native.StepBlock):
     """What ``vramscope.peak`` returns. Printing it, or leaving it as a cell's value, shows the result."""
 
     def __init__(self, request: dict[str, object], result: dict[str, Any] | None = None) -> None:
@@ -63,7 +63,10 @@ class RecordedStep:
         self._text: str | None = sys.modules["json"].dumps(result) if result else None
         self.result = result
 
-    def __enter__(self) -> RecordedStep:
+    # The base class's `__enter__` and `__exit__` call the next four.
+    _setup = staticmethod(setup)
+
+    def _checked_request(self) -> str:
         import json
 
         if not self._request:
@@ -72,18 +75,13 @@ class RecordedStep:
             raise VramscopeError(
                 "This thread has a profile function, which vramscope does not replace. Remove it first."
             )
-        _native.begin_peak(json.dumps(self._request), setup, sys._getframe(1))
-        return self
+        return json.dumps(self._request)
 
-    def __exit__(self, kind: object, *_: object) -> None:
-        try:
-            self._text = _native.end_peak(kind is None)
-        except VramscopeError:
-            # The block's own error is the one to see.
-            if kind is None:
-                raise
-        else:
-            self.result = sys.modules["json"].loads(self._text)
+    def _keep(self, text: str) -> None:
+        self._text, self.result = text, sys.modules["json"].loads(text)
+
+    def _refuse(self, error: VramscopeError) -> None:
+        raise error
 
     def __repr__(self) -> str:
         return _native.show_peak(self._text)[0] if self._text else "<a step that has not been recorded>"

@@ -1,30 +1,88 @@
 //! Steps and phases that the program marks itself.
 
-use pyo3::prelude::*;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use pyo3::{prelude::*, types::PyTuple};
 use vramscope_probe::Probe;
 use vramscope_protocol::problem::Problem;
 
 use super::call::{ask, call, parse, raise, running, tell};
 use crate::{
+    error::VramscopeError,
     magic::{Output, plain},
     steps,
 };
 
-/// Records this thread until `end_peak`. `setup` is called with whether the request is for the CPU.
-#[pyfunction]
-pub fn begin_peak(py: Python, request: &str, setup: Bound<PyAny>, frame: Bound<PyAny>) -> PyResult<()> {
-    let request = parse(request)?;
-    let is_on_cpu = call(py, |probe| probe.begin_peak(request))?;
-    let begun = setup.call1((is_on_cpu,)).and_then(|setup| steps::begin_here(&setup, &frame).map_err(raise));
-    begun.inspect_err(|error| _ = running().map(|probe| probe.end_peak(Err(Problem::refused(error.to_string())))))
+/// The base of `RecordedStep`. Its methods are native, because a signal handler may raise at the start of any Python
+/// function, and an `__exit__` that never ran would leave the recording on for good.
+#[pyclass(frozen, subclass, module = "vramscope._native")]
+pub struct StepBlock {
+    is_recording: AtomicBool,
 }
 
-/// With `is_whole` false the step has raised, and is not described.
-#[pyfunction]
-pub fn end_peak(py: Python, is_whole: bool) -> PyResult<String> {
-    let log = steps::end_here(py)
-        .and_then(|log| is_whole.then_some(log).ok_or_else(|| Problem::refused("The step raised an error.")));
-    ask(py, |probe| probe.end_peak(log))
+/// Python 3.14 runs signal handlers between `__enter__` and the block. If a handler raises there, `__exit__` is never called.
+impl Drop for StepBlock {
+    fn drop(&mut self) {
+        if *self.is_recording.get_mut() {
+            Python::attach(|py| {
+                let propagating = PyErr::take(py);
+                let _ = steps::end_here(py);
+                abandon();
+                propagating.into_iter().for_each(|error| error.restore(py));
+            });
+        }
+    }
+}
+
+fn abandon() {
+    let _ = running().map(|probe| probe.end_peak(Err(Problem::refused("The recording was interrupted."))));
+}
+
+#[pymethods]
+impl StepBlock {
+    #[new]
+    #[pyo3(signature = (*_arguments))]
+    fn new(_arguments: Bound<PyTuple>) -> Self {
+        Self { is_recording: AtomicBool::new(false) }
+    }
+
+    fn __enter__(block: Bound<'_, Self>) -> PyResult<Bound<'_, Self>> {
+        let py = block.py();
+        let request = parse(&block.call_method0("_checked_request")?.extract::<String>()?)?;
+        let mut is_open = false;
+        let is_on_cpu = call(py, |probe| probe.begin_peak(request).inspect(|_| is_open = true));
+        let begun = is_on_cpu.and_then(|is_on_cpu| block.call_method1("_setup", (is_on_cpu,))).and_then(|setup| {
+            // SAFETY: it returns a borrowed reference, or null.
+            let frame = unsafe { Bound::from_borrowed_ptr_or_opt(py, pyo3::ffi::PyEval_GetFrame().cast()) };
+            let frame = frame.ok_or_else(|| VramscopeError::new_err("Start the step from Python code."))?;
+            steps::begin_here(&setup, &frame).map_err(raise)
+        });
+        match begun {
+            Ok(()) => block.get().is_recording.store(true, Relaxed),
+            Err(_) if is_open => abandon(),
+            Err(_) => {}
+        }
+        begun.map(|()| block)
+    }
+
+    /// A step that has raised is not described, and its own error is the one to see.
+    fn __exit__(
+        block: Bound<Self>,
+        kind: Bound<PyAny>,
+        _error: Bound<PyAny>,
+        _traceback: Bound<PyAny>,
+    ) -> PyResult<()> {
+        let (py, has_raised) = (block.py(), !kind.is_none());
+        block.get().is_recording.store(false, Relaxed);
+        let log = steps::end_here(py);
+        let log = if has_raised { Err(Problem::refused("The step raised an error.")) } else { log };
+        match ask(py, |probe| probe.end_peak(log)) {
+            Ok(peak) => block.call_method1("_keep", (peak,)).map(drop),
+            Err(error) if !error.is_instance_of::<VramscopeError>(py) => Err(error),
+            Err(_) if has_raised => Ok(()),
+            Err(error) => block.call_method1("_refuse", (error.into_value(py),)).map(drop),
+        }
+    }
 }
 
 #[pyfunction]
