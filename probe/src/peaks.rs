@@ -96,8 +96,8 @@ impl Probe {
         let fix = match state.safe_points == SafePoints::BetweenCells && !state.cell_running {
             true => "No cell is running. Try again while a cell is training, or start a cell with `%%vram peak`.",
             false => {
-                "A step calls a `torch.nn.Module` that has weights, or an optimizer, on a thread that has no profile function \
-                 of its own. Wait longer, or put `with vramscope.peak():` around the work."
+                "A step calls a `torch.nn.Module` that has weights, or an optimizer, on one thread that has no profile \
+                 function of its own. A training step needs two updates on that thread. Wait longer, or put `with vramscope.peak():` around the work."
             }
         };
         Problem::refused(format!(

@@ -274,8 +274,23 @@ def test_a_cell_that_awaits_is_recorded_and_keeps_its_value(lab):
     shown = kernel.show("%%vram peak\nawait asyncio.sleep(0.01)\njob()\nawait asyncio.sleep(0.01, 6 * 7)")
     assert shown["text/plain"].split(". ")[0] == plain.split(". ")[0]
     assert kernel.value("42 in Out.values()")
-    assert "UsageError: PyTorch allocated nothing" in kernel.show("%%vram peak\nawait asyncio.sleep(0)")["stderr"]
+    assert "PyTorch allocated nothing" in kernel.show("%%vram peak\nawait asyncio.sleep(0, 43)")["stderr"]
+    assert kernel.value("43 in Out.values()")
     assert kernel.value("sys.getprofile()") is None
+
+
+def test_a_recorded_cell_has_the_value_that_it_has_without_the_magic(lab):
+    kernel = lab.kernel()
+    kernel.run("from __future__ import annotations\nimport ast, torch")
+    kernel.run(
+        "class Double(ast.NodeTransformer):\n"
+        "  def visit_Constant(self, node): return ast.Constant(2 * node.value) if node.value == 500 else node\n"
+        "get_ipython().ast_transformers.append(Double())"
+    )
+    cells = ["1; # quiet", "2;\n# quiet", "3 # loud;", "('é', 4) ;", "def f(a: Unknown): pass\n5", "500", "# nothing"]
+    for cell in cells:
+        kernel.show(f"%%vram peak\ntorch.ones(9); pass\n{cell}")
+    assert kernel.value("[it for it in Out.values() if it]") == [3, 5, 1000]
 
 
 def test_the_cell_magic_shows_a_picture_with_no_script_and_runs_in_the_users_namespace(lab):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from types import CodeType
 
 from ._cell_output import display, usage_error
@@ -37,6 +38,20 @@ def _awaits(shell: Any, cell: str) -> bool:
     return bool(shell.should_run_async(cell, transformed_cell=shell.transform_cell(cell)))
 
 
+class _CellStep(RecordedStep):
+    def __init__(self, shell: Any, request: dict[str, object]) -> None:
+        super().__init__(request)
+        self._shell = shell
+
+    def _keep(self, text: str) -> None:
+        super()._keep(text)
+        display(self._shell, (repr(self), self._repr_html_() or ""))
+
+    def _refuse(self, error: VramscopeError) -> None:
+        """The cell itself has succeeded, so it keeps its value, and "Run All" goes on."""
+        print(f"vramscope: {error}", file=sys.stderr)
+
+
 def _compile(shell: Any, cell: str, may_await: bool) -> list[CodeType]:
     """The statements, and then the expression that gives the cell its value."""
     import ast
@@ -44,12 +59,16 @@ def _compile(shell: Any, cell: str, may_await: bool) -> list[CodeType]:
     source = "\n" + shell.transform_cell(cell)
     count = max(shell.compile._filename_map.values(), default=0) if hasattr(shell.compile, "_filename_map") else 0
     file = shell.compile.cache(source, count)
-    flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if may_await else 0
-    tree, last = ast.parse(source, file), compile("None", file, "eval")
-    if tree.body and isinstance(end := tree.body[-1], ast.Expr) and not source.rstrip().endswith(";"):
-        last = compile(ast.Expression(end.value), file, "eval", flags, dont_inherit=True)
-        tree.body.pop()
-    return [compile(tree, file, "exec", flags, dont_inherit=True), last]
+    tree, value = shell.compile.ast_parse(source, file), ast.parse("None", mode="eval")
+    is_silenced = any(
+        source.split("\n")[end.end_lineno - 1].encode()[end.end_col_offset :].lstrip().startswith(b";")
+        for end in tree.body[-1:]
+    )
+    tree = shell.transform_ast(tree)
+    if tree.body and isinstance(tree.body[-1], ast.Expr) and not is_silenced:
+        value = ast.Expression(tree.body.pop().value)
+    with shell.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if may_await else 0):
+        return [shell.compile(tree, file, "exec"), shell.compile(value, file, "eval")]
 
 
 def run(shell: Any, cell: str, request: dict[str, object]) -> object:
@@ -58,25 +77,19 @@ def run(shell: Any, cell: str, request: dict[str, object]) -> object:
     parts = _compile(shell, cell, awaits)
     if awaits:
         return _run_awaiting(shell, parts, request)
-    with RecordedStep(request) as step:
+    with _CellStep(shell, request):
         for part in parts:
             value = eval(part, shell.user_global_ns, shell.user_ns)
-    _show(shell, step)
     return value
 
 
 async def _run_awaiting(shell: Any, parts: list[CodeType], request: dict[str, object]) -> object:
     try:
-        with RecordedStep(request) as step:
+        with _CellStep(shell, request):
             for part in parts:
                 value = eval(part, shell.user_global_ns, shell.user_ns)
                 if part.co_flags & _COROUTINE:
                     value = await value
     except VramscopeError as error:
         raise usage_error(error) from None
-    _show(shell, step)
     return value
-
-
-def _show(shell: Any, step: RecordedStep) -> None:
-    display(shell, (repr(step), step._repr_html_() or ""))
