@@ -246,17 +246,18 @@ def test_the_routes_record_a_step_and_keep_the_last(lab):
     assert server.http.get(path).json() == found
 
 
-@pytest.mark.parametrize("recorder", ["route", "program"])
+@pytest.mark.parametrize("recorder", ["route", "command", "program"])
 def test_a_step_outlives_its_process_and_the_server(lab, recorder):
     script, server = lab.script(START + "job = Job(4)()"), lab.serve()
     process = server.process_of(script.pid, lambda one: one["attached"])["id"]
     path = f"processes/{process}/peak"
     script.run("record(Job(2)())")
-    if recorder == "route":
+    until(lambda: stored_batches(lab) == [2])
+    if recorder != "program":
         script.run(
             "import threading; threading.Thread(target=lambda: [job() for _ in iter(int, 1)], daemon=True).start()"
         )
-        found = server.http.post(path).json()
+        found = server.http.post(path).json() if recorder == "route" else lab.json("peak", script.pid)
     else:
         found = script.value("record(job)")
         until(lambda: stored_batches(lab) == [4])

@@ -7,6 +7,7 @@ use std::{
 
 use anyhow::Result;
 use vramscope_protocol::peak::PeakRequest;
+use vramscope_store::history::History;
 
 use crate::{
     arguments,
@@ -26,6 +27,7 @@ pub fn peak(options: arguments::Peak, json: bool) -> Result<()> {
         }
         true
     })?;
+    History::new(None).offer_peak(target.process.id, &peak);
     match json {
         true => output::json(&peak),
         false => vramscope_render::peak::lines(&peak).into_iter().for_each(say),

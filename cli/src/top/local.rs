@@ -77,7 +77,7 @@ impl Source for Local {
     }
 
     fn peak(&self, id: ProcessId, go_on: &dyn Fn() -> bool) -> Result<Peak> {
-        self.target(id)?.peak(PeakRequest::default(), go_on)
+        self.target(id)?.peak(PeakRequest::default(), go_on).inspect(|peak| History::new(None).offer_peak(id, peak))
     }
 
     fn attach(&self, id: ProcessId) -> Result<()> {

@@ -32,6 +32,13 @@ impl History {
         Ok(connection.execute(&format!("DELETE FROM peaks WHERE rowid IN ({surplus})"), [MAX_PEAKS]).map(drop)?)
     }
 
+    /// For a command, since its process may end before a server has read the step. Without history, nothing is stored.
+    pub fn offer_peak(&self, process: ProcessId, peak: &Peak) {
+        if self.path.exists() {
+            let _ = self.keep_peak(process, peak);
+        }
+    }
+
     pub fn peak(&self, process: ProcessId) -> Result<Option<Peak>> {
         let Some(connection) = self.existing()? else { return Ok(None) };
         if !connection.table_exists(None, "peaks")? {
