@@ -44,8 +44,8 @@ fn kinds(modules: &[Module]) -> Vec<(&str, BTreeSet<&str>)> {
 
 /// For each module, its names. `*` replaces a number only if several siblings have a number and all are alike, so a path
 /// is also a pattern that matches no other kind of layer. With `has_several` models, each path starts with its model's class.
-pub fn fold(modules: &[Module], has_several: bool) -> Vec<Vec<String>> {
-    let (is_numbered, kinds) = (numbered(modules), kinds(modules));
+pub fn fold(modules: &[Module], is_numbered: &[bool], has_several: bool) -> Vec<Vec<String>> {
+    let kinds = kinds(modules);
     let mut paths: Vec<Vec<String>> =
         modules.iter().map(|module| module.path.split_terminator('.').map(Into::into).collect()).collect();
     for depth in 0..paths.iter().map(Vec::len).max().unwrap_or(0) {
@@ -96,7 +96,8 @@ mod tests {
             is_builtin: *class == "Identity",
             ..Module::default()
         };
-        fold(&tree.iter().map(module).collect::<Vec<_>>(), false).iter().map(|path| path.join(".")).collect()
+        let modules: Vec<_> = tree.iter().map(module).collect();
+        fold(&modules, &numbered(&modules), false).iter().map(|path| path.join(".")).collect()
     }
 
     #[test]

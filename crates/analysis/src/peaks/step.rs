@@ -344,8 +344,8 @@ impl Builder<'_> {
         }
         let roots: rustc_hash::FxHashSet<_> =
             step.weights.keys().map(|module| step.modules[*module as usize].root).collect();
-        step.paths = super::paths::fold(&step.modules, roots.len() > 1);
         step.is_numbered = super::paths::numbered(&step.modules);
+        step.paths = super::paths::fold(&step.modules, &step.is_numbered, roots.len() > 1);
         sort_by_birth(&mut step);
         find_successors(&mut step);
         step.places = places(&step);
