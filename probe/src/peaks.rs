@@ -97,7 +97,8 @@ impl Probe {
             true => "No cell is running. Try again while a cell is training, or start a cell with `%%vram peak`.",
             false => {
                 "A step calls a `torch.nn.Module` that has weights, or an optimizer, on one thread that has no profile \
-                 function of its own. A training step needs two updates on that thread. Wait longer, or put `with vramscope.peak():` around the work."
+                 function of its own. A training step needs two updates on that thread. Wait longer, or put \
+                 `with vramscope.peak():` around the work."
             }
         };
         Problem::refused(format!(
