@@ -6,6 +6,7 @@ import sys
 from harness import MIB, free_port, until
 from harness.advice import commands_in
 from harness.parts import PROGRAMS
+from harness.terminal import Terminal
 from playwright.sync_api import expect
 
 START = "import raw_cuda as cuda; cuda.start(); cuda.churn(cuda.pool(), -256)"
@@ -41,6 +42,16 @@ def test_the_page_asks_before_it_empties_a_ranks_cache(standin, page):
     assert standin.ledger(rank.pid)["cached_bytes"] == 256 * MIB
     page.get_by_role("dialog").get_by_role("button", name="Empty cache").click()
     until(lambda: standin.ledger(rank.pid)["cached_bytes"] == 0)
+
+
+def test_top_asks_before_it_empties_a_ranks_cache(standin):
+    rank, view = standin.script(START, **RANK), Terminal(standin, "vramscope", "top", "--interval", "200ms")
+    view.wait("puppet.py", "256 MiB")
+    view.press("e", "Empty cache: puppet.py", "running rank")
+    view.press("n", gone="running rank")
+    assert standin.ledger(rank.pid)["cached_bytes"] == 256 * MIB
+    view.press("e", "Empty cache: puppet.py", "running rank")
+    view.press("y", "Freed 256 MiB")
 
 
 def test_cleanup_leaves_a_busy_rank_alone_and_empties_an_idle_one(standin):

@@ -157,7 +157,7 @@ impl App {
             (Answer::Progress(words), _) => self.running.iter_mut().for_each(|running| running.words = words.clone()),
             (Answer::Plan(plan, request), _) => {
                 let lines = confirmation(&plan, &FrontEnd::Screen);
-                let title = format!("{} {name}?", plan.action.label());
+                let title = format!("{}: {name}", plan.action.label());
                 self.dialog = Some(Dialog::Question { title, lines, scroll: 0, subject, task: Task::Act(request) });
             }
             (Answer::Report(report), _) => {
