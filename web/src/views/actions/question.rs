@@ -30,7 +30,9 @@ pub fn Question(actions: Actions) -> impl IntoView {
                 (false, true) => "You will lose",
                 (false, false) => "What changes",
             };
-            view! { <p class="verdict">{plan.headline()}</p>{steps(&plan)}<h3>{title}</h3><div class="losses">{losses(&plan)}</div>{notes(&plan)} }.into_any()
+            let lost = (!plan.losses.is_empty()).then(|| view! { <div class="losses">{losses(&plan)}</div> });
+            view! { <p class="verdict">{plan.headline()}</p>{steps(&plan)}<h3>{title}</h3>{lost}{notes(&plan)} }
+                .into_any()
         }
     };
     let title = move || {
