@@ -145,7 +145,8 @@ def test_numbas_managed_and_pinned_memory_is_not_counted(standin, numba):
 
 
 def test_tensorflow_is_not_initialised_by_the_probe_and_has_what_the_adapter_calls(standin):
-    script = start(standin, "tensorflow", "import tensorflow as tf")
+    # Only oneDNN's allocator counts CPU memory, and whether TensorFlow uses oneDNN by default depends on the processor.
+    script = start(standin, "tensorflow", "import tensorflow as tf", TF_ENABLE_ONEDNN_OPTS="1")
     assert_is_left_alone(standin, script, "tensorflow")
     script.run("from tensorflow.python.eager.context import context_safe; tf.config.list_physical_devices()")
     assert standin.ledger(script.pid)["libraries"] == []
@@ -155,7 +156,7 @@ def test_tensorflow_is_not_initialised_by_the_probe_and_has_what_the_adapter_cal
     assert script.value("context_safe()._initialized") is True
     assert standin.ledger(script.pid)["libraries"] == []
     assert script.value("[one.name.rpartition(':')[2] for one in tf.config.get_visible_devices('CPU')]") == ["0"]
-    assert script.value("tf.config.experimental.get_memory_info('CPU:0')['current']") >= 0
+    assert script.value("tf.config.experimental.get_memory_info('CPU:0')['current']") == 4 * MIB
     script.run("vramscope.reclaim(0)")
     assert script.value("float(tf.reduce_sum(kept))") == 2**20
     assert_is_on(standin, script, "tensorflow")
