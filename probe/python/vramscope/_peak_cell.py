@@ -6,7 +6,8 @@ import sys
 from types import CodeType
 
 from ._cell_output import display, usage_error
-from ._native import VramscopeError
+from ._failures import cell_files
+from ._native import VramscopeError, show_peak
 from ._steps import RecordedStep
 from ._typing import Any
 
@@ -45,7 +46,7 @@ class _CellStep(RecordedStep):
 
     def _keep(self, text: str) -> None:
         super()._keep(text)
-        display(self._shell, (repr(self), self._repr_html_() or ""))
+        display(self._shell, show_peak(text))
 
     def _refuse(self, error: VramscopeError) -> None:
         """The cell itself has succeeded, so it keeps its value, and "Run All" goes on."""
@@ -57,8 +58,7 @@ def _compile(shell: Any, cell: str, may_await: bool) -> list[CodeType]:
     import ast
 
     source = "\n" + shell.transform_cell(cell)
-    count = max(shell.compile._filename_map.values(), default=0) if hasattr(shell.compile, "_filename_map") else 0
-    file = shell.compile.cache(source, count)
+    file = shell.compile.cache(source, max(cell_files().values(), default=0))
     tree, value = shell.compile.ast_parse(source, file), ast.parse("None", mode="eval")
     is_silenced = any(
         source.split("\n")[end.end_lineno - 1].encode()[end.end_col_offset :].lstrip().startswith(b";")
