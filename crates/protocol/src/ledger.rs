@@ -68,6 +68,9 @@ pub struct Reading {
     pub ordinal: u32,
     pub shares: Vec<Share>,
     pub unclaimed_bytes: Option<u64>,
+    /// How many scans have measured `unclaimed_bytes`. Memory that came after the last scan counts as context.
+    #[serde(default)]
+    pub scan_count: u64,
     /// Where stacks are recorded, the line whose memory has grown most of late.
     #[serde(default)]
     pub growing_line: Option<String>,

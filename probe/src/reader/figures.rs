@@ -111,6 +111,7 @@ impl Reader {
             ordinal: gpu.ordinal,
             shares,
             unclaimed_bytes: state.unclaimed_bytes.filter(|_| !is_uncounted),
+            scan_count: state.scan_count,
             growing_line: None,
             unknown,
             excess: self.excess(gpu),

@@ -86,6 +86,7 @@ struct DeviceState {
     /// The counters when the libraries were last asked for segments, also of those that had none to give.
     asked_for_segments: Vec<LibraryUsage>,
     unclaimed_bytes: Option<u64>,
+    scan_count: u64,
     excess: Option<FoundExcess>,
     marks: high_water::Marks,
 }
@@ -303,6 +304,7 @@ impl Reader {
                 is_still: state.is_still,
             };
             state.unclaimed_bytes = Some(view.found_bytes.saturating_sub(counts.direct_bytes()));
+            state.scan_count += 1;
             state.excess = find_excess(&counts.claims().collect::<Vec<_>>(), view);
         }
     }
