@@ -27,11 +27,10 @@ threading.Thread(target=leak, daemon=True).start()
 def test_a_leak_is_found_with_and_without_a_probe_and_a_steady_process_is_not(standin):
     server = standin.serve()
     probed, bare, steady = standin.script(LEAKING), standin.script(LEAKING, probe=False), standin.script(START)
-    # So much address space makes each scan slow, and so the probe's budget makes scans rare.
-    seldom_scanned = standin.script("import mmap; kept = mmap.mmap(-1, 150 << 30, mmap.MAP_PRIVATE, 0)\n" + LEAKING)
     steady.run("cuda.allocate(2000)")
     found = lambda script: server.process_of(script.pid, bool)["findings"]  # noqa: E731
-    for script, row in ((probed, "unclaimed"), (bare, None), (seldom_scanned, "unclaimed")):
+    until(lambda: any(leak["row"] for leak in found(probed)), 55)
+    for script, row in ((probed, "unclaimed"), (bare, None)):
         (leak,) = until(lambda script=script: found(script), 55)
         assert (leak["kind"], leak["row"]) == ("leak", row)
         assert leak["growth_per_minute_bytes"] == pytest.approx(2400 * MIB, rel=0.1)
@@ -40,6 +39,21 @@ def test_a_leak_is_found_with_and_without_a_probe_and_a_steady_process_is_not(st
     # The probe hears of it with the server's next sample.
     until(lambda: "Memory outside allocators grows" in standin.cli("ps"))
     assert {event["finding"]["kind"] for event in server.get("events")["events"]} == {"leak"}
+
+
+@pytest.mark.parametrize(
+    ("row", "step"), [("unclaimed", "cuda.allocate(4)"), ("context", "cuda.call('cuModuleLoadData')")]
+)
+def test_a_leak_is_given_no_wrong_row_when_scans_are_rare(standin, row, step):
+    server = standin.serve()
+    # So much address space makes each scan slow, and so the probe's budget makes scans rare.
+    reserving = "import mmap; kept = mmap.mmap(-1, 1500 << 30, mmap.MAP_PRIVATE, 0)\n"
+    script = standin.script(reserving + LEAKING.replace("cuda.allocate(4)", step).replace("600", "1500"))
+    rows = lambda: [leak["row"] for leak in server.process_of(script.pid, bool)["findings"]]  # noqa: E731
+    assert until(rows, 100) in ([None], [row])
+    # The budget does not apply to a first reading.
+    standin.cli("ps")
+    assert until(lambda: [named for named in rows() if named], 40) == [row]
 
 
 def test_growth_names_the_holder(lab):

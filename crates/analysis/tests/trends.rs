@@ -17,7 +17,7 @@ fn alarm(run: &[Sample], has_probe: bool) -> Option<(u32, u32)> {
             run[run.partition_point(|s| s.0 <= time) - 1];
         let bare = Ledger { total_bytes, ..Ledger::default() };
         let ledger = if has_probe { Ledger { in_use_bytes, unclaimed_bytes, context_bytes, ..bare } } else { bare };
-        trend.observe(time, &ledger, has_probe, None).is_some()
+        trend.observe(time, &ledger, has_probe.then_some(u64::from(*tick)), None).is_some()
     };
     let raised: Vec<u32> = (0..(10.0 * run[run.len() - 1].0) as u32).filter(is_raised).collect();
     Some((raised.first()? / 10, raised.last()? / 10))

@@ -164,7 +164,8 @@ impl WatchedProcess {
             let card = nvml.and_then(|nvml| nvml.cards().iter().find(|card| card.device.uuid == ledger.uuid));
             let trend = self.trends.entry(ledger.uuid.clone()).or_default();
             let free = card.and_then(|c| c.device.free_bytes);
-            let found = trend.observe(age.as_secs_f64(), ledger, probe.is_some(), free)?;
+            let scan_count = probe.map(|probe| probe.reading(&ledger.uuid).map_or(0, |reading| reading.scan_count));
+            let found = trend.observe(age.as_secs_f64(), ledger, scan_count, free)?;
             let line = probe.zip(found.row).and_then(|(probe, row)| match row {
                 Row::InUse => probe.reading(&ledger.uuid)?.growing_line.clone(),
                 _ => probe.owners.growing_line(&ledger.uuid, row),
@@ -172,8 +173,8 @@ impl WatchedProcess {
             let mut found = Finding { line, ..found };
             // Its figures are kept until its rate changes, or every sample would be a change.
             let is_same = |old: &&Finding| {
-                (&old.uuid, old.growth_per_minute_bytes, &old.line)
-                    == (&found.uuid, found.growth_per_minute_bytes, &found.line)
+                (&old.uuid, old.row, old.growth_per_minute_bytes, &old.line)
+                    == (&found.uuid, found.row, found.growth_per_minute_bytes, &found.line)
             };
             let kept = self
                 .leaks

@@ -84,7 +84,7 @@ pub struct Finding {
     /// Set for a leak, like the next two fields.
     pub growth_per_minute_bytes: Option<u64>,
     pub full_in_seconds: Option<u64>,
-    /// The ledger row that grows. Without a probe it is unknown.
+    /// The ledger row that grows. It is unknown without a probe, and until the probe has scanned the new memory.
     #[serde(default, deserialize_with = "crate::lenient::or_none")]
     pub row: Option<Row>,
 }

@@ -44,26 +44,42 @@ pub fn advice_in(language: Language) -> &'static str {
     }
 }
 
-/// A leak in `row` of that ledger, on a device that has `free_bytes` left.
-pub fn leak_finding(ledger: &Ledger, row: Option<Row>, bytes_per_second: f64, free_bytes: Option<u64>) -> Finding {
-    let subject = match row {
-        Some(Row::InUse) => "Memory in use",
-        Some(Row::Context) => "The context",
-        Some(_) => "Memory outside allocators",
-        None => "The process's memory",
+/// A figure that can leak.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Series {
+    Row(Row),
+    /// Unclaimed memory and the context together. Only a scan tells them apart, and scans may be many seconds apart. So
+    /// a steady leak makes its row move in jumps, and only the sum rise steadily.
+    OutsideLibraries,
+    /// Of a process that has no probe.
+    Total,
+}
+
+/// A leak in one series of that ledger, on a device that has `free_bytes` left.
+pub fn leak_finding(ledger: &Ledger, series: Series, bytes_per_second: f64, free_bytes: Option<u64>) -> Finding {
+    let subject = match series {
+        Series::Row(Row::InUse) => "Memory in use",
+        Series::Row(Row::Context) => "The context",
+        Series::Row(_) => "Memory outside allocators",
+        Series::OutsideLibraries => "Memory that no library reports",
+        Series::Total => "The process's memory",
     };
-    let advice = match row {
-        Some(Row::InUse) => advice_of([
+    let advice = match series {
+        Series::Row(Row::InUse) => advice_of([
             Tip::say(LEAK_ADVICE),
             Tip::show(View::Growth, "shows which holder grows. Record stacks to see the line."),
         ]),
-        Some(Row::Context) => {
+        Series::Row(Row::Context) => {
             "Look for kernels, graphs, streams or library handles that each step creates again.".into()
         }
-        Some(_) => {
+        Series::Row(_) => {
             "No known library owns this memory. Look for a cudaMalloc, a handle or a plan that is never freed.".into()
         }
-        None => {
+        Series::OutsideLibraries => {
+            "The new memory is either in the context or outside allocators. The probe's next scan will tell which."
+                .into()
+        }
+        Series::Total => {
             "Without a probe, a steadily growing cache looks the same as a leak. Start the program with `vramscope \
              run` to find out."
                 .into()
@@ -82,7 +98,7 @@ pub fn leak_finding(ledger: &Ledger, row: Option<Row>, bytes_per_second: f64, fr
         advice,
         growth_per_minute_bytes: Some(growth),
         full_in_seconds,
-        row,
+        row: if let Series::Row(row) = series { Some(row) } else { None },
         ..Finding::default()
     }
 }

@@ -33,7 +33,7 @@ impl Outlook {
     pub fn observe(&mut self, seconds: f64, ledger: &Ledger) -> bool {
         self.recent.push_back((seconds, ledger.in_use_bytes.unwrap_or(0)));
         self.recent.retain(|(time, _)| *time >= seconds - LEAST_SECONDS);
-        self.leak = self.trend.observe(seconds, ledger, true, None);
+        self.leak = self.trend.observe(seconds, ledger, Some(0), None);
         self.rising_since = self.leak.as_ref().map(|_| self.rising_since.unwrap_or(seconds - LEAST_SECONDS));
         self.leak.is_some() && !self.has_spoken && seconds >= self.next_look
     }

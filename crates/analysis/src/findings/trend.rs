@@ -12,7 +12,7 @@ use vramscope_protocol::{
     ledger::{Ledger, Row},
 };
 
-use super::leak::leak_finding;
+use super::leak::{Series, leak_finding};
 
 /// The spans, in seconds. The shortest finds a leak in about 22 s, and the longest one of 4 MiB an hour.
 const SPANS: [f64; 6] = [2.0, 8.0, 30.0, 120.0, 600.0, 3600.0];
@@ -25,35 +25,8 @@ const KEPT: usize = 60;
 const MAX_GAP: i64 = 3;
 /// Less than this in a window is not worth an alarm.
 const LEAST_GROWTH: f64 = (32 * MIB) as f64;
-
-const SERIES: [Series; 5] = [
-    Series::Row(Row::InUse),
-    Series::Row(Row::Unclaimed),
-    Series::Row(Row::Context),
-    Series::OutsideLibraries,
-    Series::Total,
-];
-
-/// A figure that can leak.
-#[derive(Clone, Copy, PartialEq)]
-enum Series {
-    Row(Row),
-    /// Unclaimed memory and the context together. New memory counts as context until the probe next scans for it, which
-    /// may be seconds later. So a steady leak makes each row move in jumps, and only their sum rise steadily.
-    OutsideLibraries,
-    /// Of a process that has no probe.
-    Total,
-}
-
-impl Series {
-    fn bytes(self, ledger: &Ledger, has_probe: bool) -> Option<u64> {
-        match self {
-            Self::Row(row) => ledger.row(row),
-            Self::OutsideLibraries => Some(ledger.unclaimed_bytes? + ledger.context_bytes?),
-            Self::Total => ledger.total_bytes.filter(|_| !has_probe),
-        }
-    }
-}
+/// A row is named once scans have found this much of a window's growth in the row.
+const LEAST_SCANNED_SHARE: f64 = 0.25;
 
 /// The rise for each span, if these floors rise steadily.
 pub fn steady_rise(floors: &[f64; WINDOW], least_growth: f64) -> Option<f64> {
@@ -128,65 +101,103 @@ fn is_sawtooth(earlier: &[f64], window: &[f64; WINDOW]) -> bool {
     peaks.any(|peak| peak + (level - start) / 4.0 >= level)
 }
 
+/// A series that leaks.
+#[derive(Clone, Copy)]
+struct Leak {
+    series: Series,
+    bytes_per_second: f64,
+    /// The place in `SPANS` of the shortest span that shows the leak.
+    scale: usize,
+}
+
+/// One series at every span.
+#[derive(Default)]
+struct Scales([Scale; SPANS.len()]);
+
+impl Scales {
+    fn observe(&mut self, series: Series, seconds: f64, bytes: Option<u64>) -> Option<Leak> {
+        let bytes = bytes.map(|bytes| bytes as f64);
+        let level = self.0[0].floors.back().copied();
+        let mut found = None;
+        for (at, (scale, span)) in self.0.iter_mut().zip(SPANS).enumerate() {
+            let number = (seconds / span).floor() as i64;
+            if let Some(bytes) = bytes {
+                scale.observe(number, bytes);
+            }
+            // A row that is unknown for a moment keeps its alarm.
+            let latest = bytes.or(scale.open.filter(|open| number - open.0 <= 1 && at == 0).map(|open| open.1));
+            let rise = latest.and_then(|bytes| scale.rise(bytes));
+            let goes_on = |rise: &f64| at == 0 || level.is_some_and(|level| scale.goes_on(level, *rise));
+            found =
+                found.or(rise.filter(goes_on).map(|rise| Leak { series, bytes_per_second: rise / span, scale: at }));
+        }
+        found
+    }
+
+    /// How far the floor has risen over the window of one scale.
+    fn growth(&self, scale: usize) -> f64 {
+        let floors = &self.0[scale].floors;
+        floors.back().zip(floors.iter().nth_back(WINDOW - 1)).map_or(0.0, |(last, first)| last - first)
+    }
+}
+
+fn fastest(leaks: impl IntoIterator<Item = Option<Leak>>) -> Option<Leak> {
+    leaks.into_iter().flatten().max_by(|one, other| one.bytes_per_second.total_cmp(&other.bytes_per_second))
+}
+
 /// Follows one process on one device.
 #[derive(Default)]
 pub struct Trend {
-    series: [[Scale; SPANS.len()]; SERIES.len()],
-}
-
-/// Takes a sample into each of one series' scales. Returns the bytes a second by which it leaks, and the scale that says so.
-fn leak_rate(scales: &mut [Scale; SPANS.len()], seconds: f64, bytes: Option<f64>) -> Option<(f64, usize)> {
-    let level = scales[0].floors.back().copied();
-    let mut found = None;
-    for (at, (scale, span)) in scales.iter_mut().zip(SPANS).enumerate() {
-        let number = (seconds / span).floor() as i64;
-        if let Some(bytes) = bytes {
-            scale.observe(number, bytes);
-        }
-        // A row that is unknown for a moment keeps its alarm.
-        let latest = bytes.or(scale.open.filter(|open| number - open.0 <= 1 && at == 0).map(|open| open.1));
-        let rise = latest.and_then(|bytes| scale.rise(bytes));
-        let goes_on = |rise: &f64| at == 0 || level.is_some_and(|level| scale.goes_on(level, *rise));
-        found = found.or(rise.filter(goes_on).map(|rise| (rise / span, at)));
-    }
-    found
+    total: Scales,
+    in_use: Scales,
+    unclaimed: Scales,
+    /// As of each scan. Between scans, the ledger's row also holds whatever is new.
+    context: Scales,
+    outside_libraries: Scales,
+    scan_count: u64,
+    scanned_context_bytes: Option<u64>,
+    /// Where scans have placed the present leak outside libraries.
+    leaking_row: Option<Row>,
 }
 
 impl Trend {
-    /// Takes a sample in, and returns the leak that there is now. `seconds` is on any steady clock.
+    /// Takes a sample in, and returns the leak that there is now. `seconds` is on any steady clock. `scan_count` is
+    /// that of the probe's reading, or `None` for a process that has no probe.
     pub fn observe(
         &mut self,
         seconds: f64,
         ledger: &Ledger,
-        has_probe: bool,
+        scan_count: Option<u64>,
         free_bytes: Option<u64>,
     ) -> Option<Finding> {
-        let mut fastest = None::<(f64, usize, Series)>;
-        for (scales, series) in self.series.iter_mut().zip(SERIES) {
-            let bytes = series.bytes(ledger, has_probe).map(|bytes| bytes as f64);
-            if let Some((rate, scale)) = leak_rate(scales, seconds, bytes)
-                && fastest.is_none_or(|(best, ..)| rate > best)
-            {
-                fastest = Some((rate, scale, series));
-            }
-        }
-        let (rate, scale, series) = fastest?;
-        let row = match series {
-            Series::Row(row) => Some(row),
-            Series::OutsideLibraries if self.growth(Row::Context, scale) > self.growth(Row::Unclaimed, scale) => {
-                Some(Row::Context)
-            }
-            Series::OutsideLibraries => Some(Row::Unclaimed),
-            Series::Total => None,
-        };
-        Some(leak_finding(ledger, row, rate, free_bytes))
+        let leak = fastest([
+            self.total.observe(Series::Total, seconds, ledger.total_bytes.filter(|_| scan_count.is_none())),
+            self.observe_outside_libraries(seconds, ledger, scan_count.unwrap_or(0)),
+            self.in_use.observe(Series::Row(Row::InUse), seconds, ledger.in_use_bytes),
+        ])?;
+        Some(leak_finding(ledger, leak.series, leak.bytes_per_second, free_bytes))
     }
 
-    /// How far a row's floor has risen over the window of one scale.
-    fn growth(&self, row: Row, scale: usize) -> f64 {
-        let at = SERIES.iter().position(|series| *series == Series::Row(row));
-        let floors = at.map(|at| &self.series[at][scale].floors);
-        floors.and_then(|floors| Some(floors.back()? - floors.iter().nth_back(WINDOW - 1)?)).unwrap_or(0.0)
+    fn observe_outside_libraries(&mut self, seconds: f64, ledger: &Ledger, scan_count: u64) -> Option<Leak> {
+        if ledger.context_bytes.is_some() && scan_count != self.scan_count {
+            (self.scan_count, self.scanned_context_bytes) = (scan_count, ledger.context_bytes);
+        }
+        let context_bytes = ledger.context_bytes.and(self.scanned_context_bytes);
+        let in_one_row = fastest([
+            self.unclaimed.observe(Series::Row(Row::Unclaimed), seconds, ledger.unclaimed_bytes),
+            self.context.observe(Series::Row(Row::Context), seconds, context_bytes),
+        ]);
+        // The sum's rate is the true one, since a row's rate depends on when the scans came.
+        let sum_bytes = ledger.context_bytes.map(|bytes| bytes + ledger.unclaimed_bytes.unwrap_or(0));
+        let Some(leak) = self.outside_libraries.observe(Series::OutsideLibraries, seconds, sum_bytes) else {
+            self.leaking_row = None;
+            return in_one_row;
+        };
+        let (unclaimed, context) = (self.unclaimed.growth(leak.scale), self.context.growth(leak.scale));
+        if unclaimed.max(context) > LEAST_SCANNED_SHARE * self.outside_libraries.growth(leak.scale).max(LEAST_GROWTH) {
+            self.leaking_row = Some(if context > unclaimed { Row::Context } else { Row::Unclaimed });
+        }
+        Some(Leak { series: self.leaking_row.map_or(leak.series, Series::Row), ..leak })
     }
 }
 
@@ -202,7 +213,7 @@ mod tests {
         let mut trend = Trend::default();
         let mut sample = |time: f64| {
             let ledger = join_ledger(0, "GPU-0", Some(((600.0 + mib(time)) * MIB as f64) as u64), None);
-            let finding = trend.observe(time + 1234.5, &ledger, false, Some(75 << 30))?;
+            let finding = trend.observe(time + 1234.5, &ledger, None, Some(75 << 30))?;
             Some((time, finding.growth_per_minute_bytes? as f64 / 60.0 / MIB as f64))
         };
         (0..10 * seconds).filter_map(|tick| sample(f64::from(tick) / 10.0)).collect()
@@ -216,20 +227,51 @@ mod tests {
         assert!(found.iter().all(|(time, rate)| *time > 60.0 || (rate - 50.0).abs() < 2.5));
     }
 
+    /// The finding at each tenth of a second for 90 s, while `row` grows 4 MiB a tick and the probe scans every `period`.
+    fn scanned_findings(row: Row, period: u64, phase: u64) -> Vec<Option<Finding>> {
+        let mut trend = Trend::default();
+        let sample = |tick: u64| {
+            let scanned_at = tick.saturating_sub((tick + phase) % period);
+            let unclaimed_bytes = Some(if row == Row::Unclaimed { 4 * MIB * scanned_at } else { 0 });
+            let reading = Reading { unclaimed_bytes, ..Reading::default() };
+            let ledger = join_ledger(0, "GPU-0", Some((500 + 4 * tick) * MIB), Some(&reading));
+            trend.observe(tick as f64 / 10.0, &ledger, Some(1 + (tick + phase) / period), None)
+        };
+        (0..900).map(sample).collect()
+    }
+
     #[test]
-    fn a_leak_is_found_in_time_however_seldom_the_probe_scans() {
-        for (ticks_between_scans, row) in
-            [(1, Row::Unclaimed), (35, Row::Unclaimed), (90, Row::Unclaimed), (9999, Row::Context)]
-        {
-            let mut trend = Trend::default();
-            let found = (0..240).find_map(|tick: u64| {
-                let scanned = 4 * MIB * (tick - tick % ticks_between_scans);
-                let reading = Reading { unclaimed_bytes: Some(scanned), ..Reading::default() };
-                let ledger = join_ledger(0, "GPU-0", Some((500 + 4 * tick) * MIB), Some(&reading));
-                trend.observe(tick as f64 / 10.0, &ledger, true, None)
-            });
-            assert_eq!(found.map(|leak| (leak.row, leak.growth_per_minute_bytes)), Some((Some(row), Some(2400 * MIB))));
+    fn a_leak_has_its_rate_in_time_and_never_the_wrong_row_however_seldom_the_probe_scans() {
+        let scans = (1..=400).step_by(11).flat_map(|period| [0, period / 3, period - 1].map(|phase| (period, phase)));
+        for ((period, phase), row) in scans.flat_map(|scans| [Row::Unclaimed, Row::Context].map(|row| (scans, row))) {
+            let findings = scanned_findings(row, period, phase);
+            let leaks: Vec<_> = findings[220..].iter().map(|leak| leak.as_ref().unwrap()).collect();
+            let case = format!("{row:?}, every {period} from {phase}");
+            assert!(leaks.iter().all(|leak| leak.growth_per_minute_bytes == Some(2400 * MIB)), "{case}");
+            let unnamed = leaks.iter().take_while(|leak| leak.row.is_none()).count();
+            assert!(unnamed as u64 <= period && leaks[unnamed..].iter().all(|leak| leak.row == Some(row)), "{case}");
         }
+    }
+
+    #[test]
+    fn growth_that_no_scan_has_seen_is_given_no_row() {
+        for row in [Row::Unclaimed, Row::Context] {
+            let leak = scanned_findings(row, 9999, 0).pop().flatten().unwrap();
+            assert_eq!(leak.row, None);
+            assert_eq!(leak.summary, "Memory that no library reports grows 2.3 GiB a minute.");
+        }
+    }
+
+    #[test]
+    fn a_leak_in_the_context_is_found_beside_unclaimed_memory_that_comes_and_goes() {
+        let mut trend = Trend::default();
+        let found = (0..240).find_map(|tick: u64| {
+            let unclaimed_bytes = tick / 50 % 2 * 4000 * MIB;
+            let reading = Reading { unclaimed_bytes: Some(unclaimed_bytes), ..Reading::default() };
+            let ledger = join_ledger(0, "GPU-0", Some((500 + tick) * MIB + unclaimed_bytes), Some(&reading));
+            trend.observe(tick as f64 / 10.0, &ledger, Some(1 + tick), None)
+        });
+        assert_eq!(found.and_then(|leak| leak.row), Some(Row::Context));
     }
 
     #[test]
