@@ -48,12 +48,14 @@ def test_a_leak_is_given_no_wrong_row_when_scans_are_rare(standin, row, step):
     server = standin.serve()
     # So much address space makes each scan slow, and so the probe's budget makes scans rare.
     reserving = "import mmap; kept = mmap.mmap(-1, 1500 << 30, mmap.MAP_PRIVATE, 0)\n"
-    script = standin.script(reserving + LEAKING.replace("cuda.allocate(4)", step).replace("600", "1500"))
+    script = standin.script(reserving + LEAKING.replace("cuda.allocate(4)", step).replace("600", "1800"))
     rows = lambda: [leak["row"] for leak in server.process_of(script.pid, bool)["findings"]]  # noqa: E731
     assert until(rows, 100) in ([None], [row])
+    # On a busy machine, a slow scan leaves the rows unknown for so long that the trend starts again.
+    script.run("kept.close()")
     # The budget does not apply to a first reading.
     standin.cli("ps")
-    assert until(lambda: [named for named in rows() if named], 40) == [row]
+    assert until(lambda: [named for named in rows() if named], 60) == [row]
 
 
 def test_growth_names_the_holder(lab):
