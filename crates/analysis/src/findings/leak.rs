@@ -45,7 +45,7 @@ pub fn advice_in(language: Language) -> &'static str {
 }
 
 /// A figure that can leak.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub enum Series {
     Row(Row),
     /// Unclaimed memory and the context together. Only a scan tells them apart, and scans may be many seconds apart. So
