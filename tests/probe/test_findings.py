@@ -27,12 +27,15 @@ threading.Thread(target=leak, daemon=True).start()
 def test_a_leak_is_found_with_and_without_a_probe_and_a_steady_process_is_not(standin):
     server = standin.serve()
     probed, bare, steady = standin.script(LEAKING), standin.script(LEAKING, probe=False), standin.script(START)
+    # So much address space makes each scan slow, and so the probe's budget makes scans rare.
+    seldom_scanned = standin.script("import mmap; kept = mmap.mmap(-1, 150 << 30, mmap.MAP_PRIVATE, 0)\n" + LEAKING)
     steady.run("cuda.allocate(2000)")
     found = lambda script: server.process_of(script.pid, bool)["findings"]  # noqa: E731
     until(lambda: any(leak["row"] for leak in found(probed)), 55)
-    for script, row in ((probed, "unclaimed"), (bare, None)):
+    for script, rows in ((probed, ["unclaimed"]), (bare, [None]), (seldom_scanned, ["unclaimed", None])):
         (leak,) = until(lambda script=script: found(script), 55)
-        assert (leak["kind"], leak["row"]) == ("leak", row)
+        assert leak["kind"] == "leak"
+        assert leak["row"] in rows
         assert leak["growth_per_minute_bytes"] == pytest.approx(2400 * MIB, rel=0.1)
         assert "GiB a minute; the GPU will be full in" in leak["summary"]
     assert found(steady) == []
