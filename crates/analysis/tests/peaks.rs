@@ -76,6 +76,12 @@ fn the_largest_batch_allows_for_a_workspace_that_splits_a_large_block() {
 }
 
 #[test]
+fn the_largest_batch_is_below_one_that_failed() {
+    let largest = describe(&recorded("recommender"), Some(room(10))).largest_batch.unwrap();
+    assert!((200_000..241_979).contains(&largest), "{largest}");
+}
+
+#[test]
 fn a_first_step_that_fails_at_its_logits_gets_the_change_that_fits() {
     let step = recorded("bert");
     // A batch of 32 has its weights, cuBLAS's workspaces and four times the layers' activations, but no state yet.

@@ -18,6 +18,7 @@ const STEPS: usize = 3;
 const MARGIN_SHARE: u64 = 100;
 /// cuBLAS's workspace on the newest GPUs. Each thread that multiplies matrices keeps one for good.
 const WORKSPACE_BYTES: u64 = 32 << 20;
+const TOP_ADDRESS: u64 = 1 << 62;
 const MAX_TIMES_BATCH: u64 = 1 << 16;
 
 /// What the allocator may take.
@@ -45,6 +46,8 @@ struct Allocator {
     large_segment_bytes: u64,
     reserved: u64,
     next_address: u64,
+    /// Of equal free blocks, PyTorch takes the one with the lowest address, and the driver's addresses may rise or fall.
+    is_descending: bool,
     pieces: BTreeMap<u64, Piece>,
     /// By pool, size and address.
     free: BTreeSet<(bool, u64, u64)>,
@@ -72,8 +75,8 @@ impl Allocator {
             }
         }
         self.reserved = Some(self.reserved + size).filter(|reserved| *reserved <= self.limit)?;
-        let address = self.next_address;
         self.next_address += size;
+        let address = if self.is_descending { TOP_ADDRESS - self.next_address } else { self.next_address - size };
         self.put(address, Piece { size, is_free: true, is_small, segment: (address, size) });
         Some(address)
     }
@@ -109,8 +112,7 @@ impl Allocator {
 }
 
 /// Runs the program from its start, as it would be run again with the change.
-fn run(step: &RecordedStep, spans: &Spans, limit: u64, large_segment_bytes: u64) -> Option<()> {
-    let mut allocator = Allocator { limit, large_segment_bytes, ..Allocator::default() };
+fn run(step: &RecordedStep, spans: &Spans, mut allocator: Allocator) -> Option<()> {
     let mut sizes: Vec<_> = spans.all.iter().map(|span| span.size).collect();
     let first_update =
         step.phases.iter().find(|(start, phase)| *phase == Phase::Optimizer && *start > 1).map(|(start, _)| *start);
@@ -157,7 +159,11 @@ fn run(step: &RecordedStep, spans: &Spans, limit: u64, large_segment_bytes: u64)
 
 pub fn fits(step: &RecordedStep, spans: &Spans, room: Room) -> bool {
     let limit = room.limit_bytes - room.limit_bytes / MARGIN_SHARE;
-    spans.peak_bytes() <= limit && (!room.fragments || run(step, spans, limit, room.large_segment_bytes).is_some())
+    let runs = |is_descending| {
+        let large_segment_bytes = room.large_segment_bytes;
+        run(step, spans, Allocator { limit, large_segment_bytes, is_descending, ..Allocator::default() }).is_some()
+    };
+    spans.peak_bytes() <= limit && (!room.fragments || (runs(true) && runs(false)))
 }
 
 /// It is never less than the batch that has just run. `None` if the peak at that size is in doubt.
