@@ -28,6 +28,9 @@ const UNLIKE: &str = "\
 const NO_BATCH: &str = "\
     The recorded step's batch size is not known, so no prediction is possible. Record the step again with `--batch`.";
 
+const OTHER_THREADS: &str = "\
+    Other threads allocated memory during the recorded step, as `nn.DataParallel` does, so no prediction is possible.";
+
 /// What is known about a step of PyTorch's that ran out of memory.
 #[derive(Clone)]
 pub struct FailedStep {
@@ -154,7 +157,10 @@ pub fn smallest_change(
     requested_bytes: u64,
     room: Room,
 ) -> String {
-    let Some(own) = step.batch_size().filter(|_| step.unseen_bytes.is_none()) else { return NO_BATCH.into() };
+    if step.unseen_bytes.is_some() {
+        return OTHER_THREADS.into();
+    }
+    let Some(own) = step.batch_size() else { return NO_BATCH.into() };
     let scale = scale_of_failure(step, in_use_bytes, state_bytes, requested_bytes);
     let Some((scale, spans)) = scale.and_then(|scale| Some((scale, Spans::at_batch(step, scale)?))) else {
         return UNLIKE.into();
