@@ -96,11 +96,14 @@ OTHER_CODE = [
     ("net(x, lambda x: [F.pad(x, (0, 0, 0, 12))])", "sequence_length", [], "pads to whole blocks"),
     ("net(x, lambda x: [x[:, -50:]])", "sequence_length", [5, 10, 40], "Beyond a sequence length of 50"),
     ("net(x, lambda x: x.split(70))", "batch", [8, 16, 64], "Beyond a batch size of 70"),
+    ("net(x, lambda x: x.split(32))", "batch", [8, 16], "Beyond a batch size of 32"),
+    ("torch.cat([nn.Sequential(layer)(x[at : at + 32]) for at in [0]]).sum()", "batch", [8, 16], "Beyond a batch size"),
 ]
 IN_PARTS = """
 class Net(nn.Linear):
     def forward(self, x, parts=lambda x: [x]): return sum(F.gelu(nn.Linear.forward(self, it)).sum() for it in parts(x))
 net, x, support = Net(48, 512), torch.rand(32, 20, 48), torch.rand(36, 20, 48)
+layer, other = nn.Linear(48, 512), torch.rand(32, 20, 48)
 """
 
 
@@ -110,6 +113,13 @@ def test_sizes_at_which_the_program_may_do_something_else_are_not_predicted(scri
         found = script.value(f"measure(lambda: ({loss}).backward(), batch=32)")
         assert sorted(one[change] for one in found["what_if"] if one["change"] == change) == sizes, loss
         assert any(reason in note for note in found["notes"]), (loss, found["notes"])
+
+
+def test_a_second_input_that_is_taken_for_a_batch_is_mentioned(script):
+    script.run(IN_PARTS)
+    for loss, is_mentioned in [("net(x) + net(other)", True), ("net(x) + net(x)", False)]:
+        notes = script.value(f"measure(lambda: ({loss}).backward(), batch=32)")["notes"]
+        assert any("called with 2 inputs of one shape" in note for note in notes) == is_mentioned
 
 
 def test_frames_that_are_folded_into_the_batch_are_no_evidence(script):

@@ -24,7 +24,7 @@ fn on_axis(step: &RecordedStep, axis: Option<&Axis>, noun: &str) -> Option<Strin
     if axis.is_settled {
         let most = (axis.size as f64 * axis.max_factor?) as u64;
         return Some(format!(
-            "Beyond a {noun} of {most}, the program would cut or split its data, so that is not predicted."
+            "Beyond a {noun} of {most}, the program may cut or split its data, so that is not predicted."
         ));
     }
     if axis.is_padded {
@@ -86,6 +86,13 @@ pub fn all(step: &RecordedStep) -> Vec<String> {
     } else {
         let on_batch = on_axis(step, step.batch.as_ref(), "batch size");
         notes.extend(on_batch.or_else(|| on_axis(step, step.sequence.as_ref(), "sequence length")));
+    }
+    if step.batch_inputs > 1 && step.batch.as_ref().is_some_and(|axis| axis.is_settled) {
+        notes.push(format!(
+            "The model was called with {} inputs of one shape, and the predictions assume that all of them grow with \
+             the batch. If one has a fixed size, record a step with another batch size.",
+            step.batch_inputs
+        ));
     }
     if step.is_compiled {
         notes.push(

@@ -84,6 +84,8 @@ pub struct RecordedStep {
     pub(super) given_batch: Option<u64>,
     pub(super) batch: Option<Axis>,
     pub(super) sequence: Option<Axis>,
+    /// How many separate inputs of the model were taken for batches, by their shape alone.
+    pub(super) batch_inputs: usize,
     pub(super) operator_names: Vec<String>,
     pub(super) has_too_many_operators: bool,
     /// The moments of the first products of matrices in the forward pass and after it.

@@ -31,6 +31,13 @@ impl Limits {
                 self.is_padded |= input.iter().rev().zip(amounts.chunks(2)).any(is_blocks);
                 return;
             }
+            // A loop over chunks has made one turn. Nothing shows how much more that chunk could take.
+            Kind::Cat if operator.inputs.len() == 1 && !operator.is_in_module => {
+                if along(1).is_some_and(Dim::grows) {
+                    self.max_factor.get_or_insert(1.0);
+                }
+                return;
+            }
             Kind::Split if operator.numbers(1).count() == 1 => {
                 (along(2), operator.numbers(1).next().map(i64::unsigned_abs))
             }
@@ -40,8 +47,10 @@ impl Limits {
             }
             _ => return,
         };
+        // A slice often ends at the size of its axis, whatever that size is.
+        let least = |dim: &Dim| dim.size + u64::from(kind == Kind::Slice);
         if let Some((dim, bound)) =
-            dim.zip(bound).filter(|(dim, bound)| dim.grows() && (dim.size + 1..MAX_END).contains(bound))
+            dim.zip(bound).filter(|(dim, bound)| dim.grows() && (least(dim)..MAX_END).contains(bound))
         {
             let factor = bound as f64 / dim.size as f64;
             self.max_factor = Some(self.max_factor.map_or(factor, |known| known.min(factor)));

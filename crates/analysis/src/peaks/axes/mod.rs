@@ -18,6 +18,7 @@ mod workspace;
 
 use follow::{Followed, follow};
 use kinds::Kind;
+use rustc_hash::FxHashSet;
 use seed::Seed;
 use trace::{Input, Operand, Operator, Trace};
 use vramscope_protocol::peak::{BatchSource, ModelInput};
@@ -57,6 +58,7 @@ pub fn find(log: &Log, step: &mut RecordedStep) {
     let (source, candidates) = finder.batch().unzip();
     let seed = candidates.as_ref().map(|all| all[0].0);
     let sequence = seed.and_then(|batch| finder.sequence(batch));
+    let batch_inputs = seed.map_or(0, |seed| finder.count_inputs_like_first(seed));
     input.batch_source = source;
     input.batch_axis = seed.and_then(|seed| seed.axis).map(|axis| axis as u32);
     input.sequence_axis = sequence.as_ref().and_then(|(seed, _)| seed.axis).map(|axis| axis as u32);
@@ -80,6 +82,7 @@ pub fn find(log: &Log, step: &mut RecordedStep) {
         Axis { is_settled: !axis.is_padded && FACTORS.iter().all(is_agreed), ..axis }
     };
     (step.batch, step.sequence, step.input) = (batch.map(settle), sequence.map(settle), Some(input));
+    step.batch_inputs = batch_inputs;
 }
 
 fn label_blocks(trace: &Trace, step: &mut RecordedStep) {
@@ -106,6 +109,15 @@ impl Finder<'_> {
 
     fn list_length(&self) -> u64 {
         self.trace.inputs[self.first..].iter().take_while(|input| input.is_list_item).count() as u64
+    }
+
+    /// How many different tensors from before the step, with the first input's shape, the model is called with.
+    fn count_inputs_like_first(&self, seed: Seed) -> usize {
+        let first = &self.trace.inputs[self.first];
+        let is_older = |input: &Input| input.block.is_none_or(|at| self.step.blocks[at].born == 0);
+        let calls = self.trace.inputs.iter().filter(|it| it.is_first && it.is_outermost && it.module == first.module);
+        let alike = calls.filter(|it| seed.axis.is_some() && it.form.shape == first.form.shape && is_older(it));
+        alike.map(|it| it.address).collect::<FxHashSet<_>>().len()
     }
 
     fn seed(&self, axis: usize, unit: u64) -> Seed {
