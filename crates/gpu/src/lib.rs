@@ -1,9 +1,10 @@
-//! The GPU's driver, behind three traits: `Sampler` looks from outside, `Driver` works inside a process that uses the
-//! GPU, and `Checkpointer` parks one. No other crate names a vendor's calls, so another vendor is another folder here.
+//! The GPU's driver, behind four traits: `Sampler` looks from outside, `Driver` and `Mapper` work inside a process that
+//! uses the GPU, and `Checkpointer` parks one. No other crate names a vendor's calls, so another vendor is another folder.
 
 mod allocations;
 mod checkpointer;
 mod driver;
+mod mapper;
 mod nvidia;
 mod sampler;
 mod stacks;
@@ -12,6 +13,7 @@ mod timeout_runner;
 pub use allocations::{Allocation, Allocations, CallStack, Caller, CodePlace, ScriptFrame, StackHistory};
 pub use checkpointer::{CheckpointState, Checkpointer, LOCK_MILLISECONDS};
 pub use driver::{Driver, Gpu, Pointer, Pool};
+pub use mapper::{GRANULE_BYTES, Handle, Mapper, Properties};
 pub use nvidia::{
     calls::{
         INJECTION_VARIABLE, allocations_version, ask_to_be_injected, describe_call, has_shared_memory, locate,
@@ -37,6 +39,11 @@ pub fn open_sampler_with_timeouts() -> Result<Box<dyn Sampler>, String> {
 
 /// The driver, once this process has loaded and started it. It takes the dynamic loader's lock.
 pub fn loaded_driver() -> Option<&'static dyn Driver> {
+    Some(CudaDriver::get()?)
+}
+
+/// Like `loaded_driver`.
+pub fn loaded_mapper() -> Option<&'static dyn Mapper> {
     Some(CudaDriver::get()?)
 }
 

@@ -17,6 +17,7 @@ use libloading::os::unix::Library;
 
 use crate::{
     driver::{Driver, Gpu, Pointer, Pool},
+    mapper::Properties,
     stacks::{DEFAULT_LIMIT_BYTES, KernelStacks},
 };
 
@@ -39,7 +40,7 @@ macro_rules! driver {
                 Self { $($name: unsafe { library.get(stringify!($name)) }.ok().map(|symbol| *symbol),)* }
             }
 
-            $(unsafe fn $name(&self, $($argument: $kind),*) -> Option<()> {
+            $(pub(super) unsafe fn $name(&self, $($argument: $kind),*) -> Option<()> {
                 // SAFETY: the caller vouches for the arguments.
                 (self.$name.map_or(NOT_FOUND, |call| unsafe { call($($argument),*) }) == SUCCESS).then_some(())
             })*
@@ -68,6 +69,22 @@ driver! {
     cuCtxSetLimit(name: CUlimit, value: usize);
     cuDeviceGetGraphMemAttribute(device: CUdevice, name: CUgraphMem_attribute, value: *mut u64);
     cuDeviceGraphMemTrim(device: CUdevice);
+    cuDriverGetVersion(version: *mut c_int);
+    cuCtxSynchronize();
+    cuStreamIsCapturing(stream: u64, status: *mut c_int);
+    cuMemGetInfo_v2(free: *mut u64, total: *mut u64);
+    cuMemCreate(handle: *mut u64, bytes: u64, properties: *const Properties, flags: u64);
+    cuMemRelease(handle: u64);
+    cuMemRetainAllocationHandle(handle: *mut u64, address: u64);
+    cuMemGetAllocationPropertiesFromHandle(properties: *mut Properties, handle: u64);
+    cuMemAddressReserve(address: *mut u64, bytes: u64, alignment: u64, wanted: u64, flags: u64);
+    cuMemAddressFree(address: u64, bytes: u64);
+    cuMemMap(address: u64, bytes: u64, offset: u64, handle: u64, flags: u64);
+    cuMemUnmap(address: u64, bytes: u64);
+    cuMemSetAccess(address: u64, bytes: u64, access: *const [u32; 3], count: u64);
+    cuMemcpyDtoD_v2(to: u64, from: u64, bytes: u64);
+    cuMemcpyDtoH_v2(to: *mut u32, from: u64, bytes: u64);
+    cuMemsetD32_v2(address: u64, value: u32, count: u64);
 }
 
 /// Undoes a binding or a capture mode when it goes out of scope.

@@ -4,6 +4,7 @@ pub mod calls;
 mod card;
 pub mod checkpoint;
 pub mod cuda;
+mod mapping;
 pub mod nvml;
 pub mod processes;
 pub mod signs;
