@@ -98,9 +98,10 @@ def test_every_process_is_listed_by_a_driver_whose_newer_list_has_longer_entries
 
 
 SLEEP = """
-from ctypes import c_uint64
+from ctypes import c_uint32, c_uint64
 at = cuda.made("cuMemAddressReserve", c_uint64(mib * 2**20))
-for call in ("cuMemMap", "cuMemUnmap"): cuda.call(call, at, c_uint64(mib * 2**20))
+memory = cuda.made("cuMemCreate", c_uint64(mib * 2**20), (c_uint32 * 8)(1, 0, 1))
+for call in ("cuMemMap", "cuMemUnmap"): cuda.call(call, at, c_uint64(mib * 2**20), c_uint64(0), memory)
 """
 EXCESSES = {
     "managed memory": "import ctypes; cuda.made('cuMemAllocManaged', ctypes.c_uint64(mib * 2**20))",

@@ -1,19 +1,20 @@
 // The CUDA runtime, as far as PyTorch's allocator uses it, on top of the stand-in driver. No kernel runs.
 //
-// NVIDIA's runtime works only with NVIDIA's driver. With this one preloaded, a CUDA build of PyTorch allocates, caches and
-// runs out of memory as it does on a GPU. It has one device.
+// NVIDIA's runtime works only with NVIDIA's driver. With this one preloaded, a CUDA build of PyTorch allocates, caches, copies
+// and runs out of memory as it does on a GPU. It has one device.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <string.h>
 
-enum { OUT_OF_MEMORY = 2, NOT_SUPPORTED = 801 };
+enum { OUT_OF_MEMORY = 2, NOT_SUPPORTED = 801, VIRTUAL_MEMORY_SUPPORTED = 102 };
 // Places in cudaDeviceProp, which are the same in CUDA 12 and 13.
 enum { TOTAL_AT = 288, MAJOR_AT = 360, PROPERTIES_FILLED = 512 };
 
 int cuInit(int), cuDevicePrimaryCtxRetain(void **, int), cuCtxPushCurrent_v2(void *);
 int cuMemAlloc_v2(void **, size_t), cuMemFree_v2(void *), cuMemGetInfo_v2(size_t *, size_t *);
+int cuMemcpyDtoD_v2(void *, void *, size_t);
 
 static __thread void *context;
 
@@ -35,7 +36,9 @@ int cudaStreamIsCapturing(void *stream, int *status) { return *status = 0; }
 int cudaStreamGetCaptureInfo(void *stream, int *status) { return *status = 0; }
 int cudaStreamGetCaptureInfo_v2(void *stream, int *status) { return *status = 0; }
 int cudaDeviceGetStreamPriorityRange(int *least, int *greatest) { return *least = 0, *greatest = -5, 0; }
-int cuDeviceGetAttribute(int *value, int name, int device) { return *value = 0; }
+int cuDeviceGetAttribute(int *value, int name, int device) { return *value = name == VIRTUAL_MEMORY_SUPPORTED, 0; }
+int cuDriverGetVersion(int *version) { return cudaDriverGetVersion(version); }
+int cudaMemcpyAsync(void *to, void *from, size_t bytes) { return cuMemcpyDtoD_v2(to, from, bytes); }
 
 int cudaFree(void *address) { return start(), cuMemFree_v2(address); }
 
@@ -57,6 +60,7 @@ int cudaGetDeviceProperties_v2(char *properties, int device) { return cudaGetDev
 
 static int entry_point(const char *name, void **function, int *found) {
     char newer[100];
+    start();
     snprintf(newer, sizeof newer, "%s_v2", name);
     *function = dlsym(RTLD_DEFAULT, newer) ?: dlsym(RTLD_DEFAULT, name) ?: unsupported;
     return found ? *found = 0 : 0;
@@ -70,8 +74,6 @@ int cudaGetDriverEntryPointByVersion(const char *name, void **function, int vers
     return entry_point(name, function, found);
 }
 
-// A physical allocation takes memory only once it is mapped.
-int cuMemCreate(uint64_t *handle, size_t bytes) { return start(), *handle = 1, 0; }
 int nvmlDeviceGetHandleByPciBusId_v2(const char *bus, size_t *handle) { return *handle = 1, 0; }
 // What the caller has filled in says that there is no fabric.
 int nvmlDeviceGetGpuFabricInfoV(size_t handle, void *about) { return 0; }
@@ -79,7 +81,7 @@ int nvmlDeviceGetComputeRunningProcesses(size_t handle, unsigned *count) { retur
 
 #define SUCCEEDS(name) int name(void) { return 0; }
 SUCCEEDS(cudaSetDevice) SUCCEEDS(cudaGetLastError) SUCCEEDS(cudaDeviceSynchronize) SUCCEEDS(cudaStreamSynchronize)
-SUCCEEDS(cudaThreadExchangeStreamCaptureMode) SUCCEEDS(cuMemSetAccess) SUCCEEDS(cuMemRelease) SUCCEEDS(cuMemAddressFree)
+SUCCEEDS(cudaThreadExchangeStreamCaptureMode)
 
 // PyTorch looks these up, and does not call them here.
 #define IS_MISSING(name) int name(void) { return unsupported(); }

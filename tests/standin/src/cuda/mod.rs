@@ -1,6 +1,8 @@
 //! The CUDA driver. A context's handle is its ordinal plus one, and a pool's is its place in the list plus one.
 
+mod contents;
 mod context;
+mod mapping;
 
 use std::{
     cell::{Cell, RefCell},
@@ -196,23 +198,6 @@ extern "C" fn cuMemGetInfo_v2(free: &mut u64, total: &mut u64) -> u32 {
     put(free, nvml::free_bytes(handle)) + put(total, nvml::total_bytes(handle))
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn cuMemAddressReserve(address: &mut u64, bytes: u64) -> u32 {
-    put(address, reserve(bytes))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuMemMap(address: u64, bytes: u64) -> u32 {
-    driver().add(address, bytes, 0, 0)
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuMemUnmap(address: u64, bytes: u64) -> u32 {
-    let mut driver = driver();
-    driver.allocations.retain(|at, _| !(address..address + bytes).contains(at));
-    driver.publish()
-}
-
 /// Managed memory is a mapping of the unified memory driver's file, and NVML leaves it out.
 #[unsafe(no_mangle)]
 extern "C" fn cuMemAllocManaged(address: &mut u64, bytes: u64) -> u32 {
@@ -401,6 +386,7 @@ extern "C" fn cuPointerGetAttributes(count: u32, names: *const u32, places: *con
             19 => at / CHUNK * CHUNK,
             _ => 0,
         });
+        let value = mapping::attribute(at, name).unwrap_or(value);
         // SAFETY: the memory type and the ordinal are ints, and the other attributes are 64 bits wide.
         unsafe { place.copy_from(value.to_le_bytes().as_ptr(), if matches!(name, 2 | 9) { 4 } else { 8 }) };
     }
