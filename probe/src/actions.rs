@@ -5,7 +5,10 @@
 
 use std::{sync::atomic::Ordering::SeqCst, time::Duration};
 
-use vramscope_analysis::{actions::ActionInfo, plans::Moment};
+use vramscope_analysis::{
+    actions::{ActionInfo, Timing},
+    plans::Moment,
+};
 use vramscope_protocol::{action::ActionState, process::JobPlace};
 
 use crate::{
@@ -67,6 +70,8 @@ impl Probe {
         let context = self.context(Caller::Watcher, self.expected_moment()).for_action(entry.request.action);
         if entry.request.dry_run {
             return self.run(id, Caller::Watcher, context.moment);
+        } else if context.moment == Moment::Standstill {
+            return self.run(id, Caller::Watcher, self.expected_moment());
         } else if context.moment == Moment::Aside || !entry.request.action.needs_main_thread() {
             return self.run(id, Caller::Watcher, Moment::Aside);
         }
@@ -169,18 +174,20 @@ impl Probe {
                 self.count(engine, program);
                 self.state().idle.begin_action();
             }
+            let stands_still = entry.request.action.timing() == Timing::Standstill;
+            let standstill = (stands_still && is_real_run).then(|| engine.standstill(program)).transpose()?;
             let (planned, agreement) = engine.plan(
                 program,
                 &entry.request,
                 entry.agreement.as_ref(),
-                (context, is_real_run),
+                (if stands_still { context.for_action(entry.request.action) } else { context }, is_real_run),
                 &mut entry.action,
             )?;
             waits = may_wait && planned.wants_main_thread;
             entry.agreement = entry.request.dry_run.then_some(agreement);
             match entry.request.dry_run || waits {
                 true => Ok(None),
-                false => engine.execute(program, &entry.request, planned, context, &mut entry.action),
+                false => engine.execute(program, &entry.request, planned, (context, standstill), &mut entry.action),
             }
         });
         if is_real_run {

@@ -8,13 +8,10 @@ use libloading::os::unix::Library;
 use vramscope_protocol::{MIB, pytorch::BLOCK_ROUNDING};
 
 use crate::{
-    own_memory::{read_scattered, read_words},
+    own_memory::{WORD, read_scattered, read_words, words_from},
     program::{CountersAddress, LibraryUsage},
 };
 
-const WORD: u64 = size_of::<u64>() as u64;
-const PAGE_WORDS: usize = 512;
-const PAGE: u64 = PAGE_WORDS as u64 * WORD;
 /// How far the search goes into the allocator, and into one device's, which starts with them.
 const ALLOCATOR_PAGES: u64 = 16;
 const DEVICE_PAGES: u64 = 2;
@@ -29,12 +26,6 @@ const MAX_GAP_WORDS: usize = 11;
 /// The start of `DeviceStats`: eight statistics, each for all pools, the small one and the large one, and each of those
 /// as its present amount, its peak, all that was added and all that was taken away.
 pub type Counters = [[[u64; 4]; 3]; 8];
-
-/// The words from `address` to the end of that many pages, or of those that are mapped.
-fn words_from(address: u64, pages: u64) -> Vec<u64> {
-    let page = |at: u64| read_words::<PAGE_WORDS>((address / PAGE + at).checked_mul(PAGE)?);
-    (0..pages).map_while(page).flatten().skip((address % PAGE / WORD) as usize).collect()
-}
 
 fn pointer_at(address: u64) -> Option<u64> {
     read_words(address).map(|[word]| word)
@@ -129,6 +120,7 @@ mod tests {
     use std::{array::from_fn, hint::black_box, ptr::from_ref};
 
     use super::*;
+    use crate::own_memory::PAGE_WORDS;
 
     #[repr(C)]
     struct Device {

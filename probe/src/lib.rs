@@ -27,6 +27,7 @@ mod scan;
 mod signals;
 mod socket;
 mod state;
+mod swap;
 mod voice;
 mod worker;
 
@@ -55,9 +56,11 @@ pub use own_memory::{read_scattered, read_words};
 pub use owners::seen_bytes;
 pub use program::{
     Activity, CountersAddress, Keep, LibraryUsage, Named, Program, Releases, SearchQuery, Searched, Shown, Spared,
+    Storages,
 };
 pub use signals::with_signals_blocked;
 pub use state::{ProbeState, SafePoints};
+pub use swap::DataPointer;
 pub use vramscope_analysis::plans::Moment;
 use vramscope_protocol::{
     action::{Action, ActionRequest},
@@ -275,6 +278,8 @@ impl Probe {
     pub fn act(&self, request: ActionRequest, on_main_thread: bool) -> Result<Action> {
         let id = self.state().open(request, None)?;
         self.run(&id, Caller::Program, if on_main_thread { Moment::Chosen } else { Moment::Aside });
+        // The worker may now have swapped memory to look after.
+        let _ = self.submit(Job::Attend);
         let mut report = self.state().action(&id)?;
         report.error.take().map_or(Ok(report), Err)
     }

@@ -1,6 +1,6 @@
 //! What the probe needs from the program around it: its libraries, its objects and its main thread.
 
-use std::{any::Any, sync::Arc, time::Duration};
+use std::{any::Any, collections::HashMap, sync::Arc, time::Duration};
 
 use vramscope_analysis::{
     heap::{LiveBlock, Resource, Roots, SearchResult},
@@ -19,6 +19,8 @@ use vramscope_protocol::{
     peak::{CompiledFunction, Peak},
     problem::{Problem, Result},
 };
+
+use crate::swap::DataPointer;
 
 /// Where PyTorch keeps the two runs of statistics that `counters` reads.
 pub type CountersAddress = (u64, u64);
@@ -58,6 +60,15 @@ pub type Shown = Arc<dyn Any + Send + Sync>;
 /// The program's own record of how each concerned holder lets go. It keeps those objects alive until it is dropped.
 pub type Releases = Arc<dyn Any + Send + Sync>;
 
+/// The PyTorch storages that a search found.
+#[derive(Default)]
+pub struct Storages {
+    /// By the address of their data.
+    pub by_address: HashMap<u64, DataPointer>,
+    /// The program's own references, which keep those storages alive.
+    pub objects: Option<Box<dyn Any + Send + Sync>>,
+}
+
 /// The holders and parts that a request names.
 #[derive(Clone, Copy)]
 pub struct Named<'a> {
@@ -84,6 +95,7 @@ pub enum Keep {
     Nothing,
     Shown,
     Releases,
+    Storages,
 }
 
 /// What a search looks for.
@@ -111,11 +123,12 @@ pub struct Searched {
     pub result: SearchResult,
     pub shown: Option<Shown>,
     pub releases: Option<Releases>,
+    pub storages: Storages,
 }
 
 impl From<SearchResult> for Searched {
     fn from(result: SearchResult) -> Self {
-        Self { result, shown: None, releases: None }
+        Self { result, shown: None, releases: None, storages: Storages::default() }
     }
 }
 
@@ -151,6 +164,32 @@ pub trait Program: Send + Sync {
     fn narrow(&self, _releases: &Releases, _holders: &[&HolderId]) -> Result<()> {
         Ok(())
     }
+    /// Stops each thread where it uses no tensor, and waits for the work of these GPUs. The error is `busy` if another try
+    /// may succeed. Whatever the outcome, `resume_threads` must follow.
+    fn stop_threads(&self, _gpus: Vec<Gpu>, _timeout: Duration) -> Result<()> {
+        Err(Problem::refused("Only PyTorch's tensors in a Python program can be swapped."))
+    }
+
+    fn resume_threads(&self) {}
+
+    /// Runs `work` on this thread, during a standstill, while not even a thread that wakes can use a tensor. `work` must
+    /// not call PyTorch.
+    fn while_still(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        work()
+    }
+
+    /// Takes blocks from PyTorch's allocator, each by its size and stream, until one does not fit.
+    fn allocate(&self, _gpu: &Gpu, _blocks: &[(u64, u64)]) -> Result<Vec<u64>> {
+        Ok(Vec::new())
+    }
+
+    /// Tells PyTorch's allocator that any stream may use these storages, since it has missed `record_stream` on them.
+    fn record_streams(&self, _storages: &Storages, _which: &[DataPointer]) -> Result<()> {
+        Ok(())
+    }
+
+    fn let_go(&self, _storages: Storages) {}
+
     /// PyTorch's own snapshot, pickled. `None` where PyTorch has nothing on a GPU, or keeps no snapshots.
     fn snapshot(&self) -> Result<Option<Vec<u8>>>;
     fn record_stacks(&self, enabled: bool) -> Result<()>;

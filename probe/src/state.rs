@@ -8,7 +8,7 @@ use std::{
 };
 
 use vramscope_analysis::{
-    actions::{ActionInfo, check_request, why_nothing_was_done},
+    actions::{ActionInfo, Timing, check_request, why_nothing_was_done},
     heap::Binding,
     ledger::cell::Meter,
 };
@@ -89,7 +89,7 @@ pub struct Entry {
 
 impl Entry {
     pub(crate) fn needs_step_end(&self) -> bool {
-        self.request.action.in_probe().is_some_and(|action| action.needs_step_end)
+        self.request.action.timing() == Timing::StepEnd
     }
 
     fn end_untouched(&mut self, state: ActionState, error: Option<Problem>) {
@@ -205,8 +205,8 @@ impl ProbeState {
     }
 
     /// Enters a request in the table, filled in from the plan that it names.
-    pub(crate) fn open(&mut self, mut request: ActionRequest, asked: Option<Asked>) -> Result<String> {
-        check_request(&request)?;
+    pub(crate) fn open(&mut self, request: ActionRequest, asked: Option<Asked>) -> Result<String> {
+        let mut request = check_request(request)?;
         let (mut agreement, mut losses) = (None, Vec::new());
         if let Some(plan) = request.plan.take() {
             let stale =

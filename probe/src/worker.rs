@@ -47,7 +47,7 @@ impl Probe {
         let next = || loop {
             let is_attending =
                 self.catch_fault(|| Ok(self.attend(&mut watches_optimizers) | self.attend_peak())) == Ok(true);
-            let until_sample = self.sample_growth(&mut next_sample);
+            let until_sample = self.sample_growth(&mut next_sample).into_iter().chain(self.release_swapped()).min();
             let awaits_library = !is_attending && self.program.awaits_library();
             let pending = first_step.take().and_then(|it| self.catch_fault(|| Ok(it.attend(self))).ok()?);
             let is_polling = awaits_library || pending.is_some();
@@ -111,6 +111,18 @@ impl Probe {
             *due = Instant::now() + if gpu_count > 0 { GROWTH_PERIOD } else { NO_GPU_PERIOD };
         }
         Some(due.saturating_duration_since(Instant::now()))
+    }
+
+    /// Returns the time until the next look, if anything is swapped.
+    fn release_swapped(&self) -> Option<Duration> {
+        // The program's own call may have the engine for long.
+        let Some(is_empty) = self.engine.try_lock().map(|engine| engine.reader.swaps.is_empty()) else {
+            return Some(NO_GPU_PERIOD);
+        };
+        if is_empty || self.is_stopping() {
+            return None;
+        }
+        self.with_engine(|engine, program| Ok(engine.release_swapped(program))).unwrap_or(Some(NO_GPU_PERIOD))
     }
 
     /// By UUID.

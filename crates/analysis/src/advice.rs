@@ -17,21 +17,31 @@ pub fn predicted(action: ActionKind, cached_bytes: u64, found: &Holders) -> Opti
 
 /// The mildest safe action that frees all that can be had without loss.
 ///
-/// `compact` is never chosen, because the program may have saved the address of a tensor that would move.
+/// `compact` is never chosen, because the program may have saved the address of a tensor that would move. `swap` slows
+/// reads down, so it is chosen only if it frees more than the cache has.
 pub fn recommend(cached_bytes: u64, found: Option<&Holders>) -> Option<Offer> {
+    let remedies = || found.into_iter().flat_map(|found| &found.holders).flat_map(|it| &it.best_remedy);
+    let swap =
+        remedies().filter(|it| it.action == ActionKind::Swap).max_by_key(|it| it.size_bytes).map(|remedy| Offer {
+            action: remedy.action,
+            predicted_bytes: cached_bytes + remedy.size_bytes,
+            may_free_more: false,
+            part: Some(remedy.part.clone()),
+        });
+    let swap = swap.filter(|offer| offer.predicted_bytes > 2 * cached_bytes);
     if found.is_some_and(|found| found.may_hang_ranks) {
-        return None;
+        return swap;
     }
     let reclaim = found.and_then(|found| {
         let offer = found.offers.iter().find(|offer| offer.action == ActionKind::Reclaim)?;
         let predicted_bytes = predicted(ActionKind::Reclaim, cached_bytes, found)?;
         // A holder's blocks may only become free for the program itself, if their segments have other blocks too.
-        let frees_holder = found.holders.iter().flat_map(|it| &it.best_remedy).any(|it| it.action == offer.action);
+        let frees_holder = remedies().any(|it| it.action == offer.action);
         (predicted_bytes > cached_bytes || offer.may_free_more || frees_holder)
-            .then_some(Offer { predicted_bytes, ..*offer })
+            .then(|| Offer { predicted_bytes, ..offer.clone() })
     });
-    let cache = Offer { action: ActionKind::EmptyCache, predicted_bytes: cached_bytes, may_free_more: false };
-    reclaim.or((cached_bytes > 0).then_some(cache))
+    let cache = Offer { action: ActionKind::EmptyCache, predicted_bytes: cached_bytes, ..Offer::default() };
+    reclaim.or(swap).or((cached_bytes > 0).then_some(cache))
 }
 
 /// Where advice is read, with the device that it is about.
@@ -56,7 +66,7 @@ pub fn device_flag(device: Option<&DeviceRef>) -> String {
 /// The button or the heading that does the same on a screen.
 pub fn label_of(suggestion: &Suggestion) -> Option<&'static str> {
     match suggestion {
-        Suggestion::Action { action } => Some(action.label()),
+        Suggestion::Action { action } | Suggestion::ActionOn { action, .. } => Some(action.label()),
         Suggestion::Show { view: View::Holders | View::Growth } => Some("Holders"),
         Suggestion::Show { view: View::Owners } => Some("Owners"),
         Suggestion::Show { view: View::Peak } => Some("Peak"),
@@ -68,6 +78,9 @@ fn command(suggestion: &Suggestion, pid: Option<u32>, device: Option<&DeviceRef>
     let (pid, device) = (pid.map_or("PID".into(), |pid| pid.to_string()), device_flag(device));
     Some(match suggestion {
         Suggestion::Action { action } => format!("vramscope {} {pid}{device}", action.command()),
+        Suggestion::ActionOn { action, part } => {
+            format!("vramscope {} {pid} {}{device}", action.command(), shlex::try_quote(part).ok()?)
+        }
         Suggestion::Show { view: View::Holders } => format!("vramscope holders {pid}{device}"),
         Suggestion::Show { view: View::Growth } => format!("vramscope holders {pid}{device} --growth 5s"),
         Suggestion::Show { view: View::Owners } => format!("vramscope owners {pid}"),
@@ -83,6 +96,9 @@ fn magic(suggestion: &Suggestion, device: Option<&DeviceRef>) -> Option<String> 
     let flag = device_flag(device);
     match suggestion {
         Suggestion::Action { action } if action.is_done_by_probe() => Some(format!("%vram {}{flag}", action.command())),
+        Suggestion::ActionOn { action, part } => {
+            Some(format!("%vram {} {}{flag}", action.command(), shlex::try_quote(part).ok()?))
+        }
         // Each search tells what has grown since the last.
         Suggestion::Show { view: View::Holders | View::Growth } => Some(format!("%vram{flag}")),
         Suggestion::Show { view: View::Owners } => Some("%vram owners".into()),
@@ -96,6 +112,10 @@ fn call(suggestion: &Suggestion, device: Option<&DeviceRef>) -> Option<String> {
     match suggestion {
         Suggestion::Action { action } if action.is_done_by_probe() => {
             Some(format!("vramscope.{}({argument})", action.command().replace('-', "_")))
+        }
+        Suggestion::ActionOn { action, part } => {
+            let device = device.map(|_| format!(", device={argument}")).unwrap_or_default();
+            Some(format!("vramscope.{}({part:?}{device})", action.command()))
         }
         Suggestion::Show { view: View::Holders | View::Growth } => Some(format!("vramscope.holders({argument})")),
         Suggestion::Show { view: View::Owners } => Some("vramscope.owners()".into()),
@@ -154,7 +174,7 @@ mod tests {
     fn only_a_safe_action_is_recommended_however_much_another_would_free() {
         let best = |cached, reclaimed| {
             let offers = [(ActionKind::Reset, 90), (ActionKind::Compact, 80), (ActionKind::Reclaim, reclaimed)];
-            let offer = |(action, predicted_bytes)| Offer { action, predicted_bytes, may_free_more: false };
+            let offer = |(action, predicted_bytes)| Offer { action, predicted_bytes, ..Offer::default() };
             let found = Holders { offers: offers.map(offer).into(), ..Holders::default() };
             recommend(cached, Some(&found)).map(|offer| (offer.action, offer.predicted_bytes))
         };

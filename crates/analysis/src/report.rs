@@ -38,7 +38,14 @@ fn sum<'a>(time: Time, ledgers: impl Iterator<Item = &'a Ledger> + Clone) -> (Po
     let [in_use_bytes, cached_bytes, stranded_bytes, unclaimed_bytes, context_bytes] =
         Row::ALL.map(|row| add(&|l| l.row(row)));
     let total_bytes = add(&|ledger| Some(ledger.known_bytes())).or(Some(0));
-    let point = Point { time, total_bytes, in_use_bytes, cached_bytes, stranded_bytes, unclaimed_bytes, context_bytes };
+    let point = Point {
+        in_use_bytes,
+        cached_bytes,
+        stranded_bytes,
+        unclaimed_bytes,
+        context_bytes,
+        ..Point::total(time, total_bytes)
+    };
     let live =
         |l: &Ledger| l.in_use_bytes.map(|bytes| bytes.saturating_add(l.unclaimed_bytes.unwrap_or(0))).or(l.total_bytes);
     (point, add(&live).unwrap_or(0))

@@ -8,7 +8,7 @@ use vramscope_analysis::{
     heap::{self, Root, Roots},
     ledger::segments::AllocatorRules,
     offers,
-    plans::{CHANGED, Conditions, MemoryState, Moment},
+    plans::{Agreed, CHANGED, Conditions, MemoryState, Moment},
 };
 use vramscope_protocol::{
     MIB, action::StepKind, action_kind::ActionKind, holder::HolderKind, holder_id::HolderId, map::Segment,
@@ -53,7 +53,14 @@ fn it_takes_only_what_was_asked_and_agreed_and_predicts_the_segments_that_empty(
                 }
             };
             let goes = |at: usize| is_asked(at) && at != refused && holding(&at);
-            let plan = plan_action(action, &named, &|at| at != refused, &now, Moment::Chosen).unwrap();
+            let plan = plan_action(
+                action,
+                &named,
+                Agreed { root: &|at| at != refused, stale_pointers: true },
+                &now,
+                Moment::Chosen,
+            )
+            .unwrap();
             let mut listed: Vec<_> = plan.losses.iter().map(|loss| loss.id.clone()).collect();
             let mut touched: Vec<_> = plan.tasks.iter().flat_map(|task| task.holders.clone()).collect();
             touched.retain(|id| *id != HolderId::Garbage);
@@ -80,7 +87,7 @@ fn a_drop_of_what_has_changed_is_skipped_with_the_reason() {
     let plan = plan_action(
         ActionKind::Drop,
         &Roots::from_iter([0]),
-        &|_| false,
+        Agreed { root: &|_| false, stale_pointers: false },
         &one_holder(HolderKind::Variable),
         Moment::Chosen,
     )
@@ -92,7 +99,7 @@ fn a_drop_of_what_has_changed_is_skipped_with_the_reason() {
 #[test]
 fn what_would_not_be_safe_is_refused_and_names_the_way_forward() {
     let refusal = |action, now: &MemoryState| {
-        plan_action(action, &Roots::from_iter([0]), &|_| true, now, Moment::Chosen).err().unwrap().detail
+        plan_action(action, &Roots::from_iter([0]), Agreed::EVERYTHING, now, Moment::Chosen).err().unwrap().detail
     };
     assert!(refusal(ActionKind::Drop, &one_holder(HolderKind::SignalHandler)).contains("cannot be dropped"));
     assert!(refusal(ActionKind::Kill, &one_holder(HolderKind::Variable)).contains("`vramscope kill`"));
@@ -128,7 +135,7 @@ fn what_a_moment_would_skip_is_neither_lost_nor_advised() {
     let mut now = one_holder(HolderKind::Output);
     now.search.bindings[0].aftermath.finalizers.insert("Run".into(), 1);
     for (moment, is_freed) in [(Moment::Chosen, true), (Moment::Blocked, false), (Moment::Aside, false)] {
-        let plan = plan_action(ActionKind::Reclaim, &Roots::default(), &|_| true, &now, moment).unwrap();
+        let plan = plan_action(ActionKind::Reclaim, &Roots::default(), Agreed::EVERYTHING, &now, moment).unwrap();
         let mut holders = now.search.ranked();
         offers::advise(&mut holders, &now, moment);
         let includes: Vec<_> = plan.losses.iter().flat_map(|loss| loss.includes.clone()).collect();
@@ -141,7 +148,7 @@ fn what_a_moment_would_skip_is_neither_lost_nor_advised() {
 fn a_name_that_live_code_has_is_refused_by_drop_and_left_by_reset() {
     let mut now = one_holder(HolderKind::Variable);
     now.search.bindings[0].looked_up_by = Some("finish()".into());
-    let plan = |action| plan_action(action, &Roots::from_iter([0]), &|_| true, &now, Moment::Chosen);
+    let plan = |action| plan_action(action, &Roots::from_iter([0]), Agreed::EVERYTHING, &now, Moment::Chosen);
     assert!(plan(ActionKind::Drop).err().unwrap().detail.contains("finish() may still use"));
     assert_eq!(plan(ActionKind::Reset).unwrap().losses, []);
 }

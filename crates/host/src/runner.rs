@@ -119,7 +119,7 @@ impl ActionRunner {
         go_on: impl FnMut(&Action) -> bool,
         unfinished: Unfinished,
     ) -> Result<Action> {
-        check_request(&request)?;
+        let request = check_request(request)?;
         if request.dry_run {
             return follow_or_cancel(target, self.start(target, request, None)?, go_on, unfinished);
         }

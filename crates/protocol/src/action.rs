@@ -24,9 +24,12 @@ pub struct ActionRequest {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<serde_json::Value>)]
     pub device: Option<DeviceRef>,
-    /// For `drop`, `clear` and `offload`: holders or parts of them, each by its id or as it is written in Python.
+    /// For `swap`, `drop`, `clear` and `offload`: holders or parts of them, each by its id or as it is written in Python.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub holders: Vec<String>,
+    /// For `swap`: return the memory to the GPU. The report's action is then `swap_back`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub back: bool,
     /// The id of a dry run. Nothing is touched that was not on its list.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub plan: Option<String>,
@@ -83,6 +86,10 @@ pub enum StepKind {
     FreeOrphans,
     Offload,
     Compact,
+    Swap,
+    /// Moves the tensors beside swapped ones together.
+    CompactNeighbours,
+    SwapBack,
     Park,
     Wake,
     Kill,
@@ -126,7 +133,7 @@ pub struct Action {
     pub predicted_bytes: Option<u64>,
     /// Null until it is done, and in a dry run.
     pub freed_bytes: Option<u64>,
-    /// For `wake`: what goes back to the GPU.
+    /// For `wake` and `swap_back`: what goes back to the GPU.
     pub restored_bytes: Option<u64>,
     #[serde(default, deserialize_with = "crate::lenient::or_none")]
     pub measured_by: Option<Meter>,

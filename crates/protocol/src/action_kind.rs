@@ -19,6 +19,8 @@ pub enum ActionKind {
     EmptyCache,
     Reclaim,
     Compact,
+    Swap,
+    SwapBack,
     Drop,
     Clear,
     Offload,

@@ -27,6 +27,11 @@ pub enum Suggestion {
     Action {
         action: ActionKind,
     },
+    /// The same, for one holder or part.
+    ActionOn {
+        action: ActionKind,
+        part: String,
+    },
     Show {
         view: View,
     },
@@ -62,6 +67,10 @@ impl Tip {
 
     pub fn act(action: ActionKind, text: impl Into<String>) -> Self {
         Self::suggest(Suggestion::Action { action }, text)
+    }
+
+    pub fn act_on(action: ActionKind, part: &str, text: impl Into<String>) -> Self {
+        Self::suggest(Suggestion::ActionOn { action, part: part.into() }, text)
     }
 
     pub fn show(view: View, text: impl Into<String>) -> Self {

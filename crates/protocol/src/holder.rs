@@ -117,7 +117,7 @@ pub struct Remedy {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Part {
-    /// What `drop`, `clear` and `offload` take. Null where no name means exactly this row.
+    /// What `swap`, `drop`, `clear` and `offload` take. Null where no name means exactly this row.
     pub id: Option<String>,
     /// `[*]` stands for every item, and `[…]` for those that have no row of their own.
     pub path: String,
@@ -134,7 +134,7 @@ pub struct Part {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Holder {
-    /// What `drop` and `offload` take. It stays the same from search to search.
+    /// What `swap`, `drop` and `offload` take. It stays the same from search to search.
     pub id: HolderId,
     pub kind: HolderKind,
     /// The root alone.
@@ -153,13 +153,15 @@ pub struct Holder {
     pub outside_bytes: u64,
     /// What it retains, and what it shares with other holders.
     pub reachable_bytes: u64,
+    /// What it retains in host RAM after `swap`. The other figures leave that out.
+    pub swapped_bytes: u64,
     /// How much its memory has grown since the last search, whoever shared it then. Null in the first search.
     pub growth_bytes: Option<i64>,
     pub droppable: bool,
     /// All that `drop` of this holder takes, which may be more than its path shows.
     pub drop_losses: Vec<Loss>,
     pub offloadable: bool,
-    /// The deleting actions that work on the root itself, besides `drop` and `offload` of its id.
+    /// The actions that work on the root itself, besides `drop` and `offload` of its id.
     pub remedies: Vec<Remedy>,
     /// The safe action that would free some of it now. It is never an action that deletes.
     pub best_remedy: Option<Remedy>,
@@ -197,13 +199,16 @@ pub struct Receiver {
 }
 
 /// What an action would free, by the same search.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Offer {
     pub action: ActionKind,
     pub predicted_bytes: u64,
     /// It also clears caches whose size is unknown, and some memory has no Python object.
     #[serde(default)]
     pub may_free_more: bool,
+    /// What to name to an action that takes a holder.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub part: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]

@@ -80,6 +80,8 @@ pub struct Reading {
     pub excess: Option<Excess>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub high_water: Option<HighWater>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub swapped_bytes: Option<u64>,
 }
 
 impl Reading {
@@ -106,6 +108,9 @@ pub struct Ledger {
     pub stranded_bytes: Option<u64>,
     pub unclaimed_bytes: Option<u64>,
     pub context_bytes: Option<u64>,
+    /// The host RAM that holds swapped tensors, if there are any. It is in no row, and not in the total.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub swapped_bytes: Option<u64>,
     /// It is empty while rows are unknown.
     #[serde(default)]
     pub libraries: Vec<Share>,

@@ -89,6 +89,24 @@ impl Segment {
         self.blocks.push(Block { address, size_bytes, state, line });
     }
 
+    /// The part from `start` to `end`, with the blocks at its ends cut to fit.
+    pub fn between(&self, start: u64, end: u64) -> Self {
+        let inside = self.blocks[self.blocks.partition_point(|block| block.end() <= start)..].iter();
+        let cut = |block: &Block| {
+            let address = block.address.max(start);
+            Block { address, size_bytes: block.end().min(end) - address, ..*block }
+        };
+        Self {
+            library: self.library.clone(),
+            pool: self.pool.clone(),
+            lines: self.lines.clone(),
+            address: start,
+            size_bytes: end - start,
+            blocks: inside.take_while(|block| block.address < end).map(cut).collect(),
+            ..*self
+        }
+    }
+
     pub fn line_of(&self, block: &Block) -> Option<&str> {
         self.lines.get(block.line? as usize).map(String::as_str)
     }

@@ -88,6 +88,10 @@ impl Problem {
         self.status == 404
     }
 
+    pub fn is_busy(&self) -> bool {
+        self.title == Self::busy("").title
+    }
+
     pub fn busy(detail: impl Into<String>) -> Self {
         Self::new(429, "Too many requests", detail)
     }

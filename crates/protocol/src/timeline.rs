@@ -21,6 +21,9 @@ pub struct Point {
     pub stranded_bytes: Option<u64>,
     pub unclaimed_bytes: Option<u64>,
     pub context_bytes: Option<u64>,
+    /// As in the ledger.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub swapped_bytes: Option<u64>,
 }
 
 impl Point {
@@ -31,8 +34,17 @@ impl Point {
     pub fn of(time: Time, ledger: &Ledger) -> Self {
         let [in_use_bytes, cached_bytes, stranded_bytes, unclaimed_bytes, context_bytes] =
             Row::ALL.map(|row| ledger.row(row));
-        let total_bytes = ledger.total_bytes;
-        Self { time, total_bytes, in_use_bytes, cached_bytes, stranded_bytes, unclaimed_bytes, context_bytes }
+        let Ledger { total_bytes, swapped_bytes, .. } = *ledger;
+        Self {
+            time,
+            total_bytes,
+            in_use_bytes,
+            cached_bytes,
+            stranded_bytes,
+            unclaimed_bytes,
+            context_bytes,
+            swapped_bytes,
+        }
     }
 
     pub fn rows(&self) -> [Option<u64>; 5] {

@@ -105,6 +105,12 @@ impl ActionText for Action {
                     format!("{verb} {} of GPU state.", text::size(bytes))
                 })
             }
+            (ActionState::Done, _)
+                if self.action == ActionKind::SwapBack && (self.dry_run || self.skipped.is_none()) =>
+            {
+                let verb = if self.dry_run { "Would return" } else { "Returned" };
+                format!("{verb} {} to the GPU.", maybe_size(self.restored_bytes))
+            }
             (ActionState::Done, _) if self.dry_run => format!("Would free {predicted}.{rest}"),
             (ActionState::Done, freed) if self.skipped.is_some() => {
                 let cached = freed.filter(|bytes| *bytes > 0).map(text::size);
@@ -131,7 +137,12 @@ pub trait StepText {
 
 impl StepText for Step {
     fn figure(&self) -> String {
-        if self.skipped.is_some() { "skipped".into() } else { text::maybe_size(self.bytes()) }
+        match self.step {
+            _ if self.skipped.is_some() => "skipped".into(),
+            // It frees nothing, and the headline has what it takes.
+            StepKind::SwapBack => String::new(),
+            _ => text::maybe_size(self.bytes()),
+        }
     }
 
     fn is_worth_showing(&self) -> bool {
@@ -166,6 +177,9 @@ impl StepLabel for StepKind {
             Self::FreeOrphans => "Free orphaned buffers",
             Self::Offload => "Move tensors to host RAM",
             Self::Compact => "Move tensors together",
+            Self::Swap => "Move memory to host RAM",
+            Self::CompactNeighbours => "Move neighbouring tensors together",
+            Self::SwapBack => "Move memory back to the GPU",
             Self::Park => "Move the GPU state to host RAM",
             Self::Wake => "Move the GPU state back",
             Self::Kill => "End the process",

@@ -11,4 +11,6 @@ mod moments;
 mod own_stack;
 mod program;
 mod search;
+mod standstill;
 mod steps;
+mod thread_hooks;

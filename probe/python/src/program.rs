@@ -21,7 +21,8 @@ use vramscope_analysis::{
 };
 use vramscope_gpu::Gpu;
 use vramscope_probe::{
-    CountersAddress, LibraryUsage, Program, Releases, SearchQuery, Searched, Spared, holding_gil, with_signals_blocked,
+    CountersAddress, DataPointer, LibraryUsage, Program, Releases, SearchQuery, Searched, Spared, Storages,
+    holding_gil, with_signals_blocked,
 };
 use vramscope_protocol::{
     action::StepKind,
@@ -33,7 +34,7 @@ use vramscope_protocol::{
     problem::{Problem, Result},
 };
 
-use crate::{enum_names::wire_name, gc_pause, gil_request, search, steps};
+use crate::{enum_names::wire_name, gc_pause, gil_request, search, standstill, steps};
 
 /// A signal handler may raise again and again, as a fast timer's does.
 const MAX_TRIES: usize = 5;
@@ -100,6 +101,8 @@ struct PyConditions {
     large_segment_bytes: Option<u64>,
     resources: Vec<PyResource>,
     releasable_pools: Vec<String>,
+    binds_addresses: Option<String>,
+    no_swap: Option<String>,
 }
 
 #[derive(FromPyObject)]
@@ -175,7 +178,10 @@ impl PythonProgram {
                 holding_gil(|| gc_pause::without_collection(py, guarded)).ok()
             })
         };
-        gil_request::during_call(attach).flatten().unwrap_or_else(|| Err(Problem::refused("The program is exiting.")))
+        let was_exempt = standstill::IS_EXEMPT.replace(true);
+        let outcome = gil_request::during_call(attach);
+        standstill::IS_EXEMPT.set(was_exempt);
+        outcome.flatten().unwrap_or_else(|| Err(Problem::refused("The program is exiting.")))
     }
 
     /// Like `call`, but never on the main thread, which waits meanwhile without the GIL. Signal handlers run
@@ -204,6 +210,12 @@ impl PythonProgram {
         })?;
         let holders: Vec<_> = changed.into_iter().map(Into::into).collect();
         Ok(Vec::from_iter((!holders.is_empty()).then_some(Spared { holders, reason: CHANGED })))
+    }
+}
+
+impl standstill::Interpreter for PythonProgram {
+    fn with_gil<T>(&self, work: impl Fn(&Bound<PyModule>) -> PyResult<T>) -> Result<T> {
+        self.call(work)
     }
 }
 
@@ -309,6 +321,8 @@ impl Program for PythonProgram {
             large_segment_bytes,
             resources,
             releasable_pools,
+            binds_addresses,
+            no_swap,
         } = self.call(|bridge| bridge.call_method1("conditions", (&devices, thorough))?.extract())?;
         Ok(Conditions {
             graphs,
@@ -324,6 +338,8 @@ impl Program for PythonProgram {
             large_segment_bytes,
             resources: resources.into_iter().map(resource).collect(),
             releasable_pools,
+            binds_addresses,
+            no_swap,
             ..Conditions::default()
         })
     }
@@ -359,6 +375,9 @@ impl Program for PythonProgram {
             | StepKind::ReleasePools
             | StepKind::TrimGraphs
             | StepKind::ShrinkStacks
+            | StepKind::Swap
+            | StepKind::CompactNeighbours
+            | StepKind::SwapBack
             | StepKind::Park
             | StepKind::Wake
             | StepKind::Kill
@@ -376,6 +395,40 @@ impl Program for PythonProgram {
         let Some(calls) = releases.downcast_ref::<search::Calls>() else { return Ok(()) };
         let wanted: Vec<_> = holders.iter().map(ToString::to_string).collect();
         self.call(|bridge| bridge.call_method1("narrow", (&calls.by_holder, &wanted)).map(drop))
+    }
+
+    fn stop_threads(&self, gpus: Vec<Gpu>, timeout: Duration) -> Result<()> {
+        let is_traced = || self.call_off_main_thread(|bridge| Ok(standstill::is_traced(bridge.py())));
+        standstill::stop(self, is_traced, gpus, timeout)
+    }
+
+    fn resume_threads(&self) {
+        standstill::resume(self);
+    }
+
+    fn while_still(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        standstill::while_still(self, work)
+    }
+
+    fn allocate(&self, gpu: &Gpu, blocks: &[(u64, u64)]) -> Result<Vec<u64>> {
+        // A signal handler that raised in the middle would lose the blocks.
+        self.call_off_main_thread(|bridge| bridge.call_method1("allocate", (gpu.ordinal, blocks))?.extract())
+    }
+
+    fn record_streams(&self, storages: &Storages, which: &[DataPointer]) -> Result<()> {
+        let Some(search::StorageObjects(objects)) = storages.objects.as_ref().and_then(|it| it.downcast_ref()) else {
+            return Ok(());
+        };
+        let arrays: Vec<_> = which.iter().filter_map(|pointer| objects.get(pointer)).collect();
+        self.call(|bridge| bridge.call_method1("record_streams", (&arrays,)).map(drop))
+    }
+
+    fn let_go(&self, storages: Storages) {
+        let objects = Cell::new(storages.objects);
+        let _ = self.call(|_| {
+            drop(objects.take());
+            Ok(())
+        });
     }
 
     fn snapshot(&self) -> Result<Option<Vec<u8>>> {

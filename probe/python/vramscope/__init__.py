@@ -50,6 +50,7 @@ __all__ = [
     "reset",
     "safe_point",
     "start",
+    "swap",
 ]
 
 _Device = int | str | None
@@ -155,6 +156,16 @@ def compact(device: _Device = None, *, dry_run: bool = False, pid: int | None = 
     return _act("compact", device, dry_run, pid)
 
 
+def swap(
+    *holders: str, back: bool = False, device: _Device = None, dry_run: bool = False, pid: int | None = None
+) -> dict[str, Any]:
+    """Move the memory of holders or their parts to host RAM. Their tensors stay CUDA tensors, and are slower to read.
+
+    With ``back``, return the memory to the GPU: that of the named holders or, with none, all of it.
+    """
+    return _act("swap", device, dry_run, pid, holders, back=bool(back))
+
+
 def reset(device: _Device = None, *, dry_run: bool = False, pid: int | None = None) -> dict[str, Any]:
     """Delete every variable that holds memory on the device, then reclaim. Names that a script's code uses stay."""
     return _act("reset", device, dry_run, pid)
@@ -221,16 +232,18 @@ def load_ipython_extension(shell: object) -> None:
     _magic.register(shell)
 
 
-def _act(action: str, device: _Device, dry_run: bool, pid: int | None, names: tuple[str, ...] = ()) -> dict[str, Any]:
+def _act(
+    action: str, device: _Device, dry_run: bool, pid: int | None, names: tuple[str, ...] = (), **flags: bool
+) -> dict[str, Any]:
     import json
 
     if not all(isinstance(name, str) for name in names):
         raise VramscopeError(f'Name each holder in quotes, as in vramscope.{action}("model").')
     if _binary.is_other(pid):
         options: dict[str, object] = {"device": device, "dry-run": bool(dry_run), "yes": action != "empty_cache"}
-        return dict(_binary.run(action.replace("_", "-"), options, pid, *names))
+        return dict(_binary.run(action.replace("_", "-"), options | flags, pid, *names))
     start()
-    request = {"action": action, "dry_run": bool(dry_run), "holders": names}
+    request = {"action": action, "dry_run": bool(dry_run), "holders": names, **flags}
     if device is not None:
         request["device"] = str(device)
     report: dict[str, Any] = _parse(_native.act(json.dumps(request), _where.on_main_thread()))
@@ -241,4 +254,12 @@ def _parse(text: str) -> Any:
     # Imported late: `vramscope run` loads this package into every Python process, and most never call it.
     import json
 
-    return json.loads(text)
+    return json.loads(text, object_hook=_mark_addresses)
+
+
+class _Address(int):
+    """A plain integer that points into a tensor would keep that tensor from being moved."""
+
+
+def _mark_addresses(fields: dict[str, Any]) -> dict[str, Any]:
+    return fields | {"blocks": list(map(_Address, fields["blocks"]))} if "block_sizes" in fields else fields

@@ -23,6 +23,7 @@ from ._adapters import (
     usage,
 )
 from ._adapters.pytorch_moves import compact, offload
+from ._adapters.pytorch_swaps import allocate, capture_streams, record_streams
 from ._compiled_steps import compiled_functions
 from ._failures import cell_files, explain_at_exit
 from ._imports import after_import
@@ -37,7 +38,9 @@ from ._steps import classes as step_classes
 from ._steps import setup as step_setup
 
 __all__ = [
+    "allocate",
     "allocator_limit",
+    "capture_streams",
     "cell_files",
     "collect",
     "compact",
@@ -55,6 +58,7 @@ __all__ = [
     "perform_on",
     "pickled_snapshot",
     "record_stacks",
+    "record_streams",
     "release",
     "release_resources",
     "search_context",

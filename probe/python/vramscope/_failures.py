@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import FrameType, TracebackType
 
 from . import _binary, _native
@@ -14,6 +15,8 @@ from ._where import ipython
 # Of a message. JAX's go on for pages.
 _MAX_CHARACTERS = 20_000
 _MAX_CHAIN = 8
+
+_is_expected = False
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -47,9 +50,20 @@ def _list_processes() -> str:
         return '{"processes": []}'
 
 
+@contextmanager
+def expected() -> Iterator[None]:
+    """For the probe's own allocations, which it makes while the program stands still."""
+    global _is_expected
+    _is_expected = True
+    try:
+        yield
+    finally:
+        _is_expected = False
+
+
 def observe(device: int, requested: int, limit: int, free: int) -> None:
     """PyTorch calls this just before it raises, on the thread that failed."""
-    if _native.oom_is_due():
+    if not _is_expected and _native.oom_is_due():
         frames, frame = [], sys._getframe().f_back
         while frame is not None:
             frames.append((frame, frame.f_lineno))

@@ -55,6 +55,7 @@ def _grammar() -> argparse.ArgumentParser:
     )
     parser.add_argument("--device", help="NVML's index, a UUID or cpu (default: every GPU in use, or else cpu)")
     parser.add_argument("--batch", type=int, help="for peak: the step's batch size")
+    parser.add_argument("--back", action="store_true", help="for swap: return the memory to the GPU")
     parser.add_argument("--dry-run", action="store_true", help="show what would be freed and lost, and touch nothing")
     parser.add_argument("-y", "--yes", action="store_true", help="do not ask for confirmation")
     parser.add_argument("--all", action="store_true", help="list every holder")
@@ -109,6 +110,7 @@ def _run(shell: Any, line: str, cell: str | None) -> object:
         "holders": [name for word in options.holders for name in re.split(r",(?![^[]*])", word) if name],
         "device": options.device,
         "dry_run": options.dry_run,
+        "back": options.back,
     }
     display(shell, _native.run_action(json.dumps(request), options.yes, on_main_thread(), confirm))
     return None

@@ -171,6 +171,7 @@ def _model_types(torch: Any) -> types.SimpleNamespace | None:
     return types.SimpleNamespace(
         module=nn.Module,
         parameter=nn.Parameter,
+        optimizer=getattr(_adapters.base.imported("torch.optim"), "Optimizer", None),
         sequences=[nn.Sequential, nn.ModuleList, nn.ParameterList],
         mappings=[nn.ModuleDict, nn.ParameterDict],
     )

@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use vramscope_analysis::{actions::ActionInfo, plans::Moment};
+use vramscope_analysis::{
+    actions::{ActionInfo, Timing},
+    plans::Moment,
+};
 use vramscope_protocol::action_kind::ActionKind;
 
 use super::Scope;
@@ -30,15 +33,20 @@ impl RunContext {
         SearchQuery { activity: self.activity, spares_finalizers, ..SearchQuery::default() }
     }
 
-    /// At a moment that the program chose, freeing is as safe as the program's own `empty_cache()` would be.
+    /// At a moment that the program chose, freeing is as safe as the program's own `empty_cache()` would be. At a
+    /// standstill, it has no work to wait for.
     pub(super) fn may_hang_ranks(self, action: ActionKind, scope: &Scope) -> bool {
         let is_chosen = self.moment == Moment::Chosen && action.needs_main_thread();
+        let is_chosen = is_chosen || action.timing() == Timing::Standstill;
         self.is_running_rank && !is_chosen && scope.as_ref().is_some_and(|gpus| !gpus.is_empty())
     }
 
     /// A prediction for an action that waits for the end of a step is made for that moment.
     pub fn for_action(self, action: ActionKind) -> Self {
-        let waits = self.moment == Moment::Interrupted && action.in_probe().is_some_and(|own| own.needs_step_end);
-        Self { moment: if waits { Moment::StepEnd } else { self.moment }, ..self }
+        let waits = self.moment == Moment::Interrupted && action.timing() == Timing::StepEnd;
+        match action.timing() {
+            Timing::Standstill => Self { moment: Moment::Standstill, beside_cell: false, ..self },
+            _ => Self { moment: if waits { Moment::StepEnd } else { self.moment }, ..self },
+        }
     }
 }

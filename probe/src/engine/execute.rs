@@ -20,15 +20,19 @@ use vramscope_protocol::{
     text::{clip, size},
 };
 
-use super::{Engine, RunContext, ordinals, planning::Planned};
+use super::{Engine, RunContext, ordinals, planning::Planned, swapping::Standstill};
 use crate::{
     owners::stacks,
-    program::{Program, Releases, SearchQuery, Spared},
+    program::{Program, Releases, SearchQuery, Spared, Storages},
 };
 
 /// How many of the remaining holders a report names, and the least that is worth naming.
 const MAX_REMAINING: usize = 5;
 const WORTH_NAMING: u64 = MIB;
+
+const NEIGHBOURS_STAYED: &str = "\
+    The neighbouring tensors could not be moved together, for lack of host RAM or of room on the GPU. Every tensor is \
+    intact, and the holders show any that were left in host RAM.";
 
 /// An action whose steps are done, and whose report is not.
 pub struct Settling {
@@ -48,21 +52,22 @@ impl Engine {
         program: &dyn Program,
         request: &ActionRequest,
         mut planned: Planned,
-        context: RunContext,
+        (context, standstill): (RunContext, Option<Standstill>),
         report: &mut Action,
     ) -> Result<Option<Settling>> {
+        let mut storages = std::mem::take(&mut planned.storages);
         let (releases, Planned { scope, tasks, shown, .. }) = (planned.releases.take(), &planned);
         if let Some(releases) = &releases {
             let going = tasks.iter().filter(|task| task.step.skipped.is_none()).flat_map(|task| &task.holders);
             program.narrow(releases, &going.collect::<Vec<_>>())?;
         }
-        let by_nvml = !context.beside_cell && self.nvml_bytes(scope.as_deref()).is_some();
+        let by_nvml = (!context.beside_cell || standstill.is_some()) && self.nvml_bytes(scope.as_deref()).is_some();
         report.measured_by = Some(if by_nvml { Meter::Nvml } else { Meter::Allocator });
         let start = self.gpu_bytes(program, request, scope.as_deref(), by_nvml);
         let query = SearchQuery { ordinals: ordinals(scope), shown: shown.clone(), ..context.query() };
         let (mut held, mut failure) = (start, None);
         for (at, task) in tasks.iter().enumerate().filter(|(_, task)| task.step.skipped.is_none()) {
-            let outcome = self.perform(program, scope.as_deref(), task, &query, releases.as_ref());
+            let outcome = self.perform(program, scope.as_deref(), task, &query, (releases.as_ref(), &mut storages));
             let after = self.gpu_bytes(program, request, scope.as_deref(), by_nvml);
             let freed_since = |before: Option<u64>| Some(before?.saturating_sub(after?));
             report.steps[at].freed_bytes = freed_since(held);
@@ -78,6 +83,10 @@ impl Engine {
         }
         // They would pass for holders in the search for the report.
         drop(releases);
+        if standstill.is_some() {
+            program.let_go(storages);
+        }
+        drop(standstill);
         if failure.is_none() && report.losses.iter().any(|loss| matches!(loss.id, HolderId::Task(_))) {
             return Ok(Some(Settling { planned, held, by_nvml, context, since: Instant::now() }));
         }
@@ -89,7 +98,7 @@ impl Engine {
     pub fn settle(&mut self, program: &dyn Program, request: &ActionRequest, settling: Settling, report: &mut Action) {
         let Settling { planned, held, by_nvml, context, .. } = settling;
         let (gpus, empty) = (planned.scope.as_deref(), Task::new(Step::new(StepKind::EmptyCache, None)));
-        let _ = self.perform(program, gpus, &empty, &context.query(), None);
+        let _ = self.perform(program, gpus, &empty, &context.query(), (None, &mut Storages::default()));
         let after = self.gpu_bytes(program, request, gpus, by_nvml);
         let more = held.zip(after).map(|(before, after)| before.saturating_sub(after));
         for freed in
@@ -109,7 +118,7 @@ impl Engine {
         context: RunContext,
         report: &mut Action,
     ) {
-        let rest = match request.action.needs_main_thread() {
+        let rest = match request.action.searches() {
             true => self.name_rest(program, request, context, report),
             false => Ok(SearchResult::default()),
         };
@@ -129,7 +138,7 @@ impl Engine {
         gpus: Option<&[Gpu]>,
         task: &Task,
         query: &SearchQuery,
-        releases: Option<&Releases>,
+        (releases, storages): (Option<&Releases>, &mut Storages),
     ) -> Result<Vec<Spared>> {
         let step = task.step.step;
         let on_each = |step: StepKind| {
@@ -170,6 +179,14 @@ impl Engine {
                 let outcome = program.perform(task, query, releases);
                 let _ = on_each(StepKind::EmptyCache);
                 outcome
+            }
+            StepKind::Swap | StepKind::SwapBack => {
+                self.move_memory(program, gpus.unwrap_or_default(), task, storages).map(|()| Vec::new())
+            }
+            // The swap itself is done by now.
+            StepKind::CompactNeighbours => {
+                let outcome = self.move_memory(program, gpus.unwrap_or_default(), task, storages);
+                Ok(Vec::from_iter(outcome.err().map(|_| Spared { holders: Vec::new(), reason: NEIGHBOURS_STAYED })))
             }
             StepKind::Park | StepKind::Wake | StepKind::Kill | StepKind::Unknown => {
                 Err(Problem::invalid("This step must be run from outside the process."))
@@ -214,7 +231,8 @@ impl Engine {
             self.uncleared_bytes = now.unexplained_bytes();
         }
         let holders = self.ranked(&now, moment, report.may_hang_ranks);
-        let safe_bytes: u64 = holders.iter().flat_map(|it| &it.best_remedy).map(|remedy| remedy.size_bytes).sum();
+        let reclaims = holders.iter().flat_map(|it| &it.best_remedy).filter(|it| it.action == ActionKind::Reclaim);
+        let safe_bytes: u64 = reclaims.map(|remedy| remedy.size_bytes).sum();
         if safe_bytes >= WORTH_NAMING && request.action != ActionKind::Reclaim {
             let gain = format!("frees {} of the remaining memory without losing a variable.", size(safe_bytes));
             report.tips.push(Tip::act(ActionKind::Reclaim, gain));
@@ -232,7 +250,7 @@ impl Engine {
     fn explain_pools(&mut self, program: &dyn Program, request: &ActionRequest, report: &mut Action) -> Result<()> {
         let (_, shares) = self.read(program, request.device.as_ref())?;
         let in_use: u64 = shares.iter().map(|share| share.in_use_bytes).sum();
-        if !request.action.needs_main_thread() && in_use >= WORTH_NAMING {
+        if !request.action.searches() && in_use >= WORTH_NAMING {
             let what = format!("shows what keeps the {} that is still in use.", size(in_use));
             report.tips.push(Tip::show(View::Holders, what));
         }

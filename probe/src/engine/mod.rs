@@ -6,13 +6,14 @@ mod growth;
 mod owners;
 mod planning;
 mod sharing;
+mod swapping;
 
 use std::collections::HashMap;
 
 pub use context::{INTERRUPT_TIMEOUT, RunContext};
 pub use execute::Settling;
 use vramscope_analysis::{
-    actions::{self, ActionInfo, Offered},
+    actions::{self, ActionInfo, Offered, Timing},
     advice::recommend,
     heap::{self, LiveBlock, Roots, SearchResult},
     ledger::{join_ledger, lines::by_line},
@@ -25,15 +26,16 @@ use vramscope_protocol::{
     device::DeviceRef,
     holder::{Holder, HolderKind, Holders},
     ledger::{Ledger, Reading, Share},
-    map::{BlockState, Segment},
+    map::{Block, BlockState, Segment},
     problem::{Problem, Result},
 };
 
 use crate::{
     owners::{OwnerReader, stacks},
-    program::{Activity, Program, Releases, SearchQuery, Searched, Shown},
+    program::{Activity, Program, Releases, SearchQuery, Searched, Shown, Storages},
     reader::{Effort, Reader},
     recent::RecentHistory,
+    swap::Swapped,
 };
 
 /// The chosen devices as they are now, with what the search was asked to keep.
@@ -42,6 +44,7 @@ struct Survey {
     now: MemoryState,
     shown: Option<Shown>,
     releases: Option<Releases>,
+    storages: Storages,
 }
 
 /// The chosen GPUs. `None` is the `cpu` device.
@@ -59,6 +62,7 @@ pub struct Engine {
     last_holders: HashMap<Option<DeviceRef>, Vec<Holder>>,
     /// See `MemoryState`.
     uncleared_bytes: u64,
+    release_pace: swapping::ReleasePace,
 }
 
 impl Engine {
@@ -133,21 +137,27 @@ impl Engine {
         let mut searched = Searched::from(SearchResult::default());
         if let Some(query) = query {
             add_drivers_conditions(&mut now.conditions, gpus);
+            self.reader.swaps.update();
+            self.add_swap_conditions(program, gpus, &mut now);
+            let swapped =
+                gpus.iter().filter_map(|gpu| self.reader.swaps.on(gpu.ordinal)).flat_map(Swapped::live_blocks);
+            let on_gpus = now.segments.iter().flatten().flat_map(|segment| live_blocks(segment, &now.conditions));
+            let live = on_gpus.chain(swapped).collect();
             for resource in &mut now.conditions.resources {
                 resource.is_in_use &= query.activity == Activity::Interrupted;
             }
             searched = program.search(&SearchQuery {
                 ordinals: ordinals(&scope),
                 resources: now.conditions.resources.clone(),
-                live: now.segments.iter().flatten().flat_map(|segment| live_blocks(segment, &now.conditions)).collect(),
+                live,
                 in_use_bytes: in_use_bytes.saturating_sub(gpus.iter().map(|gpu| self.reader.counted_twice(gpu)).sum()),
                 ..query
             })?;
         }
-        let Searched { result, shown, releases } = searched;
+        let Searched { result, shown, releases, storages } = searched;
         now.is_running = context.is_running || result.other_thread.is_some();
         now.search = result;
-        Ok(Survey { scope, now, shown, releases })
+        Ok(Survey { scope, now, shown, releases, storages })
     }
 
     /// Searches, and works out what `reclaim` would bring about.
@@ -206,7 +216,9 @@ impl Engine {
     fn ranked(&mut self, now: &MemoryState, moment: Moment, may_hang_ranks: bool) -> Vec<Holder> {
         let (mut holders, own) = (now.search.ranked(), std::process::id());
         offers::advise(&mut holders, now, moment);
-        holders.iter_mut().filter(|_| may_hang_ranks).for_each(|holder| holder.best_remedy = None);
+        for holder in holders.iter_mut().filter(|_| may_hang_ranks) {
+            holder.best_remedy.take_if(|remedy| remedy.action.timing() != Timing::Standstill);
+        }
         let senders = if now.segments.is_empty() { Vec::new() } else { sharing::senders() };
         if senders.contains(&own) {
             let receivers = self.nvml().map(sharing::receivers).unwrap_or_default();
@@ -252,6 +264,7 @@ fn live_blocks<'a>(segment: &'a Segment, conditions: &'a Conditions) -> impl Ite
         } else {
             HolderKind::NoObject
         };
-        LiveBlock { address: block.address, size_bytes: block.size_bytes, library: segment.library.clone(), otherwise }
+        let Block { address, size_bytes, .. } = *block;
+        LiveBlock { address, size_bytes, library: segment.library.clone(), otherwise, swapped_bytes: 0 }
     })
 }

@@ -3,7 +3,7 @@
 use vramscope_analysis::{
     actions::{self, ActionInfo, flow::MAY_HANG_RANKS, plan_action},
     heap::{Allocation, Roots, SearchResult},
-    plans::{Moment, Task},
+    plans::{Agreed, Moment, Task},
 };
 use vramscope_protocol::{
     action::{Action, ActionRequest, StepKind},
@@ -14,7 +14,7 @@ use vramscope_protocol::{
 
 use super::{Engine, RunContext, Scope, Survey, blocked};
 use crate::{
-    program::{Keep, Named, Program, Releases, SearchQuery, Shown},
+    program::{Keep, Named, Program, Releases, SearchQuery, Shown, Storages},
     state::Agreement,
 };
 
@@ -26,6 +26,7 @@ pub struct Planned {
     pub(super) in_use_bytes: Option<u64>,
     pub(super) shown: Option<Shown>,
     pub(super) releases: Option<Releases>,
+    pub(super) storages: Storages,
     /// Whether it does less off the main thread.
     pub wants_main_thread: bool,
 }
@@ -44,10 +45,12 @@ impl Engine {
             let named = request.holders.iter().flat_map(|typed| search.named(typed)).flatten();
             actions::concerned(request.action, named.collect(), search)
         };
-        let query = request.action.needs_main_thread().then(|| SearchQuery {
+        let query = request.action.searches().then(|| SearchQuery {
             shown: agreement.and_then(|agreement| agreement.shown.clone()),
             concerned: Some(&concerned),
             keep: match (is_to_run, agreement) {
+                (true, _) if context.moment == Moment::Standstill => Keep::Storages,
+                _ if context.moment == Moment::Standstill => Keep::Nothing,
                 (true, _) => Keep::Releases,
                 (false, None) => Keep::Shown,
                 (false, Some(_)) => Keep::Nothing,
@@ -55,7 +58,9 @@ impl Engine {
             named: Some(Named { action: request.action, texts: &request.holders }),
             ..context.query()
         });
-        let Survey { scope, now, shown, releases } = self.survey(program, request.device.as_ref(), context, query)?;
+        let Survey { scope, mut now, shown, releases, storages } =
+            self.survey(program, request.device.as_ref(), context, query)?;
+        now.has_names = !request.holders.is_empty();
         // The dry run of an action that is recommended must promise no more than the recommendation did.
         let is_advised = request.dry_run && request.action.needs_main_thread() && !request.action.is_deleting();
         if let Some(context) = is_advised.then(|| blocked(program, &now, context)).flatten() {
@@ -85,11 +90,14 @@ impl Engine {
         }
         let binding = agreement.filter(|_| context.moment != Moment::Aside);
         let agreed = |root: usize| binding.is_none_or(|it| it.covers(&search.holders[root].id, &search.bindings[root]));
-        let mut plan = plan_action(request.action, &named, &agreed, &now, context.moment)?;
+        let stale_pointers = binding.is_none_or(|it| it.listed.contains_key(&HolderId::Pointers));
+        let mut plan =
+            plan_action(request.action, &named, Agreed { root: &agreed, stale_pointers }, &now, context.moment)?;
+        self.check_room(scope.as_deref().unwrap_or_default(), &now, &plan.tasks, plan.restored_bytes.unwrap_or(0))?;
         for loss in &mut plan.losses {
-            loss.is_beyond_request |= in_joints.contains(&&loss.id);
+            loss.is_beyond_request |= in_joints.contains(&&loss.id) && request.action.is_deleting();
         }
-        if binding.is_some_and(|agreement| !agreement.listed.contains_key(&HolderId::Pointers)) {
+        if !stale_pointers {
             let moves =
                 plan.tasks.iter_mut().filter(|task| task.step.step == StepKind::Compact && task.step.skipped.is_none());
             for task in moves {
@@ -97,7 +105,9 @@ impl Engine {
             }
             plan.losses.retain(|loss| loss.id != HolderId::Pointers);
         }
-        if let Some(agreement) = agreement {
+        // A swap loses nothing, so it takes what its holders have by now.
+        let promised = agreement.filter(|_| context.moment != Moment::Standstill);
+        if let Some(agreement) = promised {
             plan.keep_predictions(&agreement.steps, search);
         }
         let finalizers =
@@ -110,9 +120,10 @@ impl Engine {
                 .collect(),
             shown: shown.or_else(|| agreement?.shown.clone()),
             steps: plan.tasks.iter().map(|task| task.step.clone()).collect(),
-            predicted_bytes: agreement.map_or(plan.predicted_bytes(), |agreement| agreement.predicted_bytes),
+            predicted_bytes: promised.map_or(plan.predicted_bytes(), |agreement| agreement.predicted_bytes),
         };
         report.predicted_bytes = Some(agreement.predicted_bytes);
+        report.restored_bytes = plan.restored_bytes;
         report.steps = agreement.steps.clone();
         report.losses = plan.losses;
         report.notes = plan.notes;
@@ -127,6 +138,7 @@ impl Engine {
             allocations: now.search.allocations,
             shown: agreement.shown.clone(),
             releases,
+            storages,
             wants_main_thread: plan.wants_main_thread,
         };
         Ok((planned, agreement))

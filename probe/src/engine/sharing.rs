@@ -57,7 +57,11 @@ pub fn mark_received(holders: &mut [Holder], now: &MemoryState) {
             .filter(|it| it.library == "pytorch")
             .any(|it| (it.address..it.address + it.size_bytes).contains(&address))
     };
-    let received = now.search.allocations.iter().filter(|one| one.library == "pytorch" && !is_own(one.address));
+    let received = now
+        .search
+        .allocations
+        .iter()
+        .filter(|one| one.library == "pytorch" && one.swapped_bytes == 0 && !is_own(one.address));
     for allocation in received {
         for holder in holders.iter_mut().filter(|holder| holder.blocks.contains(&allocation.address)) {
             holder.received_bytes += allocation.size_bytes;

@@ -15,7 +15,11 @@ use vramscope_protocol::{
 };
 
 use super::{Layout, Reader};
-use crate::{program::LibraryUsage, scan};
+use crate::{
+    program::{CountersAddress, LibraryUsage},
+    scan,
+    swap::Swapped,
+};
 
 impl Reader {
     /// The reading, joined with the figure that NVML gave before it. `index` is NVML's.
@@ -50,6 +54,10 @@ impl Reader {
     pub fn counted_twice(&self, gpu: &Gpu) -> u64 {
         let found = self.devices[&gpu.ordinal].excess.as_ref();
         found.filter(|found| found.cause == Cause::DriverPool).map_or(0, |found| found.excess.size_bytes)
+    }
+
+    pub fn counters_address(&self, gpu: &Gpu) -> Option<CountersAddress> {
+        self.devices.get(&gpu.ordinal)?.counts.usages.iter().find_map(|usage| usage.counters_address)
     }
 
     pub fn limit(&self, uuid: &str, library: &str) -> Option<u64> {
@@ -116,6 +124,7 @@ impl Reader {
             unknown,
             excess: self.excess(gpu),
             high_water: None,
+            swapped_bytes: self.swaps.on(gpu.ordinal).map(Swapped::host_bytes).filter(|bytes| *bytes > 0),
         }
     }
 

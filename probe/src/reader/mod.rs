@@ -36,6 +36,7 @@ use crate::{
     counters,
     program::{LibraryUsage, Program},
     scan,
+    swap::Swaps,
 };
 
 /// Reading segments holds the GIL, so it gets a second in every 10,000.
@@ -101,6 +102,7 @@ impl DeviceState {
 
 pub struct Reader {
     pub totals: Vec<Total>,
+    pub swaps: Swaps,
     pace: Pace,
     devices: BTreeMap<u32, DeviceState>,
     pub gpus: Vec<Gpu>,
@@ -117,6 +119,7 @@ impl Default for Reader {
     fn default() -> Self {
         Self {
             totals: Vec::new(),
+            swaps: Swaps::default(),
             pace: Pace::default(),
             devices: BTreeMap::new(),
             gpus: Vec::new(),
@@ -179,7 +182,7 @@ impl Reader {
             let mut pooled_growth = Some(now.pooled_bytes() as i64 - last.pooled_bytes() as i64);
             for usage in &mut now.usages {
                 if let Some(fresh) = counters::refreshed(usage) {
-                    *usage = fresh;
+                    *usage = self.swaps.correct(gpu.ordinal, fresh);
                 } else if let Some(growth) = pooled_growth.take_if(|_| usage.pooled && usage.arena.is_none()) {
                     usage.in_use_bytes = usage.in_use_bytes.saturating_add_signed(growth);
                     usage.reserved_bytes = usage.in_use_bytes;
@@ -221,8 +224,9 @@ impl Reader {
         };
         self.gpus = driver.gpus().into_iter().filter(in_use).collect();
         for gpu in &self.gpus {
-            let counts =
-                driver.bound(gpu, |gpu| Counts { usages: program.usage(gpu), pools: self.read_pools(driver, gpu) });
+            let usages =
+                |gpu: &Gpu| program.usage(gpu).into_iter().map(|it| self.swaps.correct(gpu.ordinal, it)).collect();
+            let counts = driver.bound(gpu, |gpu| Counts { usages: usages(gpu), pools: self.read_pools(driver, gpu) });
             self.devices.entry(gpu.ordinal).or_default().update(counts);
         }
         let unexplained = self.unexplained(|ordinal| Some(&self.devices.get(&ordinal)?.counts));
@@ -339,6 +343,7 @@ impl Reader {
                 state.layouts.remove(&usage.library);
                 continue;
             };
+            let segments = self.swaps.without_host_pages(gpu.ordinal, segments);
             let (share, lines) = (share_of(&usage.library, &segments), by_line(segments.iter()));
             state.layouts.insert(
                 usage.library.clone(),

@@ -5,7 +5,7 @@ use vramscope_protocol::{
     problem::{Problem, Result},
 };
 
-use super::{Definition, Offered, ProbeAction, Runs};
+use super::{Definition, Offered, ProbeAction, Runs, Timing};
 use crate::{
     heap::{Removal, Roots, SearchResult},
     plans::planner::Planner,
@@ -23,9 +23,8 @@ pub const DEFINITION: Definition = Definition {
     destroys: true,
     loss_notice: Some("Some containers that held GPU memory are now empty."),
     runs: Runs::InProbe(ProbeAction {
-        needs_main_thread: true,
+        timing: Timing::SafePoint,
         always_collects: false,
-        needs_step_end: false,
         offered: Offered::ForEachHolder,
         concerned: |named, _| named,
         plan,

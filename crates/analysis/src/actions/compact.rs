@@ -10,7 +10,7 @@ use vramscope_protocol::{
     pytorch::DEFAULT_LARGE_SEGMENT,
 };
 
-use super::{Definition, Offered, ProbeAction, Runs};
+use super::{Definition, Offered, ProbeAction, Runs, Timing};
 use crate::{
     heap::Roots,
     plans::{MemoryState, planner::Planner, repack::repack},
@@ -28,9 +28,8 @@ pub const DEFINITION: Definition = Definition {
     destroys: true,
     loss_notice: Some("Your variables are kept."),
     runs: Runs::InProbe(ProbeAction {
-        needs_main_thread: true,
+        timing: Timing::StepEnd,
         always_collects: true,
-        needs_step_end: true,
         offered: Offered::OnGpus,
         concerned: |named, _| named,
         plan,
@@ -52,6 +51,9 @@ fn plan(planner: &mut Planner, _: &Roots) -> Result<()> {
             "{what} exists, and may point at the tensors that would move. {fix}, or start the program with \
                  PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
         )));
+    }
+    if let Some(why) = conditions.why_addresses_must_stay() {
+        return Err(Problem::refused(format!("{why} Nothing was moved.")));
     }
     if let Some(thread) = &search.other_thread {
         return Err(Problem::refused(format!(

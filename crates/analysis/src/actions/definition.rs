@@ -47,12 +47,9 @@ pub enum HostAction {
 }
 
 pub struct ProbeAction {
-    /// Whether it searches the heap, collects garbage and waits for a safe point. Otherwise it runs at once.
-    pub needs_main_thread: bool,
+    pub timing: Timing,
     /// Whether it collects garbage even where the search saw none that refers to an array.
     pub always_collects: bool,
-    /// Whether, in a program that names no safe point, it waits for the end of an optimizer's step.
-    pub needs_step_end: bool,
     pub offered: Offered,
     /// Given the holders that the request names, all of which it may take something.
     pub concerned: fn(Roots, &SearchResult) -> Roots,
@@ -60,6 +57,19 @@ pub struct ProbeAction {
     pub plan: fn(&mut Planner, &Roots) -> Result<()>,
     /// Whether nothing that was asked for was done, if this step of the report was skipped.
     pub is_essential: fn(&Step, &Action) -> bool,
+}
+
+/// When an action runs.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Timing {
+    /// Beside the program, with no search.
+    AtOnce,
+    /// At a safe point of the main thread. It collects garbage first.
+    SafePoint,
+    /// The same, but in a program that names no safe point, at the end of an optimizer's step.
+    StepEnd,
+    /// While the probe holds all of the program's threads still.
+    Standstill,
 }
 
 /// Where a search predicts what the action would free, and the page has a button for it.

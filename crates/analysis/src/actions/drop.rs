@@ -6,7 +6,7 @@ use vramscope_protocol::{
     problem::{Problem, Result},
 };
 
-use super::{Definition, Offered, ProbeAction, Runs};
+use super::{Definition, Offered, ProbeAction, Runs, Timing};
 use crate::{
     heap::{Roots, SearchResult},
     plans::planner::Planner,
@@ -24,9 +24,8 @@ pub const DEFINITION: Definition = Definition {
     destroys: true,
     loss_notice: Some("Variables that held GPU memory are gone."),
     runs: Runs::InProbe(ProbeAction {
-        needs_main_thread: true,
+        timing: Timing::SafePoint,
         always_collects: false,
-        needs_step_end: false,
         offered: Offered::ForEachHolder,
         concerned: |named, _| named,
         plan,

@@ -1,6 +1,6 @@
 //! `empty-cache`: returns every pool's free blocks. Every plan starts with that step, so it adds none.
 
-use super::{Definition, Offered, ProbeAction, Runs};
+use super::{Definition, Offered, ProbeAction, Runs, Timing};
 
 pub const DEFINITION: Definition = Definition {
     command: "empty-cache",
@@ -14,9 +14,8 @@ pub const DEFINITION: Definition = Definition {
     destroys: false,
     loss_notice: None,
     runs: Runs::InProbe(ProbeAction {
-        needs_main_thread: false,
+        timing: Timing::AtOnce,
         always_collects: false,
-        needs_step_end: false,
         offered: Offered::OnGpus,
         concerned: |named, _| named,
         plan: |_, _| Ok(()),

@@ -13,10 +13,12 @@ mod offload;
 mod park;
 mod reclaim;
 mod reset;
+mod swap;
+mod swap_back;
 mod unknown;
 mod wake;
 
-pub use definition::{Definition, HostAction, Offered, ProbeAction, Runs};
+pub use definition::{Definition, HostAction, Offered, ProbeAction, Runs, Timing};
 use vramscope_protocol::{
     action::{Action, ActionRequest, ActionState},
     action_kind::ActionKind,
@@ -27,7 +29,7 @@ use vramscope_protocol::{
 
 use crate::{
     heap::{Roots, SearchResult},
-    plans::{MemoryState, Moment, Plan, planner::Planner},
+    plans::{Agreed, MemoryState, Moment, Plan, planner::Planner},
 };
 
 fn definition_of(action: ActionKind) -> &'static Definition {
@@ -35,6 +37,8 @@ fn definition_of(action: ActionKind) -> &'static Definition {
         ActionKind::EmptyCache => &empty_cache::DEFINITION,
         ActionKind::Reclaim => &reclaim::DEFINITION,
         ActionKind::Compact => &compact::DEFINITION,
+        ActionKind::Swap => &swap::DEFINITION,
+        ActionKind::SwapBack => &swap_back::DEFINITION,
         ActionKind::Drop => &drop::DEFINITION,
         ActionKind::Clear => &clear::DEFINITION,
         ActionKind::Offload => &offload::DEFINITION,
@@ -52,6 +56,11 @@ pub trait ActionInfo: Copy {
 
     fn command(self) -> &'static str {
         self.definition().command
+    }
+
+    /// Otherwise it is an option of another action's command.
+    fn has_own_command(self) -> bool {
+        !self.command().contains(' ')
     }
 
     fn label(self) -> &'static str {
@@ -86,8 +95,16 @@ pub trait ActionInfo: Copy {
         self.in_probe().is_some()
     }
 
+    fn timing(self) -> Timing {
+        self.in_probe().map_or(Timing::AtOnce, |action| action.timing)
+    }
+
     fn needs_main_thread(self) -> bool {
-        self.in_probe().is_some_and(|action| action.needs_main_thread)
+        matches!(self.timing(), Timing::SafePoint | Timing::StepEnd)
+    }
+
+    fn searches(self) -> bool {
+        self.timing() != Timing::AtOnce
     }
 }
 
@@ -97,10 +114,15 @@ impl ActionInfo for ActionKind {
     }
 }
 
-pub fn check_request(request: &ActionRequest) -> Result<()> {
+/// Returns the request with `back` turned into its action.
+pub fn check_request(mut request: ActionRequest) -> Result<ActionRequest> {
+    if request.action == ActionKind::Swap && std::mem::take(&mut request.back) {
+        request.action = ActionKind::SwapBack;
+    }
     let name = request.action.command();
     let fault = match (request.action.takes_holders(), request.holders.is_empty()) {
-        (true, true) if request.plan.is_none() => {
+        _ if request.back => format!("`back` is an option of `swap`, and not of `{name}`. Leave it out."),
+        (true, true) if request.plan.is_none() && request.action != ActionKind::SwapBack => {
             let fault = Problem::invalid(format!("`{name}` needs a holder."));
             return Err(fault.with_tip(Tip::show(View::Holders, "lists the holders.")));
         }
@@ -108,7 +130,7 @@ pub fn check_request(request: &ActionRequest) -> Result<()> {
         _ if request.device == Some(DeviceRef::Cpu) && request.action.definition().needs_gpu => {
             format!("`{name}` moves memory off a GPU, so it does not apply to `cpu`. Choose a GPU.")
         }
-        _ => return Ok(()),
+        _ => return Ok(request),
     };
     Err(Problem::invalid(fault))
 }
@@ -118,11 +140,11 @@ pub fn concerned(action: ActionKind, named: Roots, search: &SearchResult) -> Roo
     action.in_probe().map(|action| (action.concerned)(named, search)).unwrap_or_default()
 }
 
-/// Plans `action` for that moment. Only holders that are `agreed` to are touched.
+/// Plans `action` for that moment. It does only what is `agreed`.
 pub fn plan_action(
     action: ActionKind,
     named: &Roots,
-    agreed: &dyn Fn(usize) -> bool,
+    agreed: Agreed,
     now: &MemoryState,
     moment: Moment,
 ) -> Result<Plan> {
@@ -133,7 +155,7 @@ pub fn plan_action(
         )));
     };
     let mut planner = Planner::new(now, moment, agreed);
-    if in_probe.needs_main_thread {
+    if action.needs_main_thread() {
         planner.collect_garbage(in_probe.always_collects);
     }
     (in_probe.plan)(&mut planner, named)?;

@@ -6,7 +6,7 @@ use vramscope_protocol::{
     text,
 };
 
-use super::{Definition, Offered, ProbeAction, Runs};
+use super::{Definition, Offered, ProbeAction, Runs, Timing};
 use crate::{
     heap::Roots,
     plans::{CHANGED, MemoryState, planner::Planner, why_missing},
@@ -24,9 +24,8 @@ pub const DEFINITION: Definition = Definition {
     destroys: false,
     loss_notice: Some("Some tensors are now on the CPU."),
     runs: Runs::InProbe(ProbeAction {
-        needs_main_thread: true,
+        timing: Timing::SafePoint,
         always_collects: true,
-        needs_step_end: false,
         offered: Offered::ForEachHolder,
         concerned: |named, _| named,
         plan,
@@ -47,6 +46,9 @@ fn plan(planner: &mut Planner, named: &Roots) -> Result<()> {
         let name = &search.holders[at].name;
         return Err(Problem::refused(format!("`{name}` cannot be offloaded, so nothing was touched. {why}")));
     }
+    if let Some(why) = conditions.why_addresses_must_stay() {
+        return Err(Problem::refused(format!("{why} Nothing was moved.")));
+    }
     // What cannot move was on no question's list, and has not changed for being missing from it.
     let can_move = search.reached_by(named).iter().any(|(_, whole)| *whole);
     let candidates = if can_move { named.clone() } else { Roots::default() };
@@ -63,8 +65,8 @@ fn plan(planner: &mut Planner, named: &Roots) -> Result<()> {
         (true, _) => Some(why_missing(search)),
         (_, true) if can_move => Some(CHANGED),
         _ => Some(
-            "None of this memory can be moved: it does not belong to PyTorch alone, or another holder has a \
-                   view of it.",
+            "None of this memory can be moved: it does not belong to PyTorch alone, the program has saved its \
+             address, or another holder has a view of it.",
         ),
     };
     let task = planner.add_unless(StepKind::Offload, unknown.is_none().then_some(predicted), skipped.map(Into::into));
@@ -74,11 +76,10 @@ fn plan(planner: &mut Planner, named: &Roots) -> Result<()> {
     task.step.note = (!staying.is_empty()).then(|| {
         let bytes = text::size(staying.iter().map(|(allocation, _)| allocation.size_bytes).sum());
         format!(
-            "{bytes} cannot be moved: this memory does not belong to PyTorch alone, or another holder has a view \
-                 of it. Offload that holder too."
+            "{bytes} cannot be moved: this memory does not belong to PyTorch alone, the program has saved its \
+             address, or another holder has a view of it. Offload that holder too."
         )
     });
-    planner.warn_about_graphs();
     if let Some(thread) = &search.other_thread {
         planner.plan.notes.push(format!(
             "The {thread} is running. Anything that the thread writes to these tensors during the move is lost."

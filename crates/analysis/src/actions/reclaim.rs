@@ -8,7 +8,7 @@ use vramscope_protocol::{
     problem::Result,
 };
 
-use super::{Definition, Offered, ProbeAction, Runs};
+use super::{Definition, Offered, ProbeAction, Runs, Timing};
 use crate::{
     heap::{ReleasedBy, Roots, SearchResult},
     plans::{MemoryState, planner::Planner},
@@ -28,9 +28,8 @@ pub const DEFINITION: Definition = Definition {
         "Your variables are kept. Outputs that held GPU memory are gone, and so are the variables inside stored errors.",
     ),
     runs: Runs::InProbe(ProbeAction {
-        needs_main_thread: true,
+        timing: Timing::SafePoint,
         always_collects: true,
-        needs_step_end: false,
         offered: Offered::OnEveryDevice,
         concerned: |_, search| concerned(search),
         plan: |planner, _| plan(planner, ReleasedBy::Reclaim),

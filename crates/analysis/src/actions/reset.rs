@@ -2,7 +2,7 @@
 
 use vramscope_protocol::{action::StepKind, problem::Result};
 
-use super::{Definition, Offered, ProbeAction, Runs, reclaim};
+use super::{Definition, Offered, ProbeAction, Runs, Timing, reclaim};
 use crate::{
     heap::{ReleasedBy, Roots},
     plans::planner::Planner,
@@ -20,9 +20,8 @@ pub const DEFINITION: Definition = Definition {
     destroys: true,
     loss_notice: Some("Variables that held GPU memory are gone."),
     runs: Runs::InProbe(ProbeAction {
-        needs_main_thread: true,
+        timing: Timing::SafePoint,
         always_collects: true,
-        needs_step_end: false,
         offered: Offered::OnEveryDevice,
         concerned: |_, search| {
             let may_go = search.roots(|_, binding| binding.resettable && binding.looked_up_by.is_none());

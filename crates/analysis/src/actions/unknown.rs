@@ -2,7 +2,7 @@
 
 use vramscope_protocol::problem::Problem;
 
-use super::{Definition, Offered, ProbeAction, Runs};
+use super::{Definition, Offered, ProbeAction, Runs, Timing};
 
 pub const DEFINITION: Definition = Definition {
     command: "unknown",
@@ -16,9 +16,8 @@ pub const DEFINITION: Definition = Definition {
     destroys: true,
     loss_notice: Some("This version does not know what was lost."),
     runs: Runs::InProbe(ProbeAction {
-        needs_main_thread: false,
+        timing: Timing::AtOnce,
         always_collects: false,
-        needs_step_end: false,
         offered: Offered::ForEachHolder,
         concerned: |named, _| named,
         plan: |_, _| Err(Problem::invalid("That action is from a newer version. Upgrade vramscope.")),

@@ -13,6 +13,22 @@ pub struct LiveBlock {
     pub library: String,
     /// Its holder if no Python object turns out to have it.
     pub otherwise: HolderKind,
+    /// How much of it is in host RAM.
+    pub swapped_bytes: u64,
+}
+
+/// Who could know an array's address, from the least to the most doubt.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Exposure {
+    /// Only Python and autograd refer to its storage.
+    None,
+    /// Native code refers to it, and may have kept its address with no sign.
+    #[default]
+    Native,
+    /// An integer, a ctypes pointer or a DLPack capsule points into it.
+    Pointer,
+    /// Another library's array is on the same memory.
+    Shared,
 }
 
 /// Memory that is freed as one piece, or like pieces that are freed together.
@@ -21,11 +37,16 @@ pub struct Allocation {
     pub address: u64,
     /// The addresses of the other pieces, which all have one size.
     pub others: Vec<u64>,
-    /// Of all the pieces.
+    /// Of all the pieces, less what is swapped.
     pub size_bytes: u64,
+    pub swapped_bytes: u64,
     pub library: String,
     /// Whether every array on it can be moved without anyone else's pointer going stale.
     pub movable: bool,
+    pub exposure: Exposure,
+    /// Whether the search reached the PyTorch storage that owns it.
+    pub has_storage: bool,
+    pub is_optimizer_state: bool,
     pub(super) purpose: Purpose,
     pub(super) otherwise: HolderKind,
     /// The holders that reach it, and those that reach each of its arrays, as indexes of sets.
@@ -38,6 +59,15 @@ pub struct Allocation {
 impl Allocation {
     pub fn addresses(&self) -> impl Iterator<Item = u64> {
         [self.address].into_iter().chain(self.others.iter().copied())
+    }
+
+    pub fn is_weight_or_gradient(&self) -> bool {
+        self.purpose != Purpose::Other
+    }
+
+    /// Whether a training step reads it.
+    pub fn is_model_state(&self) -> bool {
+        self.is_weight_or_gradient() || self.is_optimizer_state
     }
 
     pub fn piece_bytes(&self) -> u64 {
@@ -69,7 +99,11 @@ pub fn merge(arrays: &[Array], live: &[LiveBlock]) -> (Vec<Allocation>, Vec<usiz
                     others: Vec::new(),
                     size_bytes,
                     library,
+                    swapped_bytes: 0,
                     movable: true,
+                    exposure: Exposure::None,
+                    has_storage: false,
+                    is_optimizer_state: false,
                     purpose: Purpose::Other,
                     otherwise,
                     set: 0,
@@ -81,8 +115,18 @@ pub fn merge(arrays: &[Array], live: &[LiveBlock]) -> (Vec<Allocation>, Vec<usiz
         if let Some(array) = array {
             let at = allocations.len() - 1;
             allocation_of[array] = at;
-            allocations[at].movable &= arrays[array].movable && allocations[at].address == address;
+            let (allocation, array) = (&mut allocations[at], &arrays[array]);
+            allocation.movable &= array.movable && allocation.address == address;
+            allocation.exposure = allocation.exposure.max(array.exposure);
+            allocation.has_storage |= array.owns_memory && allocation.address == address;
         }
+    }
+    for block in live.iter().filter(|block| block.swapped_bytes > 0) {
+        let at = allocations.partition_point(|one| one.address <= block.address) - 1;
+        let allocation = &mut allocations[at];
+        allocation.size_bytes -= block.swapped_bytes;
+        allocation.swapped_bytes += block.swapped_bytes;
+        allocation.movable = false;
     }
     (allocations, allocation_of)
 }
@@ -95,6 +139,9 @@ pub struct Array {
     pub address: u64,
     pub form: Arc<Form>,
     pub movable: bool,
+    pub exposure: Exposure,
+    /// Whether its storage would free the memory itself, and has lent it to no other process.
+    pub owns_memory: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]

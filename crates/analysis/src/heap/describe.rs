@@ -49,7 +49,7 @@ pub fn describe_all(
     namer: &dyn Namer,
     mut entries: Vec<(usize, Option<usize>)>,
 ) {
-    let SearchResult { holders, allocations, sets, incomplete, .. } = search;
+    let SearchResult { holders, allocations, sets, incomplete, swappable_parts, .. } = search;
     entries.sort_by_key(|(at, _)| std::cmp::Reverse((holders[*at].retained_bytes, holders[*at].reachable_bytes)));
     let finder = linked.heap.wants_remedies.then(|| RemedyFinder::new(linked, namer, allocations));
     let mut writer = Writer { linked, namer, describer: Describer::new(linked, namer), allocations, finder: None };
@@ -75,6 +75,7 @@ pub fn describe_all(
         holder.prevention = set.and_then(|_| advice::prevention(holder, bytes, &tree.description));
         fill(holder, tree);
     }
+    *swappable_parts = finder.as_ref().map(|finder| finder.swappable_parts.take()).unwrap_or_default();
 }
 
 fn fill(holder: &mut Holder, tree: Tree) {

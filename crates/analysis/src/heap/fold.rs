@@ -137,7 +137,7 @@ impl<'a> EntryReader<'a> {
             entry.likeness.push(self.namer.pattern(node, children)?);
             return children.iter().try_for_each(|child| self.add(*child, entry));
         };
-        entry.likeness.extend([Arc::as_ptr(&array.form) as u64, array.movable.into()]);
+        entry.likeness.extend([Arc::as_ptr(&array.form) as u64, array.movable.into(), array.exposure as u64]);
         match children {
             [] => {
                 let next_shared = self.shared.get(self.shared.partition_point(|(_, end)| *end <= array.address));

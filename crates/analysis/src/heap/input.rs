@@ -54,6 +54,7 @@ pub struct Heap {
     /// The references by which modules have their parameters and buffers, and tensors their gradients.
     pub weights: FxHashSet<(Node, Node)>,
     pub gradients: FxHashSet<(Node, Node)>,
+    pub optimizer_state: Vec<Node>,
     /// The roots that can be named without their module, each with the length of that prefix.
     pub short_names: FxHashMap<usize, usize>,
     /// The references from the finished frames of stored errors to their variables, which `reclaim` cuts.

@@ -4,7 +4,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use vramscope_protocol::holder::HolderKind;
 
 use super::{
-    Array, Heap, Root,
+    Array, Heap, Root, Roots,
     dominators::dominators,
     graph::{Graph, NONE, Node},
 };
@@ -85,6 +85,20 @@ impl<'a> Linked<'a> {
 
     pub fn in_graph(&self, node: Node) -> bool {
         self.heap.in_graph.contains(&node)
+    }
+
+    /// The roots that reach a weight or its gradient other than through an autograd graph, as a kept loss does.
+    pub fn roots_with_weights(&self) -> Roots {
+        let Heap { weights, gradients, .. } = self.heap;
+        if weights.is_empty() && gradients.is_empty() {
+            return Roots::default();
+        }
+        let backwards = Graph::new(self.graph.node_count(), self.graph.edges().map(|(from, to)| (to, from)));
+        let mut leads_there = vec![false; self.graph.node_count()];
+        backwards.flood(weights.iter().chain(gradients).map(|(_, tensor)| *tensor), |node| {
+            !self.in_graph(node) && !std::mem::replace(&mut leads_there[node as usize], true)
+        });
+        (0..self.roots.len()).filter(|root| leads_there[self.root_node(*root) as usize]).collect()
     }
 
     /// The roots that reach each region which has an array or an allocation in it.

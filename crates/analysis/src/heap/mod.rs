@@ -25,7 +25,7 @@ use std::hash::BuildHasher;
 
 pub use advice::is_hook_table;
 use allocations::Purpose;
-pub use allocations::{Allocation, Array, Form, LiveBlock};
+pub use allocations::{Allocation, Array, Exposure, Form, LiveBlock};
 use graph::Node;
 pub use input::{Edit, Heap, Namer, NoObjects, Reference, ReleasedBy, Resource, Root};
 use linked::Linked;
@@ -73,6 +73,9 @@ pub fn attribute(mut heap: Heap, live: &[LiveBlock], in_use_bytes: u64, namer: &
             allocations[at].purpose = purpose;
         }
     }
+    for (_, at) in heap.optimizer_state.iter().filter_map(|tensor| linked.array(*tensor)) {
+        allocations[at].is_optimizer_state = true;
+    }
     let reachers = linked.reachers();
 
     let mut sets: Vec<Vec<usize>> = Vec::new();
@@ -103,10 +106,16 @@ pub fn attribute(mut heap: Heap, live: &[LiveBlock], in_use_bytes: u64, namer: &
     for (at, allocation) in allocations.iter_mut().enumerate() {
         allocation.set_without_errors = without_errors.get(&at).map_or(allocation.set, |roots| intern(roots));
     }
+    for allocation in &mut allocations {
+        if sets[allocation.set].iter().any(|root| heap.roots[*root].kind() == HolderKind::Native) {
+            allocation.exposure = allocation.exposure.max(Exposure::Native);
+        }
+    }
 
     let bindings = heap.roots.iter().map(|root| root.binding.clone()).collect();
     let stored_errors = errors::root_of(&heap).filter(|_| !without_errors.is_empty());
     let mut search = SearchResult { bindings, allocations, sets, stored_errors, ..SearchResult::default() };
+    search.with_weights = linked.roots_with_weights();
     let entry_sets = tally(&mut search, &heap.roots);
     resources::add_bytes(&mut search, &heap.resources, live);
     let unlisted = in_use_bytes.saturating_sub(search.in_use_bytes());
@@ -160,7 +169,8 @@ fn tally(search: &mut SearchResult, roots: &[Root]) -> Vec<(usize, Option<usize>
         }
         let entry = counted[counted.len() - 1];
         holders[entry].retained_bytes = bytes;
-        let single = held.iter().filter(|allocation| allocation.others.is_empty());
+        holders[entry].swapped_bytes = held.iter().map(|allocation| allocation.swapped_bytes).sum();
+        let single = held.iter().filter(|allocation| allocation.others.is_empty() && allocation.size_bytes > 0);
         (holders[entry].blocks, holders[entry].block_sizes) = single.map(|one| (one.address, one.size_bytes)).unzip();
         entry_sets[entry].1 = Some(set);
         retainers[set] = Some(entry);

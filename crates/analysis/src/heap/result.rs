@@ -135,6 +135,10 @@ pub struct SearchResult {
     pub(super) sets: Vec<Vec<usize>>,
     /// For each set, the holder that retains its memory.
     pub(super) retainers: Vec<Option<usize>>,
+    /// See `Linked::roots_with_weights`.
+    pub(super) with_weights: Roots,
+    /// By the name of each row that offers `swap`, the places of the allocations that would be chosen.
+    pub swappable_parts: FxHashMap<String, Vec<usize>>,
     /// The root that stands for the variables in stored errors. Those errors' own holders are the ones that are listed.
     pub stored_errors: Option<usize>,
     /// Whether some garbage refers to an array.
@@ -185,7 +189,11 @@ impl SearchResult {
     /// The roots that `typed` names: by id, by name or as a part. A joint entry names all of its members.
     pub fn named(&self, typed: &str) -> Result<Roots> {
         let typed = typed.trim();
-        let holding = || self.holders.iter().filter(|holder| holder.reachable_bytes > 0);
+        let swapped = self.roots_with_swapped_memory();
+        let holds = |(at, holder): &(usize, &Holder)| {
+            holder.reachable_bytes > 0 || holder.swapped_bytes > 0 || swapped.contains(at)
+        };
+        let holding = || self.holders.iter().enumerate().filter(holds).map(|(_, holder)| holder);
         let id = HolderId::from(typed);
         let found = match self.parts.get(typed) {
             Some(Ok(root)) => return Ok(Roots::from_iter([*root])),
@@ -198,7 +206,30 @@ impl SearchResult {
                 .or_else(|| holding().find(|holder| holder.name == typed))
                 .ok_or_else(|| self.explain_missing(typed, &not_found(typed)))?,
         };
-        Ok(self.roots(|holder, _| holder.id == found.id || found.shared_by.contains(&holder.id)))
+        let is_named = |(_, holder): &(usize, &Holder)| holder.id == found.id || found.shared_by.contains(&holder.id);
+        let roots = self.holders[..self.bindings.len()].iter().enumerate();
+        Ok(roots.filter(holds).filter(is_named).map(|(at, _)| at).collect())
+    }
+
+    fn roots_with_swapped_memory(&self) -> Roots {
+        let swapped = self.allocations.iter().filter(|allocation| allocation.swapped_bytes > 0);
+        let sets: FxHashSet<_> = swapped.map(|allocation| allocation.set).collect();
+        sets.into_iter().flat_map(|set| &self.sets[set]).copied().collect()
+    }
+
+    /// The places of the allocations that `swap` takes for these roots. A kept loss reaches its model's weights through
+    /// its graph, and those are left out.
+    pub fn to_swap(&self, roots: &Roots) -> Vec<usize> {
+        let takes_weights = !roots.is_disjoint(&self.with_weights);
+        let reach = |set: &Vec<usize>| {
+            (set.iter().any(|root| roots.contains(root)), set.iter().all(|root| roots.contains(root)))
+        };
+        let by_set: Vec<_> = self.sets.iter().map(reach).collect();
+        let is_taken = |one: &Allocation| {
+            let (is_reached, is_retained) = by_set[one.set];
+            is_reached && (takes_weights || is_retained || !one.is_weight_or_gradient())
+        };
+        (0..self.allocations.len()).filter(|at| is_taken(&self.allocations[*at])).collect()
     }
 
     fn explain_missing(&self, typed: &str, problem: &Problem) -> Problem {
@@ -228,7 +259,8 @@ impl SearchResult {
     /// The start and the end of each piece of memory that one of `roots` reaches, in order.
     pub fn ranges_held_by(&self, roots: &Roots) -> Vec<(u64, u64)> {
         let held = self.allocations.iter().filter(|allocation| self.is_held_by(allocation, roots));
-        let mut ranges: Vec<_> = held.flat_map(|one| one.addresses().map(|at| (at, at + one.piece_bytes()))).collect();
+        let mut ranges: Vec<_> =
+            held.flat_map(|one| one.addresses().map(|at| (at, at + one.piece_bytes() + one.swapped_bytes))).collect();
         ranges.sort_unstable();
         ranges
     }
@@ -244,9 +276,11 @@ impl SearchResult {
 
     /// The holders of anything, largest first.
     pub fn ranked(&self) -> Vec<Holder> {
-        let mut holders: Vec<_> = self.holders.iter().filter(|holder| holder.reachable_bytes > 0).cloned().collect();
+        let holding = self.holders.iter().filter(|holder| holder.reachable_bytes > 0 || holder.swapped_bytes > 0);
+        let mut holders: Vec<_> = holding.cloned().collect();
         holders.sort_by(|a, b| {
-            (b.retained_bytes, b.reachable_bytes, &a.id).cmp(&(a.retained_bytes, a.reachable_bytes, &b.id))
+            let size = |holder: &Holder| (holder.retained_bytes, holder.swapped_bytes, holder.reachable_bytes);
+            (size(b), &a.id).cmp(&(size(a), &b.id))
         });
         holders
     }

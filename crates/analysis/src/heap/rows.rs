@@ -13,7 +13,11 @@ use super::{
     tree::Row,
 };
 
-const ACTIONS: [ActionKind; 3] = [ActionKind::Clear, ActionKind::Drop, ActionKind::Offload];
+const ACTIONS: [ActionKind; 4] = [ActionKind::Swap, ActionKind::Clear, ActionKind::Drop, ActionKind::Offload];
+
+fn takes_away(remedy: &Remedy) -> bool {
+    matches!(remedy.action, ActionKind::Clear | ActionKind::Drop)
+}
 
 #[derive(Clone, Copy)]
 pub struct RowWriter<'a> {
@@ -97,13 +101,14 @@ impl RowWriter<'_> {
     /// be deleted, if that object has all of the row's memory and no other.
     pub fn under_nearest_editable(&self, row: &Row, above: usize) -> Part {
         let part = self.part(row);
-        let deletes = |remedies: &[Remedy]| remedies.iter().any(|it| it.action != ActionKind::Offload);
+        let deletes = |remedies: &[Remedy]| remedies.iter().any(takes_away);
         if deletes(&part.remedies) || part.id.is_none() || row.only.is_some() {
             return part;
         }
         let ends = (above + 1..row.hops.len()).rev().filter(|end| !row.hops[end - 1].is_silent());
         let mut outer = ends.map(|end| (&row.hops[..end], self.remedies(&ACTIONS, &row.hops[..end], row.size_bytes)));
-        let is_same_memory = |it: &Remedy| it.size_bytes == row.size_bytes && it.keeps_weights;
+        let is_same_memory =
+            |it: &Remedy| it.action == ActionKind::Swap || (it.size_bytes == row.size_bytes && it.keeps_weights);
         match outer.find(|(_, remedies)| deletes(remedies)).filter(|(_, all)| all.iter().all(is_same_memory)) {
             Some((hops, remedies)) => Part {
                 id: Some(format!("{}{}", self.id, in_full("", hops))),
@@ -123,7 +128,7 @@ impl RowWriter<'_> {
         let path = format!("{}{ending}", in_full("", model));
         let mut top = self.part(row);
         let remedy = |action| self.finder?.remedy(action, self.root, self.typed, &path);
-        let leaves_a_model = |remedy: &Remedy| remedy.keeps_weights || remedy.action == ActionKind::Offload;
+        let leaves_a_model = |remedy: &Remedy| remedy.keeps_weights || !takes_away(remedy);
         let is_same_place = render(self.name, model) == top.path;
         Part {
             id: Some(format!("{}{path}", self.id)),

@@ -18,7 +18,8 @@ pub const POOL_LIBRARY: &str = "cuda pool";
 /// leaves the rows unknown.
 pub fn join_ledger(device: u32, uuid: &str, total_bytes: Option<u64>, reading: Option<&Reading>) -> Ledger {
     let high_water = reading.and_then(|reading| reading.high_water);
-    let bare = Ledger { device, uuid: uuid.into(), total_bytes, high_water, ..Ledger::default() };
+    let swapped_bytes = reading.and_then(|reading| reading.swapped_bytes);
+    let bare = Ledger { device, uuid: uuid.into(), total_bytes, high_water, swapped_bytes, ..Ledger::default() };
     let Some(reading) = reading.filter(|r| total_bytes.is_none_or(|total| r.resident_bytes() <= total)) else {
         return bare;
     };

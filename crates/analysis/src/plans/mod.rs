@@ -5,6 +5,7 @@ mod moment;
 pub mod planner;
 mod release;
 pub mod repack;
+pub mod swap;
 
 pub use moment::Moment;
 use vramscope_protocol::{
@@ -60,6 +61,37 @@ pub struct Conditions {
     pub stack_bytes: u64,
     /// The start and the end of each allocation that other processes were allowed to open.
     pub shared_ranges: Vec<(u64, u64)>,
+    /// An imported library that binds tensors by their addresses.
+    pub binds_addresses: Option<String>,
+    /// Why this PyTorch, driver or GPU cannot swap.
+    pub no_swap: Option<String>,
+    /// The addresses of the segments whose pages can move to host RAM and keep their addresses.
+    pub remappable: Vec<u64>,
+    /// In order, the addresses of the swapped blocks that have kept their addresses.
+    pub swapped_in_place: Vec<u64>,
+    /// PyTorch has a memory fraction. Pages that keep their addresses would still count towards it.
+    pub has_memory_fraction: bool,
+}
+
+impl Conditions {
+    /// Why no tensor may get another address.
+    pub fn why_addresses_must_stay(&self) -> Option<String> {
+        let library =
+            self.binds_addresses.as_ref().map(|name| format!("{name} is loaded, and may know a tensor's address."));
+        self.graphs.then(|| "A CUDA graph exists, and may know a tensor's address.".into()).or(library)
+    }
+}
+
+/// What the user has agreed to.
+#[derive(Clone, Copy)]
+pub struct Agreed<'a> {
+    pub root: &'a dyn Fn(usize) -> bool,
+    /// That addresses which native code may have kept go stale.
+    pub stale_pointers: bool,
+}
+
+impl Agreed<'_> {
+    pub const EVERYTHING: Self = Self { root: &|_| true, stale_pointers: true };
 }
 
 /// The state of the devices that an action is for.
@@ -74,6 +106,8 @@ pub struct MemoryState {
     pub conditions: Conditions,
     /// Whether code goes on running after an action: in a script, or in a kernel that is not idle.
     pub is_running: bool,
+    /// Whether the request names holders. They may have gone since its confirmation.
+    pub has_names: bool,
     /// How much had no Python object just after the libraries' caches were last cleared.
     pub uncleared_bytes: u64,
 }
@@ -102,6 +136,8 @@ pub struct Task {
     pub holders: Vec<HolderId>,
     /// The allocations to move, or the orphans to free.
     pub addresses: Vec<u64>,
+    /// The blocks that `swap` moves.
+    pub moves: Vec<swap::Move>,
     /// The allocations that it is predicted to free, by their places in the search.
     pub frees: Vec<usize>,
     /// Whether garbage is collected after it.
@@ -110,7 +146,7 @@ pub struct Task {
 
 impl Task {
     pub fn new(step: Step) -> Self {
-        Self { step, holders: Vec::new(), addresses: Vec::new(), frees: Vec::new(), collects: false }
+        Self { step, holders: Vec::new(), addresses: Vec::new(), moves: Vec::new(), frees: Vec::new(), collects: false }
     }
 }
 
@@ -123,6 +159,8 @@ pub struct Plan {
     pub warnings: Vec<Tip>,
     /// Whether it does less off the main thread, because of finalizers.
     pub wants_main_thread: bool,
+    /// What goes back to the GPU.
+    pub restored_bytes: Option<u64>,
 }
 
 impl Plan {

@@ -17,6 +17,8 @@ pub enum Moment {
     Blocked,
     /// Another thread acts beside a main thread that did not expect it.
     Aside,
+    /// The probe holds every thread still, and the GPU has finished its work.
+    Standstill,
 }
 
 const NEEDS_MAIN_THREAD: &str = "This step must run on the main thread of a Python program.";
@@ -30,7 +32,7 @@ impl Moment {
     pub fn forbids(self, step: StepKind, conditions: &Conditions) -> Option<String> {
         use StepKind::*;
         match (self, step) {
-            (Self::Chosen, _) | (_, EmptyCache | TrimGraphs) => None,
+            (Self::Chosen | Self::Standstill, _) | (_, EmptyCache | TrimGraphs) => None,
             (Self::Aside, _) => Some(NEEDS_MAIN_THREAD.into()),
             (Self::StepEnd, ClearWorkspaces) => None,
             (_, ClearWorkspaces | ClearCaches | Release | ReleasePools | ShrinkStacks) => Some(MAY_BE_IN_USE.into()),

@@ -14,7 +14,7 @@ use vramscope_protocol::{
     text,
 };
 
-use super::{CHANGED, HAS_FINALIZER, IN_USE, MemoryState, Moment, Plan, Task, why_missing};
+use super::{Agreed, CHANGED, HAS_FINALIZER, IN_USE, MemoryState, Moment, Plan, Task, why_missing};
 use crate::{
     heap::{Allocation, Removal, Roots, SearchResult},
     ledger::segments::AllocatorRules,
@@ -27,7 +27,7 @@ const FINALIZERS_WAIT: &str = "If the main thread is blocked, objects with a fin
 pub struct Planner<'a> {
     pub(crate) now: &'a MemoryState,
     moment: Moment,
-    agreed: &'a dyn Fn(usize) -> bool,
+    pub(crate) agreed: Agreed<'a>,
     pub(crate) plan: Plan,
     /// Whether stored errors and outputs will let go too, in a later step.
     pub(crate) forgets_history: bool,
@@ -46,8 +46,8 @@ struct Draft {
 }
 
 impl<'a> Planner<'a> {
-    /// Every plan starts by returning what is cached already. Only holders that are `agreed` to are touched.
-    pub(crate) fn new(now: &'a MemoryState, moment: Moment, agreed: &'a dyn Fn(usize) -> bool) -> Self {
+    /// Every plan starts by returning what is cached already.
+    pub(crate) fn new(now: &'a MemoryState, moment: Moment, agreed: Agreed<'a>) -> Self {
         let mut planner = Self {
             now,
             moment,
@@ -160,7 +160,7 @@ impl<'a> Planner<'a> {
         let mapped: FxHashSet<u64> = segments().flat_map(|s| &s.blocks).map(|block| block.address).collect();
         let is_in_arena = self.now.arena_test();
         let before = returnable(&self.gone);
-        let fresh: Vec<_> = allocations.filter(|allocation| self.gone.insert(allocation.address)).collect();
+        let fresh: Vec<_> = allocations.filter(|one| one.swapped_bytes == 0 && self.gone.insert(one.address)).collect();
         let place = |one: &&Allocation| self.now.search.allocations.partition_point(|it| it.address < one.address);
         self.draft.allocations.extend(fresh.iter().map(place));
         let unmapped = fresh.into_iter().filter(|a| !mapped.contains(&a.address) && !is_in_arena(&a.library));
@@ -180,7 +180,7 @@ impl<'a> Planner<'a> {
         let SearchResult { holders, bindings, .. } = &self.now.search;
         let mut roots: Vec<usize> = roots.iter().copied().collect();
         roots.sort_by_key(|at| (std::cmp::Reverse(holders[*at].reachable_bytes), *at));
-        let (listed, spared): (Vec<usize>, _) = roots.iter().partition(|at| (self.agreed)(**at));
+        let (listed, spared): (Vec<usize>, _) = roots.iter().partition(|at| (self.agreed.root)(**at));
         for at in &listed {
             let mut loss = bindings[*at].loss(&holders[*at]);
             amend(&mut loss);
@@ -204,7 +204,7 @@ impl<'a> Planner<'a> {
     fn shared(&self, roots: &Roots) -> Roots {
         let search = &self.now.search;
         let history = search.roots(|holder, _| holder.kind.is_history() && self.forgets_history);
-        let going: Roots = roots.iter().copied().filter(|at| (self.agreed)(*at)).chain(history).collect();
+        let going: Roots = roots.iter().copied().filter(|at| (self.agreed.root)(*at)).chain(history).collect();
         let going: Roots = going.union(&self.let_go).copied().collect();
         let is_shared = |at: &usize| {
             let own = Roots::from_iter([*at]);
@@ -212,7 +212,7 @@ impl<'a> Planner<'a> {
                 && search.holders[*at].kind != HolderKind::Cache
                 && !search.freed_by(&going).any(|freed| search.is_held_by(freed, &own))
         };
-        roots.iter().copied().filter(|at| (self.agreed)(*at)).filter(is_shared).collect()
+        roots.iter().copied().filter(|at| (self.agreed.root)(*at)).filter(is_shared).collect()
     }
 
     /// Returns those of `roots` that are not `spared`, and says why the others were.

@@ -81,6 +81,7 @@ impl RandomHeap {
             }
             .into(),
             movable: true,
+            ..Array::default()
         };
         Heap {
             node_count: self.node_count as usize,

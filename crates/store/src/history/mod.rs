@@ -24,7 +24,8 @@ use rusqlite::{Connection, ErrorCode, TransactionBehavior, config::DbConfig, ffi
 use vramscope_protocol::Time;
 use vramscope_system::datadir;
 
-const SCHEMA_VERSION: u32 = 1;
+const SCHEMA_VERSION: u32 = 2;
+const FROM_VERSION_1: &str = "ALTER TABLE points ADD COLUMN swapped INTEGER; PRAGMA user_version = 2";
 /// "VRAM", in the file's header.
 const APPLICATION_ID: u32 = 0x5652_414d;
 const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
@@ -93,7 +94,18 @@ impl History {
             }
             creation.commit()?;
         }
-        match (number(&connection, "application_id")?, number(&connection, "user_version")?) {
+        let header = |connection: &Connection| {
+            anyhow::Ok((number(connection, "application_id")?, number(connection, "user_version")?))
+        };
+        if header(&connection)? == (APPLICATION_ID, 1) {
+            let migration = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            // Another process may have been first.
+            if header(&migration)? == (APPLICATION_ID, 1) {
+                migration.execute_batch(FROM_VERSION_1)?;
+            }
+            migration.commit()?;
+        }
+        match header(&connection)? {
             (APPLICATION_ID, SCHEMA_VERSION) => Ok(connection),
             (APPLICATION_ID, newer) if newer > SCHEMA_VERSION => {
                 bail!(

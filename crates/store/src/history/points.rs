@@ -17,7 +17,7 @@ pub const TIERS: [(f64, f64); 4] = [(1.0, HOUR / 2.0), (30.0, DAY), (300.0, 8.0 
 /// A view has about this many steps, each of up to three points.
 const VIEW_STEPS: f64 = 500.0;
 
-const SELECT: &str = "SELECT time, total, in_use, cached, stranded, unclaimed, context FROM points";
+const SELECT: &str = "SELECT time, total, in_use, cached, stranded, unclaimed, context, swapped FROM points";
 
 fn point(row: &Row) -> rusqlite::Result<Point> {
     let bytes = |at| row.get::<_, Option<i64>>(at).map(|bytes| bytes.map(|bytes| bytes as u64));
@@ -29,15 +29,18 @@ fn point(row: &Row) -> rusqlite::Result<Point> {
         stranded_bytes: bytes(4)?,
         unclaimed_bytes: bytes(5)?,
         context_bytes: bytes(6)?,
+        swapped_bytes: bytes(7)?,
     })
 }
 
 pub fn insert(connection: &Connection, tier: usize, series: i64, points: &[Point]) -> Result<()> {
-    let mut insert = connection.prepare_cached("INSERT OR REPLACE INTO points VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)")?;
+    let mut insert =
+        connection.prepare_cached("INSERT OR REPLACE INTO points VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?;
     for point in thin(points, TIERS[tier].0) {
         let signed = |bytes: Option<u64>| bytes.map(|bytes| bytes as i64);
         let ([a, b, c, d, e], total) = (point.rows().map(signed), signed(point.total_bytes));
-        insert.execute(params![tier as i64, series, milliseconds(point.time), total, a, b, c, d, e])?;
+        let swapped = signed(point.swapped_bytes);
+        insert.execute(params![tier as i64, series, milliseconds(point.time), total, a, b, c, d, e, swapped])?;
     }
     Ok(())
 }

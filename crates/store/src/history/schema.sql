@@ -26,6 +26,7 @@ INSERT INTO tiers VALUES (0, 0, 0), (1, 0, 0), (2, 0, 0), (3, 0, 0);
 CREATE TABLE points (
     tier INTEGER, series INTEGER, time INTEGER,
     total INTEGER, in_use INTEGER, cached INTEGER, stranded INTEGER, unclaimed INTEGER, context INTEGER,
+    swapped INTEGER,
     PRIMARY KEY (tier, series, time)
 ) WITHOUT ROWID;
 

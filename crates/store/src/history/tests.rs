@@ -53,6 +53,7 @@ fn fill(history: &History, limit: u64, (devices, processes): (u32, u32), days: f
                 in_use_bytes,
                 cached_bytes,
                 stranded_bytes,
+                swapped_bytes: row,
                 unclaimed_bytes,
                 context_bytes,
             }

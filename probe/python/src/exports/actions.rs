@@ -26,7 +26,7 @@ pub fn act(py: Python, request: &str, on_main_thread: bool) -> PyResult<String> 
 /// Each action that a process can do to itself: its command, its summary, and whether it takes holders.
 #[pyfunction]
 pub fn actions() -> Vec<(&'static str, &'static str, bool)> {
-    let own = ActionKind::ALL.into_iter().filter(|action| action.is_done_by_probe());
+    let own = ActionKind::ALL.into_iter().filter(|action| action.is_done_by_probe() && action.has_own_command());
     own.map(|action| (action.command(), action.summary(), action.takes_holders())).collect()
 }
 

@@ -213,6 +213,7 @@ impl Drop for AdapterArray<'_> {
 pub struct ModelTypes<'py> {
     pub module: Object<'py>,
     pub parameter: Object<'py>,
+    pub optimizer: Option<Object<'py>>,
     pub sequences: Vec<Object<'py>>,
     pub mappings: Vec<Object<'py>>,
 }

@@ -39,13 +39,22 @@ pub fn code_text(frame: &Object, attribute: &str) -> String {
     found.ok().and_then(|found| raw::text(&found)).unwrap_or_default()
 }
 
+/// Whether the frame's code uses that global or attribute.
+pub fn code_names(frame: &Object, name: &str) -> bool {
+    let names = frame.getattr("f_code").and_then(|code| code.getattr("co_names"));
+    names.is_ok_and(|all| raw::items(&all).any(|one| raw::text(&one).as_deref() == Some(name)))
+}
+
+pub fn is_backward(frame: &Object) -> bool {
+    matches!(&*code_text(frame, "co_name"), "_engine_run_backward" | "backward" | "grad")
+        && code_text(frame, "co_filename").contains("torch/autograd/")
+}
+
 /// Whether PyTorch may be changing gradients or graphs under this frame, without the GIL.
 ///
 /// A backward pass does. So does `tensor.grad = None`: it yields the GIL while `grad` still points at the
 /// tensor that it is destroying, and reading that is a segmentation fault. `stores` are the opcodes that set attributes.
 pub fn disturbs_autograd(frame: &Object, stores: &[u8]) -> bool {
-    let is_backward = matches!(&*code_text(frame, "co_name"), "_engine_run_backward" | "backward" | "grad")
-        && code_text(frame, "co_filename").contains("torch/autograd/");
     let is_storing = || -> PyResult<bool> {
         let code = frame.getattr("f_code")?;
         let at = frame.getattr("f_lasti")?.extract::<isize>()?;
@@ -55,7 +64,7 @@ pub fn disturbs_autograd(frame: &Object, stores: &[u8]) -> bool {
         };
         Ok(stores.contains(&opcode) || (says("co_names", "setattr")? && says("co_consts", "grad")?))
     };
-    is_backward || is_storing().unwrap_or(true)
+    is_backward(frame) || is_storing().unwrap_or(true)
 }
 
 /// Whether it is a function's frame, and not a module's or a class's.

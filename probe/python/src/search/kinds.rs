@@ -8,7 +8,10 @@ use std::{
 use pyo3::ffi;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::raw::{Object, Traversal, prefetch};
+use super::{
+    addresses::{AddressKind, Addresses},
+    raw::{Object, Traversal, prefetch},
+};
 
 /// How many references are followed to show that an object leads nowhere. It covers a record of a few small lists.
 const LEAF_CHECK_STEPS: u32 = 32;
@@ -50,6 +53,8 @@ pub struct Kind {
     pub is_examined: bool,
     /// Each of its objects gets a place in the graph, whatever it leads to.
     pub is_always_placed: bool,
+    /// Set if its objects may be addresses, and those are wanted.
+    pub address: Option<AddressKind>,
 }
 
 impl Kind {
@@ -63,6 +68,7 @@ impl Kind {
 #[derive(Clone, Copy)]
 enum Look {
     Leaf,
+    Address(AddressKind),
     Inside(Traversal),
     Class,
     NoLeaf,
@@ -74,6 +80,7 @@ pub struct Kinds {
     recent: [Cell<(usize, Look)>; RECENT_TYPES],
     /// The addresses of the classes at which paths stop.
     pub dead_ends: FxHashSet<usize>,
+    pub addresses: Option<Addresses>,
     steps_left: Cell<u32>,
 }
 
@@ -93,6 +100,7 @@ impl Default for Kinds {
             known: FxHashMap::default(),
             recent: [const { Cell::new((0, Look::NoLeaf)) }; RECENT_TYPES],
             dead_ends: FxHashSet::default(),
+            addresses: None,
             steps_left: Cell::new(0),
         }
     }
@@ -117,6 +125,8 @@ impl Kinds {
         let look = match self.get(address) {
             Some(Kind { role: Role::Class, .. }) => Look::Class,
             None | Some(Kind { is_always_placed: true, .. }) => Look::NoLeaf,
+            Some(Kind { address: Some(kind), traversal: None, .. }) => Look::Address(kind),
+            Some(Kind { address: Some(_), .. }) => Look::NoLeaf,
             Some(kind) => kind.traversal.map_or(Look::Leaf, Look::Inside),
         };
         self.slot(address).set((address, look));
@@ -143,6 +153,10 @@ impl Kinds {
             let (recent, look) = kinds.slot(kind).get();
             match if recent == kind { look } else { kinds.recall(kind) } {
                 Look::Leaf => 0,
+                Look::Address(kind) => {
+                    kinds.addresses.iter().for_each(|all| all.note(object, kind));
+                    0
+                }
                 Look::Inside(traversal) if ffi::Py_REFCNT(object) <= MAX_LEAF_REFERENCES => {
                     traversal.run(object, Self::look, this)
                 }

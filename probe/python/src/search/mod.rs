@@ -4,6 +4,7 @@
 //! For an action, `typed` and `parts` find what was named, `removal` and `edits` say how a holder or a part lets go,
 //! `aftermath` what else then happens, `shown` remembers the question, and `releases` hands the calls over.
 
+mod addresses;
 mod aftermath;
 mod caches;
 mod changes;
@@ -15,6 +16,7 @@ mod cycles;
 mod edits;
 mod errors;
 mod exit_functions;
+mod exposure;
 mod found;
 pub mod frames;
 mod implied;
@@ -50,6 +52,7 @@ use std::{
 
 use context::{AdapterArrays, SearchContext};
 use edits::Editor;
+pub use exposure::StorageObjects;
 use inspector::Inspector;
 use parts::Parts;
 use pyo3::{exceptions::PyMemoryError, prelude::*};
@@ -62,8 +65,10 @@ use vramscope_analysis::{
     heap::{self, Heap, NoObjects},
     plans::Task,
 };
-use vramscope_probe::{Keep, SearchQuery, Searched, Spared};
+use vramscope_probe::{Keep, SearchQuery, Searched, Spared, Storages};
 use walk::{Shortage, Walk};
+
+use crate::error::VramscopeError;
 
 const NO_MEMORY: &str = "\
     The process could not get enough RAM for the search, so holders are missing. Raise the process's memory limit, \
@@ -187,7 +192,7 @@ fn search(walk: &Walk, query: &SearchQuery) -> PyResult<Searched> {
     let concerned = query.concerned.map(|choose| choose(&result)).unwrap_or_default();
     let changes = releases::changes(walk, &rooted, &result, &concerned, parts.changes);
     releases::set_aftermath(walk, &rooted, &changes, &mut result);
-    let (mut shown, mut calls) = (None, None);
+    let (mut shown, mut calls, mut storages) = (None, None, Storages::default());
     match query.keep {
         Keep::Nothing => {}
         Keep::Shown => {
@@ -197,8 +202,15 @@ fn search(walk: &Walk, query: &SearchQuery) -> PyResult<Searched> {
             shown = Some(Arc::new(Shown::new(walk, &result, &values, &concerned)) as _);
         }
         Keep::Releases => calls = Some(Arc::new(releases::calls(walk, &rooted, changes, &result)?) as _),
+        Keep::Storages if !walk.is_whole() => {
+            return Err(VramscopeError::new_err(format!(
+                "Nothing was moved. {}",
+                result.incomplete.unwrap_or_default()
+            )));
+        }
+        Keep::Storages => storages = exposure::storages(walk),
     }
-    Ok(Searched { result, shown, releases: calls })
+    Ok(Searched { result, shown, releases: calls, storages })
 }
 
 pub fn run(bridge: &Bound<PyModule>, query: &SearchQuery) -> PyResult<Searched> {

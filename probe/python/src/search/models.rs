@@ -47,25 +47,33 @@ fn is_of_event_loop<'py>(walk: &Walk<'_, 'py>, object: &Object<'py>) -> bool {
 }
 
 impl Models {
-    /// It also fills in the heap's `models`, `weights`, `gradients` and `indirect`.
+    /// It also fills in the heap's `models`, `weights`, `gradients`, `optimizer_state` and `indirect`.
     pub fn find<'py>(walk: &Walk<'_, 'py>, heap: &mut Heap, holds: &[bool]) -> Self {
         let (types, mut models) = (&walk.context.types, Self::default());
         let mut by_type = FxHashMap::default();
         for (node, object) in (0..).zip(&walk.objects).filter(|(node, _)| holds[*node as usize]) {
-            let (is_module, is_indirect, tables) = by_type.entry(object.get_type_ptr()).or_insert_with(|| {
-                let is_module = walk.context.model_types.as_ref().is_some_and(|types| raw::is_a(object, &types.module));
-                let generators = types.generators.iter().map(|(kind, _)| kind);
-                let mut indirect = [&types.function, &types.method, &types.frame].into_iter().chain(generators);
-                let is_indirect = indirect.any(|kind| object.get_type().is(kind))
-                    || walk.classes.name_of(object) == "partial"
-                    || is_of_event_loop(walk, object);
-                let tables: Vec<_> = match is_module {
-                    true => MODULE_TABLES.map(|name| (name.into(), true)).into(),
-                    false => served_table(walk, object).into_iter().collect(),
-                };
-                (is_module, is_indirect, tables)
-            });
+            let (is_module, is_optimizer, is_indirect, tables) =
+                by_type.entry(object.get_type_ptr()).or_insert_with(|| {
+                    let is_module =
+                        walk.context.model_types.as_ref().is_some_and(|types| raw::is_a(object, &types.module));
+                    let generators = types.generators.iter().map(|(kind, _)| kind);
+                    let mut indirect = [&types.function, &types.method, &types.frame].into_iter().chain(generators);
+                    let is_indirect = indirect.any(|kind| object.get_type().is(kind))
+                        || walk.classes.name_of(object) == "partial"
+                        || is_of_event_loop(walk, object);
+                    let tables: Vec<_> = match is_module {
+                        true => MODULE_TABLES.map(|name| (name.into(), true)).into(),
+                        false => served_table(walk, object).into_iter().collect(),
+                    };
+                    let optimizer = walk.context.model_types.as_ref().and_then(|types| types.optimizer.as_ref());
+                    (is_module, optimizer.is_some_and(|class| raw::is_a(object, class)), is_indirect, tables)
+                });
             heap.indirect.extend(is_indirect.then_some(node));
+            if *is_optimizer {
+                let state = walk.own_attribute(object, "state").and_then(|table| walk.node(&table));
+                let of_each_weight = state.into_iter().flat_map(|table| walk.successors(table));
+                heap.optimizer_state.extend(of_each_weight.flat_map(|entry| walk.successors(entry)));
+            }
             if tables.is_empty() {
                 continue;
             }

@@ -1,6 +1,7 @@
 //! Makes a root of each part that a request names, and remembers how to let go of it.
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use vramscope_analysis::actions::ActionInfo;
 use vramscope_analysis::heap::{
     Binding, Heap, Removal, Root,
     graph::{Graph, NONE, Node},
@@ -79,7 +80,7 @@ impl<'py> Parts<'py> {
         let (mut cut, mut values) = (Vec::new(), found.references.iter().map(|one| one.child).collect::<Vec<_>>());
         if action == ActionKind::Offload {
             binding.offload_refusal = editor.check_offload(&found.references).err();
-        } else {
+        } else if action.is_deleting() {
             let mut changes = editor.plan(action, &found.references).map_err(|why| refuse(action, &name, &why))?;
             binding.removal = Removal::Part(changes.describe(&name));
             let before = inspector.holding(changes.cut());

@@ -124,7 +124,7 @@ impl<'py> Torch<'py> {
     }
 
     /// What PyTorch says of a storage. Meta tensors and wrapper subclasses have no memory.
-    fn ask_storage(&self, storage: &Object<'py>) -> Option<Storage> {
+    pub fn ask_storage(&self, storage: &Object<'py>) -> Option<Storage> {
         let ask = |name| self.storage_type.call_method1(name, (storage,)).ok();
         let device = self.device.get(storage)?;
         let ordinal = match &*raw::text(&device.getattr("type").ok()?)? {
@@ -291,6 +291,23 @@ impl<'py> Torch<'py> {
             && !self.requires_grad.is_true(tensor)
             && raw::attributes(tensor).is_none_or(|own| own.is_empty())
             && self.storage_of(tensor).is_ok_and(is_private)
+    }
+
+    pub fn storage_of_tensor(&self, tensor: &Object<'py>) -> Option<Storage> {
+        // SAFETY: `tensor` keeps its object alive.
+        let direct = self.object_of(tensor).and_then(|object| unsafe { self.storages.read(object) });
+        direct.or_else(|| self.ask_storage(&self.storage_of(tensor).ok()?))
+    }
+
+    /// Where the storage, which must be alive, has the address of its data. One that cannot be resized is someone else's.
+    pub fn data_place(&self, storage: Storage) -> Option<u64> {
+        self.storages.data_place(storage).filter(|_| storage.is_resizable)
+    }
+
+    /// How many references C++ has to the storage. Its Python object has one of them.
+    pub fn storage_users(&self, storage: &Object<'py>) -> Option<usize> {
+        // SAFETY: `storage` keeps the object alive.
+        self.ask_storage(storage).map(|said| unsafe { use_count(said.object) })
     }
 
     /// How many references C++ has to the tensor. Its Python object has one of them.

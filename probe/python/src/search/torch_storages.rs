@@ -89,6 +89,14 @@ impl Storages {
         (address != 0 && size_bytes as i64 > 0).then_some(Storage { object, address, size_bytes, ..like })
     }
 
+    /// Where the storage, which must be alive, has the address of its data.
+    pub fn data_place(&self, storage: Storage) -> Option<u64> {
+        // SAFETY: a living object's first word is its class.
+        let known = self.layout.filter(|layout| unsafe { word(storage.object, 0) } == layout.storage_class);
+        let data_at = known.map(|layout| layout.data_at).or_else(|| Some(find_data(storage)?.1))?;
+        Some(storage.object + (data_at * size_of::<u64>()) as u64)
+    }
+
     /// Takes note of what PyTorch said of this tensor's storage. `is_plain` says that it is an ordinary dense one.
     ///
     /// # Safety

@@ -25,13 +25,14 @@ use super::{
     census::{self, Census},
     code::{Codes, Meaning},
     operators::{self, take_entries},
-    profile::{self, CALL, NATIVE_RETURN, RETURN},
+    profile,
     tensors::{Classes, Tensors},
 };
 use crate::search::{
     frames::{variable, variables},
     raw::{self, Object},
 };
+use crate::thread_hooks::{CALL, NATIVE_RETURN, PROFILE, RETURN};
 
 /// A step that needs no other sign has ended once no model has been called for this long.
 const IDLE_TIME: Duration = Duration::from_secs(1);
@@ -126,12 +127,12 @@ fn open(setup: &Object, is_bounded: bool) -> Result<()> {
 /// Waits on every thread for a step to begin. The worker calls it.
 pub fn watch(setup: &Object) -> Result<()> {
     open(setup, false)?;
-    if profile::is_taken(setup.py(), on_event) {
+    if PROFILE.is_taken(setup.py(), on_event) {
         session().map(|mut current| current.take());
         return Err(Problem::refused(HAS_PROFILE));
     }
     NEWEST_WATCHED.store(profile::newest_thread(setup.py()), Relaxed);
-    profile::set_everywhere(setup.py(), Some(on_event));
+    PROFILE.set_everywhere(setup.py(), Some(on_event));
     Ok(())
 }
 
@@ -145,10 +146,10 @@ fn watch_new_threads(py: Python) {
     if NEWEST_WATCHED.fetch_max(newest, Relaxed) >= newest {
         return;
     }
-    if profile::is_taken(py, on_event) {
-        profile::set_here(py, Some(on_event));
+    if PROFILE.is_taken(py, on_event) {
+        PROFILE.set_here(py, Some(on_event));
     } else {
-        profile::set_everywhere(py, Some(on_event));
+        PROFILE.set_everywhere(py, Some(on_event));
     }
 }
 
@@ -190,7 +191,7 @@ pub fn cancel(py: Python) {
     IS_OVER.store(true, SeqCst);
     if THREAD.load(SeqCst) != 0 {
         // From Python 3.12 on, all code stays instrumented after the recorded thread has ended, until this call.
-        profile::set_here(py, None);
+        PROFILE.set_here(py, None);
     } else if session().is_none_or(|mut current| current.take().is_some()) {
         profile::remove_everywhere(py);
     }
@@ -207,7 +208,7 @@ fn close(py: Python, current: &mut Option<Session>, result: Option<Result<Log>>)
     allocations::stop();
     operators::leave_thread();
     profile::spare_here(py, false);
-    profile::set_here(py, None);
+    PROFILE.set_here(py, None);
     *current = None;
     if result.is_some() {
         take_entries();
@@ -239,7 +240,7 @@ unsafe extern "C" fn on_event(
     let (frame, value) = unsafe { (Borrowed::from_ptr(py, frame.cast()), Borrowed::from_ptr_or_opt(py, value)) };
     let thread = THREAD.load(Relaxed);
     if thread != 0 && thread != this_thread() {
-        profile::set_here(py, None);
+        PROFILE.set_here(py, None);
     } else if let Some(mut current) = session() {
         let mut observe = || match current.as_mut().filter(|_| !IS_OVER.load(Relaxed)) {
             Some(session) => session.observe(&frame, what, value.as_deref()).map(Some),
@@ -327,7 +328,7 @@ impl Session {
         if self.bounds.is_some() {
             profile::remove_everywhere(frame.py());
         }
-        profile::set_here(frame.py(), Some(on_event));
+        PROFILE.set_here(frame.py(), Some(on_event));
         profile::spare_here(frame.py(), true);
         let running =
             self.stack(frame).into_iter().rev().filter(|(_, it)| matches!(it, Meaning::Users(_) | Meaning::Update));

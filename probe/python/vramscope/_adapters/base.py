@@ -118,6 +118,8 @@ class Conditions:
         self.large_segment_bytes: int | None = None
         self.resources: list[Resource] = []
         self.releasable_pools: list[str] = []
+        self.binds_addresses: str | None = None
+        self.no_swap: str | None = None
 
 
 def imported(name: str) -> Any:

@@ -17,6 +17,7 @@ from .._where import on_main_thread
 from . import pytorch_compiled as compiled
 from . import pytorch_script as script
 from . import pytorch_settings as settings
+from . import pytorch_swaps as swaps
 from .base import (
     FREE,
     IN_USE,
@@ -221,6 +222,8 @@ class PyTorch(Adapter):
         conditions.process_group |= torch.distributed.is_available() and torch.distributed.is_initialized()
         conditions.hidden_caches |= torch._cufft_get_plan_cache_size(ordinal) > 0 if thorough else False
         conditions.workspace_sizes += settings.workspace_sizes(torch)
+        conditions.binds_addresses = swaps.binding_library()
+        conditions.no_swap = swaps.obstacle(torch, self.backend())
         conditions.large_segment_bytes = self.large_segment_bytes
         if self.is_pluggable():
             conditions.no_segments = "PyTorch has a pluggable allocator, which does not list its segments."

@@ -136,7 +136,7 @@ mod tests {
         let found = Holders {
             in_use_bytes: 100 * MIB,
             holders: [("model", 96), ("x", 4)].map(holder).into(),
-            offers: vec![Offer { action: ActionKind::Reclaim, predicted_bytes: 96 * MIB, may_free_more: false }],
+            offers: vec![Offer { action: ActionKind::Reclaim, predicted_bytes: 96 * MIB, ..Offer::default() }],
             ..Holders::default()
         };
         assert_eq!(holder_tips(&found, false), [Tip::say("Held by `model` (96 MiB).")]);

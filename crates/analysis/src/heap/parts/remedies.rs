@@ -1,6 +1,6 @@
 //! Says which actions would work on a row of a holder's tree, and what each would free.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use vramscope_protocol::{action_kind::ActionKind, holder::Remedy};
@@ -22,7 +22,10 @@ pub struct RemedyFinder<'a> {
     allocations: &'a [Allocation],
     resolver: Resolver<'a>,
     reference_counts: Vec<u32>,
+    has_storages: bool,
     visits: Cell<usize>,
+    /// See `SearchResult`.
+    pub swappable_parts: RefCell<FxHashMap<String, Vec<usize>>>,
 }
 
 impl<'a> RemedyFinder<'a> {
@@ -32,7 +35,17 @@ impl<'a> RemedyFinder<'a> {
             reference_counts[to as usize] += 1;
         }
         let resolver = Resolver::new(linked.heap, &linked.graph, namer);
-        Self { linked, namer, allocations, resolver, reference_counts, visits: Cell::new(0) }
+        let has_storages = allocations.iter().any(|allocation| allocation.has_storage);
+        Self {
+            linked,
+            namer,
+            allocations,
+            resolver,
+            reference_counts,
+            has_storages,
+            visits: Cell::new(0),
+            swappable_parts: RefCell::default(),
+        }
     }
 
     /// `path` is what follows the root's name.
@@ -52,8 +65,17 @@ impl<'a> RemedyFinder<'a> {
 
     /// `None` if the action would not work on that part, or would free nothing. `name` is the root's, as it is typed.
     pub fn remedy(&self, action: ActionKind, root: usize, name: &str, path: &str) -> Option<Remedy> {
+        if action == ActionKind::Swap && !self.has_storages {
+            return None;
+        }
         let found = self.find(root, path)?;
         let (going, changes_model) = match action {
+            ActionKind::Swap => {
+                let places = self.to_swap(&found);
+                let going = places.iter().map(|at| &self.allocations[*at]).collect();
+                self.swappable_parts.borrow_mut().insert(format!("{name}{path}"), places);
+                (going, false)
+            }
             ActionKind::Offload => (self.movable(&found), false),
             _ => {
                 let edit = self.namer.edit(action, &found.references)?;
@@ -95,6 +117,20 @@ impl<'a> RemedyFinder<'a> {
         let staying: Vec<Node> = inside.iter().filter(is_held_outside).map(|(node, _)| *node).collect();
         self.linked.graph.flood(staying, |node| inside.remove(&node).is_some());
         inside.into_keys().collect()
+    }
+
+    /// As `SearchResult::to_swap` would choose for the part.
+    fn to_swap(&self, found: &Found) -> Vec<usize> {
+        let starts = || found.references.iter().map(|one| one.child);
+        let outside_graphs = |node: Node| !found.ancestors.contains(&node) && !self.linked.in_graph(node);
+        let mut direct = FxHashSet::default();
+        self.linked.graph.flood(starts(), |node| outside_graphs(node) && direct.insert(node));
+        let is_of_model = |at: &usize| self.allocations[*at].is_weight_or_gradient();
+        let takes_weights =
+            direct.into_iter().filter_map(|node| self.linked.allocation(node)).any(|at| is_of_model(&at));
+        let reached =
+            self.reached(starts(), &found.ancestors).into_keys().filter_map(|node| self.linked.allocation(node));
+        reached.filter(|at| self.allocations[*at].has_storage && (takes_weights || !is_of_model(at))).collect()
     }
 
     /// The allocations that can move, and have no array outside the part.

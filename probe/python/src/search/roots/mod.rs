@@ -149,7 +149,7 @@ impl<'py> Rooted<'py> {
         rooted.add_finalized_garbage(walk);
         rooted.error_frames =
             errors::finished_frames(walk, &rooted.backwards, |node| holds[node as usize] && !is_garbage[node as usize]);
-        rooted.mark_movable(walk);
+        super::exposure::mark(walk, &mut rooted.heap.arrays);
         rooted
     }
 
@@ -328,19 +328,6 @@ impl<'py> Rooted<'py> {
             for (hop, node) in entries {
                 let _ = self.add(identity.clone(), hop, node);
             }
-        }
-    }
-
-    fn mark_movable(&mut self, walk: &Walk<'_, 'py>) {
-        let Some(torch) = walk.torch.as_ref().filter(|torch| torch.reads_autograd && walk.on_gpu()) else { return };
-        let mut addresses: Vec<u64> = self.heap.arrays.iter().map(|array| array.address).collect();
-        addresses.sort_unstable();
-        let shared = addresses.chunk_by(u64::eq).filter(|same| same.len() > 1).map(|same| (same[0], same.len()));
-        let siblings: FxHashMap<u64, usize> = shared.collect();
-        for array in self.heap.arrays.iter_mut().filter(|array| walk.role(array.node) == Role::Tensor) {
-            let links = walk.hidden_references.get(&array.node).copied().unwrap_or(0) as usize;
-            let siblings = siblings.get(&array.address).copied().unwrap_or(1);
-            array.movable = torch.is_accounted_for(&walk.objects[array.node as usize], links, siblings);
         }
     }
 }

@@ -12,11 +12,12 @@ use pyo3::{
     types::{PyDict, PyList, PyType},
 };
 use rustc_hash::{FxHashMap, FxHashSet};
-use vramscope_analysis::heap::{Array, Form, graph::Node, path::Hop};
+use vramscope_analysis::heap::{Array, Exposure, Form, graph::Node, path::Hop};
 use vramscope_probe::{Activity, SearchQuery};
 use vramscope_protocol::holder_id::HolderId;
 
 use super::{
+    addresses::{AddressKind, Addresses},
     context::{AdapterArrays, Identity, SearchContext},
     found::{Found, HiddenParts, Link},
     frames,
@@ -184,6 +185,7 @@ impl<'a, 'py> Walk<'a, 'py> {
             largest_container: 0,
             shortage: None,
         };
+        walk.kinds.addresses = Addresses::among(&query.live);
         walk.add_namespaces();
         for frames::Running { thread, frame } in running {
             walk.add_frame(thread, frame)?;
@@ -249,6 +251,11 @@ impl<'a, 'py> Walk<'a, 'py> {
         self.hidden.get(&(from, to)).copied().or_else(to_base)
     }
 
+    /// In order, the GPU addresses that the program has saved.
+    pub fn saved_addresses(&self) -> Vec<u64> {
+        self.kinds.addresses.as_ref().map(Addresses::sorted).unwrap_or_default()
+    }
+
     pub fn on_gpu(&self) -> bool {
         self.query.ordinals.is_some()
     }
@@ -284,8 +291,16 @@ impl<'a, 'py> Walk<'a, 'py> {
         let of_resources = self.context.resources.iter().flat_map(|(_, classes, _)| classes);
         let mut exact = types.generators.iter().map(|(kind, _)| kind).chain([&types.function]).chain(of_resources);
         let is_examined = exact.any(|kind| kind.is(&class)) || self.context.task_types.iter().any(is);
-        let kind =
-            Kind { role, traversal: Traversal::of(&class), has_finalizer, notable, is_examined, is_always_placed };
+        let address = self.kinds.addresses.as_ref().and_then(|_| AddressKind::of(object, &self.classes));
+        let kind = Kind {
+            address,
+            role,
+            traversal: Traversal::of(&class),
+            has_finalizer,
+            notable,
+            is_examined,
+            is_always_placed,
+        };
         self.kinds.set(key, kind);
         kind
     }
@@ -298,7 +313,12 @@ impl<'a, 'py> Walk<'a, 'py> {
     }
 
     fn add(&mut self, object: &Object<'py>) -> Option<Node> {
-        if self.kind(object).refers_to_nothing() {
+        let kind = self.kind(object);
+        if let Some((addresses, kind)) = self.kinds.addresses.as_ref().zip(kind.address) {
+            // SAFETY: the kind is that of its type.
+            unsafe { addresses.note(object.as_ptr(), kind) };
+        }
+        if kind.refers_to_nothing() {
             return None;
         }
         let node = self.index.add(&mut self.objects, object);
@@ -437,7 +457,7 @@ impl<'a, 'py> Walk<'a, 'py> {
             self.forms.insert(form.clone());
             form
         });
-        self.arrays.push(Array { node, address, form, movable: false });
+        self.arrays.push(Array { node, address, form, movable: false, exposure: Exposure::Native, owns_memory: false });
     }
 
     /// PyTorch keeps a storage's Python object for as long as the storage. It counts only where the program has it.

@@ -1,6 +1,8 @@
 //! What each action would free now, and the safe action for each holder. Both come from the plans that would be run, so
 //! nothing is advised that this process would skip.
 
+mod swap;
+
 use rustc_hash::{FxHashMap, FxHashSet};
 use vramscope_protocol::{
     MIB,
@@ -13,11 +15,11 @@ use vramscope_protocol::{
 use crate::{
     actions::plan_action,
     heap::Roots,
-    plans::{MemoryState, Moment, Plan},
+    plans::{Agreed, MemoryState, Moment, Plan},
 };
 
 fn plan(action: ActionKind, now: &MemoryState, moment: Moment) -> Option<Plan> {
-    plan_action(action, &Roots::default(), &|_| true, now, moment).ok()
+    plan_action(action, &Roots::default(), Agreed::EVERYTHING, now, moment).ok()
 }
 
 /// Whether `reclaim` would free less if the main thread were blocked.
@@ -33,10 +35,10 @@ pub fn offer(action: ActionKind, now: &MemoryState, moment: Moment) -> Option<Of
     // What has no object beside a graph or a process group is usually theirs, and so is what outlasted a clearing.
     let is_explained = now.conditions.graphs || now.conditions.process_group || now.conditions.lock_hazard.is_some();
     let may_free_more = clears_caches && !is_explained && now.unexplained_bytes() >= now.uncleared_bytes + MIB;
-    Some(Offer { action, predicted_bytes: plan.predicted_bytes(), may_free_more })
+    Some(Offer { action, predicted_bytes: plan.predicted_bytes(), may_free_more, part: None })
 }
 
-/// Gives each holder that `reclaim` would free its `best_remedy`, and withdraws what this process would skip.
+/// Gives each holder that `reclaim` or `swap` would free its `best_remedy`, and withdraws what this process would skip.
 pub fn advise(holders: &mut [Holder], now: &MemoryState, moment: Moment) {
     let reclaim = plan(ActionKind::Reclaim, now, moment).unwrap_or_default();
     let mut freed: FxHashMap<&HolderId, u64> = FxHashMap::default();
@@ -50,7 +52,8 @@ pub fn advise(holders: &mut [Holder], now: &MemoryState, moment: Moment) {
     let is_in_arena = now.arena_test();
     let outside_arenas = now.search.allocations.iter().filter(|allocation| !is_in_arena(&allocation.library));
     let can_return: FxHashSet<_> = outside_arenas.filter_map(|one| Some(&now.search.retainer(one)?.id)).collect();
-    for holder in holders {
+    let can_offload = now.conditions.why_addresses_must_stay().is_none();
+    for holder in &mut *holders {
         holder.best_remedy = freed.get(&holder.id).map(|bytes| Remedy {
             action: ActionKind::Reclaim,
             part: String::new(),
@@ -63,7 +66,18 @@ pub fn advise(holders: &mut [Holder], now: &MemoryState, moment: Moment) {
         if holder.kind == HolderKind::Resource && moment.forbids(StepKind::Release, &now.conditions).is_some() {
             (holder.droppable, holder.drop_losses, holder.prevention) = Default::default();
         }
+        holder.offloadable &= can_offload;
+        retain_remedies(holder, &|remedy| remedy.action != ActionKind::Offload || can_offload);
     }
+    swap::advise(holders, now);
+}
+
+fn retain_remedies(holder: &mut Holder, is_kept: &dyn Fn(&Remedy) -> bool) {
+    fn in_part(part: &mut Part, is_kept: &dyn Fn(&Remedy) -> bool) {
+        part.remedies.retain(is_kept);
+        part.parts.iter_mut().for_each(|below| in_part(below, is_kept));
+    }
+    holder.parts.iter_mut().chain(&mut holder.main_part).for_each(|part| in_part(part, is_kept));
 }
 
 fn return_nothing(remedies: &mut [Remedy], parts: Vec<&mut Part>) {

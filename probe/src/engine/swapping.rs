@@ -1,0 +1,170 @@
+//! The engine's part in `swap`: its conditions, its steps, and the later release of host RAM.
+
+use std::time::{Duration, Instant};
+
+use vramscope_analysis::plans::{MemoryState, Task};
+use vramscope_gpu::{Gpu, loaded_driver, loaded_mapper};
+use vramscope_protocol::{
+    action::StepKind,
+    problem::{Problem, Result},
+};
+
+use super::Engine;
+use crate::{
+    program::{Program, Storages},
+    swap::{self, Device, Swapped},
+};
+
+/// How long each attempt at a standstill may hold up the threads that have stopped.
+const STANDSTILL_TIMEOUTS: [Duration; 5] = {
+    let ms = Duration::from_millis;
+    [ms(250), ms(500), ms(1000), ms(2000), ms(4000)]
+};
+/// The program runs this long between two attempts, so that it can finish what was in the way.
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+/// How often the worker looks for swapped memory that the program has freed.
+const RELEASE_PERIOD: Duration = Duration::from_millis(500);
+/// After it has stopped the program to release memory, it leaves the program alone for so many times as long.
+const REST_PER_PAUSE: u32 = 100;
+const MAX_REST: Duration = Duration::from_secs(60);
+
+/// The program's threads go on when this is dropped.
+pub struct Standstill<'a>(&'a dyn Program);
+
+impl Drop for Standstill<'_> {
+    fn drop(&mut self) {
+        self.0.resume_threads();
+    }
+}
+
+#[derive(Default)]
+pub struct ReleasePace {
+    due: Option<Instant>,
+    failures: usize,
+}
+
+impl Engine {
+    fn try_standstill<'a>(&self, program: &'a dyn Program, timeout: Duration) -> Result<Standstill<'a>> {
+        let gpus = loaded_driver().map(|driver| driver.gpus()).unwrap_or_default();
+        let standstill = Standstill(program);
+        program.stop_threads(gpus.into_iter().filter(|gpu| gpu.has_context).collect(), timeout).map(|()| standstill)
+    }
+
+    /// Waits for a moment at which no thread and no kernel uses a tensor, and keeps the program there.
+    pub fn standstill<'a>(&self, program: &'a dyn Program) -> Result<Standstill<'a>> {
+        let [earlier @ .., last] = STANDSTILL_TIMEOUTS;
+        for timeout in earlier {
+            match self.try_standstill(program, timeout) {
+                Err(problem) if problem.is_busy() => std::thread::sleep(RETRY_PAUSE),
+                outcome => return outcome,
+            }
+        }
+        let refuse = |problem: Problem| Problem::refused(format!("Nothing was moved. {}", problem.detail));
+        self.try_standstill(program, last).map_err(refuse)
+    }
+
+    fn on_device<T>(&mut self, gpu: &Gpu, work: impl FnOnce(&mut Swapped, Device) -> Result<T>) -> Result<T> {
+        let (Some(driver), Some(mapper)) = (loaded_driver(), loaded_mapper()) else {
+            return Err(Problem::refused("The process has not started CUDA."));
+        };
+        let (counters, mut work) = (self.reader.counters_address(gpu), Some(work));
+        let swapped = self.reader.swaps.on_mut(gpu.ordinal);
+        driver.bound(gpu, |gpu| work.take().expect("it runs once")(swapped, Device { mapper, gpu, counters }))
+    }
+
+    pub(super) fn add_swap_conditions(&mut self, program: &dyn Program, gpus: &[Gpu], now: &mut MemoryState) {
+        let MemoryState { conditions, segments, .. } = now;
+        for (gpu, segments) in gpus.iter().zip(segments).filter(|(gpu, _)| gpu.has_context) {
+            let _ = self.on_device(gpu, |swapped, device| {
+                let obstacle = device.mapper.host_obstacle(gpu).or(swapped.is_unable().then_some(swap::UNABLE));
+                conditions.no_swap = conditions.no_swap.take().or(obstacle.map(Into::into));
+                conditions.swapped_in_place.extend(swapped.addresses_kept());
+                let expandable = segments.iter().filter(|segment| segment.library == "pytorch" && obstacle.is_none());
+                let known =
+                    expandable.filter(|it| it.page_bytes.and_then(|page| device.table_of(it.address, page)).is_some());
+                conditions.remappable.extend(known.map(|segment| segment.address));
+                Ok(())
+            });
+            conditions.has_memory_fraction |=
+                !conditions.remappable.is_empty() && program.allocator_limit(gpu).is_some();
+        }
+        conditions.swapped_in_place.sort_unstable();
+    }
+
+    /// Refuses a plan for which the side that it moves to has no room, as far as that is known beforehand.
+    pub(super) fn check_room(
+        &mut self,
+        gpus: &[Gpu],
+        now: &MemoryState,
+        tasks: &[Task],
+        restored_bytes: u64,
+    ) -> Result<()> {
+        let swaps = tasks.iter().filter(|task| task.step.step == StepKind::Swap);
+        swap::check_host_ram(&swaps.flat_map(|task| &task.moves).collect::<Vec<_>>())?;
+        if restored_bytes == 0 {
+            return Ok(());
+        }
+        let unused: u64 = now.segments.iter().flatten().map(|segment| segment.size_bytes - segment.live_bytes()).sum();
+        let free = |gpu| self.on_device(gpu, |_, device| Ok(device.mapper.free_bytes())).ok().flatten();
+        let free: Option<u64> = gpus.iter().filter(|gpu| gpu.has_context).map(free).sum();
+        if free.is_some_and(|free| restored_bytes > free + unused) {
+            Err(swap::no_room(restored_bytes))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Does a step of `swap` or `swap --back`. The program must be at a standstill.
+    pub(super) fn move_memory(
+        &mut self,
+        program: &dyn Program,
+        gpus: &[Gpu],
+        task: &Task,
+        storages: &mut Storages,
+    ) -> Result<()> {
+        for (place, gpu) in gpus.iter().enumerate().filter(|(_, gpu)| gpu.has_context) {
+            let moves: Vec<_> = task.moves.iter().filter(|one| one.device == place).collect();
+            self.on_device(gpu, |swapped, device| {
+                let empty_cache = || program.perform_on(gpu, StepKind::EmptyCache);
+                if task.step.step == StepKind::SwapBack {
+                    return empty_cache().and_then(|()| swapped.move_back(program, device, &task.addresses, storages));
+                } else if moves.is_empty() {
+                    return Ok(());
+                }
+                let moved = swapped.move_out(program, device, &moves, storages);
+                let addresses = moved.and_then(|addresses| empty_cache().map(|()| addresses))?;
+                if task.step.step == StepKind::Swap {
+                    return Ok(());
+                }
+                swapped.move_back(program, device, &addresses, storages)
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Gives back the host RAM of swapped tensors that the program has freed. Returns when to call it again, if ever.
+    pub fn release_swapped(&mut self, program: &dyn Program) -> Option<Duration> {
+        if self.reader.swaps.is_empty() {
+            return None;
+        }
+        let started = Instant::now();
+        if let Some(due) = self.release_pace.due.filter(|due| *due > started) {
+            return Some(due - started);
+        }
+        self.reader.swaps.update();
+        let has_some = |gpu: &Gpu| self.reader.swaps.on(gpu.ordinal).is_some_and(Swapped::has_memory_to_release);
+        let gpus: Vec<_> = self.reader.gpus.iter().filter(|gpu| has_some(gpu)).cloned().collect();
+        if !gpus.is_empty() {
+            let timeout = STANDSTILL_TIMEOUTS[self.release_pace.failures.min(STANDSTILL_TIMEOUTS.len() - 1)];
+            let outcome = self.try_standstill(program, timeout).and_then(|_standstill| {
+                gpus.iter().try_for_each(|gpu| self.on_device(gpu, |swapped, device| swapped.release(program, device)))
+            });
+            self.release_pace.failures = if outcome.is_ok() { 0 } else { self.release_pace.failures + 1 };
+            outcome.unwrap_or_else(|problem| log::info!("swapped memory is not released yet: {problem}"));
+            self.reader.recount(program);
+        }
+        let rest = (REST_PER_PAUSE * started.elapsed()).clamp(RELEASE_PERIOD, MAX_REST);
+        self.release_pace.due = Some(Instant::now() + rest);
+        Some(rest)
+    }
+}
