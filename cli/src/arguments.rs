@@ -366,6 +366,7 @@ fn action_command(action: ActionKind) -> clap::Command {
         false => command,
     };
     let holders = Arg::new("holder").required(true).action(ArgAction::Append).value_name("HOLDER");
+    let holders = holders.help("A variable, a part such as model._cache, or an id");
     match action {
         ActionKind::EmptyCache => command.alias("empty_cache"),
         // The driver parks a process on all its GPUs at once.
@@ -377,7 +378,13 @@ fn action_command(action: ActionKind) -> clap::Command {
                 .value_parser(duration)
                 .help("Wait this long for enough free GPU memory"),
         ),
-        _ if action.takes_holders() => command.arg(holders.help("A variable, a part such as model._cache, or an id")),
+        ActionKind::Swap => command.arg(holders.required(false).required_unless_present("back")).arg(
+            Arg::new("back")
+                .long("back")
+                .action(ArgAction::SetTrue)
+                .help("Return the memory to the GPU. With no holder, return all of it"),
+        ),
+        _ if action.takes_holders() => command.arg(holders),
         _ => command,
     }
 }
@@ -389,6 +396,7 @@ fn interpret(matches: &ArgMatches) -> Result<Command, clap::Error> {
     };
     let holders = own.try_get_many("holder").ok().flatten().into_iter().flatten().cloned().collect();
     let wait = own.try_get_one("wait").ok().flatten().copied();
+    let action = if own.try_get_one("back").ok().flatten() == Some(&true) { ActionKind::SwapBack } else { action };
     Ok(Command::Act(action, Act { wait, ..Act::from_arg_matches(own)? }, holders))
 }
 
@@ -403,7 +411,7 @@ pub fn grammar() -> clap::Command {
     };
     Command::augment_subcommands(Cli::command())
         .mut_subcommands(with_examples)
-        .subcommands(ActionKind::ALL.map(action_command))
+        .subcommands(ActionKind::ALL.into_iter().filter(|action| action.has_own_command()).map(action_command))
 }
 
 /// The command, and whether `--json` was given. It exits on a mistake or `--help`.

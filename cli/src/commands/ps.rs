@@ -15,6 +15,7 @@ use vramscope_protocol::{
     process::{Parked, Process, Processes},
     text::{clip, duration, maybe_size, size},
 };
+use vramscope_render::ledger::swapped_sentence;
 use vramscope_render::{columns, device::DeviceText, ledger::RowStyle, process::ProcessText};
 
 use crate::output::{self, remark, say};
@@ -70,6 +71,9 @@ pub fn ps(device: Option<DeviceRef>, json: bool) -> Result<()> {
         let pid = process.pid;
         if let Some(trouble) = process.limitation() {
             say(format!("PID {pid}: {trouble}"));
+        }
+        for sentence in process.memory.iter().filter_map(swapped_sentence) {
+            say(format!("PID {pid}: {sentence}"));
         }
         if let Some(Parked { size_bytes, since, asked, .. }) = &process.parked {
             let (bytes, age) = (size(*size_bytes), duration(state.time - since));

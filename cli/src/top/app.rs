@@ -95,6 +95,10 @@ impl Branch<'_> {
     pub fn deletions(&self) -> Vec<(ActionKind, String)> {
         self.part.map_or_else(|| self.holder.deletions(), Part::deletions)
     }
+
+    pub fn swaps(&self) -> Vec<(ActionKind, String)> {
+        self.part.map_or_else(|| self.holder.swaps(), Part::swaps)
+    }
 }
 
 impl Detail {

@@ -21,7 +21,7 @@ use vramscope_render::{
     finding,
     headline::Emphasis,
     holders::{DELETING, HolderText, name_receivers},
-    ledger::{STACK, library_label},
+    ledger::{STACK, SWAPPED, library_label},
     owners, peak, sketch,
 };
 
@@ -42,6 +42,7 @@ fn keys(recommended: Option<ActionKind>) -> Vec<(char, &'static str, &'static st
     let first = match recommended {
         Some(ActionKind::EmptyCache) => Some(('e', "e", "empty cache")),
         Some(ActionKind::Reclaim) => Some(('r', "r", "reclaim")),
+        Some(ActionKind::Swap) => Some(('S', "S", "swap")),
         _ => None,
     };
     first.into_iter().chain(KEYS).collect()
@@ -168,9 +169,11 @@ fn tree(frame: &mut Frame, detail: &mut Detail, area: Rect, clicks: &mut Vec<(Re
             .filter(|rest| branch.depth > 0 && rest.starts_with([' ', '.', '[']))
             .map_or(&**path, |rest| rest.trim_start_matches([' ', '→']));
         let gain = branch.holder.safe_gain().filter(|_| branch.part.is_none());
+        let swapped = branch.holder.swapped().filter(|_| branch.part.is_none());
+        let swapped = swapped.map(|text| format!("  {text}")).unwrap_or_default();
         TableRow::new([
             Line::from(figure).right_aligned(),
-            text(&format!("{}{path}", "  ".repeat(branch.depth))).into(),
+            Line::from_iter([text(&format!("{}{path}", "  ".repeat(branch.depth))), swapped.dim()]),
             Line::from(gain.unwrap_or_default().fg(GAIN)).right_aligned(),
         ])
     });
@@ -186,7 +189,11 @@ fn tree(frame: &mut Frame, detail: &mut Detail, area: Rect, clicks: &mut Vec<(Re
         .map(|why| format!("The search ended early. {why}"));
     let ways: Vec<_> = branches[place].deletions().iter().map(|(action, _)| action.command()).collect();
     let ways = ways.first().map(|_| format!("{DELETING}: {}. Press a to choose.", ways.join(", ")));
-    let why = [cut, holder.why.clone(), name_receivers(holder), prevention, ways]
+    let swap_key = |(action, _): (ActionKind, _)| {
+        if action == ActionKind::Swap { "Press w to swap it." } else { "Press W to swap it back." }
+    };
+    let swaps = branches[place].swaps().into_iter().map(swap_key).map(String::from).reduce(|a, b| format!("{a} {b}"));
+    let why = [cut, holder.why.clone(), name_receivers(holder), prevention, swaps, ways]
         .into_iter()
         .flatten()
         .collect::<Vec<_>>()
@@ -241,7 +248,9 @@ pub fn draw(frame: &mut Frame, app: &mut App) {
             key,
         );
     }
-    frame.render_widget(Block::new().borders(Borders::TOP).dim(), tabs);
+    let swapped = process.memory.iter().filter_map(|ledger| ledger.swapped_bytes).reduce(|a, b| a + b);
+    let swapped = swapped.map(|bytes| format!(" {} {} ", SWAPPED.0, size(bytes))).unwrap_or_default();
+    frame.render_widget(Block::new().borders(Borders::TOP).title(Line::from(swapped).right_aligned()).dim(), tabs);
     let mut x = tabs.x + 1;
     for (tab, label) in Tab::ALL {
         let own = Rect { x, width: label.len() as u16 + 2, ..tabs }.intersection(tabs);

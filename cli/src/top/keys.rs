@@ -39,6 +39,8 @@ Space , .   In a recording: pause, skip back, skip forward
 
 a           All actions. You confirm any that would lose data
 e  r  K     Empty cache, reclaim, kill
+S           Do the recommended swap
+w  W        Swap the selected row to host RAM, or back
 d  c  o     Drop, clear or offload the selected row. These delete
 A  p  s     Attach, record a step's peak, send a signal
 q           Quit";
@@ -211,12 +213,23 @@ fn press(app: &mut App, key: KeyCode) -> LoopControl {
     LoopControl::GoOn
 }
 
+/// For an action on the selected row.
+fn key_of(action: ActionKind) -> char {
+    match action {
+        ActionKind::Swap => 'w',
+        ActionKind::SwapBack => 'W',
+        _ => action.command().chars().next().unwrap_or_default(),
+    }
+}
+
 fn on_process(app: &mut App, key: char) {
     let Some(process) = app.process() else { return };
     let subject = (app.shown, process.id);
     let title = app.name(subject);
     let detail = app.detail.as_ref().filter(|detail| detail.tab == Tab::Holders);
-    let remedies = detail.and_then(|detail| Some(detail.branches().get(detail.place)?.deletions())).unwrap_or_default();
+    let remedies = detail.and_then(|detail| detail.branches().get(detail.place).map(|it| (it.swaps(), it.deletions())));
+    let (swaps, remedies) = remedies.unwrap_or_default();
+    let recommended = app.detail.as_ref().and_then(|detail| detail.headline(process).recommended);
     let is_possible = |action: &ActionKind| match action {
         ActionKind::Wake => process.parked.is_some(),
         ActionKind::Kill => true,
@@ -235,8 +248,10 @@ fn on_process(app: &mut App, key: char) {
                 let kind = if action.is_deleting() { format!("{DELETING}: ") } else { String::new() };
                 (format!("{:18} {what}", kind + action.label()), task)
             };
-            let on_holder =
-                remedies.into_iter().map(|(action, part)| entry(action, &part.clone(), ask_about(action, vec![part])));
+            let on_holder = swaps
+                .into_iter()
+                .chain(remedies)
+                .map(|(action, part)| entry(action, &part.clone(), ask_about(action, vec![part])));
             let whole = |is_deleting: bool| {
                 let all = ActionKind::ALL.into_iter().filter(is_possible);
                 all.filter(move |action| action.is_deleting() == is_deleting)
@@ -259,15 +274,21 @@ fn on_process(app: &mut App, key: char) {
             app.dialog = Some(Dialog::Menu { title, entries, place: 0, subject });
             return;
         }
-        'd' | 'c' | 'o' => match remedies.into_iter().find(|(action, _)| action.command().starts_with(key)) {
-            Some((action, part)) => ask_about(action, vec![part]),
-            None => {
-                return app.tell(
-                    &title,
-                    vec!["Press Enter to open the process, and select a holder that offers this action.".into()],
-                );
-            }
+        'S' => match recommended.and_then(|offer| offer.part) {
+            Some(part) => ask_about(ActionKind::Swap, vec![part]),
+            None => return,
         },
+        'w' | 'W' | 'd' | 'c' | 'o' => {
+            match swaps.into_iter().chain(remedies).find(|(action, _)| key_of(*action) == key) {
+                Some((action, part)) => ask_about(action, vec![part]),
+                None => {
+                    return app.tell(
+                        &title,
+                        vec!["Press Enter to open the process, and select a holder that offers this action.".into()],
+                    );
+                }
+            }
+        }
         'e' => ask(ActionKind::EmptyCache),
         'r' => ask(ActionKind::Reclaim),
         'K' => ask(ActionKind::Kill),

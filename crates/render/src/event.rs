@@ -48,6 +48,7 @@ impl EventText for EventKind {
             Self::Action { action: ActionKind::Wake, .. } => "Woken".into(),
             Self::Action { action, failed: true, .. } => format!("{} failed", action.label()),
             Self::Action { action, skipped: Some(_), .. } => format!("{} was skipped", action.label()),
+            Self::Action { action: ActionKind::SwapBack, .. } => "Swapped back".into(),
             Self::Action { action, freed_bytes: Some(bytes), .. } => {
                 format!("{} freed {}", action.label(), text::size(*bytes))
             }

@@ -45,7 +45,8 @@ impl Headline {
         found: Option<&Holders>,
         place: &str,
     ) -> Self {
-        let mut headline = Self { pieces: Vec::new(), recommended: recommended.filter(|_| !may_hang) };
+        let is_swap = recommended.as_ref().is_some_and(|offer| offer.action == ActionKind::Swap);
+        let mut headline = Self { pieces: Vec::new(), recommended: recommended.filter(|_| is_swap || !may_hang) };
         let known_bytes: u64 = ledgers.iter().map(Ledger::known_bytes).sum();
         match (ledgers, found) {
             ([], Some(found)) => headline.figure("Holds ", found.in_use_bytes, " in CPU tensors and arrays"),
@@ -65,7 +66,10 @@ impl Headline {
             Some((bytes, _)) => {
                 headline.say(", of which ");
                 headline.pieces.push((size(bytes), Emphasis::Gain));
-                headline.say(" can be freed without losing a variable.");
+                headline.say(match is_swap {
+                    true => " can be freed by moving tensors to host RAM. Nothing is lost.",
+                    false => " can be freed without losing a variable.",
+                });
             }
             None if found.is_some_and(|found| found.in_use_bytes > 0) => {
                 headline.say(", and there is no safe action to recommend.")
@@ -104,7 +108,11 @@ impl Headline {
 
     /// The sentence and then its command, for a front end that has no buttons.
     pub fn lines(&self, front_end: &FrontEnd) -> Vec<String> {
-        let command = self.recommended.as_ref().and_then(|it| front_end.sentence(&Tip::act(it.action, "does that.")));
+        let tip = |offer: &Offer| match &offer.part {
+            Some(part) => Tip::act_on(offer.action, part, "does that."),
+            None => Tip::act(offer.action, "does that."),
+        };
+        let command = self.recommended.as_ref().and_then(|offer| front_end.sentence(&tip(offer)));
         [self.pieces.iter().map(|(text, _)| text.as_str()).collect()].into_iter().chain(command).collect()
     }
 }

@@ -7,7 +7,7 @@ use vramscope_analysis::actions::ActionInfo;
 use vramscope_protocol::{
     MIB,
     action_kind::ActionKind,
-    holder::{Holder, HolderKind, Holders, Loss, Part, Receiver},
+    holder::{Holder, HolderKind, Holders, Loss, Part, Receiver, Remedy},
     lines::Line,
     text::{self, count, size},
 };
@@ -68,7 +68,7 @@ pub fn lines(found: &Holders, all: bool) -> Vec<String> {
 /// The deleting actions are one step away.
 pub fn how_to_delete(listed: &[&Holder], all: bool) -> Option<&'static str> {
     let any = |holder: &&Holder| {
-        !holder.deletions().is_empty() || holder.top_parts().iter().any(|part| !part.remedies.is_empty())
+        !holder.deletions().is_empty() || holder.top_parts().iter().any(|part| !part.deletions().is_empty())
     };
     (!all && listed.iter().any(any)).then_some(
         "The actions drop, clear and offload delete what you name. --all shows which of them work on each row.",
@@ -199,6 +199,12 @@ pub fn describe_folded(rest: &[&Holder]) -> String {
     format!("{} more{kinds}", rest.len())
 }
 
+/// The remedies of one kind, each as its action and the name to give.
+fn named(remedies: &[Remedy], is_deleting: bool) -> Vec<(ActionKind, String)> {
+    let wanted = remedies.iter().filter(|remedy| remedy.action.is_deleting() == is_deleting);
+    wanted.map(|remedy| (remedy.action, remedy.part.clone())).collect()
+}
+
 pub trait PartText {
     /// What freeing it alone returns, where that is less than it has.
     fn alone(&self) -> Option<String>;
@@ -206,6 +212,8 @@ pub trait PartText {
     fn line(&self) -> String;
     /// The deleting actions that would work on it, each with the name to give.
     fn deletions(&self) -> Vec<(ActionKind, String)>;
+    /// The same, for `swap`.
+    fn swaps(&self) -> Vec<(ActionKind, String)>;
 }
 
 impl PartText for Part {
@@ -219,7 +227,11 @@ impl PartText for Part {
     }
 
     fn deletions(&self) -> Vec<(ActionKind, String)> {
-        self.remedies.iter().map(|remedy| (remedy.action, remedy.part.clone())).collect()
+        named(&self.remedies, true)
+    }
+
+    fn swaps(&self) -> Vec<(ActionKind, String)> {
+        named(&self.remedies, false)
     }
 }
 
@@ -250,6 +262,10 @@ pub trait HolderText {
     fn brief_parts(&self) -> Vec<&Part>;
     /// The deleting actions that would work on the root itself, each with the name to give.
     fn deletions(&self) -> Vec<(ActionKind, String)>;
+    /// The same, for `swap` and `swap --back`.
+    fn swaps(&self) -> Vec<(ActionKind, String)>;
+    /// How much of it is in host RAM.
+    fn swapped(&self) -> Option<String>;
     /// What its drop takes, where that is not just the root. It starts with a space.
     fn drop_warning(&self) -> Option<String>;
 }
@@ -264,7 +280,8 @@ impl HolderText for Holder {
     }
 
     fn is_minor(&self) -> bool {
-        (self.retained_bytes == 0 && !self.is_unsized()) || (self.in_library && self.retained_bytes < MIB)
+        let own_bytes = self.retained_bytes + self.swapped_bytes;
+        (own_bytes == 0 && !self.is_unsized()) || (self.in_library && own_bytes < MIB)
     }
 
     fn asides(&self) -> Vec<String> {
@@ -276,6 +293,7 @@ impl HolderText for Holder {
         shared
             .into_iter()
             .chain(received)
+            .chain(self.swapped())
             .chain(growth.map(|bytes| format!("{} since the last search", text::change(bytes))))
             .chain(self.safe_gain())
             .collect()
@@ -325,7 +343,15 @@ impl HolderText for Holder {
     fn deletions(&self) -> Vec<(ActionKind, String)> {
         let whole = [(ActionKind::Drop, self.droppable), (ActionKind::Offload, self.offloadable)];
         let whole = whole.into_iter().filter(|(_, works)| *works).map(|(action, _)| (action, self.id.to_string()));
-        self.remedies.iter().map(|remedy| (remedy.action, remedy.part.clone())).chain(whole).collect()
+        named(&self.remedies, true).into_iter().chain(whole).collect()
+    }
+
+    fn swaps(&self) -> Vec<(ActionKind, String)> {
+        named(&self.remedies, false)
+    }
+
+    fn swapped(&self) -> Option<String> {
+        (self.swapped_bytes > 0).then(|| format!("{} swapped", size(self.swapped_bytes)))
     }
 
     fn drop_warning(&self) -> Option<String> {

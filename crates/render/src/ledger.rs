@@ -1,11 +1,22 @@
 //! The ledger's rows, which have the same names and colours everywhere.
 
-use vramscope_protocol::ledger::Row;
+use vramscope_protocol::{
+    ledger::{Ledger, Row},
+    text::size,
+};
 
 /// A chart's rows from the bottom up. What never moves goes lowest, so that the top edge is the cache's.
 pub const STACK: [Row; 5] = [Row::Context, Row::Unclaimed, Row::InUse, Row::Stranded, Row::Cached];
 /// For a total whose rows are unknown.
 pub const WHOLE_COLOUR: [u8; 3] = [0x7c, 0x83, 0xdb];
+
+/// The label and the tooltip of the figure that stands beside the rows.
+pub const SWAPPED: (&str, &str) = ("Swapped", "Host RAM that holds swapped tensors. It is not part of the total");
+
+/// For a front end with no place for that figure.
+pub fn swapped_sentence(ledger: &Ledger) -> Option<String> {
+    Some(format!("{} more from GPU {} is swapped to host RAM.", size(ledger.swapped_bytes?), ledger.device))
+}
 
 /// The name to show for a segment's `library`.
 pub fn library_label(library: &str) -> &str {

@@ -54,6 +54,7 @@ impl Overview {
         let mut lines = self.headline().lines(front_end);
         lines.extend(self.ledgers.iter().find_map(|ledger| ledger.unknown_reason.clone()));
         lines.extend(self.ledgers.iter().filter_map(|ledger| Some(ledger.excess.as_ref()?.reason.clone())));
+        lines.extend(self.ledgers.iter().filter_map(crate::ledger::swapped_sentence));
         lines.extend(self.leaks.iter().flat_map(|leak| finding::lines(leak, &[], front_end)));
         let heads = ["GPU", "Total"].into_iter().chain(Row::ALL.map(Row::label)).map(Into::into).collect();
         let row = |ledger: &Ledger| {
@@ -85,6 +86,7 @@ impl Overview {
                 (bar(Row::ALL.into_iter().filter_map(|row| Some((row, ledger.row(row)?))), "height:14px;border-radius:4px"))
                 (legend(Row::ALL.into_iter().map(|row| (row, maybe_size(ledger.row(row))))))
                 @if let Some(why) = &ledger.unknown_reason { div style=(FAINT) { (prose(why)) } }
+                @if let Some(text) = crate::ledger::swapped_sentence(ledger) { div style=(FAINT) { (text) } }
                 @if let Some(excess) = &ledger.excess { div style=(FAINT) { (prose(&excess.reason)) } }
             }
             @if !listed.is_empty() { (section("Holders")) (holders::markup(listed.iter().copied(), self.all)) }

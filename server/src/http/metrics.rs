@@ -102,6 +102,7 @@ fn gather(shared: &Shared) -> prometheus::Result<Registry> {
     )?;
     let idle = gauge("idle_seconds", "How long all of these processes have been idle", &by_program)?;
     let parked = gauge("parked_bytes", "The GPU memory that parked processes need to wake", &by_program)?;
+    let swapped = gauge("swapped_bytes", "The host RAM that holds swapped tensors", &by_program)?;
     let leaks = gauge("leak_bytes_per_second", "How fast leaks grow", &by_program)?;
     let failed = gauge("last_oom_timestamp_seconds", "When a process with a probe last ran out of memory", &by_gpu)?;
     gauge("history_failing", "1 while history cannot be written", &[])?
@@ -126,6 +127,9 @@ fn gather(shared: &Shared) -> prometheus::Result<Registry> {
         for ([user, name], processes) in programs(device, host_state.processes.values()) {
             let labels = [gpu, &user, &name];
             for ledger in processes.iter().flat_map(|process| &process.memory).filter(|l| l.uuid == device.uuid) {
+                if ledger.in_use_bytes.is_some() || ledger.swapped_bytes.is_some() {
+                    swapped.with_label_values(&labels).add(ledger.swapped_bytes.unwrap_or(0) as f64);
+                }
                 let unknown = ledger.in_use_bytes.is_none().then_some(("unknown", ledger.total_bytes));
                 for (row, bytes) in ROWS.into_iter().zip(Row::ALL.map(|row| ledger.row(row))).chain(unknown) {
                     if let Some(bytes) = bytes {

@@ -7,6 +7,7 @@ use vramscope_protocol::{
     timeline,
 };
 use vramscope_render::ledger::RowStyle;
+use vramscope_render::ledger::SWAPPED;
 
 use super::{
     common::{Empty, as_of, prose},
@@ -131,6 +132,10 @@ fn Legend(subject: Subject, device: Option<u32>) -> impl IntoView {
         libraries.into_iter().filter_map(|share| share.note).map(|note| view! { <p>{prose(&note)}</p> }).collect_view()
     };
     let host = move || view! { <div><dt>"Host RAM"</dt><dd>{move || maybe_size(subject.process.read().host_bytes)}</dd></div> };
+    let swapped = move || {
+        let bytes = ledger.read().as_ref()?.swapped_bytes?;
+        Some(view! { <div title=SWAPPED.1><dt><i class="swatch hollow" />{SWAPPED.0}</dt><dd>{size(bytes)}</dd></div> })
+    };
     let store = store();
     let line = timeline::Subject { process: Some(subject.process.read_untracked().id), device };
     let has_bare_totals = Memo::new(move |_| {
@@ -142,6 +147,7 @@ fn Legend(subject: Subject, device: Option<u32>) -> impl IntoView {
         <div class="legend">
             <dl>
                 {if device.is_some() { Row::ALL.map(entry).into_any() } else { host().into_any() }}
+                {swapped}
                 <Show when=move || has_bare_totals.get()>
                     <div title="NVML's total. Without a probe, the timeline shows only this total.">
                         <dt><i class="swatch" style:background=css(WHOLE) />"Total"</dt>

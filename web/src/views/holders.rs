@@ -86,8 +86,12 @@ fn HolderRow(actions: Actions, id: HolderId, selected: Memo<Option<HolderId>>) -
         let shared = (reachable_bytes > retained_bytes && retained_bytes == 0 && !holder.read().is_unsized())
             .then(|| format!("shares {}", size(reachable_bytes)));
         let growth = growth_bytes.filter(|bytes| *bytes != 0 && bytes.unsigned_abs() != retained_bytes).map(change);
-        let tags =
-            shared.into_iter().chain(growth).map(|text| view! { <span class="tag">{text}</span> }).collect_view();
+        let tags = shared
+            .into_iter()
+            .chain(holder.read().swapped())
+            .chain(growth)
+            .map(|text| view! { <span class="tag">{text}</span> })
+            .collect_view();
         (tags, holder.read().safe_gain().map(|text| view! { <span class="tag gain">{text}</span> }))
     };
     let pending = Memo::new(move |_| {
@@ -131,9 +135,11 @@ fn details(actions: Actions, holder: Holder) -> impl IntoView {
     let losses = holder.drop_warning().map(|text| view! { <p class="aside">{text}</p> });
     let whole = |(action, target): (ActionKind, String)| {
         let label = format!("{} {}", action.label(), holder.name);
-        delete_button(actions, action, target, label.clone(), label)
+        action_button(actions, action, target, label.clone(), label)
     };
     let buttons: Vec<_> = holder.deletions().into_iter().map(whole).collect();
+    let swaps: Vec<_> = holder.swaps().into_iter().map(whole).collect();
+    let swaps = (!swaps.is_empty()).then(|| view! { <div class="ways">{swaps}</div> });
     let ways = (!buttons.is_empty()).then(|| view! { <div class="ways"><small>{DELETING}</small>{buttons}</div> });
     view! {
         <div class="details">
@@ -142,17 +148,18 @@ fn details(actions: Actions, holder: Holder) -> impl IntoView {
             {holder.full_path.map(|path| view! { <p class="aside">"In full: "<code>{path}</code></p> })}
             {tensors}
             {holder.prevention.map(|line| view! { <p class="aside">"To prevent it: "<code>{line}</code></p> })}
+            {swaps}
             {ways}
             {losses}
         </div>
     }
 }
 
-fn delete_button(actions: Actions, action: ActionKind, target: String, text: String, label: String) -> impl IntoView {
+fn action_button(actions: Actions, action: ActionKind, target: String, text: String, label: String) -> impl IntoView {
     let own = target.clone();
     let is_disabled = move || actions.is_blocked() || actions.progress.will_take(action, &own);
     let press = once(move || actions.press(action, vec![target.clone()]));
-    view! { <button class="danger" aria-label=label title=action.summary() disabled=is_disabled on:click=press>{text}</button> }
+    view! { <button class:danger=action.is_deleting() aria-label=label title=action.summary() disabled=is_disabled on:click=press>{text}</button> }
 }
 
 /// Each part is shown from where its parent's path ends.
@@ -161,9 +168,10 @@ fn parts(actions: Actions, all: Vec<Part>, above: &str, is_top: bool) -> AnyView
         let alone = part.alone().map(|text| view! { <span class="tag" title="The memory freed by deleting only this row. The rest is shared.">{text}</span> });
         let button = |(action, target): (ActionKind, String)| {
             let label = format!("{} {target}", action.label());
-            delete_button(actions, action, target, action.label().into(), label)
+            action_button(actions, action, target, action.label().into(), label)
         };
         let buttons: Vec<_> = part.deletions().into_iter().map(button).collect();
+        let swaps = part.swaps().into_iter().map(button).collect_view();
         let heading = buttons.first().map(|_| view! { <small>{DELETING}</small> });
         let Part { path, size_bytes, count, parts: below, .. } = part;
         let own = path
@@ -175,7 +183,7 @@ fn parts(actions: Actions, all: Vec<Part>, above: &str, is_top: bool) -> AnyView
         let count = (count > 1).then(|| view! { <small>{format!("× {count}")}</small> });
         let line = view! {
             <span class="part"><b>{size(size_bytes)}</b><span><code>{own}</code>{count}{alone}</span></span>
-            <span class="remedies">{heading}{buttons}</span>
+            <span class="remedies">{swaps}{heading}{buttons}</span>
         };
         match below.is_empty() {
             true => view! { <div class="branch">{line}</div> }.into_any(),

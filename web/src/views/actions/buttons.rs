@@ -2,7 +2,7 @@
 
 use leptos::prelude::*;
 use vramscope_analysis::actions::{ActionInfo, Offered};
-use vramscope_protocol::{action_kind::ActionKind, text::size};
+use vramscope_protocol::{action_kind::ActionKind, holder::Offer, text::size};
 use vramscope_render::holders::DELETING;
 
 use super::control::Actions;
@@ -55,8 +55,25 @@ pub fn Buttons(actions: Actions) -> impl IntoView {
         let own = ActionKind::ALL.into_iter().filter(move |action| action.is_deleting() == is_deleting);
         own.filter(applies).map(button).collect_view()
     };
+    let recommended = Memo::new(move |_| subject.headline().recommended.filter(|_| !is_parked.get()));
+    let on_holder = move || {
+        let Offer { action, predicted_bytes, part, .. } = recommended.get()?;
+        let part = part?;
+        let title = format!("{} {part}", action.label());
+        Some(view! {
+            <button
+                class="primary"
+                title=title
+                disabled=move || actions.is_blocked() || actions.progress.is_sending(action)
+                on:click=once(move || actions.press(action, vec![part.clone()]))
+            >
+                {action.label()}<small>{size(predicted_bytes)}</small>
+            </button>
+        })
+    };
     view! {
         <div class="buttons">
+            {on_holder}
             {move || group(false)}
             <fieldset class="deleting"><legend>{DELETING}</legend>{move || group(true)}</fieldset>
         </div>
