@@ -34,6 +34,12 @@ def gpu(lab, request):
 
 
 @pytest.fixture
+def cuda(gpu, request):
+    """What the environment of a program with a CUDA build of PyTorch needs."""
+    return {} if request.config.getoption("--real-driver") else gpu.use_standin_runtime()
+
+
+@pytest.fixture
 def standin(lab):
     lab.use_standin()
     return lab

@@ -25,6 +25,7 @@ GROUPS = {
     "Actions": ["parts"],
     "Harm": ["search_harm", "drop_harm"],
     "Allocator": ["pytorch_allocator"],
+    "Swap": ["swap", "swap_failures"],
     "Peaks": ["peaks", "peak_axes"],
     "Notebooks": ["actions", "cases", "magic", "subshells"],
 }

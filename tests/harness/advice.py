@@ -4,7 +4,7 @@ import re
 import shlex
 
 DELETING = {"drop", "clear", "reset", "offload", "kill"}
-ASKING = DELETING | {"reclaim", "compact", "park"}
+ASKING = DELETING | {"reclaim", "compact", "swap", "park"}
 
 
 def commands_in(text, start="vramscope"):

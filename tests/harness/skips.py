@@ -8,6 +8,7 @@
 import importlib.util
 import shutil
 from collections import defaultdict
+from pathlib import Path
 
 import pytest
 
@@ -18,6 +19,11 @@ _MISSING = "Not installed: "
 def needs_version(is_met, reason):
     """A mark for a test that only some versions or builds of PyTorch, ipykernel or Linux can run."""
     return pytest.mark.skipif(not is_met, reason=_VERSION + reason)
+
+
+def needs_cuda_build():
+    library = Path(importlib.util.find_spec("torch").origin).parent / "lib/libc10_cuda.so"
+    return needs_version(library.exists(), "this PyTorch has no CUDA")
 
 
 def skip_for_version(reason):

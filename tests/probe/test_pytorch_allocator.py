@@ -10,23 +10,17 @@ import pytest
 from harness import MIB, until
 from harness.lab import rows
 from harness.owners import assert_all_is_named
-from harness.skips import needs_version
+from harness.skips import needs_cuda_build, needs_version
 from harness.wire import ask, connect
 
 TORCH = Path(importlib.util.find_spec("torch").origin).parent
 VERSION = tuple(int(part) for part in importlib.metadata.version("torch").split(".")[:2])
-pytestmark = needs_version((TORCH / "lib/libc10_cuda.so").exists(), "this PyTorch has no CUDA")
+pytestmark = needs_cuda_build()
 SETUP = "import torch, time\ndef take(mib): return torch.empty(mib * 2**20, dtype=torch.uint8, device='cuda')\n"
 
 
 def since(*version):
     return needs_version(version <= VERSION, f"this PyTorch is older than {'.'.join(map(str, version))}")
-
-
-@pytest.fixture
-def cuda(gpu, request):
-    """What a program's environment needs."""
-    return {} if request.config.getoption("--real-driver") else gpu.use_standin_runtime()
 
 
 def adapter_check(gpu, pid):
