@@ -3,7 +3,7 @@
 import json
 
 from harness import MIB, until
-from harness.advice import commands_in, follow_holders
+from harness.advice import commands_in, follow, follow_holders
 from harness.lab import rows
 from harness.skips import needs_cuda_build
 from harness.swaps import EXPANDABLE, SETUP, both_allocators, skipped, swap, swapped
@@ -233,3 +233,23 @@ def test_a_forked_child_frees_nothing_of_its_parents(gpu, cuda):
     swap(gpu, script.pid, "leak")
     script.run("if not (child := os.fork()): del leak; os._exit(0)")
     assert script.value("[os.waitpid(child, 0)[1], marks(leak)]") == [0, [7]]
+
+
+@both_allocators
+def test_a_process_is_parked_only_once_its_memory_is_back(gpu, cuda, allocator):
+    script = gpu.script(SETUP + "leak, kept = take(100, 1), take(60, 2)", **cuda, **allocator)
+    swap(gpu, script.pid, "leak")
+    assert follow(gpu, gpu.fails("park", script.pid, "--yes"))[1] == ["swap"]
+    gpu.cli("park", script.pid, "--yes")
+    gpu.cli("wake", script.pid)
+    assert swap(gpu, script.pid, "kept")["freed_bytes"] == 60 * MIB
+    assert script.value("marks(leak, kept)") == [1, 2]
+
+
+def test_native_code_that_has_only_a_tensors_container_is_no_risk(gpu, cuda):
+    code = "cache = {'a': take(60)}; ctypes.pythonapi.Py_IncRef(ctypes.py_object(cache))"
+    script = gpu.script(SETUP + code, **cuda)
+    assert (follow_holders(gpu, script.pid, 0)[1], swapped(gpu, script.pid)) == (["swap"], 60)
+    script.run("ctypes.pythonapi.Py_IncRef(ctypes.py_object(take(40)))")
+    (native,) = [one for one in gpu.holders(script.pid, 0) if one["retained_bytes"]]
+    assert (native["best_remedy"], swap(gpu, script.pid, native["id"])["losses"][1]["size_bytes"]) == (None, 40 * MIB)

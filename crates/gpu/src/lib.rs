@@ -20,7 +20,7 @@ pub use nvidia::{
         set_script_reader, stop_watching, watch_allocations, watch_failure, watched_allocations, withdraw_injection,
     },
     processes::{has_device_open, runs_under_wsl, uses_cuda},
-    signs::{ipc_senders, managed_bytes, parking_obstacle, uses_nccl},
+    signs::{HostMemorySign, has_swapped_memory, ipc_senders, managed_bytes, parking_obstacle, uses_nccl},
 };
 use nvidia::{checkpoint::CudaCheckpointer, cuda::CudaDriver, nvml::NvmlSampler};
 pub use sampler::{Card, Sampler};

@@ -68,36 +68,40 @@ impl Device<'_> {
         HandleTable::find(self.mapper, self.counters?, page, page_bytes)
     }
 
-    /// Puts `memory` behind a page of an expandable segment, with the page's values, and hands it to PyTorch. Returns the
-    /// properties of what was there. After a failure the page is as it was. `table` remembers the last page's.
+    /// Puts other memory behind pages of expandable segments, with their values, and hands that memory to PyTorch. `done`
+    /// gets each page with its size and the properties of what was there. A page that fails is as it was, like all after it.
     ///
     /// # Safety
-    /// No thread or kernel may use the page or PyTorch's allocator, and none may have since `table` was found.
-    pub unsafe fn replace_page(
+    /// No thread or kernel may use the pages or PyTorch's allocator.
+    pub unsafe fn replace_pages(
         self,
-        page: u64,
-        memory: Physical,
-        table: &mut Option<HandleTable>,
-    ) -> Option<Properties> {
-        let (mapper, size_bytes) = (self.mapper, memory.size_bytes);
-        let (old, properties) = mapper.mapped_at(page)?;
-        let slot = table.and_then(|known| known.slot(page, size_bytes, old)).or_else(|| {
-            *table = self.table_of(page, size_bytes);
-            (*table)?.slot(page, size_bytes, old)
-        })?;
-        let aside = self.map(&memory)?;
-        mapper.copy(aside.address, page, size_bytes).and(mapper.synchronize())?;
+        pages: Vec<(u64, Physical)>,
+        mut done: impl FnMut(u64, u64, Properties),
+    ) -> Option<()> {
+        let (mapper, mut table) = (self.mapper, None::<HandleTable>);
+        let aside: Vec<Mapping> = pages.iter().map(|(_, memory)| self.map(memory)).collect::<Option<_>>()?;
+        let started =
+            pages.iter().zip(&aside).try_for_each(|((page, _), to)| mapper.copy(to.address, *page, to.size_bytes));
+        mapper.synchronize().and(started)?;
         drop(aside);
-        mapper.unmap(page, size_bytes)?;
-        if mapper.map(page, size_bytes, memory.handle, self.gpu).is_none() {
-            // PyTorch's handle has kept the old memory alive.
-            mapper.map(page, size_bytes, old, self.gpu);
-            return None;
+        for (page, memory) in pages {
+            let (size_bytes, (old, properties)) = (memory.size_bytes, mapper.mapped_at(page)?);
+            let slot = table.and_then(|known| known.slot(page, size_bytes, old)).or_else(|| {
+                table = self.table_of(page, size_bytes);
+                table?.slot(page, size_bytes, old)
+            })?;
+            mapper.unmap(page, size_bytes)?;
+            if mapper.map(page, size_bytes, memory.handle, self.gpu).is_none() {
+                // PyTorch's handle has kept the old memory alive.
+                mapper.map(page, size_bytes, old, self.gpu);
+                return None;
+            }
+            // SAFETY: the caller vouches for it.
+            unsafe { slot.set(memory.handle) };
+            std::mem::forget(memory);
+            mapper.release(old);
+            done(page, size_bytes, properties);
         }
-        // SAFETY: the caller vouches for it.
-        unsafe { slot.set(memory.handle) };
-        std::mem::forget(memory);
-        mapper.release(old);
-        Some(properties)
+        Some(())
     }
 }

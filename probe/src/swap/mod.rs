@@ -18,7 +18,7 @@ pub use moving::{UNABLE, check_host_ram, no_room};
 pub use storage::DataPointer;
 use storage::Deleter;
 use vramscope_analysis::heap::LiveBlock;
-use vramscope_gpu::Properties;
+use vramscope_gpu::{HostMemorySign, Properties};
 use vramscope_protocol::{holder::HolderKind, map::Segment};
 
 use crate::program::LibraryUsage;
@@ -57,6 +57,8 @@ pub struct Swapped {
     pages: BTreeMap<u64, HostPage>,
     /// Whether the device has been seen to use host RAM. `None` until that is tried.
     is_able: Option<bool>,
+    /// It is there from before any host memory is made until the last has gone.
+    sign: Option<HostMemorySign>,
 }
 
 /// By CUDA's number for the device.
@@ -73,7 +75,7 @@ impl Swaps {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.values().all(|own| own.blocks.is_empty() && own.pages.is_empty())
+        self.0.values().all(Swapped::is_empty)
     }
 
     /// Takes note of what the program has freed.
@@ -110,6 +112,16 @@ impl Swaps {
 }
 
 impl Swapped {
+    fn is_empty(&self) -> bool {
+        self.blocks.is_empty() && self.pages.is_empty()
+    }
+
+    pub fn allow_parking_if_empty(&mut self) {
+        if self.is_empty() {
+            self.sign = None;
+        }
+    }
+
     /// The address and the size of each host page that overlaps the range.
     fn pages_in(&self, start: u64, end: u64) -> impl Iterator<Item = (u64, u64)> {
         let before = self.pages.range(..start).next_back().filter(|(address, page)| *address + page.size_bytes > start);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use vramscope_analysis::plans::swap::Move;
-use vramscope_gpu::GRANULE_BYTES;
+use vramscope_gpu::{GRANULE_BYTES, HostMemorySign};
 use vramscope_protocol::{
     MIB,
     action::StepKind,
@@ -26,7 +26,7 @@ pub const UNABLE: &str = "This GPU could not read host RAM when that was tested.
 const CHANGED: &str = "A tensor was resized or shared just before the move, so nothing was moved. Try again.";
 const COPY_FAILED: &str = "The driver could not copy the memory, so nothing was moved.";
 const PAGE_FAILED: &str =
-    "The driver could not move a page, so only a part of the memory was moved. Every tensor is intact.";
+    "The driver could not move a page, so the memory was moved only in part, or not at all. Every tensor is intact.";
 
 /// Small blocks share a chunk, which is freed with the last of them. Returns the chunks' sizes, and each block's chunk
 /// and offset.
@@ -98,6 +98,9 @@ impl Swapped {
         moves: &[&Move],
         storages: &mut Storages,
     ) -> Result<Vec<u64>> {
+        let no_sign =
+            || Problem::refused("The process could not open a file, so nothing was moved. Raise `ulimit -n`.");
+        self.sign = Some(self.sign.take().or_else(HostMemorySign::new).ok_or_else(no_sign)?);
         if !*self.is_able.get_or_insert_with(|| device.can_use_host_ram()) {
             return Err(Problem::refused(format!("Nothing was swapped. {UNABLE}")));
         }
@@ -105,7 +108,7 @@ impl Swapped {
         let ((chunks, places), pages) = (pack(relocated_sizes(moves)), pages_of(moves));
         let chunks: Option<Vec<Mapping>> =
             chunks.iter().map(|size| device.map(&device.create_on_host(*size)?)).collect();
-        let pages = pages.into_iter().map(|(page, size)| Some((page, size, device.create_on_host(size)?)));
+        let pages = pages.into_iter().map(|(page, size)| Some((page, device.create_on_host(size)?)));
         let refused =
             || Problem::refused("The driver could not pin enough host RAM, so nothing was moved. Free some RAM.");
         let (mut chunks, mut pages) =
@@ -135,17 +138,13 @@ impl Swapped {
                     old_blocks.push((deleter, one.address));
                 }
             }
-            let mut table = None;
-            for (page, size_bytes, memory) in pages.drain(..) {
-                // SAFETY: the program stands still.
-                let Some(properties) = (unsafe { device.replace_page(page, memory, &mut table) }) else {
-                    // SAFETY: the same.
-                    unsafe { self.restore_deleters(storages) };
-                    return Err(Problem::refused(PAGE_FAILED));
-                };
-                self.pages.insert(page, HostPage { size_bytes, properties });
+            let note = |page, size_bytes, properties| _ = self.pages.insert(page, HostPage { size_bytes, properties });
+            // SAFETY: the program stands still.
+            unsafe {
+                let outcome = device.replace_pages(std::mem::take(&mut pages), note);
+                self.restore_deleters(storages);
+                outcome.ok_or_else(|| Problem::refused(PAGE_FAILED))
             }
-            Ok(())
         });
         // SAFETY: their storages have other memory now.
         old_blocks.into_iter().for_each(|(deleter, address)| unsafe { deleter.free(address) });
@@ -182,13 +181,9 @@ impl Swapped {
     /// # Safety
     /// The program must stand still.
     pub(super) unsafe fn return_pages(&mut self, device: Device, pages: &mut Vec<(u64, Physical)>) -> Result<()> {
-        let mut table = None;
-        for (page, memory) in pages.drain(..) {
-            // SAFETY: the caller vouches for it.
-            unsafe { device.replace_page(page, memory, &mut table) }.ok_or_else(|| Problem::refused(PAGE_FAILED))?;
-            self.pages.remove(&page);
-        }
-        Ok(())
+        // SAFETY: the caller vouches for it.
+        let outcome = unsafe { device.replace_pages(std::mem::take(pages), |page, _, _| _ = self.pages.remove(&page)) };
+        outcome.ok_or_else(|| Problem::refused(PAGE_FAILED))
     }
 
     /// Addresses of other devices are ignored. Blocks get their new places in the order given.

@@ -1,7 +1,7 @@
 //! What a process's mappings tell of its use of the driver, and above all of what the driver cannot checkpoint. Trying
 //! that anyway can hang the process or the GPU.
 
-use std::fs;
+use std::{ffi::CStr, fs};
 
 use procfs::process::{MMapPath, MemoryMap};
 use vramscope_protocol::{MIB, process::Process};
@@ -9,6 +9,35 @@ use vramscope_system::{maps_file, memory_maps};
 
 /// Each context maps this much of the unified memory driver for its own use. More is managed memory.
 const OWN_UNIFIED_BYTES: u64 = 2 * MIB;
+
+const HOST_MEMORY_SIGN: &CStr = c"vramscope-swapped";
+
+/// Shows in the process's mappings that it has `Mapper`'s host memory, even when its probe does not answer. The driver
+/// parks such a process, and then fails to restore it.
+pub struct HostMemorySign(usize);
+
+impl HostMemorySign {
+    pub fn new() -> Option<Self> {
+        // SAFETY: it makes a mapping that nothing can touch, and closes its own descriptor.
+        unsafe {
+            let file = libc::syscall(libc::SYS_memfd_create, HOST_MEMORY_SIGN.as_ptr(), libc::MFD_CLOEXEC) as i32;
+            let address = libc::mmap(std::ptr::null_mut(), 1, libc::PROT_NONE, libc::MAP_SHARED, file, 0);
+            libc::close(file);
+            (address != libc::MAP_FAILED).then(|| Self(address as usize))
+        }
+    }
+}
+
+impl Drop for HostMemorySign {
+    fn drop(&mut self) {
+        // SAFETY: it is the mapping that `new` made.
+        unsafe { libc::munmap(self.0 as _, 1) };
+    }
+}
+
+pub fn has_swapped_memory(pid: u32) -> bool {
+    memory_maps(pid).is_some_and(|maps| maps_file(&maps, &HOST_MEMORY_SIGN.to_string_lossy()))
+}
 
 /// Why the process must not be parked. What cannot be read is a reason too.
 pub fn parking_obstacle(process: &Process) -> Option<&'static str> {

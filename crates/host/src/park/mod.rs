@@ -6,8 +6,8 @@ use std::{fs, path::PathBuf};
 
 use vramscope_analysis::ledger::join_ledger;
 use vramscope_gpu::{
-    CheckpointState, Checkpointer, LOCK_MILLISECONDS, Sampler, open_checkpointer, open_sampler, parking_obstacle,
-    runs_under_wsl,
+    CheckpointState, Checkpointer, LOCK_MILLISECONDS, Sampler, has_swapped_memory, open_checkpointer, open_sampler,
+    parking_obstacle, runs_under_wsl,
 };
 use vramscope_protocol::{
     MIB,
@@ -73,6 +73,9 @@ fn check(target: &Target, nvml: &mut dyn Sampler) -> Result<Vec<Ledger>> {
         return refuse("is on a GPU that is split by MIG, where parking is not safe.".into());
     } else if let Some(why) = parking_obstacle(&process) {
         return refuse(format!("{why}. Parking it could hang the GPU."));
+    } else if has_swapped_memory(process.pid) {
+        return refuse("has swapped memory, and the driver could not wake such a process.".into())
+            .map_err(|problem| problem.with_tip(Tip::act(ActionKind::SwapBack, "returns that memory to the GPU.")));
     } else if target.status().is_ok_and(|status| status.has_shared_memory) {
         return refuse("has opened its memory to other processes by CUDA IPC. Parking it could hang the GPU.".into());
     }
