@@ -175,7 +175,9 @@ impl Probe {
                 self.state().idle.begin_action();
             }
             let stands_still = entry.request.action.timing() == Timing::Standstill;
-            let standstill = (stands_still && is_real_run).then(|| engine.standstill(program)).transpose()?;
+            let standstill = (stands_still && is_real_run)
+                .then(|| engine.standstill(program, context.is_running_rank))
+                .transpose()?;
             let (planned, agreement) = engine.plan(
                 program,
                 &entry.request,

@@ -166,7 +166,7 @@ pub trait Program: Send + Sync {
     }
     /// Stops each thread where it uses no tensor, and waits for the work of these GPUs. The error is `busy` if another try
     /// may succeed. Whatever the outcome, `resume_threads` must follow.
-    fn stop_threads(&self, _gpus: Vec<Gpu>, _timeout: Duration) -> Result<()> {
+    fn stop_threads(&self, _gpus: Vec<Gpu>, _timeout: Duration, _awaits_step_end: bool) -> Result<()> {
         Err(Problem::refused("Only PyTorch's tensors in a Python program can be swapped."))
     }
 

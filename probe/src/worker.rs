@@ -122,7 +122,8 @@ impl Probe {
         if is_empty || self.is_stopping() {
             return None;
         }
-        self.with_engine(|engine, program| Ok(engine.release_swapped(program))).unwrap_or(Some(NO_GPU_PERIOD))
+        let is_rank = self.context(Caller::Watcher, Moment::Standstill).is_running_rank;
+        self.with_engine(|engine, program| Ok(engine.release_swapped(program, is_rank))).unwrap_or(Some(NO_GPU_PERIOD))
     }
 
     /// By UUID.

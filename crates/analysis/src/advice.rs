@@ -28,10 +28,10 @@ pub fn recommend(cached_bytes: u64, found: Option<&Holders>) -> Option<Offer> {
             may_free_more: false,
             part: Some(remedy.part.clone()),
         });
-    let swap = swap.filter(|offer| offer.predicted_bytes > 2 * cached_bytes);
     if found.is_some_and(|found| found.may_hang_ranks) {
         return swap;
     }
+    let swap = swap.filter(|offer| offer.predicted_bytes > 2 * cached_bytes);
     let reclaim = found.and_then(|found| {
         let offer = found.offers.iter().find(|offer| offer.action == ActionKind::Reclaim)?;
         let predicted_bytes = predicted(ActionKind::Reclaim, cached_bytes, found)?;
@@ -110,6 +110,7 @@ fn magic(suggestion: &Suggestion, device: Option<&DeviceRef>) -> Option<String> 
 fn call(suggestion: &Suggestion, device: Option<&DeviceRef>) -> Option<String> {
     let argument = device.map(|device| format!("\"{device}\"")).unwrap_or_default();
     match suggestion {
+        Suggestion::Action { action: ActionKind::SwapBack } => Some("vramscope.swap(back=True)".into()),
         Suggestion::Action { action } if action.is_done_by_probe() => {
             Some(format!("vramscope.{}({argument})", action.command().replace('-', "_")))
         }

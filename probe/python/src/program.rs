@@ -397,9 +397,9 @@ impl Program for PythonProgram {
         self.call(|bridge| bridge.call_method1("narrow", (&calls.by_holder, &wanted)).map(drop))
     }
 
-    fn stop_threads(&self, gpus: Vec<Gpu>, timeout: Duration) -> Result<()> {
+    fn stop_threads(&self, gpus: Vec<Gpu>, timeout: Duration, awaits_step_end: bool) -> Result<()> {
         let is_traced = || self.call_off_main_thread(|bridge| Ok(standstill::is_traced(bridge.py())));
-        standstill::stop(self, is_traced, gpus, timeout)
+        standstill::stop(self, is_traced, gpus, timeout, awaits_step_end)
     }
 
     fn resume_threads(&self) {

@@ -15,11 +15,10 @@ use crate::{
     swap::{self, Device, Swapped},
 };
 
-/// How long each attempt at a standstill may hold up the threads that have stopped.
-const STANDSTILL_TIMEOUTS: [Duration; 5] = {
-    let ms = Duration::from_millis;
-    [ms(250), ms(500), ms(1000), ms(2000), ms(4000)]
-};
+/// Each attempt at a standstill: for how many milliseconds it may hold up the threads that have stopped, and whether a rank
+/// first goes on to the end of an optimizer's step. Anywhere else, its GPU may be waiting for what it has yet to send.
+const ATTEMPTS: [(u64, bool); 6] =
+    [(250, false), (1000, true), (1000, false), (4000, true), (2000, false), (12_000, true)];
 /// The program runs this long between two attempts, so that it can finish what was in the way.
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// How often the worker looks for swapped memory that the program has freed.
@@ -44,23 +43,27 @@ pub struct ReleasePace {
 }
 
 impl Engine {
-    fn try_standstill<'a>(&self, program: &'a dyn Program, timeout: Duration) -> Result<Standstill<'a>> {
+    fn try_standstill<'a>(&self, program: &'a dyn Program, attempt: usize, is_rank: bool) -> Result<Standstill<'a>> {
+        let (milliseconds, wants_step_end) = ATTEMPTS[attempt];
+        let (timeout, awaits_step_end) = (Duration::from_millis(milliseconds), wants_step_end && is_rank);
         let gpus = loaded_driver().map(|driver| driver.gpus()).unwrap_or_default();
         let standstill = Standstill(program);
-        program.stop_threads(gpus.into_iter().filter(|gpu| gpu.has_context).collect(), timeout).map(|()| standstill)
+        program
+            .stop_threads(gpus.into_iter().filter(|gpu| gpu.has_context).collect(), timeout, awaits_step_end)
+            .map(|()| standstill)
     }
 
     /// Waits for a moment at which no thread and no kernel uses a tensor, and keeps the program there.
-    pub fn standstill<'a>(&self, program: &'a dyn Program) -> Result<Standstill<'a>> {
-        let [earlier @ .., last] = STANDSTILL_TIMEOUTS;
-        for timeout in earlier {
-            match self.try_standstill(program, timeout) {
+    pub fn standstill<'a>(&self, program: &'a dyn Program, is_rank: bool) -> Result<Standstill<'a>> {
+        let last = ATTEMPTS.len() - 1;
+        for attempt in 0..last {
+            match self.try_standstill(program, attempt, is_rank) {
                 Err(problem) if problem.is_busy() => std::thread::sleep(RETRY_PAUSE),
                 outcome => return outcome,
             }
         }
         let refuse = |problem: Problem| Problem::refused(format!("Nothing was moved. {}", problem.detail));
-        self.try_standstill(program, last).map_err(refuse)
+        self.try_standstill(program, last, is_rank).map_err(refuse)
     }
 
     fn on_device<T>(&mut self, gpu: &Gpu, work: impl FnOnce(&mut Swapped, Device) -> Result<T>) -> Result<T> {
@@ -69,7 +72,10 @@ impl Engine {
         };
         let (counters, mut work) = (self.reader.counters_address(gpu), Some(work));
         let swapped = self.reader.swaps.on_mut(gpu.ordinal);
-        driver.bound(gpu, |gpu| work.take().expect("it runs once")(swapped, Device { mapper, gpu, counters }))
+        let outcome =
+            driver.bound(gpu, |gpu| work.take().expect("it runs once")(swapped, Device { mapper, gpu, counters }));
+        swapped.allow_parking_if_empty();
+        outcome
     }
 
     pub(super) fn add_swap_conditions(&mut self, program: &dyn Program, gpus: &[Gpu], now: &mut MemoryState) {
@@ -143,7 +149,7 @@ impl Engine {
     }
 
     /// Gives back the host RAM of swapped tensors that the program has freed. Returns when to call it again, if ever.
-    pub fn release_swapped(&mut self, program: &dyn Program) -> Option<Duration> {
+    pub fn release_swapped(&mut self, program: &dyn Program, is_rank: bool) -> Option<Duration> {
         if self.reader.swaps.is_empty() {
             return None;
         }
@@ -155,8 +161,9 @@ impl Engine {
         let has_some = |gpu: &Gpu| self.reader.swaps.on(gpu.ordinal).is_some_and(Swapped::has_memory_to_release);
         let gpus: Vec<_> = self.reader.gpus.iter().filter(|gpu| has_some(gpu)).cloned().collect();
         if !gpus.is_empty() {
-            let timeout = STANDSTILL_TIMEOUTS[self.release_pace.failures.min(STANDSTILL_TIMEOUTS.len() - 1)];
-            let outcome = self.try_standstill(program, timeout).and_then(|_standstill| {
+            // Nobody has asked for this, so it does without the longest attempt.
+            let attempt = self.release_pace.failures % (ATTEMPTS.len() - 1);
+            let outcome = self.try_standstill(program, attempt, is_rank).and_then(|_standstill| {
                 gpus.iter().try_for_each(|gpu| self.on_device(gpu, |swapped, device| swapped.release(program, device)))
             });
             self.release_pace.failures = if outcome.is_ok() { 0 } else { self.release_pace.failures + 1 };

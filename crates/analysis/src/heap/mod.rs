@@ -106,9 +106,11 @@ pub fn attribute(mut heap: Heap, live: &[LiveBlock], in_use_bytes: u64, namer: &
     for (at, allocation) in allocations.iter_mut().enumerate() {
         allocation.set_without_errors = without_errors.get(&at).map_or(allocation.set, |roots| intern(roots));
     }
-    for allocation in &mut allocations {
-        if sets[allocation.set].iter().any(|root| heap.roots[*root].kind() == HolderKind::Native) {
-            allocation.exposure = allocation.exposure.max(Exposure::Native);
+    // Native code that has only an object further up, as an event loop has a server's application, knows no address.
+    let natives = heap.roots.iter().enumerate().filter(|(_, root)| root.kind() == HolderKind::Native);
+    for (root, node) in natives.flat_map(|(at, root)| root.entries.iter().map(move |(_, node)| (at, *node))) {
+        if let Some((_, at)) = linked.array(node).filter(|_| sets[set_of(node)].contains(&root)) {
+            allocations[at].exposure = allocations[at].exposure.max(Exposure::Native);
         }
     }
 

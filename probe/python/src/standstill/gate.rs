@@ -14,7 +14,7 @@ use pyo3::{ffi, prelude::*};
 use crate::{
     moments,
     search::frames::{code_names, code_text},
-    thread_hooks::{CALL, LINE},
+    thread_hooks::{CALL, LINE, RETURN},
 };
 
 /// If the probe itself got stuck, the threads would go on after this long. A move holds the GIL, so it may take longer.
@@ -27,12 +27,14 @@ const LOCKING_FILES: [&str; 3] = ["<frozen importlib", "/threading.py", "/vramsc
 pub struct Gate {
     /// The process that closed it, which a forked child is not, and when.
     closed: Option<(u32, Instant)>,
+    /// Whether the end of an optimizer's step closes it.
+    pub closes_after_step: bool,
     /// The threads that wait at it, or have not yet taken the GIL back.
     pub stopped: Vec<u64>,
 }
 
 /// It is never held while the GIL is waited for.
-static GATE: Mutex<Gate> = Mutex::new(Gate { closed: None, stopped: Vec::new() });
+static GATE: Mutex<Gate> = Mutex::new(Gate { closed: None, closes_after_step: false, stopped: Vec::new() });
 static OPENED: Condvar = Condvar::new();
 
 thread_local! {
@@ -53,11 +55,12 @@ pub fn this_thread() -> u64 {
 
 impl Gate {
     pub fn close(&mut self) {
-        self.closed = Some((std::process::id(), Instant::now()));
+        self.closes_after_step = false;
+        self.closed.get_or_insert((std::process::id(), Instant::now()));
     }
 
     pub fn open(&mut self) {
-        self.closed = None;
+        (self.closed, self.closes_after_step) = (None, false);
         OPENED.notify_all();
     }
 
@@ -81,6 +84,11 @@ fn may_hold_address(frames: &[Bound<PyAny>], closed_for: Duration) -> bool {
     closed_for < CAREFUL_TIME && frames[1..].iter().any(takes_addresses)
 }
 
+/// PyTorch wraps the `step` of every optimizer in this.
+fn is_optimizer_step(frame: &Bound<PyAny>) -> bool {
+    code_text(frame, "co_name") == "wrapper" && code_text(frame, "co_filename").ends_with("torch/optim/optimizer.py")
+}
+
 fn may_stop(frame: Bound<PyAny>, closed_for: Duration) -> bool {
     let (py, file) = (frame.py(), code_text(&frame, "co_filename"));
     if LOCKING_FILES.iter().any(|part| file.contains(part)) {
@@ -100,11 +108,18 @@ pub unsafe extern "C" fn on_event(
     event: c_int,
     _: *mut ffi::PyObject,
 ) -> c_int {
-    let closed_for = GATE.try_lock().ok().and_then(|gate| gate.closed_for());
-    if let Some(closed_for) = closed_for.filter(|_| [CALL, LINE].contains(&event) && !IS_EXEMPT.get()) {
-        Python::attach(|py| {
-            // SAFETY: the frame is running.
-            if may_stop(unsafe { Bound::from_borrowed_ptr(py, frame.cast()) }, closed_for) {
+    // A forked child may find the lock held for good.
+    let seen = GATE.try_lock().map(|gate| (gate.closed_for(), gate.closes_after_step));
+    let Some((closed_for, closes_after_step)) = seen.ok().filter(|_| !IS_EXEMPT.get()) else { return 0 };
+    Python::attach(|py| {
+        // SAFETY: the frame is running.
+        let frame = unsafe { Bound::from_borrowed_ptr(py, frame.cast()) };
+        match (event, closed_for) {
+            (RETURN, None) if closes_after_step && is_optimizer_step(&frame) => {
+                // The probe may have given up meanwhile.
+                Some(gate()).filter(|gate| gate.closes_after_step).into_iter().for_each(|mut gate| gate.close());
+            }
+            (CALL | LINE, Some(closed_for)) if may_stop(frame.clone(), closed_for) => {
                 gate().stopped.push(this_thread());
                 py.detach(|| {
                     let left = MAX_CLOSED.saturating_sub(closed_for);
@@ -112,7 +127,8 @@ pub unsafe extern "C" fn on_event(
                 });
                 gate().stopped.retain(|thread| *thread != this_thread());
             }
-        });
-    }
+            _ => {}
+        }
+    });
     0
 }

@@ -20,7 +20,7 @@ use vramscope_system::wait_until;
 
 use crate::{
     search::frames::{self, Running, code_text},
-    thread_hooks::TRACE,
+    thread_hooks::{Function, TRACE},
 };
 
 const POLL_PERIOD: Duration = Duration::from_millis(1);
@@ -28,6 +28,8 @@ const POLL_PERIOD: Duration = Duration::from_millis(1);
 const SLEEP_SAMPLES: usize = 3;
 /// How long a thread that has woken during a standstill gets to stop again.
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(4);
+/// The program runs on meanwhile.
+const STEP_TIMEOUT: Duration = Duration::from_secs(5);
 const RESUME_TIMEOUT: Duration = Duration::from_secs(1);
 
 const TRACED: &str = "A debugger or a coverage tool is tracing the program, so its threads cannot be stopped.";
@@ -174,14 +176,29 @@ pub fn stop(
     is_traced: impl Fn() -> Result<bool>,
     gpus: Vec<Gpu>,
     timeout: Duration,
+    awaits_step_end: bool,
 ) -> Result<()> {
     if !TRACE.prepare() {
         return Err(Problem::refused(NO_TRACING));
     } else if is_traced()? {
         return Err(Problem::refused(TRACED));
     }
+    let mut state = state();
+    let state = state.insert(State { gpus, caller: this_thread(), positions: Vec::new() });
+    if awaits_step_end {
+        gate().closes_after_step = true;
+        set_trace(python, Some(on_event))?;
+        wait_until(STEP_TIMEOUT, POLL_PERIOD, || !gate().closes_after_step);
+    }
     gate().close();
-    state().insert(State { gpus, caller: this_thread(), positions: Vec::new() }).settle(python, timeout)
+    state.settle(python, timeout)
+}
+
+fn set_trace(python: &impl Interpreter, function: Option<Function>) -> Result<()> {
+    python.with_gil(|bridge| {
+        TRACE.set_everywhere(bridge.py(), function);
+        Ok(())
+    })
 }
 
 /// Runs `work` with the GIL, once no thread has moved since the program last stood still.
@@ -203,10 +220,7 @@ pub fn while_still(python: &impl Interpreter, work: &mut dyn FnMut() -> Result<(
 pub fn resume(python: &impl Interpreter) {
     if state().take().is_some() {
         gate().open();
-        let _ = python.with_gil(|bridge| {
-            TRACE.set_everywhere(bridge.py(), None);
-            Ok(())
-        });
+        let _ = set_trace(python, None);
         // A daemon thread that took the GIL back during the program's exit would be ended in the gate's own code.
         wait_until(RESUME_TIMEOUT, POLL_PERIOD, || gate().stopped.is_empty());
     }
