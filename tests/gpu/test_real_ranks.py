@@ -1,45 +1,11 @@
 """Jobs of two real NCCL ranks on one GPU. No rank is ever parked."""
 
 import json
-import sys
 
-import psutil
 import pytest
-from harness import MIB, free_port, until
+from harness import MIB, until
 from harness.advice import commands_in
-from harness.parts import PROGRAMS
-
-
-class Job:
-    def __init__(self, lab, way, ranks=2, watched=True):
-        (folder := lab.folder / f"job-{len(lab.children)}").mkdir()
-        launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-        command = [*launcher, f"--master-port={free_port()}", PROGRAMS / "real_ranks.py", way]
-        self.folder, self.ranks = folder, ranks
-        self.process = lab.start(["env", "-C", folder, *["vramscope", "run", "--"] * watched, *command])
-        lab.stops.append(self.kill)
-
-    def kill(self):
-        for rank in psutil.Process(self.process.pid).children() if self.process.poll() is None else ():
-            rank.kill()
-
-    def steps(self, rank=0):
-        """Each as its peak and its weights' digest."""
-        file = self.folder / f"rank-{rank}.steps"
-        return [line.split() for line in file.read_text().split("\n")[:-1]] if file.exists() else []
-
-    def go_on(self, steps=3):
-        goal = len(self.steps()) + steps
-        until(lambda: len(self.steps()) >= goal, 200)
-        return self
-
-    def pid(self, rank):
-        return int((self.folder / f"rank-{rank}.pid").read_text())
-
-    def finish(self):
-        (self.folder / "stop").touch()
-        assert self.process.wait(60) == 0
-        return [[digest for _, digest in self.steps(rank)] for rank in range(self.ranks)]
+from harness.real_ranks import Job
 
 
 @pytest.mark.parametrize("way", ["ddp", "fsdp", "pipeline"])
@@ -97,3 +63,18 @@ def test_the_peak_that_is_predicted_for_sharding_is_that_of_real_ranks(gpu):
     print(peak, {name: predicted[name] for name in ("low_bytes", "peak_bytes", "high_bytes")})
     assert predicted["low_bytes"] <= peak <= predicted["high_bytes"]
     whole.finish(), sharded.finish()
+
+
+@pytest.mark.parametrize("way", ["leaking", "overlapped"])
+def test_a_swap_in_both_ranks_changes_no_weight_and_hangs_nothing(gpu, way):
+    alone, job = Job(gpu, way, watched=False), Job(gpu, way).go_on()
+    (job.folder / "overlap").touch()
+    for rank in (0, 1):
+        pid = job.go_on().pid(rank)
+        name = commands_in(gpu.cli("holders", pid))[0][-1] if way == "leaking" else "optimizer.state"
+        report = gpu.json("swap", pid, name, "--yes")
+        assert report["freed_bytes"] == report["predicted_bytes"] >= 64 * MIB
+        assert name == "kept" or way != "leaking"
+    acted = job.go_on().finish()
+    untouched = alone.go_on(len(acted[0]) - len(alone.steps())).finish()
+    assert acted == [digests[: len(acted[0])] for digests in untouched]

@@ -18,3 +18,8 @@ def predict():
     with torch.no_grad():
         app.state.results[key] = app.state.model(torch.ones(int(os.environ["ROWS"]), 512, device=DEVICE))
     return {"key": key, "rows": len(app.state.results[key])}
+
+
+@app.get("/sum/{key}")
+def total(key: str):
+    return app.state.results[key].double().sum().item()

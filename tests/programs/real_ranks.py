@@ -17,6 +17,7 @@ import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 
 WIDTH, DEPTH, BATCH = 1024, 8, 64
+MOST_KEPT = 40
 
 
 class Block(torch.nn.Module):
@@ -34,6 +35,19 @@ def plain(model):
 
 def ddp(model):
     return plain(torch.nn.parallel.DistributedDataParallel(model))
+
+
+kept = []
+
+
+def leaking(model):
+    model, train = ddp(model)
+
+    def step(x):
+        train(x)
+        kept.extend([x.repeat(96, 1)] * (len(kept) < MOST_KEPT))
+
+    return model, step
 
 
 def fsdp(model):
