@@ -25,7 +25,7 @@ GROUPS = {
     "Actions": ["parts"],
     "Harm": ["search_harm", "drop_harm"],
     "Allocator": ["pytorch_allocator"],
-    "Swap": ["swap", "swap_failures"],
+    "Swap": ["swap", "swap_failures", "swap_screens"],
     "Peaks": ["peaks", "peak_axes"],
     "Notebooks": ["actions", "cases", "magic", "subshells"],
 }
@@ -45,7 +45,7 @@ def install_pytorch(prefix: Path, version: str) -> None:
         install(prefix, "--no-deps", OLDEST_CUDNN)
         for kernels in prefix.rglob("libcudnn_*.so*"):
             kernels.unlink()
-    packages = [f"torch=={version}.*", numpy, "setuptools<80", *shell, *pinned(["matplotlib"])]
+    packages = [f"torch=={version}.*", numpy, "setuptools<80", *shell, *pinned(["matplotlib", "pillow", "playwright", "pyte"])]
     install(prefix, "--excludes", str(excluded), *packages)
 
 

@@ -67,7 +67,7 @@ impl Headline {
                 headline.say(", of which ");
                 headline.pieces.push((size(bytes), Emphasis::Gain));
                 headline.say(match is_swap {
-                    true => " can be freed by moving tensors to host RAM. Nothing is lost.",
+                    true => " can be swapped to host RAM with no loss.",
                     false => " can be freed without losing a variable.",
                 });
             }

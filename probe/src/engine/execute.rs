@@ -118,6 +118,10 @@ impl Engine {
         context: RunContext,
         report: &mut Action,
     ) {
+        // It frees nothing, so there is no rest to explain.
+        if request.action == ActionKind::SwapBack {
+            return;
+        }
         let rest = match request.action.searches() {
             true => self.name_rest(program, request, context, report),
             false => Ok(SearchResult::default()),
