@@ -28,7 +28,7 @@ pub fn mark(walk: &Walk, arrays: &mut [Array]) {
     addresses.sort_unstable();
     let shared = addresses.chunk_by(u64::eq).filter(|same| same.len() > 1).map(|same| (same[0], same.len()));
     let siblings: FxHashMap<u64, usize> = shared.collect();
-    let saved = walk.saved_addresses();
+    let saved = walk.saved_addresses(torch.tensor_type.py());
     for array in arrays {
         let (object, role) = (&walk.objects[array.node as usize], walk.role(array.node));
         let links = walk.hidden_references.get(&array.node).copied().unwrap_or(0) as usize;

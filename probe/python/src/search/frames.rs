@@ -3,15 +3,21 @@
 use std::sync::OnceLock;
 
 use pyo3::{ffi, prelude::*, types::PyDict};
+use vramscope_probe::read_words;
 
 use super::raw::{self, Object};
 
 /// The flag of code whose variables are in the frame, as a function's are and a module's are not.
 const OPTIMIZED: u32 = 1;
-/// Byte offsets in the two versions that lack `PyFrame_GetVar`. Neither takes changes of layout any more.
+/// Byte offsets in the two versions that lack `PyFrame_GetVar`. Neither takes changes of layout any more. Later versions
+/// have the interpreter's frame in the same place.
 const V310_LOCALS: usize = 352;
 const V311_INTERPRETER_FRAME: usize = 24;
 const V311_LOCALS: usize = 72;
+/// The interpreter's frame has at most so many words before its variables.
+const MAX_HEADER_WORDS: usize = 12;
+/// From 3.14 on, a reference in a frame has flags in these bits.
+const REFERENCE_FLAGS: u64 = 3;
 
 type GetVar = unsafe extern "C" fn(*mut ffi::PyObject, *mut ffi::PyObject) -> *mut ffi::PyObject;
 
@@ -110,6 +116,24 @@ pub fn variable<'py>(frame: &Object<'py>, slot: usize, name: &str) -> Option<Obj
         };
         Bound::from_borrowed_ptr_or_opt(py, slots.cast::<*mut ffi::PyObject>().add(slot).read())
     }
+}
+
+/// The words in and around the frame's stack of operands. CPython does not say which are in use, so each may be the
+/// address of an object, of a freed one, or of nothing.
+pub fn possible_operands(frame: &Object) -> Vec<u64> {
+    let find = || {
+        let (code, base) = (frame.getattr("f_code").ok()?, raw::address(frame));
+        let start = match frame.py().version_info().minor {
+            10 => (base + V310_LOCALS) as u64,
+            _ => read_words::<1>((base + V311_INTERPRETER_FRAME) as u64)?[0],
+        };
+        let names = ["co_varnames", "co_cellvars", "co_freevars"].map(|table| code.getattr(table).ok()?.len().ok());
+        let depth: usize = code.getattr("co_stacksize").ok()?.extract().ok()?;
+        let count = MAX_HEADER_WORDS + names.into_iter().sum::<Option<usize>>()? + depth;
+        let words = (start..).step_by(size_of::<u64>()).take(count).map_while(read_words::<1>);
+        Some(words.map(|[word]| word & !REFERENCE_FLAGS).filter(|word| *word != 0).collect())
+    };
+    find().unwrap_or_default()
 }
 
 /// It is outside the stable ABI, so it is looked up. The first call takes the dynamic loader's lock.

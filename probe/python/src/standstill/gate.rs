@@ -70,8 +70,8 @@ impl Gate {
     }
 }
 
-/// A call that spans lines may have `data_ptr()` among its arguments so far, where no search sees that. So code that names
-/// it stops only at the head of a loop.
+/// A call that spans lines may have `data_ptr()` among its arguments so far, and that tensor could then not move. So code
+/// that names it stops only at the head of a loop.
 fn may_hold_address(frames: &[Bound<PyAny>], closed_for: Duration) -> bool {
     let takes_addresses = |frame: &Bound<PyAny>| code_names(frame, "data_ptr");
     if takes_addresses(&frames[0]) {

@@ -252,8 +252,8 @@ impl<'a, 'py> Walk<'a, 'py> {
     }
 
     /// In order, the GPU addresses that the program has saved.
-    pub fn saved_addresses(&self) -> Vec<u64> {
-        self.kinds.addresses.as_ref().map(Addresses::sorted).unwrap_or_default()
+    pub fn saved_addresses(&self, py: Python) -> Vec<u64> {
+        self.kinds.addresses.as_ref().map(|all| all.sorted(py)).unwrap_or_default()
     }
 
     pub fn on_gpu(&self) -> bool {
