@@ -236,3 +236,12 @@ def test_a_search_that_cannot_get_memory_stops_short_and_the_program_lives(lab, 
     )
     lab.command("reclaim", script.pid, "--device", "cpu", "--yes").communicate()
     assert script.value("len(heap)") == 10**6
+
+
+def test_it_does_not_make_a_copy_on_write_tensor_copy_its_memory(lab):
+    script = lab.script("import torch; x = torch.ones(2**22)")
+    if not script.value("hasattr(torch, '_lazy_clone')"):
+        pytest.skip("This PyTorch has no copy-on-write tensors.")
+    script.run("clone = torch._lazy_clone(x)")
+    lab.cli("holders", script.pid, "--device", "cpu")
+    assert script.value("list(map(torch._C._is_cow_tensor, [x, clone]))") == [True, True]

@@ -33,6 +33,8 @@ pub struct Torch<'py> {
     storage_object: Getter<'py>,
     /// Whether a tensor is quantized, and whether it is nested.
     oddities: [Getter<'py>; 2],
+    /// Versions before 2.2 have no copy-on-write tensors.
+    is_copy_on_write: Option<Object<'py>>,
     storages: Storages,
     block_bytes: u64,
     /// By the address of a type of element, its name and its size.
@@ -85,6 +87,7 @@ impl<'py> Torch<'py> {
             object: getter("_cdata")?,
             storage_object: Getter::new(&storage_type, "_cdata")?,
             oddities: [getter("is_quantized")?, getter("is_nested")?],
+            is_copy_on_write: native.get_item("_is_cow_tensor")?,
             storages: Storages::default(),
             block_bytes,
             dtypes: FxHashMap::default(),
@@ -144,6 +147,12 @@ impl<'py> Torch<'py> {
         Some(Storage { is_resizable, ..said })
     }
 
+    /// A copy-on-write tensor is not asked, because PyTorch would copy its memory to give the address.
+    fn ask_tensor(&self, tensor: &Object<'py>) -> PyResult<Option<Storage>> {
+        let would_copy = self.is_copy_on_write.as_ref().and_then(|ask| ask.call1((tensor,)).ok()?.extract().ok());
+        Ok(if would_copy == Some(true) { None } else { self.ask_storage(&self.storage_of(tensor)?) })
+    }
+
     fn block_size(&self, storage: Storage) -> u64 {
         let is_block = storage.ordinal.is_some() && storage.is_resizable;
         storage.size_bytes.next_multiple_of(if is_block { self.block_bytes } else { 1 })
@@ -170,7 +179,7 @@ impl<'py> Torch<'py> {
         if let Some(storage) = object.and_then(|object| unsafe { self.storages.read(object) }) {
             return Ok(Some(storage));
         }
-        let said = self.ask_storage(&self.storage_of(tensor)?);
+        let said = self.ask_tensor(tensor)?;
         if let Some((object, said)) = object.zip(said) {
             // SAFETY: the same.
             unsafe { self.storages.learn(object, said, || self.oddities.iter().all(|is_odd| !is_odd.is_true(tensor))) };
@@ -296,7 +305,7 @@ impl<'py> Torch<'py> {
     pub fn storage_of_tensor(&self, tensor: &Object<'py>) -> Option<Storage> {
         // SAFETY: `tensor` keeps its object alive.
         let direct = self.object_of(tensor).and_then(|object| unsafe { self.storages.read(object) });
-        direct.or_else(|| self.ask_storage(&self.storage_of(tensor).ok()?))
+        direct.or_else(|| self.ask_tensor(tensor).ok()?)
     }
 
     /// Where the storage, which must be alive, has the address of its data. One that cannot be resized is someone else's.
