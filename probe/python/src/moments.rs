@@ -32,9 +32,13 @@ fn is_capturing_graph(py: Python) -> bool {
 }
 
 /// For the calling thread. One of autograd's own threads has no frame of PyTorch's while it runs a hook.
-pub fn is_in_backward_or_capture(py: Python) -> bool {
+pub fn is_in_backward(py: Python) -> bool {
     let task = attribute(py, "torch._C", "_current_graph_task_id").and_then(|ask| ask.call0().ok()?.extract().ok());
-    task.is_some_and(|task: i64| task != -1) || is_capturing_graph(py)
+    task.is_some_and(|task: i64| task != -1)
+}
+
+pub fn is_in_backward_or_capture(py: Python) -> bool {
+    is_in_backward(py) || is_capturing_graph(py)
 }
 
 pub fn is_in_pytorchs_machinery(frame: &Bound<PyAny>) -> bool {

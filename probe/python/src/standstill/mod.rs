@@ -19,6 +19,7 @@ use vramscope_protocol::problem::{Problem, Result};
 use vramscope_system::wait_until;
 
 use crate::{
+    moments,
     search::frames::{self, Running, code_text},
     thread_hooks::{Function, TRACE},
 };
@@ -34,6 +35,7 @@ const RESUME_TIMEOUT: Duration = Duration::from_secs(1);
 
 const TRACED: &str = "A debugger or a coverage tool is tracing the program, so its threads cannot be stopped.";
 const NO_TRACING: &str = "This Python does not export its tracing calls, so its threads cannot be stopped.";
+const IN_BACKWARD: &str = "Memory cannot move during a backward pass. Call `swap` before or after `backward()`.";
 const GPU_BUSY: &str =
     "The GPU did not finish the program's work in time. It may be waiting for another rank. Try again.";
 const CAPTURING: &str = "A CUDA graph is being captured. Try again later.";
@@ -180,6 +182,8 @@ pub fn stop(
 ) -> Result<()> {
     if !TRACE.prepare() {
         return Err(Problem::refused(NO_TRACING));
+    } else if python.with_gil(|bridge| Ok(moments::is_in_backward(bridge.py())))? {
+        return Err(Problem::refused(IN_BACKWARD));
     } else if is_traced()? {
         return Err(Problem::refused(TRACED));
     }
