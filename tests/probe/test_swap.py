@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from harness import MIB, until
 from harness.advice import commands_in, follow, follow_holders
 from harness.lab import rows
@@ -58,6 +59,7 @@ def test_host_ram_goes_back_with_the_tensor_and_no_new_tensor_lands_there(gpu, c
 def test_neighbours_that_would_strand_the_memory_are_moved_together(gpu, cuda, allocator):
     code = "pairs = [(take(4, 1), take(4, at)) for at in range(40)]; leak, kept = map(list, zip(*pairs)); del pairs"
     script = gpu.script(SETUP + code, **cuda, **allocator)
+    assert "kept: tensors stay on the GPU, at new addresses" in gpu.fails("swap", script.pid, "leak")
     report = swap(gpu, script.pid, "leak")
     assert report["steps"][-1]["step"] == "compact_neighbours"
     assert report["freed_bytes"] == report["predicted_bytes"] == 160 * MIB == swapped(gpu, script.pid) * MIB
@@ -107,6 +109,10 @@ KNOWN_ADDRESSES = {
     "known = [x.data_ptr() + 64]": "saved the memory's address",
     "known = {'bindings': (x.data_ptr(),)}": "saved the memory's address",
     "known = ctypes.c_void_p(x.data_ptr())": "saved the memory's address",
+    "known = (ctypes.c_void_p * 3)(0, 0, x.data_ptr())": "saved the memory's address",
+    "class Call(ctypes.Structure): _fields_ = [('n', ctypes.c_int), ('p', ctypes.c_void_p)]\n"
+    "known = Call(1, x.data_ptr())": "saved the memory's address",
+    "import numpy; known = [numpy.uint64(x.data_ptr())]": "saved the memory's address",
     "known = torch.utils.dlpack.to_dlpack(x)": "saved the memory's address",
     "known = torch.from_dlpack(torch.utils.dlpack.to_dlpack(x))": "DLPack",
     "known = sys.modules['onnxruntime'] = type(sys)('onnxruntime')": "ONNX Runtime",
@@ -126,6 +132,27 @@ def test_a_tensor_whose_address_is_known_never_gets_another(gpu, cuda):
     assert swap(gpu, script.pid, "x")["freed_bytes"] == 100 * MIB
     script.run("known = x.data_ptr()")
     assert "saved the memory's address" in skipped(gpu, script.pid, "x", "--back")
+
+
+WAITING_CALL = """
+import queue
+x, y, jobs, got = take(60), take(60), queue.Queue(), []
+def address_of(tensor): return tensor.data_ptr()
+def spin():
+    while jobs.empty(): pass
+def use(address, _): got.append(address == x.data_ptr())
+(thread := threading.Thread(target=lambda: use(address_of(x), WAIT))).start()
+"""
+
+
+@pytest.mark.parametrize("wait", ["jobs.get()", "spin()"])
+def test_an_address_among_the_arguments_of_an_unfinished_call_stays_valid(gpu, cuda, wait):
+    script = gpu.script(SETUP + WAITING_CALL.replace("WAIT", wait), **cuda)
+    assert commands_in(gpu.cli("holders", script.pid))[0] == ["swap", str(script.pid), "y"]
+    assert "saved the memory's address" in skipped(gpu, script.pid, "x")
+    script.run("jobs.put(1); thread.join()")
+    assert script.value("got") == [True]
+    assert swap(gpu, script.pid, "x")["freed_bytes"] == 60 * MIB
 
 
 def test_a_known_address_is_no_obstacle_where_it_stays(gpu, cuda):
@@ -253,3 +280,16 @@ def test_native_code_that_has_only_a_tensors_container_is_no_risk(gpu, cuda):
     script.run("ctypes.pythonapi.Py_IncRef(ctypes.py_object(take(40)))")
     (native,) = [one for one in gpu.holders(script.pid, 0) if one["retained_bytes"]]
     assert (native["best_remedy"], swap(gpu, script.pid, native["id"])["losses"][1]["size_bytes"]) == (None, 40 * MIB)
+
+
+def test_it_is_refused_at_once_inside_a_backward_pass(gpu, cuda):
+    code = """
+x, weight, errors = take(60), torch.ones(1, requires_grad=True), []
+def hook(_):
+    try: vramscope.swap("x")
+    except vramscope.VramscopeError as error: errors.append(str(error))
+weight.register_hook(hook); weight.sum().backward()
+"""
+    script = gpu.script(SETUP + code, **cuda)
+    assert "before or after `backward()`" in script.value("errors[0]")
+    assert swap(gpu, script.pid, "x")["freed_bytes"] == 60 * MIB

@@ -120,7 +120,24 @@ fn compact_neighbours(planner: &mut Planner, rules: &SwapRules, moves: &[Move]) 
     let freed: u64 = plans.iter().map(|plan| plan.freed_bytes).sum();
     if freed > 0 {
         let addresses = plans.iter().flat_map(|plan| &plan.addresses);
-        planner.add(StepKind::CompactNeighbours, Some(freed)).moves =
-            addresses.filter_map(|address| movable.remove(address)).collect();
+        let moves: Vec<_> = addresses.filter_map(|address| movable.remove(address)).collect();
+        list_neighbours(planner, &moves);
+        planner.add(StepKind::CompactNeighbours, Some(freed)).moves = moves;
+    }
+}
+
+/// Only the user can know of an address that is kept where no search sees it.
+fn list_neighbours(planner: &mut Planner, moves: &[Move]) {
+    let search = &planner.now.search;
+    let moved: FxHashSet<_> = moves.iter().map(|one| one.address).collect();
+    let roots = search.holders_of(search.allocations.iter().filter(|one| moved.contains(&one.address)));
+    if let Some(first) = roots.first() {
+        planner.add_loss(Loss {
+            id: search.holders[*first].id.clone(),
+            what: format!("{}: tensors stay on the GPU, at new addresses", planner.names(roots.iter().copied())),
+            size_bytes: Some(moves.iter().map(|one| one.size_bytes).sum()),
+            is_beyond_request: true,
+            ..Loss::default()
+        });
     }
 }

@@ -1,5 +1,7 @@
 //! What a search found, and the questions that actions ask of it.
 
+use std::collections::BTreeSet;
+
 use std::collections::BTreeMap;
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -108,7 +110,7 @@ impl Binding {
             id: holder.id.clone(),
             part_of: self.part_of.clone(),
             what,
-            size_bytes: Some(holder.reachable_bytes),
+            size_bytes: Some(holder.reachable_bytes + holder.swapped_bytes),
             includes: self.aftermath.describe(),
             is_beyond_request: changes_model
                 || *queued_items > 0
@@ -268,6 +270,12 @@ impl SearchResult {
     /// Whether one of `roots` reaches the allocation.
     pub fn is_held_by(&self, allocation: &Allocation, roots: &Roots) -> bool {
         self.sets[allocation.set].iter().any(|root| roots.contains(root))
+    }
+
+    /// In order, the roots that reach any of these.
+    pub fn holders_of<'a>(&self, allocations: impl Iterator<Item = &'a Allocation>) -> Vec<usize> {
+        let roots: BTreeSet<_> = allocations.flat_map(|one| &self.sets[one.set]).copied().collect();
+        roots.into_iter().collect()
     }
 
     pub fn in_use_bytes(&self) -> u64 {
