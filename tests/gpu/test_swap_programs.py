@@ -192,3 +192,11 @@ fill()"""
     script.run("fill()")
     assert "no room" in skipped(gpu, script.pid, "leak", "--back")
     assert script.value("marks(*leak)") == list(range(10))
+
+
+def test_pages_that_have_returned_are_pytorchs_again(gpu):
+    script = gpu.script(SETUP + "x = take(200)", **EXPANDABLE)
+    swap(gpu, script.pid, "x")
+    swap(gpu, script.pid, "--back")
+    owners = gpu.cli("owners", script.pid)
+    assert "200 MiB  PyTorch" in owners and "_native" not in owners

@@ -39,7 +39,12 @@ fn cached_locate() -> impl FnMut(usize) -> Option<CodePlace> {
 }
 
 fn library_of(stack: &CallStack, caller: &Caller) -> (String, Option<Purpose>) {
-    let native = caller.frames.first().map(|place| (&*place.file, place.symbol.as_deref()));
+    let first = caller.frames.first();
+    // The probe takes buffers only for PyTorch's allocator, when it swaps.
+    let is_for_pytorch = caller.purpose == Some(Purpose::Buffers)
+        && first.is_some_and(|place| place.file.contains("/vramscope/_native"));
+    let native =
+        first.map(|place| (if is_for_pytorch { "/libc10_cuda.so" } else { &*place.file }, place.symbol.as_deref()));
     let (library, purpose) =
         identify(native, stack.script.iter().map(|frame| &*frame.file), caller.purpose.unwrap_or_default());
     (library, caller.purpose.map(|_| purpose))
