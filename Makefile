@@ -76,7 +76,7 @@ lint: $(TEST_ENV)/ready
 # These two test the vramscope that is installed for $(PYTHON), and need no Rust, browser or network.
 gpu-test:
 	$(PYTHON) -m pytest --real-driver tests/probe/test_driver.py tests/probe/test_pytorch_allocator.py tests/probe/test_swap.py \
-		tests/gpu $(ARGS)
+		tests/probe/test_after_swap.py tests/gpu $(ARGS)
 
 bench:
 	PYTHONPATH="tests:$$PYTHONPATH" $(PYTHON) -m bench $(ARGS)

@@ -53,8 +53,25 @@ impl Engine {
             .map(|()| standstill)
     }
 
-    /// Waits for a moment at which no thread and no kernel uses a tensor, and keeps the program there.
-    pub fn standstill<'a>(&self, program: &'a dyn Program, is_rank: bool) -> Result<Standstill<'a>> {
+    /// Waits for a moment at which no thread and no kernel uses a tensor, and keeps the program there. Host RAM that the
+    /// program has freed goes back in the same pause.
+    pub fn standstill<'a>(&mut self, program: &'a dyn Program, is_rank: bool) -> Result<Standstill<'a>> {
+        let gpus = self.gpus_with_memory_to_release();
+        let standstill = self.insist_on_standstill(program, is_rank)?;
+        self.release_on(program, &gpus).map(|()| standstill)
+    }
+
+    fn gpus_with_memory_to_release(&mut self) -> Vec<Gpu> {
+        self.reader.swaps.update();
+        let has_some = |gpu: &Gpu| self.reader.swaps.on(gpu.ordinal).is_some_and(Swapped::has_memory_to_release);
+        self.reader.gpus.iter().filter(|gpu| has_some(gpu)).cloned().collect()
+    }
+
+    fn release_on(&mut self, program: &dyn Program, gpus: &[Gpu]) -> Result<()> {
+        gpus.iter().try_for_each(|gpu| self.on_device(gpu, |swapped, device| swapped.release(program, device)))
+    }
+
+    fn insist_on_standstill<'a>(&self, program: &'a dyn Program, is_rank: bool) -> Result<Standstill<'a>> {
         let last = ATTEMPTS.len() - 1;
         for attempt in 0..last {
             match self.try_standstill(program, attempt, is_rank) {
@@ -84,7 +101,9 @@ impl Engine {
             let _ = self.on_device(gpu, |swapped, device| {
                 let obstacle = device.mapper.host_obstacle(gpu).or(swapped.is_unable().then_some(swap::UNABLE));
                 conditions.no_swap = conditions.no_swap.take().or(obstacle.map(Into::into));
-                conditions.swapped_in_place.extend(swapped.addresses_kept());
+                conditions
+                    .swapped_in_place
+                    .extend(swapped.addresses_kept().map(|at| (at, swapped.pages_of(at).collect())));
                 let expandable = segments.iter().filter(|segment| segment.library == "pytorch" && obstacle.is_none());
                 let known =
                     expandable.filter(|it| it.page_bytes.and_then(|page| device.table_of(it.address, page)).is_some());
@@ -94,7 +113,6 @@ impl Engine {
             conditions.has_memory_fraction |=
                 !conditions.remappable.is_empty() && program.allocator_limit(gpu).is_some();
         }
-        conditions.swapped_in_place.sort_unstable();
     }
 
     /// Refuses a plan for which the side that it moves to has no room, as far as that is known beforehand.
@@ -133,7 +151,10 @@ impl Engine {
             self.on_device(gpu, |swapped, device| {
                 let empty_cache = || program.perform_on(gpu, StepKind::EmptyCache);
                 if task.step.step == StepKind::SwapBack {
-                    return empty_cache().and_then(|()| swapped.move_back(program, device, &task.addresses, storages));
+                    empty_cache()?;
+                    swapped.move_back(program, device, &task.addresses, storages)?;
+                    // Freed blocks may have shared host RAM with those that have left.
+                    return swapped.release(program, device);
                 } else if moves.is_empty() {
                     return Ok(());
                 }
@@ -157,15 +178,12 @@ impl Engine {
         if let Some(due) = self.release_pace.due.filter(|due| *due > started) {
             return Some(due - started);
         }
-        self.reader.swaps.update();
-        let has_some = |gpu: &Gpu| self.reader.swaps.on(gpu.ordinal).is_some_and(Swapped::has_memory_to_release);
-        let gpus: Vec<_> = self.reader.gpus.iter().filter(|gpu| has_some(gpu)).cloned().collect();
+        let gpus = self.gpus_with_memory_to_release();
         if !gpus.is_empty() {
             // Nobody has asked for this, so it does without the longest attempt.
             let attempt = self.release_pace.failures % (ATTEMPTS.len() - 1);
-            let outcome = self.try_standstill(program, attempt, is_rank).and_then(|_standstill| {
-                gpus.iter().try_for_each(|gpu| self.on_device(gpu, |swapped, device| swapped.release(program, device)))
-            });
+            let outcome =
+                self.try_standstill(program, attempt, is_rank).and_then(|_standstill| self.release_on(program, &gpus));
             self.release_pace.failures = if outcome.is_ok() { 0 } else { self.release_pace.failures + 1 };
             outcome.unwrap_or_else(|problem| log::info!("swapped memory is not released yet: {problem}"));
             self.reader.recount(program);

@@ -128,6 +128,11 @@ impl Swapped {
         before.into_iter().chain(self.pages.range(start..end)).map(|(address, page)| (*address, page.size_bytes))
     }
 
+    /// The host pages of the block at this address.
+    pub fn pages_of(&self, address: u64) -> impl Iterator<Item = (u64, u64)> {
+        self.pages_in(address, address + self.blocks[&address].size_bytes)
+    }
+
     fn page_bytes(&self) -> u64 {
         self.pages.values().map(|page| page.size_bytes).sum()
     }

@@ -157,7 +157,7 @@ impl Swapped {
     /// # Safety
     /// The program must stand still.
     unsafe fn restore_deleters(&mut self, storages: &Storages) -> Vec<DataPointer> {
-        let is_on_gpu = |at: &u64| self.pages_in(*at, at + self.blocks[at].size_bytes).next().is_none();
+        let is_on_gpu = |at: &u64| self.pages_of(*at).next().is_none();
         let addresses: Vec<_> = self.addresses_kept().filter(is_on_gpu).collect();
         let restore = |address| {
             let pointer = storages.by_address.get(&address).filter(|it| it.deleter_of(address).is_some())?;

@@ -33,6 +33,8 @@ pub const DEFINITION: Definition = Definition {
     }),
 };
 
+const SWAPPED: &str = "This memory is swapped, so it is already in host RAM.";
+
 fn plan(planner: &mut Planner, named: &Roots) -> Result<()> {
     let MemoryState { search, conditions, unknown, .. } = planner.now;
     if let Some((hazard, thread)) = conditions.lock_hazard.as_ref().zip(search.other_thread.as_ref()) {
@@ -64,6 +66,7 @@ fn plan(planner: &mut Planner, named: &Roots) -> Result<()> {
         _ if !moving.is_empty() => None,
         (true, _) => Some(why_missing(search)),
         (_, true) if can_move => Some(CHANGED),
+        _ if named.iter().any(|at| search.holders[*at].swapped_bytes > 0) => Some(SWAPPED),
         _ => Some(
             "None of this memory can be moved: it does not belong to PyTorch alone, the program has saved its \
              address, or another holder has a view of it.",

@@ -1,5 +1,6 @@
 //! `swap --back`: returns swapped memory to the GPU.
 
+use rustc_hash::FxHashMap;
 use vramscope_protocol::{
     action::StepKind,
     holder_id::HolderId,
@@ -46,8 +47,11 @@ fn plan(planner: &mut Planner, named: &Roots) -> Result<()> {
     let is_named = |one: &&_| planner.now.search.is_held_by(one, named) || !planner.now.has_names;
     let swapped = search.allocations.iter().filter(|one| one.swapped_bytes > 0).filter(is_named);
     let (mut addresses, mut skipped, mut restored_bytes, mut risky_bytes) = (Vec::new(), Skipped::default(), 0, 0);
+    // A page returns whole, with whatever else is in it.
+    let mut pages = FxHashMap::<u64, u64>::default();
     for allocation in swapped {
-        let keeps_address = conditions.swapped_in_place.binary_search(&allocation.address).is_ok();
+        let own_pages = conditions.swapped_in_place.get(&allocation.address);
+        let keeps_address = own_pages.is_some();
         let obstacle = match keeps_address {
             _ if !allocation.has_storage => Some(NO_STORAGE.into()),
             true => None,
@@ -58,7 +62,8 @@ fn plan(planner: &mut Planner, named: &Roots) -> Result<()> {
             continue;
         }
         addresses.push(allocation.address);
-        restored_bytes += allocation.swapped_bytes;
+        pages.extend(own_pages.into_iter().flatten().copied());
+        restored_bytes += if keeps_address { 0 } else { allocation.swapped_bytes };
         let is_risky = !keeps_address && allocation.exposure == Exposure::Native;
         risky_bytes += if is_risky { allocation.swapped_bytes } else { 0 };
     }
@@ -70,6 +75,6 @@ fn plan(planner: &mut Planner, named: &Roots) -> Result<()> {
     let task = planner.add_unless(StepKind::SwapBack, Some(0), why);
     (task.step.note, task.addresses) = (staying, addresses);
     task.holders = vec![HolderId::Pointers];
-    planner.plan.restored_bytes = Some(restored_bytes);
+    planner.plan.restored_bytes = Some(restored_bytes + pages.values().sum::<u64>());
     Ok(())
 }

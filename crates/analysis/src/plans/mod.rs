@@ -67,8 +67,8 @@ pub struct Conditions {
     pub no_swap: Option<String>,
     /// The addresses of the segments whose pages can move to host RAM and keep their addresses.
     pub remappable: Vec<u64>,
-    /// In order, the addresses of the swapped blocks that have kept their addresses.
-    pub swapped_in_place: Vec<u64>,
+    /// For each swapped block that has kept its address, the address and the size of its host pages.
+    pub swapped_in_place: rustc_hash::FxHashMap<u64, Vec<(u64, u64)>>,
     /// PyTorch has a memory fraction. Pages that keep their addresses would still count towards it.
     pub has_memory_fraction: bool,
 }
