@@ -45,7 +45,13 @@ def install_pytorch(prefix: Path, version: str) -> None:
         install(prefix, "--no-deps", OLDEST_CUDNN)
         for kernels in prefix.rglob("libcudnn_*.so*"):
             kernels.unlink()
-    packages = [f"torch=={version}.*", numpy, "setuptools<80", *shell, *pinned(["matplotlib", "pillow", "playwright", "pyte"])]
+    packages = [
+        f"torch=={version}.*",
+        numpy,
+        "setuptools<80",
+        *shell,
+        *pinned(["matplotlib", "pillow", "playwright", "pyte"]),
+    ]
     install(prefix, "--excludes", str(excluded), *packages)
 
 

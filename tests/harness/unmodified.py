@@ -37,7 +37,8 @@ def cure_a_server_under_load(lab, device, rows):
             stop.set()
     assert [client.result() for client in clients] == [None] * 4
     assert set(statuses) == {200}
-    assert (largest["path"], largest["best_remedy"]) == ("app.state.results", None)
+    recommended = (largest["best_remedy"] or {}).get("action")
+    assert (largest["path"], recommended) == ("app.state.results", None if device == "cpu" else "swap")
     assert "clear" in [remedy["action"] for remedy in largest["main_part"]["remedies"]]
     assert report["predicted_bytes"] >= 50 * rows * 2048
     assert report["freed_bytes"] >= 30 * rows * 2048, report
