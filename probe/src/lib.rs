@@ -27,6 +27,7 @@ mod scan;
 mod signals;
 mod socket;
 mod state;
+mod storage;
 mod swap;
 mod voice;
 mod worker;
@@ -60,7 +61,7 @@ pub use program::{
 };
 pub use signals::with_signals_blocked;
 pub use state::{ProbeState, SafePoints};
-pub use swap::DataPointer;
+pub use storage::DataPointer;
 pub use vramscope_analysis::plans::Moment;
 use vramscope_protocol::{
     action::{Action, ActionRequest},

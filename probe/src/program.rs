@@ -20,7 +20,7 @@ use vramscope_protocol::{
     problem::{Problem, Result},
 };
 
-use crate::swap::DataPointer;
+use crate::storage::DataPointer;
 
 /// Where PyTorch keeps the two runs of statistics that `counters` reads.
 pub type CountersAddress = (u64, u64);

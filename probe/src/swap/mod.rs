@@ -8,20 +8,20 @@ mod handle_table;
 mod memory;
 mod moving;
 mod releasing;
-mod storage;
 
 use std::collections::BTreeMap;
 
 pub use memory::Device;
 use memory::Mapping;
 pub use moving::{UNABLE, check_host_ram, no_room};
-pub use storage::DataPointer;
-use storage::Deleter;
 use vramscope_analysis::heap::LiveBlock;
 use vramscope_gpu::{HostMemorySign, Properties};
 use vramscope_protocol::{holder::HolderKind, map::Segment};
 
-use crate::program::LibraryUsage;
+use crate::{
+    program::LibraryUsage,
+    storage::{self, Deleter},
+};
 
 const LIBRARY: &str = "pytorch";
 

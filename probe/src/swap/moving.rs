@@ -13,11 +13,13 @@ use vramscope_protocol::{
 };
 
 use super::{
-    Chunk, DataPointer, Device, HostPage, Swapped, SwappedBlock,
+    Chunk, Device, HostPage, Swapped, SwappedBlock,
     memory::{Mapping, Physical},
-    storage::Deleter,
 };
-use crate::program::{Program, Storages};
+use crate::{
+    program::{Program, Storages},
+    storage::{DataPointer, Deleter},
+};
 
 /// Host RAM that a swap leaves untouched, for the program to go on with.
 const HOST_MARGIN_BYTES: u64 = 256 * MIB;
