@@ -14,7 +14,7 @@ enum { TOTAL_AT = 288, MAJOR_AT = 360, PROPERTIES_FILLED = 512 };
 
 int cuInit(int), cuDevicePrimaryCtxRetain(void **, int), cuCtxPushCurrent_v2(void *);
 int cuMemAlloc_v2(void **, size_t), cuMemFree_v2(void *), cuMemGetInfo_v2(size_t *, size_t *);
-int cuMemcpyDtoD_v2(void *, void *, size_t);
+int cuMemcpyDtoD_v2(void *, void *, size_t), cuDevicePrimaryCtxGetState(int, unsigned *, unsigned *);
 
 static __thread void *context;
 
@@ -72,6 +72,13 @@ int cudaGetDriverEntryPoint(const char *name, void **function, uint64_t flags, i
 
 int cudaGetDriverEntryPointByVersion(const char *name, void **function, int version, uint64_t flags, int *found) {
     return entry_point(name, function, found);
+}
+
+// Old versions of PyTorch make an expandable segment before any call that would start the context.
+int cuMemAddressReserve(uint64_t *address, size_t bytes) {
+    unsigned flags, is_active;
+    if (cuDevicePrimaryCtxGetState(0, &flags, &is_active) != 0 || !is_active) start();
+    return ((int (*)(uint64_t *, size_t))dlsym(RTLD_NEXT, "cuMemAddressReserve"))(address, bytes);
 }
 
 int nvmlDeviceGetHandleByPciBusId_v2(const char *bus, size_t *handle) { return *handle = 1, 0; }
