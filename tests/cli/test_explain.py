@@ -223,6 +223,11 @@ def test_figures_that_contradict_each_other_give_no_cause(lab, figures):
     assert verdict(lab, f"{OLD}4.00 GiB (GPU 0; {figures} by PyTorch)")["cause"] == "unknown"
 
 
+def test_a_library_is_not_blamed_for_a_request_that_should_have_fitted(lab):
+    found = verdict(lab, "Memory allocation error on worker 0\n- Free memory: 11310923776\n- Requested memory: 47996")
+    assert "should have fitted" in found["summary"] and "max_bin" not in found["advice"]
+
+
 @pytest.mark.parametrize("prefix", ["(VllmWorker rank=3 pid=1090) ", "(EngineCore_DP0 pid=7) ", "(Worker_TP1 pid=7) "])
 def test_a_line_from_a_vllm_worker_gets_its_flags_and_an_eager_server_is_not_told_to_be_eager(lab, prefix):
     log = "Initializing an engine with config: enforce_eager=True\n" + TRACEBACK.format(MESSAGES["2.4"][0])

@@ -127,6 +127,7 @@ impl Figures {
             {
                 Verdict(cause, why, [advice, vec![Tip::say(format.advice)]].concat())
             }
+            _ if !self.is_first_hand && self.should_have_fitted().is_some() => Verdict(cause, why, advice),
             Some(own) if !self.is_first_hand => Verdict(own, summary.clone(), own_advice.collect()),
             _ => Verdict(cause, why, own_advice.collect()),
         }
@@ -187,22 +188,15 @@ impl Figures {
                 ))],
             );
         }
+        if let Some(verdict) = self.should_have_fitted() {
+            return verdict;
+        }
         let (Some(in_use), Some(available)) = (self.in_use, self.available()) else { return self.unsettled() };
         let capacity = self.capacity.or(self.limit).unwrap_or(self.reserved() + available);
         // With the request unknown, only a device that is all but full says anything.
         let Some(requested) = self.requested.or((available < capacity / 20).then_some(available + 1)) else {
             return self.unsettled();
         };
-        if available >= requested + ROUNDING {
-            let doubt = "Another process may have held the memory for a moment, or a limit applies that is not shown, \
-                         as under Windows, WSL or MIG.";
-            let record = self.system.next_run("Run `vramscope record` during another run to find the cause.");
-            return Verdict(
-                Cause::Unknown,
-                format!("By these figures the request should have fitted, because {} was free.", size(available)),
-                [Tip::say(doubt)].into_iter().chain(record).collect(),
-            );
-        }
         let spare = self.reserved() - in_use;
         let on_device = |bytes: u64| if self.binding_limit().is_some() { 0 } else { bytes };
         let others = on_device(self.others());
@@ -259,6 +253,22 @@ impl Figures {
             }
             _ => self.squeezed_out().unwrap_or_else(|| self.full(in_use, outside, available)),
         }
+    }
+
+    fn should_have_fitted(&self) -> Option<Verdict> {
+        // With no figure for what is in use, all that is known of a limit is its size.
+        let available = self.available().filter(|_| self.in_use.is_some() || self.limit.is_none())?;
+        if available < self.requested?.saturating_add(ROUNDING) {
+            return None;
+        }
+        let doubt = "Another process may have held the memory for a moment, or a limit applies that is not shown, as \
+                     under Windows, WSL or MIG.";
+        let record = self.system.next_run("Run `vramscope record` during another run to find the cause.");
+        Some(Verdict(
+            Cause::Unknown,
+            format!("By these figures the request should have fitted, because {} was free.", size(available)),
+            [Tip::say(doubt)].into_iter().chain(record).collect(),
+        ))
     }
 
     /// A message whose figures add up to more than the GPU has.

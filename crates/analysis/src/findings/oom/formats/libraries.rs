@@ -20,6 +20,7 @@ pub const FORMATS: &[Format] = &[
         signs: &[&["memory allocation error on worker"]],
         cause: Some(Unknown),
         requested: &["requested memory:"],
+        free: &["free memory:"],
         summary: "The message does not say what filled the GPU: XGBoost itself, another library in the process, or \
                   another process.[ The GPU had {free memory:} free.]",
         advice: "XGBoost needs less with a `QuantileDMatrix`, a lower `max_bin` or `max_depth`, or external memory.",

@@ -24,6 +24,8 @@ pub struct Format {
     pub cause: Option<Cause>,
     /// What comes before the size that was refused.
     requested: &'static [&'static str],
+    /// What comes before the GPU's free memory.
+    free: &'static [&'static str],
     /// `[… {phrase} …]` has the size after that phrase, or with `{#phrase}` the number. Without one it is left out.
     summary: &'static str,
     pub advice: &'static str,
@@ -62,6 +64,7 @@ impl Format {
         unless: &[],
         cause: None,
         requested: &[],
+        free: &[],
         summary: "",
         advice: "",
         blames_others: false,
@@ -79,7 +82,8 @@ impl Format {
     }
 
     pub fn describe(&'static self, text: Text, found: Figures) -> Figures {
-        Figures { requested: self.requested(text), known: Some((self, self.summary(text))), ..found }
+        let free = self.free.iter().find_map(|phrase| figure(text, phrase)).or(found.free);
+        Figures { requested: self.requested(text), free, known: Some((self, self.summary(text))), ..found }
     }
 
     fn summary(&self, text: Text) -> String {
