@@ -151,4 +151,7 @@ pub struct Log {
     pub functions: Vec<(String, String)>,
     /// The classes of the optimizers that made a step.
     pub optimizers: Vec<String>,
+    /// Another optimizer has weights of a model that was called, and made no step.
+    #[serde(default)]
+    pub has_idle_optimizer: bool,
 }

@@ -151,6 +151,17 @@ impl Census {
         before.difference(&self.gradients).filter(|_| is_on_cpu).for_each(|address| push(Entry::Gone(*address)));
     }
 
+    /// Whether one of `optimizers` has made no update, though it has weights of a model that was called.
+    pub fn has_idle(&self, py: Python, optimizers: &[Py<PyWeakrefReference>]) -> bool {
+        let alive = |references: &[Py<PyWeakrefReference>]| -> Vec<_> {
+            references.iter().filter_map(|reference| reference.bind(py).upgrade()).collect()
+        };
+        let updated: FxHashSet<_> =
+            alive(&self.optimizers).iter().flat_map(parameters_of).map(|it| raw::address(&it)).collect();
+        let is_left_out = |weight: &usize| self.owners.contains_key(weight) && !updated.contains(weight);
+        alive(optimizers).iter().flat_map(parameters_of).any(|weight| is_left_out(&raw::address(&weight)))
+    }
+
     pub fn note_optimizer(&mut self, optimizer: &Object, tensors: &mut Tensors) -> Option<()> {
         let py = optimizer.py();
         if !self.optimizers.iter().any(|known| known.bind(py).upgrade().is_some_and(|known| known.is(optimizer))) {

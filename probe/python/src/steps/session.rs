@@ -13,7 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pyo3::{ffi, prelude::*};
+use pyo3::{ffi, prelude::*, types::PyWeakrefReference};
 use vramscope_analysis::peaks::{
     bounds::{Bounds, Sign, Verdict},
     log::{Entry, Log, Role},
@@ -55,6 +55,9 @@ struct Session {
     codes: Codes,
     tensors: Tensors,
     census: Census,
+    /// All that the program had when the recording was asked for.
+    optimizers: Vec<Py<PyWeakrefReference>>,
+    has_idle_optimizer: bool,
     has_checkpoints: bool,
     has_graph: bool,
     /// The calls of modules that are running, outermost first: whether the tensors of each are noted.
@@ -95,9 +98,8 @@ fn open(setup: &Object, is_bounded: bool) -> Result<()> {
     let py = setup.py();
     py.detach(|| profile::prepare().and(allocations::prepare()))?;
     let Setup { classes, is_on_cpu, foreign_folders } = setup.extract().map_err(refused)?;
-    let has_optimizer =
-        || census::instances(classes.optimizer.bind(py)).map(|found| !found.is_empty()).map_err(refused);
-    let bounds = (!is_bounded).then(|| has_optimizer().map(Bounds::new)).transpose()?;
+    let optimizers = census::instances(classes.optimizer.bind(py)).map_err(refused)?;
+    let bounds = (!is_bounded).then(|| Bounds::new(!optimizers.is_empty()));
     let busy = || Problem::refused("The last recording is still ending. Try again.");
     let mut current = session().filter(|_| THREAD.load(SeqCst) == 0 || IS_OVER.load(SeqCst)).ok_or_else(busy)?;
     // The last recording's thread may have ended, or may wait for ever.
@@ -113,6 +115,8 @@ fn open(setup: &Object, is_bounded: bool) -> Result<()> {
         codes,
         tensors,
         census,
+        optimizers: optimizers.iter().filter_map(|it| Some(PyWeakrefReference::new(it).ok()?.unbind())).collect(),
+        has_idle_optimizer: false,
         has_checkpoints: false,
         has_graph: false,
         is_noted: Vec::new(),
@@ -166,7 +170,7 @@ pub fn end_here(py: Python) -> Result<Log> {
     if THREAD.load(SeqCst) == this_thread()
         && let Some(mut current) = session()
     {
-        let log = current.as_mut().map(|session| session.last_census(py).log());
+        let log = current.as_mut().map(|session| session.finish(py));
         close(py, &mut current, log);
     }
     outcome().take().unwrap_or_else(|| Err(Problem::refused("A step must end on the thread on which it began.")))
@@ -286,7 +290,13 @@ impl Session {
             modules: self.census.modules.clone(),
             functions: self.codes.functions.clone(),
             optimizers: self.census.optimizer_classes.clone(),
+            has_idle_optimizer: self.has_idle_optimizer,
         })
+    }
+
+    fn finish(&mut self, py: Python) -> Result<Log> {
+        self.has_idle_optimizer = self.census.has_idle(py, &self.optimizers);
+        self.last_census(py).log()
     }
 
     fn last_census(&mut self, py: Python) -> &mut Self {
@@ -396,7 +406,7 @@ impl Session {
             self.census = Census::default();
             take_entries();
         }
-        let log = (verdict == Verdict::End).then(|| self.last_census(py).log());
+        let log = (verdict == Verdict::End).then(|| self.finish(py));
         (verdict, log)
     }
 
