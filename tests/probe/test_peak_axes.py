@@ -115,11 +115,55 @@ def test_sizes_at_which_the_program_may_do_something_else_are_not_predicted(scri
         assert any(reason in note for note in found["notes"]), (loss, found["notes"])
 
 
-def test_a_second_input_that_is_taken_for_a_batch_is_mentioned(script):
+# The loss, whether other batches are predicted, and whether the second input is mentioned.
+TWO_INPUTS = [
+    ("net(x) + net(x)", True, False),
+    ("F.cosine_similarity(layer(x), layer(other)).sum()", True, True),
+    ("(layer(x).mean(1) @ layer(other).mean(1).T).sum()", True, True),
+    ("layer(x).sum() + layer(other).sum()", False, True),
+    ("torch.cdist(layer(x).mean(1), layer(other).view(8, 4, 20, 512).mean((1, 2))).sum()", False, True),
+]
+
+
+def test_a_second_input_is_taken_for_a_batch_only_if_its_rows_meet_the_first(script):
     script.run(IN_PARTS)
-    for loss, is_mentioned in [("net(x) + net(other)", True), ("net(x) + net(x)", False)]:
-        notes = script.value(f"measure(lambda: ({loss}).backward(), batch=32)")["notes"]
-        assert any("called with 2 inputs of one shape" in note for note in notes) == is_mentioned
+    for loss, is_predicted, is_mentioned in TWO_INPUTS:
+        found = script.value(f"measure(lambda: ({loss}).backward(), batch=32)")
+        assert any(one["batch"] for one in found["what_if"]) == is_predicted, (loss, found["notes"])
+        assert any("called with 2 inputs of one shape" in note for note in found["notes"]) == is_mentioned, loss
+
+
+def test_a_step_that_leaves_an_optimizer_out_gets_no_largest_batch(script):
+    script.run("""
+maker, critic, noise = nn.Linear(8, 512), nn.Linear(512, 1), torch.rand(32, 8)
+optimizers = [torch.optim.Adam(it.parameters()) for it in (critic, maker)]
+unused = torch.optim.Adam(nn.Linear(2, 2).parameters())
+def train(count):
+    critic(maker(noise)).sum().backward()
+    for optimizer in optimizers[:count]: optimizer.step()""")
+    for count in (2, 1):
+        found = script.value(f"measure(lambda: train({count}), batch=32)")
+        is_told = any("made no update in this step" in note for note in found["notes"])
+        assert (found["largest_batch"] is None, is_told) == (count == 1, count == 1)
+
+
+@pytest.mark.parametrize("make", ["Patches", "Windows"])
+def test_figures_for_a_batch_of_one_are_right_or_left_out(script, make):
+    script.run("""
+class Patches(nn.Conv2d):
+    def __init__(self): super().__init__(3, 128, 16, 16)
+    def input(self, batch): return torch.rand(batch, 3, 224, 224)
+class Windows(nn.Linear):
+    def __init__(self): super().__init__(64, 64)
+    def input(self, batch): return torch.rand(batch, 512, 64)
+    def forward(self, x): return super().forward(super().forward(x).transpose(0, 1).reshape(-1, 64))
+def at(net, batch):
+    x = net.input(batch)
+    net.zero_grad()
+    return measure(lambda: net(x).square().sum().backward(), batch=batch)""")
+    found, real = script.value(f"[at({make}(), 4), at({make}(), 1)['peak_bytes']]")
+    figures = [one["peak_bytes"] for one in found["what_if"] if (one["change"], one["batch"]) == ("batch", 1)]
+    assert figures == pytest.approx([real], rel=0.05) or "no figure for: batch of 1" in " ".join(found["notes"])
 
 
 def test_frames_that_are_folded_into_the_batch_are_no_evidence(script):

@@ -11,10 +11,12 @@ use vramscope_analysis::peaks::{
     read_step,
 };
 
-/// docs/measurements.md gives their causes.
-const KNOWN_MISSES: [&str; 4] = [
-    "gru-cell-in-a-loop: Sequence length of 12",
-    "lstm: Sequence length of 512",
+/// CLIP has no sequence, and cuDNN's choice of workspace could decide the others.
+const LEFT_OUT: [&str; 6] = [
+    "clip: Sequence length of ",
+    "resnet-50-evaluated: Batch of 8",
+    "retinanet: Batch of 1",
+    "retinanet: Batch of 2",
     "simclr: Batch of 128",
     "simclr: Batch of 256",
 ];
@@ -49,19 +51,28 @@ fn each_prediction_is_near_what_the_change_gave() {
             let margin = real * if one.change.is_of_size() { 5 } else { 10 } / 100;
             let (low, high) =
                 (one.low_bytes.unwrap_or(one.peak_bytes - margin), one.high_bytes.unwrap_or(one.peak_bytes + margin));
-            misses.extend((!(low..=high).contains(&real)).then_some(name));
+            let is_near = !one.change.is_of_size() || one.peak_bytes.abs_diff(real) <= margin;
+            misses.extend((!(is_near && (low..=high).contains(&real))).then_some(name));
             compared += 1;
         }
     }
-    misses.sort();
-    assert_eq!(misses, KNOWN_MISSES);
-    assert!(left_out.iter().all(|name| name.starts_with("clip: Sequence")), "{left_out:?}");
+    assert_eq!(misses, [""; 0]);
+    assert!(left_out.iter().all(|name| LEFT_OUT.iter().any(|known| name.starts_with(known))), "{left_out:?}");
     assert!(compared > 200);
 }
 
 fn recorded(name: &str) -> RecordedStep {
     let trial = read(format!("../../tests/steps/{name}.json.gz").as_ref());
     read_step(&trial.log, None, Some(trial.batch)).unwrap()
+}
+
+#[test]
+fn a_size_that_cudnn_could_decide_is_named_and_has_no_figure() {
+    let notes = describe(&recorded("simclr"), None).notes;
+    assert!(
+        notes.iter().any(|note| note.starts_with("There is no figure for: batch of 128, batch of 256.")),
+        "{notes:?}"
+    );
 }
 
 fn room(gib: u64) -> Room {

@@ -11,11 +11,12 @@ use vramscope_protocol::{
 
 use super::{
     allocator::{Room, fits},
+    changes::Prediction,
     growth::Growth,
     log::Form,
     spans::Spans,
     step::RecordedStep,
-    what_if::{keeping_the_batch, predicted},
+    what_if::keeping_the_batch,
 };
 
 /// The recorded step must explain what was in use to within one part in so many.
@@ -173,7 +174,7 @@ pub fn smallest_change(
     );
     let is_enough =
         |outcome: &super::changes::Prediction| outcome.spans.peak_bytes() < needed && fits(step, &outcome.spans, room);
-    let change = keeping_the_batch(step, &spans, scale).find(is_enough).map(predicted);
+    let change = keeping_the_batch(step, &spans, scale).find(is_enough).map(Prediction::figure);
     let change = change.map(|it| format!("{} would have fitted, in {}: `{}`", it.title, size(it.peak_bytes), it.how));
     let smaller = || {
         let mut sizes = std::iter::successors(Some(batch), |size| size.checked_sub(1 + size / 10));

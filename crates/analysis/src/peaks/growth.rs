@@ -13,6 +13,8 @@ pub struct Axis {
     pub readings: Vec<Vec<Growth>>,
     /// Several axes of the input could be this one.
     pub is_ambiguous: bool,
+    /// Another input has the batch's size, and nothing shows that it is of the batch.
+    pub has_unrelated_inputs: bool,
     /// See `axes::limits`.
     pub is_padded: bool,
     pub max_factor: Option<f64>,
@@ -28,18 +30,30 @@ impl Axis {
 
 /// A polynomial in the factor by which that axis is multiplied, with the constant first. It is 1 at a factor of 1.
 #[derive(Clone, Copy, Debug)]
-pub struct Growth([f32; TERMS]);
+pub struct Growth {
+    terms: [f32; TERMS],
+    /// A loop makes more blocks of this size, and not larger ones.
+    pub is_of_count: bool,
+}
 
 /// Up to the cube. Higher powers are counted as the cube.
 const TERMS: usize = 4;
 const ROUNDING: f32 = 1e-4;
 
 impl Growth {
-    pub const FIXED: Self = Self([1.0, 0.0, 0.0, 0.0]);
-    pub const LINEAR: Self = Self([0.0, 1.0, 0.0, 0.0]);
+    pub const FIXED: Self = Self::of([1.0, 0.0, 0.0, 0.0]);
+    pub const LINEAR: Self = Self::of([0.0, 1.0, 0.0, 0.0]);
+
+    const fn of(terms: [f32; TERMS]) -> Self {
+        Self { terms, is_of_count: false }
+    }
+
+    pub fn as_count(self) -> Self {
+        Self { is_of_count: true, ..self }
+    }
 
     pub fn at(self, factor: f64) -> f64 {
-        self.0.iter().rev().fold(0.0, |sum, term| sum * factor + f64::from(*term)).max(0.0)
+        self.terms.iter().rev().fold(0.0, |sum, term| sum * factor + f64::from(*term)).max(0.0)
     }
 
     pub fn grows(self) -> bool {
@@ -47,12 +61,12 @@ impl Growth {
     }
 
     pub fn is_superlinear(self) -> bool {
-        self.0[2..].iter().any(|term| term.abs() >= ROUNDING)
+        self.terms[2..].iter().any(|term| term.abs() >= ROUNDING)
     }
 
     /// The linear growth of which this is the square.
     pub fn root(self) -> Option<Self> {
-        let root = Self([self.0[0].abs().sqrt().copysign(self.0[1]), self.0[2].abs().sqrt(), 0.0, 0.0]);
+        let root = Self::of([self.terms[0].abs().sqrt().copysign(self.terms[1]), self.terms[2].abs().sqrt(), 0.0, 0.0]);
         Some(root).filter(|root| root.grows() && *root * *root == self)
     }
 
@@ -60,16 +74,16 @@ impl Growth {
     pub fn of_sum(parts: impl IntoIterator<Item = (f64, Self)>) -> Self {
         let mut terms = [0.0; TERMS];
         for (size, growth) in parts {
-            terms = std::array::from_fn(|at| terms[at] + size * f64::from(growth.0[at]));
+            terms = std::array::from_fn(|at| terms[at] + size * f64::from(growth.terms[at]));
         }
         let whole: f64 = terms.iter().sum();
-        if whole > 0.0 { Self(terms.map(|term| (term / whole) as f32)) } else { Self::FIXED }
+        if whole > 0.0 { Self::of(terms.map(|term| (term / whole) as f32)) } else { Self::FIXED }
     }
 }
 
 impl PartialEq for Growth {
     fn eq(&self, other: &Self) -> bool {
-        self.0.iter().zip(other.0).all(|(one, other)| (one - other).abs() < ROUNDING)
+        self.terms.iter().zip(other.terms).all(|(one, other)| (one - other).abs() < ROUNDING)
     }
 }
 
@@ -78,10 +92,10 @@ impl Mul for Growth {
 
     fn mul(self, other: Self) -> Self {
         let mut terms = [0.0; TERMS];
-        for (power, one) in self.0.into_iter().enumerate() {
-            (power..).zip(other.0).for_each(|(sum, other)| terms[sum.min(TERMS - 1)] += one * other);
+        for (power, one) in self.terms.into_iter().enumerate() {
+            (power..).zip(other.terms).for_each(|(sum, other)| terms[sum.min(TERMS - 1)] += one * other);
         }
-        Self(terms)
+        Self::of(terms)
     }
 }
 

@@ -11,6 +11,7 @@ pub mod bounds;
 mod changes;
 pub mod failure;
 mod growth;
+mod leeway;
 pub mod log;
 mod notes;
 mod paths;
@@ -84,7 +85,9 @@ pub fn describe(step: &RecordedStep, room: Option<Room>) -> Peak {
     let spans = Spans::of(step);
     let (moment, amounts) = spans.peak();
     let is_predictable = step.unseen_bytes.is_none();
-    let largest_batch = room.filter(|_| is_predictable).and_then(|room| allocator::largest_batch(step, room));
+    let room_for_all_steps = room.filter(|_| is_predictable && !step.has_other_steps());
+    let largest_batch = room_for_all_steps.and_then(|room| allocator::largest_batch(step, room));
+    let (what_if, left_out) = is_predictable.then(|| what_if::all(step, largest_batch)).unwrap_or_default();
     Peak {
         peak_bytes: amounts.iter().sum(),
         phase: step.phase_at(moment),
@@ -97,10 +100,10 @@ pub fn describe(step: &RecordedStep, room: Option<Room>) -> Peak {
         modules: anatomy::modules(step, moment),
         lines: anatomy::lines(step, moment),
         tensors: anatomy::tensors(step, moment),
-        what_if: if is_predictable { what_if::all(step, largest_batch) } else { Vec::new() },
+        what_if,
         curve_bytes: spans.curve(),
         phases: anatomy::phases(step),
-        notes: notes::all(step),
+        notes: notes::all(step, &left_out),
         ..Peak::default()
     }
 }

@@ -30,6 +30,13 @@ fn on_axis(step: &RecordedStep, axis: Option<&Axis>, noun: &str) -> Option<Strin
     if axis.is_padded {
         return Some(format!("The program pads to whole blocks, so no other {noun} is predicted."));
     }
+    if axis.has_unrelated_inputs {
+        return Some(format!(
+            "The model was called with {} inputs of one shape, and nothing shows that all of them are batches. So no \
+             other batch size is predicted. Make the batches inside the recorded step, or record another batch size.",
+            step.batch_inputs
+        ));
+    }
     if axis.is_ambiguous {
         return Some(format!(
             "Several axes of the input have the size {}, so no other batch size is predicted. Record another batch size.",
@@ -66,7 +73,8 @@ fn on_missing_batch(step: &RecordedStep) -> String {
     }
 }
 
-pub fn all(step: &RecordedStep) -> Vec<String> {
+/// `left_out` are the titles of the sizes that have no figure.
+pub fn all(step: &RecordedStep, left_out: &[String]) -> Vec<String> {
     let mut notes = Vec::new();
     if let Some(new_state) = step.new_state_bytes() {
         notes.push(format!(
@@ -86,6 +94,20 @@ pub fn all(step: &RecordedStep) -> Vec<String> {
     } else {
         let on_batch = on_axis(step, step.batch.as_ref(), "batch size");
         notes.extend(on_batch.or_else(|| on_axis(step, step.sequence.as_ref(), "sequence length")));
+    }
+    if !left_out.is_empty() {
+        notes.push(format!(
+            "There is no figure for: {}. At that size, a library may take another workspace or skip a copy, which could \
+             move the peak by over 10%.",
+            left_out.join(", ").to_lowercase()
+        ));
+    }
+    if step.has_other_steps() {
+        notes.push(
+            "An optimizer of this model made no update in this step, so other steps may need more memory, and no \
+             largest batch is given. Record a step in which every optimizer updates, with `vramscope.peak()`."
+                .into(),
+        );
     }
     if step.batch_inputs > 1 && step.batch.as_ref().is_some_and(|axis| axis.is_settled) {
         notes.push(format!(

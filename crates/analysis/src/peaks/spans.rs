@@ -43,9 +43,10 @@ impl Spans {
         let mut spans = Self::of(step);
         for ((span, block), growth) in spans.all.iter_mut().zip(&step.blocks).zip(reading).filter(|(_, it)| it.grows())
         {
-            // What the allocator added to a block does not grow with it.
-            let asked = step.asked_bytes(block);
-            span.size = (asked as f64 * growth.at(factor)).min(MAX_SPAN_BYTES) as u64 + (block.size - asked);
+            // What the allocator added to a block does not grow with the block, but it does with the number of blocks.
+            let (asked, times) = (step.asked_bytes(block), growth.at(factor));
+            let added = (block.size - asked) as f64 * if growth.is_of_count { times } else { 1.0 };
+            span.size = (asked as f64 * times + added).min(MAX_SPAN_BYTES) as u64;
         }
         spans
     }

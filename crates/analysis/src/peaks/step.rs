@@ -63,6 +63,22 @@ impl Block {
     }
 }
 
+/// Where a library may decide differently at another size. The numbers are places in the step's blocks.
+#[derive(Clone, Copy, Debug)]
+pub enum Choice {
+    /// cuDNN picks an algorithm for each shape. `last` is the call's last block, which may be its workspace.
+    Convolution {
+        last: usize,
+        is_workspace: bool,
+        weight_bytes: u64,
+    },
+    RecurrentWorkspace(usize),
+    /// On the CPU, a convolution has a buffer for each thread, which a smaller batch may not shrink.
+    ThreadBuffers(usize),
+    /// A copy that makes a tensor contiguous. With a batch of one, the tensor may be contiguous already.
+    Copy(usize),
+}
+
 /// One call of a module. What it allocates is born after `start`, and by `end`.
 #[derive(Clone, Debug, Default)]
 pub struct Call {
@@ -86,6 +102,9 @@ pub struct RecordedStep {
     pub(super) sequence: Option<Axis>,
     /// How many separate inputs of the model were taken for batches, by their shape alone.
     pub(super) batch_inputs: usize,
+    pub(super) choices: Vec<Choice>,
+    /// A model that ran has an optimizer that made no update, so other steps do more than this one.
+    pub(super) has_idle_optimizer: bool,
     pub(super) operator_names: Vec<String>,
     pub(super) has_too_many_operators: bool,
     /// The moments of the first products of matrices in the forward pass and after it.
@@ -151,6 +170,7 @@ impl RecordedStep {
             forms,
             functions,
             optimizers,
+            has_idle_optimizer: log.has_idle_optimizer,
             recomputes: log.has_checkpoints,
             has_too_many_operators: log.operators.is_cut_short,
             phases: vec![(0, Phase::Forward)],
@@ -191,6 +211,11 @@ impl RecordedStep {
 
     pub(super) fn is_training(&self) -> bool {
         self.phases.iter().any(|(_, phase)| *phase == Phase::Backward)
+    }
+
+    /// Whether the program also has steps that train more than this one does.
+    pub(super) fn has_other_steps(&self) -> bool {
+        self.has_idle_optimizer && self.is_training()
     }
 
     /// The start and the end of the backward pass that follows `moment`, if one does.

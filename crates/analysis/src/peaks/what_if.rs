@@ -7,6 +7,7 @@ use vramscope_protocol::peak::{Change, WhatIf};
 use super::{
     changes::{Prediction, autocast, checkpointing, loss, no_grad, state},
     growth::{Axis, FACTORS},
+    leeway,
     spans::Spans,
     step::RecordedStep,
 };
@@ -16,8 +17,6 @@ const LEAST_SAVING_SHARE: u64 = 100;
 /// Sharding takes more GPUs, so it must save more.
 const LEAST_SHARDING_SHARE: u64 = 10;
 const RANKS: [u32; 2] = [2, 8];
-/// Each end of a range is moved out by one part in so many, for the workspaces that libraries choose differently.
-const RANGE_MARGIN_SHARE: u64 = 25;
 
 fn batch(step: &RecordedStep, batch: u64, own: u64, is_largest: bool) -> Option<Prediction> {
     let cost = match (batch < own, step.is_training()) {
@@ -71,21 +70,8 @@ pub fn keeping_the_batch(step: &RecordedStep, spans: &Spans, scale: f64) -> impl
     changes.into_iter().chain(RANKS.map(|ranks| state::sharding(step, spans(), ranks))).flatten()
 }
 
-pub fn predicted(Prediction { words, spans, least }: Prediction) -> WhatIf {
-    let (most, curve_bytes) = (spans.peak_bytes(), spans.curve());
-    let Some(least) = least else { return WhatIf { peak_bytes: most, curve_bytes, ..words } };
-    let (low, high) = (least.peak_bytes().min(most), least.peak_bytes().max(most));
-    let middle = curve_bytes.iter().zip(least.curve()).map(|(a, b)| std::array::from_fn(|at| a[at].midpoint(b[at])));
-    WhatIf {
-        peak_bytes: low.midpoint(high),
-        low_bytes: Some(low - low / RANGE_MARGIN_SHARE),
-        high_bytes: Some(high + high / RANGE_MARGIN_SHARE),
-        curve_bytes: middle.collect(),
-        ..words
-    }
-}
-
-pub fn all(step: &RecordedStep, largest_batch: Option<u64>) -> Vec<WhatIf> {
+/// Also gives the titles of the sizes that are left out for what the libraries may choose there.
+pub fn all(step: &RecordedStep, largest_batch: Option<u64>) -> (Vec<WhatIf>, Vec<String>) {
     let recorded = Spans::of(step);
     let now = recorded.peak_bytes();
     let saves = |one: &WhatIf| {
@@ -94,16 +80,25 @@ pub fn all(step: &RecordedStep, largest_batch: Option<u64>) -> Vec<WhatIf> {
         one.peak_bytes.midpoint(one.low_bytes.filter(|_| one.change == Change::Autocast).unwrap_or(one.peak_bytes))
             < now - now / share
     };
-    let mut found: Vec<_> = keeping_the_batch(step, &recorded, 1.0).map(predicted).filter(saves).collect();
+    let changes = keeping_the_batch(step, &recorded, 1.0).filter_map(|change| leeway::allow_for(step, change));
+    let mut found: Vec<_> = changes.filter(saves).collect();
+    let mut sized = Vec::new();
     if let Some(axis) = &step.batch {
         let mut sizes = other_sizes(axis);
         sizes.extend(largest_batch.filter(|size| *size != axis.size));
-        let others = sizes.into_iter().filter_map(|size| batch(step, size, axis.size, Some(size) == largest_batch));
-        found.extend(others.map(predicted));
+        sized.extend(sizes.into_iter().filter_map(|size| batch(step, size, axis.size, Some(size) == largest_batch)));
     }
     if let Some(axis) = &step.sequence {
-        found.extend(other_sizes(axis).into_iter().filter_map(|length| sequence(step, axis, length)).map(predicted));
+        sized.extend(other_sizes(axis).into_iter().filter_map(|length| sequence(step, axis, length)));
+    }
+    let mut left_out = Vec::new();
+    for prediction in sized {
+        let title = prediction.words.title.clone();
+        match leeway::allow_for(step, prediction) {
+            Some(figure) => found.push(figure),
+            None => left_out.push(title),
+        }
     }
     found.sort_by_key(|one| one.peak_bytes);
-    found
+    (found, left_out)
 }

@@ -37,7 +37,7 @@ impl Findings {
                 if growth.grows() {
                     growth * doubtful
                 } else {
-                    turns
+                    turns.as_count()
                 }
             }
             Some((growth, _)) => growth,

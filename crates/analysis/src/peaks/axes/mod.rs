@@ -4,11 +4,13 @@
 //! dimension or the choice of axis is in doubt, each possibility gives a reading. A figure is given only if all agree.
 
 mod blocks;
+mod choices;
 mod dims;
 mod follow;
 mod guesses;
 mod kinds;
 mod limits;
+mod pairs;
 mod roles;
 mod rules;
 mod seed;
@@ -16,9 +18,10 @@ mod single;
 mod trace;
 mod workspace;
 
+use std::collections::BTreeSet;
+
 use follow::{Followed, follow};
 use kinds::Kind;
-use rustc_hash::FxHashSet;
 use seed::Seed;
 use trace::{Input, Operand, Operator, Trace};
 use vramscope_protocol::peak::{BatchSource, ModelInput};
@@ -43,6 +46,7 @@ type Candidates = Vec<(Seed, Followed)>;
 pub fn find(log: &Log, step: &mut RecordedStep) {
     let trace = Trace::of(log, step);
     label_blocks(&trace, step);
+    step.choices = choices::find(&trace, step);
     let roots: Vec<_> = step.weights.keys().map(|module| step.modules[*module as usize].root).collect();
     let is_of_model = |input: &Input| roots.contains(&step.modules[input.module as usize].root);
     let Some(first) = trace.inputs.iter().position(is_of_model) else { return };
@@ -58,13 +62,16 @@ pub fn find(log: &Log, step: &mut RecordedStep) {
     let (source, candidates) = finder.batch().unzip();
     let seed = candidates.as_ref().map(|all| all[0].0);
     let sequence = seed.and_then(|batch| finder.sequence(batch));
-    let batch_inputs = seed.map_or(0, |seed| finder.count_inputs_like_first(seed));
+    let batch_inputs = seed.map(|seed| finder.inputs_like_first(seed)).unwrap_or_default();
+    let has_unrelated_inputs =
+        seed.is_some_and(|seed| batch_inputs.len() > 1 && !pairs::are_one_batch(&trace, &batch_inputs, seed.size));
     input.batch_source = source;
     input.batch_axis = seed.and_then(|seed| seed.axis).map(|axis| axis as u32);
     input.sequence_axis = sequence.as_ref().and_then(|(seed, _)| seed.axis).map(|axis| axis as u32);
     let axis = |all: Candidates| Axis {
         size: all[0].0.unit,
         is_ambiguous: all.len() > 1,
+        has_unrelated_inputs: has_unrelated_inputs && all[0].0.is_batch,
         is_padded: all[0].1.limits.is_padded,
         max_factor: all[0].1.limits.max_factor,
         is_settled: true,
@@ -79,10 +86,10 @@ pub fn find(log: &Log, step: &mut RecordedStep) {
         .for_each(|(block, growth)| block.is_of_samples = growth.grows());
     let settle = |axis: Axis| {
         let is_agreed = |factor: &f64| axis.is_beyond_limit(*factor) || Spans::along(step, &axis, *factor).is_some();
-        Axis { is_settled: !axis.is_padded && FACTORS.iter().all(is_agreed), ..axis }
+        Axis { is_settled: !axis.is_padded && !axis.has_unrelated_inputs && FACTORS.iter().all(is_agreed), ..axis }
     };
     (step.batch, step.sequence, step.input) = (batch.map(settle), sequence.map(settle), Some(input));
-    step.batch_inputs = batch_inputs;
+    step.batch_inputs = batch_inputs.len();
 }
 
 fn label_blocks(trace: &Trace, step: &mut RecordedStep) {
@@ -111,13 +118,13 @@ impl Finder<'_> {
         self.trace.inputs[self.first..].iter().take_while(|input| input.is_list_item).count() as u64
     }
 
-    /// How many different tensors from before the step, with the first input's shape, the model is called with.
-    fn count_inputs_like_first(&self, seed: Seed) -> usize {
+    /// The addresses of the tensors from before the step, with the first input's shape, that the model is called with.
+    fn inputs_like_first(&self, seed: Seed) -> Vec<u64> {
         let first = &self.trace.inputs[self.first];
         let is_older = |input: &Input| input.block.is_none_or(|at| self.step.blocks[at].born == 0);
         let calls = self.trace.inputs.iter().filter(|it| it.is_first && it.is_outermost && it.module == first.module);
         let alike = calls.filter(|it| seed.axis.is_some() && it.form.shape == first.form.shape && is_older(it));
-        alike.map(|it| it.address).collect::<FxHashSet<_>>().len()
+        alike.map(|it| it.address).collect::<BTreeSet<_>>().into_iter().collect()
     }
 
     fn seed(&self, axis: usize, unit: u64) -> Seed {

@@ -13,12 +13,33 @@ use super::{
     step::{Call, RecordedStep},
 };
 
+/// Each end of a range is moved out by one part in so many, for the workspaces that libraries choose differently.
+const RANGE_MARGIN_SHARE: u64 = 25;
+
 /// A change, with the step as it would be.
 pub struct Prediction {
     pub words: WhatIf,
     pub spans: Spans,
     /// Where the step does not tell it closely, `spans` is the most that it would take, and this the least.
     pub least: Option<Spans>,
+}
+
+impl Prediction {
+    pub fn figure(self) -> WhatIf {
+        let Self { words, spans, least } = self;
+        let (most, curve_bytes) = (spans.peak_bytes(), spans.curve());
+        let Some(least) = least else { return WhatIf { peak_bytes: most, curve_bytes, ..words } };
+        let (low, high) = (least.peak_bytes().min(most), least.peak_bytes().max(most));
+        let middle =
+            curve_bytes.iter().zip(least.curve()).map(|(a, b)| std::array::from_fn(|at| a[at].midpoint(b[at])));
+        WhatIf {
+            peak_bytes: low.midpoint(high),
+            low_bytes: Some(low - low / RANGE_MARGIN_SHARE),
+            high_bytes: Some(high + high / RANGE_MARGIN_SHARE),
+            curve_bytes: middle.collect(),
+            ..words
+        }
+    }
 }
 
 /// Whether it multiplies its input by a matrix of its own, as a linear layer or a convolution does.
