@@ -1,5 +1,6 @@
 //! `vramscope._native`: the probe as a CPython extension.
 
+mod adapter_records;
 mod allocator;
 mod enum_names;
 mod error;

@@ -24,8 +24,8 @@ use vramscope_protocol::{
 
 use super::call::{parse, running, tell};
 use crate::{
+    adapter_records,
     magic::{Output, plain},
-    program,
     search::raw,
     steps::running_input,
 };
@@ -102,7 +102,7 @@ pub fn failed(
         input: form(input),
         ..Figures::default()
     };
-    let line = program::line_of(&frames, &cells);
+    let line = adapter_records::line_of(&frames, &cells);
     tell(py, |probe| probe.failed(figures, line))
 }
 
@@ -117,7 +117,7 @@ pub fn explain(
     is_in_notebook: bool,
     list_processes: Bound<PyAny>,
 ) -> PyResult<Option<Output>> {
-    let line = program::line_of(&frames, &cells);
+    let line = adapter_records::line_of(&frames, &cells);
     let situation = situation_of(&frames);
     let found = tell(py, |probe| probe.explain_error(message, line, situation, form(input)))?;
     found.map(|found| show(found, is_in_notebook, &list_processes)).transpose()
