@@ -121,3 +121,9 @@ impl Hook {
         self.threads(py).into_iter().any(has_other)
     }
 }
+
+/// As Python's `threading.get_ident` gives it.
+pub fn this_thread() -> u64 {
+    // SAFETY: it cannot fail.
+    unsafe { libc::pthread_self() as u64 }
+}

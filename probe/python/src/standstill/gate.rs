@@ -14,7 +14,7 @@ use pyo3::{ffi, prelude::*};
 use crate::{
     moments,
     search::frames::{code_names, code_text},
-    thread_hooks::{CALL, LINE, RETURN},
+    thread_hooks::{CALL, LINE, RETURN, this_thread},
 };
 
 /// If the probe itself got stuck, the threads would go on after this long. A move holds the GIL, so it may take longer.
@@ -46,11 +46,6 @@ thread_local! {
 
 pub fn gate() -> MutexGuard<'static, Gate> {
     GATE.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-pub fn this_thread() -> u64 {
-    // SAFETY: it cannot fail.
-    unsafe { libc::pthread_self() as u64 }
 }
 
 impl Gate {

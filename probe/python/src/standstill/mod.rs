@@ -11,7 +11,7 @@ use std::{
 };
 
 pub use gate::IS_EXEMPT;
-use gate::{gate, on_event, this_thread};
+use gate::{gate, on_event};
 use pyo3::prelude::*;
 use vramscope_gpu::{Gpu, loaded_driver, loaded_mapper};
 use vramscope_probe::with_signals_blocked;
@@ -21,7 +21,7 @@ use vramscope_system::wait_until;
 use crate::{
     moments,
     search::frames::{self, Running, code_text},
-    thread_hooks::{Function, TRACE},
+    thread_hooks::{Function, TRACE, this_thread},
 };
 
 const POLL_PERIOD: Duration = Duration::from_millis(1);

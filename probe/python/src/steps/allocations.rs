@@ -12,12 +12,13 @@ use std::{
     sync::{
         Mutex, MutexGuard, OnceLock, PoisonError,
         atomic::{
-            AtomicBool, AtomicI32, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize,
+            AtomicBool, AtomicI32, AtomicPtr, AtomicU32, AtomicU64,
             Ordering::{Relaxed, SeqCst},
         },
     },
 };
 
+use crate::thread_hooks::this_thread;
 use libloading::os::unix::Library;
 use pyo3::ffi;
 use vramscope_analysis::peaks::log::Entry;
@@ -68,7 +69,7 @@ thread_local! {
 
 /// Where the recorded thread is. Only that thread changes it.
 pub struct Whereabouts {
-    pub thread: AtomicUsize,
+    pub thread: AtomicU64,
     /// The innermost frame that is the user's, or null, and its function's place in the log.
     pub frame: AtomicPtr<ffi::PyFrameObject>,
     pub function: AtomicU32,
@@ -78,17 +79,12 @@ pub struct Whereabouts {
 }
 
 pub static WHEREABOUTS: Whereabouts = Whereabouts {
-    thread: AtomicUsize::new(0),
+    thread: AtomicU64::new(0),
     frame: AtomicPtr::new(std::ptr::null_mut()),
     function: AtomicU32::new(0),
     line_at_backward: AtomicU64::new(0),
     is_distributed: AtomicBool::new(false),
 };
-
-pub fn this_thread() -> usize {
-    // SAFETY: it cannot fail.
-    unsafe { libc::pthread_self() as usize }
-}
 
 impl Whereabouts {
     /// The function's place in the upper half, and the line in the lower.

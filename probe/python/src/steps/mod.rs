@@ -1,7 +1,7 @@
 //! Records one step of PyTorch: every allocation, with the module, the phase and the line that it happened in.
 //!
 //! Nothing of PyTorch's is patched, and no module gets a hook, so compiled code sees no change. `allocations` has the
-//! allocator report to the probe, `operators` the dispatcher and `profile` the interpreter. `session` makes one log.
+//! allocator report to the probe, `operators` the dispatcher and `profile` the interpreter. `recorder` makes one log.
 
 mod allocations;
 mod census;
@@ -10,6 +10,7 @@ mod input;
 mod operands;
 mod operators;
 mod profile;
+mod recorder;
 mod session;
 mod tensors;
 
