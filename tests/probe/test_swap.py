@@ -180,6 +180,21 @@ model.outputs = [take(20), take(20)]
 """
 
 
+def test_a_part_beside_a_model_is_recommended_though_a_variable_shares_one_of_its_entries(gpu, cuda):
+    code = """
+class Agent: pass
+agent = Agent()
+agent.net, agent.replay = torch.nn.Module(), [(take(20), take(1)) for _ in range(12)]
+agent.net.weight = torch.nn.Parameter(torch.empty(4000, device="cuda"))
+frames, target = agent.replay[7]
+"""
+    script = gpu.script(SETUP + code, **cuda)
+    recommended = gpu.json("holders", script.pid)["recommended"]
+    assert (recommended["action"], recommended["part"]) == ("swap", "agent.replay")
+    assert swap(gpu, script.pid, "agent.replay")["freed_bytes"] >= 240 * MIB
+    assert script.value("marks(frames, target, *agent.replay[0])") == [7] * 4
+
+
 def test_the_weights_and_state_of_a_model_at_work_are_not_recommended(gpu, cuda):
     script = gpu.script(SETUP + TRAINING, **cuda)
     assert follow_holders(gpu, script.pid, 0)[1] == ["swap"]

@@ -40,7 +40,9 @@ impl RowWriter<'_> {
             let at = |hops: &[Hop]| self.finder?.remedy(*action, self.root, self.typed, &in_full("", hops));
             at(hops).or_else(|| at(of_container?))
         };
-        let fits = |it: &Remedy| it.size_bytes <= size_bytes && (it.keeps_weights || self.counts_weights);
+        // A swap loses nothing, so it also moves what the part shares with other holders, which the figure leaves out.
+        let is_within = |it: &Remedy| it.size_bytes <= size_bytes || it.action == ActionKind::Swap;
+        let fits = |it: &Remedy| is_within(it) && (it.keeps_weights || self.counts_weights);
         actions.iter().filter_map(remedy).filter(fits).collect()
     }
 
