@@ -166,6 +166,33 @@ def at(net, batch):
     assert figures == pytest.approx([real], rel=0.05) or "no figure for: batch of 1" in " ".join(found["notes"])
 
 
+def test_sizes_that_python_computes_from_the_length_are_followed_or_left_out(script):
+    script.run("""
+class Filter(nn.Linear):
+    def forward(self, x):
+        rows, size = super().forward(x).transpose(1, 2), 2 * x.shape[1]
+        return torch.fft.irfft(torch.fft.rfft(rows, size) * torch.fft.rfft(self.weight, size), size)
+class Sampled(nn.Linear):
+    def forward(self, x):
+        rows, length = super().forward(x), x.shape[1]
+        return rows[:, torch.randint(length, (length, 5 * length.bit_length()))]
+def at(kind, length):
+    net, x = kind(20, 96), torch.rand(12, length, 20)
+    return measure(lambda: net(x).square().sum().backward(), batch=12)
+lengths = lambda found: {it["sequence_length"]: it["peak_bytes"] for it in found["what_if"] if it["sequence_length"]}""")
+    predicted, real = script.value("[lengths(at(Filter, 200))[800], at(Filter, 800)['peak_bytes']]")
+    assert predicted == pytest.approx(real, rel=0.05)
+    assert script.value("lengths(at(Sampled, 200))") == {}
+
+
+def test_a_second_input_of_the_same_length_is_mentioned(script):
+    script.run(
+        IN_PARTS + "class Pair(nn.Linear):\n    def forward(self, *both): return sum(map(super().forward, both))"
+    )
+    notes = script.value("measure(lambda: Pair(48, 512)(x, other).sum().backward(), batch=32)")["notes"]
+    assert any("2 inputs of this length" in note for note in notes)
+
+
 def test_frames_that_are_folded_into_the_batch_are_no_evidence(script):
     script.run("net, clips = nn.Conv2d(3, 8, 3), torch.rand(4, 6, 3, 16, 16)")
     assert script.value("measure(lambda: net(clips.flatten(0, 1)))")["batch"] is None

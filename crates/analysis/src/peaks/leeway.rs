@@ -18,6 +18,9 @@ const MAX_WEIGHT_COPIES: u64 = 12;
 /// A recurrent layer's workspace grows more slowly for long sequences. A quarter of its growth was measured to be missing.
 const MISSING_GROWTH_SHARE: u64 = 3;
 
+/// From so many samples on, PyTorch gives every convolution on the CPU to oneDNN.
+const ONEDNN_SAMPLES: u64 = 16;
+
 /// The prediction's figure, or `None` if the libraries' choices decide too much of the peak.
 pub fn allow_for(step: &RecordedStep, prediction: Prediction) -> Option<WhatIf> {
     let Prediction { words, spans, .. } = &prediction;
@@ -35,6 +38,13 @@ pub fn allow_for(step: &RecordedStep, prediction: Prediction) -> Option<WhatIf> 
                 least.all[at].size -= spans.all[at].size.saturating_sub(step.blocks[at].size) / MISSING_GROWTH_SHARE;
             }
             Choice::ThreadBuffers(at) => most.all[at].size = spans.all[at].size.max(step.blocks[at].size),
+            Choice::Pointwise { last, samples, tensor_bytes } => {
+                let factor = words.batch.zip(step.batch_size()).map_or(1.0, |(new, own)| new as f64 / own as f64);
+                let (born, bytes) = (spans.all[last].born, (factor * tensor_bytes as f64) as u64);
+                if samples < ONEDNN_SAMPLES && factor * samples as f64 >= ONEDNN_SAMPLES as f64 {
+                    most.add(bytes, born, born + 1, Category::Temporary);
+                }
+            }
             Choice::Copy(at) if words.batch == Some(1) => least.all[at].size = 0,
             Choice::RecurrentWorkspace(_) | Choice::Copy(_) => {}
         }

@@ -116,6 +116,13 @@ pub fn all(step: &RecordedStep, left_out: &[String]) -> Vec<String> {
             step.batch_inputs
         ));
     }
+    if step.sequence_inputs > 1 && step.sequence.as_ref().is_some_and(|axis| axis.is_settled) {
+        notes.push(format!(
+            "The model was called with {} inputs of this length, and the predictions change all of them together. If one \
+             keeps its length, as a translation's labels may, record a step in which the lengths differ.",
+            step.sequence_inputs
+        ));
+    }
     if step.is_compiled {
         notes.push(
             "Compiled code calls no modules, so its activations belong to the module around it, and changes inside \

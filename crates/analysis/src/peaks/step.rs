@@ -75,6 +75,12 @@ pub enum Choice {
     RecurrentWorkspace(usize),
     /// On the CPU, a convolution has a buffer for each thread, which a smaller batch may not shrink.
     ThreadBuffers(usize),
+    /// On the CPU, PyTorch's own convolution gives way to oneDNN for more samples. That copies tensors of so many bytes.
+    Pointwise {
+        last: usize,
+        samples: u64,
+        tensor_bytes: u64,
+    },
     /// A copy that makes a tensor contiguous. With a batch of one, the tensor may be contiguous already.
     Copy(usize),
 }
@@ -102,6 +108,8 @@ pub struct RecordedStep {
     pub(super) sequence: Option<Axis>,
     /// How many separate inputs of the model were taken for batches, by their shape alone.
     pub(super) batch_inputs: usize,
+    /// The same for the sequence.
+    pub(super) sequence_inputs: usize,
     pub(super) choices: Vec<Choice>,
     /// A model that ran has an optimizer that made no update, so other steps do more than this one.
     pub(super) has_idle_optimizer: bool,

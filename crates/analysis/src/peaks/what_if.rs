@@ -93,7 +93,7 @@ pub fn all(step: &RecordedStep, largest_batch: Option<u64>) -> (Vec<WhatIf>, Vec
     }
     let mut left_out = Vec::new();
     for prediction in sized {
-        let title = prediction.words.title.clone();
+        let title = prediction.words.title.split(',').next().unwrap_or_default().to_owned();
         match leeway::allow_for(step, prediction) {
             Some(figure) => found.push(figure),
             None => left_out.push(title),

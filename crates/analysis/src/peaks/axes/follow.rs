@@ -314,7 +314,10 @@ impl<'a> Pass<'a> {
                 let is_long =
                     is_long(&form.shape[axis]) && !(self.seed.is_batch && form.shape[..axis].iter().any(is_long));
                 let is_from_fixed = !nearby.is_empty() && !nearby.iter().any(|dims| growth_of(dims).grows());
-                self.guesses.guess(id, &form.shape, &nearby, is_cut || (is_long && !is_from_fixed))
+                // How many positions a program samples often depends on the length, by a formula of its own.
+                let is_sampled = !self.seed.is_batch
+                    && trace.callers(at).any(|at| trace.names[trace.operators[at].name as usize] == "aten::randint");
+                self.guesses.guess(id, &form.shape, &nearby, is_cut || is_sampled || (is_long && !is_from_fixed))
             }
         };
         let mut dims: Vec<_> = partial.into_iter().enumerate().map(dim).collect();

@@ -65,6 +65,7 @@ pub fn find(log: &Log, step: &mut RecordedStep) {
     let batch_inputs = seed.map(|seed| finder.inputs_like_first(seed)).unwrap_or_default();
     let has_unrelated_inputs =
         seed.is_some_and(|seed| batch_inputs.len() > 1 && !pairs::are_one_batch(&trace, &batch_inputs, seed.size));
+    let sequence_inputs = sequence.as_ref().map_or(0, |(seed, _)| finder.count_inputs_with_length(*seed));
     input.batch_source = source;
     input.batch_axis = seed.and_then(|seed| seed.axis).map(|axis| axis as u32);
     input.sequence_axis = sequence.as_ref().and_then(|(seed, _)| seed.axis).map(|axis| axis as u32);
@@ -89,7 +90,7 @@ pub fn find(log: &Log, step: &mut RecordedStep) {
         Axis { is_settled: !axis.is_padded && !axis.has_unrelated_inputs && FACTORS.iter().all(is_agreed), ..axis }
     };
     (step.batch, step.sequence, step.input) = (batch.map(settle), sequence.map(settle), Some(input));
-    step.batch_inputs = batch_inputs.len();
+    (step.batch_inputs, step.sequence_inputs) = (batch_inputs.len(), sequence_inputs);
 }
 
 fn label_blocks(trace: &Trace, step: &mut RecordedStep) {
@@ -125,6 +126,14 @@ impl Finder<'_> {
         let calls = self.trace.inputs.iter().filter(|it| it.is_first && it.is_outermost && it.module == first.module);
         let alike = calls.filter(|it| seed.axis.is_some() && it.form.shape == first.form.shape && is_older(it));
         alike.map(|it| it.address).collect::<BTreeSet<_>>().into_iter().collect()
+    }
+
+    /// How many different tensors of the first input's shape and type the model is called with.
+    fn count_inputs_with_length(&self, seed: Seed) -> usize {
+        let first = &self.trace.inputs[seed.input];
+        let alike =
+            self.trace.inputs.iter().filter(|it| it.is_outermost && it.module == first.module && it.form == first.form);
+        alike.map(|it| it.address).collect::<BTreeSet<_>>().len()
     }
 
     fn seed(&self, axis: usize, unit: u64) -> Seed {

@@ -72,8 +72,15 @@ impl<'a> Rules<'a> {
             Kind::Cat | Kind::Stack => self.join(kind),
             Kind::Reduction => self.reduce(&first),
             Kind::MatrixProduct => self.multiply(),
-            Kind::Convolution | Kind::Resample => {
-                Some(first.iter().zip(shape).map(|(dim, size)| Some(dim.resized(*size))).collect())
+            Kind::Convolution => Some(first.iter().zip(shape).map(|(dim, size)| Some(dim.resized(*size))).collect()),
+            Kind::Resample => {
+                // A weight is often padded or stretched to a size that the input has.
+                let is_fixed = !growth_of(&first).grows();
+                let resampled = |(dim, size): (&Dim, &u64)| match is_fixed && *size > dim.size {
+                    true => None,
+                    false => Some(dim.resized(*size)),
+                };
+                Some(first.iter().zip(shape).map(resampled).collect())
             }
             Kind::Repeat => {
                 let added = std::iter::repeat_n(None, shape.len().checked_sub(first.len())?);
