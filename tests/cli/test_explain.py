@@ -223,6 +223,16 @@ def test_figures_that_contradict_each_other_give_no_cause(lab, figures):
     assert verdict(lab, f"{OLD}4.00 GiB (GPU 0; {figures} by PyTorch)")["cause"] == "unknown"
 
 
+def test_a_bound_is_no_exact_size_and_pytorchs_windows_wording_gets_no_linux_command(lab):
+    assert (
+        "an exbibyte or more" in verdict(lab, "CUDA out of memory. Tried to allocate more than 1EB memory.")["summary"]
+    )
+    assert (
+        "free -h"
+        not in verdict(lab, "DefaultCPUAllocator: not enough memory: you tried to allocate 96 bytes.")["advice"]
+    )
+
+
 def test_a_library_is_not_blamed_for_a_request_that_should_have_fitted(lab):
     found = verdict(lab, "Memory allocation error on worker 0\n- Free memory: 11310923776\n- Requested memory: 47996")
     assert "should have fitted" in found["summary"] and "max_bin" not in found["advice"]

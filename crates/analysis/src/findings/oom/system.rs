@@ -31,7 +31,9 @@ impl System {
     pub fn of(text: Text) -> Self {
         if text.has(&["hipoutofmemory", "hiperror:outofmemory", "hiperroroutofmemory"]) {
             Self::Amd
-        } else if text.has(&["[winerror", "\\site-packages"]) || has_windows_path(text) {
+        } else if text.has(&["[winerror", "\\site-packages", "defaultcpuallocator:notenoughmemory"])
+            || has_windows_path(text)
+        {
             Self::Windows
         } else {
             Self::Linux

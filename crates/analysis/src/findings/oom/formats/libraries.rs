@@ -16,6 +16,17 @@ pub const FORMATS: &[Format] = &[
         ..Format::BLANK
     },
     Format {
+        library: "Transformers",
+        signs: &[&["some modules are dispatched on the cpu or the disk"]],
+        cause: Some(Unknown),
+        summary: "The quantized model did not fit in the GPU's free memory.",
+        advice: "Load the model in 4 bits, or load a smaller model. To keep the rest on the CPU, pass \
+                 `llm_int8_enable_fp32_cpu_offload=True` to `BitsAndBytesConfig`.",
+        blames_others: true,
+        example: "ValueError: Some modules are dispatched on the CPU or the disk.",
+        ..Format::BLANK
+    },
+    Format {
         library: "XGBoost",
         signs: &[&["memory allocation error on worker"]],
         cause: Some(Unknown),
