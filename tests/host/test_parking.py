@@ -112,7 +112,7 @@ OBSTACLES = {
     "NCCL": "open('/proc/self/comm', 'w').write('pt_nccl_watchdg')",
     "CUDA IPC": MAP.format("shm/cuda.shm.0.27f.1"),
     "managed memory": MAP.format("dev/nvidia-uvm"),
-    "host RAM": "cuda.allocate(2**22)",
+    "host RAM": "open('driver/unlimited', 'w'); cuda.allocate(2**22)",
 }
 
 

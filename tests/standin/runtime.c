@@ -8,7 +8,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { OUT_OF_MEMORY = 2, NOT_SUPPORTED = 801, VIRTUAL_MEMORY_SUPPORTED = 102 };
+enum { NOT_SUPPORTED = 801, VIRTUAL_MEMORY_SUPPORTED = 102 };
 // Places in cudaDeviceProp, which are the same in CUDA 12 and 13.
 enum { TOTAL_AT = 288, MAJOR_AT = 360, PROPERTIES_FILLED = 512 };
 
@@ -42,11 +42,7 @@ int cudaMemcpyAsync(void *to, void *from, size_t bytes) { return cuMemcpyDtoD_v2
 
 int cudaFree(void *address) { return start(), cuMemFree_v2(address); }
 
-int cudaMalloc(void **address, size_t bytes) {
-    size_t free, total;
-    cudaMemGetInfo(&free, &total);
-    return bytes > free ? OUT_OF_MEMORY : cuMemAlloc_v2(address, bytes);
-}
+int cudaMalloc(void **address, size_t bytes) { return start(), cuMemAlloc_v2(address, bytes); }
 
 int cudaGetDeviceProperties(char *properties, int device) {
     size_t free;

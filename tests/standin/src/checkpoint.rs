@@ -1,11 +1,12 @@
 //! The checkpoint calls. A process's state is in the file `PID.state`, and while that is not 0 its allocations block.
 //!
 //! With STANDIN_DIE_AFTER set to a call's last word, the caller is killed when that call is done. A call fails where
-//! there is a file `fail-WORD`.
+//! there is a file `fail-WORD`. With the shape `restores-inside`, a thread of the parked process asks for the memory, as
+//! in the real driver. That thread waits while there is a file `pause-restore`.
 
 use std::{env, fs, path::PathBuf, thread, time::Duration};
 
-use crate::{devices, nvml, put, shared_folder};
+use crate::{devices, has_shape, kernel::admit, nvml, put, shared_folder};
 
 const OUT_OF_MEMORY: u32 = 2;
 const NOT_INITIALIZED: u32 = 3;
@@ -29,9 +30,33 @@ fn set(pid: u32, state: u32) {
     fs::OpenOptions::new().create(true).append(true).open(file(pid)).unwrap().set_len(state.into()).unwrap();
 }
 
+const POLL_PERIOD: Duration = Duration::from_millis(10);
+
+/// It sleeps on a futex, as the real driver does.
 pub fn wait_until_running() {
     while state(std::process::id()) != RUNNING {
-        thread::sleep(Duration::from_millis(10));
+        thread::park_timeout(POLL_PERIOD);
+    }
+}
+
+fn restore_request(pid: u32) -> PathBuf {
+    shared_folder().join(format!("{pid}.restore"))
+}
+
+pub fn start_restore_thread() {
+    let serve = || {
+        let pid = std::process::id();
+        loop {
+            if restore_request(pid).exists() && !has_shape("pause-restore") {
+                let fits = |device| admit(device, nvml::bytes_of(pid, device + 1).unwrap_or(0));
+                set(pid, if (0..devices()).all(fits) { LOCKED } else { FAILED });
+                fs::remove_file(restore_request(pid)).unwrap();
+            }
+            thread::sleep(POLL_PERIOD);
+        }
+    };
+    if has_shape("restores-inside") {
+        thread::spawn(serve);
     }
 }
 
@@ -67,6 +92,14 @@ extern "C" fn cuCheckpointProcessCheckpoint(pid: u32, _: usize) -> u32 {
 extern "C" fn cuCheckpointProcessRestore(pid: u32, _: usize) -> u32 {
     match state(pid) {
         FAILED => OPERATING_SYSTEM,
+        CHECKPOINTED if has_shape("restores-inside") => {
+            fs::write(restore_request(pid), "").unwrap();
+            while restore_request(pid).exists() && fs::read(format!("/proc/{pid}/maps")).is_ok_and(|it| !it.is_empty())
+            {
+                thread::sleep(POLL_PERIOD);
+            }
+            if state(pid) == LOCKED { 0 } else { OUT_OF_MEMORY }
+        }
         CHECKPOINTED
             if (1..=devices()).any(|handle| nvml::bytes_of(pid, handle).unwrap_or(0) > nvml::free_bytes(handle)) =>
         {

@@ -9,7 +9,7 @@ use super::{
     contents::{self, Owner},
     driver, reserve,
 };
-use crate::{nvml, put};
+use crate::put;
 
 const INVALID_VALUE: u32 = 1;
 const OUT_OF_MEMORY: u32 = 2;
@@ -119,11 +119,12 @@ extern "C" fn cuMemAddressFree(address: u64) -> u32 {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemCreate(handle: &mut u64, bytes: u64, properties: &Properties) -> u32 {
-    let free = nvml::free_bytes(driver().visible[0] + 1);
-    let (mut state, one) = (state(), Physical { properties: *properties, bytes, retains: 1, mappings: 0 });
+    let one = Physical { properties: *properties, bytes, retains: 1, mappings: 0 };
     let unmapped: u64 =
-        state.physical.values().filter(|it| it.is_on_device() && it.mappings == 0).map(|it| it.bytes).sum();
-    if state.fails() || (one.is_on_device() && unmapped + bytes > free) {
+        state().physical.values().filter(|it| it.is_on_device() && it.mappings == 0).map(|it| it.bytes).sum();
+    let has_room = !one.is_on_device() || driver().admits(0, unmapped + bytes);
+    let mut state = state();
+    if state.fails() || !has_room {
         return OUT_OF_MEMORY;
     }
     *handle = (FIRST_HANDLE..).find(|value| !state.physical.contains_key(value)).unwrap();

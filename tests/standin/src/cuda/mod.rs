@@ -17,12 +17,13 @@ use context::Context;
 
 use crate::{
     INSTANCES, MAX_DEVICES, MIB,
-    checkpoint::wait_until_running,
+    checkpoint::{start_restore_thread, wait_until_running},
     device_file, devices, has_shape,
-    kernel::{Kernel, Piece},
+    kernel::{Kernel, Piece, admit},
     nvml, put, shared_folder,
 };
 
+const OUT_OF_MEMORY: u32 = 2;
 const NOT_INITIALIZED: u32 = 3;
 const INVALID_CONTEXT: u32 = 201;
 const PAGE: u64 = 2 * MIB;
@@ -125,11 +126,17 @@ impl Driver {
             let path = device_file(own_pid());
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             Box::leak(Box::new(fs::File::create(path).unwrap())).lock().unwrap();
+            start_restore_thread();
         });
         let path = shared_folder().join(own_pid().to_string());
         fs::write(path.with_extension("new"), totals.map(|bytes| bytes.to_string()).join(" ")).unwrap();
         fs::rename(path.with_extension("new"), path).unwrap();
         0
+    }
+
+    /// With the shape `unlimited`, a device takes more than it has. The driver stays locked while the module is asked.
+    fn admits(&self, ordinal: usize, bytes: u64) -> bool {
+        has_shape("unlimited") || admit(self.visible[ordinal], bytes)
     }
 
     fn add(&mut self, address: u64, bytes: u64, ordinal: usize, pool: usize) -> u32 {
@@ -227,6 +234,9 @@ extern "C" fn cuDevicePrimaryCtxGetState(ordinal: u32, _: &mut u32, active: &mut
 extern "C" fn cuDevicePrimaryCtxRetain(context: &mut usize, ordinal: u32) -> u32 {
     wait_until_running();
     let mut driver = driver();
+    if driver.retains[ordinal as usize] == 0 && !driver.admits(ordinal as usize, Context::NEW.sizes().sum()) {
+        return OUT_OF_MEMORY;
+    }
     driver.retains[ordinal as usize] += 1;
     put(context, ordinal as usize + 1) + if driver.retains[ordinal as usize] == 1 { driver.publish() } else { 0 }
 }
@@ -250,6 +260,11 @@ extern "C" fn cuCtxPopCurrent_v2(context: &mut usize) -> u32 {
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn cuCtxGetDevice(ordinal: &mut u32) -> u32 {
+    put(ordinal, current_ordinal() as u32)
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn cuCtxSynchronize() -> u32 {
     0
 }
@@ -258,7 +273,11 @@ extern "C" fn cuCtxSynchronize() -> u32 {
 extern "C" fn cuMemAlloc_v2(address: &mut u64, bytes: u64) -> u32 {
     wait_until_running();
     let Some(context) = CONTEXTS.with_borrow(|stack| stack.last().copied()) else { return INVALID_CONTEXT };
-    put(address, reserve(bytes)) + driver().add(*address, bytes, context - 1, 0)
+    let mut driver = driver();
+    if !driver.admits(context - 1, bytes.next_multiple_of(PAGE)) {
+        return OUT_OF_MEMORY;
+    }
+    put(address, reserve(bytes)) + driver.add(*address, bytes, context - 1, 0)
 }
 
 #[unsafe(no_mangle)]
@@ -300,7 +319,11 @@ extern "C" fn cuMemPoolSetAttribute(_: usize, _: u32, _: &u64) -> u32 {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemAllocFromPoolAsync(address: &mut u64, bytes: u64, handle: usize, _: usize) -> u32 {
+    wait_until_running();
     let mut driver = driver();
+    if !driver.admits(driver.pools[handle - 1].ordinal, bytes.next_multiple_of(CHUNK)) {
+        return OUT_OF_MEMORY;
+    }
     let pool = &mut driver.pools[handle - 1];
     *address = if pool.next == 0 { reserve(POOL_ADDRESSES) } else { pool.next };
     pool.next = (*address + bytes).next_multiple_of(512);
