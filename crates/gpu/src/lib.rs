@@ -6,6 +6,8 @@ mod checkpointer;
 mod driver;
 mod mapper;
 mod nvidia;
+mod overflow;
+mod refusal;
 mod sampler;
 mod stacks;
 mod timeout_runner;
@@ -17,12 +19,18 @@ pub use mapper::{GRANULE_BYTES, Handle, Mapper, Properties};
 pub use nvidia::{
     calls::{
         INJECTION_VARIABLE, allocations_version, ask_to_be_injected, describe_call, has_shared_memory, locate,
-        set_script_reader, stop_watching, watch_allocations, watch_failure, watched_allocations, withdraw_injection,
+        redirect_pytorch, set_refusal_handler, set_script_reader, stop_watching, watch_allocations, watch_failure,
+        watched_allocations, withdraw_injection,
     },
     processes::{has_device_open, runs_under_wsl, uses_cuda},
-    signs::{HostMemorySign, has_swapped_memory, ipc_senders, managed_bytes, parking_obstacle, uses_nccl},
+    signs::{
+        HostMemorySign, has_swapped_memory, ipc_senders, is_driver_file, is_drivers_thread, managed_bytes,
+        parking_obstacle, uses_nccl,
+    },
 };
 use nvidia::{checkpoint::CudaCheckpointer, cuda::CudaDriver, nvml::NvmlSampler};
+pub use overflow::Overflow;
+pub use refusal::{Attempt, CachingLibrary, Refusal, RefusalHandler};
 pub use sampler::{Card, Sampler};
 pub use stacks::KernelStacks;
 use vramscope_protocol::problem::Problem;

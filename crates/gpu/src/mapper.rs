@@ -25,6 +25,9 @@ pub trait Mapper: Sync {
     fn host_obstacle(&self, gpu: &Gpu) -> Option<&'static str>;
     /// For the host RAM that is nearest to the device.
     fn host_properties(&self, gpu: &Gpu) -> Properties;
+    fn device_properties(&self, gpu: &Gpu) -> Properties;
+    /// CUDA's number for the device whose context the thread has.
+    fn current_device(&self) -> Option<u32>;
     fn is_host(&self, properties: &Properties) -> bool;
 
     fn create(&self, size_bytes: u64, properties: &Properties) -> Option<Handle>;

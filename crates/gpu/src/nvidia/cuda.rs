@@ -70,6 +70,7 @@ driver! {
     cuDeviceGetGraphMemAttribute(device: CUdevice, name: CUgraphMem_attribute, value: *mut u64);
     cuDeviceGraphMemTrim(device: CUdevice);
     cuDriverGetVersion(version: *mut c_int);
+    cuCtxGetDevice(device: *mut CUdevice);
     cuCtxSynchronize();
     cuStreamIsCapturing(stream: u64, status: *mut c_int);
     cuMemGetInfo_v2(free: *mut u64, total: *mut u64);

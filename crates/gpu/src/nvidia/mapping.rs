@@ -49,6 +49,16 @@ impl Mapper for CudaDriver {
         Properties { kind: PINNED, location: [ON_HOST_NODE, node as u32], ..Properties::default() }
     }
 
+    fn device_properties(&self, gpu: &Gpu) -> Properties {
+        Properties { kind: PINNED, location: [ON_DEVICE, gpu.ordinal], ..Properties::default() }
+    }
+
+    fn current_device(&self) -> Option<u32> {
+        let mut device = 0;
+        // SAFETY: it writes one int.
+        unsafe { self.cuCtxGetDevice(&mut device) }.map(|()| device as u32)
+    }
+
     fn is_host(&self, properties: &Properties) -> bool {
         properties.location[0] != ON_DEVICE
     }

@@ -35,6 +35,15 @@ impl Drop for HostMemorySign {
     }
 }
 
+pub fn is_driver_file(path: &str) -> bool {
+    path.contains("/libcuda.so")
+}
+
+/// The driver names its own threads, as in `cuda-EvtHandlr` and `cuda00001400006`.
+pub fn is_drivers_thread(name: &str) -> bool {
+    name.strip_prefix("cuda").is_some_and(|rest| rest.starts_with(['-', '0']))
+}
+
 pub fn has_swapped_memory(pid: u32) -> bool {
     memory_maps(pid).is_some_and(|maps| maps_file(&maps, &HOST_MEMORY_SIGN.to_string_lossy()))
 }

@@ -26,6 +26,9 @@ const HEAP_ALLOCATE: u32 = 2;
 const HEAP_FREE: u32 = 3;
 const ONLY_ADDRESSES: u32 = 0x80000;
 
+/// The status of a call for which there is too little memory.
+const NO_MEMORY: u32 = 0x51;
+
 /// A context makes dozens of host allocations of a page or so, which are not worth a backtrace each.
 const MIN_HOST_BYTES: u64 = MIB;
 
@@ -44,6 +47,8 @@ pub struct Memory {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Call {
     Allocate(Memory),
+    /// Of video memory only.
+    Refuse(Memory),
     /// With peer access it is mapped on several GPUs, and nothing says which of them has it.
     Map {
         address: u64,
@@ -70,23 +75,32 @@ pub unsafe fn decode(request: c_ulong, argument: *const c_void) -> Option<Call> 
     if request >> 8 & 0xff != RESOURCE_MANAGER {
         return None;
     }
-    let memory = |handle, size_bytes, is_on_host| {
-        Call::Allocate(Memory { key: (word(0), handle), parent: word(4), size_bytes, is_on_host })
+    let memory = |status, handle, size_bytes, is_on_host: bool| {
+        let memory = Memory { key: (word(0), handle), parent: word(4), size_bytes, is_on_host };
+        match status {
+            0 => Some(Call::Allocate(memory)),
+            NO_MEMORY if !is_on_host => Some(Call::Refuse(memory)),
+            _ => None,
+        }
     };
     let call = match (request & 0xff, request >> 16 & 0x3fff) {
-        (ALLOCATE, size @ (32 | 48)) if word(if size == 32 { 28 } else { 40 }) == 0 => {
+        (ALLOCATE, size @ (32 | 48)) => {
+            let status = Some(word(if size == 32 { 28 } else { 40 })).filter(|it| [0, NO_MEMORY].contains(it))?;
             let class = Some(word(12)).filter(|class| [VIDEO_MEMORY, SYSTEM_MEMORY].contains(class))?;
             let parameters = Some(long(16) as *const u8).filter(|parameters| !parameters.is_null())?;
-            // SAFETY: the kernel has just filled these parameters in, which have over 100 bytes for both classes.
-            memory(word(8), unsafe { parameters.add(64).cast::<u64>().read_unaligned() }, class == SYSTEM_MEMORY)
+            // SAFETY: the kernel has just read these parameters, which have over 100 bytes for both classes.
+            let size_bytes = unsafe { parameters.add(64).cast::<u64>().read_unaligned() };
+            memory(status, word(8), size_bytes, class == SYSTEM_MEMORY)?
         }
-        (ALLOCATE_MEMORY, 56) if word(40) == 0 && word(12) == PROGRAMS_HOST_MEMORY => {
-            return Some(memory(word(8), long(32).saturating_add(1), true));
+        (ALLOCATE_MEMORY, 56) if word(12) == PROGRAMS_HOST_MEMORY => {
+            return memory(word(40), word(8), long(32).saturating_add(1), true);
         }
-        (HEAP_CONTROL, 184) if word(20) == 0 => match word(8) {
+        (HEAP_CONTROL, 184) => match word(8) {
             // Two bits of its attributes say where it is, and are clear for video memory.
-            HEAP_ALLOCATE if word(52) & ONLY_ADDRESSES == 0 => memory(word(44), long(88), word(56) >> 25 & 3 != 0),
-            HEAP_FREE => Call::Free((word(0), word(44))),
+            HEAP_ALLOCATE if word(52) & ONLY_ADDRESSES == 0 => {
+                memory(word(20), word(44), long(88), word(56) >> 25 & 3 != 0)?
+            }
+            HEAP_FREE if word(20) == 0 => Call::Free((word(0), word(44))),
             _ => return None,
         },
         (FREE, 16) if word(12) == 0 => Call::Free((word(0), word(8))),
@@ -110,17 +124,17 @@ mod tests {
     }
 
     #[test]
-    fn each_form_of_allocation_is_read_unless_it_failed() {
+    fn each_form_of_allocation_is_read_with_its_outcome() {
         let mut parameters = [0_u64; 16];
         parameters[8] = 6 * MIB;
         let (low, high) = (parameters.as_ptr() as u32, (parameters.as_ptr() as u64 >> 32) as u32);
-        let made = Some(Call::Allocate(Memory { key: (1, 3), parent: 2, size_bytes: 6 * MIB, is_on_host: false }));
-        for status in [0, 0x51] {
+        let memory = Memory { key: (1, 3), parent: 2, size_bytes: 6 * MIB, is_on_host: false };
+        for (status, expected) in [(0, Some(Call::Allocate(memory))), (0x51, Some(Call::Refuse(memory))), (0x1f, None)]
+        {
             let mut heap = [0; 46];
             for (at, value) in [(0, 1), (1, 2), (2, HEAP_ALLOCATE), (5, status), (11, 3), (22, 6 << 20)] {
                 heap[at] = value;
             }
-            let expected = made.filter(|_| status == 0);
             assert_eq!(decoded(ALLOCATE, &[1, 2, 3, VIDEO_MEMORY, low, high, 0, status]), expected);
             assert_eq!(decoded(ALLOCATE, &[1, 2, 3, VIDEO_MEMORY, low, high, 0, 0, 0, 0, status, 0]), expected);
             assert_eq!(decoded(HEAP_CONTROL, &heap), expected);

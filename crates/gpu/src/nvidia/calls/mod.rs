@@ -1,19 +1,21 @@
-//! Learns of every allocation by passing libcuda's `ioctl` calls through a function of ours.
+//! Learns of every allocation and every refusal by passing libcuda's `ioctl` calls through a function of ours.
 //!
 //! That function runs inside the driver, which holds its locks, on threads that may hold the GIL or the dynamic loader's
 //! lock. So it waits only for its own table, uses no thread-local storage, and leaves naming for later.
 
+mod attempts;
 mod caller;
 mod decode;
 mod import_table;
 mod injection;
+mod pytorch;
 mod table;
 mod unwind;
 
 use std::{
     env,
     ffi::{c_int, c_ulong, c_void},
-    panic::catch_unwind,
+    panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         Mutex, MutexGuard, OnceLock, PoisonError,
         atomic::{AtomicBool, AtomicPtr, Ordering::SeqCst},
@@ -21,16 +23,18 @@ use std::{
 };
 
 pub use caller::{describe_call, locate};
-use decode::Call;
+use decode::{Call, Memory};
 use import_table::ImportEntry;
 pub use injection::{INJECTION_VARIABLE, ask_to_be_injected, withdraw_injection};
+pub use pytorch::redirect_pytorch;
 use table::Table;
-use unwind::Landmarks;
+use unwind::{Function, Landmarks};
 
 use super::cuda::{CudaDriver, loaded_library, own_function};
 use crate::{
     allocations::{Allocations, ScriptReader},
     driver::Driver,
+    refusal::{Refusal, RefusalHandler},
 };
 
 const SWITCHED_OFF: &str = "VRAMSCOPE_OWNERS is 0 in this process.";
@@ -47,6 +51,7 @@ struct Redirection {
 
 static REDIRECTION: OnceLock<Redirection> = OnceLock::new();
 static SCRIPT_READER: OnceLock<ScriptReader> = OnceLock::new();
+static REFUSAL_HANDLER: OnceLock<RefusalHandler> = OnceLock::new();
 static FAILURE: OnceLock<String> = OnceLock::new();
 
 /// The table, with the process that it is for. A forked child makes its own, as its parent's may have been locked.
@@ -71,19 +76,49 @@ unsafe extern "C" fn pass_through(descriptor: c_int, request: c_ulong, argument:
     // SAFETY: the arguments are the driver's own, and the entry is changed only once `REDIRECTION` is set.
     unsafe {
         let redirection = REDIRECTION.get().unwrap_unchecked();
-        let result = (redirection.original)(descriptor, request, argument);
-        if result == 0
-            && FAILURE.get().is_none()
-            && let Some(call) = decode::decode(request, argument)
-        {
-            let errno = *libc::__errno_location();
-            if catch_unwind(|| note(call, &redirection.landmarks)).is_err() {
-                let _ = FAILURE.set(FAULT.into());
-            }
-            *libc::__errno_location() = errno;
+        let mut result = (redirection.original)(descriptor, request, argument);
+        if result != 0 || FAILURE.get().is_some() {
+            return result;
         }
+        let mut errno = *libc::__errno_location();
+        let observe = || {
+            if let Some(Call::Refuse(memory)) = decode::decode(request, argument) {
+                offer(memory, &redirection.landmarks, &mut || {
+                    result = (redirection.original)(descriptor, request, argument);
+                    errno = *libc::__errno_location();
+                    // Any other answer is the driver's last.
+                    result != 0 || !matches!(decode::decode(request, argument), Some(Call::Refuse(_)))
+                });
+            }
+            decode::decode(request, argument)
+                .filter(|_| result == 0)
+                .into_iter()
+                .for_each(|call| note(call, &redirection.landmarks));
+        };
+        if catch_unwind(AssertUnwindSafe(observe)).is_err() {
+            let _ = FAILURE.set(FAULT.into());
+        }
+        *libc::__errno_location() = errno;
         result
     }
+}
+
+fn offer(memory: Memory, landmarks: &Landmarks, repeat: &mut dyn FnMut() -> bool) {
+    let Some(handle) = REFUSAL_HANDLER.get() else { return };
+    let (stack, function) = landmarks.capture(Vec::new());
+    let is_plain = matches!(function, Function::Allocate | Function::CreatePage);
+    // PyTorch does not ask again while it captures a graph.
+    let caller =
+        is_plain.then(|| attempts::caching_library(&stack.native)).flatten().filter(|_| !landmarks.is_capturing());
+    let uuid = table().uuid_of(memory.parent);
+    let refusal = Refusal {
+        size_bytes: memory.size_bytes,
+        uuid,
+        attempt: attempts::classify(caller),
+        is_page: function == Function::CreatePage,
+        is_drivers_own: function == Function::DriversOwn,
+    };
+    handle(&refusal, repeat);
 }
 
 fn note(call: Call, landmarks: &Landmarks) {
@@ -93,10 +128,15 @@ fn note(call: Call, landmarks: &Landmarks) {
             let (stack, function) = landmarks.capture(script);
             table().allocate(memory, stack, function);
         }
+        Call::Refuse(_) => {}
         Call::Map { address, size_bytes, uuid } => table().map(address, size_bytes, uuid),
         Call::Share(key) => table().share(key),
         Call::Free(key) => table().free(key),
     }
+}
+
+pub fn set_refusal_handler(handle: RefusalHandler) {
+    let _ = REFUSAL_HANDLER.set(handle);
 }
 
 pub fn set_script_reader(read: ScriptReader) {

@@ -65,7 +65,7 @@ impl Table {
             _ if is_on_host || self.probe_thread == Some(this_thread()) => {}
             Function::NewContext => history.initial_bytes = history.initial_bytes.max(size_bytes),
             Function::SetLimit => history.chosen_bytes = history.chosen_bytes.max(size_bytes),
-            Function::DriversOwn | Function::Other => {}
+            Function::Allocate | Function::CreatePage | Function::DriversOwn | Function::Other => {}
         }
         self.live.insert(key, Entry { client, parent, allocation });
         self.unmapped = Some((this_thread(), key));
@@ -94,6 +94,10 @@ impl Table {
                 self.is_confirmed = true;
             }
         }
+    }
+
+    pub fn uuid_of(&self, device: u32) -> Option<String> {
+        self.uuids.get(&device).map(ToString::to_string)
     }
 
     pub fn share(&mut self, key: Key) {

@@ -29,6 +29,8 @@ unsafe extern "C" {
 pub enum Function {
     NewContext,
     SetLimit,
+    Allocate,
+    CreatePage,
     /// None was, as the thread is the driver's.
     DriversOwn,
     Other,
@@ -38,6 +40,7 @@ pub enum Function {
 pub struct Landmarks {
     code: Range<usize>,
     functions: Vec<(usize, Function)>,
+    exchange_capture_mode: Option<usize>,
 }
 
 struct Walk<'a> {
@@ -48,9 +51,32 @@ struct Walk<'a> {
 
 impl Landmarks {
     pub fn new(code: Range<usize>) -> Self {
-        let names = [(c"cuDevicePrimaryCtxRetain", Function::NewContext), (c"cuCtxSetLimit", Function::SetLimit)];
+        let names = [
+            (c"cuDevicePrimaryCtxRetain", Function::NewContext),
+            (c"cuCtxSetLimit", Function::SetLimit),
+            (c"cuMemAlloc_v2", Function::Allocate),
+            (c"cuMemCreate", Function::CreatePage),
+        ];
         let find = |(name, function)| Some((own_function(name)?, function));
-        Self { code, functions: names.into_iter().filter_map(find).collect() }
+        let exchange_capture_mode = own_function(c"cuThreadExchangeStreamCaptureMode");
+        Self { code, functions: names.into_iter().filter_map(find).collect(), exchange_capture_mode }
+    }
+
+    /// Whether this thread is in the relaxed mode, which a library sets in order to allocate during a graph's capture.
+    pub fn is_capturing(&self) -> bool {
+        const RELAXED: c_int = 2;
+        let Some(address) = self.exchange_capture_mode else { return false };
+        // SAFETY: the function only swaps one int with this thread's mode, and takes no lock. Two calls change nothing.
+        unsafe {
+            let exchange = std::mem::transmute::<usize, unsafe extern "C" fn(*mut c_int) -> c_int>(address);
+            let mut mode = RELAXED;
+            let is_known = exchange(&mut mode) == 0;
+            let was_relaxed = is_known && mode == RELAXED;
+            if is_known {
+                exchange(&mut mode);
+            }
+            was_relaxed
+        }
     }
 
     pub fn capture(&self, script: Vec<ScriptFrame>) -> (CallStack, Function) {
