@@ -12,8 +12,14 @@ use clap::{
 };
 use vramscope_analysis::actions::ActionInfo;
 use vramscope_analysis::peaks::MAX_BATCH;
-use vramscope_protocol::{action_kind::ActionKind, cleanup::LADDER, device::DeviceRef, process_id::ProcessId};
-use vramscope_render::typed::size;
+use vramscope_protocol::{
+    action_kind::ActionKind,
+    cleanup::LADDER,
+    device::DeviceRef,
+    process_id::ProcessId,
+    rescue::{RescueChange, RescueLevel},
+};
+use vramscope_render::typed::{duration, rescue_level, seconds_or_off, size, size_or_off};
 
 const EXAMPLES: &str = "Examples:
   vramscope serve                  the dashboard, for every process on this host
@@ -69,12 +75,24 @@ pub enum Command {
         /// That step's batch size [default: what the step's DataLoader or layers show]
         #[arg(long, requires = "peak", value_parser = clap::value_parser!(u64).range(1..=MAX_BATCH))]
         batch: Option<u64>,
-        /// Print nothing about growing memory, or about the errors that the program caught
+        /// Print nothing about growing memory, rescues or the errors that the program caught
         #[arg(long)]
         quiet: bool,
+        #[command(flatten)]
+        rescue: RescueFlags,
         #[arg(required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
     },
+    /// Show or change what happens when the driver refuses a process memory
+    Rescue {
+        /// The process, as `vramscope ps` lists it
+        #[arg(value_parser = pid)]
+        pid: u32,
+        #[command(flatten)]
+        settings: RescueFlags,
+    },
+    #[command(hide = true)]
+    RescueHelper { request: String },
     /// Free GPU memory with the least harm: empty caches, then reclaim, park, reset or kill idle processes
     Cleanup(Cleanup),
     /// List the actions that were done, and who requested them
@@ -118,6 +136,32 @@ pub struct Chosen {
 }
 
 #[derive(Args)]
+#[command(next_help_heading = "Rescue")]
+pub struct RescueFlags {
+    /// What may be done to idle processes when memory is refused: off, empty-cache, reclaim or park [at first: empty-cache]
+    #[arg(long, value_name = "UP_TO", value_parser = rescue_level)]
+    rescue: Option<RescueLevel>,
+    /// Reclaim or park only processes that have been idle for this long. For a cache, a minute is enough [at first: 1h]
+    #[arg(long, value_name = "TIME", value_parser = seconds_or_off)]
+    idle: Option<f64>,
+    /// Let a refused allocation wait this long for another job to free memory [at first: off]
+    #[arg(long, value_name = "TIME", value_parser = seconds_or_off)]
+    wait: Option<f64>,
+    /// Give PyTorch up to this much host RAM for what does not fit [at first: off]
+    #[arg(long, value_name = "SIZE", value_parser = size_or_off)]
+    spill: Option<u64>,
+    /// Park the process once it has been idle for this long. It wakes at its next CUDA call [at first: off]
+    #[arg(long, value_name = "TIME", value_parser = seconds_or_off)]
+    park_after: Option<f64>,
+}
+
+impl From<RescueFlags> for RescueChange {
+    fn from(RescueFlags { rescue, idle, wait, spill, park_after }: RescueFlags) -> Self {
+        Self { rescue, idle_seconds: idle, wait_seconds: wait, spill_bytes: spill, park_after_seconds: park_after }
+    }
+}
+
+#[derive(Args)]
 pub struct Top {
     /// The links that `vramscope serve` printed on other hosts, or recordings [default: this host]
     #[arg(value_name = "LINK|FILE")]
@@ -156,6 +200,12 @@ pub struct Serve {
     /// Refuse every action
     #[arg(long)]
     pub read_only: bool,
+    /// Make room for any process with a probe that runs out of memory, by up to: empty-cache, reclaim or park
+    #[arg(long, value_name = "UP_TO", value_parser = rescue_level, conflicts_with = "read_only")]
+    pub rescue: Option<RescueLevel>,
+    /// Reclaim or park only processes that have been idle for this long. For a cache, a minute is enough
+    #[arg(long, value_name = "TIME", value_parser = seconds_or_off, default_value = "1h", requires = "rescue")]
+    pub idle: f64,
     /// For the Jupyter extension. Each line of standard input is a JSON object with the notebook of each kernel's id.
     /// The server exits when that closes, so that it does not outlive even a killed Jupyter
     #[arg(long, hide = true)]
@@ -350,11 +400,6 @@ impl TypedValueParser for Rung {
 
 fn pid(typed: &str) -> Result<u32, &'static str> {
     typed.trim().parse().map_err(|_| "a PID is a whole number. `vramscope ps` lists the PIDs")
-}
-
-fn duration(typed: &str) -> Result<Duration, String> {
-    humantime::parse_duration(&typed.trim().to_lowercase())
-        .map_err(|error| format!("{error}. Write it as 90s, 15min or 2h"))
 }
 
 fn action_command(action: ActionKind) -> clap::Command {

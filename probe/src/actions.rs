@@ -9,7 +9,7 @@ use vramscope_analysis::{
     actions::{ActionInfo, Timing},
     plans::Moment,
 };
-use vramscope_protocol::{action::ActionState, process::JobPlace};
+use vramscope_protocol::action::ActionState;
 
 use crate::{
     IN_ENGINE, Probe,
@@ -49,9 +49,7 @@ impl Probe {
             is_idle_kernel: state.safe_points == SafePoints::BetweenCells && !state.cell_running,
             activity,
             is_running,
-            is_running_rank: is_running
-                && caller == Caller::Watcher
-                && (state.has_other_ranks || state.place.as_ref().is_some_and(JobPlace::has_other_ranks)),
+            is_running_rank: is_running && caller == Caller::Watcher && state.is_rank(),
         }
     }
 
@@ -141,7 +139,15 @@ impl Probe {
 
     pub(crate) fn count(&self, engine: &mut Engine, program: &dyn Program) {
         engine.reader.recount(program);
-        self.state().idle.counted(engine.reader.activity());
+        self.note_counts(engine);
+    }
+
+    pub(crate) fn note_counts(&self, engine: &Engine) {
+        let mut state = self.state();
+        state.idle.counted(engine.reader.activity());
+        state.cached_bytes = engine.reader.cached_bytes();
+        drop(state);
+        self.publish_idleness();
     }
 
     /// Finishes the actions whose cancelled tasks have ended. True if some still wait.
@@ -193,7 +199,12 @@ impl Probe {
             }
         });
         if is_real_run {
-            self.state().idle.end_action();
+            let cached_bytes = self.engine.try_lock().map(|engine| engine.reader.cached_bytes());
+            let mut state = self.state();
+            state.idle.end_action();
+            cached_bytes.into_iter().for_each(|bytes| state.cached_bytes = bytes);
+            drop(state);
+            self.publish_idleness();
         }
         match outcome {
             _ if waits => self.state().wait_for_main_thread(id),

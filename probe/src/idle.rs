@@ -47,7 +47,7 @@ impl IdleTracker {
         }
     }
 
-    fn programs_seconds(&self) -> f64 {
+    pub fn programs_seconds(&self) -> f64 {
         seconds(libc::CLOCK_PROCESS_CPUTIME_ID) - self.own_clocks.iter().map(|clock| seconds(*clock)).sum::<f64>()
     }
 
@@ -70,6 +70,10 @@ impl IdleTracker {
         if self.counters.replace(digest).is_some_and(|before| before != digest) {
             self.observe(true);
         }
+    }
+
+    pub fn is_acting(&self) -> bool {
+        self.acting_since.is_some()
     }
 
     pub fn begin_action(&mut self) {

@@ -1,4 +1,4 @@
-//! The probe inside a watched process: one thread for its socket, one worker for all else.
+//! The probe inside a watched process: one thread for its socket, one for rescues, and one worker for all else.
 //!
 //! It creates no context, takes no signal, bounds its queues, and turns itself off if it fails.
 //! No lock here may be waited for while the GIL is held, except that of `ProbeState`.
@@ -23,9 +23,12 @@ mod peaks;
 mod program;
 mod reader;
 mod recent;
+mod rescue;
+mod rescue_state;
 mod scan;
 mod signals;
 mod socket;
+mod spill;
 mod state;
 mod storage;
 mod swap;
@@ -38,7 +41,7 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind},
     path::PathBuf,
     sync::{
-        Mutex, MutexGuard, PoisonError,
+        Mutex, MutexGuard, OnceLock, PoisonError,
         atomic::{AtomicBool, Ordering::SeqCst},
         mpsc::{self, SyncSender, TrySendError},
     },
@@ -74,7 +77,7 @@ use vramscope_protocol::{
     wire::Status,
 };
 use vramscope_render::overview::Overview;
-use vramscope_system::{park_note, wait_until};
+use vramscope_system::{idle_note::IdleNote, park_note, wait_until};
 
 /// One for each watcher, and then some for actions.
 const MAX_JOBS: usize = descriptors::MAX_SOCKETS + 16;
@@ -91,6 +94,10 @@ pub struct Probe {
     note: PathBuf,
     pid: u32,
     voice: Option<voice::Voice>,
+    rescue_voice: Option<voice::Voice>,
+    attendant: OnceLock<thread::Thread>,
+    /// As it was last written.
+    idle_note: Mutex<Option<IdleNote>>,
     state: Mutex<ProbeState>,
     engine: parking_lot::Mutex<Engine>,
     jobs: SyncSender<Job>,
@@ -125,6 +132,7 @@ impl Probe {
         listens.recv().map_err(|error| failed(std::io::Error::other(error)))??;
         let worker = spawn("vramscope-work", move || probe.program.run_worker(&mut body));
         *lock(&probe.worker) = Some(worker.map_err(failed).inspect_err(|_| probe.stop())?);
+        probe.start_rescue().map_err(failed).inspect_err(|_| probe.stop())?;
         Ok(probe)
     }
 
@@ -139,6 +147,9 @@ impl Probe {
             path,
             pid: process.pid,
             voice: voice::Voice::if_wanted(),
+            rescue_voice: voice::Voice::unless_quiet(),
+            attendant: OnceLock::new(),
+            idle_note: Mutex::default(),
             state: Mutex::new(state),
             engine: parking_lot::Mutex::default(),
             jobs,
@@ -165,12 +176,16 @@ impl Probe {
     }
 
     fn judge_idleness(&self) {
-        let mut state = self.state();
-        let is_working = state.cell_running;
+        let (is_parked, mut state) = (self.is_parked(), self.state());
+        // A process that was woken is about to work, and must not be parked again first.
+        let has_woken = std::mem::replace(&mut state.was_parked, is_parked) && !is_parked;
+        let is_working = state.cell_running || has_woken || !state.rescue.held.is_empty();
         state.idle.observe(is_working);
-        if state.idle.wants_counters() {
+        if !is_parked && state.idle.wants_counters() {
             let _ = self.submit(Job::Count);
         }
+        drop(state);
+        self.publish_idleness();
     }
 
     fn expire_plans(&self) {
@@ -194,6 +209,8 @@ impl Probe {
         self.stopping.store(true, SeqCst);
         let _ = std::fs::remove_file(&self.path);
         drop(listening);
+        self.publish_idleness();
+        self.report_at_exit();
         let _ = self.jobs.try_send(Job::Stop);
         if let Some(worker) = lock(&self.worker).take()
             && wait_until(EXIT_TIMEOUT, EXIT_POLL_PERIOD, || worker.is_finished())

@@ -158,6 +158,10 @@ pub trait Program: Send + Sync {
     fn search(&self, query: &SearchQuery) -> Result<Searched>;
     /// Does the part of a step that concerns one device.
     fn perform_on(&self, gpu: &Gpu, step: StepKind) -> Result<()>;
+    /// Empties the caches of all libraries but one. Returns the bytes that they gave back.
+    fn empty_other_pools(&self, _gpu: &Gpu, _library: &str) -> u64 {
+        0
+    }
     /// Does a step that concerns objects. `releases` are from the search that planned it.
     fn perform(&self, task: &Task, query: &SearchQuery, releases: Option<&Releases>) -> Result<Vec<Spared>>;
     /// Lets go of the objects of all other holders, which a collection could not free while `releases` has them.

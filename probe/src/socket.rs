@@ -213,7 +213,10 @@ impl Watcher {
             ))
         })?;
         let action = match request {
-            Request::Status { events_since } => {
+            Request::Status { events_since, offers_room } => {
+                if offers_room {
+                    probe.state().rescue.offered = Some(Instant::now());
+                }
                 probe.judge_idleness();
                 return Ok(Some(Reply::Status(probe.state().status(events_since))));
             }
@@ -224,11 +227,22 @@ impl Watcher {
                 probe.state().peaks.cancel();
                 return Ok(Some(Reply::Peak(None)));
             }
+            Request::Rescue { change } => {
+                probe.change_rescue(change)?;
+                return Ok(Some(Reply::Status(probe.state().status(u64::MAX))));
+            }
+            Request::RoomMade { server_request, room } => {
+                let mut state = probe.state();
+                state.rescue.hear_of_room(server_request, room);
+                return Ok(Some(Reply::Status(state.status(u64::MAX))));
+            }
             Request::Action { id } => probe.state().follow(&id),
             Request::Cancel { id } => probe.state().cancel(&id),
             Request::Announce { what } => {
                 let mut state = probe.state();
                 state.announce(&what);
+                // The process may have been parked.
+                probe.wake_attendant();
                 return Ok(Some(Reply::Status(state.status(u64::MAX))));
             }
             Request::Act { request, asked } => {

@@ -26,7 +26,7 @@ use vramscope_protocol::{
 };
 use vramscope_render::{action::ActionText, event::EventText};
 
-use crate::{idle::IdleTracker, oom_state::OomState, peak_state::PeakState, program::Shown};
+use crate::{idle::IdleTracker, oom_state::OomState, peak_state::PeakState, program::Shown, rescue_state::RescueState};
 
 /// A leak that no watcher has confirmed for this long is taken to be over.
 const LEAK_LIFE: Duration = Duration::from_secs(5);
@@ -126,6 +126,11 @@ pub struct ProbeState {
     /// What a watcher last said it has seen, and when.
     pub(crate) leaks: Option<(Instant, Vec<Finding>)>,
     pub(crate) idle: IdleTracker,
+    /// When idleness was last judged.
+    pub(crate) was_parked: bool,
+    /// By the UUID of each GPU in use, as of the last count.
+    pub(crate) cached_bytes: BTreeMap<String, u64>,
+    pub(crate) rescue: RescueState,
     /// For the owner, oldest first.
     pub announcements: VecDeque<(Time, EventKind)>,
     events: VecDeque<(Time, EventKind)>,
@@ -151,6 +156,10 @@ impl ProbeState {
         }
         self.events.push_back((vramscope_system::now(), what));
         self.event_count += 1;
+    }
+
+    pub(crate) fn is_rank(&self) -> bool {
+        self.has_other_ranks || self.place.as_ref().is_some_and(JobPlace::has_other_ranks)
     }
 
     pub(crate) fn leaks(&self) -> Vec<Finding> {
@@ -185,6 +194,7 @@ impl ProbeState {
             owners_failure: vramscope_gpu::watch_failure().map(Into::into),
             interpreter_seconds: crate::budget::gil_seconds(),
             idle_since: self.idle.since().filter(|_| !self.cell_running),
+            rescue: self.rescue.status(vramscope_gpu::watch_failure()),
             peak_time: self.peaks.last.as_ref().map(|(peak, _)| peak.time),
             events,
             event_count: self.event_count,

@@ -7,7 +7,7 @@ use rustix::{
     fs::fstat,
 };
 
-/// `vramscope run` sets it to 0. Without that, a probe says nothing.
+/// `vramscope run` sets it to 0. Without that, a probe speaks only of rescues.
 const VARIABLE: &str = "VRAMSCOPE_QUIET";
 
 /// The device and the inode of that file.
@@ -25,6 +25,10 @@ fn identity() -> Option<(u64, u64)> {
 impl Voice {
     pub fn if_wanted() -> Option<Self> {
         std::env::var_os(VARIABLE).filter(|value| value == "0").and_then(|_| Self::new())
+    }
+
+    pub fn unless_quiet() -> Option<Self> {
+        std::env::var_os(VARIABLE).is_none_or(|value| value == "0" || value.is_empty()).then(Self::new).flatten()
     }
 
     pub fn new() -> Option<Self> {

@@ -19,12 +19,13 @@ use vramscope_protocol::{
 use vramscope_system::rundir;
 
 use crate::{
-    Moment, Probe, ProbeState, SafePoints,
+    Moment, Probe, ProbeState, Program, SafePoints,
     actions::Caller,
     engine::Engine,
     first_step::FirstStep,
     job::{Answer, Job, encode},
     reader::Effort,
+    spill,
 };
 
 /// A shell starts with its program, so the looks for one thin out: the time between them is a tenth of the probe's age.
@@ -47,7 +48,8 @@ impl Probe {
         let next = || loop {
             let is_attending =
                 self.catch_fault(|| Ok(self.attend(&mut watches_optimizers) | self.attend_peak())) == Ok(true);
-            let until_sample = self.sample_growth(&mut next_sample).into_iter().chain(self.release_swapped()).min();
+            let timers = [self.sample_growth(&mut next_sample), self.release_swapped(), self.unspill()];
+            let until_sample = timers.into_iter().flatten().min();
             let awaits_library = !is_attending && self.program.awaits_library();
             let pending = first_step.take().and_then(|it| self.catch_fault(|| Ok(it.attend(self))).ok()?);
             let is_polling = awaits_library || pending.is_some();
@@ -68,6 +70,7 @@ impl Probe {
             let is_routine = matches!(
                 job,
                 Job::Answer(_, Request::Read { is_first: false, .. } | Request::Map | Request::Owners { .. })
+                    | Job::EmptyOtherPools(..)
             );
             let is_due =
                 !is_routine || looked.elapsed() >= (started.elapsed() / 10).clamp(SHELL_PERIODS.0, SHELL_PERIODS.1);
@@ -84,6 +87,9 @@ impl Probe {
                         self.dispatch(&id);
                         Ok(())
                     });
+                }
+                Job::EmptyOtherPools(library, size_bytes, uuid) => {
+                    let _ = self.catch_fault(|| Ok(self.empty_pools_but(library, size_bytes, uuid)));
                 }
                 Job::Count => {
                     let _ = self.with_engine(|engine, program| {
@@ -126,6 +132,16 @@ impl Probe {
         self.with_engine(|engine, program| Ok(engine.release_swapped(program, is_rank))).unwrap_or(Some(NO_GPU_PERIOD))
     }
 
+    /// Returns the time until the next look, if anything is spilled.
+    fn unspill(&self) -> Option<Duration> {
+        if self.is_stopping() || spill::total_bytes() == 0 {
+            return None;
+        }
+        let is_rank = self.context(Caller::Watcher, Moment::Standstill).is_running_rank;
+        let work = |engine: &mut Engine, program: &dyn Program| Ok(engine.unspill(program, is_rank));
+        self.try_engine(Some(ATTEND_PERIOD), work).unwrap_or(Some(GROWTH_PERIOD))
+    }
+
     /// By UUID.
     fn high_water(&self, engine: &mut Engine) -> BTreeMap<String, HighWater> {
         let before_reset = self.state().peaks_before_reset.clone();
@@ -165,13 +181,13 @@ impl Probe {
                         readings.iter_mut().for_each(|reading| reading.high_water = marks.get(&reading.uuid).copied());
                     }
                     let owners = wants_owners.then(|| engine.routine_owners(program, &readings));
+                    self.note_counts(engine);
                     let mut state = self.state();
                     let ProbeState { cell, phases, .. } = &mut *state;
                     for meter in cell.iter_mut().chain(phases.values_mut()) {
                         meter.sample(&engine.reader.gauges());
                     }
                     state.stacks = engine.reader.stacks();
-                    state.idle.counted(engine.reader.activity());
                     if !leaks.is_empty() {
                         state.leaks = Some((Instant::now(), leaks));
                     }

@@ -9,7 +9,7 @@ use std::{
 
 use axum::extract::ws::Utf8Bytes;
 use tokio::sync::broadcast;
-use vramscope_analysis::stream::host_state::HostState;
+use vramscope_analysis::{idle::Activity, stream::host_state::HostState};
 use vramscope_host::{
     live::{Live, PERIOD, SAMPLE_TIMEOUT},
     monitor::{KernelNames, Monitor, Sample},
@@ -42,6 +42,8 @@ pub struct Shared {
     pub recording_file: Option<RecordingFile>,
     /// What Jupyter has said since the last sample.
     pub new_kernel_names: Option<KernelNames>,
+    /// Whether `serve --rescue` has any process that it could act on.
+    pub offers_room: bool,
 }
 
 impl Shared {
@@ -82,6 +84,7 @@ impl Hub {
                 if let Some(names) = fed.shared().new_kernel_names.take() {
                     monitor.kernel_names = names;
                 }
+                monitor.offers_room = fed.shared().offers_room;
                 let sample = monitor.sample(SAMPLE_TIMEOUT);
                 // Sent under the lock, so that no record falls between a new viewer's state and its feed.
                 let mut shared = fed.shared();
@@ -146,6 +149,10 @@ impl Hub {
 
     pub fn target(&self, id: ProcessId) -> Result<Target> {
         self.shared().live.target(id)
+    }
+
+    pub fn activity(&self, id: ProcessId) -> Activity {
+        self.shared().live.host_state.processes.get(&id).map_or(Activity::Unknown, |one| Activity::seen(one.idle_since))
     }
 
     pub fn shared(&self) -> MutexGuard<'_, Shared> {

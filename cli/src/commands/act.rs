@@ -10,7 +10,10 @@ use vramscope_analysis::{
     actions::{ActionInfo, flow::Consent},
     advice::{FrontEnd, device_flag},
 };
-use vramscope_host::runner::{ActionRunner, Checkpoint, Requester, Unfinished};
+use vramscope_host::{
+    park::SETTLING,
+    runner::{ActionRunner, Checkpoint, Requester, Unfinished},
+};
 use vramscope_protocol::{
     action::{Action, ActionRequest, ActionState},
     action_kind::ActionKind,
@@ -28,9 +31,6 @@ use crate::{
 const POLL_PERIOD: Duration = Duration::from_millis(500);
 const REMINDER_PERIOD: Duration = Duration::from_secs(60);
 
-/// Room that has just appeared may have been made for a job that is about to start. It must stay for this long.
-const SETTLING: Duration = Duration::from_secs(10);
-
 pub fn act(
     action: ActionKind,
     options: arguments::Act,
@@ -38,7 +38,7 @@ pub fn act(
     json: bool,
     front_end: &FrontEnd,
 ) -> Result<()> {
-    let target = match action.is_done_by_probe() {
+    let target = match action.is_done_by_probe() || (action == ActionKind::Park && !options.yes) {
         true => super::attach::find_or_offer(options.pid, json)?,
         false => super::find(options.pid)?,
     };

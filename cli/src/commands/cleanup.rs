@@ -15,7 +15,7 @@ use vramscope_protocol::{
     action_kind::ActionKind,
     cleanup::{Cleanup, CleanupRequest},
 };
-use vramscope_render::cleanup::{lines, steps};
+use vramscope_render::cleanup::{attachable, lines, steps};
 use vramscope_store::history::History;
 
 use crate::{
@@ -60,8 +60,19 @@ pub fn cleanup(options: arguments::Cleanup, json: bool) -> Result<()> {
         let is_harmless = plan.steps.iter().all(|step| step.action == ActionKind::EmptyCache);
         if options.yes || is_harmless { Ok(()) } else { super::confirm("cleanup") }
     };
+    let may_attach = |plan: &Cleanup| {
+        if options.yes {
+            return true;
+        }
+        attachable(plan).into_iter().for_each(remark);
+        let is_agreed = super::confirm("cleanup").is_ok();
+        if !is_agreed {
+            remark("Nothing is attached to. To attach without being asked, add --yes.");
+        }
+        is_agreed
+    };
     let cleaner = Cleaner::new(request, &runner, Requester::new("vramscope cleanup"), &server_idleness);
-    let report = cleaner.among(VisibleDevices::from_environment()).run(approve)?;
+    let report = cleaner.asking_to_attach(&may_attach).among(VisibleDevices::from_environment()).run(approve)?;
     if json {
         output::json(&report)
     } else {

@@ -15,6 +15,7 @@ mod ps;
 mod record;
 mod record_job;
 mod report;
+mod rescue;
 mod run;
 mod serve;
 
@@ -55,14 +56,17 @@ pub fn dispatch(command: Command, json: bool, front_end: &FrontEnd) -> Result<()
         Command::Owners(options) => owners::owners(options, json, front_end),
         Command::Peak(options) => peak::peak(options, json),
         Command::Attach { pid, no_trace } => attach::attach(pid, !no_trace, json),
-        Command::Run { stacks, record, peak, batch, quiet, command } => {
-            run::run(&command, run::Options { stacks, quiet, peak, batch, record: record.as_deref() })
-        }
+        Command::Run { stacks, record, peak, batch, quiet, rescue, command } => run::run(
+            &command,
+            run::Options { stacks, quiet, peak, batch, rescue: rescue.into(), record: record.as_deref() },
+        ),
         Command::RecordJob { folder, process } => record_job::record_job(&folder, process),
         Command::Top(options) => crate::top::top(options),
         Command::Explain { file } => explain::explain(file.as_deref(), json),
         Command::Record(options) => record::record(options),
         Command::Cleanup(options) => cleanup::cleanup(options, json),
+        Command::Rescue { pid, settings } => rescue::rescue(pid, settings.into(), json),
+        Command::RescueHelper { request } => rescue::helper(&request),
         Command::Log(options) => log::log(options, json),
         Command::Checkpoint { job } => act::checkpoint(&job),
         Command::Report(options) => report::report(options, json),

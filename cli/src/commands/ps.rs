@@ -10,6 +10,7 @@ use vramscope_analysis::{
 };
 use vramscope_host::{monitor::Monitor, target::resolve};
 use vramscope_protocol::{
+    Time,
     device::DeviceRef,
     ledger::{Ledger, Row},
     process::{Parked, Process, Processes},
@@ -56,15 +57,15 @@ pub fn ps(device: Option<DeviceRef>, json: bool) -> Result<()> {
         return Ok(());
     }
     state.processes.sort_by_key(|process| std::cmp::Reverse(process.known_bytes()));
-    let heads = ["PID", "Name", "User", "GPU", "Total"].into_iter().chain(Row::ALL.map(Row::label));
+    let heads = ["PID", "Name", "User", "GPU", "Total"].into_iter().chain(Row::ALL.map(Row::label)).chain(["Idle"]);
     let (mut table, mut headings) = (vec![heads.map(str::to_uppercase).collect()], Vec::new());
     for listed in grouped(&state.processes.iter().collect::<Vec<_>>()) {
         match listed {
             Listed::Heading(name, about) => headings.push((table.len(), format!("{name} ({about}):"))),
-            Listed::Process(process, is_under) => table.extend(rows(process, is_under)),
+            Listed::Process(process, is_under) => table.extend(rows(process, is_under, state.time)),
         }
     }
-    let mut lines = columns(table, &[0, 3, 4, 5, 6, 7, 8, 9]);
+    let mut lines = columns(table, &[0, 3, 4, 5, 6, 7, 8, 9, 10]);
     headings.into_iter().rev().for_each(|(at, heading)| lines.insert(at, heading));
     state.devices.first().map(|_| String::new()).into_iter().chain(lines).for_each(say);
     for process in &state.processes {
@@ -81,6 +82,9 @@ pub fn ps(device: Option<DeviceRef>, json: bool) -> Result<()> {
                 "PID {pid}: Parked with {bytes}, {age} ago, by {}. `vramscope wake {pid}` wakes the process.",
                 asked.by
             ));
+        }
+        for sentence in process.rescue.iter().flat_map(|status| vramscope_render::rescue::present(status, state.time)) {
+            say(format!("PID {pid}: {sentence}"));
         }
         for finding in &process.findings {
             let lines = vramscope_render::finding::lines(finding, &[], &FrontEnd::Shell(Some(pid), None));
@@ -99,7 +103,7 @@ pub fn ps(device: Option<DeviceRef>, json: bool) -> Result<()> {
     Ok(())
 }
 
-fn rows(process: &Process, is_under: bool) -> Vec<Vec<String>> {
+fn rows(process: &Process, is_under: bool, now: Time) -> Vec<Vec<String>> {
     let rank = process.rank.map_or(String::new(), |rank| format!(" (rank {rank})"));
     let place = process.container.as_ref().map_or(String::new(), |container| format!(" in {}", clip(container, 32)));
     let who = [
@@ -107,9 +111,10 @@ fn rows(process: &Process, is_under: bool) -> Vec<Vec<String>> {
         format!("{}{}", if is_under { "  " } else { "" }, clip(&process.name, 32)) + &rank + &place,
         process.user.clone(),
     ];
+    let idle = process.idle_since.map(|since| duration(now - since));
     let row = |ledger: &Ledger| {
         let figures = [ledger.total_bytes].into_iter().chain(Row::ALL.map(|row| ledger.row(row))).map(maybe_size);
-        who.iter().cloned().chain([ledger.device.to_string()]).chain(figures).collect()
+        who.iter().cloned().chain([ledger.device.to_string()]).chain(figures).chain(idle.clone()).collect()
     };
     let bare = process.memory.is_empty().then(|| who.iter().cloned().chain(["none".into()]).collect());
     process.memory.iter().map(row).chain(bare).collect()

@@ -11,7 +11,11 @@ use std::{
 
 use anyhow::{Context, Result};
 use vramscope_host::package::{self, INJECTION_VARIABLE as INJECTION};
-use vramscope_protocol::lines::STACKS_COST;
+use vramscope_protocol::{
+    lines::STACKS_COST,
+    rescue::{RescueChange, RescueSettings},
+};
+use vramscope_render::typed::{rescue_change, rescue_variable};
 
 use crate::output::remark;
 
@@ -24,10 +28,31 @@ pub struct Options<'a> {
     pub quiet: bool,
     pub peak: bool,
     pub batch: Option<u64>,
+    pub rescue: RescueChange,
     pub record: Option<&'a Path>,
 }
 
-pub fn run(command: &[OsString], Options { stacks, quiet, peak, batch, record }: Options) -> Result<()> {
+/// The variables that give a probe these settings. Those that are set already are checked, since a probe cannot refuse
+/// to start for them.
+fn rescue_variables(change: RescueChange) -> Result<Vec<(String, String)>> {
+    let time = |seconds: Option<f64>| seconds.map(|seconds| format!("{}ms", (1000.0 * seconds).round()));
+    let texts = [
+        ("rescue", change.rescue.map(|level| level.word().into())),
+        ("idle", time(change.idle_seconds)),
+        ("wait", time(change.wait_seconds)),
+        ("spill", change.spill_bytes.map(|bytes| format!("{bytes}B"))),
+        ("park-after", time(change.park_after_seconds)),
+    ];
+    let given: Vec<_> = texts.into_iter().filter_map(|(flag, text)| Some((rescue_variable(flag), text?))).collect();
+    let inherited = |flag: &str| {
+        let name = rescue_variable(flag);
+        env::var(&name).ok().filter(|_| given.iter().all(|(other, _)| *other != name))
+    };
+    RescueSettings::default().changed(rescue_change(inherited, rescue_variable)?)?.changed(change)?;
+    Ok(given)
+}
+
+pub fn run(command: &[OsString], Options { stacks, quiet, peak, batch, rescue, record }: Options) -> Result<()> {
     let package = package::folder()?;
     let site = format!("{package}/_site");
     let library = format!("{package}/libvramscope.so");
@@ -36,7 +61,7 @@ pub fn run(command: &[OsString], Options { stacks, quiet, peak, batch, record }:
         "vramscope is installed under a path that cannot be used in PYTHONPATH. Install vramscope elsewhere",
     )?;
     let mut program = Command::new(&command[0]);
-    program.args(&command[1..]).env("PYTHONPATH", paths);
+    program.args(&command[1..]).env("PYTHONPATH", paths).envs(rescue_variables(rescue)?);
     // A probe that waits for the driver names its own library there, and its children inherit that.
     let is_ours = |taken: &str| taken == library || taken.ends_with("/_native.abi3.so");
     match env::var(INJECTION).ok().filter(|taken| !taken.is_empty() && !is_ours(taken)) {

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use vramscope_protocol::rescue::{RescueLevel, RescueSettings};
 use vramscope_server::{
     http::{access::look_only_token, snapshots::SnapshotStore},
     hub::Hub,
@@ -25,6 +26,10 @@ pub fn serve(options: arguments::Serve) -> Result<()> {
     tracing_subscriber::fmt().with_target(false).with_writer(std::io::stderr).log_internal_errors(false).init();
     if options.history_limit > 0 {
         hub.keep_history(history.clone(), options.history_limit);
+    }
+    if let Some(rescue) = options.rescue.filter(|level| *level != RescueLevel::Off) {
+        let settings = RescueSettings { rescue, idle_seconds: options.idle, ..RescueSettings::default() };
+        vramscope_server::rescuer::start(hub.clone(), history.clone(), settings);
     }
     if options.supervised {
         let hub = hub.clone();

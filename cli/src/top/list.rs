@@ -148,6 +148,7 @@ fn cell(host: &Host, process: &Process, column: Column, (width, largest): (u16, 
         Column::Cpu => maybe(usage.cpu_percent.map(f64::round), "%").into(),
         Column::Ram => maybe_size(process.host_bytes).into(),
         Column::Time => maybe(usage.age_seconds.map(brief), "").into(),
+        Column::Idle if process.held_call().is_some() => "wait".bold().fg(ALARM).into(),
         Column::Idle => process.idle_since.map(|since| brief(host.state.time - since)).unwrap_or_default().into(),
         Column::Command => {
             let alarm = process.findings.first().map(|_| "! ".bold().fg(ALARM));
@@ -242,7 +243,11 @@ fn remark(app: &App, selected: Option<&Process>) -> Line<'static> {
         .map(|it| format!("Parked with {}, {} ago.", size(it.size_bytes), duration(app.host().state.time - it.since)));
     let bare = (process.lacks_probe() && process.permitted)
         .then(|| "The process has no probe, so only its total is known. Press A to attach.".into());
+    let rescue =
+        process.rescue.iter().flat_map(|status| vramscope_render::rescue::present(status, app.host().state.time));
+    let rescue: Vec<_> = rescue.collect();
     match process.findings.first() {
+        _ if !rescue.is_empty() => text(&rescue.join(" ")).into(),
         Some(finding) => Line::from_iter([format!("{}. ", finding.title()).bold().fg(ALARM), text(&finding.account())]),
         None => text(&parked.or(process.limitation()).or(bare).unwrap_or_else(|| process.command.clone())).dim().into(),
     }

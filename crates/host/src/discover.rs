@@ -8,7 +8,7 @@ use std::{
 
 use rustix::process::geteuid;
 use vramscope_protocol::process_id::ProcessId;
-use vramscope_system::{park_note, rundir};
+use vramscope_system::{idle_note, park_note, rundir};
 
 /// The run directories that this user may look in: their own or, for root, everyone's.
 pub fn directories() -> Vec<PathBuf> {
@@ -70,5 +70,6 @@ pub fn process_of(entry: &Path) -> Option<ProcessId> {
 pub fn sweep(entry: &Path) {
     if process_of(entry).is_some_and(|id| !vramscope_system::is_alive(id)) && entry.parent() == Some(&rundir::path()) {
         let _ = fs::remove_file(entry);
+        idle_note::write(&idle_note::beside(entry), None);
     }
 }

@@ -14,6 +14,7 @@ mod owner_feed;
 pub mod package;
 pub mod park;
 mod reports;
+pub mod rescue;
 pub mod runner;
 pub mod script_hook;
 mod services;

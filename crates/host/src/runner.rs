@@ -13,7 +13,7 @@ use rustix::process::{geteuid, getppid};
 use serde::{Deserialize, Serialize};
 use vramscope_analysis::actions::{ActionInfo, HostAction, Runs, check_request};
 use vramscope_protocol::{
-    action::{Action, ActionRequest, ActionState, Asked},
+    action::{Action, ActionRequest, ActionState, Asked, Trigger},
     action_kind::ActionKind,
     device::DeviceRef,
     past::Logged,
@@ -36,8 +36,8 @@ const CHECKPOINT_TIMEOUT: Duration = Duration::from_secs(480);
 #[derive(Clone)]
 pub struct Requester {
     by: String,
-    /// The owner may not be looking.
-    is_unattended: bool,
+    /// With one, the owner may not be looking.
+    trigger: Option<Trigger>,
 }
 
 impl Requester {
@@ -45,14 +45,12 @@ impl Requester {
     pub fn new(way: &str) -> Self {
         let user = vramscope_system::user_name(geteuid().as_raw());
         let behind = env::var("SUDO_USER").ok().filter(|behind| *behind != user && geteuid().is_root());
-        Self {
-            by: format!("{}, by {way}", behind.map_or(user, |behind| format!("{behind} as root"))),
-            is_unattended: false,
-        }
+        Self { by: format!("{}, by {way}", behind.map_or(user, |behind| format!("{behind} as root"))), trigger: None }
     }
 
-    pub fn unattended(self) -> Self {
-        Self { is_unattended: true, ..self }
+    /// A trigger that is set already stays.
+    pub fn triggered_by(self, trigger: Trigger) -> Self {
+        Self { trigger: self.trigger.or(Some(trigger)), ..self }
     }
 }
 
@@ -94,7 +92,8 @@ impl Checkpoint {
         answer.unwrap_or_else(|| {
             let pid = self.process.pid;
             Err(Problem::refused(format!(
-                "The driver's calls did not finish. Run `vramscope wake {pid}` to recover the process."
+                "The driver's calls did not finish. If `vramscope ps` shows that the wake is waiting for memory, it goes on \
+                 by itself. Otherwise, run `vramscope wake {pid}` to recover the process."
             )))
         })
     }
@@ -129,7 +128,8 @@ impl ActionRunner {
         let asked = Asked {
             by: if is_its_own { "the process itself".into() } else { requester.by.clone() },
             entry: uuid::Uuid::new_v4().simple().to_string(),
-            is_announced: !is_its_own && (requester.is_unattended || is_anothers || !action.is_done_by_probe()),
+            trigger: requester.trigger,
+            is_announced: !is_its_own && (requester.trigger.is_some() || is_anothers || !action.is_done_by_probe()),
         };
         let logged = Logged {
             time: vramscope_system::now(),

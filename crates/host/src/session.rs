@@ -60,7 +60,13 @@ impl ProbeSession {
     }
 
     /// With no `totals`, it asks only for the status.
-    pub fn ask(&mut self, totals: Option<Vec<Total>>, leaks: Vec<Finding>, is_recording: bool) -> io::Result<()> {
+    pub fn ask(
+        &mut self,
+        totals: Option<Vec<Total>>,
+        leaks: Vec<Finding>,
+        is_recording: bool,
+        offers_room: bool,
+    ) -> io::Result<()> {
         let now = Instant::now();
         self.is_fresh = false;
         if self.link.mismatch().is_some() {
@@ -77,7 +83,7 @@ impl ProbeSession {
             self.asked_totals = totals;
         }
         if self.status_asked.is_none() {
-            self.link.send(&Request::Status { events_since: self.status.event_count }, now)?;
+            self.link.send(&Request::Status { events_since: self.status.event_count, offers_room }, now)?;
             self.status_asked = Some(now);
         }
         Ok(())

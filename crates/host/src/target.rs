@@ -20,6 +20,7 @@ use vramscope_protocol::{
     peak::{Peak, PeakRequest},
     problem::{Problem, ProblemCode, Result},
     process::Process,
+    rescue::{MadeRoom, RescueChange, RescueStatus},
     wire::{MAX_REQUEST_BYTES, Reply, Request, Status},
 };
 use vramscope_render::process::ProcessText;
@@ -31,7 +32,7 @@ const STATUS_TIMEOUT: Duration = Duration::from_secs(3);
 /// For what needs the GIL, which the program may hold for a while.
 const WORKER_TIMEOUT: Duration = Duration::from_secs(30);
 const POLL_PERIOD: Duration = Duration::from_millis(10);
-const STATUS: Request = Request::Status { events_since: u64::MAX };
+const STATUS: Request = Request::Status { events_since: u64::MAX, offers_room: false };
 const STOPPED: &str = "the process, which is stopped or does not answer";
 
 #[derive(Clone)]
@@ -108,6 +109,18 @@ impl Target {
     /// For the owner's next cell. Without a probe there is nobody to tell.
     pub fn announce(&self, what: EventKind) {
         let _ = self.ask(&Request::Announce { what }, STATUS_TIMEOUT);
+    }
+
+    pub fn change_rescue(&self, change: RescueChange) -> Result<RescueStatus> {
+        let Reply::Status(status) = self.ask(&Request::Rescue { change }, STATUS_TIMEOUT)? else {
+            return Err(unexpected_reply());
+        };
+        Ok(status.rescue)
+    }
+
+    /// A call that does not hear of it goes on when its deadline has passed.
+    pub fn tell_of_room(&self, server_request: u64, room: MadeRoom) {
+        let _ = self.ask(&Request::RoomMade { server_request, room }, STATUS_TIMEOUT);
     }
 
     pub fn record_stacks(&self, enabled: bool) -> Result<Option<Stacks>> {

@@ -180,4 +180,19 @@ pub struct Asked {
     pub entry: String,
     /// The owner did not see it done, and is told in their notebook.
     pub is_announced: bool,
+    /// Null if a person asked for this very action.
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "crate::lenient::or_none")]
+    pub trigger: Option<Trigger>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Trigger {
+    Cleanup,
+    /// Another process ran out of memory.
+    Rescue,
+    /// `--park-after`.
+    Idleness,
+    /// The parked process wants its GPU.
+    CudaCall,
 }

@@ -28,20 +28,22 @@ pub enum ActionKind {
     Park,
     Wake,
     Kill,
+    /// Only in the log. It cannot be requested, and follows those that can.
+    Rescue,
     /// From a newer version. It is shown, and cannot be requested. It must be the last variant.
     #[serde(other)]
     Unknown,
 }
 
 impl ActionKind {
-    /// Every variant but `Unknown`.
-    pub const ALL: [Self; Self::Unknown as usize] = *<Self as VariantArray>::VARIANTS.first_chunk().unwrap();
+    /// Those that can be requested.
+    pub const ALL: [Self; Self::Rescue as usize] = *<Self as VariantArray>::VARIANTS.first_chunk().unwrap();
 
     /// Reads a request's action, which must be one that this version can do.
     pub(crate) fn known<'de, D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         let name = String::deserialize(from)?;
         match Self::deserialize(StrDeserializer::<D::Error>::new(&name))? {
-            Self::Unknown => {
+            Self::Rescue | Self::Unknown => {
                 Err(D::Error::unknown_variant(&name, &<Self as VariantNames>::VARIANTS[..Self::ALL.len()]))
             }
             known => Ok(known),

@@ -76,6 +76,14 @@ pub struct Spared {
     pub reason: String,
 }
 
+/// A kernel that has no probe, so that what it could free is not known.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Attachable {
+    pub process: ProcessId,
+    pub pid: u32,
+    pub name: String,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Cleanup {
     pub dry_run: bool,
@@ -88,9 +96,15 @@ pub struct Cleanup {
     /// On that GPU: at the end or, in a dry run, now.
     pub free_bytes: Option<u64>,
     pub predicted_bytes: u64,
+    /// Where the need cannot be met: the most that the allowed steps could free.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub available_bytes: Option<u64>,
     /// Null in a dry run.
     pub freed_bytes: Option<u64>,
     pub steps: Vec<CleanupStep>,
     pub spared: Vec<Spared>,
+    /// In a dry run: the kernels that would first get a probe, if they are idle. The plan is then made again.
+    #[serde(default)]
+    pub attachable: Vec<Attachable>,
     pub notes: Vec<String>,
 }

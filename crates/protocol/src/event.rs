@@ -9,6 +9,7 @@ use crate::{
     action_kind::ActionKind,
     finding::Finding,
     process_id::ProcessId,
+    rescue::Rescue,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -57,6 +58,10 @@ pub enum EventKind {
     /// A request for memory failed, or a leak was first seen.
     Finding {
         finding: Box<Finding>,
+    },
+    /// The driver refused memory, and the program got it after all.
+    Rescue {
+        rescue: Box<Rescue>,
     },
     /// This many events left the probe's ring before they were read.
     Dropped {

@@ -29,6 +29,7 @@ pub mod pytorch;
 pub mod ranks;
 pub mod record;
 pub mod report;
+pub mod rescue;
 pub mod text;
 pub mod timeline;
 pub mod wire;

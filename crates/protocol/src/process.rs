@@ -11,6 +11,7 @@ use crate::{
     ledger::Ledger,
     lines::Stacks,
     process_id::ProcessId,
+    rescue::{HeldCall, RescueStatus},
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -112,6 +113,9 @@ pub struct Process {
     #[serde(default, deserialize_with = "crate::lenient::or_none")]
     pub stacks: Option<Stacks>,
     pub parked: Option<Parked>,
+    /// Null where it has no probe.
+    #[serde(deserialize_with = "crate::lenient::or_none")]
+    pub rescue: Option<RescueStatus>,
 }
 
 impl Process {
@@ -123,6 +127,11 @@ impl Process {
     /// All that it is known to hold, on every device.
     pub fn known_bytes(&self) -> u64 {
         self.memory.iter().map(Ledger::known_bytes).sum()
+    }
+
+    /// Its call into the driver that waits for memory.
+    pub fn held_call(&self) -> Option<&HeldCall> {
+        self.rescue.as_ref()?.held.as_ref()
     }
 
     /// Whether `attach` is what would show more of it.

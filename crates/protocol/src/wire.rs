@@ -21,6 +21,7 @@ use crate::{
     peak::{Peak, PeakRequest},
     problem::Problem,
     process::JobPlace,
+    rescue::{MadeRoom, RescueChange, RescueStatus},
     text::clip,
 };
 
@@ -43,6 +44,9 @@ pub enum Request {
     /// Answered even while the GIL or the driver is stuck, as are `act`, `action` and `cancel`.
     Status {
         events_since: u64,
+        /// The watcher is a server that could make room now, if a held call asks for it.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        offers_room: bool,
     },
     Read {
         totals: Vec<Total>,
@@ -82,6 +86,15 @@ pub enum Request {
     /// Switches the recording of stacks, and answers with the status.
     Stacks {
         enabled: bool,
+    },
+    /// Changes the settings, and answers with the status.
+    Rescue {
+        change: RescueChange,
+    },
+    /// A server's answer to the held call's `server_request`. It is answered with the status.
+    RoomMade {
+        server_request: u64,
+        room: MadeRoom,
     },
     Act {
         request: ActionRequest,
@@ -170,6 +183,7 @@ pub struct Status {
     /// The program has let other processes open some of its GPU memory.
     pub has_shared_memory: bool,
     pub idle_since: Option<Time>,
+    pub rescue: RescueStatus,
     /// When the last step was recorded.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub peak_time: Option<Time>,

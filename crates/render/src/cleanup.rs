@@ -18,10 +18,23 @@ pub fn steps(report: &Cleanup) -> Vec<String> {
     columns(report.steps.iter().map(row), &[0])
 }
 
+/// The offer to attach, if there is one.
+pub fn attachable(plan: &Cleanup) -> Vec<String> {
+    let heading = "These kernels have no probe. The cleanup first attaches to the idle ones, and may then free more:";
+    let kernels = plan.attachable.iter().map(|one| format!("  {} (PID {})", clip(&one.name, 40), one.pid));
+    plan.attachable.first().map(|_| heading.into()).into_iter().chain(kernels).collect()
+}
+
 pub fn lines(report: &Cleanup) -> Vec<String> {
     let spared = report.spared.iter().map(|one| format!("  {} (PID {}): {}", clip(&one.name, 40), one.pid, one.reason));
     let spared = report.spared.first().map(|_| "Spared:".into()).into_iter().chain(spared);
-    [report.headline()].into_iter().chain(steps(report)).chain(spared).chain(report.notes.clone()).collect()
+    [report.headline()]
+        .into_iter()
+        .chain(steps(report))
+        .chain(attachable(report))
+        .chain(spared)
+        .chain(report.notes.clone())
+        .collect()
 }
 
 /// A cleanup's outcome in brief.

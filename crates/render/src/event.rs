@@ -54,6 +54,7 @@ impl EventText for EventKind {
             }
             Self::Action { action, freed_bytes: None, .. } => action.label().into(),
             Self::Finding { finding } => finding.title().into(),
+            Self::Rescue { rescue } => crate::rescue::label(rescue),
             Self::Dropped { count } => format!("{count} earlier events were dropped"),
             Self::Exit => "Exited".into(),
             Self::Other => "An event from a newer version".into(),
@@ -96,6 +97,7 @@ impl LoggedText for Logged {
             return format!("skipped: {why}");
         }
         match (self.state, self.freed_bytes.filter(|_| self.action != ActionKind::Wake)) {
+            (ActionState::Done, Some(0)) if self.action == ActionKind::Rescue => "done".into(),
             (ActionState::Done, Some(bytes)) => format!("freed {}", size(bytes)),
             (ActionState::Done, None) => "done".into(),
             (ActionState::Cancelled, _) => "cancelled".into(),

@@ -90,7 +90,9 @@ impl Headline {
         headline.figure("Parked, with ", parked.size_bytes, " in host RAM.");
         match process.cell_running {
             _ if parked.is_lost => headline.say(" Waking failed, and the GPU state is lost."),
+            _ if process.held_call().is_some() => headline.say(" A CUDA call is waiting for the process to wake."),
             Some(_) => headline.say(" The process wakes before its next cell."),
+            None if process.attached => headline.say(" The process wakes at its next CUDA call."),
             None => {}
         }
         Some(headline)

@@ -21,6 +21,7 @@ pub mod peak_chart;
 pub mod process;
 pub mod ranks;
 pub mod report;
+pub mod rescue;
 pub mod shell;
 pub mod sketch;
 pub mod typed;

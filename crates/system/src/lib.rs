@@ -4,6 +4,7 @@
 
 pub mod datadir;
 pub mod host_ram;
+pub mod idle_note;
 pub mod jobs;
 pub mod names;
 pub mod park_note;
@@ -40,4 +41,18 @@ pub fn wait_until(timeout: Duration, period: Duration, mut is_met: impl FnMut() 
 pub fn survive_file_size_limit() {
     // SAFETY: ignoring a signal runs no code.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+}
+
+/// For a process that a probe has started: closes the program's files, and takes signals in the usual way.
+pub fn shed_inheritance() {
+    let open = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let open: Vec<i32> = open.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    // SAFETY: this process has opened nothing yet, and the set is filled in before it is read.
+    unsafe {
+        open.into_iter().filter(|descriptor| *descriptor > libc::STDERR_FILENO).for_each(|it| _ = libc::close(it));
+        let mut none = std::mem::MaybeUninit::uninit();
+        libc::sigemptyset(none.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, none.as_ptr(), std::ptr::null_mut());
+        libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+    }
 }

@@ -13,7 +13,7 @@ use std::{
 use rustix::process::geteuid;
 use vramscope_protocol::problem::{Problem, Result};
 
-const VARIABLE: &str = "VRAMSCOPE_RUN_DIR";
+pub const VARIABLE: &str = "VRAMSCOPE_RUN_DIR";
 pub const PREFIX: &str = "vramscope-";
 /// The longest path that a socket address holds.
 const MAX_SOCKET_PATH: usize = 107;

@@ -188,6 +188,10 @@ impl Program for PythonProgram {
         self.call(|bridge| bridge.call_method1("perform_on", (gpu.ordinal, gpu.has_context, wire_name(step))).map(drop))
     }
 
+    fn empty_other_pools(&self, gpu: &Gpu, library: &str) -> u64 {
+        self.call(|bridge| bridge.call_method1("empty_other_pools", (gpu.ordinal, library))?.extract()).unwrap_or(0)
+    }
+
     // A step that had no arm of its own would do nothing, and report success.
     #[deny(clippy::wildcard_enum_match_arm)]
     fn perform(&self, task: &Task, query: &SearchQuery, releases: Option<&Releases>) -> Result<Vec<Spared>> {

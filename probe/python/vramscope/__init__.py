@@ -47,6 +47,7 @@ __all__ = [
     "phase",
     "ps",
     "reclaim",
+    "rescue",
     "reset",
     "safe_point",
     "start",
@@ -224,6 +225,43 @@ def cleanup(
     }
     options |= {"need": need_bytes and f"{int(need_bytes)}B", "notebooks": bool(notebooks), "dry-run": bool(dry_run)}
     return dict(_binary.run("cleanup", options | {"wait": f"{round(1000 * wait_seconds)}ms" if wait_seconds else None}))
+
+
+def rescue(
+    rescue: str | None = None,
+    *,
+    idle_seconds: float | None = None,
+    wait_seconds: float | None = None,
+    spill_bytes: int | None = None,
+    park_after_seconds: float | None = None,
+    pid: int | None = None,
+) -> dict[str, Any]:
+    """Change what happens when the driver refuses this process memory, and return all the settings.
+
+    ``rescue`` is the strongest action on idle processes: ``"off"``, ``"empty_cache"``, ``"reclaim"`` or ``"park"``. The
+    last two need a process that has been idle for ``idle_seconds``. A request then waits up to ``wait_seconds`` for
+    another job, and PyTorch gets up to ``spill_bytes`` of host RAM. The process parks itself after
+    ``park_after_seconds`` of idleness. Zero turns each of those three off, and ``None`` leaves a setting as it is.
+    """
+    import json
+
+    times = {"idle": idle_seconds, "wait": wait_seconds, "park_after": park_after_seconds}
+    if not all(
+        one is None or (isinstance(one, int | float) and 0 <= one < 2**63) for one in (*times.values(), spill_bytes)
+    ):
+        raise VramscopeError(
+            "Give each time as a number of seconds, and `spill_bytes` as a number of bytes, from 0 up."
+        )
+    size = None if spill_bytes is None else int(spill_bytes)
+    if _binary.is_other(pid):
+        options = {name.replace("_", "-"): f"{round(1000 * one)}ms" for name, one in times.items() if one is not None}
+        return dict(
+            _binary.run("rescue", {"rescue": rescue, "spill": None if size is None else f"{size}B", **options}, pid)
+        )
+    start()
+    change = {"rescue": rescue, "spill_bytes": size} | {f"{name}_seconds": one for name, one in times.items()}
+    status: dict[str, Any] = _parse(_native.rescue(json.dumps(change, default=str)))
+    return status
 
 
 def load_ipython_extension(shell: object) -> None:

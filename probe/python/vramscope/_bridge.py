@@ -13,6 +13,7 @@ import sys
 from . import _adapters, _native, _shell
 from ._adapters import (
     describe,
+    empty_other_pools,
     free_orphans,
     perform_on,
     pickled_snapshot,
@@ -47,6 +48,7 @@ __all__ = [
     "compiled_functions",
     "conditions",
     "describe",
+    "empty_other_pools",
     "free_orphans",
     "have_tasks_ended",
     "is_interrupt",

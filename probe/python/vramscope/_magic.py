@@ -15,6 +15,14 @@ from ._where import on_main_thread
 if TYPE_CHECKING:
     import argparse
 
+_RESCUE_FLAGS = {
+    "rescue": ("UP_TO", "off, empty-cache, reclaim or park"),
+    "idle": ("TIME", "how long a process must be idle for reclaim and park"),
+    "wait": ("TIME", "how long to wait for another job"),
+    "spill": ("SIZE", "the most host RAM for what does not fit"),
+    "park-after": ("TIME", "park this kernel once it has been idle this long"),
+}
+
 
 def register(shell: Any) -> None:
     def vram(line: str, cell: str | None = None) -> object:
@@ -44,11 +52,12 @@ def _grammar() -> argparse.ArgumentParser:
         "%vram",
         "%%vram [ACTION [HOLDER ...]] [OPTIONS]",
         "With no action, show the ledger, the holders and a map. `%vram owners` lists the owners, and a cell that\n"
-        f"starts with `%%vram peak` shows what uses memory at its peak.\n\nactions:{listed}",
+        "starts with `%%vram peak` shows what uses memory at its peak. `%vram rescue` shows or changes what happens\n"
+        f"when the driver refuses memory.\n\nactions:{listed}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         add_help=False,
     )
-    names = ["owners", "peak", *(name for name, _, _ in actions)]
+    names = ["owners", "peak", "rescue", *(name for name, _, _ in actions)]
     parser.add_argument("action", nargs="?", type=_spelling, choices=names, metavar="ACTION", help="one of the above")
     parser.add_argument(
         "holders", nargs="*", metavar="HOLDER", help="a variable, a part such as model._cache, or an id"
@@ -56,6 +65,8 @@ def _grammar() -> argparse.ArgumentParser:
     parser.add_argument("--device", help="NVML's index, a UUID or cpu (default: every GPU in use, or else cpu)")
     parser.add_argument("--batch", type=int, help="for peak: the step's batch size")
     parser.add_argument("--back", action="store_true", help="for swap: return the memory to the GPU")
+    for flag, (value, meaning) in _RESCUE_FLAGS.items():
+        parser.add_argument(f"--{flag}", dest=flag, metavar=value, help=f"for rescue: {meaning}")
     parser.add_argument("--dry-run", action="store_true", help="show what would be freed and lost, and touch nothing")
     parser.add_argument("-y", "--yes", action="store_true", help="do not ask for confirmation")
     parser.add_argument("--all", action="store_true", help="list every holder")
@@ -94,6 +105,14 @@ def _run(shell: Any, line: str, cell: str | None) -> object:
         )
     if cell is not None:
         return _peak_cell.run(shell, cell, {"batch": options.batch, "device": options.device})
+    settings = {flag: getattr(options, flag) for flag in _RESCUE_FLAGS}
+    if options.action == "rescue":
+        if len(options.holders) > (settings["rescue"] is None):
+            parser.error("`%vram rescue` takes only its options, as in `%vram rescue --rescue park --idle 30min`")
+        print(_native.show_rescue(settings | dict(zip(["rescue"], options.holders, strict=False))))
+        return None
+    if any(settings.values()):
+        parser.error("That option is only for `%vram rescue`")
     if options.action == "owners":
         print(_native.show_owners(options.all))
         return None

@@ -56,11 +56,11 @@ class _Follower:
             self.cells.setdefault(get_ident(), []).append((info, time.time()))
         self.publish()
         # Whoever parks writes the note, and then asks whether a cell runs. So one of the two sees the other.
-        self.waker.wake()
+        self.waker.admit(_text(getattr(info, "raw_cell", None)) or "")
         _waking.announce()
 
     def post_execute(self) -> None:
-        self.waker.stop_rejecting_cells()
+        self.waker.end_request()
         self.is_joined_late &= bool(self.cells) or self.has_cell()
         self.publish()
 
@@ -79,6 +79,7 @@ class _Follower:
         self.publish()
 
     def end(self, result: Any, start: float) -> None:
+        _waking.tell_of_rescues()
         kind = type(result.error_in_exec if result.error_before_exec is None else result.error_before_exec)
         if issubclass(type(result.error_in_exec), Exception):
             output = _failures.explain(_failures.describe(result.error_in_exec), True)

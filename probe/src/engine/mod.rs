@@ -6,6 +6,7 @@ mod growth;
 mod owners;
 mod planning;
 mod sharing;
+mod spilling;
 mod swapping;
 
 use std::collections::HashMap;
@@ -63,6 +64,7 @@ pub struct Engine {
     /// See `MemoryState`.
     uncleared_bytes: u64,
     release_pace: swapping::ReleasePace,
+    unspill_pace: spilling::UnspillPace,
 }
 
 impl Engine {

@@ -17,7 +17,7 @@ use crate::{
 
 /// Each attempt at a standstill: for how many milliseconds it may hold up the threads that have stopped, and whether a rank
 /// first goes on to the end of an optimizer's step. Anywhere else, its GPU may be waiting for what it has yet to send.
-const ATTEMPTS: [(u64, bool); 6] =
+pub(super) const ATTEMPTS: [(u64, bool); 6] =
     [(250, false), (1000, true), (1000, false), (4000, true), (2000, false), (12_000, true)];
 /// The program runs this long between two attempts, so that it can finish what was in the way.
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
@@ -26,6 +26,8 @@ const RELEASE_PERIOD: Duration = Duration::from_millis(500);
 /// After it has stopped the program to release memory, it leaves the program alone for so many times as long.
 const REST_PER_PAUSE: u32 = 100;
 const MAX_REST: Duration = Duration::from_secs(60);
+
+const SPILLED: &str = "The process has spilled memory. Try again when that is back on the GPU.";
 
 /// The program's threads go on when this is dropped.
 pub struct Standstill<'a>(&'a dyn Program);
@@ -43,7 +45,12 @@ pub struct ReleasePace {
 }
 
 impl Engine {
-    fn try_standstill<'a>(&self, program: &'a dyn Program, attempt: usize, is_rank: bool) -> Result<Standstill<'a>> {
+    pub(super) fn try_standstill<'a>(
+        &self,
+        program: &'a dyn Program,
+        attempt: usize,
+        is_rank: bool,
+    ) -> Result<Standstill<'a>> {
         let (milliseconds, wants_step_end) = ATTEMPTS[attempt];
         let (timeout, awaits_step_end) = (Duration::from_millis(milliseconds), wants_step_end && is_rank);
         let gpus = loaded_driver().map(|driver| driver.gpus()).unwrap_or_default();
@@ -83,7 +90,11 @@ impl Engine {
         self.try_standstill(program, last, is_rank).map_err(refuse)
     }
 
-    fn on_device<T>(&mut self, gpu: &Gpu, work: impl FnOnce(&mut Swapped, Device) -> Result<T>) -> Result<T> {
+    pub(super) fn on_device<T>(
+        &mut self,
+        gpu: &Gpu,
+        work: impl FnOnce(&mut Swapped, Device) -> Result<T>,
+    ) -> Result<T> {
         let (Some(driver), Some(mapper)) = (loaded_driver(), loaded_mapper()) else {
             return Err(Problem::refused("The process has not started CUDA."));
         };
@@ -100,6 +111,7 @@ impl Engine {
         for (gpu, segments) in gpus.iter().zip(segments).filter(|(gpu, _)| gpu.has_context) {
             let _ = self.on_device(gpu, |swapped, device| {
                 let obstacle = device.mapper.host_obstacle(gpu).or(swapped.is_unable().then_some(swap::UNABLE));
+                let obstacle = obstacle.or((crate::spill::total_bytes() > 0).then_some(SPILLED));
                 conditions.no_swap = conditions.no_swap.take().or(obstacle.map(Into::into));
                 conditions
                     .swapped_in_place

@@ -1,5 +1,7 @@
 //! Ledger rows, gauges and maps, from what was last read. The last exact figures correct the counters.
 
+use std::collections::BTreeMap;
+
 use vramscope_analysis::ledger::POOL_LIBRARY;
 use vramscope_analysis::ledger::{
     cell::{Gauge, Gauges},
@@ -36,6 +38,17 @@ impl Reader {
         let libraries =
             self.devices.values().flat_map(|state| &state.counts.usages).flat_map(|u| [u.activity, u.in_use_bytes]);
         libraries.chain(self.devices.values().flat_map(|state| &state.counts.pools).map(|pool| pool.2)).collect()
+    }
+
+    /// By the UUID of each GPU.
+    pub fn cached_bytes(&self) -> BTreeMap<String, u64> {
+        let cached = |gpu: &Gpu| self.reading(gpu).shares.iter().map(|share| share.cached_bytes).sum();
+        self.gpus.iter().map(|gpu| (gpu.uuid.clone(), cached(gpu))).collect()
+    }
+
+    /// Whether a pool of the driver's had free memory.
+    pub fn has_pool_cache(&self) -> bool {
+        self.devices.values().flat_map(|state| &state.counts.pools).any(|(_, reserved, used)| reserved > used)
     }
 
     pub fn stacks(&self) -> Option<Stacks> {

@@ -7,6 +7,7 @@
 mod counts;
 mod figures;
 mod high_water;
+mod host_memory;
 mod pace;
 
 use std::{
@@ -182,7 +183,7 @@ impl Reader {
             let mut pooled_growth = Some(now.pooled_bytes() as i64 - last.pooled_bytes() as i64);
             for usage in &mut now.usages {
                 if let Some(fresh) = counters::refreshed(usage) {
-                    *usage = self.swaps.correct(gpu.ordinal, fresh);
+                    *usage = host_memory::correct(&self.swaps, gpu.ordinal, fresh);
                 } else if let Some(growth) = pooled_growth.take_if(|_| usage.pooled && usage.arena.is_none()) {
                     usage.in_use_bytes = usage.in_use_bytes.saturating_add_signed(growth);
                     usage.reserved_bytes = usage.in_use_bytes;
@@ -224,8 +225,9 @@ impl Reader {
         };
         self.gpus = driver.gpus().into_iter().filter(in_use).collect();
         for gpu in &self.gpus {
-            let usages =
-                |gpu: &Gpu| program.usage(gpu).into_iter().map(|it| self.swaps.correct(gpu.ordinal, it)).collect();
+            let usages = |gpu: &Gpu| {
+                program.usage(gpu).into_iter().map(|it| host_memory::correct(&self.swaps, gpu.ordinal, it)).collect()
+            };
             let counts = driver.bound(gpu, |gpu| Counts { usages: usages(gpu), pools: self.read_pools(driver, gpu) });
             self.devices.entry(gpu.ordinal).or_default().update(counts);
         }
@@ -338,12 +340,17 @@ impl Reader {
         // They are charged together, since a budget remembers only the last debt.
         let read = |usage: &&LibraryUsage| driver.bound(gpu, |gpu| program.segments(gpu, &usage.library, insist));
         let found: Vec<_> = self.segment_budget.spend(|| stale.iter().map(read).collect());
+        let mut is_miscounted = false;
         for (usage, segments) in stale.into_iter().zip(found) {
             let Some(segments) = segments else {
                 state.layouts.remove(&usage.library);
                 continue;
             };
-            let segments = self.swaps.without_host_pages(gpu.ordinal, segments);
+            let (segments, has_changed) = match usage.library == host_memory::LIBRARY {
+                true => host_memory::on_gpu(&self.swaps, gpu.ordinal, segments),
+                false => (segments, false),
+            };
+            is_miscounted |= has_changed;
             let (share, lines) = (share_of(&usage.library, &segments), by_line(segments.iter()));
             state.layouts.insert(
                 usage.library.clone(),
@@ -351,6 +358,9 @@ impl Reader {
             );
         }
         state.asked_for_segments = state.counts.usages.clone();
+        if is_miscounted {
+            self.count(driver, program);
+        }
     }
 
     /// Returns the free memory of the driver's pools. Call it with the device bound.

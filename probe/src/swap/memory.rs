@@ -19,6 +19,17 @@ pub struct Physical {
     size_bytes: u64,
 }
 
+impl Physical {
+    pub fn handle(&self) -> Handle {
+        self.handle
+    }
+
+    /// The caller must release it.
+    pub fn into_handle(self) -> Handle {
+        std::mem::ManuallyDrop::new(self).handle
+    }
+}
+
 impl Drop for Physical {
     fn drop(&mut self) {
         self.mapper.release(self.handle);
@@ -97,8 +108,7 @@ impl Device<'_> {
                 return None;
             }
             // SAFETY: the caller vouches for it.
-            unsafe { slot.set(memory.handle) };
-            std::mem::forget(memory);
+            unsafe { slot.set(memory.into_handle()) };
             mapper.release(old);
             done(page, size_bytes, properties);
         }

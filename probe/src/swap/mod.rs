@@ -16,12 +16,9 @@ use memory::Mapping;
 pub use moving::{UNABLE, check_host_ram, no_room};
 use vramscope_analysis::heap::LiveBlock;
 use vramscope_gpu::{HostMemorySign, Properties};
-use vramscope_protocol::{holder::HolderKind, map::Segment};
+use vramscope_protocol::holder::HolderKind;
 
-use crate::{
-    program::LibraryUsage,
-    storage::{self, Deleter},
-};
+use crate::storage::{self, Deleter};
 
 const LIBRARY: &str = "pytorch";
 
@@ -85,29 +82,14 @@ impl Swaps {
         }
     }
 
-    /// PyTorch still counts the pages that have kept their addresses.
-    pub fn correct(&self, ordinal: u32, usage: LibraryUsage) -> LibraryUsage {
-        let on_host = self.on(ordinal).filter(|_| usage.library == LIBRARY).map_or(0, Swapped::page_bytes);
-        LibraryUsage {
-            reserved_bytes: usage.reserved_bytes.saturating_sub(on_host),
-            in_use_bytes: usage.in_use_bytes.saturating_sub(on_host),
-            ..usage
-        }
+    /// What PyTorch still counts as the GPU's, since those pages have kept their addresses.
+    pub fn page_bytes(&self, ordinal: u32) -> u64 {
+        self.on(ordinal).map_or(0, Swapped::page_bytes)
     }
 
-    /// The segments as the GPU has them.
-    pub fn without_host_pages(&self, ordinal: u32, segments: Vec<Segment>) -> Vec<Segment> {
-        let Some(own) = self.on(ordinal).filter(|own| !own.pages.is_empty()) else { return segments };
-        let pieces = |segment: &Segment| {
-            let (mut start, end) = (segment.address, segment.address + segment.size_bytes);
-            let mut pieces = Vec::new();
-            for (address, size_bytes) in own.pages_in(start, end).chain([(end, 0)]) {
-                pieces.extend((start < address).then(|| segment.between(start, address)));
-                start = address + size_bytes;
-            }
-            pieces
-        };
-        segments.iter().flat_map(pieces).collect()
+    /// The size of each host page of that device, by its address.
+    pub fn host_pages(&self, ordinal: u32) -> impl Iterator<Item = (u64, u64)> {
+        self.on(ordinal).into_iter().flat_map(|own| own.pages_in(0, u64::MAX))
     }
 }
 

@@ -1,7 +1,6 @@
 //! The route that makes room.
 
 use axum::{Json, body::Bytes, extract::rejection::BytesRejection};
-use vramscope_analysis::idle::Activity;
 use vramscope_host::cleanup::Cleaner;
 use vramscope_protocol::{
     cleanup::{Cleanup, CleanupRequest},
@@ -31,15 +30,7 @@ pub async fn cleanup(app: State, caller: Caller, body: Result<Bytes, BytesReject
     let work = move |app: &App| {
         let _alone =
             app.cleaning.try_lock().map_err(|_| Problem::busy("A cleanup is running. Try again when it ends."))?;
-        let server_idleness = |id, _| {
-            app.hub
-                .shared()
-                .live
-                .host_state
-                .processes
-                .get(&id)
-                .map_or(Activity::Unknown, |one| Activity::seen(one.idle_since))
-        };
+        let server_idleness = |id, _| app.hub.activity(id);
         Cleaner::new(request, &app.runner, requester("a cleanup through the API", caller), &server_idleness)
             .run(|_| Ok(()))
     };

@@ -103,6 +103,10 @@ fn gather(shared: &Shared) -> prometheus::Result<Registry> {
     let idle = gauge("idle_seconds", "How long all of these processes have been idle", &by_program)?;
     let parked = gauge("parked_bytes", "The GPU memory that parked processes need to wake", &by_program)?;
     let swapped = gauge("swapped_bytes", "The host RAM that holds swapped tensors", &by_program)?;
+    let rescues = gauge("rescues", "How often these processes have been rescued", &by_program)?;
+    let held =
+        gauge("held_call_seconds", "How long a call of these processes has been waiting for memory", &by_program)?;
+    let spilled = gauge("spilled_bytes", "The host RAM that holds what did not fit", &by_program)?;
     let leaks = gauge("leak_bytes_per_second", "How fast leaks grow", &by_program)?;
     let failed = gauge("last_oom_timestamp_seconds", "When a process with a probe last ran out of memory", &by_gpu)?;
     gauge("history_failing", "1 while history cannot be written", &[])?
@@ -144,6 +148,12 @@ fn gather(shared: &Shared) -> prometheus::Result<Registry> {
                 .iter()
                 .map(|process| process.idle_since.map_or(0.0, |since| (host_state.time - since).max(0.0)));
             idle.with_label_values(&labels).set(seconds.fold(f64::INFINITY, f64::min));
+            for status in processes.iter().flat_map(|process| &process.rescue) {
+                rescues.with_label_values(&labels).add(status.count as f64);
+                spilled.with_label_values(&labels).add(status.spilled_bytes as f64);
+                let (longest, since) = (held.with_label_values(&labels), status.held.as_ref().map(|call| call.since));
+                longest.set(since.map_or(0.0, |since| host_state.time - since).max(longest.get()));
+            }
             let stored = processes.iter().flat_map(|process| &process.parked).flat_map(|parked| &parked.memory);
             for was in stored.filter(|was| was.uuid == device.uuid) {
                 parked.with_label_values(&labels).add(was.known_bytes() as f64);

@@ -11,6 +11,7 @@ mod metrics;
 mod past;
 mod peak;
 mod reading;
+mod rescue;
 pub mod snapshots;
 mod stacks;
 mod stream;
@@ -115,6 +116,7 @@ pub fn router(hub: Arc<Hub>, history: History, snapshots: SnapshotStore, access:
         .routes(routes!(actions::follow, actions::cancel))
         .routes(routes!(attach::attach))
         .routes(routes!(stacks::switch))
+        .routes(routes!(rescue::change))
         .routes(routes!(snapshots::list, snapshots::upload))
         .routes(routes!(snapshots::open_file))
         .routes(routes!(snapshots::timeline))

@@ -12,6 +12,7 @@ mod kill;
 mod offload;
 mod park;
 mod reclaim;
+mod rescue;
 mod reset;
 mod swap;
 mod swap_back;
@@ -46,6 +47,7 @@ fn definition_of(action: ActionKind) -> &'static Definition {
         ActionKind::Park => &park::DEFINITION,
         ActionKind::Wake => &wake::DEFINITION,
         ActionKind::Kill => &kill::DEFINITION,
+        ActionKind::Rescue => &rescue::DEFINITION,
         ActionKind::Unknown => &unknown::DEFINITION,
     }
 }

@@ -8,7 +8,7 @@ use vramscope_analysis::idle::Activity;
 use vramscope_gpu::{uses_cuda, uses_nccl};
 use vramscope_protocol::{
     Time,
-    cleanup::{CleanupRequest, DEFAULT_IDLE_SECONDS},
+    cleanup::CleanupRequest,
     process::{Process, ProcessKind},
     process_id::ProcessId,
     text::duration,
@@ -67,14 +67,14 @@ pub fn protection(request: &CleanupRequest, process: &Process) -> Option<String>
     service_role(process.pid).map(|role| format!("The process is {role}.")).or(excluded).or_else(foreign)
 }
 
-/// The first of these that uses the CPU. A parent that waits for its workers looks idle itself.
-pub fn first_busy(family: &[ProcessId]) -> Option<ProcessId> {
+/// Those that use the CPU. A parent that waits for its workers looks idle itself.
+pub fn busy_ones(family: &[ProcessId]) -> Vec<ProcessId> {
     let before: Vec<_> = family.iter().map(|member| vramscope_system::cpu_seconds(*member)).collect();
     family.first().inspect(|_| std::thread::sleep(FAMILY_WATCH));
     let is_busy = |(member, before): &(&ProcessId, Option<f64>)| {
         vramscope_system::cpu_seconds(**member).zip(*before).is_none_or(|(now, before)| now - before > BUSY_SECONDS)
     };
-    family.iter().zip(before).find(is_busy).map(|(member, _)| *member)
+    family.iter().zip(before).filter(is_busy).map(|(member, _)| *member).collect()
 }
 
 pub struct IdleCheck<'a> {
@@ -84,8 +84,8 @@ pub struct IdleCheck<'a> {
 }
 
 impl IdleCheck<'_> {
-    /// Since when it has been idle or, if that is not long enough, why the higher rungs must leave it alone.
-    pub fn idleness(&self, request: &CleanupRequest, process: &Process) -> Result<Time, String> {
+    /// Since when it has been idle or, if that is not long enough, why it must be left alone.
+    pub fn idleness(&self, least: f64, process: &Process) -> Result<Time, String> {
         if process.cell_running == Some(true) {
             return Err("The process is running a cell.".into());
         } else if !uses_cuda(process.pid) {
@@ -102,7 +102,6 @@ impl IdleCheck<'_> {
             Activity::Busy => return Err("The process is not idle.".into()),
             Activity::IdleSince(since) => since,
         };
-        let least = request.idle_seconds.unwrap_or(DEFAULT_IDLE_SECONDS);
         match self.now - since {
             idle if idle >= least => Ok(since),
             idle => Err(format!(

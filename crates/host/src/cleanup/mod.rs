@@ -1,5 +1,6 @@
 //! `cleanup`: plans on each GPU, takes the plan of least harm, and checks again before each of its steps.
 
+mod attaching;
 mod candidates;
 mod steps;
 mod visible;
@@ -10,19 +11,22 @@ use std::{
     time::{Duration, Instant},
 };
 
-use candidates::{IdleCheck, ServerIdleness, is_chosen, is_rank, protection};
+pub use candidates::ServerIdleness;
+use candidates::{IdleCheck, is_chosen, is_rank, protection};
 pub use visible::VisibleDevices;
 use vramscope_analysis::{
     actions::ActionInfo,
     plans::cleanup::{choose, harm},
 };
 use vramscope_protocol::{
+    Time,
+    action::Trigger,
     action_kind::ActionKind,
-    cleanup::{Cleanup, CleanupRequest, CleanupStep, Spared},
+    cleanup::{Cleanup, CleanupRequest, CleanupStep, DEFAULT_IDLE_SECONDS, Spared},
     device::Device,
     ledger::Ledger,
     problem::{Problem, Result},
-    process::Process,
+    process::{Process, ProcessKind},
     process_id::ProcessId,
     text::size,
 };
@@ -52,6 +56,13 @@ pub struct Cleaner<'a> {
     server_idleness: ServerIdleness<'a>,
     monitor: Monitor,
     visible: Option<VisibleDevices>,
+    /// Set for a rescue, which empties only the caches of processes that have been idle for so long.
+    cache_idle_seconds: Option<f64>,
+    /// Whether the user lets it attach to the plan's kernels.
+    may_attach: &'a dyn Fn(&Cleanup) -> bool,
+    /// The kernels that have been offered a probe. One that got it may have an earlier idle time, and when it got it.
+    attached: HashMap<ProcessId, Option<(Time, Instant)>>,
+    attach_notes: Vec<String>,
     /// The dry run of each step that was offered, by GPU. The step touches nothing that was not on its list.
     plans: HashMap<(Attempt, Option<String>), String>,
     /// No step is tried twice, or a cache that is refilled at once would keep it on the first rung for ever.
@@ -77,10 +88,14 @@ impl<'a> Cleaner<'a> {
         Self {
             request,
             runner,
-            requester: requester.unattended(),
+            requester,
             server_idleness,
             monitor: Monitor::default(),
             visible: None,
+            cache_idle_seconds: None,
+            may_attach: &|_| true,
+            attached: HashMap::default(),
+            attach_notes: Vec::new(),
             plans: HashMap::default(),
             tried: HashSet::default(),
         }
@@ -92,12 +107,38 @@ impl<'a> Cleaner<'a> {
         Self { visible: visible.filter(|_| applies), ..self }
     }
 
+    pub fn asking_to_attach(self, may_attach: &'a dyn Fn(&Cleanup) -> bool) -> Self {
+        Self { may_attach, ..self }
+    }
+
+    /// Nobody has looked at a rescue's plan. So it touches no busy process and no rank, parks only what wakes by itself,
+    /// and does nothing unless that would meet the need.
+    pub fn for_rescue(mut self, cache_idle_seconds: f64) -> Self {
+        self.monitor.only = Some(self.request.pids.clone());
+        let requester = self.requester.triggered_by(Trigger::Rescue);
+        Self { cache_idle_seconds: Some(cache_idle_seconds), requester, ..self }
+    }
+
+    /// Parks that one process, with the checks of any other step.
+    pub fn park_if_idle(mut self, process: ProcessId) -> Result<()> {
+        self.monitor.only = Some(vec![process.pid]);
+        let sample = self.sample();
+        let mut found = sample.state.processes.iter().filter(|it| it.id == process && it.parked.is_none());
+        if !found.any(|it| self.idleness(&sample, it, ActionKind::Park, false).is_ok()) {
+            return Ok(());
+        }
+        let step = self.take(CleanupStep { process, action: ActionKind::Park, ..CleanupStep::default() }, None);
+        step.skipped
+            .map_or(Ok(()), |why| Err(Problem::refused(format!("`--park-after` did not park the process. {why}"))))
+    }
+
     /// `approve` sees each plan before it is carried out.
     pub fn run<E: From<Problem>>(
         mut self,
         mut approve: impl FnMut(&Cleanup) -> std::result::Result<(), E>,
     ) -> std::result::Result<Cleanup, E> {
         let rungs = self.request.rungs()?;
+        self.requester = self.requester.triggered_by(Trigger::Cleanup);
         if let Some(notice) = self.monitor.hello().notice {
             return Err(Problem::refused(notice).into());
         }
@@ -109,6 +150,9 @@ impl<'a> Cleaner<'a> {
             let plan = self.plan(rungs)?;
             if self.request.dry_run {
                 return Ok(plan);
+            } else if !plan.attachable.is_empty() {
+                self.attach_all(&plan);
+                continue;
             }
             let is_idle_turn = plan.steps.is_empty();
             if !is_idle_turn {
@@ -189,7 +233,11 @@ impl<'a> Cleaner<'a> {
             uuid: best.map(|best| best.uuid),
             predicted_bytes: steps.iter().map(|step| step.predicted_bytes).sum(),
             freed_bytes: Some(steps.iter().filter_map(|step| step.freed_bytes).sum()),
-            notes: if met && need.is_some() { elsewhere.into_iter().collect() } else { plan.notes },
+            notes: [
+                self.attach_notes.clone(),
+                if met && need.is_some() { Vec::from_iter(elsewhere) } else { plan.notes },
+            ]
+            .concat(),
             steps,
             ..plan
         })
@@ -197,12 +245,27 @@ impl<'a> Cleaner<'a> {
 
     /// A reading may end a probe's idleness, which only its next status tells.
     fn sample(&mut self) -> Sample {
-        self.monitor.sample(PROBE_TIMEOUT);
-        self.monitor.sample(PROBE_TIMEOUT)
+        let [first, second] = [(); 2].map(|()| self.monitor.sample(PROBE_TIMEOUT));
+        self.note_cells(&[first.events, second.events.clone()].concat());
+        second
     }
 
-    fn idle_check<'b>(&'b self, sample: &'b Sample, must_be_fresh: bool) -> IdleCheck<'b> {
-        IdleCheck { now: sample.state.time, server_idleness: self.server_idleness, must_be_fresh }
+    /// Since when the process has been idle or, if that is not long enough for the action, why it is left alone.
+    fn idleness(&self, sample: &Sample, process: &Process, action: ActionKind, must_be_fresh: bool) -> Allowed<f64> {
+        let for_cache = self.cache_idle_seconds.filter(|_| action == ActionKind::EmptyCache);
+        let least_seconds = for_cache.or(self.request.idle_seconds).unwrap_or(DEFAULT_IDLE_SECONDS);
+        if let Some(since) =
+            self.idle_before_attaching(process).filter(|since| sample.state.time - since >= least_seconds)
+        {
+            return Ok(since);
+        }
+        let check = IdleCheck { now: sample.state.time, server_idleness: self.server_idleness, must_be_fresh };
+        check.idleness(least_seconds, process)
+    }
+
+    /// Whether even the process's cache must wait until the process is idle.
+    fn is_cache_guarded(&self, process: &Process) -> bool {
+        self.cache_idle_seconds.is_some() || is_rank(process)
     }
 
     fn plan(&mut self, rungs: &[ActionKind]) -> Result<Cleanup> {
@@ -218,7 +281,8 @@ impl<'a> Cleaner<'a> {
         let mut plan = plans.min_by_key(harm).unwrap_or_default();
         if !plan.met {
             let reach = size(plan.free_bytes.unwrap_or(0) + plan.predicted_bytes);
-            plan.steps.retain(|step| step.action == ActionKind::EmptyCache);
+            plan.available_bytes = Some(plan.predicted_bytes);
+            plan.steps.retain(|step| step.action == ActionKind::EmptyCache && self.cache_idle_seconds.is_none());
             plan.predicted_bytes = plan.steps.iter().map(|step| step.predicted_bytes).sum();
             let top = self.request.up_to.command();
             plan.notes.push(format!(
@@ -246,25 +310,33 @@ impl<'a> Cleaner<'a> {
             }
         };
         for process in sample.state.processes.iter().filter(holds).filter(|process| is_chosen(&self.request, process)) {
-            match protection(&self.request, process) {
+            let in_job = || {
+                (self.cache_idle_seconds.is_some() && is_rank(process))
+                    .then(|| "The process is a rank of a job.".into())
+            };
+            match protection(&self.request, process).or_else(in_job) {
                 Some(reason) if missing > 0 => spare(process, reason),
                 Some(_) => {}
-                None => ranked.push((self.idle_check(sample, false).idleness(&self.request, process), process)),
+                None => ranked.push((self.idleness(sample, process, ActionKind::EmptyCache, false), process)),
             }
         }
         ranked.sort_by_key(|(since, _)| since.as_ref().map_or(u64::MAX, |since| *since as u64));
         let offers = |action: ActionKind| {
             let offer = |(since, process): &(Allowed<f64>, &Process)| {
+                let is_cache = action == ActionKind::EmptyCache;
+                let since = if is_cache { since.clone() } else { self.idleness(sample, process, action, false) };
+                let wakes_itself = process.attached || process.kind == ProcessKind::Notebook;
                 let predicted = match since {
                     _ if self.tried.contains(&(process.id, action)) => Ok(0),
                     Err(reason) if is_rank(process) => {
                         Err(format!("{reason} It is a rank of a job, and freeing its memory could hang the job."))
                     }
-                    _ if action == ActionKind::EmptyCache => {
-                        Ok(bytes_on(process, device, |ledger| ledger.cached_bytes))
+                    Err(reason) if !is_cache || self.cache_idle_seconds.is_some() => Err(reason),
+                    _ if is_cache => Ok(bytes_on(process, device, |ledger| ledger.cached_bytes)),
+                    _ if self.cache_idle_seconds.is_some() && !wakes_itself => {
+                        Err("The process has no probe, so it could not wake by itself.".into())
                     }
-                    Ok(_) => self.predict(sample, process, action, device),
-                    Err(reason) => Err(reason.clone()),
+                    _ => self.predict(sample, process, action, device),
                 };
                 let predicted_bytes = predicted.map_err(|reason| spare(process, reason)).ok()?;
                 let Process { id, pid, name, user, .. } = (*process).clone();
@@ -273,6 +345,13 @@ impl<'a> Cleaner<'a> {
             ranked.iter().filter_map(offer).collect()
         };
         let steps = choose(missing, rungs, offers);
+        // A kernel's cache could make a stronger step needless.
+        let by_caches: u64 =
+            steps.iter().filter(|it| it.action == ActionKind::EmptyCache).map(|it| it.predicted_bytes).sum();
+        let bare =
+            ranked.iter().filter(|_| by_caches < missing).filter_map(|(_, process)| self.offer_to_attach(process));
+        let attachable: Vec<_> = bare.collect();
+        spared.retain(|one| attachable.iter().all(|kernel| kernel.pid != one.pid));
         let predicted_bytes = steps.iter().map(|step| step.predicted_bytes).sum();
         Cleanup {
             dry_run: true,
@@ -284,6 +363,7 @@ impl<'a> Cleaner<'a> {
             predicted_bytes,
             steps,
             spared,
+            attachable,
             ..Cleanup::default()
         }
     }

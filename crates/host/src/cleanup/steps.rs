@@ -1,10 +1,6 @@
 //! One step of a cleanup: its dry run, the last checks, and the action itself.
 
-use std::{
-    process::Stdio,
-    thread,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use vramscope_analysis::actions::ActionInfo;
 use vramscope_protocol::{
@@ -16,33 +12,15 @@ use vramscope_protocol::{
 };
 
 use super::{
-    Allowed, Cleaner, bytes_on,
-    candidates::{first_busy, is_rank, protection},
+    Allowed, Cleaner,
+    attaching::attach,
+    bytes_on,
+    candidates::{busy_ones, is_rank, protection},
 };
 use crate::{monitor::Sample, runner::Unfinished};
 
 /// How long a step waits for an idle program's main thread.
 const STEP_TIMEOUT: Duration = Duration::from_secs(10);
-
-/// Gives a kernel a probe, without which its next cell would hang and nobody would be told why.
-fn attach(pid: u32) -> Allowed<()> {
-    // Nobody has asked for it to be traced.
-    let mut command = crate::attach::command(pid);
-    command.arg("--no-trace").stdout(Stdio::null());
-    let mut child = command.spawn().map_err(|error| error.to_string())?;
-    let deadline = Instant::now() + STEP_TIMEOUT;
-    while child.try_wait().is_ok_and(|status| status.is_none()) && Instant::now() < deadline {
-        thread::sleep(Duration::from_millis(20));
-    }
-    let _ = child.kill();
-    let failed = || {
-        format!(
-            "The process could not wake by itself, because no probe could be loaded. Run `vramscope \
-                             attach {pid}` to see why."
-        )
-    };
-    if child.wait().is_ok_and(|status| status.success()) { Ok(()) } else { Err(failed()) }
-}
 
 impl Cleaner<'_> {
     fn perform(&self, sample: &Sample, process: &Process, request: ActionRequest) -> Allowed<Action> {
@@ -93,25 +71,22 @@ impl Cleaner<'_> {
         sample.state.processes.iter().filter(is_hit).try_for_each(|worker| {
             let is_parked = worker.parked.is_some().then(|| "The process is parked.".into());
             let busy = || {
-                worker
-                    .memory
-                    .first()
-                    .and_then(|_| self.idle_check(sample, must_be_fresh).idleness(&self.request, worker).err())
+                worker.memory.first().and_then(|_| self.idleness(sample, worker, ActionKind::Kill, must_be_fresh).err())
             };
             let reason = protection(&self.request, worker).or(is_parked).or_else(busy);
             reason.map_or(Ok(()), |reason| Err(format!("A kill would also end PID {}. {reason}", worker.pid)))
         })
     }
 
-    fn recheck(&self, sample: &Sample, process: &Process, plan: Option<&String>) -> Allowed<()> {
+    fn recheck(&self, sample: &Sample, process: &Process, action: ActionKind, plan: Option<&String>) -> Allowed<()> {
         if let Some(listed) = plan.and_then(|id| self.runner.reports.find(id)) {
             self.check_family(sample, process, &listed, true)?;
             let workers = listed.losses.iter().filter_map(|loss| loss.id.process()).filter(|id| *id != process.id);
-            if let Some(busy) = first_busy(&workers.collect::<Vec<_>>()) {
+            if let Some(busy) = busy_ones(&workers.collect::<Vec<_>>()).first() {
                 return Err(format!("A kill would also end PID {}, which is not idle.", busy.pid));
             }
         }
-        self.idle_check(sample, true).idleness(&self.request, process).map(drop)
+        self.idleness(sample, process, action, true).map(drop)
     }
 
     pub(super) fn take(&mut self, step: CleanupStep, uuid: Option<String>) -> CleanupStep {
@@ -125,12 +100,16 @@ impl Cleaner<'_> {
             let mut sample = self.sample();
             let process = find(&sample)?;
             let may_hang_ranks = is_rank(&process);
-            if action != ActionKind::EmptyCache || may_hang_ranks {
+            if action != ActionKind::EmptyCache || self.is_cache_guarded(&process) {
                 let needs_probe =
                     action == ActionKind::Park && process.kind == ProcessKind::Notebook && !process.attached;
-                let checked = self
-                    .recheck(&sample, &process, plan.as_ref())
-                    .and_then(|()| if needs_probe { attach(id.pid) } else { Ok(()) });
+                let checked = self.recheck(&sample, &process, action, plan.as_ref()).and_then(|()| {
+                    if needs_probe {
+                        attach(id.pid).map_err(|why| format!("The process could not wake by itself. {why}"))
+                    } else {
+                        Ok(())
+                    }
+                });
                 // That it was in use for a moment is no reason to do worse to it later.
                 checked.inspect_err(|_| self.tried.extend(LADDER.map(|rung| (id, rung))))?;
                 sample = if needs_probe { self.sample() } else { sample };

@@ -91,6 +91,10 @@ pub struct Monitor {
     pub root: Option<u32>,
     /// The samples then have the allocators' high-water marks.
     pub is_recording: bool,
+    /// If it is set, only these processes are watched. A probe that is busy can then not delay a sample.
+    pub only: Option<Vec<u32>>,
+    /// Probes are told that this watcher would make room for a held call.
+    pub offers_room: bool,
     ancestry: Ancestry,
     find_directories: FindDirectories,
     nvml: Result<Box<dyn Sampler>, String>,
@@ -125,6 +129,8 @@ impl Monitor {
             kernel_names: KernelNames::new(),
             root: None,
             is_recording: false,
+            only: None,
+            offers_room: false,
             ancestry: Ancestry::default(),
             nvml,
             find_directories,
@@ -190,7 +196,7 @@ impl Monitor {
         let devices =
             nvml.into_iter().flat_map(|nvml| nvml.cards()).map(|card| with_unattributed(&card.device, &processes));
         let devices: Vec<_> = devices.collect();
-        if self.root.is_none() {
+        if self.root.is_none() && self.only.is_none() {
             self.add_leftovers(&devices, &mut processes);
         }
         self.ancestry.fill_in(&mut processes);
@@ -258,7 +264,8 @@ impl Monitor {
     }
 
     fn watch(&mut self, pid: u32) -> Option<&mut WatchedProcess> {
-        if self.root.is_some_and(|root| !ancestry::descends_from(pid, root)) {
+        let is_left_out = self.only.as_ref().is_some_and(|only| !only.contains(&pid));
+        if is_left_out || self.root.is_some_and(|root| !ancestry::descends_from(pid, root)) {
             return None;
         }
         let stat = vramscope_system::stat(pid)?;
@@ -318,7 +325,9 @@ impl Monitor {
             let usage = self.nvml.iter().flat_map(|nvml| nvml.usage_of(*pid));
             let totals = usage.map(|(device, bytes)| (device.uuid.clone(), bytes));
             let totals = watched.process.parked.is_none().then(|| totals.collect());
-            watched.probe.take_if(|probe| probe.ask(totals, watched.leaks.clone(), self.is_recording).is_err());
+            watched.probe.take_if(|probe| {
+                probe.ask(totals, watched.leaks.clone(), self.is_recording, self.offers_room).is_err()
+            });
         }
         loop {
             // Answers come one by one. With many probes, a look at all for each would cost the square of their number.

@@ -23,7 +23,7 @@ use vramscope_protocol::{
     text::size,
 };
 use vramscope_system::{host_ram, park_note};
-pub use wake::wake;
+pub use wake::{MARGIN, SETTLING, needed_bytes, wake};
 
 use crate::{services::refuse_service, target::Target};
 
@@ -74,8 +74,8 @@ fn check(target: &Target, nvml: &mut dyn Sampler) -> Result<Vec<Ledger>> {
     } else if let Some(why) = parking_obstacle(&process) {
         return refuse(format!("{why}. Parking it could hang the GPU."));
     } else if has_swapped_memory(process.pid) {
-        return refuse("has swapped memory, and the driver could not wake such a process.".into())
-            .map_err(|problem| problem.with_tip(Tip::act(ActionKind::SwapBack, "returns that memory to the GPU.")));
+        return refuse("has swapped or spilled memory, and the driver could not wake such a process.".into())
+            .map_err(|problem| problem.with_tip(Tip::act(ActionKind::SwapBack, "returns swapped memory to the GPU.")));
     } else if target.status().is_ok_and(|status| status.has_shared_memory) {
         return refuse("has opened its memory to other processes by CUDA IPC. Parking it could hang the GPU.".into());
     }
@@ -111,13 +111,15 @@ pub fn park(target: &Target, asked: Option<Asked>) -> Result<Action> {
     let total = |memory: &[Ledger]| memory.iter().map(Ledger::known_bytes).sum::<u64>();
     let mut step = Step::new(StepKind::Park, Some(total(&memory)));
     let status = target.usable_status()?;
-    let wakes_itself = status.as_ref().is_some_and(|status| status.cell_running.is_some());
-    let until = match wakes_itself {
-        true => "The process wakes before its next cell, when the GPU has enough free memory.",
-        false if status.is_none() && target.socket.is_some() => {
-            "The process may not wake by itself, and its next CUDA call may block."
+    let wakes_itself = status.is_some();
+    let until = match status.map(|status| status.cell_running.is_some()) {
+        Some(true) => "The process wakes before its next cell, when the GPU has enough free memory.",
+        Some(false) => "The process wakes at its next CUDA call, when the GPU has enough free memory.",
+        None if target.socket.is_some() => "The process may not wake by itself, and its next CUDA call may block.",
+        None => {
+            "The process has no probe, so it does not wake by itself, and its next CUDA call will block. Its GPU state \
+             is lost if another process takes the memory in the middle of the wake."
         }
-        false => "The process does not wake by itself, and its next CUDA call will block.",
     };
     let mut report = Action {
         process: id,

@@ -1,22 +1,25 @@
-//! `wake`. A restore that finds no room destroys the GPU state for good, so all here is about being sure of room.
+//! `wake`. A restore that finds no room destroys the GPU state of a process with no probe, so all here is about being sure
+//! of room.
 
 use std::{
     fs::{self, File},
+    sync::mpsc::{self, RecvTimeoutError},
     thread,
     time::{Duration, Instant},
 };
 
 use vramscope_analysis::ledger::join_ledger;
-use vramscope_gpu::{CheckpointState, Sampler, open_checkpointer, open_sampler};
+use vramscope_gpu::{CheckpointState, Checkpointer, Sampler, open_checkpointer, open_sampler};
 use vramscope_protocol::{
     MIB,
-    action::{Action, ActionState, Asked},
+    action::{Action, ActionState, Asked, Trigger},
     action_kind::ActionKind,
-    device::DeviceRef,
+    device::{Device, DeviceRef},
     event::EventKind,
     ledger::Ledger,
     problem::{Problem, Result},
     process::Parked,
+    rescue::HoldReason,
     text::size,
 };
 use vramscope_system::{names::describe, park_note};
@@ -25,9 +28,16 @@ use super::notes;
 use crate::target::Target;
 
 /// Beyond the state itself. For a process that nearly fills its GPU, it is half of what that leaves.
-const MARGIN: u64 = 512 * MIB;
-/// Room is measured at both ends of this time. It must last for this many times as long, at the rate at which it shrank.
-const STEADY: (Duration, u64) = (Duration::from_millis(400), 25);
+pub const MARGIN: u64 = 512 * MIB;
+/// Free memory is measured at both ends of this time, to see whether another process is taking it.
+const STEADY: Duration = Duration::from_millis(400);
+/// The same, where a CUDA call waits and the memory was not freed for another job.
+const BRIEFLY_STEADY: Duration = Duration::from_millis(50);
+/// Room that has just appeared may have been made for a job that is about to start. It must stay for this long. At the
+/// rate at which free memory is shrinking, it must also last this long.
+pub const SETTLING: Duration = Duration::from_secs(10);
+/// How often a restore asks the probe whether it is being held.
+const HELD_PERIOD: Duration = Duration::from_millis(500);
 /// Longer than parking or waking the largest GPU takes.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -50,6 +60,12 @@ pub(super) fn lock_for_all(directory: &str) -> Result<File> {
     lock(&file).map(|()| file)
 }
 
+/// What must be free on the device for a process that had this ledger there.
+pub fn needed_bytes(ledger: &Ledger, device: &Device) -> u64 {
+    let bytes = ledger.known_bytes();
+    bytes + MARGIN.min(device.capacity().unwrap_or(0).saturating_sub(bytes) / 2)
+}
+
 /// Returns what is free beyond the need, on each device.
 fn check_free_memory(nvml: &mut dyn Sampler, pid: u32, needs: &[Ledger]) -> Result<Vec<u64>> {
     nvml.read_memory();
@@ -57,8 +73,7 @@ fn check_free_memory(nvml: &mut dyn Sampler, pid: u32, needs: &[Ledger]) -> Resu
     for need in needs {
         let missing = || Problem::refused(format!("PID {pid} was parked from {}, which is not here.", need.uuid));
         let card = nvml.cards().iter().find(|card| card.device.uuid == need.uuid).ok_or_else(missing)?;
-        let (bytes, free) = (need.known_bytes(), card.device.free_bytes.unwrap_or(0));
-        let needed = bytes + MARGIN.min(card.device.capacity().unwrap_or(0).saturating_sub(bytes) / 2);
+        let (needed, free) = (needed_bytes(need, &card.device), card.device.free_bytes.unwrap_or(0));
         if free < needed {
             let mut users: Vec<_> = card
                 .usage
@@ -81,15 +96,30 @@ fn check_free_memory(nvml: &mut dyn Sampler, pid: u32, needs: &[Ledger]) -> Resu
     Ok(spare)
 }
 
-fn check_free_memory_lasts(nvml: &mut dyn Sampler, pid: u32, needs: &[Ledger]) -> Result<()> {
+fn check_free_memory_lasts(nvml: &mut dyn Sampler, pid: u32, needs: &[Ledger], watch: Duration) -> Result<()> {
     let before = check_free_memory(nvml, pid, needs)?;
-    thread::sleep(STEADY.0);
-    let lasts = |(before, now): (u64, u64)| before.saturating_sub(now) * STEADY.1 <= now;
+    thread::sleep(watch);
+    let lasts =
+        |(before, now): (u64, u64)| before.saturating_sub(now) as f64 * SETTLING.div_duration_f64(watch) <= now as f64;
     if !before.into_iter().zip(check_free_memory(nvml, pid, needs)?).all(lasts) {
         let detail = format!("PID {pid} stays parked: another process is taking the free memory on its GPU.");
         return Err(Problem::no_room(detail));
     }
     Ok(())
+}
+
+/// A probe may hold the restore for hours, and no other wake must wait for that. So `alone` is given up then.
+fn restore(target: &Target, driver: &dyn Checkpointer, alone: File) -> Result<()> {
+    let (_running, ended) = mpsc::channel::<()>();
+    let target = target.clone();
+    thread::spawn(move || {
+        let reason = || Some(target.status().ok()?.rescue.held?.reason);
+        while ended.recv_timeout(HELD_PERIOD) == Err(RecvTimeoutError::Timeout) && reason() != Some(HoldReason::Restore)
+        {
+        }
+        drop(alone);
+    });
+    driver.restore()
 }
 
 /// With its note lost, the state is at most the process's host RAM, on any GPU that `device` does not rule out.
@@ -133,7 +163,7 @@ pub fn wake(target: &Target, device: Option<&DeviceRef>, asked: Option<Asked>) -
         needs = at_most(target, device);
     }
     let driver = open_checkpointer(id.pid)?;
-    let _alone = lock_for_all("/tmp")?;
+    let alone = lock_for_all("/tmp")?;
     let never = |_| Problem::refused(format!("PID {} is not parked: the driver does not know the process.", id.pid));
     let state = if file.is_some() { driver.state()? } else { driver.state().map_err(never)? };
     let lost = |why: &str| {
@@ -145,8 +175,10 @@ pub fn wake(target: &Target, device: Option<&DeviceRef>, asked: Option<Asked>) -
     };
     match state {
         CheckpointState::Checkpointed => {
-            check_free_memory_lasts(&mut *nvml, id.pid, &needs)?;
-            driver.restore().map_err(|problem| lost(&problem.detail)).and_then(|()| driver.unlock())?;
+            let is_urgent = asked.as_ref().is_some_and(|asked| asked.trigger == Some(Trigger::CudaCall))
+                && !matches!(parked.asked.trigger, Some(Trigger::Cleanup | Trigger::Rescue));
+            check_free_memory_lasts(&mut *nvml, id.pid, &needs, if is_urgent { BRIEFLY_STEADY } else { STEADY })?;
+            restore(target, &*driver, alone).map_err(|problem| lost(&problem.detail)).and_then(|()| driver.unlock())?;
         }
         CheckpointState::Locked => driver.unlock()?,
         CheckpointState::Running => report.restored_bytes = None,

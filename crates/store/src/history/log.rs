@@ -120,7 +120,7 @@ impl History {
         let connection = self.connect()?;
         if (logged.action, outcome.state, is_certain) == (ActionKind::Kill, ActionState::Done, true) {
             // No probe is left to tell of it.
-            let asked = Asked { by: logged.by.clone(), entry: entry.into(), is_announced: false };
+            let asked = Asked { by: logged.by.clone(), entry: entry.into(), ..Asked::default() };
             let what = EventKind::done(logged.action, outcome.freed_bytes, Some(asked));
             insert_event(&connection, &Event { time: logged.time, process: logged.process, what })?;
         }

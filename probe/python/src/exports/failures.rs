@@ -11,6 +11,7 @@ use vramscope_analysis::{
         live::{after_its_end, holder_tips},
         neighbours::neighbour_tips,
         situation::Situation,
+        stronger_rescue,
     },
     peaks::log::Form,
 };
@@ -54,7 +55,11 @@ fn on_neighbours(finding: &Finding, list_processes: &Bound<PyAny>) -> PyResult<V
         return Ok(Vec::new());
     };
     let Processes { processes } = parse(&list_processes.call0()?.extract::<String>()?)?;
-    Ok(neighbour_tips(&processes, std::process::id(), uuid, vramscope_system::now()))
+    let (own, now) = (std::process::id(), vramscope_system::now());
+    let others: Vec<_> = processes.iter().filter(|process| process.pid != own).collect();
+    let rescue =
+        running().and_then(|probe| stronger_rescue::for_neighbours(finding, &probe.rescue_settings(), &others, now));
+    Ok(neighbour_tips(&processes, own, uuid, now).into_iter().chain(rescue).collect())
 }
 
 /// Only in a notebook does the program go on.
@@ -65,6 +70,10 @@ fn show(
 ) -> PyResult<Output> {
     let mut more = on_neighbours(&finding, list_processes)?;
     more.extend(holders.iter().flat_map(|found| holder_tips(found, is_in_notebook)));
+    let host_bytes = vramscope_system::host_ram::available_bytes(std::process::id(), 0.0).unwrap_or(0);
+    more.extend(
+        running().and_then(|probe| stronger_rescue::for_own_data(&finding, &probe.rescue_settings(), host_bytes)),
+    );
     let (finding, front_end) =
         if is_in_notebook { (finding, FrontEnd::Magic(None)) } else { (after_its_end(finding), ANY_SHELL) };
     Ok((

@@ -163,6 +163,19 @@ def perform_on(ordinal: int, has_context: bool, step: str) -> None:
             getattr(adapter, step)(ordinal)
 
 
+def empty_other_pools(ordinal: int, library: str) -> int:
+    """Return the bytes that all libraries but one give back."""
+    others = [adapter for adapter in _active() if adapter.name != library]
+
+    def reserved() -> int:
+        return sum(found.reserved for adapter in others if (found := _ask(adapter, _LEDGER, adapter.usage, ordinal)))
+
+    before = reserved()
+    for adapter in others:
+        adapter.empty_cache(ordinal)
+    return max(0, before - reserved())
+
+
 def free_orphans(addresses: list[int]) -> None:
     for adapter in _active():
         adapter.free_orphans(addresses)

@@ -11,6 +11,7 @@ pub mod message;
 pub mod neighbours;
 mod paste;
 pub mod situation;
+pub mod stronger_rescue;
 mod system;
 mod text;
 mod wording;
@@ -83,6 +84,8 @@ impl Figures {
         let Verdict(cause, why, advice) = self.known_verdict();
         let during = self.situation.words();
         let asked = match self.requested {
+            // PyTorch gives no figure from there on.
+            Some(bytes) if bytes >= 1 << 60 => format!("A request for an exbibyte or more was refused{during}. "),
             Some(bytes) => format!("A request for {} was refused{during}. ", size(bytes)),
             None if self.known.is_some() => String::new(),
             None => format!("A memory request was refused{during}. "),

@@ -1,0 +1,51 @@
+//! PyTorch counts swapped pages and spilled memory as the GPU's. This takes them out of its figures.
+
+use std::collections::BTreeMap;
+
+use vramscope_protocol::map::Segment;
+
+use crate::{program::LibraryUsage, spill, swap::Swaps};
+
+pub const LIBRARY: &str = "pytorch";
+
+pub fn correct(swaps: &Swaps, ordinal: u32, usage: LibraryUsage) -> LibraryUsage {
+    if usage.library != LIBRARY {
+        return usage;
+    }
+    let (swapped, (spilled, spilled_in_use)) = (swaps.page_bytes(ordinal), spill::bytes_on(ordinal));
+    LibraryUsage {
+        reserved_bytes: usage.reserved_bytes.saturating_sub(swapped + spilled),
+        in_use_bytes: usage.in_use_bytes.saturating_sub(swapped + spilled_in_use),
+        ..usage
+    }
+}
+
+/// The start and the end of each part of the segment that one of `ranges` covers.
+fn covered<'a>(segment: &Segment, ranges: &'a BTreeMap<u64, u64>) -> impl Iterator<Item = (u64, u64)> + use<'a> {
+    ranges
+        .range(segment.address..segment.address + segment.size_bytes)
+        .map(|(address, bytes)| (*address, address + bytes))
+}
+
+/// PyTorch's segments as the GPU has them, and whether the free share of the spilled memory has changed.
+pub fn on_gpu(swaps: &Swaps, ordinal: u32, segments: Vec<Segment>) -> (Vec<Segment>, bool) {
+    let mut ranges = spill::host_ranges(ordinal);
+    let free_in = |segment: &Segment| -> u64 {
+        covered(segment, &ranges).map(|(start, end)| end - start - segment.between(start, end).live_bytes()).sum()
+    };
+    let has_changed = spill::note_free_bytes(ordinal, segments.iter().map(free_in).sum());
+    ranges.extend(swaps.host_pages(ordinal));
+    if ranges.is_empty() {
+        return (segments, has_changed);
+    }
+    let pieces = |segment: &Segment| {
+        let (mut from, last) = (segment.address, segment.address + segment.size_bytes);
+        let mut pieces = Vec::new();
+        for (start, end) in covered(segment, &ranges).chain([(last, last)]) {
+            pieces.extend((from < start).then(|| segment.between(from, start)));
+            from = end;
+        }
+        pieces
+    };
+    (segments.iter().flat_map(pieces).collect(), has_changed)
+}

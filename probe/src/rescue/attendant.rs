@@ -1,0 +1,96 @@
+//! The thread that reports rescues, parks an idle process and wakes a parked one. It needs neither the GIL nor the driver,
+//! since a parked process's CUDA call may be blocked with both.
+
+use std::{
+    fs::File,
+    thread,
+    time::{Duration, Instant},
+};
+
+use vramscope_protocol::{
+    Time,
+    rescue::{HelperTask, HoldReason, WakeFor},
+};
+use vramscope_system::park_note;
+
+use super::{blocked::DriverWatch, hold::Held};
+use crate::{Probe, job::Job};
+
+const PERIOD: Duration = Duration::from_secs(1);
+const PARKED_PERIOD: Duration = Duration::from_millis(40);
+/// After a helper has failed to wake the process, the next one starts this much later.
+const RETRY_PERIOD: Duration = Duration::from_secs(10);
+const ASK_SERVER_PERIOD: Duration = Duration::from_secs(5);
+
+/// What is known since the process was found parked.
+struct Parked {
+    watch: DriverWatch,
+    is_first_look: bool,
+    next_try: Instant,
+}
+
+impl Probe {
+    pub(super) fn attend_rescue(&self) {
+        self.state().idle.exclude_this_thread();
+        let (mut parked, mut tried) = (None, None);
+        while !self.is_stopping() {
+            self.report_what_is_due();
+            if !self.is_parked() {
+                parked = None;
+                self.park_if_due(&mut tried);
+            }
+            let is_parked = self.is_parked();
+            if is_parked && !self.is_note_locked() {
+                let new = || Parked { watch: DriverWatch::new(), is_first_look: true, next_try: Instant::now() };
+                self.wake_if_called(parked.get_or_insert_with(new));
+            }
+            thread::park_timeout(if is_parked { PARKED_PERIOD } else { PERIOD });
+        }
+    }
+
+    /// Whoever parks or wakes the process has that lock.
+    fn is_note_locked(&self) -> bool {
+        File::open(&self.note).is_ok_and(|file| file.try_lock_shared().is_err())
+    }
+
+    /// `tried` is the start of the idle time in which parking was last tried.
+    fn park_if_due(&self, tried: &mut Option<Time>) {
+        let state = self.state();
+        let (limit, is_on_gpu) = (state.rescue.settings.park_after_seconds, !state.cached_bytes.is_empty());
+        let since = state.idle.since().filter(|_| limit > 0.0 && !state.cell_running);
+        drop(state);
+        let Some(since) = since.filter(|since| *tried != Some(*since)) else { return };
+        // Only the allocators' counters show a program that launches kernels with next to no CPU.
+        let _ = self.submit(Job::Count);
+        if is_on_gpu && vramscope_system::now() - since >= limit {
+            *tried = Some(since);
+            self.run_helper(HelperTask::Park, || !self.is_stopping(), |line| self.tell(line));
+        }
+    }
+
+    fn wake_if_called(&self, parked: &mut Parked) {
+        let is_first_look = std::mem::replace(&mut parked.is_first_look, false);
+        let cpu_seconds = self.state().idle.programs_seconds();
+        if Instant::now() < parked.next_try || !parked.watch.has_blocked_call(cpu_seconds) {
+            return;
+        }
+        let Some(note) = File::open(&self.note).ok().map(|file| park_note::read(&file)).filter(|it| !it.is_lost) else {
+            return;
+        };
+        let largest = note.memory.iter().max_by_key(|ledger| ledger.known_bytes());
+        let (size_bytes, uuid) = (largest.map_or(0, |it| it.known_bytes()), largest.map(|it| it.uuid.clone()));
+        let held = Held::new(self, HoldReason::Wake, size_bytes, uuid);
+        let mut asked = None::<Instant>;
+        let go_on = || {
+            if self.state().rescue.has_server() && asked.is_none_or(|then| then.elapsed() >= ASK_SERVER_PERIOD) {
+                asked = Some(Instant::now());
+                held.stop_asking();
+                held.ask_server();
+            }
+            !self.is_stopping()
+        };
+        let purpose = if is_first_look { WakeFor::StoppedCall } else { WakeFor::Call };
+        self.run_helper(HelperTask::Wake(purpose), go_on, |line| self.tell(line));
+        parked.next_try = Instant::now() + RETRY_PERIOD;
+    }
+}

@@ -1,0 +1,93 @@
+//! Empties the process's other pools between a library's two attempts.
+//!
+//! Nothing can be freed while the refused call is inside the driver. So the first attempt is held only until the worker
+//! is waiting at the driver's door, and the worker's frees go through when that attempt returns.
+
+use std::time::{Duration, Instant};
+
+use vramscope_gpu::{CachingLibrary, Gpu, Refusal, loaded_driver};
+use vramscope_protocol::rescue::{Rescue, RescueLevel, RescueSettings};
+use vramscope_system::{idle_note::is_same_gpu, wait_until};
+
+use crate::{Probe, job::Job, rescue_state::OwnPools};
+
+/// After this, the second attempt is over, and emptying would be for nothing.
+const TIMEOUT: Duration = Duration::from_millis(200);
+/// A worker that has slept for so long is waiting for the driver. The GIL would have come sooner.
+const ASLEEP: Duration = Duration::from_millis(12);
+const POLL_PERIOD: Duration = Duration::from_millis(1);
+/// The adapters whose libraries have a cache that can be emptied.
+const WITH_CACHE: [&str; 4] = ["pytorch", "cupy", "numba", "rmm"];
+
+fn adapter_name(library: CachingLibrary) -> &'static str {
+    match library {
+        CachingLibrary::PyTorch => "pytorch",
+        CachingLibrary::CuPy => "cupy",
+    }
+}
+
+fn is_asleep(thread: i32) -> bool {
+    let task = procfs::process::Process::myself().and_then(|process| process.task_from_tid(thread));
+    task.and_then(|task| task.stat()).is_ok_and(|stat| stat.state == 'S')
+}
+
+impl Probe {
+    pub(super) fn empty_other_pools(&self, library: CachingLibrary, refusal: &Refusal, settings: RescueSettings) {
+        let has_pool_cache = self.engine.try_lock().is_some_and(|engine| engine.reader.has_pool_cache());
+        let mut state = self.state();
+        let is_other = |name: &str| name != adapter_name(library) && WITH_CACHE.contains(&name);
+        let has_other = has_pool_cache || state.adapters.iter().any(|adapter| is_other(&adapter.library));
+        // A free from a second thread can deadlock a rank.
+        if settings.rescue == RescueLevel::Off
+            || !has_other
+            || state.is_rank()
+            || state.rescue.own_pools != OwnPools::Resting
+        {
+            return;
+        }
+        let job = Job::EmptyOtherPools(library, refusal.size_bytes, refusal.uuid.clone());
+        if self.submit(job).is_err() {
+            return;
+        }
+        state.rescue.own_pools = OwnPools::Asked(Instant::now());
+        drop(state);
+        let mut awake = Instant::now();
+        wait_until(TIMEOUT, POLL_PERIOD, || {
+            let now = self.state().rescue.own_pools;
+            if !matches!(now, OwnPools::Emptying(worker) if is_asleep(worker)) {
+                awake = Instant::now();
+            }
+            now == OwnPools::Resting || awake.elapsed() >= ASLEEP
+        });
+    }
+
+    /// The worker's part.
+    pub(crate) fn empty_pools_but(&self, library: CachingLibrary, requested_bytes: u64, uuid: Option<String>) {
+        let worker = OwnPools::Emptying(rustix::thread::gettid().as_raw_pid());
+        let before = std::mem::replace(&mut self.state().rescue.own_pools, worker);
+        let asked = if let OwnPools::Asked(then) = before { then } else { Instant::now() };
+        let driver = loaded_driver().filter(|_| asked.elapsed() < TIMEOUT);
+        let own_bytes = driver.map_or(0, |driver| {
+            let empty = |gpu: &Gpu| {
+                let pools = driver.device_pools(gpu);
+                let reserved =
+                    || pools.iter().filter_map(|pool| driver.pool_bytes(*pool)).map(|it| it.0).max().unwrap_or(0);
+                let from_libraries = self.program.empty_other_pools(gpu, adapter_name(library));
+                let before = reserved();
+                pools.iter().for_each(|pool| driver.trim(*pool));
+                from_libraries + before.saturating_sub(reserved())
+            };
+            let gpus =
+                driver.gpus().into_iter().filter(|gpu| gpu.has_context && is_same_gpu(&gpu.uuid, uuid.as_deref()));
+            gpus.map(|gpu| driver.bound(&gpu, empty)).sum()
+        });
+        let rescue = &mut self.state().rescue;
+        rescue.own_pools = OwnPools::Resting;
+        if own_bytes > 0 && rescue.failed < Some(asked) {
+            let earlier = rescue.unconfirmed.take().map_or(0, |(_, earlier)| earlier.own_bytes);
+            let seconds = asked.elapsed().as_secs_f64();
+            let made = Rescue { uuid, requested_bytes, seconds, own_bytes: own_bytes + earlier, ..Rescue::default() };
+            rescue.unconfirmed = Some((Instant::now(), made));
+        }
+    }
+}
