@@ -146,6 +146,7 @@ fn mark<F: Fn() -> bool + Send + Sync + 'static>(
         EventKind::Cell { .. } => ("cell", event.what.label()),
         EventKind::Phase { .. } => ("cell phase", event.what.label()),
         EventKind::Action { action, .. } => ("action", action.label().into()),
+        EventKind::Rescue { .. } => ("action", "Rescued".into()),
         EventKind::Finding { finding } => ("alarm", finding.title().into()),
         EventKind::Error { .. } => ("error", caption.clone()),
         _ => ("other", caption.clone()),

@@ -98,6 +98,9 @@ pub fn ledger_bar(process: &Process) -> impl IntoView + use<> {
 }
 
 pub fn activity(process: &Process, now: Time) -> String {
+    if let Some(held) = process.held_call() {
+        return vramscope_render::rescue::held_briefly(held);
+    }
     match (process.cell_running, process.idle_since) {
         _ if process.parked.is_some() => "Parked".into(),
         (Some(true), _) => "Running a cell".into(),

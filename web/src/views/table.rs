@@ -102,6 +102,11 @@ fn ProcessRow(id: ProcessId, is_worker: bool, largest: Memo<u64>) -> impl IntoVi
             process.rank.map(|rank| format!("rank {rank}")),
             process.container.clone(),
             process.parked.as_ref().map(|parked| format!("{} parked in host RAM", size(parked.size_bytes))),
+            process
+                .rescue
+                .as_ref()
+                .filter(|it| it.spilled_bytes > 0)
+                .map(|it| format!("{} spilled", size(it.spilled_bytes))),
         ];
         facts.into_iter().flatten().collect::<Vec<_>>().join(" · ")
     };
