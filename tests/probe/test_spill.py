@@ -1,0 +1,111 @@
+"""Rescue and spilling with PyTorch's real allocator, on the stand-in driver."""
+
+import subprocess
+
+import pytest
+from harness import MIB, until
+from harness.lab import rows
+from harness.rescues import QUICK, finish, neighbour, wait_for_notes
+from harness.skips import needs_cuda_build
+from harness.swaps import SETUP, both_allocators
+
+pytestmark = needs_cuda_build()
+TRY = """
+def fails(mib):
+    try: take(mib)
+    except torch.cuda.OutOfMemoryError: return True
+    return False
+"""
+
+
+@pytest.fixture
+def start(standin):
+    """Starts a PyTorch job that has 4 GiB left to itself."""
+    cuda = standin.runtime = standin.use_standin_runtime()
+
+    def start(allocator, cached=0, **settings):
+        other = neighbour(standin, 11240 - cached, cached)
+        return standin.script(SETUP + TRY, stderr=subprocess.PIPE, **cuda, **allocator, **settings), other
+
+    return start
+
+
+def spilled(lab, script):
+    return lab.json("rescue", script.pid)["spilled_bytes"] // MIB
+
+
+@both_allocators
+def test_the_librarys_own_cache_goes_before_a_neighbours(standin, start, allocator):
+    script, other = start(allocator, cached=4096, **QUICK)
+    script.run("first, kept, last = take(1200), take(20), take(1200); del first, last")
+    wait_for_notes(standin, other)
+    script.run("large = take(3000)")
+    assert standin.nvml(other.pid) == 11758 * MIB
+    script.run("larger = take(3000)")
+    assert standin.nvml(other.pid) == 7662 * MIB
+    assert script.value("marks(kept, large, larger)") == [7] * 3
+
+
+@both_allocators
+def test_a_spike_is_spilled_and_given_up(standin, start, allocator):
+    script, _ = start(allocator, VRAMSCOPE_SPILL="1GiB")
+    script.run("weights = take(3800, 1); spike = [take(200, mark) for mark in range(4)]")
+    assert 400 <= spilled(standin, script) <= 800
+    assert script.value("marks(weights, *spike)") == [1, 0, 1, 2, 3]
+    ledger = standin.ledger(script.pid)
+    assert (sum(rows(ledger)), ledger["context_bytes"], ledger.get("excess")) == (
+        ledger["total_bytes"],
+        518 * MIB,
+        None,
+    )
+    assert "spilled" in standin.fails("park", script.pid, "--yes")
+    script.run("del spike")
+    until(lambda: spilled(standin, script) == 0)
+    assert script.value("[marks(weights), ctypes.CDLL('libcuda.so.1').standin_host_bytes()]") == [[1], 0]
+    (line,) = finish(script).splitlines()
+    assert "was spilled to host RAM" in line
+
+
+@both_allocators
+def test_a_spilled_tensor_that_lives_on_moves_to_the_gpu_at_its_address(standin, start, allocator):
+    script, _ = start(allocator, VRAMSCOPE_SPILL="1GiB")
+    script.run("spike = take(4000); state = take(600, 9); address = place(state)")
+    assert spilled(standin, script) >= 500
+    script.run("del spike")
+    until(lambda: spilled(standin, script) == 0)
+    assert script.value("[marks(state), place(state) == address]") == [[9], True]
+    assert standin.ledger(script.pid)["in_use_bytes"] == 600 * MIB
+    script.run("del state; torch.cuda.empty_cache()")
+    assert standin.nvml(script.pid) == 518 * MIB
+
+
+@both_allocators
+def test_past_the_size_or_at_a_memory_fraction_the_usual_error_is_raised(standin, start, allocator):
+    script, _ = start(allocator, VRAMSCOPE_SPILL="500MiB")
+    assert script.value("fails(5000)")
+    until(lambda: spilled(standin, script) == 0)
+    script.run("vramscope.rescue(spill_bytes=2**33); torch.cuda.set_per_process_memory_fraction(0.1)")
+    assert script.value("[fails(5000), ctypes.CDLL('libcuda.so.1').standin_host_bytes()]") == [True, 0]
+
+
+def test_a_job_that_spills_in_every_step_is_told_so(standin, start):
+    script, _ = start({}, VRAMSCOPE_SPILL="1GiB")
+    script.run("""
+weights = take(3800)
+for step in range(4):
+    take(600)
+    while vramscope.rescue()["spilled_bytes"]: time.sleep(0.01)
+time.sleep(1.5)""")
+    errors = finish(script)
+    assert errors.count("spills in every step") == 1 and f"`vramscope peak {script.pid}`" in errors
+
+
+def test_the_verdict_names_the_setting_that_saves_the_job(standin, start):
+    script, other = start({})
+    wait_for_notes(standin, other)
+    script.run("fails(6000)")
+    flags = finish(script).partition("rescue setting `")[2].partition("`")[0].split()
+    assert flags[:3] == ["--rescue", "park", "--idle"]
+    again = standin.script(SETUP + TRY, **standin.runtime)
+    standin.cli("rescue", again.pid, *flags)
+    assert not again.value("fails(6000)")
