@@ -146,8 +146,6 @@ impl Probe {
         let mut state = self.state();
         state.idle.counted(engine.reader.activity());
         state.cached_bytes = engine.reader.cached_bytes();
-        drop(state);
-        self.publish_idleness();
     }
 
     /// Finishes the actions whose cancelled tasks have ended. True if some still wait.
@@ -203,8 +201,6 @@ impl Probe {
             let mut state = self.state();
             state.idle.end_action();
             cached_bytes.into_iter().for_each(|bytes| state.cached_bytes = bytes);
-            drop(state);
-            self.publish_idleness();
         }
         match outcome {
             _ if waits => self.state().wait_for_main_thread(id),

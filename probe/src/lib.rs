@@ -177,8 +177,12 @@ impl Probe {
 
     fn judge_idleness(&self) {
         let (is_parked, mut state) = (self.is_parked(), self.state());
+        let was_parked = std::mem::replace(&mut state.was_parked, is_parked);
+        if is_parked && !was_parked {
+            self.wake_attendant();
+        }
         // A process that was woken is about to work, and must not be parked again first.
-        let has_woken = std::mem::replace(&mut state.was_parked, is_parked) && !is_parked;
+        let has_woken = was_parked && !is_parked;
         let is_working = state.cell_running || has_woken || !state.rescue.held.is_empty();
         state.idle.observe(is_working);
         if !is_parked && state.idle.wants_counters() {

@@ -236,13 +236,16 @@ impl Watcher {
                 state.rescue.hear_of_room(server_request, room);
                 return Ok(Some(Reply::Status(state.status(u64::MAX))));
             }
-            Request::Action { id } => probe.state().follow(&id),
+            Request::Action { id } => {
+                let action = probe.state().follow(&id);
+                // Whoever has just emptied the cache must not find it in the note.
+                probe.publish_idleness();
+                action
+            }
             Request::Cancel { id } => probe.state().cancel(&id),
             Request::Announce { what } => {
                 let mut state = probe.state();
                 state.announce(&what);
-                // The process may have been parked.
-                probe.wake_attendant();
                 return Ok(Some(Reply::Status(state.status(u64::MAX))));
             }
             Request::Act { request, asked } => {

@@ -8,12 +8,14 @@ pub mod idle_note;
 pub mod jobs;
 pub mod names;
 pub mod park_note;
+mod per_process;
 mod process;
 pub mod rundir;
 mod secrets;
 
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
+pub use per_process::PerProcess;
 pub use process::{cpu_seconds, cpu_seconds_in, identify, is_alive, maps_file, memory_maps, owner, stat, user_name};
 use vramscope_protocol::Time;
 

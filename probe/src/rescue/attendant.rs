@@ -25,7 +25,8 @@ const ASK_SERVER_PERIOD: Duration = Duration::from_secs(5);
 /// What is known since the process was found parked.
 struct Parked {
     watch: DriverWatch,
-    is_first_look: bool,
+    /// A call was blocked while the process was being parked.
+    was_busy: bool,
     next_try: Instant,
 }
 
@@ -33,15 +34,16 @@ impl Probe {
     pub(super) fn attend_rescue(&self) {
         self.state().idle.exclude_this_thread();
         let (mut parked, mut tried) = (None, None);
-        while !self.is_stopping() {
+        // It outlasts the probe, since a parked program may call CUDA as it exits.
+        loop {
             self.report_what_is_due();
             if !self.is_parked() {
                 parked = None;
                 self.park_if_due(&mut tried);
             }
             let is_parked = self.is_parked();
-            if is_parked && !self.is_note_locked() {
-                let new = || Parked { watch: DriverWatch::new(), is_first_look: true, next_try: Instant::now() };
+            if is_parked {
+                let new = || Parked { watch: DriverWatch::new(), was_busy: false, next_try: Instant::now() };
                 self.wake_if_called(parked.get_or_insert_with(new));
             }
             thread::park_timeout(if is_parked { PARKED_PERIOD } else { PERIOD });
@@ -57,7 +59,7 @@ impl Probe {
     fn park_if_due(&self, tried: &mut Option<Time>) {
         let state = self.state();
         let (limit, is_on_gpu) = (state.rescue.settings.park_after_seconds, !state.cached_bytes.is_empty());
-        let since = state.idle.since().filter(|_| limit > 0.0 && !state.cell_running);
+        let since = state.idle.since().filter(|_| limit > 0.0 && !state.cell_running && !self.is_stopping());
         drop(state);
         let Some(since) = since.filter(|since| *tried != Some(*since)) else { return };
         // Only the allocators' counters show a program that launches kernels with next to no CPU.
@@ -69,9 +71,11 @@ impl Probe {
     }
 
     fn wake_if_called(&self, parked: &mut Parked) {
-        let is_first_look = std::mem::replace(&mut parked.is_first_look, false);
         let cpu_seconds = self.state().idle.programs_seconds();
         if Instant::now() < parked.next_try || !parked.watch.has_blocked_call(cpu_seconds) {
+            return;
+        } else if self.is_note_locked() {
+            parked.was_busy = true;
             return;
         }
         let Some(note) = File::open(&self.note).ok().map(|file| park_note::read(&file)).filter(|it| !it.is_lost) else {
@@ -87,9 +91,9 @@ impl Probe {
                 held.stop_asking();
                 held.ask_server();
             }
-            !self.is_stopping()
+            true
         };
-        let purpose = if is_first_look { WakeFor::StoppedCall } else { WakeFor::Call };
+        let purpose = if parked.was_busy { WakeFor::StoppedCall } else { WakeFor::Call };
         self.run_helper(HelperTask::Wake(purpose), go_on, |line| self.tell(line));
         parked.next_try = Instant::now() + RETRY_PERIOD;
     }

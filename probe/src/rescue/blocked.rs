@@ -89,8 +89,9 @@ impl DriverWatch {
         if self.looked.is_some_and(is_unchanged) {
             return false;
         }
-        self.looked = Some((Instant::now(), cpu_seconds));
         let mut tasks = fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
-        tasks.any(|task| self.is_blocked(&task) == Some(true))
+        let is_found = tasks.any(|task| self.is_blocked(&task) == Some(true));
+        self.looked = (!is_found).then(|| (Instant::now(), cpu_seconds));
+        is_found
     }
 }

@@ -146,7 +146,7 @@ impl<'a> Hold<'a> {
     }
 
     fn is_interrupted(&self) -> bool {
-        self.probe.is_stopping() || self.interrupts.as_ref().is_some_and(Interrupts::has_arrived)
+        self.interrupts.as_ref().is_some_and(|interrupts| interrupts.has_arrived() || self.probe.is_stopping())
     }
 
     /// Runs a helper once. Returns whether it freed anything.

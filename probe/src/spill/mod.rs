@@ -10,7 +10,7 @@ mod taking;
 use std::{
     collections::{BTreeMap, HashMap},
     hash::{BuildHasherDefault, DefaultHasher},
-    sync::{Arc, Mutex, MutexGuard},
+    sync::{Arc, MutexGuard},
     time::Instant,
 };
 
@@ -19,8 +19,7 @@ pub use returning::{is_moving, move_back};
 pub use taking::{HEADROOM_BYTES, prepare};
 use vramscope_gpu::{Handle, HostMemorySign, Properties};
 use vramscope_protocol::rescue::Rescue;
-
-use crate::lock;
+use vramscope_system::PerProcess;
 
 /// A segment of PyTorch's default allocator. It stays ours after it has moved to the GPU.
 struct Segment {
@@ -60,8 +59,8 @@ struct Account {
 }
 
 fn account() -> MutexGuard<'static, Account> {
-    static ACCOUNT: std::sync::LazyLock<Mutex<Account>> = std::sync::LazyLock::new(Mutex::default);
-    lock(&ACCOUNT)
+    static ACCOUNT: PerProcess<Account> = PerProcess::new();
+    ACCOUNT.lock()
 }
 
 impl Account {

@@ -17,8 +17,8 @@ use std::{
     ffi::{c_int, c_ulong, c_void},
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{
-        Mutex, MutexGuard, OnceLock, PoisonError,
-        atomic::{AtomicBool, AtomicPtr, Ordering::SeqCst},
+        MutexGuard, OnceLock,
+        atomic::{AtomicBool, Ordering::SeqCst},
     },
 };
 
@@ -29,6 +29,7 @@ pub use injection::{INJECTION_VARIABLE, ask_to_be_injected, withdraw_injection};
 pub use pytorch::redirect_pytorch;
 use table::Table;
 use unwind::{Function, Landmarks};
+use vramscope_system::PerProcess;
 
 use super::cuda::{CudaDriver, loaded_library, own_function};
 use crate::{
@@ -54,22 +55,9 @@ static SCRIPT_READER: OnceLock<ScriptReader> = OnceLock::new();
 static REFUSAL_HANDLER: OnceLock<RefusalHandler> = OnceLock::new();
 static FAILURE: OnceLock<String> = OnceLock::new();
 
-/// The table, with the process that it is for. A forked child makes its own, as its parent's may have been locked.
 fn table() -> MutexGuard<'static, Table> {
-    static CURRENT: AtomicPtr<(u32, Mutex<Table>)> = AtomicPtr::new(std::ptr::null_mut());
-    loop {
-        let current = CURRENT.load(SeqCst);
-        // SAFETY: it is null, or one of the boxes below, which are never freed.
-        match unsafe { current.as_ref() } {
-            Some((pid, table)) if *pid == std::process::id() => {
-                return table.lock().unwrap_or_else(PoisonError::into_inner);
-            }
-            _ => {
-                let fresh = Box::into_raw(Box::new((std::process::id(), Mutex::default())));
-                let _ = CURRENT.compare_exchange(current, fresh, SeqCst, SeqCst);
-            }
-        }
-    }
+    static TABLE: PerProcess<Table> = PerProcess::new();
+    TABLE.lock()
 }
 
 unsafe extern "C" fn pass_through(descriptor: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
