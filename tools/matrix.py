@@ -25,7 +25,7 @@ GROUPS = {
     "Actions": ["parts"],
     "Harm": ["search_harm", "drop_harm"],
     "Allocator": ["pytorch_allocator"],
-    "Swap": ["swap", "after_swap", "swap_failures", "swap_screens"],
+    "Swap": ["swap", "after_swap", "swap_failures", "swap_screens", "spill"],
     "Peaks": ["peaks", "peak_axes"],
     "Notebooks": ["actions", "cases", "magic", "subshells"],
 }

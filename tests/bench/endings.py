@@ -10,7 +10,7 @@ PROGRAMS = 220
 
 
 def run(lab):
-    lab.use_standin()
+    lab.use_standin(refuses=False)
     lines = []
     for seed, version in enumerate(VERSIONS):
         folder = ROOT / ".tools/more-pythons" / version

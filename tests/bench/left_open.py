@@ -13,7 +13,7 @@ for size in itertools.cycle(range(2, 400, 38)): held = cuda.allocate(size); time
 
 
 def run(lab):
-    lab.use_standin()
+    lab.use_standin(refuses=False)
     kernel, server, lines = lab.kernel(PYTHONPATH=str(PROGRAMS)), lab.serve(), []
     kernel.client.execute(CHURN)
     with chromium() as browser:

@@ -53,7 +53,7 @@ def change(lab, totals, reading):
 
 
 def measure(lab, processes, viewers):
-    lab.use_standin()
+    lab.use_standin(refuses=False)
     lab.environment["STANDIN_DEVICES"] = "8"
     (lab.folder / "job.c").write_text(PROGRAM)
     subprocess.run(["cc", "job.c", "-o", "job", "-Ldriver", "-l:libcuda.so.1"], cwd=lab.folder, check=True)

@@ -40,7 +40,7 @@ def many_blocks():
 
 
 def run(lab):
-    lab.use_standin()
+    lab.use_standin(refuses=False)
     lab.script("import raw_cuda as cuda; cuda.start(); cuda.allocate(4000)")
     (lab.folder / "blocks").write_bytes(pickle.dumps(many_blocks()))
     server, firsts = lab.serve(), []

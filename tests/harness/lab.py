@@ -58,9 +58,12 @@ class Lab:
             "OMP_NUM_THREADS": "1",
         }
 
-    def use_standin(self):
+    def use_standin(self, refuses=True):
+        """Unless it `refuses`, its GPUs give more memory than they have."""
         folder = self.folder / "driver"
         folder.mkdir()
+        if not refuses:
+            (folder / "unlimited").touch()
         for name in ("libcuda.so.1", "libnvidia-ml.so.1"):
             shutil.copy(STANDIN, folder / name)
         self.environment |= {"LD_LIBRARY_PATH": str(folder), "STANDIN_DIR": str(folder)}

@@ -109,7 +109,8 @@ def test_a_kernel_without_a_probe_gets_one_before_it_is_parked(standin):
     standin.serve()
     arguments = (*ON_FIRST, "--notebooks", "--up-to", "park")
     until(lambda: standin.json(*arguments, "--dry-run")["steps"])
-    assert (taken(standin.json(*arguments)), standin.nvml(script.pid)) == ([("park", kernel.pid)], 560 * MIB)
+    assert taken(standin.json(*arguments)) == [("empty_cache", kernel.pid), ("park", kernel.pid)]
+    assert standin.nvml(script.pid) == 560 * MIB
     kernel.client.inspect("cuda")
     assert kernel.client.get_shell_msg(timeout=30)["content"]["found"] is False
     assert "The process is awake" in kernel.show("cuda.allocate(2)")["stderr"]

@@ -227,3 +227,15 @@ def test_the_settings_are_the_same_everywhere_and_bad_ones_are_refused(standin):
     assert "off, empty-cache, reclaim or park" in standin.fails("rescue", script.pid, "--rescue", "kill")
     assert 'VRAMSCOPE_SPILL cannot be "lots"' in standin.fails("run", "--", "true", VRAMSCOPE_SPILL="lots")
     assert standin.json("rescue", script.pid)["idle_seconds"] == 300
+
+
+def test_processes_that_take_from_each_other_in_turn_all_get_their_memory(standin):
+    code = RAW + "cuda.start(); pool = cuda.pool()"
+    scripts = [standin.script(code, **QUICK, VRAMSCOPE_WAIT="1min") for _ in range(4)]
+    for turn in range(3):
+        for script in scripts:
+            script.send("cuda.churn(pool, -6000)")
+        for script in scripts:
+            script.receive()
+        # Each turn needs room for four, and has room for two.
+        assert sum(standin.json("rescue", script.pid)["count"] for script in scripts) >= 2 * (turn + 1)

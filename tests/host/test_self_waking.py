@@ -24,6 +24,14 @@ def test_a_parked_script_stays_parked_until_it_calls_cuda(standin):
     assert (script.value("take(2)"), standin.nvml(script.pid)) == (0, 3522 * MIB)
 
 
+def test_a_parked_program_that_calls_cuda_as_it_exits_does_not_hang(standin):
+    script = neighbour(standin, 3000)
+    script.run("class Last:\n    def __del__(self, call=cuda._cuda.cuMemPoolTrimTo): call(1, 0)\nlast = Last()")
+    standin.cli("park", script.pid, "--yes")
+    script.process.communicate(timeout=60)
+    assert script.process.returncode == 0
+
+
 def test_a_call_that_holds_the_gil_wakes_it_and_makes_room_by_its_settings(standin):
     script = neighbour(standin, 8000, **QUICK)
     standin.cli("park", script.pid, "--yes")

@@ -9,9 +9,10 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from harness import MIB
+from harness import MIB, until
 from harness.lab import Lab, folders_in_tmp
 from harness.parts import PROGRAMS
+from harness.rescues import OUT_OF_MEMORY, finish, job, neighbour
 
 START = "import raw_cuda as cuda; cuda.start(); cuda.allocate(1000); cuda.churn(cuda.pool(), -64)"
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can be other users")
@@ -156,3 +157,16 @@ def test_the_hosts_pids_in_a_container_are_unattributed_even_where_one_is_a_proc
         None,
         64 * MIB,
     )
+
+
+@needs_root
+def test_only_roots_server_rescues_across_users_and_the_owner_is_told(host):
+    idle = neighbour(host, 12000, stderr=subprocess.PIPE, **host.ada)
+    script = job(host, **host.bob, VRAMSCOPE_RESCUE="park", VRAMSCOPE_IDLE="1s")
+    until(lambda: host.listed(idle.pid)["idle_since"])
+    assert script.value("take(8192)") == OUT_OF_MEMORY
+    host.serve("--rescue", "park", "--idle", "1s")
+    until(lambda: script.value("[take(8192), time.sleep(2.1)][0]") == 0)
+    assert f"requested by root, by a rescue of puppet.py (PID {script.pid})" in idle.process.stderr.readline()
+    assert "`park` on puppet.py" in finish(script)
+    assert idle.value("take(2)") == 0

@@ -37,7 +37,7 @@ def test_there_is_one_probe_however_many_ways_it_was_started(lab):
     kernel = lab.kernel(prefix=["vramscope", "run", "--"])
     kernel.run("%load_ext vramscope\nimport vramscope; vramscope.start()")
     assert "already" in lab.cli("attach", kernel.pid)
-    assert probe_threads(kernel.pid) == ["vramscope-sock", "vramscope-work"]
+    assert probe_threads(kernel.pid) == ["vramscope-help", "vramscope-sock", "vramscope-work"]
 
 
 def test_load_ext_prints_nothing_and_knows_that_its_cell_is_running(lab):

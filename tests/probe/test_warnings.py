@@ -18,6 +18,8 @@ LOADING = "exec(compile('def load(): loop(8)', '/env/torch/serialization.py', 'e
 
 
 def test_a_leak_gets_one_line_and_all_else_none(standin):
+    (standin.folder / "driver/unlimited").touch()
+
     def start(code, *flags):
         return standin.command("run", *flags, "--", sys.executable, "-c", LOOP + code, PYTHONPATH=str(PROGRAMS))
 
