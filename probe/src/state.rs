@@ -194,7 +194,7 @@ impl ProbeState {
             owners_failure: vramscope_gpu::watch_failure().map(Into::into),
             interpreter_seconds: crate::budget::gil_seconds(),
             idle_since: self.idle.since().filter(|_| !self.cell_running),
-            rescue: self.rescue.status(vramscope_gpu::watch_failure()),
+            rescue: self.rescue.status(vramscope_gpu::watch_failure()).into(),
             peak_time: self.peaks.last.as_ref().map(|(peak, _)| peak.time),
             events,
             event_count: self.event_count,

@@ -115,7 +115,7 @@ impl Target {
         let Reply::Status(status) = self.ask(&Request::Rescue { change }, STATUS_TIMEOUT)? else {
             return Err(unexpected_reply());
         };
-        Ok(status.rescue)
+        Ok(*status.rescue)
     }
 
     /// A call that does not hear of it goes on when its deadline has passed.

@@ -117,7 +117,7 @@ impl WatchedProcess {
         let awake = probe.filter(|_| process.parked.is_none());
         process.probe_trouble = mismatch.or_else(|| awake?.trouble(LATE.max(timeout.mul_f32(0.9))));
         process.stacks = status.and_then(|status| status.stacks);
-        process.rescue = status.map(|status| status.rescue.clone());
+        process.rescue = status.map(|status| *status.rescue.clone());
         process.cell_running = status.and_then(|status| status.cell_running);
         let waiting = status.into_iter().flat_map(|status| &status.waiting);
         process.waiting = waiting.map(|w| Waiting { id: format!("{}-{}", process.id, w.id), ..w.clone() }).collect();

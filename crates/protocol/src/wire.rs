@@ -183,7 +183,7 @@ pub struct Status {
     /// The program has let other processes open some of its GPU memory.
     pub has_shared_memory: bool,
     pub idle_since: Option<Time>,
-    pub rescue: RescueStatus,
+    pub rescue: Box<RescueStatus>,
     /// When the last step was recorded.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub peak_time: Option<Time>,

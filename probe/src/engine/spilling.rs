@@ -43,8 +43,11 @@ impl Engine {
             if !is_still || spill::bytes_on(gpu.ordinal).0 == 0 {
                 return Ok(());
             }
-            // SAFETY: the program stands still.
-            program.while_still(&mut || Ok(unsafe { spill::move_back(device) }))
+            program.while_still(&mut || {
+                // SAFETY: the program stands still.
+                unsafe { spill::move_back(device) };
+                Ok(())
+            })
         })
     }
 

@@ -87,7 +87,7 @@ pub fn describe(step: &RecordedStep, room: Option<Room>) -> Peak {
     let is_predictable = step.unseen_bytes.is_none();
     let room_for_all_steps = room.filter(|_| is_predictable && !step.has_other_steps());
     let largest_batch = room_for_all_steps.and_then(|room| allocator::largest_batch(step, room));
-    let (what_if, left_out) = is_predictable.then(|| what_if::all(step, largest_batch)).unwrap_or_default();
+    let (what_if, left_out) = if is_predictable { what_if::all(step, largest_batch) } else { Default::default() };
     let has_figure = |size: &u64| step.batch_size() == Some(*size) || what_if.iter().any(|it| it.batch == Some(*size));
     let largest_batch = largest_batch.filter(has_figure);
     Peak {
