@@ -19,7 +19,7 @@ use vramscope_protocol::{
     process_id::ProcessId,
     rescue::{RescueChange, RescueLevel},
 };
-use vramscope_render::typed::{duration, rescue_level, seconds_or_off, size, size_or_off};
+use vramscope_render::typed::{duration, rescue_level, seconds, seconds_or_off, size, size_or_off};
 
 const EXAMPLES: &str = "Examples:
   vramscope serve                  the dashboard, for every process on this host
@@ -142,7 +142,7 @@ pub struct RescueFlags {
     #[arg(long, value_name = "UP_TO", value_parser = rescue_level)]
     rescue: Option<RescueLevel>,
     /// Reclaim or park only processes that have been idle for this long. For a cache, a minute is enough [at first: 1h]
-    #[arg(long, value_name = "TIME", value_parser = seconds_or_off)]
+    #[arg(long, value_name = "TIME", value_parser = seconds)]
     idle: Option<f64>,
     /// Let a refused allocation wait this long for another job to free memory [at first: off]
     #[arg(long, value_name = "TIME", value_parser = seconds_or_off)]
@@ -204,7 +204,7 @@ pub struct Serve {
     #[arg(long, value_name = "UP_TO", value_parser = rescue_level, conflicts_with = "read_only")]
     pub rescue: Option<RescueLevel>,
     /// Reclaim or park only processes that have been idle for this long. For a cache, a minute is enough
-    #[arg(long, value_name = "TIME", value_parser = seconds_or_off, default_value = "1h", requires = "rescue")]
+    #[arg(long, value_name = "TIME", value_parser = seconds, default_value = "1h", requires = "rescue")]
     pub idle: f64,
     /// For the Jupyter extension. Each line of standard input is a JSON object with the notebook of each kernel's id.
     /// The server exits when that closes, so that it does not outlive even a killed Jupyter

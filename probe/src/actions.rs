@@ -176,7 +176,9 @@ impl Probe {
         let outcome = self.with_engine(|engine, program| {
             if is_real_run {
                 self.count(engine, program);
-                self.state().idle.begin_action();
+                let mut state = self.state();
+                state.idle.begin_action();
+                state.rescue.is_moving_tensors = entry.request.action.moves_tensors();
             }
             let stands_still = entry.request.action.timing() == Timing::Standstill;
             let standstill = (stands_still && is_real_run)
@@ -200,6 +202,7 @@ impl Probe {
             let cached_bytes = self.engine.try_lock().map(|engine| engine.reader.cached_bytes());
             let mut state = self.state();
             state.idle.end_action();
+            state.rescue.is_moving_tensors = false;
             cached_bytes.into_iter().for_each(|bytes| state.cached_bytes = bytes);
         }
         match outcome {

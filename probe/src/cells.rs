@@ -23,6 +23,7 @@ impl Probe {
 
     pub fn cell_started(&self) {
         self.state().cells_started += 1;
+        self.state().rescue.forget_failures();
         let meter = self.gauges().map(Meter::new);
         self.state().cell = meter;
     }

@@ -4,7 +4,7 @@
 
 use std::{
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use libc::clockid_t;
@@ -20,9 +20,12 @@ pub struct IdleTracker {
     action_seconds: f64,
     acting_since: Option<f64>,
     /// The allocators' counters, as they have been since it came to rest. A job that wakes only to launch a kernel now
-    /// and then uses next to no CPU, but it moves these.
-    counters: Option<u64>,
-    has_asked_for_counters: bool,
+    /// and then uses next to no CPU, but it moves these. The time is when they were first seen so.
+    counters: Option<(u64, Instant)>,
+    /// The last look found them changed. They are then kept, so that such a job does not seem idle between two looks.
+    have_counters_moved: bool,
+    /// For how long it had been idle when it last asked for them.
+    asked_after_seconds: f64,
 }
 
 fn seconds(clock: clockid_t) -> f64 {
@@ -55,25 +58,33 @@ impl IdleTracker {
         let cpu_seconds = self.acting_since.unwrap_or_else(|| self.programs_seconds()) - self.action_seconds;
         self.idleness.observe(Instant::now(), vramscope_system::now(), cpu_seconds, is_working);
         if self.since().is_none() {
-            self.counters = None;
-            self.has_asked_for_counters = false;
+            self.counters = self.counters.filter(|_| self.have_counters_moved);
+            self.asked_after_seconds = 0.0;
         }
     }
 
-    /// True once each time that it comes to rest, if no watcher has the counters read anyway.
+    /// True when it comes to rest, and whenever its idle time has doubled. That is about twenty times in a week.
     pub fn wants_counters(&mut self) -> bool {
-        self.since().is_some() && self.counters.is_none() && !std::mem::replace(&mut self.has_asked_for_counters, true)
+        let Some(seconds) = self.since().map(|since| vramscope_system::now() - since) else { return false };
+        let is_due = seconds > 2.0 * self.asked_after_seconds;
+        if is_due {
+            self.asked_after_seconds = seconds;
+        }
+        is_due
     }
 
     pub fn counted(&mut self, counters: impl Hash) {
         let digest = BuildHasherDefault::<DefaultHasher>::default().hash_one(counters);
-        if self.counters.replace(digest).is_some_and(|before| before != digest) {
+        self.have_counters_moved = self.counters.is_some_and(|(before, _)| before != digest);
+        self.counters = self.counters.filter(|_| !self.have_counters_moved).or(Some((digest, Instant::now())));
+        if self.have_counters_moved {
             self.observe(true);
         }
     }
 
-    pub fn is_acting(&self) -> bool {
-        self.acting_since.is_some()
+    /// For how long the counters are known not to have moved.
+    pub fn steady_time(&self) -> Duration {
+        self.counters.map(|(_, since)| since.elapsed()).unwrap_or_default()
     }
 
     pub fn begin_action(&mut self) {
@@ -83,6 +94,6 @@ impl IdleTracker {
     pub fn end_action(&mut self) {
         self.action_seconds += self.acting_since.take().map_or(0.0, |start| self.programs_seconds() - start);
         self.counters = None;
-        self.has_asked_for_counters = false;
+        self.asked_after_seconds = 0.0;
     }
 }

@@ -1,6 +1,6 @@
 //! What passes between the socket thread and the worker.
 
-use vramscope_gpu::CachingLibrary;
+use vramscope_gpu::{CachingLibrary, Refusal};
 use vramscope_protocol::{
     problem::Result,
     wire::{Reply, Request},
@@ -11,8 +11,8 @@ pub enum Job {
     Answer(u64, Request),
     Act(String),
     Count,
-    /// With the library that was refused, its request and its GPU.
-    EmptyOtherPools(CachingLibrary, u64, Option<String>),
+    /// With the library that was refused.
+    EmptyOtherPools(CachingLibrary, Refusal),
     /// Only enters the program, which lets go of what expired plans remembered of it.
     Tidy,
     /// Only wakes the worker, which then sees to the actions that wait.

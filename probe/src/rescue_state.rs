@@ -23,8 +23,7 @@ pub struct Futile {
     pub candidates: Vec<(ProcessId, IdleNote)>,
     pub settings: RescueSettings,
     pub size_bytes: u64,
-    /// `None` if they have nothing at all, for as long as they stay idle.
-    pub until: Option<Instant>,
+    pub until: Instant,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -54,6 +53,8 @@ pub struct RescueState {
     pub interrupted: Option<Instant>,
     /// When a wait or a server last failed to help, or was passed over for that reason.
     pub gave_up: Option<Instant>,
+    /// An action that moves tensors is running. It expects refusals, and may have stopped the program's threads.
+    pub is_moving_tensors: bool,
     pub own_pools: OwnPools,
     /// What the other pools gave back. It is a rescue unless the request fails after all.
     pub unconfirmed: Option<(Instant, Rescue)>,
@@ -69,6 +70,11 @@ impl RescueState {
     pub fn next_number(&mut self) -> u64 {
         self.numbers += 1;
         self.numbers
+    }
+
+    /// The next request is a new one, however soon it follows a failure.
+    pub fn forget_failures(&mut self) {
+        (self.gave_up, self.interrupted) = (None, None);
     }
 
     pub fn has_server(&self) -> bool {

@@ -88,8 +88,11 @@ impl Probe {
                         Ok(())
                     });
                 }
-                Job::EmptyOtherPools(library, size_bytes, uuid) => {
-                    let _ = self.catch_fault(|| Ok(self.empty_pools_but(library, size_bytes, uuid)));
+                Job::EmptyOtherPools(library, refusal) => {
+                    let _ = self.catch_fault(|| {
+                        self.empty_pools_but(library, refusal);
+                        Ok(())
+                    });
                 }
                 Job::Count => {
                     let _ = self.with_engine(|engine, program| {

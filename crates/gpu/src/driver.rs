@@ -38,6 +38,10 @@ pub trait Driver: Sync {
     /// be 0, and make a context there.
     fn with_device(&self, gpu: &Gpu, work: &mut dyn FnMut(&Gpu));
 
+    /// Like `with_device`, for a context that another thread is using now. It waits for none of that thread's locks. `work`
+    /// gets CUDA's number for the device.
+    fn with_context(&self, context: usize, work: &mut dyn FnMut(u32));
+
     /// Asks about any address at all. It needs no context.
     fn pointer(&self, address: u64) -> Option<Pointer>;
 

@@ -23,6 +23,10 @@ pub struct Refusal {
     /// With no prefix. `None` before the process has memory on that GPU.
     pub uuid: Option<String>,
     pub attempt: Attempt,
+    /// The process has loaded another library that has a cache.
+    pub has_other_library: bool,
+    /// The thread's context, for `Driver::with_context`.
+    pub context: Option<usize>,
     /// The memory is a page that will be mapped, as for an expandable segment.
     pub is_page: bool,
     /// The driver asked on a thread of its own, as it does to restore a parked process.

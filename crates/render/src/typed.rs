@@ -17,16 +17,23 @@ pub fn size(typed: &str) -> Result<u64, &'static str> {
 }
 
 pub fn duration(typed: &str) -> Result<Duration, String> {
-    humantime::parse_duration(&typed.trim().to_lowercase())
-        .map_err(|error| format!("{error}. Write it as 90s, 15min or 2h"))
+    use humantime::DurationError::{InvalidCharacter, NumberExpected};
+    humantime::parse_duration(&typed.trim().to_lowercase()).map_err(|error| match error {
+        InvalidCharacter(_) | NumberExpected(_) => "this is not a time. Write it as 90s, 15min or 1.5h".into(),
+        _ => format!("{error}. Write it as 90s, 15min or 2h"),
+    })
 }
 
 fn is_off(typed: &str) -> bool {
     ["off", "never", "0"].contains(&typed.trim().to_lowercase().as_str())
 }
 
+pub fn seconds(typed: &str) -> Result<f64, String> {
+    duration(typed).map(|time| time.as_secs_f64())
+}
+
 pub fn seconds_or_off(typed: &str) -> Result<f64, String> {
-    if is_off(typed) { Ok(0.0) } else { duration(typed).map(|time| time.as_secs_f64()) }
+    if is_off(typed) { Ok(0.0) } else { seconds(typed) }
 }
 
 pub fn size_or_off(typed: &str) -> Result<u64, String> {
@@ -38,6 +45,8 @@ pub fn rescue_level(typed: &str) -> Result<RescueLevel, String> {
     let found = RescueLevel::ALL.into_iter().find(|level| level.word() == word);
     found.ok_or_else(|| "it must be off, empty-cache, reclaim or park".into())
 }
+
+pub const RESCUE_FLAGS: [&str; 5] = ["rescue", "idle", "wait", "spill", "park-after"];
 
 /// `typed` gives a setting's text by the name of its flag, and `spell` the name as the user knows it.
 pub fn rescue_change(
@@ -51,7 +60,7 @@ pub fn rescue_change(
     let find = |name| Some((spell(name), typed(name).filter(|text| !text.trim().is_empty())?));
     Ok(RescueChange {
         rescue: read(find("rescue"), rescue_level)?,
-        idle_seconds: read(find("idle"), seconds_or_off)?,
+        idle_seconds: read(find("idle"), seconds)?,
         wait_seconds: read(find("wait"), seconds_or_off)?,
         spill_bytes: read(find("spill"), size_or_off)?,
         park_after_seconds: read(find("park-after"), seconds_or_off)?,

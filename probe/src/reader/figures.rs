@@ -37,13 +37,19 @@ impl Reader {
     pub fn activity(&self) -> Vec<u64> {
         let libraries =
             self.devices.values().flat_map(|state| &state.counts.usages).flat_map(|u| [u.activity, u.in_use_bytes]);
-        libraries.chain(self.devices.values().flat_map(|state| &state.counts.pools).map(|pool| pool.2)).collect()
+        let pools = self.devices.values().flat_map(|state| &state.counts.pools).map(|pool| pool.2);
+        libraries.chain(pools).chain([vramscope_gpu::allocations_version()]).collect()
     }
 
     /// By the UUID of each GPU.
     pub fn cached_bytes(&self) -> BTreeMap<String, u64> {
         let cached = |gpu: &Gpu| self.reading(gpu).shares.iter().map(|share| share.cached_bytes).sum();
         self.gpus.iter().map(|gpu| (gpu.uuid.clone(), cached(gpu))).collect()
+    }
+
+    /// What the driver's pools had reserved on that device.
+    pub fn pool_bytes(&self, ordinal: u32) -> u64 {
+        self.devices.get(&ordinal).into_iter().flat_map(|state| &state.counts.pools).map(|pool| pool.1).sum()
     }
 
     /// Whether a pool of the driver's had free memory.

@@ -9,6 +9,7 @@ use std::{
 
 use vramscope_protocol::{
     Time,
+    problem::Result,
     rescue::{HelperTask, HoldReason, WakeFor},
 };
 use vramscope_system::park_note;
@@ -17,6 +18,8 @@ use super::{blocked::DriverWatch, hold::Held};
 use crate::{Probe, job::Job};
 
 const PERIOD: Duration = Duration::from_secs(1);
+/// The counters are first read a few seconds into an idle time. A short `--park-after` must not rest on that one reading.
+const LEAST_STEADY_TIME: Duration = Duration::from_millis(500);
 const PARKED_PERIOD: Duration = Duration::from_millis(40);
 /// After a helper has failed to wake the process, the next one starts this much later.
 const RETRY_PERIOD: Duration = Duration::from_secs(10);
@@ -31,7 +34,7 @@ struct Parked {
 }
 
 impl Probe {
-    pub(super) fn attend_rescue(&self) {
+    pub(super) fn attend_rescue(&self) -> Result<()> {
         self.state().idle.exclude_this_thread();
         let (mut parked, mut tried) = (None, None);
         // It outlasts the probe, since a parked program may call CUDA as it exits.
@@ -60,11 +63,12 @@ impl Probe {
         let state = self.state();
         let (limit, is_on_gpu) = (state.rescue.settings.park_after_seconds, !state.cached_bytes.is_empty());
         let since = state.idle.since().filter(|_| limit > 0.0 && !state.cell_running && !self.is_stopping());
+        let is_steady = state.idle.steady_time() >= LEAST_STEADY_TIME;
         drop(state);
         let Some(since) = since.filter(|since| *tried != Some(*since)) else { return };
         // Only the allocators' counters show a program that launches kernels with next to no CPU.
         let _ = self.submit(Job::Count);
-        if is_on_gpu && vramscope_system::now() - since >= limit {
+        if is_on_gpu && is_steady && vramscope_system::now() - since >= limit {
             *tried = Some(since);
             self.run_helper(HelperTask::Park, || !self.is_stopping(), |line| self.tell(line));
         }

@@ -25,6 +25,8 @@ const POLL_PERIOD: Duration = Duration::from_millis(5);
 const REPEAT_PERIOD: Duration = Duration::from_millis(100);
 /// Idle processes that had too little are asked again after this, since other memory may have come free.
 const ASK_AGAIN: Duration = Duration::from_secs(5);
+/// Those that had nothing at all are asked again after this, since a probe may only have been slow to answer.
+const ASK_EMPTY_AGAIN: Duration = Duration::from_secs(30);
 /// The driver and the libraries repeat a failed request at once. Refusals this close to a failure belong to it.
 const SAME_REQUEST: Duration = Duration::from_secs(2);
 /// A hold that lasts this long says so.
@@ -80,6 +82,7 @@ struct Hold<'a> {
     /// A restore has none: giving up would destroy the process's GPU state.
     interrupts: Option<Interrupts>,
     steps: Vec<CleanupStep>,
+    is_page: bool,
     is_too_large: bool,
 }
 
@@ -95,8 +98,7 @@ impl Probe {
         }
         let mut state = self.state();
         let (settings, rescue) = (state.rescue.settings, &state.rescue);
-        // An action that moves tensors expects refusals, and may have stopped the program's threads.
-        let is_passed = state.idle.is_acting() || state.failure.is_some() || is_recent(rescue.interrupted);
+        let is_passed = rescue.is_moving_tensors || state.failure.is_some() || is_recent(rescue.interrupted);
         let is_patient = !is_recent(rescue.gave_up) && spill::total_bytes() == 0;
         let has_server = settings.rescue > RescueLevel::Off && rescue.has_server();
         state.rescue.gave_up = is_recent(state.rescue.gave_up).then(Instant::now);
@@ -108,7 +110,10 @@ impl Probe {
             if library == CachingLibrary::PyTorch && settings.spill_bytes > 0 {
                 spill::prepare(refusal.is_page, move || self.notice_spill());
             }
-            return self.empty_other_pools(library, refusal, settings);
+            self.empty_other_pools(library, refusal, settings);
+        }
+        if self.await_other_pools() && repeat() || matches!(refusal.attempt, Attempt::First(_)) {
+            return;
         }
         let has_means = (is_patient && (has_server || settings.wait_seconds > 0.0))
             || self.fresh_candidates(&settings, refusal.size_bytes, refusal.uuid.as_deref()).is_some();
@@ -125,7 +130,8 @@ impl Probe {
         let is_futile = |futile: &Futile| {
             futile.settings == *settings
                 && candidates.iter().all(|candidate| futile.candidates.contains(candidate))
-                && futile.until.is_none_or(|until| Instant::now() < until && size_bytes >= futile.size_bytes)
+                && Instant::now() < futile.until
+                && size_bytes >= futile.size_bytes
         };
         let is_fresh = !candidates.is_empty() && !self.state().rescue.futile.as_ref().is_some_and(is_futile);
         is_fresh.then_some(candidates)
@@ -141,6 +147,7 @@ impl<'a> Hold<'a> {
             repeat,
             started: Instant::now(),
             steps: Vec::new(),
+            is_page: refusal.is_page,
             is_too_large: false,
         }
     }
@@ -159,8 +166,9 @@ impl<'a> Hold<'a> {
             Err(_) => log::warn!("no room was made: {line}"),
         });
         if room.steps.is_empty() {
-            let (size_bytes, until) =
-                (self.held.call.size_bytes, (!room.has_nothing).then(|| Instant::now() + ASK_AGAIN));
+            let (size_bytes, pause) =
+                if room.has_nothing { (0, ASK_EMPTY_AGAIN) } else { (self.held.call.size_bytes, ASK_AGAIN) };
+            let until = Instant::now() + pause;
             self.probe.state().rescue.futile = Some(Futile { candidates, settings, size_bytes, until });
         }
         self.add(room)
@@ -237,6 +245,7 @@ impl<'a> Hold<'a> {
         let deadline = Instant::now() + Duration::from_secs(TIMEOUTS[RescueLevel::EmptyCache as usize]);
         self.ask_helper(Vec::new(), settings, deadline);
         let (bytes, limit) = (size(self.held.call.size_bytes), duration(settings.wait_seconds));
+        let bytes = if self.is_page { format!("another {bytes}") } else { bytes };
         let notice = format!("The GPU has no room for {bytes}. Waiting up to {limit} for another job to free memory.");
         // The setting may be changed meanwhile.
         let is_early = |hold: &Self| hold.started.elapsed().as_secs_f64() < hold.probe.rescue_settings().wait_seconds;

@@ -21,7 +21,7 @@ use vramscope_protocol::{
     problem::Result,
     rescue::{HelperTask, RescueChange, RescueSettings, RescueStatus, WakeFor},
 };
-use vramscope_render::typed::{rescue_change, rescue_variable};
+use vramscope_render::typed::{RESCUE_FLAGS, rescue_change, rescue_variable};
 use vramscope_system::idle_note::{self, IdleNote};
 
 use crate::{Probe, lock, spill};
@@ -40,9 +40,12 @@ fn on_refusal(refusal: &Refusal, repeat: &mut dyn FnMut() -> bool) {
 
 impl Probe {
     pub(crate) fn start_rescue(&'static self) -> std::io::Result<()> {
-        let from_environment = rescue_change(|flag| std::env::var(rescue_variable(flag)).ok(), rescue_variable);
-        if let Err(problem) = from_environment.and_then(|change| self.change_rescue(change)) {
-            self.tell(&format!("{problem} Rescue has its default settings."));
+        // One by one, so that a typo in one variable does not undo another's `off`.
+        for own in RESCUE_FLAGS {
+            let typed = |flag: &str| std::env::var(rescue_variable(flag)).ok().filter(|_| flag == own);
+            if let Err(problem) = rescue_change(typed, rescue_variable).and_then(|change| self.change_rescue(change)) {
+                self.tell(&format!("{problem} {} is ignored.", rescue_variable(own)));
+            }
         }
         let command = helper::find_command();
         let mut state = self.state();
@@ -51,7 +54,7 @@ impl Probe {
         drop(state);
         PROBE.store(std::ptr::from_ref(self).cast_mut(), SeqCst);
         set_refusal_handler(on_refusal);
-        let thread = crate::spawn("vramscope-help", move || _ = self.catch_fault(|| Ok(self.attend_rescue())))?;
+        let thread = crate::spawn("vramscope-help", move || _ = self.catch_fault(|| self.attend_rescue()))?;
         let _ = self.attendant.set(thread.thread().clone());
         Ok(())
     }
@@ -66,7 +69,11 @@ impl Probe {
 
     pub fn change_rescue(&self, change: RescueChange) -> Result<RescueStatus> {
         let mut state = self.state();
-        state.rescue.settings = state.rescue.settings.changed(change)?;
+        let before = state.rescue.settings;
+        state.rescue.settings = before.changed(change)?;
+        if state.rescue.settings != before {
+            state.rescue.forget_failures();
+        }
         spill::set_limit(state.rescue.settings.spill_bytes);
         Ok(state.rescue.status(watch_failure()))
     }

@@ -1,13 +1,13 @@
 //! Empties the process's other pools between a library's two attempts.
 //!
 //! Nothing can be freed while the refused call is inside the driver. So the first attempt is held only until the worker
-//! is waiting at the driver's door, and the worker's frees go through when that attempt returns.
+//! is blocked in the driver, and the worker's frees go through when that attempt returns.
 
 use std::time::{Duration, Instant};
 
 use vramscope_gpu::{CachingLibrary, Gpu, Refusal, loaded_driver};
 use vramscope_protocol::rescue::{Rescue, RescueLevel, RescueSettings};
-use vramscope_system::{idle_note::is_same_gpu, wait_until};
+use vramscope_system::wait_until;
 
 use crate::{Probe, job::Job, rescue_state::OwnPools};
 
@@ -36,7 +36,9 @@ impl Probe {
         let has_pool_cache = self.engine.try_lock().is_some_and(|engine| engine.reader.has_pool_cache());
         let mut state = self.state();
         let is_other = |name: &str| name != adapter_name(library) && WITH_CACHE.contains(&name);
-        let has_other = has_pool_cache || state.adapters.iter().any(|adapter| is_other(&adapter.library));
+        let has_other = refusal.has_other_library
+            || has_pool_cache
+            || state.adapters.iter().any(|adapter| is_other(&adapter.library));
         // A free from a second thread can deadlock a rank.
         if settings.rescue == RescueLevel::Off
             || !has_other
@@ -45,12 +47,19 @@ impl Probe {
         {
             return;
         }
-        let job = Job::EmptyOtherPools(library, refusal.size_bytes, refusal.uuid.clone());
-        if self.submit(job).is_err() {
-            return;
+        let job = Job::EmptyOtherPools(library, refusal.clone());
+        if self.submit(job).is_ok() {
+            state.rescue.own_pools = OwnPools::Asked(Instant::now());
         }
-        state.rescue.own_pools = OwnPools::Asked(Instant::now());
-        drop(state);
+    }
+
+    /// Holds a refused call until the worker can get no further. Returns whether it has finished meanwhile.
+    ///
+    /// Each attempt is refused more than once, and the worker may get further in between.
+    pub(super) fn await_other_pools(&self) -> bool {
+        if self.state().rescue.own_pools == OwnPools::Resting {
+            return false;
+        }
         let mut awake = Instant::now();
         wait_until(TIMEOUT, POLL_PERIOD, || {
             let now = self.state().rescue.own_pools;
@@ -59,28 +68,30 @@ impl Probe {
             }
             now == OwnPools::Resting || awake.elapsed() >= ASLEEP
         });
+        self.state().rescue.own_pools == OwnPools::Resting
     }
 
     /// The worker's part.
-    pub(crate) fn empty_pools_but(&self, library: CachingLibrary, requested_bytes: u64, uuid: Option<String>) {
+    pub(crate) fn empty_pools_but(&self, library: CachingLibrary, refusal: Refusal) {
         let worker = OwnPools::Emptying(rustix::thread::gettid().as_raw_pid());
         let before = std::mem::replace(&mut self.state().rescue.own_pools, worker);
         let asked = if let OwnPools::Asked(then) = before { then } else { Instant::now() };
         let driver = loaded_driver().filter(|_| asked.elapsed() < TIMEOUT);
-        let own_bytes = driver.map_or(0, |driver| {
-            let empty = |gpu: &Gpu| {
-                let pools = driver.device_pools(gpu);
-                let reserved =
-                    || pools.iter().filter_map(|pool| driver.pool_bytes(*pool)).map(|it| it.0).max().unwrap_or(0);
-                let from_libraries = self.program.empty_other_pools(gpu, adapter_name(library));
-                let before = reserved();
+        let (Refusal { size_bytes: requested_bytes, uuid, context, .. }, mut own_bytes) = (refusal, 0);
+        if let Some((driver, context)) = driver.zip(context) {
+            // Only the first call that blocks is sure to come before the second attempt, so that call must be a free.
+            driver.with_context(context, &mut |ordinal| {
+                log::debug!("emptying the other pools of GPU {ordinal}");
+                let gpu = Gpu { ordinal, uuid: String::new(), has_context: true };
+                let before = self.engine.try_lock().map_or(0, |engine| engine.reader.pool_bytes(ordinal));
+                own_bytes = self.program.empty_other_pools(&gpu, adapter_name(library));
+                let mut pools = driver.device_pools(&gpu);
+                pools.dedup();
                 pools.iter().for_each(|pool| driver.trim(*pool));
-                from_libraries + before.saturating_sub(reserved())
-            };
-            let gpus =
-                driver.gpus().into_iter().filter(|gpu| gpu.has_context && is_same_gpu(&gpu.uuid, uuid.as_deref()));
-            gpus.map(|gpu| driver.bound(&gpu, empty)).sum()
-        });
+                own_bytes += before.saturating_sub(pools.iter().filter_map(|it| Some(driver.pool_bytes(*it)?.0)).sum());
+            });
+        }
+        log::debug!("the other pools gave back {own_bytes} bytes");
         let rescue = &mut self.state().rescue;
         rescue.own_pools = OwnPools::Resting;
         if own_bytes > 0 && rescue.failed < Some(asked) {

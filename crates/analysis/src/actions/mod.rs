@@ -105,6 +105,11 @@ pub trait ActionInfo: Copy {
         matches!(self.timing(), Timing::SafePoint | Timing::StepEnd)
     }
 
+    /// Such an action allocates GPU memory itself.
+    fn moves_tensors(self) -> bool {
+        matches!(self.timing(), Timing::StepEnd | Timing::Standstill)
+    }
+
     fn searches(self) -> bool {
         self.timing() != Timing::AtOnce
     }

@@ -145,6 +145,14 @@ impl CudaDriver {
         unsafe { self.cuDevicePrimaryCtxGetState(device, &mut flags, &mut active) }.is_some() && active != 0
     }
 
+    /// Relaxed mode: otherwise a pool query from this thread aborts the user's graph capture.
+    fn relax(&self) -> Option<Undo<impl FnMut()>> {
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as c_uint;
+        // SAFETY: it swaps one int with this thread's mode, so a second call swaps them back.
+        let mut exchange = move || unsafe { self.cuThreadExchangeStreamCaptureMode(&mut mode) };
+        exchange().map(|()| Undo(move || _ = exchange()))
+    }
+
     fn push(&self, context: CUcontext) -> Option<Undo<impl FnMut()>> {
         // SAFETY: the driver gave this context just now, and the pop pairs with the push.
         unsafe { self.cuCtxPushCurrent_v2(context).map(|()| Undo(|| _ = self.cuCtxPopCurrent_v2(&mut null_mut()))) }
@@ -168,12 +176,7 @@ impl Driver for CudaDriver {
     }
 
     fn with_device(&self, gpu: &Gpu, work: &mut dyn FnMut(&Gpu)) {
-        // Relaxed mode: otherwise a pool query from this thread aborts the user's graph capture.
-        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as c_uint;
-        // SAFETY: it swaps one int with this thread's mode, so a second call swaps them back.
-        let mut exchange = move || unsafe { self.cuThreadExchangeStreamCaptureMode(&mut mode) };
-        let _mode = exchange().map(|()| Undo(move || _ = exchange()));
-
+        let _mode = self.relax();
         let (device, mut context) = (gpu.ordinal as CUdevice, null_mut());
         // SAFETY: the context is active, so retaining it creates none.
         let retained =
@@ -182,6 +185,15 @@ impl Driver for CudaDriver {
         let _retained = retained.then(|| Undo(|| _ = unsafe { self.cuDevicePrimaryCtxRelease_v2(device) }));
         let pushed = retained.then(|| self.push(context)).flatten();
         work(&Gpu { has_context: pushed.is_some(), ..gpu.clone() });
+    }
+
+    fn with_context(&self, context: usize, work: &mut dyn FnMut(u32)) {
+        let (_mode, pushed) = (self.relax(), self.push(context as CUcontext));
+        let mut device = 0;
+        // SAFETY: it writes one int.
+        if pushed.is_some() && unsafe { self.cuCtxGetDevice(&mut device) }.is_some() {
+            work(device as u32);
+        }
     }
 
     fn pointer(&self, address: u64) -> Option<Pointer> {

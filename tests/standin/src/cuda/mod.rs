@@ -260,6 +260,11 @@ extern "C" fn cuCtxPopCurrent_v2(context: &mut usize) -> u32 {
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn cuCtxGetCurrent(context: &mut usize) -> u32 {
+    put(context, CONTEXTS.with_borrow(|stack| stack.last().copied().unwrap_or(0)))
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn cuCtxGetDevice(ordinal: &mut u32) -> u32 {
     put(ordinal, current_ordinal() as u32)
 }
@@ -370,6 +375,20 @@ extern "C" fn cuMemPoolTrimTo(handle: usize, _: usize) -> u32 {
 #[unsafe(no_mangle)]
 extern "C" fn cuThreadExchangeStreamCaptureMode(mode: &mut u32) -> u32 {
     put(mode, CAPTURE_MODE.replace(*mode))
+}
+
+/// As in the real driver, the thread stays, with the program's name and with its addresses on the stack.
+#[unsafe(no_mangle)]
+extern "C" fn cuLaunchHostFunc(_: usize, callback: extern "C" fn(usize), argument: usize) -> u32 {
+    std::thread::spawn(move || {
+        callback(argument);
+        let stale = [callback; 4];
+        loop {
+            std::hint::black_box(&stale);
+            std::thread::park();
+        }
+    });
+    0
 }
 
 #[unsafe(no_mangle)]

@@ -59,6 +59,10 @@ pub fn address_in(library: CachingLibrary) -> Option<usize> {
     loaded().into_iter().find(|(found, _)| *found == library).map(|(_, code)| code.start)
 }
 
+pub fn has_other_than(library: CachingLibrary) -> bool {
+    loaded().iter().any(|(found, _)| *found != library)
+}
+
 /// The library that is innermost in `frames`, with those of the frames that are its own.
 pub fn caching_library(frames: &[usize]) -> Option<(CachingLibrary, Vec<usize>)> {
     let loaded = loaded();

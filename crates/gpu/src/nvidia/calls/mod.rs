@@ -100,6 +100,8 @@ fn offer(memory: Memory, landmarks: &Landmarks, repeat: &mut dyn FnMut() -> bool
         is_plain.then(|| attempts::caching_library(&stack.native)).flatten().filter(|_| !landmarks.is_capturing());
     let uuid = table().uuid_of(memory.parent);
     let refusal = Refusal {
+        has_other_library: caller.as_ref().is_some_and(|(library, _)| attempts::has_other_than(*library)),
+        context: caller.as_ref().and_then(|_| landmarks.current_context()),
         size_bytes: memory.size_bytes,
         uuid,
         attempt: attempts::classify(caller),

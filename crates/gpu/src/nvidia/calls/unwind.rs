@@ -41,6 +41,7 @@ pub struct Landmarks {
     code: Range<usize>,
     functions: Vec<(usize, Function)>,
     exchange_capture_mode: Option<usize>,
+    get_context: Option<usize>,
 }
 
 struct Walk<'a> {
@@ -59,7 +60,21 @@ impl Landmarks {
         ];
         let find = |(name, function)| Some((own_function(name)?, function));
         let exchange_capture_mode = own_function(c"cuThreadExchangeStreamCaptureMode");
-        Self { code, functions: names.into_iter().filter_map(find).collect(), exchange_capture_mode }
+        Self {
+            code,
+            functions: names.into_iter().filter_map(find).collect(),
+            exchange_capture_mode,
+            get_context: own_function(c"cuCtxGetCurrent"),
+        }
+    }
+
+    pub fn current_context(&self) -> Option<usize> {
+        let mut context = 0;
+        // SAFETY: the function only reads this thread's context into one word, and takes no lock.
+        unsafe {
+            std::mem::transmute::<usize, unsafe extern "C" fn(*mut usize) -> c_int>(self.get_context?)(&mut context)
+        };
+        (context != 0).then_some(context)
     }
 
     /// Whether this thread is in the relaxed mode, which a library sets in order to allocate during a graph's capture.
