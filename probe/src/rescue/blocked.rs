@@ -11,12 +11,14 @@ use std::{
 use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 use vramscope_gpu::{is_driver_file, is_drivers_thread};
 
-use crate::own_memory::words_from;
+use crate::own_memory::{read_words, words_from};
 
 /// The driver's frames take less than this.
 const STACK_PAGES: u64 = 8;
 /// A stale word in the C library's frames may be an address in the driver, but hardly two.
 const LEAST_DRIVER_FRAMES: usize = 2;
+/// From its list of robust mutexes on, glibc's record of a thread has at least so many words, with the start function among them.
+const THREAD_WORDS: usize = 128;
 /// A thread that has begun a call has used at least this much CPU.
 const LEAST_CPU_SECONDS: f64 = 5e-6;
 /// The threads are looked at this often even if none seems to have run.
@@ -78,7 +80,21 @@ impl DriverWatch {
         }
         let name = fs::read_to_string(task.path().join("comm")).ok()?;
         let is_programs = !is_drivers_thread(&name) && !name.starts_with("vramscope-");
-        Some(is_programs && owners(STACK_PAGES).any(|code| code == Code::Program))
+        let is_call = is_programs
+            && owners(STACK_PAGES).any(|code| code == Code::Program)
+            && !self.is_started_by_driver(task.file_name().to_str()?.parse().ok()?);
+        if is_call {
+            log::debug!("the thread {} ({}) is blocked in the driver", task.file_name().display(), name.trim());
+        }
+        Some(is_call)
+    }
+
+    /// The driver's thread for host callbacks has the program's name, and stale addresses of the program on its stack.
+    fn is_started_by_driver(&self, thread: libc::pid_t) -> bool {
+        let (mut list, mut size) = (0_u64, 0_usize);
+        // SAFETY: it writes one address and one size, or fails.
+        unsafe { libc::syscall(libc::SYS_get_robust_list, thread, &raw mut list, &raw mut size) };
+        read_words::<THREAD_WORDS>(list).into_iter().flatten().any(|word| self.code_at(word) == Some(Code::Driver))
     }
 
     /// `cpu_seconds` is the program's CPU time. No thread can have begun a call unless that has grown.
