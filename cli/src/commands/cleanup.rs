@@ -60,6 +60,7 @@ pub fn cleanup(options: arguments::Cleanup, json: bool) -> Result<()> {
         let is_harmless = plan.steps.iter().all(|step| step.action == ActionKind::EmptyCache);
         if options.yes || is_harmless { Ok(()) } else { super::confirm("cleanup") }
     };
+    let has_declined = std::cell::Cell::new(false);
     let may_attach = |plan: &Cleanup| {
         if options.yes {
             return true;
@@ -67,6 +68,7 @@ pub fn cleanup(options: arguments::Cleanup, json: bool) -> Result<()> {
         attachable(plan).into_iter().for_each(remark);
         let is_agreed = super::confirm("cleanup").is_ok();
         if !is_agreed {
+            has_declined.set(true);
             remark("Nothing is attached to. To attach without being asked, add --yes.");
         }
         is_agreed
@@ -78,7 +80,12 @@ pub fn cleanup(options: arguments::Cleanup, json: bool) -> Result<()> {
     } else {
         lines(&report).into_iter().for_each(say)
     }
-    if !report.met {
+    if !report.met && (has_declined.get() || !report.attachable.is_empty()) {
+        bail!(
+            "There is not enough free memory for --need, but kernels that have no probe may have more to give. \
+             Run this with --yes, and with no --dry-run, to attach to them."
+        );
+    } else if !report.met {
         let stronger = if options.up_to == ActionKind::Kill { "" } else { ", or allow a stronger action with --up-to" };
         bail!("There is not enough free memory for --need. Lower --idle or add --wait{stronger}.");
     }

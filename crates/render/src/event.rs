@@ -34,9 +34,12 @@ impl EventText for EventKind {
             Some(notice) => notice,
         };
         let freed = freed_bytes.filter(|bytes| *bytes > 0).map(|bytes| format!(", which freed {}", text::size(bytes)));
+        let is_rescue =
+            *action == ActionKind::EmptyCache && asked.trigger == Some(vramscope_protocol::action::Trigger::Rescue);
         let (by, action, freed) = (&asked.by, action.command(), freed.unwrap_or_default());
-        asked
-            .is_announced
+        // Rescues that race each other may all ask for one cache.
+        let is_needless = is_rescue && freed.is_empty();
+        (asked.is_announced && !is_needless)
             .then(|| format!("`{action}` was run on this process{freed}. The action was requested by {by}. {kept}"))
     }
 

@@ -245,6 +245,8 @@ def rescue(
     """
     import json
 
+    if not isinstance(rescue, str | None):
+        raise VramscopeError(f'`rescue` must be "off", "empty_cache", "reclaim" or "park", and not {rescue!r}.')
     times = {"idle": idle_seconds, "wait": wait_seconds, "park_after": park_after_seconds}
     if not all(
         one is None or (isinstance(one, int | float) and 0 <= one < 2**63) for one in (*times.values(), spill_bytes)

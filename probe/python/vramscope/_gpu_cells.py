@@ -13,6 +13,7 @@ from types import CodeType, FunctionType, ModuleType
 from ._typing import Any
 
 _GPU_WORDS = re.compile(r"cuda|cupy|jax|tensorflow", re.IGNORECASE)
+_EVERY_VARIABLE = re.compile(r"\b(whos|dump_session|dump_module)\b|\b(globals|locals|vars)\(\)")
 _MAX_OBJECTS = 20_000
 
 
@@ -39,7 +40,8 @@ def _inside(value: object, namespace: dict[str, Any]) -> list[object]:
 def may_need_gpu(cell: str, namespace: dict[str, Any]) -> bool:
     if _GPU_WORDS.search(cell):
         return True
-    waiting = [namespace[name] for name in set(re.findall(r"\w+", cell)) if name in namespace]
+    names = set(namespace) if _EVERY_VARIABLE.search(cell) else set(re.findall(r"\w+", cell))
+    waiting = [namespace[name] for name in names if name in namespace]
     seen = {id(namespace)}
     for value in waiting:
         if id(value) not in seen and len(seen) < _MAX_OBJECTS:

@@ -107,8 +107,9 @@ def _run(shell: Any, line: str, cell: str | None) -> object:
         return _peak_cell.run(shell, cell, {"batch": options.batch, "device": options.device})
     settings = {flag: getattr(options, flag) for flag in _RESCUE_FLAGS}
     if options.action == "rescue":
-        if len(options.holders) > (settings["rescue"] is None):
-            parser.error("`%vram rescue` takes only its options, as in `%vram rescue --rescue park --idle 30min`")
+        is_level = len(options.holders) == 1 and line.split()[:2] == ["rescue", options.holders[0]]
+        if options.holders and not (is_level and settings["rescue"] is None):
+            parser.error("`%vram rescue` takes only its options. Write values with no space, as in `--spill 4GiB`")
         print(_native.show_rescue(settings | dict(zip(["rescue"], options.holders, strict=False))))
         return None
     if any(settings.values()):

@@ -12,6 +12,8 @@ use vramscope_protocol::{
 /// A spike often needs several times the request that happened to fail.
 const SPILL_PER_REQUEST: u64 = 4;
 const LEAST_SPILL_GIB: u64 = 8;
+/// A process that has been idle for less may only be between two pieces of work, so parking it is not advised.
+const LEAST_IDLE_SECONDS: f64 = 60.0;
 const GIB: u64 = 1 << 30;
 
 /// The shortest round time for `--idle` that a process idle for so long would have met.
@@ -36,7 +38,7 @@ pub fn for_neighbours(finding: &Finding, settings: &RescueSettings, others: &[&P
         });
         found.map(|(seconds, _)| *seconds)
     };
-    let flags = match (enough(true), enough(false)) {
+    let flags = match (enough(true), enough(false).filter(|it| *it >= settings.idle_seconds.min(LEAST_IDLE_SECONDS))) {
         (Some(seconds), _) if seconds < settings.cache_idle_seconds() || settings.rescue == RescueLevel::Off => {
             let level = if settings.rescue == RescueLevel::Off { "--rescue empty-cache" } else { "" };
             let idle =
