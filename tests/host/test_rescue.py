@@ -10,6 +10,7 @@ from pathlib import Path
 import httpx
 import pytest
 from harness import MIB, until
+from harness.lab import SITE
 from harness.parts import PROGRAMS
 from harness.rescues import OUT_OF_MEMORY, QUICK, RAW, finish, held_call, job, neighbour, wait_for_notes
 
@@ -226,16 +227,34 @@ def test_the_settings_are_the_same_everywhere_and_bad_ones_are_refused(standin):
         assert server.http.post(route, json=wrong).status_code in (400, 422)
     assert "off, empty-cache, reclaim or park" in standin.fails("rescue", script.pid, "--rescue", "kill")
     assert 'VRAMSCOPE_SPILL cannot be "lots"' in standin.fails("run", "--", "true", VRAMSCOPE_SPILL="lots")
+    assert "this is not a time" in standin.fails("rescue", script.pid, "--idle", "off")
     assert standin.json("rescue", script.pid)["idle_seconds"] == 300
+
+
+def test_a_typo_in_one_variable_leaves_the_others_in_force(standin):
+    options = {"VRAMSCOPE_RESCUE": "off", "VRAMSCOPE_WAIT": "5", "stderr": subprocess.PIPE}
+    script = standin.script("import vramscope", probe=False, PYTHONPATH=SITE, **options)
+    assert script.value("vramscope.rescue()").items() >= {"rescue": "off", "wait_seconds": 0}.items()
+    assert "VRAMSCOPE_WAIT is ignored" in finish(script)
+
+
+def test_a_longer_wait_applies_at_once_after_a_failure(standin):
+    other, script = neighbour(standin, 12000, probe=False), job(standin, VRAMSCOPE_WAIT="1s")
+    script.send("import vramscope; _result = [take(8192), vramscope.rescue(wait_seconds=60) and take(8192)]")
+    until(lambda: (found := standin.json("rescue", script.pid))["wait_seconds"] == 60 and found["held"])
+    other.process.kill()
+    assert script.receive() == [OUT_OF_MEMORY, 0]
 
 
 def test_processes_that_take_from_each_other_in_turn_all_get_their_memory(standin):
     code = RAW + "cuda.start(); pool = cuda.pool()"
     scripts = [standin.script(code, **QUICK, VRAMSCOPE_WAIT="1min") for _ in range(4)]
-    for turn in range(3):
-        for script in scripts:
-            script.send("cuda.churn(pool, -6000)")
-        for script in scripts:
+    for script in scripts[2:]:
+        script.run("cuda.churn(pool, -6000)")
+    for turn, pair in enumerate([scripts[:2], scripts[2:], scripts[:2]]):
+        for script in pair:
+            script.send("cuda.call('cuMemPoolTrimTo', pool, ctypes.c_uint64(0)); cuda.churn(pool, -6000)")
+        for script in pair:
             script.receive()
-        # Each turn needs room for four, and has room for two.
+        # The other two have the room that these two need.
         assert sum(standin.json("rescue", script.pid)["count"] for script in scripts) >= 2 * (turn + 1)

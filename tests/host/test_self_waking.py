@@ -3,6 +3,7 @@
 import subprocess
 import threading
 
+import pytest
 from harness import MIB, until
 from harness.parts import PROGRAMS
 from harness.rescues import QUICK, RAW, held_call, job, neighbour, wait_for_notes
@@ -17,10 +18,12 @@ def test_a_parked_script_stays_parked_until_it_calls_cuda(standin):
     script.run(
         "threading.Thread(target=lambda: cuda.start() or take(2) or threading.Event().wait(), daemon=True).start()"
     )
+    script.run("done = threading.Event(); callback = ctypes.CFUNCTYPE(None)(done.set)")
+    script.run("cuda.call('cuLaunchHostFunc', None, callback, None); done.wait()")
     assert "wakes at its next CUDA call" in standin.cli("park", script.pid, "--dry-run")
     standin.cli("park", script.pid, "--yes")
     script.run("for _ in range(30): threading.Event().wait(0.05)")
-    assert standin.nvml(script.pid) == 0
+    assert (standin.nvml(script.pid), standin.json("rescue", script.pid)["held"]) == (0, None)
     assert (script.value("take(2)"), standin.nvml(script.pid)) == (0, 3522 * MIB)
 
 
@@ -64,6 +67,13 @@ def test_two_servers_that_each_need_most_of_the_gpu_take_turns(standin):
     assert {it["by"] for it in standin.json("log")["actions"]} == {"the process itself"}
 
 
+def test_a_light_job_that_keeps_allocating_is_not_parked_until_it_stops(standin):
+    script = neighbour(standin, 3000, VRAMSCOPE_PARK_AFTER="3s")
+    script.run("for _ in range(60): cuda.free(cuda.allocate(2)); time.sleep(0.2)")
+    assert standin.json("log")["actions"] == []
+    until(lambda: is_parked(standin, script))
+
+
 def test_a_process_that_cannot_be_parked_says_so_once(standin):
     script = neighbour(standin, 100, VRAMSCOPE_PARK_AFTER="1s", stderr=subprocess.PIPE)
     script.run("open('/proc/self/comm', 'w').write('pt_nccl_watchdg')")
@@ -73,7 +83,8 @@ def test_a_process_that_cannot_be_parked_says_so_once(standin):
     assert script.process.communicate()[1] == ""
 
 
-def test_with_no_room_a_kernel_runs_the_cells_that_need_no_gpu(standin):
+@pytest.mark.parametrize("cell", ["assert more() == 0", "%whos"])
+def test_with_no_room_a_kernel_runs_the_cells_that_need_no_gpu(standin, cell):
     kernel = standin.kernel(PYTHONPATH=str(PROGRAMS))
     kernel.run(RAW + "cuda.start(); take(3000); notes = {'loss': [1, 2]}\ndef more(): return take(2)")
     standin.cli("park", kernel.pid, "--yes")
@@ -81,7 +92,7 @@ def test_with_no_room_a_kernel_runs_the_cells_that_need_no_gpu(standin):
     shown = kernel.show("import json; open('saved.json', 'w').write(json.dumps(notes))")
     assert "seems to need no GPU" in shown["stderr"]
     assert (standin.folder / "saved.json").read_text() == '{"loss": [1, 2]}'
-    request = kernel.client.execute("assert more() == 0")
+    request = kernel.client.execute(cell)
     until(lambda: "Waiting for free memory" in kernel.client.get_iopub_msg(timeout=30)["content"].get("text", ""))
     other.process.kill()
     assert kernel.reply(request)["status"] == "ok"
@@ -119,6 +130,7 @@ def test_cleanup_offers_to_attach_to_an_idle_kernel_and_then_frees_its_cache(sta
     kernel.run(RAW + "cuda.start(); cuda.churn(cuda.pool(), -4096); kept = 7")
     assert [it["pid"] for it in standin.json("cleanup", "--dry-run")["attachable"]] == [kernel.pid]
     assert standin.json("cleanup")["freed_bytes"] == 0
+    assert "Run this with --yes" in standin.fails("cleanup", "--device", 0, "--need", "14GiB")
     assert not standin.listed(kernel.pid)["attached"]
     assert standin.json("cleanup", "--yes")["freed_bytes"] == 4096 * MIB
     assert kernel.value("kept") == 7

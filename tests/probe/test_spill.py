@@ -100,12 +100,29 @@ time.sleep(1.5)""")
     assert errors.count("spills in every step") == 1 and f"`vramscope peak {script.pid}`" in errors
 
 
+def test_a_process_is_rescued_while_an_action_runs_in_it(standin, start):
+    script, other = start({}, cached=4096, **QUICK)
+    script.run("""from vramscope._adapters import ADAPTERS
+failed, ADAPTERS[0].empty_cache = [], lambda _: failed.append(bool(fails(6000)))
+take(100)""")
+    wait_for_notes(standin, other)
+    standin.cli("empty-cache", script.pid)
+    assert script.value("failed") == [False]
+
+
 def test_the_verdict_names_the_setting_that_saves_the_job(standin, start):
-    script, other = start({})
+    script, other = start(QUICK)
     wait_for_notes(standin, other)
     script.run("fails(6000)")
     flags = finish(script).partition("rescue setting `")[2].partition("`")[0].split()
-    assert flags[:3] == ["--rescue", "park", "--idle"]
-    again = standin.script(SETUP + TRY, **standin.runtime)
+    assert flags == ["--rescue", "park"]
+    again = standin.script(SETUP + TRY, **standin.runtime, **QUICK)
     standin.cli("rescue", again.pid, *flags)
     assert not again.value("fails(6000)")
+
+
+def test_the_verdict_does_not_advise_parking_a_neighbour_that_has_only_paused(standin, start):
+    script, other = start({})
+    wait_for_notes(standin, other)
+    script.run("fails(6000)")
+    assert "rescue setting `--wait 1h`" in finish(script)
