@@ -40,6 +40,11 @@ def host():
             shutil.rmtree(f"/tmp/vramscope-{user['as_user']}", ignore_errors=True)
 
 
+def share_parked_state(lab, script):
+    """The stand-in keeps that state in a file, which only the user who parked the process could otherwise change."""
+    (lab.folder / f"driver/{script.pid}.state").chmod(0o666)
+
+
 @needs_root
 def test_a_user_sees_only_the_totals_of_others_and_root_can_act(host):
     script = host.script(START, **host.ada)
@@ -65,7 +70,7 @@ def test_a_user_sees_only_the_totals_of_others_and_root_can_act(host):
 def test_the_owner_can_wake_what_root_has_parked(host, probe):
     script = host.script(START, probe=probe, **host.ada)
     host.cli("park", script.pid, "--yes")
-    (host.folder / f"driver/{script.pid}.state").chmod(0o666)
+    share_parked_state(host, script)
     assert host.listed(script.pid, **host.ada)["parked"]["asked"]["by"].endswith("root, by the command line")
     host.cli("wake", script.pid, **host.ada)
     script.run("cuda.allocate(2)")
@@ -169,4 +174,5 @@ def test_only_roots_server_rescues_across_users_and_the_owner_is_told(host):
     until(lambda: script.value("[take(8192), time.sleep(2.1)][0]") == 0)
     assert f"requested by root, by a rescue of puppet.py (PID {script.pid})" in idle.process.stderr.readline()
     assert "`park` on puppet.py" in finish(script)
+    share_parked_state(host, idle)
     assert idle.value("take(2)") == 0
