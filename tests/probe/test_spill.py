@@ -100,6 +100,17 @@ time.sleep(1.5)""")
     assert errors.count("spills in every step") == 1 and f"`vramscope peak {script.pid}`" in errors
 
 
+@both_allocators
+def test_spilled_memory_is_not_counted_as_the_gpus_by_holders_or_predictions(standin, start, allocator):
+    script, _ = start(allocator, VRAMSCOPE_SPILL="8GiB")
+    script.run("fits, large = take(2000), take(3000)")
+    holders = {it["path"]: it for it in standin.holders(script.pid, 0)}
+    sizes = [(holders[name]["retained_bytes"], holders[name]["swapped_bytes"]) for name in ("fits", "large")]
+    assert [sum(pair) for pair in sizes] == [2000 * MIB, 3000 * MIB]
+    assert (sizes[0][1], sizes[1][1] >= 900 * MIB) == (0, True)
+    assert standin.json("reset", script.pid, "--dry-run")["predicted_bytes"] < standin.nvml(script.pid)
+
+
 def test_a_process_is_rescued_while_an_action_runs_in_it(standin, start):
     script, other = start({}, cached=4096, **QUICK)
     script.run("""from vramscope._adapters import ADAPTERS

@@ -144,7 +144,8 @@ impl Engine {
             let swapped =
                 gpus.iter().filter_map(|gpu| self.reader.swaps.on(gpu.ordinal)).flat_map(Swapped::live_blocks);
             let on_gpus = now.segments.iter().flatten().flat_map(|segment| live_blocks(segment, &now.conditions));
-            let live = on_gpus.chain(swapped).collect();
+            let spilled = gpus.iter().flat_map(|gpu| self.reader.spilled_blocks(gpu));
+            let live = on_gpus.chain(swapped).chain(spilled).collect();
             for resource in &mut now.conditions.resources {
                 resource.is_in_use &= query.activity == Activity::Interrupted;
             }

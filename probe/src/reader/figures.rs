@@ -33,6 +33,11 @@ impl Reader {
         self.devices[&ordinal].layouts.values().flat_map(|layout| &layout.lines).cloned().collect()
     }
 
+    pub fn spilled_blocks(&self, gpu: &Gpu) -> impl Iterator<Item = vramscope_analysis::heap::LiveBlock> {
+        let layouts = self.devices.get(&gpu.ordinal).into_iter().flat_map(|state| state.layouts.values());
+        layouts.flat_map(|layout| &layout.spilled).cloned()
+    }
+
     /// Figures that move when the program allocates or frees.
     pub fn activity(&self) -> Vec<u64> {
         let libraries =

@@ -2,7 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use vramscope_protocol::map::Segment;
+use vramscope_analysis::heap::LiveBlock;
+use vramscope_protocol::{
+    holder::HolderKind,
+    map::{Block, BlockState, Segment},
+};
 
 use crate::{program::LibraryUsage, spill, swap::Swaps};
 
@@ -25,6 +29,23 @@ fn covered<'a>(segment: &Segment, ranges: &'a BTreeMap<u64, u64>) -> impl Iterat
     ranges
         .range(segment.address..segment.address + segment.size_bytes)
         .map(|(address, bytes)| (*address, address + bytes))
+}
+
+/// The blocks in use that are spilled, wholly or in part. A search counts them like swapped ones, as in host RAM.
+pub fn spilled_blocks(ordinal: u32, segments: &[Segment]) -> Vec<LiveBlock> {
+    let ranges = spill::host_ranges(ordinal);
+    let mut found = Vec::new();
+    for segment in segments.iter().filter(|segment| covered(segment, &ranges).next().is_some()) {
+        for block in segment.blocks.iter().filter(|block| block.state == BlockState::InUse) {
+            let Block { address, size_bytes, .. } = *block;
+            let overlap = |(start, end): (u64, u64)| end.min(block.end()).saturating_sub(start.max(address));
+            let (swapped_bytes, otherwise) = (covered(segment, &ranges).map(overlap).sum(), HolderKind::NoObject);
+            if swapped_bytes > 0 {
+                found.push(LiveBlock { address, size_bytes, swapped_bytes, library: LIBRARY.into(), otherwise });
+            }
+        }
+    }
+    found
 }
 
 /// PyTorch's segments as the GPU has them, and whether the free share of the spilled memory has changed.

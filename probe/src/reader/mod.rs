@@ -69,6 +69,7 @@ pub enum Effort {
 struct Layout {
     usage: LibraryUsage,
     time: Time,
+    spilled: Vec<vramscope_analysis::heap::LiveBlock>,
     segments: Vec<Segment>,
     share: Share,
     lines: Vec<Line>,
@@ -346,6 +347,7 @@ impl Reader {
                 state.layouts.remove(&usage.library);
                 continue;
             };
+            let spilled = host_memory::spilled_blocks(gpu.ordinal, &segments);
             let (segments, has_changed) = match usage.library == host_memory::LIBRARY {
                 true => host_memory::on_gpu(&self.swaps, gpu.ordinal, segments),
                 false => (segments, false),
@@ -354,7 +356,7 @@ impl Reader {
             let (share, lines) = (share_of(&usage.library, &segments), by_line(segments.iter()));
             state.layouts.insert(
                 usage.library.clone(),
-                Layout { usage: usage.clone(), time: vramscope_system::now(), segments, share, lines },
+                Layout { usage: usage.clone(), time: vramscope_system::now(), segments, spilled, share, lines },
             );
         }
         state.asked_for_segments = state.counts.usages.clone();

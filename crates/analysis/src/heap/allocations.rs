@@ -7,6 +7,7 @@ use vramscope_protocol::holder::HolderKind;
 use super::graph::Node;
 
 /// A block that an allocator lists as in use.
+#[derive(Clone)]
 pub struct LiveBlock {
     pub address: u64,
     pub size_bytes: u64,
