@@ -97,8 +97,9 @@ impl Episodes {
             return None;
         }
         let (spilled, whole) = (series.spilled_time + present.unwrap_or_default(), series.start.elapsed());
+        let habit = if series.count < SERIES { "keeps spilled memory" } else { "spills in every step" };
         Some(format!(
-            "This job spills in every step, up to {}. It had tensors in host RAM for {:.0}% of the last {}, and the GPU \
+            "This job {habit}, up to {}. It had tensors in host RAM for {:.0}% of the last {}, and the GPU \
              reads those many times more slowly. `vramscope peak {}` shows which change would make the step fit.",
             size(series.most_bytes),
             100.0 * spilled.div_duration_f64(whole),
