@@ -89,7 +89,7 @@ def test_following_the_settings_up_to_park_loses_nothing(standin):
     # The neighbour's own settings do not let it take the memory back, so it waits for the job's end.
     idle.send("_result = take(2)")
     assert held_call(standin, idle)["reason"] == "wake"
-    assert "A CUDA call has been waiting" in standin.cli("ps")
+    assert "for room to wake" in standin.cli("ps")
     assert "`park` on puppet.py" in finish(script)
     assert (idle.receive(), standin.nvml(idle.pid)) == (0, 12520 * MIB)
 

@@ -166,7 +166,7 @@ def test_the_park_question_names_no_loss_and_advice_names_the_button(standin, pa
     open_process(page, standin.serve(), "puppet.py")
     page.get_by_role("button", name="Park").click()
     dialog = page.get_by_role("dialog")
-    expect(dialog).to_contain_text("Wake restores the GPU state")
+    expect(dialog).to_contain_text("The process wakes at its next CUDA call")
     assert not re.search("lose|`|vramscope", dialog.inner_text())
 
 

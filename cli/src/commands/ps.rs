@@ -83,7 +83,7 @@ pub fn ps(device: Option<DeviceRef>, json: bool) -> Result<()> {
                 asked.by
             ));
         }
-        for sentence in process.rescue.iter().flat_map(|status| vramscope_render::rescue::present(status, state.time)) {
+        if let Some(sentence) = vramscope_render::rescue::present_in(process, state.time) {
             say(format!("PID {pid}: {sentence}"));
         }
         for finding in &process.findings {

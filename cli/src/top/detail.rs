@@ -234,7 +234,9 @@ pub fn draw(frame: &mut Frame, app: &mut App) {
         ]),
         name,
     );
-    frame.render_widget(sentence(process, detail), holds);
+    let mut first = sentence(process, detail);
+    first.extend(vramscope_render::rescue::present_in(process, host.state.time).map(|it| text(&format!(" {it}"))));
+    frame.render_widget(first, holds);
     timeline(frame, host, process, chart);
     if process.memory.iter().any(|ledger| ledger.in_use_bytes.is_some()) {
         let figure = |row| format!(" {}", maybe_size(process.sum(|ledger| ledger.row(row))));

@@ -243,11 +243,10 @@ fn remark(app: &App, selected: Option<&Process>) -> Line<'static> {
         .map(|it| format!("Parked with {}, {} ago.", size(it.size_bytes), duration(app.host().state.time - it.since)));
     let bare = (process.lacks_probe() && process.permitted)
         .then(|| "The process has no probe, so only its total is known. Press A to attach.".into());
-    let rescue =
-        process.rescue.iter().flat_map(|status| vramscope_render::rescue::present(status, app.host().state.time));
-    let rescue: Vec<_> = rescue.collect();
+    if let Some(rescue) = vramscope_render::rescue::present_in(process, app.host().state.time) {
+        return text(&rescue).into();
+    }
     match process.findings.first() {
-        _ if !rescue.is_empty() => text(&rescue.join(" ")).into(),
         Some(finding) => Line::from_iter([format!("{}. ", finding.title()).bold().fg(ALARM), text(&finding.account())]),
         None => text(&parked.or(process.limitation()).or(bare).unwrap_or_else(|| process.command.clone())).dim().into(),
     }

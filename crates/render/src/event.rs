@@ -100,7 +100,7 @@ impl LoggedText for Logged {
             return format!("skipped: {why}");
         }
         match (self.state, self.freed_bytes.filter(|_| self.action != ActionKind::Wake)) {
-            (ActionState::Done, Some(0)) if self.action == ActionKind::Rescue => "done".into(),
+            (ActionState::Done, Some(0)) if self.action == ActionKind::Rescue => "waited or spilled".into(),
             (ActionState::Done, Some(bytes)) => format!("freed {}", size(bytes)),
             (ActionState::Done, None) => "done".into(),
             (ActionState::Cancelled, _) => "cancelled".into(),

@@ -16,7 +16,11 @@ impl ProcessText for Process {
         let excess = self.memory.iter().filter_map(|ledger| Some(ledger.excess.as_ref()?.reason.clone()));
         let remarks: Vec<_> =
             unknown.map(|why| format!("Some rows are unknown. {why}")).into_iter().chain(excess).collect();
-        self.probe_trouble.clone().or((!remarks.is_empty()).then(|| remarks.join(" ")))
+        // A held call blocks the probe too, and has a sentence of its own.
+        self.probe_trouble
+            .clone()
+            .filter(|_| self.held_call().is_none())
+            .or((!remarks.is_empty()).then(|| remarks.join(" ")))
     }
 
     fn how_to_attach(&self) -> String {

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use vramscope_analysis::actions::ActionInfo;
 use vramscope_protocol::{
     Time,
+    process::Process,
     rescue::{HeldCall, HoldReason, Rescue, RescueLevel, RescueStatus},
     text::{clip, count, duration, size},
 };
@@ -60,7 +61,7 @@ pub fn held_sentence(held: &HeldCall, now: Time) -> String {
     let (bytes, time) = (size(held.size_bytes), duration((now - held.since).max(0.0)));
     match held.reason {
         HoldReason::Allocation => format!("A request for {bytes} has been waiting for free memory for {time}."),
-        HoldReason::Wake => format!("A CUDA call has been waiting for {time}. The process needs {bytes} to wake."),
+        HoldReason::Wake => format!("The process has been waiting for {time} for room to wake with its {bytes}."),
         HoldReason::Restore => {
             format!("The wake ran out of memory, and has been waiting for {bytes} for {time}. Nothing is lost.")
         }
@@ -68,10 +69,15 @@ pub fn held_sentence(held: &HeldCall, now: Time) -> String {
 }
 
 /// What is going on now: the held call and the spilled memory.
-pub fn present(status: &RescueStatus, now: Time) -> Vec<String> {
+fn present(status: &RescueStatus, now: Time) -> Vec<String> {
     let spilled = (status.spilled_bytes > 0)
         .then(|| format!("{} is spilled to host RAM until the GPU has room.", size(status.spilled_bytes)));
     status.held.iter().map(|held| held_sentence(held, now)).chain(spilled).collect()
+}
+
+/// The same in one text, if there is anything to say.
+pub fn present_in(process: &Process, now: Time) -> Option<String> {
+    process.rescue.iter().flat_map(|status| present(status, now)).reduce(|first, second| format!("{first} {second}"))
 }
 
 /// What `vramscope rescue` prints.

@@ -108,8 +108,10 @@ fn InScope(process: Memo<Process>, scope: Scope, progress: Progress) -> impl Int
     };
     let obstacle = Memo::new(move |_| {
         let process = process.read();
+        let rescue = vramscope_render::rescue::present_in(&process, store.now.get());
         match (process.permitted, process.attached) {
-            _ if is_gone.get() || process.parked.is_some() => None,
+            _ if is_gone.get() => None,
+            _ if rescue.is_some() || process.parked.is_some() => rescue,
             (false, _) => Some(format!(
                 "The process belongs to {}, so only its total is shown. To do more, run the server as that user or \
                  as root.",

@@ -13,11 +13,13 @@ pub fn Buttons(actions: Actions) -> impl IntoView {
     let (store, subject) = (store(), actions.subject);
     let is_attached = Memo::new(move |_| subject.process.read().attached);
     let is_parked = Memo::new(move |_| subject.process.read().parked.is_some());
-    // The driver cannot park a MIG instance, and a GPU that uses the host's RAM would gain nothing.
+    // The driver cannot park a MIG instance or memory in host RAM, and a GPU that uses the host's RAM would gain nothing.
     let can_park = Memo::new(move |_| {
         let (host_state, process) = (store.host_state.read(), subject.process.read());
         let mut used = host_state.devices.iter().filter(|device| process.memory.iter().any(|l| l.uuid == device.uuid));
-        used.all(|device| !device.is_split && device.parent.is_none() && !device.shares_host_ram)
+        let is_in_host_ram = process.memory.iter().any(|ledger| ledger.swapped_bytes.is_some())
+            || process.rescue.as_ref().is_some_and(|rescue| rescue.spilled_bytes > 0);
+        !is_in_host_ram && used.all(|device| !device.is_split && device.parent.is_none() && !device.shares_host_ram)
     });
     let applies = move |action: &ActionKind| match action {
         ActionKind::Kill => true,

@@ -1,0 +1,17 @@
+"""The page shows a call that is waiting for memory, and then its rescue."""
+
+from harness.rescues import job, neighbour
+from playwright.sync_api import expect
+
+
+def test_a_waiting_call_is_shown_and_then_marked_as_rescued(standin, page):
+    server, other = standin.serve(), neighbour(standin, 12000, probe=False)
+    script = job(standin, VRAMSCOPE_WAIT="5min")
+    script.send("_result = take(8192)")
+    page.goto(server.link)
+    page.get_by_role("row").filter(has_text="Waiting for 8.0 GiB").get_by_role("link").first.click()
+    expect(page.get_by_text("A request for 8.0 GiB has been waiting for free memory")).to_be_visible()
+    other.process.kill()
+    assert script.receive() == 0
+    expect(page.get_by_text("Rescued", exact=True)).to_be_visible()
+    expect(page.get_by_text("has been waiting")).to_have_count(0)
