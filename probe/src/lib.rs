@@ -269,7 +269,10 @@ impl Probe {
             };
             // A call into the driver would block until it is woken, and might hold the GIL meanwhile.
             if self.is_parked() {
-                return Err(Problem::refused("The process is parked. Run `vramscope wake` on it first."));
+                return Err(Problem::refused(format!(
+                    "The process is parked. `vramscope wake {}` wakes it, or says who has the memory that it needs.",
+                    self.pid
+                )));
             }
             engine.owner_reader.has_safe_points = self.state().safe_points != SafePoints::Never;
             work(&mut engine, &*self.program)

@@ -55,6 +55,8 @@ pub struct RescueState {
     pub gave_up: Option<Instant>,
     /// An action that moves tensors is running. It expects refusals, and may have stopped the program's threads.
     pub is_moving_tensors: bool,
+    /// The kernel is parked, and a cell that needs the GPU waits for room.
+    pub is_cell_waiting: bool,
     pub own_pools: OwnPools,
     /// What the other pools gave back. It is a rescue unless the request fails after all.
     pub unconfirmed: Option<(Instant, Rescue)>,

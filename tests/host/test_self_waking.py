@@ -94,8 +94,21 @@ def test_with_no_room_a_kernel_runs_the_cells_that_need_no_gpu(standin, cell):
     assert (standin.folder / "saved.json").read_text() == '{"loss": [1, 2]}'
     request = kernel.client.execute(cell)
     until(lambda: "Waiting for free memory" in kernel.client.get_iopub_msg(timeout=30)["content"].get("text", ""))
+    assert held_call(standin, kernel)["reason"] == "wake"
+    assert "for room to wake with its 3.4 GiB" in standin.cli("ps")
     other.process.kill()
     assert kernel.reply(request)["status"] == "ok"
+    until(lambda: standin.json("rescue", kernel.pid)["held"] is None)
+
+
+def test_a_server_makes_room_for_a_cell_that_waits_to_wake(standin):
+    kernel = standin.kernel(PYTHONPATH=str(PROGRAMS))
+    kernel.run(RAW + "cuda.start(); take(3000)")
+    standin.cli("park", kernel.pid, "--yes")
+    idle = neighbour(standin, 13000)
+    standin.serve("--rescue", "park", "--idle", "1s")
+    kernel.run("assert take(2) == 0")
+    assert (is_parked(standin, idle), standin.nvml(idle.pid)) == (True, 0)
 
 
 def test_a_restore_that_loses_the_race_waits_and_loses_nothing(standin):

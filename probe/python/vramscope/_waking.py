@@ -34,9 +34,11 @@ def _wait_for_child(needs_gpu: bool) -> None:
         # In a cell that has a top-level await, the kernel's handler would only cancel a task that has not begun.
         before = signal.signal(signal.SIGINT, signal.default_int_handler) if on_main_thread() else None
         try:
+            _native.set_cell_waiting(needs_gpu)
             for line in child.stdout or ():
                 print("vramscope:", line.removeprefix("vramscope: "), end="", file=sys.stderr, flush=True)
         finally:
+            _native.set_cell_waiting(False)
             if before is not None:
                 signal.signal(signal.SIGINT, before)
             # A wake that has begun goes on without it.

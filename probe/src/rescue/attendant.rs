@@ -26,11 +26,37 @@ const RETRY_PERIOD: Duration = Duration::from_secs(10);
 const ASK_SERVER_PERIOD: Duration = Duration::from_secs(5);
 
 /// What is known since the process was found parked.
-struct Parked {
+struct Parked<'a> {
     watch: DriverWatch,
     /// A call was blocked while the process was being parked.
     was_busy: bool,
     next_try: Instant,
+    cell: Option<WaitingWake<'a>>,
+}
+
+/// While this exists, front ends show that the process waits to wake.
+struct WaitingWake<'a> {
+    probe: &'a Probe,
+    held: Held<'a>,
+    asked: Option<Instant>,
+}
+
+impl<'a> WaitingWake<'a> {
+    fn new(probe: &'a Probe) -> Option<Self> {
+        let note = File::open(&probe.note).ok().map(|file| park_note::read(&file)).filter(|it| !it.is_lost)?;
+        let largest = note.memory.iter().max_by_key(|ledger| ledger.known_bytes());
+        let (size_bytes, uuid) = (largest.map_or(0, |it| it.known_bytes()), largest.map(|it| it.uuid.clone()));
+        Some(Self { probe, held: Held::new(probe, HoldReason::Wake, size_bytes, uuid), asked: None })
+    }
+
+    fn ask_server_if_due(&mut self) {
+        let is_due = self.asked.is_none_or(|then| then.elapsed() >= ASK_SERVER_PERIOD);
+        if is_due && self.probe.state().rescue.has_server() {
+            self.asked = Some(Instant::now());
+            self.held.stop_asking();
+            self.held.ask_server();
+        }
+    }
 }
 
 impl Probe {
@@ -46,8 +72,11 @@ impl Probe {
             }
             let is_parked = self.is_parked();
             if is_parked {
-                let new = || Parked { watch: DriverWatch::new(), was_busy: false, next_try: Instant::now() };
-                self.wake_if_called(parked.get_or_insert_with(new));
+                let new =
+                    || Parked { watch: DriverWatch::new(), was_busy: false, next_try: Instant::now(), cell: None };
+                let parked = parked.get_or_insert_with(new);
+                self.follow_waiting_cell(&mut parked.cell);
+                self.wake_if_called(parked);
             }
             thread::park_timeout(if is_parked { PARKED_PERIOD } else { PERIOD });
         }
@@ -74,6 +103,13 @@ impl Probe {
         }
     }
 
+    /// The shell starts a cell's helper itself, so that the user can interrupt the wait.
+    fn follow_waiting_cell<'a>(&'a self, cell: &mut Option<WaitingWake<'a>>) {
+        let is_waiting = self.state().rescue.is_cell_waiting;
+        *cell = if is_waiting { cell.take().or_else(|| WaitingWake::new(self)) } else { None };
+        cell.iter_mut().for_each(WaitingWake::ask_server_if_due);
+    }
+
     fn wake_if_called(&self, parked: &mut Parked) {
         let cpu_seconds = self.state().idle.programs_seconds();
         if Instant::now() < parked.next_try || !parked.watch.has_blocked_call(cpu_seconds) {
@@ -82,19 +118,9 @@ impl Probe {
             parked.was_busy = true;
             return;
         }
-        let Some(note) = File::open(&self.note).ok().map(|file| park_note::read(&file)).filter(|it| !it.is_lost) else {
-            return;
-        };
-        let largest = note.memory.iter().max_by_key(|ledger| ledger.known_bytes());
-        let (size_bytes, uuid) = (largest.map_or(0, |it| it.known_bytes()), largest.map(|it| it.uuid.clone()));
-        let held = Held::new(self, HoldReason::Wake, size_bytes, uuid);
-        let mut asked = None::<Instant>;
+        let Some(mut waiting) = WaitingWake::new(self) else { return };
         let go_on = || {
-            if self.state().rescue.has_server() && asked.is_none_or(|then| then.elapsed() >= ASK_SERVER_PERIOD) {
-                asked = Some(Instant::now());
-                held.stop_asking();
-                held.ask_server();
-            }
+            waiting.ask_server_if_due();
             true
         };
         let purpose = if parked.was_busy { WakeFor::StoppedCall } else { WakeFor::Call };

@@ -83,6 +83,10 @@ impl Probe {
         self.helper_words(HelperTask::Wake(purpose))
     }
 
+    pub fn set_cell_waiting(&self, is_waiting: bool) {
+        self.state().rescue.is_cell_waiting = is_waiting;
+    }
+
     /// A line on standard error, unless the user has asked for quiet.
     pub(crate) fn tell(&self, line: &str) {
         log::info!("{line}");

@@ -31,7 +31,7 @@ mod _native {
         lifecycle::{adapters_changed, after_fork, keep_peak, set_rank, start, stop, watch_driver},
         peaks::{StepBlock, calibrate_operators, has_instances, phase_ended, phase_started, show_peak},
         readings::{format_size, holders, ledgers, owners, parse_device, parse_size, show_overview, show_owners},
-        rescue::{rescue, rescue_line, show_rescue, wake_command},
+        rescue::{rescue, rescue_line, set_cell_waiting, show_rescue, wake_command},
         safe_points::{after_optimizer_step, safe_point, wants_safe_point},
     };
     #[pymodule_export]

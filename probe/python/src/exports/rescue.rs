@@ -33,3 +33,8 @@ pub fn rescue_line() -> Option<String> {
 pub fn wake_command(needs_gpu: bool) -> Option<Vec<OsString>> {
     running()?.wake_command(if needs_gpu { WakeFor::GpuCell } else { WakeFor::AnyCell })
 }
+
+#[pyfunction]
+pub fn set_cell_waiting(is_waiting: bool) {
+    running().inspect(|probe| probe.set_cell_waiting(is_waiting));
+}
