@@ -1,4 +1,4 @@
-//! Finds and changes one entry of a loaded library's import table.
+//! Finds and changes one entry of a loaded library's import table, and finds the library's own variables.
 
 use std::{
     ffi::{CStr, c_int, c_void},
@@ -27,6 +27,13 @@ struct Loaded {
 }
 
 impl Loaded {
+    /// The library that has the address `inside`.
+    fn at(inside: usize) -> Option<Self> {
+        let mut loaded = Self { inside, bias: 0, segments: Vec::new() };
+        // SAFETY: `visit` gets this `Loaded`.
+        (unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut loaded).cast()) } != 0).then_some(loaded)
+    }
+
     fn ranges(&self, kind: u32) -> impl Iterator<Item = Range<usize>> {
         self.segments.iter().filter(move |segment| segment.p_type == kind).map(|segment| {
             let start = self.bias.wrapping_add(segment.p_vaddr as usize);
@@ -36,7 +43,7 @@ impl Loaded {
 }
 
 unsafe extern "C" fn visit(object: *mut libc::dl_phdr_info, _: usize, wanted: *mut c_void) -> c_int {
-    // SAFETY: the loader gives an object with its segments, and the state that `find` gave it.
+    // SAFETY: the loader gives an object with its segments, and the state that `Loaded::at` gave it.
     let (object, wanted) = unsafe { (&*object, &mut *wanted.cast::<Loaded>()) };
     // SAFETY: the same.
     wanted.segments = unsafe { std::slice::from_raw_parts(object.dlpi_phdr, object.dlpi_phnum.into()) }.into();
@@ -46,11 +53,7 @@ unsafe extern "C" fn visit(object: *mut libc::dl_phdr_info, _: usize, wanted: *m
 
 /// The entry for `import` in the library that has the address `inside`. The error ends a sentence.
 pub fn find(inside: usize, import: &CStr) -> Result<ImportEntry, &'static str> {
-    let mut loaded = Loaded { inside, bias: 0, segments: Vec::new() };
-    // SAFETY: `visit` gets this `Loaded`.
-    if unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut loaded).cast()) } == 0 {
-        return Err("the driver's address in memory was not found");
-    }
+    let loaded = Loaded::at(inside).ok_or("the driver's address in memory was not found")?;
     let whole = loaded.ranges(elf::PT_LOAD).reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default();
     // SAFETY: the library is loaded, and stays so.
     let address = unsafe { entry_for(&loaded, import) }.ok_or("the driver does not import `ioctl`")?;
@@ -59,6 +62,22 @@ pub fn find(inside: usize, import: &CStr) -> Result<ImportEntry, &'static str> {
     let is_protected =
         loaded.ranges(elf::PT_GNU_RELRO).any(|it| (it.start / page..it.end / page).contains(&(address / page)));
     Ok(ImportEntry { address, is_protected, library: whole })
+}
+
+/// The words that stay writable in the library that has the address `inside`.
+///
+/// # Safety
+/// The library must never be unloaded.
+pub unsafe fn variables(inside: usize) -> Option<impl Iterator<Item = &'static AtomicUsize> + Clone> {
+    const WORD: usize = size_of::<usize>();
+    let mut loaded = Loaded::at(inside)?;
+    let sealed = loaded.ranges(elf::PT_GNU_RELRO).next().unwrap_or_default();
+    loaded.segments.retain(|segment| segment.p_flags & elf::PF_W != 0);
+    let writable: Vec<_> = loaded.ranges(elf::PT_LOAD).collect();
+    let addresses =
+        writable.into_iter().flat_map(|it| (it.start.next_multiple_of(WORD)..it.end / WORD * WORD).step_by(WORD));
+    // SAFETY: each is an aligned word of a segment that stays mapped.
+    Some(addresses.filter(move |at| !sealed.contains(at)).map(|at| unsafe { AtomicUsize::from_ptr(at as *mut usize) }))
 }
 
 /// # Safety

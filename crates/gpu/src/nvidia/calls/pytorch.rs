@@ -4,10 +4,7 @@
 
 use std::{
     ffi::{CStr, c_int},
-    sync::{
-        OnceLock,
-        atomic::{AtomicUsize, Ordering::SeqCst},
-    },
+    sync::{OnceLock, atomic::Ordering::SeqCst},
 };
 
 use libloading::os::unix::Library;
@@ -22,9 +19,8 @@ use crate::{
 
 const SUCCESS: c_int = 0;
 const OUT_OF_MEMORY: c_int = 2;
-const GET_TABLE: &CStr = c"_ZN3c104cuda9DriverAPI3getEv";
-/// The three functions are among the table's first, in every version.
-const TABLE_ENTRIES: usize = 12;
+/// In every version, the three functions are among the table's first twelve.
+const TABLE_BYTES: usize = 12 * size_of::<usize>();
 
 #[repr(C)]
 struct Runtime {
@@ -129,13 +125,20 @@ fn redirect_runtime(inside: usize, overflow: &'static dyn Overflow) -> Option<()
     free_at.1.set(free as *const () as usize).and_then(|()| malloc_at.1.set(malloc as *const () as usize)).ok()
 }
 
+/// Old versions do not export the table, so it is known by its contents.
 fn redirect_table(inside: usize, overflow: &'static dyn Overflow) -> Option<()> {
-    // SAFETY: PyTorch has just used the table, so this call only returns its address.
-    let table = unsafe { library_at(inside)?.get::<unsafe extern "C" fn() -> *const AtomicUsize>(GET_TABLE).ok()?() };
-    // SAFETY: the table has more entries than that, and is never freed.
-    let entries = unsafe { std::slice::from_raw_parts(table, TABLE_ENTRIES) };
-    let find = |name| own_function(name).and_then(|real| entries.iter().find(|entry| entry.load(SeqCst) == real));
-    let found = [find(c"cuMemCreate")?, find(c"cuMemMap")?, find(c"cuMemRelease")?];
+    library_at(inside)?;
+    // SAFETY: the library has just been opened for good.
+    let words = unsafe { import_table::variables(inside) }?;
+    let only = |name| {
+        let real = own_function(name)?;
+        let mut entries = words.clone().filter(|word| word.load(SeqCst) == real);
+        entries.next().filter(|_| entries.next().is_none())
+    };
+    let found = [only(c"cuMemCreate")?, only(c"cuMemMap")?, only(c"cuMemRelease")?];
+    if found.iter().any(|entry| entry.as_ptr().addr().abs_diff(found[0].as_ptr().addr()) >= TABLE_BYTES) {
+        return None;
+    }
     // SAFETY: those are the driver's functions of these names.
     let pages = unsafe { std::mem::transmute::<[usize; 3], Pages>(found.map(|entry| entry.load(SeqCst))) };
     PAGES.set((pages, overflow)).ok()?;
