@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 from harness import MIB, until
+from harness.rescues import job, neighbour
 from harness.skips import require_program
 from harness.terminal import Terminal
 
@@ -111,3 +112,15 @@ def test_it_works_in_tmux(standin):
     until(lambda: "992 MiB" in tmux("capture-pane", "-p"))
     tmux("send-keys", "Enter")
     until(lambda: "can be freed" in tmux("capture-pane", "-p"))
+
+
+def test_a_waiting_call_is_marked_in_the_list_and_explained(standin):
+    other, script = neighbour(standin, 12000, probe=False), job(standin, VRAMSCOPE_WAIT="5min")
+    script.send("_result = take(8192)")
+    view = top(standin)
+    view.wait("waiting puppet")
+    view.press("j", "A request for 8.0 GiB has been waiting")
+    view.press("\r", "Holds", "A request for 8.0 GiB has been waiting")
+    other.process.kill()
+    view.wait(gone="waiting")
+    assert script.receive() == 0

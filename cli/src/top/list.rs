@@ -148,13 +148,13 @@ fn cell(host: &Host, process: &Process, column: Column, (width, largest): (u16, 
         Column::Cpu => maybe(usage.cpu_percent.map(f64::round), "%").into(),
         Column::Ram => maybe_size(process.host_bytes).into(),
         Column::Time => maybe(usage.age_seconds.map(brief), "").into(),
-        Column::Idle if process.held_call().is_some() => "wait".bold().fg(ALARM).into(),
         Column::Idle => process.idle_since.map(|since| brief(host.state.time - since)).unwrap_or_default().into(),
         Column::Command => {
             let alarm = process.findings.first().map(|_| "! ".bold().fg(ALARM));
             let rank = process.rank.map(|rank| format!("rank {rank} ").fg(ACCENT));
             alarm
                 .into_iter()
+                .chain(process.held_call().map(|_| "waiting ".bold().fg(ALARM)))
                 .chain(rank)
                 .chain([text(&process.name), text(&format!("  {}", process.command)).dim()])
                 .collect()
