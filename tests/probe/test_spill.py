@@ -62,7 +62,8 @@ def test_a_spike_is_spilled_and_given_up(standin, start, allocator):
     script.run("del spike")
     until(lambda: spilled(standin, script) == 0)
     assert script.value("[marks(weights), ctypes.CDLL('libcuda.so.1').standin_host_bytes()]") == [[1], 0]
-    (line,) = finish(script).splitlines()
+    # New versions of PyTorch print a warning of their own for each refused page.
+    (line,) = [line for line in finish(script).splitlines() if line.startswith("vramscope:")]
     assert "was spilled to host RAM" in line
 
 
