@@ -32,14 +32,13 @@ fn covered<'a>(segment: &Segment, ranges: &'a BTreeMap<u64, u64>) -> impl Iterat
 }
 
 /// The blocks in use that are spilled, wholly or in part. A search counts them like swapped ones, as in host RAM.
-pub fn spilled_blocks(ordinal: u32, segments: &[Segment]) -> Vec<LiveBlock> {
-    let ranges = spill::host_ranges(ordinal);
+fn spilled_blocks(segments: &[Segment], ranges: &BTreeMap<u64, u64>) -> Vec<LiveBlock> {
     let mut found = Vec::new();
-    for segment in segments.iter().filter(|segment| covered(segment, &ranges).next().is_some()) {
+    for segment in segments.iter().filter(|segment| covered(segment, ranges).next().is_some()) {
         for block in segment.blocks.iter().filter(|block| block.state == BlockState::InUse) {
             let Block { address, size_bytes, .. } = *block;
             let overlap = |(start, end): (u64, u64)| end.min(block.end()).saturating_sub(start.max(address));
-            let (swapped_bytes, otherwise) = (covered(segment, &ranges).map(overlap).sum(), HolderKind::NoObject);
+            let (swapped_bytes, otherwise) = (covered(segment, ranges).map(overlap).sum(), HolderKind::NoObject);
             if swapped_bytes > 0 {
                 found.push(LiveBlock { address, size_bytes, swapped_bytes, library: LIBRARY.into(), otherwise });
             }
@@ -48,16 +47,17 @@ pub fn spilled_blocks(ordinal: u32, segments: &[Segment]) -> Vec<LiveBlock> {
     found
 }
 
-/// PyTorch's segments as the GPU has them, and whether the free share of the spilled memory has changed.
-pub fn on_gpu(swaps: &Swaps, ordinal: u32, segments: Vec<Segment>) -> (Vec<Segment>, bool) {
+/// PyTorch's segments as the GPU has them, its spilled blocks, and whether the spilled memory's free share has changed.
+pub fn on_gpu(swaps: &Swaps, ordinal: u32, segments: Vec<Segment>) -> (Vec<Segment>, Vec<LiveBlock>, bool) {
     let mut ranges = spill::host_ranges(ordinal);
     let free_in = |segment: &Segment| -> u64 {
         covered(segment, &ranges).map(|(start, end)| end - start - segment.between(start, end).live_bytes()).sum()
     };
     let has_changed = spill::note_free_bytes(ordinal, segments.iter().map(free_in).sum());
+    let spilled = spilled_blocks(&segments, &ranges);
     ranges.extend(swaps.host_pages(ordinal));
     if ranges.is_empty() {
-        return (segments, has_changed);
+        return (segments, spilled, has_changed);
     }
     let pieces = |segment: &Segment| {
         let (mut from, last) = (segment.address, segment.address + segment.size_bytes);
@@ -68,5 +68,5 @@ pub fn on_gpu(swaps: &Swaps, ordinal: u32, segments: Vec<Segment>) -> (Vec<Segme
         }
         pieces
     };
-    (segments.iter().flat_map(pieces).collect(), has_changed)
+    (segments.iter().flat_map(pieces).collect(), spilled, has_changed)
 }

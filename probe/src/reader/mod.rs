@@ -347,10 +347,9 @@ impl Reader {
                 state.layouts.remove(&usage.library);
                 continue;
             };
-            let spilled = host_memory::spilled_blocks(gpu.ordinal, &segments);
-            let (segments, has_changed) = match usage.library == host_memory::LIBRARY {
+            let (segments, spilled, has_changed) = match usage.library == host_memory::LIBRARY {
                 true => host_memory::on_gpu(&self.swaps, gpu.ordinal, segments),
-                false => (segments, false),
+                false => (segments, Vec::new(), false),
             };
             is_miscounted |= has_changed;
             let (share, lines) = (share_of(&usage.library, &segments), by_line(segments.iter()));
