@@ -63,7 +63,7 @@ def test_a_spike_is_spilled_and_given_up(standin, start, allocator):
     until(lambda: spilled(standin, script) == 0)
     assert script.value("[marks(weights), ctypes.CDLL('libcuda.so.1').standin_host_bytes()]") == [[1], 0]
     # New versions of PyTorch print a warning of their own for each refused page.
-    (line,) = [line for line in finish(script).splitlines() if line.startswith("vramscope:")]
+    (line,) = [line for line in finish(script).splitlines() if "memory mapping failed with OOM" not in line]
     assert "was spilled to host RAM" in line
 
 

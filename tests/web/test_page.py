@@ -209,7 +209,9 @@ def test_parking_history_and_the_log_are_on_the_page(standin, page):
     open_process(page, standin.serve(), "puppet.py")
     page.get_by_role("button", name="Park 1.7 GiB").click()
     page.get_by_role("dialog").get_by_role("button", name="Park").click()
-    expect(page.locator(".sentence")).to_contain_text("Parked, with 1.7 GiB in host RAM.")
+    expect(page.locator(".sentence")).to_have_text(
+        "Parked, with 1.7 GiB in host RAM. The process wakes at its next CUDA call."
+    )
     expect(page.locator(".announcement")).to_contain_text("by the page or the API")
     page.get_by_role("button", name="Wake 1.7 GiB").click()
     expect(page.locator(".sentence")).to_contain_text("Holds 1.7 GiB")
