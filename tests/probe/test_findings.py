@@ -89,7 +89,16 @@ def test_a_verdict_says_which_neighbour_is_idle(standin):
     errors = standin.start(command, stderr=subprocess.PIPE, PYTHONPATH=str(PROGRAMS)).communicate()[1]
     assert f"(PID {idle.pid}) holds 7.3 GiB, and has no cache. It has been idle for " in errors
     assert f"(PID {busy.pid}) holds 5.4 GiB, and has no cache. It may be working." in errors
-    assert "`vramscope cleanup`" in errors
+    assert "`vramscope cleanup`" not in errors
+
+
+def test_a_verdict_suggests_cleanup_for_a_neighbours_cache(standin):
+    neighbour = standin.script(START + "cuda.churn(cuda.pool(), -12000)")
+    command = ["vramscope", "run", "--", sys.executable, "-c", f"{START}raise MemoryError({REFUSED!r})"]
+    errors = standin.start(command, stderr=subprocess.PIPE, PYTHONPATH=str(PROGRAMS)).communicate()[1]
+    assert "of which 11.7 GiB is cache" in errors and "`vramscope cleanup`" in errors
+    standin.cli("cleanup", "--yes", "--pid", neighbour.pid)
+    assert standin.listed(neighbour.pid)["memory"][0]["cached_bytes"] == 0
 
 
 def test_the_evidence_outlives_a_program_that_dies_of_the_error(standin):

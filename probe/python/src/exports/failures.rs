@@ -9,7 +9,7 @@ use vramscope_analysis::{
     findings::oom::{
         Figures,
         live::{after_its_end, holder_tips},
-        neighbours::neighbour_tips,
+        neighbours::{neighbour_tips, workable_advice},
         situation::Situation,
         stronger_rescue,
     },
@@ -49,14 +49,15 @@ pub fn input_of(frames: Vec<Bound<PyAny>>, classes: Bound<PyAny>) -> PyResult<Op
     Ok(running_input(&frames, classes.extract()?).map(|form| (form.shape, form.dtype, form.element_bytes)))
 }
 
-/// `list_processes` returns what `vramscope ps --json` prints.
-fn on_neighbours(finding: &Finding, list_processes: &Bound<PyAny>) -> PyResult<Vec<Tip>> {
+/// `list_processes` returns what `vramscope ps --json` prints. The finding loses advice that these processes rule out.
+fn on_neighbours(finding: &mut Finding, list_processes: &Bound<PyAny>) -> PyResult<Vec<Tip>> {
     let Some(uuid) = finding.uuid.as_ref().filter(|_| finding.cause == Some(Cause::Neighbour)) else {
         return Ok(Vec::new());
     };
     let Processes { processes } = parse(&list_processes.call0()?.extract::<String>()?)?;
     let (own, now) = (std::process::id(), vramscope_system::now());
     let others: Vec<_> = processes.iter().filter(|process| process.pid != own).collect();
+    finding.advice = workable_advice(&finding.advice, &others, uuid);
     let rescue =
         running().and_then(|probe| stronger_rescue::for_neighbours(finding, &probe.rescue_settings(), &others, now));
     Ok(neighbour_tips(&processes, own, uuid, now).into_iter().chain(rescue).collect())
@@ -64,11 +65,11 @@ fn on_neighbours(finding: &Finding, list_processes: &Bound<PyAny>) -> PyResult<V
 
 /// Only in a notebook does the program go on.
 fn show(
-    Explanation { finding, holders }: Explanation,
+    Explanation { mut finding, holders }: Explanation,
     is_in_notebook: bool,
     list_processes: &Bound<PyAny>,
 ) -> PyResult<Output> {
-    let mut more = on_neighbours(&finding, list_processes)?;
+    let mut more = on_neighbours(&mut finding, list_processes)?;
     more.extend(holders.iter().flat_map(|found| holder_tips(found, is_in_notebook)));
     let host_bytes = vramscope_system::host_ram::available_bytes(std::process::id(), 0.0).unwrap_or(0);
     more.extend(

@@ -2,13 +2,30 @@
 
 use vramscope_protocol::{
     MIB, Time,
-    advice::Tip,
+    advice::{Advice, Tip},
     ledger::Ledger,
-    process::Process,
+    process::{Process, ProcessKind},
     text::{duration, size},
 };
 
+use crate::advice::advice_of;
+
 const MAX_NAMED: usize = 3;
+
+pub(super) fn cleanup_tip() -> Tip {
+    Tip::code("vramscope cleanup", "empties the caches of those that have a probe.")
+}
+
+/// The advice without `cleanup`, if that would free nothing. `cleanup` can attach to a kernel and then empty its cache.
+pub fn workable_advice(advice: &Advice, others: &[&Process], uuid: &str) -> Advice {
+    let may_have_cache = |process: &&Process| {
+        let ledger = process.memory.iter().find(|ledger| ledger.uuid == uuid);
+        let may_attach = process.lacks_probe() && process.kind == ProcessKind::Notebook;
+        ledger.is_some_and(|ledger| ledger.cached_bytes.map_or(process.attached || may_attach, |bytes| bytes >= MIB))
+    };
+    let can_help = others.iter().any(may_have_cache);
+    advice_of(advice.to_tips().into_iter().filter(|tip| can_help || *tip != cleanup_tip()))
+}
 
 fn account(process: &Process, ledger: &Ledger, now: Time) -> String {
     let cache = match ledger.cached_bytes {

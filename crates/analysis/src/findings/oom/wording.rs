@@ -62,8 +62,7 @@ impl Figures {
             .neighbour
             .as_ref()
             .map(|(name, bytes)| format!(" The largest other process is {name}, with {}.", size(*bytes)));
-        let cleanup = (self.system == System::Linux)
-            .then(|| Tip::code("vramscope cleanup", "empties the caches of those that have a probe."));
+        let cleanup = (self.system == System::Linux).then(super::neighbours::cleanup_tip);
         let (who, doubt) = match self.own {
             Some(_) => ("Other processes hold", ""),
             None => ("Others hold at least", " If there are none, another library in this process holds the memory."),
