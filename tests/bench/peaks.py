@@ -21,7 +21,7 @@ ON_WHOLE_GPU = ("ResNet-50", "GPT-2")
 LIMIT_BYTES = 10 * 2**30
 # What a model may take at four times its batch.
 PROCESS_BYTES = 15 * 2**30
-OF_SIZE = {"batch": "Batch", "sequence_length": "Sequence length"}
+OF_SIZE = {"batch": "Batch", "length": "Sequence length"}
 FOLDER = os.environ.get("PEAK_FOLDER")
 
 

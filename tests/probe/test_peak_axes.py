@@ -9,11 +9,11 @@ def measure(work, **options):
     with vramscope.peak(**options) as found:
         work()
     return found.result
-def sized(found): return [it for it in found["what_if"] if it["change"] in ("batch", "sequence_length")]
+def sized(found): return [it for it in found["what_if"] if it["change"] in ("batch", "length")]
 def errors(kind, width, batch, length):
     found = measure(Step(kind, width, batch, length)(), batch=batch)
     changes = [it for it in sized(found) if "largest" not in it["title"]]
-    real = lambda it: measure(Step(kind, width, it["batch"] or batch, it["sequence_length"] or length)())["peak_bytes"]
+    real = lambda it: measure(Step(kind, width, it["batch"] or batch, it["length"] or length)())["peak_bytes"]
     return found["input"], {it["title"]: it["peak_bytes"] / real(it) - 1 for it in changes}
 """
 # The model's class and width, the batch and the length, and their axes. Equal sizes are there to be confused.
@@ -93,8 +93,8 @@ def test_no_figure_is_given_for_what_cannot_be_followed(script, work, batch, rea
 OTHER_CODE = [
     ("net(x) + net(support)", "batch", [], "cannot tell how"),
     ("net(torch.cat([x, support, support[:28]]))", "batch", [], "No axis"),
-    ("net(x, lambda x: [F.pad(x, (0, 0, 0, 12))])", "sequence_length", [], "pads to whole blocks"),
-    ("net(x, lambda x: [x[:, -50:]])", "sequence_length", [5, 10, 40], "Beyond a sequence length of 50"),
+    ("net(x, lambda x: [F.pad(x, (0, 0, 0, 12))])", "length", [], "pads to whole blocks"),
+    ("net(x, lambda x: [x[:, -50:]])", "length", [5, 10, 40], "Beyond a sequence length of 50"),
     ("net(x, lambda x: x.split(70))", "batch", [8, 16, 64], "Beyond a batch size of 70"),
     ("net(x, lambda x: x.split(32))", "batch", [8, 16], "Beyond a batch size of 32"),
     ("torch.cat([nn.Sequential(layer)(x[at : at + 32]) for at in [0]]).sum()", "batch", [8, 16], "Beyond a batch size"),
@@ -179,7 +179,7 @@ class Sampled(nn.Linear):
 def at(kind, length):
     net, x = kind(20, 96), torch.rand(12, length, 20)
     return measure(lambda: net(x).square().sum().backward(), batch=12)
-lengths = lambda found: {it["sequence_length"]: it["peak_bytes"] for it in found["what_if"] if it["sequence_length"]}""")
+lengths = lambda found: {it["length"]: it["peak_bytes"] for it in found["what_if"] if it["length"]}""")
     predicted, real = script.value("[lengths(at(Filter, 200))[800], at(Filter, 800)['peak_bytes']]")
     assert predicted == pytest.approx(real, rel=0.05)
     assert script.value("lengths(at(Sampled, 200))") == {}

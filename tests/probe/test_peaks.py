@@ -86,7 +86,7 @@ def test_each_change_that_is_offered_gives_what_was_predicted(script, options, w
     found = recorded(script, **options)
     peaks, changes = (
         [one["peak_bytes"] for one in found["what_if"]],
-        [it for it in found["what_if"] if it["change"] not in ("batch", "sequence_length")],
+        [it for it in found["what_if"] if it["change"] not in ("batch", "length")],
     )
     assert peaks == sorted(peaks)
     assert wanted <= {one["change"] for one in changes} <= wanted | {"autocast"}

@@ -289,8 +289,8 @@ class Job:
         match self.change:
             case "batch":
                 self.batch = what_if["batch"]
-            case "sequence_length":
-                length = what_if["sequence_length"]
+            case "length":
+                length = what_if["length"]
             case "accumulation":
                 self.parts = self.batch // what_if["batch"]
             case "checkpointing" if "gradient_checkpointing_enable" in what_if["how"]:

@@ -116,7 +116,7 @@ pub struct LargeTensor {
 #[serde(rename_all = "snake_case")]
 pub enum Change {
     Batch,
-    SequenceLength,
+    Length,
     Accumulation,
     Autocast,
     Checkpointing,
@@ -133,7 +133,7 @@ pub enum Change {
 impl Change {
     /// Whether only the input's size changes, and no code.
     pub fn is_of_size(self) -> bool {
-        matches!(self, Self::Batch | Self::SequenceLength)
+        matches!(self, Self::Batch | Self::Length)
     }
 }
 
@@ -145,8 +145,8 @@ pub struct WhatIf {
     pub title: String,
     /// For `batch` and `accumulation`: how many samples go through the model at once.
     pub batch: Option<u64>,
-    /// For `sequence_length`.
-    pub sequence_length: Option<u64>,
+    /// For `length`.
+    pub length: Option<u64>,
     /// For `sharding`.
     pub ranks: Option<u32>,
     /// For `checkpointing`: the paths of the modules.

@@ -109,7 +109,7 @@ pub fn part_rows(parts: Parts) -> Vec<String> {
 
 pub fn lines(peak: &Peak) -> Vec<String> {
     let mut grouped: Vec<_> = peak.what_if.iter().collect();
-    grouped.sort_by_key(|one| (one.sequence_length, one.batch.filter(|_| one.change.is_of_size())));
+    grouped.sort_by_key(|one| (one.length, one.batch.filter(|_| one.change.is_of_size())));
     let what_ifs = grouped.into_iter().flat_map(|one| {
         let title = format!("{}{}", one.title, if fits(peak, one) { "" } else { ", which does not fit" });
         let details = [&one.how, &one.cost].into_iter().filter(|_| !one.change.is_of_size());

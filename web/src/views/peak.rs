@@ -155,7 +155,7 @@ fn StepView(peak: Arc<Peak>) -> impl IntoView {
             <div>
                 {group("What if", None)}
                 {group("At another batch size", Some(Change::Batch))}
-                {group("At another sequence length", Some(Change::SequenceLength))}
+                {group("At another sequence length", Some(Change::Length))}
             </div>
         </div>
         {peak.modules.first().map(|_| view! { <h3>{modules_title(&peak)}</h3><div inner_html=icicle(&peak).0 /> })}

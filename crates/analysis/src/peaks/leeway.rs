@@ -34,7 +34,7 @@ pub fn allow_for(step: &RecordedStep, prediction: Prediction) -> Option<WhatIf> 
                 let (born, usual) = (spans.all[last].born, if is_workspace { spans.all[last].size } else { 0 });
                 most.add((MAX_WEIGHT_COPIES * weight_bytes).saturating_sub(usual), born, born + 1, Category::Temporary);
             }
-            Choice::RecurrentWorkspace(at) if words.change == Change::SequenceLength => {
+            Choice::RecurrentWorkspace(at) if words.change == Change::Length => {
                 least.all[at].size -= spans.all[at].size.saturating_sub(step.blocks[at].size) / MISSING_GROWTH_SHARE;
             }
             Choice::ThreadBuffers(at) => most.all[at].size = spans.all[at].size.max(step.blocks[at].size),

@@ -34,9 +34,9 @@ fn batch(step: &RecordedStep, batch: u64, own: u64, is_largest: bool) -> Option<
 fn sequence(step: &RecordedStep, axis: &Axis, length: u64) -> Option<Prediction> {
     let cost = if length < axis.size { "Longer samples are cut." } else { "The model must accept this length." };
     let words = WhatIf {
-        change: Change::SequenceLength,
+        change: Change::Length,
         title: format!("Sequence length of {length}"),
-        sequence_length: Some(length),
+        length: Some(length),
         how: format!("max_length={length}"),
         cost: cost.into(),
         ..WhatIf::default()
