@@ -115,7 +115,7 @@ def _run(shell: Any, line: str, cell: str | None) -> object:
     if any(settings.values()):
         parser.error("That option is only for `%vram rescue`")
     if options.action == "owners":
-        print(_native.show_owners(options.all))
+        print(_native.show_owners(options.device, options.all))
         return None
     if options.action is None:
         display(shell, _native.show_overview(options.device, options.all))

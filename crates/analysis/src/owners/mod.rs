@@ -9,9 +9,11 @@ use std::{cmp::Reverse, collections::BTreeMap};
 
 pub use libraries::{identify, is_known_library};
 use vramscope_protocol::{
-    advice::Tip,
+    advice::{Tip, View},
+    device::DeviceRef,
     ledger::{Reading, Row, Share},
-    owner::{Origin, Owner, Purpose},
+    owner::{Origin, Owner, Owners, Purpose},
+    problem::{Problem, Result},
 };
 pub use words::{Abilities, DRIVER};
 
@@ -19,6 +21,17 @@ use crate::{advice::advice_of, ledger::POOL_LIBRARY};
 
 /// An allocator is filled from many lines. The largest few tell enough.
 const MAX_ORIGINS: usize = 3;
+
+/// Leaves out the other GPUs, if one is chosen.
+pub fn on_device(mut found: Owners, device: Option<&DeviceRef>) -> Result<Owners> {
+    let Some(device) = device else { return Ok(found) };
+    if *device == DeviceRef::Cpu {
+        let instead = Tip::show(View::Holders, "shows what holds the arrays on the CPU.");
+        return Err(Problem::invalid("Only GPU memory has owners.").with_tip(instead));
+    }
+    found.devices.retain(|part| device.names(part.device, &part.uuid));
+    Ok(found)
+}
 
 /// One allocation, once its call is understood.
 pub struct Claim<'a> {

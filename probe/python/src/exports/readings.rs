@@ -1,7 +1,7 @@
 //! Ledgers, holders and owners, as JSON for the public functions and as output for `%vram`.
 
 use pyo3::prelude::*;
-use vramscope_analysis::advice::FrontEnd;
+use vramscope_analysis::{advice::FrontEnd, owners::on_device};
 use vramscope_probe::Probe;
 use vramscope_protocol::device::DeviceRef;
 
@@ -28,8 +28,15 @@ pub fn owners(py: Python) -> PyResult<String> {
 }
 
 #[pyfunction]
-pub fn show_owners(py: Python, all: bool) -> PyResult<String> {
-    Ok(plain(&vramscope_render::owners::lines(&call(py, Probe::owners)?, all, &FrontEnd::Magic(None))))
+pub fn show_owners(py: Python, device: Option<&str>, all: bool) -> PyResult<String> {
+    let device = device.map(str::parse).transpose().map_err(raise)?;
+    let found = call(py, |probe| on_device(probe.owners()?, device.as_ref()))?;
+    if let Some(device) = device.filter(|_| found.devices.is_empty()) {
+        return Err(VramscopeError::new_err(format!(
+            "This process holds nothing on GPU {device}. Leave --device out."
+        )));
+    }
+    Ok(plain(&vramscope_render::owners::lines(&found, all, &FrontEnd::Magic(None))))
 }
 
 #[pyfunction]
