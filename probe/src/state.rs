@@ -11,6 +11,7 @@ use vramscope_analysis::{
     actions::{ActionInfo, Timing, check_request, why_nothing_was_done},
     heap::Binding,
     ledger::cell::Meter,
+    stream::retention::trim_events,
 };
 use vramscope_protocol::{
     Time,
@@ -31,7 +32,7 @@ use crate::{idle::IdleTracker, oom_state::OomState, peak_state::PeakState, progr
 /// A leak that no watcher has confirmed for this long is taken to be over.
 const LEAK_LIFE: Duration = Duration::from_secs(5);
 /// Recent cells and errors, kept for whoever connects next.
-const MAX_EVENTS: usize = 256;
+const MAX_EVENTS: usize = 512;
 /// Finished actions and dry runs that can still be looked up or named as a plan.
 const MAX_ACTIONS: usize = 64;
 const MAX_UNFINISHED: usize = 16;
@@ -133,7 +134,8 @@ pub struct ProbeState {
     pub(crate) rescue: RescueState,
     /// For the owner, oldest first.
     pub announcements: VecDeque<(Time, EventKind)>,
-    events: VecDeque<(Time, EventKind)>,
+    /// Each with how many came before it.
+    events: VecDeque<(u64, Time, EventKind)>,
     event_count: u64,
     entries: VecDeque<Entry>,
     action_count: u64,
@@ -151,10 +153,8 @@ impl ProbeState {
 
     pub fn note(&mut self, what: EventKind) {
         self.announce(&what);
-        if self.events.len() == MAX_EVENTS {
-            self.events.pop_front();
-        }
-        self.events.push_back((vramscope_system::now(), what));
+        self.events.push_back((self.event_count, vramscope_system::now(), what));
+        trim_events(&mut self.events, MAX_EVENTS, |(.., what)| what);
         self.event_count += 1;
     }
 
@@ -168,7 +168,8 @@ impl ProbeState {
 
     pub(crate) fn status(&self, events_since: u64) -> Status {
         let new = self.event_count.saturating_sub(events_since) as usize;
-        let mut events: Vec<_> = self.events.range(self.events.len().saturating_sub(new)..).cloned().collect();
+        let unseen = self.events.range(self.events.partition_point(|(number, ..)| *number < events_since)..);
+        let mut events: Vec<_> = unseen.map(|(_, time, what)| (*time, what.clone())).collect();
         if let Some((time, _)) = events.first().filter(|_| new > events.len()) {
             events.insert(0, (*time, EventKind::Dropped { count: (new - events.len()) as u64 }));
         }

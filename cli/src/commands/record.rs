@@ -1,4 +1,4 @@
-//! `vramscope record`: the live stream, with the maps and owners that a page would ask for, written to a file.
+//! `vramscope record`: the live stream, with the maps, owners and steps that a page would ask for, written to a file.
 
 use std::{
     collections::BTreeMap,
@@ -13,6 +13,9 @@ use vramscope_host::{
     target::Target,
 };
 use vramscope_protocol::{
+    Time,
+    event::EventKind,
+    finding::FindingKind,
     ledger::Ledger,
     process_id::ProcessId,
     record::{Hello, Record},
@@ -27,7 +30,10 @@ const DETAIL_PERIOD: Duration = Duration::from_secs(1);
 /// What a process looked like when its details were last asked for, and the thread that asks.
 #[derive(Default)]
 struct Details {
-    seen: Option<(Vec<Ledger>, Option<bool>, usize)>,
+    seen: Option<(Vec<Ledger>, Option<bool>, Option<Time>)>,
+    /// The time of the last leak or action, and of the last recorded step.
+    news_time: Option<Time>,
+    peak_time: Option<Time>,
     asking: Option<JoinHandle<Vec<Record>>>,
 }
 
@@ -65,12 +71,20 @@ pub fn record(options: arguments::Record) -> Result<()> {
             details.retain(|id, _| live.host_state.processes.contains_key(id));
             for process in live.host_state.processes.values().filter(|process| process.attached) {
                 let entry = details.entry(process.id).or_default();
-                let events = live.host_state.events.iter().filter(|event| event.process == process.id).count();
-                let now = Some((process.memory.clone(), process.cell_running, events));
-                if entry.asking.is_none() && entry.seen != now {
-                    let target = live.target(process.id)?;
-                    let holders = options.holders && process.cell_running == Some(false);
-                    *entry = Details { seen: now, asking: Some(thread::spawn(move || ask(&target, holders))) };
+                let own = || live.host_state.events.iter().rev().filter(|event| event.process == process.id);
+                let seen = Some((process.memory.clone(), process.cell_running, own().next().map(|event| event.time)));
+                let peak_time = live.peak_times.get(&process.id).copied();
+                if entry.asking.is_none() && (entry.seen != seen || entry.peak_time != peak_time) {
+                    let news_time = own().find(|event| calls_for_search(&event.what)).map(|event| event.time);
+                    let is_due = process.cell_running.map_or(news_time != entry.news_time, |is_running| !is_running);
+                    let (target, with_holders) = (live.target(process.id)?, options.holders && is_due);
+                    let has_new_peak = peak_time != entry.peak_time;
+                    let asking = thread::spawn(move || {
+                        let peak = has_new_peak.then(|| target.last_peak().ok()).flatten();
+                        let peak = peak.map(|peak| Record::Peak { process: target.process.id, peak: peak.into() });
+                        ask(&target, with_holders).into_iter().chain(peak).collect()
+                    });
+                    *entry = Details { seen, news_time, peak_time, asking: Some(asking) };
                 }
             }
             writer.flush().map_err(failed)?;
@@ -79,6 +93,14 @@ pub fn record(options: arguments::Record) -> Result<()> {
         records = live.advance(monitor.sample(SAMPLE_TIMEOUT));
         let finished = details.values_mut().filter_map(|entry| entry.asking.take_if(|thread| thread.is_finished()));
         records.extend(finished.flat_map(|thread| thread.join().unwrap_or_default()));
+    }
+}
+
+/// A search pauses a script, so a script is searched only when its holders explain something.
+fn calls_for_search(event: &EventKind) -> bool {
+    match event {
+        EventKind::Finding { finding } => finding.kind == FindingKind::Leak,
+        other => matches!(other, EventKind::Action { .. }),
     }
 }
 

@@ -78,6 +78,11 @@ impl EventKind {
         if let Self::Cell { start, .. } | Self::Phase { start, .. } = self { Some(*start) } else { None }
     }
 
+    /// Whether a loop can make thousands of these in a minute.
+    pub fn is_frequent(&self) -> bool {
+        matches!(self, Self::Phase { .. } | Self::Dropped { .. })
+    }
+
     /// An action that did what was asked.
     pub fn done(action: ActionKind, freed_bytes: Option<u64>, asked: Option<Asked>) -> Self {
         Self::Action { action, freed_bytes, asked, skipped: None, failed: false, number: None }

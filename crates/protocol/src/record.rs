@@ -7,12 +7,14 @@ use utoipa::ToSchema;
 
 use crate::{
     Time,
+    advice::View,
     device::Device,
     event::Event,
     holder::Holders,
     ledger::{HighWater, Ledger},
     map::Map,
     owner::Owners,
+    peak::Peak,
     process::Process,
     process_id::ProcessId,
     ranks::JobReport,
@@ -46,6 +48,29 @@ pub struct Hello {
     /// Set where it was started on the files of several ranks.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub job: Option<Box<JobReport>>,
+    /// What a viewer is told while a recording plays, earliest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub captions: Vec<Caption>,
+}
+
+impl Hello {
+    pub fn caption_at(&self, time: Time) -> Option<&Caption> {
+        self.captions.iter().rfind(|caption| caption.time <= time)
+    }
+}
+
+/// It is shown from its time until the next one's.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Caption {
+    pub time: Time,
+    /// A word or two. Captions that follow each other with one title are a chapter.
+    pub title: String,
+    pub text: String,
+    /// The process that it is about. Null is the whole host.
+    pub process: Option<ProcessId>,
+    /// The part of that process's screen that it is about.
+    pub view: Option<View>,
 }
 
 /// What the server knows of the recording that it shows, beyond the records.
@@ -104,7 +129,7 @@ pub enum Record {
     Dropped {
         count: u64,
     },
-    /// In recordings only, as are `holders` and `owners`. A live client asks the routes.
+    /// In recordings only, as are `holders`, `owners` and `peak`. A live client asks the routes.
     Map {
         process: ProcessId,
         map: Map,
@@ -116,6 +141,11 @@ pub enum Record {
     Owners {
         process: ProcessId,
         owners: Owners,
+    },
+    /// A step that was recorded.
+    Peak {
+        process: ProcessId,
+        peak: Box<Peak>,
     },
     /// A process's high-water marks as it ended, by UUID. A process that is killed leaves none.
     LastPeaks {

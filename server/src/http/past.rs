@@ -90,7 +90,7 @@ pub async fn history(app: State, span: Asked) -> Reply<Json<History>> {
     app.0.blocking(read).await.map(Json)
 }
 
-/// List cells, errors, findings, actions and exits: the latest 5,000 in the time range.
+/// List cells, phases, errors, findings, actions and exits: the latest 5,000 in the time range. Phases are left out first.
 #[utoipa::path(get, path = "/events", params(Span), responses((status = OK, body = Events), Failure))]
 pub async fn events(app: State, span: Asked) -> Reply<Json<Events>> {
     let span = span?.0;

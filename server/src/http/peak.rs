@@ -37,6 +37,9 @@ pub async fn last(app: State, right: Extension<Right>, id: Id) -> Reply<Json<Pea
     right.require_full("see a peak, which contains module names")?;
     let id = id?.parse()?;
     let read = move |app: &App| {
+        if let Some(recorded) = app.hub.shared().live.host_state.peaks.get(&id) {
+            return Ok((**recorded).clone());
+        }
         let from_probe = app.hub.target(id).and_then(|target| target.last_peak());
         from_probe.or_else(|problem| app.stored(|history| history.peak(id)).ok().flatten().ok_or(problem))
     };

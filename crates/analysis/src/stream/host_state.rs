@@ -10,11 +10,14 @@ use vramscope_protocol::{
     map::Map,
     owner::Owners,
     past::PastProcess,
+    peak::Peak,
     process::Process,
     process_id::ProcessId,
     record::{Change, Hello, MemoryChange, Record, State},
     timeline::{Point, Series, Subject, Timeline},
 };
+
+use super::retention::trim_events;
 
 /// A few busy notebooks' day of cells.
 const MAX_EVENTS: usize = 5000;
@@ -36,6 +39,7 @@ pub struct HostState {
     pub maps: BTreeMap<ProcessId, Map>,
     pub holders: BTreeMap<ProcessId, Holders>,
     pub owners: BTreeMap<ProcessId, Owners>,
+    pub peaks: BTreeMap<ProcessId, Box<Peak>>,
 }
 
 impl HostState {
@@ -78,6 +82,7 @@ impl HostState {
             Record::Map { process, map } => drop(self.maps.insert(process, map)),
             Record::Holders { process, holders } => drop(self.holders.insert(process, holders)),
             Record::Owners { process, owners } => drop(self.owners.insert(process, owners)),
+            Record::Peak { process, peak } => drop(self.peaks.insert(process, peak)),
             Record::Dropped { .. } | Record::LastPeaks { .. } | Record::End | Record::Other => {}
         }
     }
@@ -117,9 +122,7 @@ impl HostState {
         if !self.events.range(..at).rev().take_while(|other| other.time == event.time).any(|other| *other == event) {
             self.events.insert(at, event);
         }
-        if self.events.len() > MAX_EVENTS {
-            self.events.pop_front();
-        }
+        trim_events(&mut self.events, MAX_EVENTS, |event| &event.what);
     }
 
     fn change(&mut self, change: Change) {
@@ -177,6 +180,7 @@ impl HostState {
             self.maps.remove(&oldest.id);
             self.holders.remove(&oldest.id);
             self.owners.remove(&oldest.id);
+            self.peaks.remove(&oldest.id);
         }
     }
 

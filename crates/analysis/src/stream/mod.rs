@@ -3,3 +3,4 @@
 pub mod follow;
 pub mod host_state;
 pub mod playback;
+pub mod retention;

@@ -15,6 +15,8 @@ use super::{History, milliseconds, points, seconds};
 
 /// The latest so many are returned.
 const MAX_EVENTS: u32 = 5000;
+/// Events that are not phases are preferred among so many. Looking further back would take seconds in a long job.
+const SCANNED_EVENTS: u32 = 100_000;
 const MAX_ROWS: u32 = 1000;
 
 /// What a newer version wrote, and this one cannot read, is left out.
@@ -42,8 +44,10 @@ impl History {
     pub fn events(&self, process: Option<ProcessId>, since: Time, until: Time) -> Result<Vec<Event>> {
         let Some(connection) = self.existing()? else { return Ok(Vec::new()) };
         let whose = if process.is_some() { "process = ?1" } else { "?1 IS NULL" };
-        let select =
-            format!("SELECT body FROM events WHERE {whose} AND time BETWEEN ?2 AND ?3 ORDER BY time DESC LIMIT ?4");
+        let select = format!(
+            "SELECT body FROM (SELECT body, time FROM events WHERE {whose} AND time BETWEEN ?2 AND ?3 \
+             ORDER BY time DESC LIMIT {SCANNED_EVENTS}) ORDER BY body ->> 'kind' IN ('phase', 'dropped'), time DESC LIMIT ?4"
+        );
         bodies(
             &connection,
             &select,
