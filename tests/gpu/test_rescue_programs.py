@@ -5,6 +5,7 @@ import random
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -43,7 +44,8 @@ def test_a_notebook_takes_another_notebooks_cache_under_a_real_jupyter_server(gp
         def show(code):
             texts = []
             hook = lambda message: texts.append(message["content"].get("text", ""))  # noqa: E731
-            assert client.execute_interactive(code, output_hook=hook, timeout=120)["content"]["status"] == "ok"
+            reply = client.execute_interactive(code, output_hook=hook, timeout=120)["content"]
+            assert reply["status"] == "ok", reply
             return "".join(texts)
 
         show("%load_ext vramscope\n" + TORCH)
@@ -52,7 +54,7 @@ def test_a_notebook_takes_another_notebooks_cache_under_a_real_jupyter_server(gp
     (explore, idle), (train, _) = start("explore.ipynb"), start("train.ipynb")
     explore("kept = torch.arange(9, device='cuda'); large(20);")
     ballast.leave(1024)
-    until(lambda: any(idle_notes(gpu).get(idle, {}).get("cached_bytes", {}).values()))
+    wait_for_notes(gpu, SimpleNamespace(pid=idle), has_cache=True)
     shown = train("print(large(8))")
     assert str(21 * 2**30) in shown and f"(PID {idle}) freed 20.0 GiB" in shown
     shown = explore("print(kept.sum().item())")
