@@ -8,6 +8,7 @@ import pytest
 from harness import MIB, until
 from harness.awkward import pythons
 from harness.owners import assert_all_is_named, checked_owners
+from harness.page import TWO_GPUS
 from harness.parts import PROGRAMS
 
 SETUP = f"import sys, ctypes; sys.path.insert(0, {str(PROGRAMS)!r}); import raw_cuda as cuda\n"
@@ -138,6 +139,14 @@ def test_each_gpu_has_its_own_owners_and_pinned_memory_is_beside_them(standin):
     assert standin.json("owners", script.pid)["pinned_host_bytes"] == 256 * MIB
     assert "Pinned host memory, which is on no GPU: 256 MiB" in standin.cli("owners", script.pid)
     assert "holders" in standin.fails("owners", script.pid, "--device", "cpu")
+
+
+def test_the_magic_shows_only_the_chosen_gpus_owners(standin):
+    kernel = standin.kernel()
+    kernel.run(f"import sys; sys.path.append({str(PROGRAMS)!r})\n{TWO_GPUS}")
+    shown = kernel.show("%vram owners --device 1")["stdout"]
+    assert "GPU 1: 5.5 GiB" in shown and "GPU 0" not in shown
+    assert "nothing on GPU 7" in kernel.run("%vram owners --device 7", may_fail=True)["evalue"]
 
 
 def test_a_context_on_another_ranks_gpu_has_its_line(standin):
