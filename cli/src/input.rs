@@ -4,16 +4,25 @@ use std::{fs::File, path::Path};
 
 use anyhow::{Context, Result, anyhow, bail};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use vramscope_analysis::snapshot::pickle::{Fault, MAX_BYTES};
+use vramscope_analysis::{
+    names::distinct_names,
+    snapshot::pickle::{Fault, MAX_BYTES},
+};
 use vramscope_render::shell::quote_path;
 use vramscope_store::files::{self, Contents};
 
-pub fn name_of(path: &Path) -> String {
-    path.file_name().unwrap_or_default().to_string_lossy().into()
+/// The file's name, with as many of its folders as tell it apart from the `other` file.
+pub fn name_of(path: &Path, other: Option<&Path>) -> String {
+    let paths: Vec<_> = [path].into_iter().chain(other).map(Path::to_string_lossy).collect();
+    distinct_names(&paths.iter().map(AsRef::as_ref).collect::<Vec<_>>())[0].into()
+}
+
+pub fn read_file(path: &Path) -> Result<Contents> {
+    read_beside(path, None)
 }
 
 /// With a progress bar, where standard error is a terminal.
-pub fn read_file(path: &Path) -> Result<Contents> {
+pub fn read_beside(path: &Path, other: Option<&Path>) -> Result<Contents> {
     let unreadable = || format!("Cannot read {}", path.display());
     let file = File::open(path).with_context(unreadable)?;
     let (length, is_folder) = file.metadata().map(|about| (about.len(), about.is_dir())).with_context(unreadable)?;
@@ -25,7 +34,7 @@ pub fn read_file(path: &Path) -> Result<Contents> {
     }
     let style = ProgressStyle::with_template("Reading {wide_bar} {percent:>3}%")?;
     let bar = ProgressBar::new(length).with_style(style).with_finish(ProgressFinish::AndClear);
-    files::read(&name_of(path), bar.wrap_read(file)).map_err(|error| anyhow!("{} {error:#}", path.display()))
+    files::read(&name_of(path, other), bar.wrap_read(file)).map_err(|error| anyhow!("{} {error:#}", path.display()))
 }
 
 pub fn refuse_log(path: &Path) -> anyhow::Error {

@@ -30,12 +30,12 @@ use crate::{
 const PAGE_HEAD_BYTES: u64 = 4096;
 
 /// With `may_differ`, a file of one GPU is taken whatever that one's number.
-fn report_of(path: &Path, device: Option<u32>, may_differ: bool) -> Result<Report> {
-    let mut report = match input::read_file(path)? {
+fn report_of(path: &Path, other: Option<&Path>, device: Option<u32>, may_differ: bool) -> Result<Report> {
+    let mut report = match input::read_beside(path, other)? {
         Contents::Snapshot(analysed) => analysed.report,
         Contents::Log(..) => return Err(input::refuse_log(path)),
         Contents::Recording(recording) => {
-            recording_report(input::name_of(path), recording.records, recording.is_cut_short)
+            recording_report(input::name_of(path, other), recording.records, recording.is_cut_short)
         }
     };
     if let Some(device) = device.filter(|_| !may_differ || report.devices.len() != 1) {
@@ -65,18 +65,20 @@ pub fn report(mut options: arguments::Report, json: bool) -> Result<()> {
         print(&options, "ranks", page, json.then_some(&report), || ranks::lines(&report))?;
         return check_job(&report, &options);
     }
-    let mut report = report_of(&options.file[0], options.device, false)?;
+    let mut report = report_of(&options.file[0], options.against.as_deref(), options.device, false)?;
     if let Some(earlier) = &options.against {
-        let earlier = report_of(earlier, options.device, true)?;
+        let earlier = report_of(earlier, Some(&options.file[0]), options.device, true)?;
         if earlier.devices.iter().any(|device| device.lines.is_empty() && device.in_use_bytes > Some(0)) {
             report
                 .notes
                 .push(format!("{} has no stacks, so only the sum of the changes can be compared.", earlier.name));
         }
         report.changes = Some(line_changes(&report, &earlier));
+        report.against = Some(earlier.name);
     }
     let page = || vramscope_render::report::page(&report);
-    print(&options, &report.name, page, json.then_some(&report), || vramscope_render::report::lines(&report))?;
+    let name = input::name_of(&options.file[0], None);
+    print(&options, &name, page, json.then_some(&report), || vramscope_render::report::lines(&report))?;
     check(&report, &options)
 }
 

@@ -200,7 +200,7 @@ pub fn recording_report(name: String, records: Vec<Record>, is_cut_short: bool) 
     }
     let devices = histories.into_iter().map(device).collect();
     let findings = findings.into_iter().map(named).collect();
-    Report { name, devices, findings, notes, is_cut_short, changes: None }
+    Report { name, devices, findings, notes, is_cut_short, changes: None, against: None }
 }
 
 /// Over all devices. Lines that hold the same in both are left out. With no stacks, all memory is in the row with no line.

@@ -89,6 +89,9 @@ pub struct Report {
     /// Against another file, largest first.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub changes: Option<Vec<LineChange>>,
+    /// That file's name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub against: Option<String>,
 }
 
 /// A snapshot that a server has open.

@@ -25,11 +25,16 @@ use crate::{
 const SHOWN: (usize, usize) = (8, 30);
 const BY_PURPOSE: &str = "At the peak, by purpose";
 pub const PHASES: &str = "The peak in each named phase";
+pub const NO_CHANGE: &str = "No line differs.";
 const TITLE_END: &str = " · vramscope";
 const CHART: (f64, f64) = (760.0, 180.0);
 
 fn change_row(one: &LineChange) -> Vec<String> {
     vec![change(one.change_bytes), change(one.peak_change_bytes), one.line.as_deref().unwrap_or(NO_LINE).into()]
+}
+
+fn comparison_title(report: &Report) -> String {
+    format!("Compared with {}", report.against.as_deref().unwrap_or("the other file"))
 }
 
 pub fn lines(report: &Report) -> Vec<String> {
@@ -61,8 +66,8 @@ pub fn lines(report: &Report) -> Vec<String> {
     if let Some(changes) = &report.changes {
         let head = ["AT THE END", "AT THE PEAK", "LINE"].map(String::from).into();
         let table = columns([head].into_iter().chain(changes.iter().take(SHOWN.1).map(change_row)), &[0, 1]);
-        lines.push(String::new());
-        lines.extend(if changes.is_empty() { vec!["No line differs.".into()] } else { table });
+        lines.extend([String::new(), format!("{}:", comparison_title(report))]);
+        lines.extend(if changes.is_empty() { vec![NO_CHANGE.into()] } else { table });
     }
     lines
 }
@@ -142,7 +147,10 @@ pub fn page(report: &Report) -> String {
         h1 style="font-size:20px" { (report.name) }
         @for one in &findings { (finding::markup(one, &[], &ANY_SHELL)) }
         @for note in remark.iter().chain(&report.notes) { p { (prose(note)) } }
-        @if let Some(changes) = &report.changes { (section("Compared with the other file")) (figures(changes.iter().take(SHOWN.1).map(changed))) }
+        @if let Some(changes) = &report.changes {
+            (section(&comparison_title(report)))
+            @if changes.is_empty() { (NO_CHANGE) } @else { (figures(changes.iter().take(SHOWN.1).map(changed))) }
+        }
         @for device in &report.devices {
             h2 style="margin:24px 0 4px;font-size:15px" { (device.headline()) }
             (device_legend(device))
