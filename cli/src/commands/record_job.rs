@@ -10,6 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use vramscope_analysis::ranks::folder::SUMMARY;
 use vramscope_host::{
     live::{Live, SAMPLE_TIMEOUT},
     monitor::Monitor,
@@ -72,7 +73,7 @@ pub fn await_ends(paths: &[PathBuf]) {
     let is_ending = |folder: &Path| -> Option<bool> {
         let name = folder.file_name()?.to_str()?.strip_prefix(&vramscope_system::host_name())?;
         let pid = name.rsplit_once('-')?.1.parse().ok()?;
-        Some(!folder.join(job_files::SUMMARY).exists() && !vramscope_system::identify(pid).is_some_and(is_alive))
+        Some(!folder.join(SUMMARY).exists() && !vramscope_system::identify(pid).is_some_and(is_alive))
     };
     let inside = paths.iter().flat_map(fs::read_dir).flatten().flatten().map(|entry| entry.path());
     let folders: Vec<_> = inside.chain(paths.iter().cloned()).filter(|folder| folder.is_dir()).collect();
@@ -109,7 +110,7 @@ fn summarise(folder: &Path) {
         let peak = peak.map(|peak| format!("The highest peak was {peak}."));
         vramscope_render::ranks::summary(report).into_iter().chain(peak).collect()
     });
-    let _ = fs::write(folder.join(job_files::SUMMARY), summary.join("\n") + "\n");
+    let _ = fs::write(folder.join(SUMMARY), summary.join("\n") + "\n");
     if report.as_ref().is_none_or(is_worth_printing) {
         let shared = quote_path(folder.parent().unwrap_or(folder));
         remark(format!("vramscope: {} `vramscope report {shared}` shows the ranks of all hosts.", summary.join(" ")));

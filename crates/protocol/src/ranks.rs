@@ -41,7 +41,7 @@ pub struct RankReport {
     /// The snapshot of its error, or else its latest.
     #[serde(skip)]
     pub snapshot_file: Option<String>,
-    /// Its snapshot's checksum, where a server has that open.
+    /// Its snapshot's checksum, where the page can open that. The snapshot is then the first of `files`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub snapshot: Option<String>,
 }
@@ -65,4 +65,14 @@ pub struct JobReport {
     pub whole_size: Option<u32>,
     /// The files that were not used.
     pub passed_over: Vec<PassedOver>,
+}
+
+/// A job whose folder was sent to a server.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct OpenJob {
+    /// The folder's.
+    pub name: String,
+    /// It follows from the report, so it names the same job in any run.
+    pub checksum: String,
+    pub report: JobReport,
 }

@@ -5,5 +5,6 @@
 
 pub mod files;
 pub mod history;
+pub mod job;
 pub mod long_log;
 pub mod recording;

@@ -6,6 +6,7 @@ mod assets;
 mod attach;
 mod cleanup;
 mod error;
+mod jobs;
 mod keep_alive;
 mod metrics;
 mod past;
@@ -15,6 +16,7 @@ mod rescue;
 pub mod snapshots;
 mod stacks;
 mod stream;
+mod upload;
 
 use std::{
     net::SocketAddr,
@@ -35,6 +37,7 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 use vramscope_host::runner::ActionRunner;
 use vramscope_protocol::{
     problem::{Problem, Result},
+    ranks::OpenJob,
     record::Record,
     wire::MAX_REQUEST_BYTES,
 };
@@ -52,6 +55,7 @@ pub struct App {
     runner: ActionRunner,
     history: History,
     snapshots: SnapshotStore,
+    job: Mutex<Option<OpenJob>>,
     /// Held by the one cleanup that may run.
     cleaning: Mutex<()>,
     pending: Arc<Semaphore>,
@@ -93,6 +97,7 @@ pub fn router(hub: Arc<Hub>, history: History, snapshots: SnapshotStore, access:
         hub,
         access,
         snapshots,
+        job: Mutex::default(),
         runner: ActionRunner::new(history.clone()),
         history,
         cleaning: Mutex::default(),
@@ -119,6 +124,7 @@ pub fn router(hub: Arc<Hub>, history: History, snapshots: SnapshotStore, access:
         .routes(routes!(rescue::change))
         .routes(routes!(snapshots::list, snapshots::upload))
         .routes(routes!(snapshots::open_file))
+        .routes(routes!(jobs::upload, jobs::last))
         .routes(routes!(snapshots::timeline))
         .routes(routes!(snapshots::moment))
         .routes(routes!(snapshots::save))

@@ -4,9 +4,8 @@
 
 use std::{
     collections::VecDeque,
-    io,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use axum::{
@@ -16,9 +15,7 @@ use axum::{
     http::header,
     response::IntoResponse,
 };
-use futures_util::{StreamExt, stream};
 use serde::Deserialize;
-use tokio::sync::Semaphore;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 use utoipa::IntoParams;
 use vramscope_analysis::snapshot::Trace;
@@ -26,7 +23,6 @@ use vramscope_protocol::{
     Time,
     problem::{Problem, Result},
     report::{Moment, OpenSnapshot, OpenSnapshots, OpenedFile},
-    text::clip,
     timeline::Timeline,
 };
 use vramscope_store::files::{self, Analysed, Contents};
@@ -36,14 +32,12 @@ use super::{
     access::Right,
     error::{Failure, Reply},
     reading::Id,
+    upload::{Named, chunks, take_turn},
 };
 
 /// Each takes about as much RAM as its file has bytes. The one that has gone unused for longest is closed.
 const MAX_OPEN: usize = 4;
 const MAX_COLUMNS: u32 = 4000;
-/// An upload that sends nothing for this long is given up.
-const STALL: Duration = Duration::from_secs(30);
-static READING: Semaphore = Semaphore::const_new(2);
 
 struct Entry {
     id: u32,
@@ -110,12 +104,6 @@ pub async fn list(app: State, right: Extension<Right>) -> Reply<Json<OpenSnapsho
     Ok(Json(OpenSnapshots { snapshots: app.snapshots.open().iter().map(Entry::describe).collect() }))
 }
 
-#[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
-pub struct Named {
-    name: Option<String>,
-}
-
 /// Open a PyTorch snapshot. The body is the file: plain, gzipped or in xz, and up to 4 GiB unpacked.
 #[utoipa::path(
     post,
@@ -140,14 +128,8 @@ pub async fn upload(app: State, named: Asked<Named>, body: Body) -> Reply<Json<O
     responses((status = OK, body = OpenedFile), Failure)
 )]
 pub async fn open_file(app: State, named: Asked<Named>, body: Body) -> Reply<Json<OpenedFile>> {
-    let name = clip(named?.name.as_deref().unwrap_or("The file"), 200);
-    let permit =
-        READING.try_acquire().map_err(|_| Problem::busy("Two snapshots are being read already. Try again shortly."))?;
-    let chunks = stream::unfold(body.into_data_stream(), async |mut chunks| {
-        let next = tokio::time::timeout(STALL, chunks.next()).await.map_err(io::Error::from).transpose()?;
-        Some((next.and_then(|chunk| chunk.map_err(io::Error::other)), chunks))
-    });
-    let mut source = SyncIoBridge::new(StreamReader::new(Box::pin(chunks.fuse())));
+    let (name, permit) = (named?.name_or("The file"), take_turn()?);
+    let mut source = SyncIoBridge::new(StreamReader::new(chunks(body)));
     let read = move |app: &super::App| {
         let contents = files::read(&name, &mut source);
         drop(permit);

@@ -1,5 +1,6 @@
 //! Sets the ranks of a job side by side: which failed first, and which is unlike its fellows.
 
+pub mod folder;
 pub mod numbers;
 
 use std::collections::{BTreeMap, BTreeSet};
