@@ -73,9 +73,18 @@ pub fn tensor_name(tensor: &LargeTensor) -> String {
     }
 }
 
-pub fn tensor_place(tensor: &LargeTensor) -> String {
+/// Each with the size of all its tensors together, which is what a figure means in every other list.
+fn largest_tensors(peak: &Peak) -> Vec<(u64, &LargeTensor)> {
+    let mut listed: Vec<_> =
+        peak.tensors.iter().take(TENSORS).map(|it| (it.size_bytes * it.count as u64, it)).collect();
+    listed.sort_by_key(|(bytes, _)| std::cmp::Reverse(*bytes));
+    listed
+}
+
+fn tensor_place(tensor: &LargeTensor) -> String {
+    let each = if tensor.count > 1 { format!("{} each, ", size(tensor.size_bytes)) } else { String::new() };
     let module = tensor.module.as_ref().map(|path| format!(", in {path}")).unwrap_or_default();
-    format!("{}{module}", tensor.category.label().to_lowercase())
+    format!("{each}{}{module}", tensor.category.label().to_lowercase())
 }
 
 /// The largest, in the order of their tree, without one that only wraps the next.
@@ -118,7 +127,7 @@ pub fn lines(peak: &Peak) -> Vec<String> {
             .chain(details.map(|text| vec![String::new(), String::new(), format!("  {text}")]))
     });
     let tensors =
-        peak.tensors.iter().take(TENSORS).map(|it| vec![size(it.size_bytes), tensor_name(it), tensor_place(it)]);
+        largest_tensors(peak).into_iter().map(|(bytes, it)| vec![size(bytes), tensor_name(it), tensor_place(it)]);
     let modules_title = format!("{}:", modules_title(peak));
     let compiled_title = format!("{}:", compiled_peak::TITLE);
     let sections = [
@@ -142,10 +151,10 @@ pub fn lines(peak: &Peak) -> Vec<String> {
 }
 
 pub fn tensor_markup(peak: &Peak) -> Markup {
-    let row = |it: &LargeTensor| {
-        (size(it.size_bytes), html! { (code(&tensor_name(it))) " " span style=(FAINT) { (tensor_place(it)) } })
+    let row = |(bytes, it): (u64, &LargeTensor)| {
+        (size(bytes), html! { (code(&tensor_name(it))) " " span style=(FAINT) { (tensor_place(it)) } })
     };
-    figures(peak.tensors.iter().take(TENSORS).map(row))
+    figures(largest_tensors(peak).into_iter().map(row))
 }
 
 /// It has no script, so that it is the same in a notebook that was saved. Each what-if opens to its own picture.

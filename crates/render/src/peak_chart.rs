@@ -89,7 +89,9 @@ pub fn highest(curve: &[Amounts]) -> (usize, Amounts) {
 /// The step as it was recorded or, on the same scale where that fits, as it would be after a change.
 pub fn chart(peak: &Peak, what_if: Option<&WhatIf>) -> Markup {
     let (curve, bytes) = what_if.map_or((&peak.curve_bytes, peak.peak_bytes), |one| (&one.curve_bytes, one.peak_bytes));
-    let most = bytes.max(peak.peak_bytes);
+    let range = what_if.and_then(|one| one.low_bytes.zip(one.high_bytes));
+    let highest_bytes = range.map_or(bytes, |(_, high)| high);
+    let most = highest_bytes.max(peak.peak_bytes);
     let limit = peak.limit_bytes.filter(|limit| *limit <= MAX_HEADROOM * most);
     let top = most.max(limit.unwrap_or(0)).max(1);
     let pixels = |bytes: u64| HEIGHT_PIXELS * bytes as f64 / top as f64;
@@ -105,13 +107,16 @@ pub fn chart(peak: &Peak, what_if: Option<&WhatIf>) -> Markup {
                 @for amounts in curve {
                     span style={ "flex:1 1 0;margin-right:-1px;" (stripes("to top", *amounts, top)) } {}
                 }
+                @if let Some((low, high)) = range {
+                    div class="range" style={ (level(low, LINE)) ";border-top:" (LINE) ";background:rgba(128,128,128,.22);height:" (format!("{:.0}px", pixels(high - low))) } {}
+                }
                 @if let Some(limit) = limit {
                     div style={ (level(limit, &format!("1px dashed {DANGER}"))) ";color:" (DANGER) ";text-align:" (far_side) } { "Limit " (size(limit)) }
                 }
                 @if what_if.is_some() && limit.is_none_or(|limit| (pixels(limit) - pixels(peak.peak_bytes)).abs() > 18.0) {
                     div style={ (level(peak.peak_bytes, "1px dotted")) ";text-align:" (far_side) ";" (FAINT) } { "Now " (size(peak.peak_bytes)) }
                 }
-                b style={ "position:absolute;white-space:nowrap;padding:0 5px;line-height:1.4;border-" (side) ":1px solid;" (side) ":" (format!("{:.1}%;bottom:{:.0}px", 100.0 * offset, pixels(bytes))) } {
+                b style={ "position:absolute;white-space:nowrap;padding:0 5px;line-height:1.4;border-" (side) ":1px solid;" (side) ":" (format!("{:.1}%;bottom:{:.0}px", 100.0 * offset, pixels(highest_bytes))) } {
                     "Peak " (what_if.map_or(size(bytes), predicted))
                 }
             }
@@ -122,6 +127,9 @@ pub fn chart(peak: &Peak, what_if: Option<&WhatIf>) -> Markup {
                         @if share >= LEAST_LABELLED_SHARE { (["Forward", "Backward", "Optimizer", ""][span.phase as usize]) }
                     }
                 }
+            }
+            @if range.is_some() {
+                div style={ "margin-top:6px;" (FAINT) } { "This prediction is a range. The peak will be in the grey band, and the curve shows the middle of the range." }
             }
         }
     }

@@ -136,23 +136,22 @@ pub fn lines(report: &JobReport) -> Vec<String> {
 pub fn markup(report: &JobReport) -> Markup {
     let (sentences, highest) =
         (summary(report), report.ranks.iter().filter_map(|rank| rank.peak_bytes).max().unwrap_or(0).max(1));
+    // A row wraps where the screen is narrow, which a table's row cannot do.
+    let row = "display:flex;flex-wrap:wrap;gap:0 14px;padding:5px 6px";
     let cell = |at: usize| {
-        format!(
-            "padding:5px 14px 5px 0;white-space:{};text-align:{}",
-            if at < 3 { "nowrap" } else { "normal" },
-            if at < 3 { "right" } else { "left" }
-        )
+        let width = ["0 0 36px", "1 0 72px;max-width:200px", "0 0 72px", "2 1 180px", "3 1 220px"][at];
+        format!("min-width:0;overflow-wrap:anywhere;flex:{width}")
     };
     html! {
         div style="font-size:1.4em;font-weight:600" { (sentences[0]) }
         @for sentence in &sentences[1..] { div { (prose(sentence)) } }
         @if let Some(failure) = report.first_failure.and_then(|at| report.ranks[at].failure.as_ref()) { (finding::markup(failure, &[], &ANY_SHELL)) }
-        table style="width:100%;margin-top:12px;border-collapse:collapse;table-layout:auto" {
-            tr style=(FAINT) { @for (at, head) in HEADS.iter().enumerate() { th style={ (cell(at)) ";font-weight:400" } { (head) } } }
+        div role="table" style="margin-top:12px" {
+            div role="row" style={ (row) ";" (FAINT) } { @for (at, head) in HEADS.iter().enumerate() { div role="columnheader" style=(cell(at)) { (head) } } }
             @for (place, rank) in report.ranks.iter().enumerate() {
-                tr style={ "border-top:1px solid rgba(128,128,128,.2)" @if report.first_failure == Some(place) { ";background:rgba(230,159,0,.14)" } } {
+                div role="row" style={ (row) ";border-top:1px solid rgba(128,128,128,.2)" @if report.first_failure == Some(place) { ";background:rgba(230,159,0,.14)" } } {
                     @for (at, text) in cells(report, place).iter().enumerate() {
-                        td style=(cell(at)) {
+                        div role="cell" style=(cell(at)) {
                             @match (at, &rank.snapshot) {
                                 (3, Some(checksum)) => a href={ "#snapshot=" (checksum) } { (text) },
                                 (3, None) => (code(text)),
@@ -160,9 +159,7 @@ pub fn markup(report: &JobReport) -> Markup {
                                 _ => (text),
                             }
                             @if let Some(peak) = rank.peak_bytes.filter(|_| at == 1) {
-                                span style="display:inline-block;width:90px;margin-left:10px;text-align:left" {
-                                    span style={ "display:inline-block;height:8px;border-radius:2px;background:#2b7fd0;width:" (100 * peak / highest) "%" } {}
-                                }
+                                div style={ "height:4px;border-radius:2px;background:#2b7fd0;width:" (100 * peak / highest) "%" } {}
                             }
                         }
                     }
