@@ -2,13 +2,33 @@
 
 use vramscope_analysis::advice::{FrontEnd, recommend};
 use vramscope_protocol::{
+    Time,
     action_kind::ActionKind,
     advice::Tip,
     holder::{Holders, Offer},
     ledger::Ledger,
     process::Process,
-    text::size,
+    text::{duration, size},
 };
+
+/// A younger figure is shown without its age.
+pub const FRESH_SECONDS: f64 = 5.0;
+
+/// The age of a search, if the program may have changed its memory since then.
+fn outdated_by(process: &Process, found: &Holders, now: Time) -> Option<f64> {
+    let age = (now - found.time).max(0.0);
+    let has_worked = age >= FRESH_SECONDS && process.idle_since.is_none_or(|since| since > found.time);
+    process.cell_running.unwrap_or(has_worked).then_some(age)
+}
+
+/// The figure on the recommended action's button.
+pub fn gain(offer: &Offer) -> String {
+    match (offer.predicted_bytes, offer.may_free_more) {
+        (0, true) => "size unknown".into(),
+        (bytes, true) => format!("≥ {}", size(bytes)),
+        (bytes, false) => size(bytes),
+    }
+}
 
 /// How a piece of the sentence stands out, where a front end can show that.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -26,16 +46,21 @@ pub struct Headline {
 
 impl Headline {
     /// `ledgers` are those of the chosen GPUs, and none for the `cpu` device. `place` is like ` on GPU 1`.
-    pub fn new(process: &Process, ledgers: &[Ledger], found: Option<&Holders>, place: &str) -> Self {
+    pub fn new(process: &Process, ledgers: &[Ledger], found: Option<&Holders>, place: &str, now: Time) -> Self {
         let cached_bytes = ledgers.iter().map(|ledger| ledger.cached_bytes).sum::<Option<u64>>();
         let may_hang = process.is_running_rank() && !ledgers.is_empty();
-        Self::recommending(recommend(cached_bytes.unwrap_or(0), found), may_hang, ledgers, found, place)
+        // An action may have freed what an earlier search found.
+        let held_bytes: u64 = ledgers.iter().map(Ledger::known_bytes).sum();
+        let is_possible = |offer: Offer| ledgers.is_empty() || offer.predicted_bytes <= held_bytes;
+        let found = found.filter(|found| recommend(cached_bytes.unwrap_or(0), Some(found)).is_none_or(is_possible));
+        let age = found.and_then(|found| outdated_by(process, found, now));
+        Self::recommending(recommend(cached_bytes.unwrap_or(0), found), may_hang, ledgers, found, place, age)
     }
 
     /// For a search that is newer than the ledgers.
     pub fn of_search(ledgers: &[Ledger], found: &Holders) -> Self {
         let cached_bytes = found.offer(ActionKind::EmptyCache).unwrap_or(0);
-        Self::recommending(recommend(cached_bytes, Some(found)), found.may_hang_ranks, ledgers, Some(found), "")
+        Self::recommending(recommend(cached_bytes, Some(found)), found.may_hang_ranks, ledgers, Some(found), "", None)
     }
 
     fn recommending(
@@ -44,12 +69,17 @@ impl Headline {
         ledgers: &[Ledger],
         found: Option<&Holders>,
         place: &str,
+        search_age: Option<f64>,
     ) -> Self {
         let is_swap = recommended.as_ref().is_some_and(|offer| offer.action == ActionKind::Swap);
         let mut headline = Self { pieces: Vec::new(), recommended: recommended.filter(|_| is_swap || !may_hang) };
         let known_bytes: u64 = ledgers.iter().map(Ledger::known_bytes).sum();
         match (ledgers, found) {
-            ([], Some(found)) => headline.figure("Holds ", found.in_use_bytes, " in CPU tensors and arrays"),
+            ([], Some(found)) => {
+                let lead = search_age
+                    .map_or("Holds ".into(), |age| format!("At the last search, {} ago, held ", duration(age)));
+                headline.figure(&lead, found.in_use_bytes, " in CPU tensors and arrays")
+            }
             ([], None) => headline.say("Holds no GPU memory"),
             _ if ledgers.iter().all(|ledger| ledger.total_bytes.is_some()) => {
                 headline.figure("Holds ", known_bytes, place)
@@ -67,9 +97,13 @@ impl Headline {
                 headline.say(", of which ");
                 headline.pieces.push((size(bytes), Emphasis::Gain));
                 headline.say(match is_swap {
-                    true => " can be swapped to host RAM with no loss.",
-                    false => " can be freed without losing a variable.",
+                    true => " can be swapped to host RAM with no loss",
+                    false => " can be freed without losing a variable",
                 });
+                // The cache is read all the time, and the rest only by a search.
+                let is_searched = headline.recommended.as_ref().is_some_and(|it| it.action != ActionKind::EmptyCache);
+                let age = search_age.filter(|_| is_searched && !ledgers.is_empty());
+                headline.say(&age.map_or(".".into(), |age| format!(", as of {} ago.", duration(age))));
             }
             None if found.is_some_and(|found| found.in_use_bytes > 0) => {
                 headline.say(", and there is no safe action to recommend.")
@@ -84,13 +118,24 @@ impl Headline {
         Self { pieces: vec![("CPU tensors and arrays.".into(), Emphasis::None)], recommended: None }
     }
 
+    /// The ledgers of such a process are its last reading.
+    pub fn of_exited(ledgers: &[Ledger], place: &str) -> Self {
+        let mut headline = Self::default();
+        headline.say("The process has exited.");
+        if let bytes @ 1.. = ledgers.iter().map(Ledger::known_bytes).sum() {
+            headline.figure(" At its last reading, it held ", bytes, &format!("{place}."));
+        }
+        headline
+    }
+
     /// `None` unless the process is parked.
     pub fn of_parked(process: &Process) -> Option<Self> {
         let (parked, mut headline) = (process.parked.as_ref()?, Self::default());
         headline.figure("Parked, with ", parked.size_bytes, " in host RAM.");
         match process.cell_running {
             _ if parked.is_lost => headline.say(" Waking failed, and the GPU state is lost."),
-            _ if process.held_call().is_some() => headline.say(" A CUDA call is waiting for the process to wake."),
+            // The wait has a sentence of its own.
+            _ if process.held_call().is_some() => {}
             Some(_) => headline.say(" The process wakes before its next cell."),
             None if process.attached => headline.say(" The process wakes at its next CUDA call."),
             None => {}
@@ -116,5 +161,27 @@ impl Headline {
         };
         let command = self.recommended.as_ref().and_then(|offer| front_end.sentence(&tip(offer)));
         [self.pieces.iter().map(|(text, _)| text.as_str()).collect()].into_iter().chain(command).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use vramscope_protocol::MIB;
+
+    use super::*;
+
+    #[test]
+    fn a_search_is_dated_while_the_program_works_and_ignored_once_its_memory_has_gone() {
+        let offer = Offer { action: ActionKind::Reclaim, predicted_bytes: 800 * MIB, ..Offer::default() };
+        let found = Holders { time: 100.0, offers: vec![offer], ..Holders::default() };
+        let sentence = |held_mib: u64, idle_since| {
+            let ledger = vramscope_analysis::ledger::join_ledger(0, "GPU-0", Some(held_mib * MIB), None);
+            let process = Process { idle_since, ..Process::default() };
+            Headline::new(&process, &[ledger], Some(&found), "", 130.0).lines(&FrontEnd::Screen).remove(0)
+        };
+        let usual = "Holds 900 MiB, of which 800 MiB can be freed without losing a variable";
+        assert_eq!(sentence(900, Some(90.0)), format!("{usual}."));
+        assert_eq!(sentence(900, None), format!("{usual}, as of 30 s ago."));
+        assert_eq!(sentence(500, None), "Holds 500 MiB.");
     }
 }

@@ -26,6 +26,8 @@ const MAX_LOSSES_NAMED: usize = 12;
 
 /// Goes before the names or the buttons of the actions that delete.
 pub const DELETING: &str = "Deleting";
+/// The heading of the other actions.
+pub const SAFE: &str = "Safe for your data";
 
 /// Remembers what has been said, so that rows of one kind are explained once.
 #[derive(Default)]

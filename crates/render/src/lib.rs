@@ -12,6 +12,7 @@ pub mod finding;
 pub mod headline;
 pub mod holders;
 pub mod html;
+pub mod lanes;
 pub mod ledger;
 pub mod news;
 pub mod overview;

@@ -6,7 +6,7 @@ use vramscope_analysis::actions::ActionInfo;
 use vramscope_protocol::{
     Time,
     process::Process,
-    rescue::{HeldCall, HoldReason, Rescue, RescueLevel, RescueStatus},
+    rescue::{HeldCall, HoldReason, Rescue, RescueLevel, RescueSettings, RescueStatus},
     text::{clip, count, duration, size},
 };
 
@@ -57,7 +57,7 @@ pub fn held_briefly(held: &HeldCall) -> String {
     }
 }
 
-pub fn held_sentence(held: &HeldCall, now: Time) -> String {
+fn held_sentence(held: &HeldCall, now: Time) -> String {
     let (bytes, time) = (size(held.size_bytes), duration((now - held.since).max(0.0)));
     match held.reason {
         HoldReason::Allocation => format!("A request for {bytes} has been waiting for free memory for {time}."),
@@ -80,9 +80,8 @@ pub fn present_in(process: &Process, now: Time) -> Option<String> {
     process.rescue.iter().flat_map(|status| present(status, now)).reduce(|first, second| format!("{first} {second}"))
 }
 
-/// What `vramscope rescue` prints.
-pub fn lines(status: &RescueStatus, now: Time) -> Vec<String> {
-    let settings = &status.settings;
+/// Each setting's flag, value and meaning, in the order of `typed::RESCUE_FLAGS`.
+pub fn setting_rows(settings: &RescueSettings) -> [[String; 3]; 5] {
     let caches = format!("Empty the caches of processes idle for {}", duration(settings.cache_idle_seconds()));
     let level = match settings.rescue {
         RescueLevel::Off => "Touch no other process".into(),
@@ -99,7 +98,12 @@ pub fn lines(status: &RescueStatus, now: Time) -> Vec<String> {
         ("--spill", spill, "The most host RAM for PyTorch tensors that do not fit"),
         ("--park-after", time(settings.park_after_seconds), "Park this process once it has been idle this long"),
     ];
-    let table = columns(rows.map(|(flag, value, meaning)| vec![flag.into(), value, meaning.into()]), &[]);
+    rows.map(|(flag, value, meaning)| [flag.into(), value, meaning.into()])
+}
+
+/// What `vramscope rescue` prints.
+pub fn lines(status: &RescueStatus, now: Time) -> Vec<String> {
+    let table = columns(setting_rows(&status.settings).map(Vec::from), &[]);
     let rescued =
         (status.count > 0).then(|| format!("The process has had {}.", count(status.count as usize, "rescue")));
     table.into_iter().chain(rescued).chain(present(status, now)).chain(status.limitation.clone()).collect()
