@@ -314,7 +314,7 @@ pub struct Record {
     /// The recording's title on the page
     #[arg(long)]
     pub label: Option<String>,
-    /// Also record holders: after each cell, and after a script's leak or action. The file then contains variable names
+    /// Also record holders: after each cell, and after a script's leak, action or step. The file then contains variable names
     #[arg(long)]
     pub holders: bool,
 }

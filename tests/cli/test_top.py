@@ -72,7 +72,8 @@ def test_attach_a_signal_and_kill_each_ask(standin):
 def test_with_no_gpu_it_plays_the_recording_and_any_exit_leaves_the_terminal_whole(no_gpu, ending):
     view = top(no_gpu, NO_COLOR="1")
     view.press("", "this is a recording")
-    view.press("..", "finetune.ipynb")
+    view.press(".", "finetune.ipynb", "Holders")
+    view.press("\x1b", "COMMAND")
     # The recording plays on, and another process becomes the first.
     view.press("/finetune\r", "Filter")
     view.press("r", "actions are not available")
@@ -86,6 +87,16 @@ def test_with_no_gpu_it_plays_the_recording_and_any_exit_leaves_the_terminal_who
     assert view.process.wait(30) == 0
     until(view.is_whole)
     assert not re.search(rb"[34]8;[25];", view.output)
+
+
+def test_the_screen_follows_the_recordings_story(no_gpu):
+    view = Terminal(no_gpu, "vramscope", "top")
+    view.press(" ", "paused", "Total only", "COMMAND")
+    view.press(".", "del model", "last traceback", "r reclaim 15.", "e empty cache", "R reset (deletes)")
+    view.press("..", "serve.py", "Swapped 3.", gone="S swap")
+    view.press(".", "Peak", "the step peaks at")
+    view.press("a", "Safe for your data", "Deleting")
+    assert re.search("Safe for your data.*Reclaim.*Deleting.*Reset.*Kill", view.text(), re.S)
 
 
 def test_a_name_with_escapes_stays_text_and_a_lost_server_is_told(standin):

@@ -76,9 +76,11 @@ pub fn record(options: arguments::Record) -> Result<()> {
                 let peak_time = live.peak_times.get(&process.id).copied();
                 if entry.asking.is_none() && (entry.seen != seen || entry.peak_time != peak_time) {
                     let news_time = own().find(|event| calls_for_search(&event.what)).map(|event| event.time);
-                    let is_due = process.cell_running.map_or(news_time != entry.news_time, |is_running| !is_running);
-                    let (target, with_holders) = (live.target(process.id)?, options.holders && is_due);
                     let has_new_peak = peak_time != entry.peak_time;
+                    let is_due = process
+                        .cell_running
+                        .map_or(has_new_peak || news_time != entry.news_time, |is_running| !is_running);
+                    let (target, with_holders) = (live.target(process.id)?, options.holders && is_due);
                     let asking = thread::spawn(move || {
                         let peak = has_new_peak.then(|| target.last_peak().ok()).flatten();
                         let peak = peak.map(|peak| Record::Peak { process: target.process.id, peak: peak.into() });

@@ -10,6 +10,7 @@ use ratatui::{layout::Rect, widgets::TableState};
 use rustix::process::Signal;
 use vramscope_analysis::families::{Listed, grouped};
 use vramscope_protocol::{
+    Time,
     action::ActionRequest,
     action_kind::ActionKind,
     holder::{Holder, Holders, Part},
@@ -102,9 +103,9 @@ impl Branch<'_> {
 }
 
 impl Detail {
-    pub fn headline(&self, process: &Process) -> Headline {
+    pub fn headline(&self, process: &Process, now: Time) -> Headline {
         let found = self.holders.iter().flatten().next();
-        Headline::of_parked(process).unwrap_or_else(|| Headline::new(process, &process.memory, found, ""))
+        Headline::of_parked(process).unwrap_or_else(|| Headline::new(process, &process.memory, found, "", now))
     }
 
     pub fn branches(&self) -> Vec<Branch<'_>> {
@@ -139,9 +140,26 @@ pub enum Task {
 pub type Subject = (usize, ProcessId);
 
 pub enum Dialog {
-    Text { title: String, lines: Vec<String>, scroll: u16 },
-    Question { title: String, lines: Vec<String>, scroll: u16, subject: Subject, task: Task },
-    Menu { title: String, entries: Vec<(String, Task)>, place: usize, subject: Subject },
+    Text {
+        title: String,
+        lines: Vec<String>,
+        scroll: u16,
+    },
+    Question {
+        title: String,
+        lines: Vec<String>,
+        scroll: u16,
+        subject: Subject,
+        task: Task,
+    },
+    /// Each heading stands before the entry that has its number.
+    Menu {
+        title: String,
+        entries: Vec<(String, Task)>,
+        headings: Vec<(usize, &'static str)>,
+        place: usize,
+        subject: Subject,
+    },
 }
 
 pub struct Running {
@@ -176,6 +194,8 @@ pub struct App {
     pub detail: Option<Detail>,
     pub dialog: Option<Dialog>,
     pub running: Option<Running>,
+    /// The screen shows what a recording's captions are about, until the user looks at something else.
+    pub follows_captions: bool,
     /// As of the last drawing. The last lies on top.
     pub clicks: Vec<(Rect, Click)>,
 }
@@ -197,6 +217,7 @@ impl App {
             detail: None,
             dialog: None,
             running: None,
+            follows_captions: true,
             clicks: Vec::new(),
         }
     }

@@ -9,8 +9,11 @@ use ratatui::{
 };
 use vramscope_analysis::{actions::ActionInfo, advice::FrontEnd};
 use vramscope_protocol::{
+    Time,
     action_kind::ActionKind,
     event::EventKind,
+    holder::Offer,
+    ledger::Row,
     map::Map,
     problem::Result,
     process::Process,
@@ -19,7 +22,7 @@ use vramscope_protocol::{
 };
 use vramscope_render::{
     finding,
-    headline::Emphasis,
+    headline::{Emphasis, gain},
     holders::{DELETING, HolderText, name_receivers},
     ledger::{STACK, SWAPPED, library_label},
     owners, peak, sketch,
@@ -34,31 +37,44 @@ use super::{
 const AXIS_WIDTH: u16 = 10;
 const SPAN_SECONDS: (f64, f64) = (30.0, 600.0);
 const MAX_SEGMENTS: usize = 500;
-const KEYS: [(char, &str, &str); 4] =
-    [('\x1b', "Esc", "back"), ('a', "a", "actions"), ('p', "p", "peak"), ('?', "?", "help")];
+const KEYS: [(char, &str, &str); 3] = [('a', "a", "more"), ('\x1b', "Esc", "back"), ('?', "?", "help")];
+const ACTION_KEYS: [(ActionKind, char, &str); 4] = [
+    (ActionKind::EmptyCache, 'e', "e"),
+    (ActionKind::Reset, 'R', "R"),
+    (ActionKind::Reclaim, 'r', "r"),
+    (ActionKind::Swap, 'S', "S"),
+];
 
-/// The footer starts with the recommended action, and has no other.
-fn keys(recommended: Option<ActionKind>) -> Vec<(char, &'static str, &'static str)> {
-    let first = match recommended {
-        Some(ActionKind::EmptyCache) => Some(('e', "e", "empty cache")),
-        Some(ActionKind::Reclaim) => Some(('r', "r", "reclaim")),
-        Some(ActionKind::Swap) => Some(('S', "S", "swap")),
-        _ => None,
+/// The recommended action with its gain, and then Empty cache and Reset.
+fn action_keys(process: &Process, recommended: Option<Offer>) -> Vec<(char, &'static str, String)> {
+    let key = |action: ActionKind, remark: String| {
+        let (_, key, name) = ACTION_KEYS.into_iter().find(|(own, ..)| *own == action)?;
+        Some((key, name, format!("{}{remark}", action.label().to_lowercase())))
     };
-    first.into_iter().chain(KEYS).collect()
+    let best = recommended.as_ref().map(|offer| offer.action);
+    let applies = |action: &ActionKind| {
+        let is_usable = process.attached && process.parked.is_none();
+        is_usable && Some(*action) != best && (*action == ActionKind::Reset || !process.memory.is_empty())
+    };
+    let plain = [ActionKind::EmptyCache, ActionKind::Reset].into_iter().filter(applies);
+    let first = recommended.and_then(|offer| key(offer.action, format!(" {}", gain(&offer))));
+    let remark = |action: ActionKind| if action.is_deleting() { " (deletes)" } else { "" }.into();
+    first.into_iter().chain(plain.filter_map(|action| key(action, remark(action)))).collect()
 }
 
-fn sentence(process: &Process, detail: &Detail) -> Line<'static> {
+fn sentence(process: &Process, detail: &Detail, now: Time) -> Line<'static> {
     let styled = |(words, emphasis): (String, Emphasis)| match emphasis {
         Emphasis::None => words.into(),
         Emphasis::Total => words.bold(),
         Emphasis::Gain => words.bold().fg(GAIN),
     };
-    detail.headline(process).pieces.into_iter().map(styled).collect()
+    detail.headline(process, now).pieces.into_iter().map(styled).collect()
 }
 
-/// Each column is the fullest moment of its time. With no GPU in use, it is the host RAM.
-fn timeline(frame: &mut Frame, host: &Host, process: &Process, area: Rect) {
+/// Each column is the fullest moment of its time. With no GPU in use, it is the host RAM. True if it has drawn a total
+/// whose rows are unknown.
+fn timeline(frame: &mut Frame, host: &Host, process: &Process, area: Rect) -> bool {
+    let mut has_bare_total = false;
     let [axis, plot] = Layout::horizontal([Length(AXIS_WIDTH), Fill(1)]).areas(area);
     let devices =
         process.memory.iter().map(|ledger| Some(ledger.device)).chain(process.memory.is_empty().then_some(None));
@@ -89,6 +105,7 @@ fn timeline(frame: &mut Frame, host: &Host, process: &Process, area: Rect) {
             let row =
                 rows.iter().find(|(_, bytes)| (below += bytes, middle < below as f64).1).and_then(|found| found.0);
             if middle < height(points) as f64 {
+                has_bare_total |= row.is_none();
                 frame.render_widget(style::cells(row, 1, "█"), Rect::new(x, y, 1, 1));
             }
         }
@@ -97,6 +114,7 @@ fn timeline(frame: &mut Frame, host: &Host, process: &Process, area: Rect) {
     for (label, place) in [(last, axis.rows().next_back()), (format!("{} ", size(top)), axis.rows().next())] {
         place.inspect(|place| frame.render_widget(Line::from(label.dim()).right_aligned(), *place));
     }
+    has_bare_total
 }
 
 fn plain(lines: Vec<String>) -> Vec<Line<'static>> {
@@ -207,22 +225,17 @@ fn tree(frame: &mut Frame, detail: &mut Detail, area: Rect, clicks: &mut Vec<(Re
     true
 }
 
-pub fn draw(frame: &mut Frame, app: &mut App) {
+pub fn draw(frame: &mut Frame, app: &mut App, area: Rect) {
     app.clicks.clear();
-    let heights = [
-        Length(1),
-        Length(1),
-        Length(1),
-        Length((frame.area().height / 5).min(10)),
-        Length(1),
-        Length(1),
-        Fill(1),
-        Length(1),
-    ];
-    let [title, name, holds, chart, key, tabs, body, footer] = Layout::vertical(heights).areas(frame.area());
+    let heights =
+        [Length(1), Length(1), Length(2), Length((area.height / 5).min(10)), Length(1), Length(1), Fill(1), Length(1)];
+    let [title, name, holds, chart, key, tabs, body, footer] = Layout::vertical(heights).areas(area);
     style::title(frame, app, title);
-    let recommended = app.detail.as_ref().zip(app.process()).and_then(|(detail, own)| detail.headline(own).recommended);
-    style::footer(frame, app, footer, &keys(recommended.map(|offer| offer.action)));
+    let now = app.host().state.time;
+    let shown = app.detail.as_ref().zip(app.process());
+    let own = shown.map(|(detail, process)| action_keys(process, detail.headline(process, now).recommended));
+    let own = own.iter().flatten().map(|(key, name, meaning)| (*key, *name, &**meaning));
+    style::footer(frame, app, footer, &own.chain(KEYS).collect::<Vec<_>>());
     let (host, Some(detail)) = (&app.hosts[app.shown], &mut app.detail) else { return };
     let Some(process) = host.state.processes.get(&detail.id) else {
         return frame.render_widget(format!("PID {} has exited. Esc goes back.", detail.id.pid), holds);
@@ -234,25 +247,29 @@ pub fn draw(frame: &mut Frame, app: &mut App) {
         ]),
         name,
     );
-    let mut first = sentence(process, detail);
+    let mut first = sentence(process, detail, now);
     first.extend(vramscope_render::rescue::present_in(process, host.state.time).map(|it| text(&format!(" {it}"))));
-    frame.render_widget(first, holds);
-    timeline(frame, host, process, chart);
+    frame.render_widget(Paragraph::new(first).wrap(Wrap { trim: true }), holds);
+    let has_bare_total = timeline(frame, host, process, chart) && !process.memory.is_empty();
+    let rows = Row::ALL.map(Some);
     if process.memory.iter().any(|ledger| ledger.in_use_bytes.is_some()) {
-        let figure = |row| format!(" {}", maybe_size(process.sum(|ledger| ledger.row(row))));
-        let brief = |row| figure(row).replace(" GiB", "G").replace(" MiB", "M");
-        frame.render_widget(
-            if key.width >= 100 {
-                style::legend(key.width.into(), |row| figure(row) + " ")
-            } else {
-                style::legend(key.width.into(), brief)
-            },
-            key,
-        );
+        let figure = |row: Option<Row>| {
+            let bytes = format!(" {}", maybe_size(process.sum(|ledger| ledger.row(row?))));
+            if key.width >= 100 { bytes + " " } else { bytes.replace(" GiB", "G").replace(" MiB", "M") }
+        };
+        frame.render_widget(style::legend(&rows, key.width.into(), figure), key);
     }
     let swapped = process.memory.iter().filter_map(|ledger| ledger.swapped_bytes).reduce(|a, b| a + b);
     let swapped = swapped.map(|bytes| format!(" {} {} ", SWAPPED.0, size(bytes))).unwrap_or_default();
-    frame.render_widget(Block::new().borders(Borders::TOP).title(Line::from(swapped).right_aligned()).dim(), tabs);
+    // The line above has no room for these.
+    let mut more = Line::from(swapped);
+    if has_bare_total {
+        more.push_span(" ");
+        more.extend(
+            style::legend(&[None], tabs.width.into(), |_| String::new()).spans.into_iter().map(Stylize::not_dim),
+        );
+    }
+    frame.render_widget(Block::new().borders(Borders::TOP).title(more.right_aligned()).dim(), tabs);
     let mut x = tabs.x + 1;
     for (tab, label) in Tab::ALL {
         let own = Rect { x, width: label.len() as u16 + 2, ..tabs }.intersection(tabs);

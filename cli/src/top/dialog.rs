@@ -8,10 +8,11 @@ use ratatui::{
     widgets::{Block, BorderType, Clear, Padding, Paragraph, Wrap},
 };
 use vramscope_protocol::text::clip;
+use vramscope_render::holders::DELETING;
 
 use super::{
     app::{App, Click, Dialog},
-    style::{self, ACCENT, ALARM, text},
+    style::{self, ACCENT, ALARM, GAIN, text},
 };
 
 const MAX_WIDTH: u16 = 110;
@@ -22,6 +23,8 @@ pub fn draw(frame: &mut Frame, app: &mut App) {
     let Some(dialog) = &mut app.dialog else { return };
     let (is_menu, colour) =
         (matches!(dialog, Dialog::Menu { .. }), if matches!(dialog, Dialog::Question { .. }) { ALARM } else { ACCENT });
+    // For each line of a menu, its entry.
+    let mut choices = Vec::new();
     let (title, lines, scroll, keys): (_, Vec<Line>, _, &[_]) = match dialog {
         Dialog::Text { title, lines, scroll } => {
             (title, lines.iter().map(|it| text(it).into()).collect(), Some(scroll), &[('\x1b', "Esc", "close")])
@@ -32,17 +35,18 @@ pub fn draw(frame: &mut Frame, app: &mut App) {
             Some(scroll),
             &[('y', "y", "go ahead"), ('n', "n", "cancel")],
         ),
-        Dialog::Menu { title, entries, place, .. } => {
-            let line = |(at, (label, _)): (usize, &(String, _))| {
+        Dialog::Menu { title, entries, headings, place, .. } => {
+            let mut lines = Vec::new();
+            for (at, (label, _)) in entries.iter().enumerate() {
+                if let Some((_, heading)) = headings.iter().rfind(|(before, _)| *before == at) {
+                    lines.push(heading.bold().fg(if *heading == DELETING { ALARM } else { GAIN }).into());
+                    choices.push(None);
+                }
                 let label = text(&clip(label, usize::from(frame.area().width.saturating_sub(FRAME_WIDTH + 1))));
-                Line::from(if at == *place { label.reversed() } else { label })
-            };
-            (
-                title,
-                entries.iter().enumerate().map(line).collect(),
-                None,
-                &[('\n', "Enter", "choose"), ('\x1b', "Esc", "cancel")],
-            )
+                lines.push(Line::from(if at == *place { label.reversed() } else { label }));
+                choices.push(Some(at));
+            }
+            (title, lines, None, &[('\n', "Enter", "choose"), ('\x1b', "Esc", "cancel")])
         }
     };
     let title = text(&format!(" {title} ")).bold();
@@ -64,7 +68,7 @@ pub fn draw(frame: &mut Frame, app: &mut App) {
     if hidden > scroll {
         block = block.title_bottom(Line::from(format!(" ↓ {} more lines ", hidden - scroll)).right_aligned());
     }
-    app.clicks = body.rows().zip(0..lines.len()).filter(|_| is_menu).map(|(row, at)| (row, Click::Row(at))).collect();
+    app.clicks = body.rows().zip(choices).filter_map(|(row, at)| Some((row, Click::Row(at?)))).collect();
     let paragraph = Paragraph::new(lines).scroll((scroll, 0));
     frame.render_widget(Clear, area);
     frame.render_widget(block, area);

@@ -6,7 +6,11 @@ use std::{
 };
 
 use vramscope_analysis::stream::{host_state::HostState, playback::Playback};
-use vramscope_protocol::{Time, process_id::ProcessId, record::Record};
+use vramscope_protocol::{
+    Time,
+    process_id::ProcessId,
+    record::{Caption, Record},
+};
 use vramscope_system::cpu_seconds;
 
 use super::source::Source;
@@ -77,6 +81,11 @@ impl Host {
             history.push_back([device.used_bytes, busy, heat, power]);
             history.drain(..history.len().saturating_sub(SAMPLES));
         }
+    }
+
+    pub fn caption(&self) -> Option<&Caption> {
+        let Feed::Recording(_, moment, _) = self.feed else { return None };
+        self.state.hello.caption_at(moment)
     }
 
     /// Moves a recording on, or back. It stops at its end.

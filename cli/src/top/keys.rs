@@ -9,10 +9,11 @@ use vramscope_analysis::{
     families::Listed,
 };
 use vramscope_protocol::{action::ActionRequest, action_kind::ActionKind};
-use vramscope_render::holders::DELETING;
+use vramscope_render::holders::{DELETING, SAFE};
 
 use super::{
     app::{App, Click, Column, Detail, Dialog, Tab, Task},
+    captions,
     source::Message,
 };
 
@@ -38,7 +39,7 @@ t  g        Tree of jobs and workers; another GPU's history
 Space , .   In a recording: pause, skip back, skip forward
 
 a           All actions. You confirm any that would lose data
-e  r  K     Empty cache, reclaim, kill
+e  r  R  K  Empty cache, reclaim, reset, kill
 S           Do the recommended swap
 w  W        Swap the selected row to host RAM, or back
 d  c  o     Drop, clear or offload the selected row. These delete
@@ -58,6 +59,7 @@ pub fn receive(app: &mut App, message: Message) -> LoopControl {
             let has_probe = |app: &App| app.detail.as_ref().and_then(|_| Some(app.process()?.attached));
             let before = has_probe(app);
             app.hosts[at].advance(records);
+            captions::follow(app);
             if at == app.shown && (app.host().source.is_none() || has_probe(app) > before) {
                 app.fetch();
             }
@@ -70,8 +72,12 @@ pub fn receive(app: &mut App, message: Message) -> LoopControl {
             KeyCode::Char('z') => return LoopControl::Suspend,
             _ => {}
         },
-        Message::Input(Event::Key(key)) => return press(app, key.code),
+        Message::Input(Event::Key(key)) => {
+            app.follows_captions &= matches!(key.code, KeyCode::Char(' ' | ',' | '.'));
+            return press(app, key.code);
+        }
         Message::Input(Event::Mouse(mouse)) => {
+            app.follows_captions = false;
             let target = app
                 .clicks
                 .iter()
@@ -205,7 +211,11 @@ fn press(app: &mut App, key: KeyCode) -> LoopControl {
         }
         (KeyCode::Char(' '), ..) => app.hosts[app.shown].is_paused ^= true,
         (KeyCode::Char(key @ (',' | '.')), ..) => {
-            app.hosts[app.shown].skip(if key == '.' { SKIP_SECONDS } else { -SKIP_SECONDS })
+            app.hosts[app.shown].skip(if key == '.' { SKIP_SECONDS } else { -SKIP_SECONDS });
+            if app.host().source.is_none() {
+                captions::follow(app);
+                app.fetch();
+            }
         }
         (KeyCode::Char(key), ..) => on_process(app, key),
         _ => {}
@@ -229,7 +239,8 @@ fn on_process(app: &mut App, key: char) {
     let detail = app.detail.as_ref().filter(|detail| detail.tab == Tab::Holders);
     let remedies = detail.and_then(|detail| detail.branches().get(detail.place).map(|it| (it.swaps(), it.deletions())));
     let (swaps, remedies) = remedies.unwrap_or_default();
-    let recommended = app.detail.as_ref().and_then(|detail| detail.headline(process).recommended);
+    let recommended =
+        app.detail.as_ref().and_then(|detail| detail.headline(process, app.host().state.time).recommended);
     let is_possible = |action: &ActionKind| match action {
         ActionKind::Wake => process.parked.is_some(),
         ActionKind::Kill => true,
@@ -244,34 +255,27 @@ fn on_process(app: &mut App, key: char) {
     let ask = |action| ask_about(action, Vec::new());
     let task = match key {
         'a' => {
-            let entry = |action: ActionKind, what: &str, task| {
-                let kind = if action.is_deleting() { format!("{DELETING}: ") } else { String::new() };
-                (format!("{:18} {what}", kind + action.label()), task)
-            };
-            let on_holder = swaps
-                .into_iter()
-                .chain(remedies)
-                .map(|(action, part)| entry(action, &part.clone(), ask_about(action, vec![part])));
+            let entry = |action: ActionKind, what: &str, task| (format!("{:12} {what}", action.label()), task);
+            let on_holder = |(action, part): (_, String)| entry(action, &part.clone(), ask_about(action, vec![part]));
             let whole = |is_deleting: bool| {
                 let all = ActionKind::ALL.into_iter().filter(is_possible);
                 all.filter(move |action| action.is_deleting() == is_deleting)
                     .map(|action| entry(action, action.summary().split(". ").next().unwrap_or_default(), ask(action)))
             };
             let first = match process.attached {
-                true => Some(("Peak               Record the next step".into(), Task::Peak)),
-                false => process.lacks_probe().then(|| ("Attach             Load a probe".into(), Task::Attach)),
+                true => Some(("Peak         Record the next step".into(), Task::Peak)),
+                false => process.lacks_probe().then(|| ("Attach       Load a probe".into(), Task::Attach)),
             };
-            app.dialog = Some(Dialog::Menu {
-                title,
-                entries: first.into_iter().chain(whole(false)).chain(on_holder).chain(whole(true)).collect(),
-                place: 0,
-                subject,
-            });
+            let mut entries: Vec<_> =
+                first.into_iter().chain(whole(false)).chain(swaps.into_iter().map(on_holder)).collect();
+            let headings = vec![(0, SAFE), (entries.len(), DELETING)];
+            entries.extend(remedies.into_iter().map(on_holder).chain(whole(true)));
+            app.dialog = Some(Dialog::Menu { title, entries, headings, place: 0, subject });
             return;
         }
         's' => {
             let entries = SIGNALS.map(|(name, signal)| (name.into(), Task::Signal(name, signal))).into();
-            app.dialog = Some(Dialog::Menu { title, entries, place: 0, subject });
+            app.dialog = Some(Dialog::Menu { title, entries, headings: Vec::new(), place: 0, subject });
             return;
         }
         'S' => match recommended.and_then(|offer| offer.part) {
@@ -291,6 +295,7 @@ fn on_process(app: &mut App, key: char) {
         }
         'e' => ask(ActionKind::EmptyCache),
         'r' => ask(ActionKind::Reclaim),
+        'R' => ask(ActionKind::Reset),
         'K' => ask(ActionKind::Kill),
         'A' => Task::Attach,
         'p' => Task::Peak,

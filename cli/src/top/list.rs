@@ -252,9 +252,9 @@ fn remark(app: &App, selected: Option<&Process>) -> Line<'static> {
     }
 }
 
-pub fn draw(frame: &mut Frame, app: &mut App) {
+pub fn draw(frame: &mut Frame, app: &mut App, area: Rect) {
     app.clicks.clear();
-    let (devices, height) = (app.host().state.devices.clone(), frame.area().height);
+    let (devices, height) = (app.host().state.devices.clone(), area.height);
     let gpu_rows = (devices.len() as u16).min(height / 3);
     let chart_rows = if devices.is_empty() { 0 } else { (height.saturating_sub(gpu_rows) / 5).min(8) };
     let heights = [
@@ -267,7 +267,7 @@ pub fn draw(frame: &mut Frame, app: &mut App) {
         Length(2),
         Length(1),
     ];
-    let [title, gpus, key, charts, _, processes, about, footer] = Layout::vertical(heights).areas(frame.area());
+    let [title, gpus, key, charts, _, processes, about, footer] = Layout::vertical(heights).areas(area);
     style::title(frame, app, title);
     let selected = app.process();
     frame.render_widget(Paragraph::new(remark(app, selected)).wrap(Wrap { trim: true }), about);
@@ -280,7 +280,8 @@ pub fn draw(frame: &mut Frame, app: &mut App) {
         app.clicks.push((area, Click::Gpu(device.device)));
     }
     let beside_filter = usize::from(key.width).saturating_sub("Filter:  ".len() + app.filter.len());
-    frame.render_widget(style::legend(beside_filter, |_| " ".into()).right_aligned(), key);
+    let rows = [&Row::ALL.map(Some)[..], &[None]].concat();
+    frame.render_widget(style::legend(&rows, beside_filter, |_| " ".into()).right_aligned(), key);
     if !app.filter.is_empty() {
         frame.render_widget(text(&format!("Filter: {} ", app.filter)).fg(ALARM), key);
     } else if devices.len() > gpu_rows.into() {

@@ -4,6 +4,7 @@
 //! `list`, `detail` and `dialog` draw it.
 
 mod app;
+mod captions;
 mod detail;
 mod dialog;
 mod host;
@@ -100,9 +101,10 @@ fn run(screen: &mut Screen, app: &mut App, messages: &Receiver<Message>) -> Resu
         // Over SSH a picture comes in pieces. A terminal that knows these marks shows none until it has all.
         queue!(stdout(), BeginSynchronizedUpdate)?;
         screen.0.draw(|frame| {
+            let area = captions::draw(frame, app);
             match app.detail.is_some() {
-                true => detail::draw(frame, app),
-                false => list::draw(frame, app),
+                true => detail::draw(frame, app, area),
+                false => list::draw(frame, app, area),
             }
             dialog::draw(frame, app);
             style::finish(frame.buffer_mut());

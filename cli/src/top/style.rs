@@ -61,14 +61,15 @@ pub fn bar(pieces: impl IntoIterator<Item = (Option<Row>, u64)>, whole: u64, wid
     pieces.into_iter().map(piece).collect()
 }
 
-/// "Outside allocators" is shortened to "Outside" if the legend would be wider than `width`.
-pub fn legend(width: usize, figure: impl Fn(Row) -> String) -> Line<'static> {
+/// `None` is memory of which only the total is known. Labels are shortened if the legend would be wider than `width`.
+pub fn legend(rows: &[Option<Row>], width: usize, figure: impl Fn(Option<Row>) -> String) -> Line<'static> {
     let line = |is_short: bool| -> Line<'static> {
-        let label = |row: Row| if is_short && row == Row::Unclaimed { "Outside" } else { row.label() };
-        Row::ALL
-            .into_iter()
-            .flat_map(|row| [cells(Some(row), 1, "■"), format!(" {}{} ", label(row), figure(row)).dim()])
-            .collect()
+        let label = |row| match row {
+            Some(Row::Unclaimed) if is_short => "Outside",
+            Some(row) => Row::label(row),
+            None => "Total only",
+        };
+        rows.iter().flat_map(|row| [cells(*row, 1, "■"), format!(" {}{} ", label(*row), figure(*row)).dim()]).collect()
     };
     line(line(false).width() > width)
 }

@@ -122,6 +122,7 @@ impl App {
             let missing = || Problem::not_found("The recording has no such data at this moment.");
             detail.holders = Some(host.state.holders.get(&detail.id).cloned().ok_or_else(missing));
             detail.owners = Some(host.state.owners.get(&detail.id).cloned().ok_or_else(missing));
+            detail.peak = Some(host.state.peaks.get(&detail.id).cloned().ok_or_else(missing));
             detail.map = Some(host.state.maps.get(&detail.id).cloned().ok_or_else(missing));
             return;
         };
