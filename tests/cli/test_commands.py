@@ -12,8 +12,8 @@ import pytest
 from harness import MIB, until
 from harness.lab import ROOT
 from harness.parts import records
+from harness.recordings import DEMO
 
-DEMO = ROOT / "crates/store/demo/notebooks.jsonl.gz"
 NOBODY = 65534
 
 

@@ -7,7 +7,6 @@ from harness.peaks import start
 from harness.recordings import written_records
 
 
-
 def recorded(lab, kind):
     return [record for record in written_records(lab.folder / "run.jsonl") if record["type"] == kind]
 

@@ -8,7 +8,7 @@ import pickle
 
 import pytest
 from harness import MIB
-from harness.lab import ROOT
+from harness.recordings import NOTEBOOKS
 from harness.snapshots import FOLDER, loaded, path, report, unpacked, verdicts
 from harness.traces import Program, snapshot_of
 
@@ -183,10 +183,8 @@ def test_two_snapshots_are_compared_by_line(lab):
 
 
 def test_a_recording_is_reported_too(lab):
-    found = lab.json("report", ROOT / "crates/store/demo/notebooks.jsonl.gz")
-    last = lab.serve(ROOT / "crates/store/demo/notebooks.jsonl.gz", "--no-browser", command="open").get("processes")[
-        "processes"
-    ]
+    found = lab.json("report", NOTEBOOKS)
+    last = lab.serve(NOTEBOOKS, "--no-browser", command="open").get("processes")["processes"]
     (device,) = found["devices"]
     assert device["in_use_bytes"] == sum(process["memory"][0]["in_use_bytes"] or 0 for process in last)
     assert device["peak_bytes"] > 30 * 2**30 > device["in_use_bytes"]

@@ -1,7 +1,12 @@
-"""Reads a recording that is still being written, so that a test can wait for the recorder."""
+"""Two finished recordings, and a reader for one that is still being written."""
 
 import json
 import zlib
+
+from .lab import ROOT
+
+DEMO = ROOT / "crates/store/demo/story.jsonl.gz"
+NOTEBOOKS = ROOT / "tests/recordings/notebooks.jsonl.gz"
 
 
 def written_records(file):

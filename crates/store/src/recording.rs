@@ -26,7 +26,7 @@ pub struct Recording {
 
 /// A session on a real GPU, for machines that have none.
 pub fn demo() -> Result<Recording> {
-    read(flate2::read::GzDecoder::new(&include_bytes!("../demo/notebooks.jsonl.gz")[..]))
+    read(flate2::read::GzDecoder::new(&include_bytes!("../demo/story.jsonl.gz")[..]))
 }
 
 /// Whether a file that starts so is for `read`. A container's log is JSON lines too.
