@@ -36,3 +36,12 @@ def drop_files(page, files):
     }"""
     page.get_by_role("main").wait_for()
     page.evaluate(script, [[name, base64.b64encode(content).decode()] for name, content in files.items()])
+
+
+def drop_paths(page, *paths):
+    """Drops real files or folders, as a file manager does."""
+    page.get_by_role("main").wait_for()
+    session = page.context.new_cdp_session(page)
+    data = {"items": [], "files": list(map(str, paths)), "dragOperationsMask": 1}
+    for kind in ("dragEnter", "dragOver", "drop"):
+        session.send("Input.dispatchDragEvent", {"type": kind, "x": 100, "y": 100, "data": data})

@@ -1,6 +1,5 @@
 //! The snapshots that the server has open, and the sending of files to it.
 
-use futures::channel::oneshot;
 use leptos::{
     prelude::*,
     task::{spawn_local, spawn_local_scoped_with_cancellation as spawn},
@@ -10,11 +9,11 @@ use vramscope_protocol::{
     problem::Result,
     report::{OpenSnapshot, OpenSnapshots, OpenedFile},
 };
-use wasm_bindgen::prelude::*;
-use web_sys::{File, FileList, ProgressEvent, XmlHttpRequest};
+use web_sys::{File, FileList};
 
 use crate::{
-    api::{self, lost},
+    api,
+    local_time::moment,
     route::{FileLink, Route},
     store::{Connection, Store, change},
 };
@@ -37,22 +36,8 @@ pub struct Files {
     pub remarks: RwSignal<Vec<Remark>>,
 }
 
-/// `fetch` tells no progress. The server reads the file as it comes, so the upload's is the reading's.
-async fn post(store: Store, file: &File, progress: impl Fn(f64) + 'static) -> Result<OpenedFile> {
-    let request = XmlHttpRequest::new().map_err(lost)?;
-    let (sender, ended) = oneshot::channel();
-    request
-        .open("POST", &store.url(&format!("files?name={}", js_sys::encode_uri_component(&file.name()))))
-        .map_err(lost)?;
-    api::credentials(store).try_for_each(|(name, value)| request.set_request_header(name, &value)).map_err(lost)?;
-    let moved =
-        Closure::<dyn Fn(_)>::new(move |event: ProgressEvent| progress(event.loaded() / event.total().max(1.0)));
-    request.upload().map_err(lost)?.set_onprogress(Some(moved.into_js_value().unchecked_ref()));
-    request.set_onloadend(Some(Closure::once_into_js(move || _ = sender.send(())).unchecked_ref()));
-    request.send_with_opt_blob(Some(file)).map_err(lost)?;
-    ended.await.map_err(lost)?;
-    let status = request.status().ok().filter(|status| *status != 0).ok_or_else(|| lost(()))?;
-    api::interpret(status, &request.response_text().map_err(lost)?.unwrap_or_default())
+pub fn listed(list: Option<FileList>) -> Vec<File> {
+    list.iter().flat_map(|list| (0..list.length()).filter_map(|at| list.get(at))).collect()
 }
 
 impl Files {
@@ -64,8 +49,10 @@ impl Files {
         Effect::new(move || {
             view.with(|_| ());
             store.token.track();
-            if matches!(store.connection.get(), Connection::Live | Connection::Replay) {
-                spawn(files.refresh());
+            match store.connection.get() {
+                Connection::Live | Connection::Replay => spawn(files.refresh()),
+                Connection::Loading | Connection::Locked => change(files.open, None),
+                Connection::Disconnected => {}
             }
         });
         Effect::new(move || files.complete_link());
@@ -84,14 +71,36 @@ impl Files {
         link.find(self.open.read().as_ref()?.as_ref().ok()?).cloned()
     }
 
+    /// A browser does not tell a file's folder. So files of one name get the time of their trace, or else their checksum.
+    pub fn label(self, snapshot: &OpenSnapshot) -> String {
+        let began = |one: &OpenSnapshot| one.report.devices.iter().find_map(|device| device.start_time).map(moment);
+        let (open, name) = (self.open.read(), &snapshot.report.name);
+        let is_twin = |other: &&OpenSnapshot| other.report.name == *name && other.id != snapshot.id;
+        let twins: Vec<_> = open.iter().flatten().flatten().filter(is_twin).map(began).collect();
+        match began(snapshot).filter(|own| twins.iter().all(|other| other.as_ref() != Some(own))) {
+            _ if twins.is_empty() => name.clone(),
+            Some(time) => format!("{name} ({time})"),
+            None => format!("{name} (checksum {:.8})", snapshot.checksum),
+        }
+    }
+
+    /// Shows that `name` is being read. The result is called with the share that has been read.
+    pub fn begin_reading(self, name: String) -> impl Fn(f64) + 'static {
+        let show = move |share| self.reading.set(Some((name.clone(), share)));
+        show(0.0);
+        show
+    }
+
     /// `vramscope open` gives numbers, which name other files after a restart. The address gets checksums.
     fn complete_link(self) {
         let store = self.store;
-        store.connection.track();
+        if store.connection.get() == Connection::Loading {
+            return;
+        }
         let given = store.host_state.read_untracked().hello.snapshots.clone();
         let numbered = |at: usize| given.get(at).map(|id| FileLink { key: id.to_string(), name: None });
         let mut route = store.route.get();
-        if route.snapshot.is_none() || route.snapshot == numbered(0) {
+        if route.job.is_none() && (route.snapshot.is_none() || route.snapshot == numbered(0)) {
             (route.snapshot, route.against) = (numbered(0), route.against.or(numbered(1)));
         }
         for link in route.snapshot.iter_mut().chain(&mut route.against) {
@@ -103,9 +112,7 @@ impl Files {
     }
 
     /// With `as_earlier`, what is shown is set against the file.
-    pub fn send(self, chosen: Option<FileList>, as_earlier: bool) {
-        let mut chosen: Vec<File> =
-            chosen.iter().flat_map(|list| (0..list.length()).filter_map(|at| list.get(at))).collect();
+    pub fn send(self, mut chosen: Vec<File>, as_earlier: bool) {
         chosen.sort_by(|a, b| b.last_modified().total_cmp(&a.last_modified()));
         self.remarks.set(Vec::new());
         window().scroll_to_with_x_and_y(0.0, 0.0);
@@ -116,10 +123,10 @@ impl Files {
             let mut opened = Vec::new();
             // The latest goes last, as the server closes what has gone unused for longest.
             for file in chosen.iter().rev() {
-                let name = file.name();
-                let show = move |share| self.reading.set(Some((name.clone(), share)));
-                show(0.0);
-                match post(self.store, file, show).await {
+                let progress = self.begin_reading(file.name());
+                match api::upload(self.store, ("files", &file.name()), |to| to.send_with_opt_blob(Some(file)), progress)
+                    .await
+                {
                     Ok(OpenedFile::Snapshot(snapshot)) => opened.insert(0, FileLink::to(&snapshot)),
                     Ok(OpenedFile::Log(finding)) => self.remarks.write().push(Remark::Verdict(file.name(), finding)),
                     Err(problem) => self.remarks.write().push(Remark::Refusal(problem.detail)),

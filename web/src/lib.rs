@@ -6,6 +6,8 @@ mod api;
 mod charts;
 mod feed;
 mod files;
+mod folder;
+mod jobs;
 mod lab;
 mod local_time;
 mod replay;

@@ -10,7 +10,7 @@ pub enum Source {
     Demo,
 }
 
-/// A snapshot, as a link names it.
+/// A snapshot or a job, as a link names it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct FileLink {
     /// Its checksum or, in the link that `vramscope open` prints, its number.
@@ -37,6 +37,8 @@ pub struct Route {
     pub process: Option<ProcessId>,
     pub device: Option<DeviceRef>,
     pub holder: Option<HolderId>,
+    /// The title of the what-if that the step's picture shows.
+    pub what_if: Option<String>,
     /// The seconds that timelines show, and where they end. Unset, they fit the data and follow the present.
     pub span: Option<f64>,
     pub end: Option<Time>,
@@ -48,15 +50,21 @@ pub struct Route {
     pub snapshot: Option<FileLink>,
     pub against: Option<FileLink>,
     pub event: Option<u32>,
+    /// A job whose folder was dropped on the page.
+    pub job: Option<FileLink>,
 }
 
-pub fn fragment() -> Option<UrlSearchParams> {
-    UrlSearchParams::new_with_str(leptos::prelude::window().location().hash().ok()?.trim_start_matches('#')).ok()
+fn fields_of(href: &str) -> Option<UrlSearchParams> {
+    UrlSearchParams::new_with_str(href.trim_start_matches('#')).ok()
+}
+
+pub fn token_in(href: &str) -> Option<String> {
+    fields_of(href)?.get("token")
 }
 
 impl Route {
-    pub fn current() -> Self {
-        let fields = fragment();
+    pub fn of_href(href: &str) -> Self {
+        let fields = fields_of(href);
         let field = |name| fields.as_ref()?.get(name);
         let number = |name| field(name)?.parse().ok().filter(|number: &f64| number.is_finite() && *number > 0.0);
         let file = |key, name| Some(FileLink { key: field(key)?, name: field(name) });
@@ -65,6 +73,8 @@ impl Route {
             process: field("process").and_then(|id| id.parse().ok()),
             device: field("device").and_then(|device| device.parse().ok()),
             holder: field("holder").map(HolderId::from),
+            what_if: field("what_if"),
+            job: file("job", "job_name"),
             span: number("span"),
             end: number("end"),
             sort: field("sort"),
@@ -87,6 +97,9 @@ impl Route {
             ("process", self.process.map(|id| id.to_string())),
             ("device", self.device.as_ref().map(ToString::to_string)),
             ("holder", self.holder.as_ref().map(ToString::to_string)),
+            ("what_if", self.what_if.clone()),
+            ("job", self.job.as_ref().map(|job| job.key.clone())),
+            ("job_name", self.job.as_ref().and_then(|job| job.name.clone())),
             ("span", seconds(self.span)),
             ("end", seconds(self.end)),
             ("sort", self.sort.clone()),
@@ -104,8 +117,8 @@ impl Route {
     }
 
     /// What the view is of, apart from how it is shown.
-    pub fn content(&self) -> (Option<ProcessId>, Option<FileLink>, Option<FileLink>) {
-        (self.process, self.snapshot.clone(), self.against.clone())
+    pub fn content(&self) -> (Option<ProcessId>, [Option<FileLink>; 3]) {
+        (self.process, [self.snapshot.clone(), self.against.clone(), self.job.clone()])
     }
 
     /// The same source and moment, showing `process`, or the host.

@@ -55,6 +55,11 @@ pub fn remember(key: &str, value: &str) {
     let _ = window().local_storage().ok().flatten().map(|storage| storage.set_item(key, value));
 }
 
+/// What only this tab remembers, also after a reload.
+pub fn tab_storage() -> Option<web_sys::Storage> {
+    window().session_storage().ok()?
+}
+
 /// Sets a signal only to a new value, so that nothing is drawn again for the same one.
 pub fn change<T: PartialEq + Send + Sync + 'static>(signal: RwSignal<T>, value: T) {
     signal.maybe_update(|old| {
@@ -108,10 +113,10 @@ impl Store {
     fn reconcile_address(self, last_seen: StoredValue<Option<String>>) {
         let shown = || window().location().hash().unwrap_or_default();
         if last_seen.get_value() != Some(shown()) {
-            if let Some(token) = route::fragment().and_then(|fields| fields.get("token")) {
+            if let Some(token) = route::token_in(&shown()) {
                 self.sign_in(&token);
             }
-            change(self.route, Route::current());
+            change(self.route, Route::of_href(&shown()));
         }
         // This also takes the token out, so that a copied link does not carry it.
         let href = self.route.read_untracked().href();
@@ -122,8 +127,11 @@ impl Store {
         last_seen.set_value(Some(shown()));
     }
 
-    /// Takes a token, or the whole link that `vramscope serve` printed.
+    /// Takes a token, or the whole link that `vramscope serve` printed. Another server may have the port by now, so
+    /// all that the last one said is forgotten.
     pub fn sign_in(self, typed: &str) {
+        self.connection.set(Connection::Loading);
+        self.host_state.set(HostState::default());
         let from_link = typed.split_once("#token=").and_then(|(_, token)| js_sys::decode_uri_component(token).ok());
         self.token.set(from_link.map_or(typed.into(), String::from).trim().to_owned());
     }

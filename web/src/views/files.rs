@@ -9,7 +9,9 @@ use vramscope_render::finding::FindingText;
 
 use super::{common::prose, findings::FindingCard};
 use crate::{
-    files::{Files, Remark},
+    files::{Files, Remark, listed},
+    folder,
+    jobs::Jobs,
     route::{FileLink, Route},
     store::store,
 };
@@ -17,7 +19,7 @@ use crate::{
 /// Takes a drop anywhere on the page, and shows how the reading goes.
 #[component]
 pub fn DropZone() -> impl IntoView {
-    let files = expect_context::<Files>();
+    let (files, jobs) = (expect_context::<Files>(), expect_context::<Jobs>());
     let is_over = RwSignal::new(false);
     let has_files =
         |event: &ev::DragEvent| event.data_transfer().is_some_and(|data| data.types().includes(&"Files".into(), 0));
@@ -29,10 +31,13 @@ pub fn DropZone() -> impl IntoView {
     });
     window_event_listener(ev::dragleave, move |_| is_over.set(false));
     window_event_listener(ev::drop, move |event| {
-        if has_files(&event) {
+        if let Some(data) = event.data_transfer().filter(|_| has_files(&event)) {
             event.prevent_default();
             is_over.set(false);
-            files.send(event.data_transfer().and_then(|data| data.files()), false);
+            match folder::dropped_with_folder(&data) {
+                Some(entries) => jobs.send(folder::list(entries)),
+                None => files.send(listed(data.files()), false),
+            }
         }
     });
     let reading = move || {
@@ -59,7 +64,7 @@ pub fn DropZone() -> impl IntoView {
         }
     };
     view! {
-        <Show when=move || is_over.get()><div class="dropping">"Drop a PyTorch snapshot to open it, or a log to explain it"</div></Show>
+        <Show when=move || is_over.get()><div class="dropping">"Drop a PyTorch snapshot, a log or a job's folder"</div></Show>
         <div class="tray">{reading}{move || files.remarks.get().into_iter().map(remark).collect_view()}</div>
     }
 }
@@ -70,12 +75,28 @@ pub fn Choose(label: &'static str, #[prop(optional)] as_earlier: bool) -> impl I
     let input = NodeRef::<html::Input>::new();
     let chosen = move |_| {
         if let Some(input) = input.get() {
-            files.send(input.files(), as_earlier);
+            files.send(listed(input.files()), as_earlier);
             input.set_value("");
         }
     };
     view! {
         <input node_ref=input type="file" multiple=!as_earlier hidden on:change=chosen />
+        <button class="small" on:click=move |_| input.get().into_iter().for_each(|input| input.click())>{label}</button>
+    }
+}
+
+#[component]
+pub fn ChooseFolder(label: &'static str) -> impl IntoView {
+    let (jobs, input) = (expect_context::<Jobs>(), NodeRef::<html::Input>::new());
+    input.on_load(|input| input.set_webkitdirectory(true));
+    let chosen = move |_| {
+        if let Some(input) = input.get() {
+            jobs.send(std::future::ready(Ok(folder::of_chosen(listed(input.files())))));
+            input.set_value("");
+        }
+    };
+    view! {
+        <input node_ref=input type="file" hidden on:change=chosen />
         <button class="small" on:click=move |_| input.get().into_iter().for_each(|input| input.click())>{label}</button>
     }
 }
@@ -90,6 +111,7 @@ pub fn OpenFiles() -> impl IntoView {
         open.into_iter().filter(|one| Some(one.id) != shown.get()).collect::<Vec<_>>()
     });
     let row = move |snapshot: OpenSnapshot| {
+        let name = files.label(&snapshot);
         let (link, report) = (StoredValue::new(FileLink::to(&snapshot)), snapshot.report);
         let alone = move || Route { snapshot: Some(link.get_value()), ..store.route.read().to(None) }.href();
         let compare = move |_| store.go_to(Route { against: Some(link.get_value()), ..store.route.get_untracked() });
@@ -99,10 +121,10 @@ pub fn OpenFiles() -> impl IntoView {
             .map(|device| device.peak_bytes)
             .max()
             .map_or("no trace".into(), |bytes| format!("peak {}", size(bytes)));
-        let label = format!("Compare with {}", report.name);
+        let label = format!("Compare with {name}");
         view! {
             <li>
-                <a href=alone>{report.name}</a>
+                <a href=alone>{name}</a>
                 {report.findings.first().map(|finding| view! { <span class="tag alarm">{finding.title()}</span> })}
                 <small>{format!("{} · {peak}", count(report.devices.len(), "GPU"))}</small>
                 <Show when=can_compare><button class="small" aria-label=label.clone() on:click=compare>"Compare"</button></Show>

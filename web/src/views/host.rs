@@ -10,7 +10,7 @@ use vramscope_render::device::DeviceText;
 
 use super::{
     common::{Empty, prose},
-    files::{Choose, OpenFiles},
+    files::{Choose, ChooseFolder, OpenFiles},
     findings::Explain,
     past::Past,
     table::ProcessTable,
@@ -52,7 +52,7 @@ pub fn HostView() -> impl IntoView {
         <div class="devices">
             <For each=move || indexes.get() key=|index| *index children=|index| view! { <DeviceCard index /> } />
         </div>
-        <div class="heading"><h2>"Processes"</h2><Choose label="Open a PyTorch snapshot…" /></div>
+        <div class="heading"><h2>"Processes"</h2><Choose label="Open a PyTorch snapshot…" /><ChooseFolder label="Open a job's folder…" /></div>
         <section class="card flush">
             <Show when=move || !is_empty.get() fallback=nothing><ProcessTable /></Show>
         </section>

@@ -15,7 +15,7 @@ use crate::{
 async fn download(store: Store, id: ProcessId) -> Result<()> {
     let response = api::send(store, Method::GET, &format!("processes/{id}/snapshot"), None, None).await?;
     if !response.ok() {
-        return api::interpret(response.status(), &response.text().await.map_err(lost)?);
+        return api::interpret(store, response.status(), &response.text().await.map_err(lost)?);
     }
     let bytes = js_sys::Uint8Array::from(&*response.binary().await.map_err(lost)?);
     let url = Blob::new_with_u8_array_sequence(&js_sys::Array::of1(&bytes))

@@ -9,7 +9,10 @@ use vramscope_protocol::{
     report::{DeviceReport, LineChange, OpenSnapshot, Report},
     text::change,
 };
-use vramscope_render::{finding::FindingText, report::DeviceReportText};
+use vramscope_render::{
+    finding::FindingText,
+    report::{DeviceReportText, NO_CHANGE},
+};
 
 use super::{
     common::{Empty, loading, prose},
@@ -34,7 +37,7 @@ pub fn SnapshotView(link: FileLink) -> impl IntoView {
                       this link shows the same view.";
         Some(files.open.get()?.err().map_or(closed.into(), |problem| problem.detail))
     });
-    let missing = move || match why_not.get() {
+    let missing = move || match why_not.get().filter(|_| files.reading.read().is_none()) {
         Some(text) => {
             let title = format!("{} is not open", link.get_value().name.unwrap_or("That snapshot".into()));
             view! { <Empty title text><p><Choose label="Choose the file…" /></p><HostLink /></Empty> }.into_any()
@@ -48,7 +51,7 @@ pub fn SnapshotView(link: FileLink) -> impl IntoView {
 
 /// A server that was started on snapshots has no processes to show.
 #[component]
-fn HostLink() -> impl IntoView {
+pub fn HostLink() -> impl IntoView {
     let store = store();
     store
         .host_state
@@ -70,8 +73,10 @@ fn first_device(report: &Report) -> Option<&DeviceReport> {
 
 #[component]
 fn Opened(snapshot: OpenSnapshot) -> impl IntoView {
-    let (store, name, notes) = (store(), snapshot.report.name.clone(), snapshot.report.notes.clone());
-    document().set_title(&format!("{name} · vramscope"));
+    let (store, files, notes) = (store(), expect_context::<Files>(), snapshot.report.notes.clone());
+    let own = snapshot.clone();
+    let name = Memo::new(move |_| files.label(&own));
+    Effect::new(move || document().set_title(&format!("{} · vramscope", name.read())));
     let (checksum, report) = (StoredValue::new(snapshot.checksum), StoredValue::new(snapshot.report));
     let chosen = Memo::new(move |_| {
         let (route, report) = (store.route.read(), report.read_value());
@@ -135,13 +140,12 @@ fn Comparison(report: StoredValue<Report>) -> impl IntoView {
     let (store, files) = (store(), expect_context::<Files>());
     let earlier = Memo::new(move |_| {
         let link = store.route.read().against.clone()?;
-        Some(files.find(&link).map(|found| found.report).ok_or(link.name))
+        Some(files.find(&link).map(|found| (files.label(&found), found.report)).ok_or(link.name))
     });
     move || {
         Some(match earlier.get()? {
-            Ok(earlier) => {
-                view! { <Changes changes=line_changes(&report.read_value(), &earlier) against=earlier.name /> }
-                    .into_any()
+            Ok((against, earlier)) => {
+                view! { <Changes changes=line_changes(&report.read_value(), &earlier) against /> }.into_any()
             }
             Err(name) => {
                 let text = format!(
@@ -174,7 +178,7 @@ fn Changes(changes: Vec<LineChange>, against: String) -> impl IntoView {
         <section class="card changes">
             <header><h2>{format!("Compared with {against}")}</h2><EndComparison /></header>
             <ul class="by-line">
-                <li class="aside">{if total == 0 { "No line differs.".into_any() } else { view! { <b>"At the end"</b><b>"At the peak"</b> }.into_any() }}</li>
+                <li class="aside">{if total == 0 { NO_CHANGE.into_any() } else { view! { <b>"At the end"</b><b>"At the peak"</b> }.into_any() }}</li>
                 {move || changes.iter().take(limit.get()).map(row).collect_view()}
             </ul>
             <Show when=move || total.gt(&limit.get())><button class="link" on:click=move |_| limit.set(total)>{format!("Show all {total}")}</button></Show>
