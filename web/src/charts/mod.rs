@@ -1,6 +1,7 @@
 //! The canvases, and what they share: colours, sharpness, and the gestures that zoom and pan.
 
 mod map;
+mod phases;
 mod plot;
 mod pools;
 mod timeline;

@@ -12,10 +12,12 @@ use vramscope_protocol::{
 use vramscope_render::{
     event::{CellText, EventText},
     finding::FindingText,
+    lanes::{Bar, bars},
 };
 
 use super::{
     Gesture, percent,
+    phases::phase_bar,
     plot::{Frame, Plot},
 };
 use crate::{
@@ -46,10 +48,18 @@ pub fn TimelineChart(subject: Subject, label: &'static str) -> impl IntoView {
         let (first, last) = store.player.range.get();
         let (fitted, last) = match store.connection.get() {
             Connection::Replay => ((last - first).max(1.0), last),
-            _ => (
-                timeline.and_then(|t| t.0.first()).map_or(0.0, |p| now - p.time).clamp(DEFAULT_SPAN.0, DEFAULT_SPAN.1),
-                now,
-            ),
+            _ => {
+                // The charts on one screen share their span, so that they can be compared.
+                let is_beside = |other: &Subject| {
+                    other.process == subject.process && other.device.is_some() == subject.device.is_some()
+                };
+                let starts = host_state
+                    .timelines
+                    .iter()
+                    .filter(|(other, _)| is_beside(other))
+                    .filter_map(|(_, it)| it.0.first());
+                (starts.map(|point| now - point.time).fold(DEFAULT_SPAN.0, f64::max).min(DEFAULT_SPAN.1), now)
+            }
         };
         let end = route.end.unwrap_or(last);
         let span = route.span.map_or(fitted, |span| span.clamp(ZOOM_LIMITS.0, ZOOM_LIMITS.1));
@@ -75,12 +85,14 @@ pub fn TimelineChart(subject: Subject, label: &'static str) -> impl IntoView {
         }
     };
 
+    let is_shown = move |frame: &Frame, event: &Event| {
+        Some(event.process) == subject.process && event.time >= frame.start && began(event) <= frame.end
+    };
     let events = Memo::new(move |_| {
         let (host_state, frame) = (store.host_state.read(), frame.read());
-        let shown = |event: &&Event| {
-            Some(event.process) == subject.process && event.time >= frame.start && began(event) <= frame.end
-        };
-        host_state.events.iter().rev().filter(shown).take(MAX_MARKS).cloned().collect::<Vec<_>>()
+        let marked =
+            host_state.events.iter().rev().filter(|event| !event.what.is_frequent() && is_shown(&frame, event));
+        marked.take(MAX_MARKS).cloned().collect::<Vec<_>>()
     });
     let uuid = Memo::new(move |_| {
         store
@@ -111,6 +123,20 @@ pub fn TimelineChart(subject: Subject, label: &'static str) -> impl IntoView {
         };
         view! { <For each=move || events.get() key=|event| (event.time.to_bits(), event.what.label()) children=mark /> }
     };
+    let phases = move || {
+        let (host_state, frame) = (store.host_state.read(), frame.read());
+        let shown = host_state.events.iter().filter(|event| is_shown(&frame, event));
+        let (spans, events): (Vec<_>, Vec<_>) = shown
+            .filter_map(|event| match &event.what {
+                EventKind::Phase { name, start, .. } => Some(((&**name, *start, event.time), event)),
+                _ => None,
+            })
+            .unzip();
+        let draw = |bar: &Bar| {
+            phase_bar(&frame, bar, if bar.count == 1 { caption(&events[bar.first].what) } else { bar.label() })
+        };
+        bars(spans, (frame.end - frame.start) / width.get()).iter().map(draw).collect_view()
+    };
     let ticks = |frame: &Frame, label_count| {
         let (step, ticks) =
             vramscope_render::axis::time_ticks(frame.start, frame.end, label_count, crate::local_time::zone_offset());
@@ -124,9 +150,12 @@ pub fn TimelineChart(subject: Subject, label: &'static str) -> impl IntoView {
         } else {
             crate::local_time::clock(time, 1.0)
         };
-        (title, events.read().iter().filter(near).take(4).map(|event| caption(&event.what)).collect())
+        let host_state = store.host_state.read();
+        let here = host_state.events.iter().rev().filter(|event| is_shown(frame, event)).filter(near);
+        let (phases, others): (Vec<_>, Vec<_>) = here.partition(|event| event.what.is_frequent());
+        (title, others.into_iter().chain(phases).take(4).map(|event| caption(&event.what)).collect())
     };
-    view! { <Plot frame width label is_marked=subject.process.is_some() on_gesture ticks describe>{marks()}</Plot> }
+    view! { <Plot frame width label is_marked=subject.process.is_some() on_gesture ticks describe>{phases}{marks()}</Plot> }
 }
 
 fn began(event: &Event) -> Time {
@@ -144,7 +173,6 @@ fn mark<F: Fn() -> bool + Send + Sync + 'static>(
     let right = move || frame.read().share(end);
     let (class, text) = match &event.what {
         EventKind::Cell { .. } => ("cell", event.what.label()),
-        EventKind::Phase { .. } => ("cell phase", event.what.label()),
         EventKind::Action { action, .. } => ("action", action.label().into()),
         EventKind::Rescue { .. } => ("action", "Rescued".into()),
         EventKind::Finding { finding } => ("alarm", finding.title().into()),

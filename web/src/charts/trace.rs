@@ -13,9 +13,11 @@ use vramscope_protocol::{
     timeline::{Timeline, thin},
 };
 use vramscope_render::finding::FindingText;
+use vramscope_render::lanes::bars;
 
 use super::{
     Gesture, percent,
+    phases::phase_bar,
     plot::{Frame, Plot},
 };
 use crate::{api, store::store};
@@ -26,7 +28,6 @@ const SETTLE: Duration = Duration::from_millis(60);
 const COLUMN: f64 = 2.0;
 const OVERVIEW_COLUMNS: u32 = 700;
 const CLOSEST_SECONDS: f64 = 20e-6;
-const LEAST_SPAN_PIXELS: f64 = 2.0;
 const MAX_MARKS: usize = 20;
 
 /// The moment that is shown, which the chart marks and the rest of the view describes.
@@ -129,10 +130,7 @@ pub fn TraceChart(
         numbers.map(|number| number as f64 * step).map(|time| (time, name(time, step))).collect()
     };
     let phases = device.phases.iter().flat_map(|phase| phase.spans.iter().map(|span| (phase.name.clone(), *span)));
-    let mut phases: Vec<_> = phases.collect();
-    // The shortest lie on top.
-    phases.sort_by(|(_, a), (_, b)| (b.1 - b.0).total_cmp(&(a.1 - a.0)));
-    let phases = StoredValue::new(phases);
+    let phases = StoredValue::new(phases.collect::<Vec<_>>());
     let describe = move |frame: &Frame, time: Time| {
         let phases = phases.read_value();
         let around =
@@ -140,13 +138,11 @@ pub fn TraceChart(
         (name(time, (frame.end - frame.start) / 500.0), around.chain(["Click to see this moment".into()]).collect())
     };
     let spans = move || {
-        let (frame, least) = (frame.read(), LEAST_SPAN_PIXELS / width.get());
-        let span = |(name, (start, end)): &(String, (Time, Time))| {
-            let (left, right) = (frame.share(*start).max(0.0), frame.share(*end).min(1.0));
-            let (name, width) = (name.clone(), percent(right - left));
-            (right - left >= least).then(|| view! { <div class="mark cell phase" style:left=percent(left) style:width=width title=name.clone()><span>{name.clone()}</span></div> })
-        };
-        phases.read_value().iter().filter_map(span).collect_view()
+        let (frame, phases) = (frame.read(), phases.read_value());
+        let shown = phases.iter().filter(|(_, (start, end))| *end >= frame.start && *start <= frame.end);
+        let bars =
+            bars(shown.map(|(name, (start, end))| (&**name, *start, *end)), (frame.end - frame.start) / width.get());
+        bars.iter().map(|bar| phase_bar(&frame, bar, bar.label())).collect_view()
     };
 
     let mark = move |class: &'static str, time: Signal<Option<Time>>, text: String| {
