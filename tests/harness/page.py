@@ -28,3 +28,9 @@ def shares(canvas, column=None):
 def open_process(page, server, name):
     page.goto(server.link)
     page.get_by_role("row").get_by_role("link", name=name).click()
+
+
+def in_menu(view, name):
+    """Opens the menu of actions, and returns that button."""
+    view.get_by_label("More actions").click()
+    return view.locator(".menu").get_by_role("button", name=name)

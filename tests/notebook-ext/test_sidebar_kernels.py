@@ -120,3 +120,47 @@ def test_a_kernel_of_two_notebooks_is_named_after_both(lab):
     session = {"path": "other.ipynb", "name": "other.ipynb", "type": "notebook", "kernel": {"id": kernel}}
     assert jupyter.http.post("api/sessions", json=session).is_success
     assert jupyter.process_of(kernel, lambda one: "other" in one["name"])["name"] == "python3.ipynb and other.ipynb"
+
+
+def test_rescue_settings_are_changed_and_the_chosen_gpu_outlasts_a_reload(standin, page):
+    jupyter = Jupyter(standin)
+    jupyter.write("fit.ipynb", [TWO_GPUS])
+    window = Window(page, jupyter)
+    window.open("fit.ipynb")
+    window.run(0)
+    window.command("vramscope:show")
+    card = window.sidebar.locator(".rescue")
+    card.locator("summary").click()
+    card.get_by_label("Up to").select_option("park")
+    card.get_by_label("Wait").fill("soon")
+    card.get_by_role("button", name="Save").click()
+    expect(card.locator(".warning")).to_contain_text('Wait cannot be "soon"')
+    card.get_by_label("Wait").fill("15 min")
+    card.get_by_role("button", name="Save").click()
+    expect(card.get_by_role("status")).to_have_text("Saved")
+    settings = standin.json("rescue", jupyter.processes()[0]["pid"])
+    assert [settings[name] for name in ("rescue", "wait_seconds", "spill_bytes")] == ["park", 900, 0]
+    assert window.sidebar.evaluate("panel => panel.scrollWidth <= panel.clientWidth")
+
+    window.sidebar.get_by_role("button", name="GPU 1").click()
+    expect(window.sidebar.locator(".sentence")).to_contain_text("on GPU 1")
+    window.command("docmanager:save")
+    page.reload()
+    window.ready()
+    window.open("fit.ipynb")
+    window.command("vramscope:show")
+    expect(window.sidebar.locator(".sentence")).to_contain_text("on GPU 1")
+    expect(card).to_contain_text("wait 15 min")
+
+
+def test_a_command_says_why_it_cannot_run_in_a_kernel_with_no_probe(standin, page):
+    jupyter = Jupyter(standin, "--Vramscope.auto_probe=False")
+    jupyter.write("fit.ipynb", [TWO_GPUS])
+    window = Window(page, jupyter)
+    window.open("fit.ipynb")
+    window.command("vramscope:reclaim")
+    expect(window.sidebar.get_by_role("alert")).to_contain_text("Reclaim was not run. The kernel has no probe")
+    window.run(0)
+    expect(window.sidebar.locator(".offer")).to_be_visible()
+    window.command("vramscope:empty-cache")
+    expect(window.sidebar.locator(".outcome")).to_contain_text("Empty cache was not run. The process has no probe")

@@ -6,15 +6,15 @@ import re
 import pytest
 from harness import MIB, until
 from harness.browser import age_maps
-from harness.page import CACHED, CONTEXT, IN_USE, POOLED, STRANDED, UNCLAIMED, open_process, shares
+from harness.page import CACHED, CONTEXT, IN_USE, POOLED, STRANDED, UNCLAIMED, in_menu, open_process, shares
+from harness.recordings import NOTEBOOKS
 from PIL import Image
 from playwright.sync_api import expect
 
 
-def demo(page, lab, seconds=26):
-    """The built-in recording's first notebook, paused where it is stuck."""
-    page.goto(lab.serve().link)
-    page.get_by_role("button", name="Pause").click()
+def replay(page, lab, seconds=26):
+    """A recording's first notebook, paused where it is stuck."""
+    page.goto(lab.serve(NOTEBOOKS, "--no-browser", command="open").link)
     page.get_by_label("Moment").fill(str(seconds))
     page.get_by_role("row").get_by_role("link", name="finetune.ipynb").click()
 
@@ -98,7 +98,7 @@ def test_a_process_with_no_probe_says_how_to_get_one_and_can_be_killed(standin, 
     open_process(page, standin.serve(), "puppet.py")
     expect(page.locator(".notice")).to_contain_text("vramscope run")
     expect(page.locator(".legend dd")).to_have_text(["unknown"] * 5 + ["1.7 GiB"])
-    page.get_by_role("button", name="Kill 1.7 GiB").click()
+    in_menu(page, "Kill 1.7 GiB").click()
     page.get_by_role("dialog").get_by_role("button", name="Kill").click()
     expect(page.locator(".outcome")).to_contain_text("Freed 1.7 GiB")
     expect(page.locator(".sentence")).to_contain_text("has exited")
@@ -116,7 +116,7 @@ def test_the_table_sorts_and_groups_ranks(standin, page):
     page.get_by_role("button", name="Memory").click()
     expect(about.first).to_contain_text("2 workers")
     page.locator(".slices a").first.click()
-    expect(page.get_by_role("button", name="Kill")).to_be_disabled()
+    expect(in_menu(page, "Kill")).to_be_disabled()
 
 
 def test_it_reconnects_by_itself_and_asks_for_a_token_that_it_lacks(standin, page):
@@ -135,14 +135,15 @@ def test_it_reconnects_by_itself_and_asks_for_a_token_that_it_lacks(standin, pag
 def test_with_no_gpu_it_says_so_and_replays_a_labelled_recording(no_gpu, page):
     page.goto(no_gpu.serve().link)
     expect(page.get_by_label("Recording")).to_contain_text(re.compile("NVIDIA H.00.*This machine has no GPU"))
-    expect(page.get_by_role("row")).to_have_count(4)
+    page.get_by_role("button", name="Overview").click()
+    expect(page.get_by_role("row")).to_have_count(5)
     page.get_by_role("link", name="Show this machine").click()
     expect(page.locator(".notice")).to_contain_text("Install the driver")
     expect(page.locator(".empty")).to_contain_text("Nothing holds GPU memory")
 
 
 def test_a_holder_lights_its_blocks_and_a_block_names_its_holder(no_gpu, page):
-    demo(page, no_gpu)
+    replay(page, no_gpu)
     canvas = page.locator(".pool canvas").first
     whole = until(lambda: shares(canvas).get(IN_USE))
     page.locator(".pick", has_text="Out[4]").click()
@@ -160,7 +161,7 @@ def test_a_holder_lights_its_blocks_and_a_block_names_its_holder(no_gpu, page):
 
 
 def test_a_link_keeps_the_view_and_the_timeline_zooms_and_pans(no_gpu, page):
-    demo(page, no_gpu)
+    replay(page, no_gpu)
     timeline = page.locator(".timeline canvas")
     timeline.hover(position={"x": 400, "y": 100})
     expect(page.locator(".tooltip")).to_contain_text("Stranded")
@@ -179,7 +180,7 @@ def test_a_link_keeps_the_view_and_the_timeline_zooms_and_pans(no_gpu, page):
 def test_both_views_fit_in_250_pixels_in_either_theme(no_gpu, page, scheme):
     page.emulate_media(color_scheme=scheme)
     page.set_viewport_size({"width": 250, "height": 800})
-    demo(page, no_gpu)
+    replay(page, no_gpu)
     page.locator(".pick").first.click()
     for _ in ("process", "host"):
         assert page.evaluate("document.documentElement.scrollWidth") == 250
@@ -191,7 +192,7 @@ def test_both_views_fit_in_250_pixels_in_either_theme(no_gpu, page, scheme):
 
 def test_a_click_is_not_lost_when_the_browser_is_slow_to_announce_it(no_gpu, page):
     page.add_init_script("addEventListener('hashchange', event => event.stopImmediatePropagation())")
-    demo(page, no_gpu)
+    replay(page, no_gpu)
     expect(page.locator(".sentence")).to_contain_text("can be freed")
 
 
@@ -207,12 +208,13 @@ def test_parking_history_and_the_log_are_on_the_page(standin, page):
     until(lambda: first.get("history/processes")["processes"])
     first.process.kill()
     open_process(page, standin.serve(), "puppet.py")
-    page.get_by_role("button", name="Park 1.7 GiB").click()
+    in_menu(page, "Park 1.7 GiB").click()
     page.get_by_role("dialog").get_by_role("button", name="Park").click()
     expect(page.locator(".sentence")).to_have_text(
         "Parked, with 1.7 GiB in host RAM. The process wakes at its next CUDA call."
     )
-    expect(page.locator(".announcement")).to_contain_text("by the page or the API")
+    expect(page.locator(".outcome")).to_contain_text("by the page or the API")
+    expect(page.locator(".announcement")).to_have_count(0)
     page.get_by_role("button", name="Wake 1.7 GiB").click()
     expect(page.locator(".sentence")).to_contain_text("Holds 1.7 GiB")
     script.run("cuda.allocate(2)")

@@ -4,7 +4,7 @@ import re
 
 import pytest
 from harness import MIB, until
-from harness.page import POOLED, TWO_GPUS, open_process
+from harness.page import POOLED, TWO_GPUS, in_menu, open_process
 from playwright.sync_api import expect
 
 ARRAYS = "import numpy; first = numpy.ones(2**21); second = numpy.ones(2**20)"
@@ -114,7 +114,8 @@ def test_a_kill_beside_a_waiting_action_is_shown_as_done_and_the_kernel_as_gone(
     server.process_of(kernel.pid, lambda process: process["cell_running"])
     agree(page, "Drop first", "Drop")
     expect(page.locator(".waiting")).to_be_visible()
-    agree(page, "Kill the process", "Kill")
+    in_menu(page, "Kill the process").click()
+    page.get_by_role("dialog").get_by_role("button", name="Kill").click()
     until(lambda: all(one["ended"] for one in server.get("actions")["actions"]) and kernel.process.poll() is not None)
     expect(page.locator(".log")).to_contain_text("failed")
     expect(page.locator(".tray .outcome")).to_have_text([re.compile("End the process")])
@@ -141,7 +142,7 @@ command = ["sh", "-c", '"$@"; true', "sh", sys.executable, "-c", {child!r}]
 child = subprocess.Popen(command, cwd=os.path.dirname(cuda.__file__), stdin=-1, stdout=-1); child.stdout.readline()"""
     standin.script(POOLED + start, probe=False)
     open_process(page, standin.serve(), "puppet.py")
-    page.get_by_role("button", name="Kill 3.2 GiB").click()
+    in_menu(page, "Kill 3.2 GiB").click()
     expect(page.get_by_role("dialog")).to_contain_text("Would free 3.2 GiB")
 
 
@@ -153,7 +154,7 @@ def test_the_view_covers_every_gpu_until_one_is_chosen(standin, page):
     expect(page.locator(".timeline")).to_have_count(2)
     page.get_by_role("button", name="GPU 0").click()
     expect(sentence).to_contain_text("Holds 902 MiB on GPU 0,")
-    page.get_by_role("button", name="Reclaim").click()
+    in_menu(page, "Reclaim").click()
     expect(page.get_by_role("dialog").locator("h2")).to_have_text("Reclaim: puppet.py on GPU 0")
     page.get_by_role("dialog").get_by_role("button", name="Reclaim").click()
     page.get_by_role("button", name="All GPUs").click()
@@ -164,7 +165,7 @@ def test_the_view_covers_every_gpu_until_one_is_chosen(standin, page):
 def test_the_park_question_names_no_loss_and_advice_names_the_button(standin, page):
     standin.script(POOLED)
     open_process(page, standin.serve(), "puppet.py")
-    page.get_by_role("button", name="Park").click()
+    in_menu(page, "Park").click()
     dialog = page.get_by_role("dialog")
     expect(dialog).to_contain_text("The process wakes at its next CUDA call")
     assert not re.search("lose|`|vramscope", dialog.inner_text())

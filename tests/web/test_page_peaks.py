@@ -16,8 +16,13 @@ def test_a_button_records_a_step_and_a_what_if_redraws_it(lab, page):
     card = page.locator(".peak-card")
     card.get_by_role("button", name="Record a step").click()
     expect(card).to_contain_text("Nothing in the step shows which axis is the batch.")
-    card.get_by_placeholder("Batch size").fill("16")
-    card.get_by_role("button", name="Record a step").click()
+    box = card.get_by_label("The program runs batches of")
+    for wrong in ("-3", "1.5", "0"):
+        box.fill(wrong)
+        box.press("Enter")
+        expect(card.locator(".warning")).to_contain_text(f'The batch size cannot be "{wrong}"')
+    box.fill(" 16")
+    card.get_by_role("button", name="Record again").click()
     expect(card).to_contain_text("With a batch of 16, the step peaks at")
     expect(card).to_contain_text("int64[16, 32]. Axis 0 is the batch (its size was given), and axis 1 is the sequence.")
     expect(card.get_by_role("button", name="Sequence length of 128")).to_be_visible()
@@ -28,7 +33,10 @@ def test_a_button_records_a_step_and_a_what_if_redraws_it(lab, page):
     expect(card.locator(".how")).to_contain_text("batch_size=64")
     expect(card.get_by_title(re.compile(r"^layers\.\*\.up: "))).to_be_visible()
     expect(card).to_contain_text("By module (* is all layers together)")
+    page.wait_for_url(re.compile("what_if="))
     page.reload()
+    expect(card.locator(".how")).to_contain_text("batch_size=64")
+    card.get_by_role("button", name="Batch of 64").click()
     expect(picture).to_have_attribute("aria-label", before)
 
     # With no GPU and no probe, the page would show its demo.
@@ -42,10 +50,10 @@ def test_a_button_records_a_step_and_a_what_if_redraws_it(lab, page):
     expect(card.get_by_role("button", name="Record a step")).to_have_count(0)
 
 
-def test_waiting_for_a_step_can_be_stopped(lab, page):
+def test_a_double_click_starts_waiting_for_a_step_and_that_can_be_stopped(lab, page):
     script = lab.script(START + "job = Job(2)()")
     open_process(page, lab.serve(), "puppet.py")
-    page.get_by_role("button", name="Record a step").click()
+    page.get_by_role("button", name="Record a step").dblclick(delay=100)
     until(lambda: "already being recorded" in lab.fails("peak", script.pid, "--wait", "0.01s"))
     page.get_by_role("button", name="Stop waiting").click()
     until(lambda: "did not complete a step" in lab.fails("peak", script.pid, "--wait", "0.01s"))

@@ -15,3 +15,18 @@ def test_a_waiting_call_is_shown_and_then_marked_as_rescued(standin, page):
     assert script.receive() == 0
     expect(page.get_by_text("Rescued", exact=True)).to_be_visible()
     expect(page.get_by_text("has been waiting")).to_have_count(0)
+
+
+def test_a_parked_process_that_waits_says_so_once(standin, page):
+    script = neighbour(standin, 8000, VRAMSCOPE_WAIT="5min")
+    standin.cli("park", script.pid, "--yes")
+    other = neighbour(standin, 12000, probe=False)
+    script.send("_result = take(2)")
+    page.goto(standin.serve().link)
+    page.get_by_role("row").filter(has_text="Waiting to wake").get_by_role("link").first.click()
+    expect(page.locator(".sentence")).to_have_text("Parked, with 8.3 GiB in host RAM.")
+    expect(page.locator(".notice", has_text="for room to wake")).to_have_count(1)
+    other.process.kill()
+    assert script.receive() == 0
+    page.locator(".brand").click()
+    expect(page.get_by_text("Waiting to wake")).to_have_count(0)

@@ -68,8 +68,9 @@ pub struct Sidebar {
     pub(crate) lab_state: RwSignal<LabState>,
     /// The kernel of the active notebook or console.
     pub(crate) process: Memo<Option<ProcessId>>,
-    /// A command of the palette, until the view of the process that it is for takes it.
-    pub(crate) pressed: RwSignal<Option<(ProcessId, ActionKind)>>,
+    /// A command of the palette, until the view of the process that it is for takes it. A kernel with no probe and
+    /// no GPU memory is no listed process.
+    pub(crate) pressed: RwSignal<Option<(Option<ProcessId>, ActionKind)>>,
 }
 
 #[wasm_bindgen]
@@ -86,7 +87,7 @@ impl Sidebar {
 
     pub fn press(&self, command: &str) {
         let action = ActionKind::ALL.into_iter().find(|action| action.command() == command);
-        self.pressed.set(self.process.get_untracked().zip(action));
+        self.pressed.set(action.map(|action| (self.process.get_untracked(), action)));
     }
 }
 

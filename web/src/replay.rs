@@ -9,9 +9,6 @@ use crate::{
     store::{Connection, Player, Store},
 };
 
-/// The demo starts this far in, so that its first picture has something in it.
-const DEMO_START: f64 = 0.3;
-
 impl Player {
     pub fn load(self, store: Store, records: Vec<Record>, is_demo: bool) {
         let playback = Playback::new(records);
@@ -29,7 +26,7 @@ impl Player {
     /// Where a link names no moment, the demo plays by itself, and a user's recording is at its end.
     fn show_linked(self, store: Store, at: Option<Time>, is_demo: bool) {
         let (start, end) = self.range.get_untracked();
-        self.seek(store, at.unwrap_or(if is_demo { start + DEMO_START * (end - start) } else { end }));
+        self.seek(store, at.unwrap_or(if is_demo { start } else { end }));
         self.is_playing.set(is_demo && at.is_none());
     }
 
@@ -66,10 +63,12 @@ impl Player {
     }
 
     pub fn play(self, store: Store) {
-        let (start, end) = self.range.get_untracked();
-        if store.now.get_untracked() >= end {
-            self.seek(store, start);
-        }
+        let ((start, end), now) = (self.range.get_untracked(), store.now.get_untracked());
+        self.play_from(store, if now >= end { start } else { now });
+    }
+
+    pub fn play_from(self, store: Store, time: Time) {
+        self.seek(store, time);
         store.route.write().at = None;
         self.is_playing.set(true);
     }

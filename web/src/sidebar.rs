@@ -1,17 +1,15 @@
 //! Mounts the interface as JupyterLab's sidebar, and keeps the status bar current.
 
-use std::collections::HashMap;
-
 use leptos::prelude::*;
 use vramscope_analysis::stream::host_state::HostState;
-use vramscope_protocol::{process::Process, text::size};
+use vramscope_protocol::{process::Process, process_id::ProcessId, text::size};
 use wasm_bindgen::prelude::*;
 
 use crate::{
     feed,
     lab::{Lab, LabState, Sidebar},
     route::{Route, Source},
-    store::{Connection, Store},
+    store::{Connection, Store, tab_storage},
     views,
 };
 
@@ -37,16 +35,19 @@ fn status(host_state: &HostState, lab_state: &LabState) -> Option<(String, &'sta
     Some((format!("GPU {bytes}{alarm}"), level, format!("{} holds {bytes}.{fill}", notebook.name)))
 }
 
-/// Each kernel keeps the device that was chosen for it, since that limits what its buttons and commands touch.
+/// Each kernel keeps its view, also after a reload, since the chosen device limits what its buttons and commands touch.
 fn follow_active_kernel(store: Store, sidebar: Sidebar) {
-    let kernel = Memo::new(move |_| sidebar.lab_state.read().active.as_ref()?.kernel.clone());
-    let mut chosen = HashMap::new();
-    Effect::new(move |last: Option<Option<String>>| {
-        chosen.insert(last.flatten(), store.route.read_untracked().device.clone());
-        let (kernel, process) = (kernel.get(), sidebar.process.get());
-        let device = chosen.remove(&kernel).flatten();
-        store.route.set(Route { source: Some(Source::Live), process, device, ..Route::default() });
-        kernel
+    let key = |process: ProcessId| format!("vramscope-view-{process}");
+    Effect::new(move || {
+        let process = sidebar.process.get();
+        let kept = process.and_then(|id| tab_storage()?.get_item(&key(id)).ok()?).unwrap_or_default();
+        store.route.set(Route { source: Some(Source::Live), process, ..Route::of_href(&kept) });
+    });
+    Effect::new(move || {
+        let route = store.route.read();
+        if let Some((storage, id)) = tab_storage().zip(route.process) {
+            let _ = storage.set_item(&key(id), &route.href());
+        }
     });
 }
 

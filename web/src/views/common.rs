@@ -9,15 +9,13 @@ use vramscope_protocol::{
     process::Process,
     text::{duration, size},
 };
-use vramscope_render::ledger::RowStyle;
+use vramscope_render::{headline::FRESH_SECONDS, ledger::RowStyle};
 use web_sys::MouseEvent;
 
 use crate::{
     charts::{WHOLE, colour, css},
     store::store,
 };
-
-const FRESH_SECONDS: f64 = 5.0;
 
 /// In the context of a view that has the buttons: whether they can be pressed.
 #[derive(Clone, Copy)]

@@ -79,7 +79,13 @@ pub fn Timelines(subject: Subject) -> impl IntoView {
 pub fn Maps(subject: Subject) -> impl IntoView {
     let (store, id) = (store(), subject.process.read_untracked().id);
     let mapped = Memo::new(move |_| subject.segments.read().keys().copied().collect::<Vec<_>>());
-    let age = move || as_of(subject.stale_map.get()?, store.now.get());
+    let recorded_before_a_change = move || {
+        let host_state = store.host_state.read();
+        let time = host_state.maps.get(&id)?.time;
+        let own = host_state.timelines.iter().filter(|(line, _)| line.process == Some(id) && line.device.is_some());
+        own.filter_map(|(_, line)| line.0.last()).any(|point| point.time > time).then_some(time)
+    };
+    let age = move || as_of(subject.stale_map.get().or_else(recorded_before_a_change)?, store.now.get());
     let remark = move || match age() {
         Some(age) => format!("{age}. A busy process's map is read less often."),
         None => "One row for each segment. Scroll to zoom.".into(),
@@ -89,9 +95,23 @@ pub fn Maps(subject: Subject) -> impl IntoView {
             subject.segments.read().values().flat_map(|all| all.iter()).any(|one| one.library == "pytorch");
         store.connection.get() == Connection::Live && of_pytorch
     };
-    let no_map = move || match subject.ledgers.read().iter().any(|ledger| ledger.unknown_reason.is_some()) {
-        true => view! { <Empty title="No map" text="Reading the segments is not safe in this process." /> },
-        false => view! { <Empty title="No segments" text="Blocks appear here once a library allocates GPU memory." /> },
+    let no_map = move || {
+        let ledgers = subject.ledgers.read();
+        let is_pooled = |it: &Ledger| [it.in_use_bytes, it.cached_bytes, it.stranded_bytes] != [Some(0); 3];
+        let (title, text) = match subject.map_answer.get() {
+            _ if ledgers.iter().any(|ledger| ledger.unknown_reason.is_some()) => {
+                ("No map", "Reading the segments is not safe in this process.".into())
+            }
+            _ if !ledgers.iter().any(is_pooled) => {
+                ("No segments", "Blocks appear here once a library allocates GPU memory.".into())
+            }
+            _ if store.connection.get() == Connection::Replay => {
+                ("No map", "The recording has no map at this moment.".into())
+            }
+            Some(Err(problem)) => ("No map", problem.detail),
+            _ => ("No map yet", "The process has not sent its segments.".into()),
+        };
+        view! { <Empty title text /> }
     };
     let map = move |index: u32| {
         let segments = Memo::new(move |_| subject.segments.read().get(&index).cloned().unwrap_or_default());

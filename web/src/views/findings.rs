@@ -71,8 +71,12 @@ pub fn Findings(subject: Subject) -> impl IntoView {
             </FindingCard>
         })
     };
-    let keys =
-        move || subject.process.read().findings.iter().map(|one| (one.kind, one.device, one.row)).collect::<Vec<_>>();
+    // A leak's rate and time left would be about a process that no longer grows.
+    let keys = move || {
+        let process = subject.process.read();
+        let current = process.findings.iter().filter(|_| !subject.is_gone.get());
+        current.map(|one| (one.kind, one.device, one.row)).collect::<Vec<_>>()
+    };
     let card = move |key @ (_, device, row): (FindingKind, Option<u32>, Option<Row>)| {
         let finding = Memo::new(move |last: Option<&Finding>| {
             let found =

@@ -49,7 +49,7 @@ pub fn HolderTree(actions: Actions) -> impl IntoView {
             view! { <Empty title="Nothing is in use" text=if subject.is_on_gpu() { "No tensor or array is alive in GPU memory here." } else { "No tensor or array is alive on the CPU." } /> },
         ),
         None if !is_live() => Some(
-            view! { <Empty title="No holders at this moment" text="`vramscope record --holders` records holders after each cell." /> },
+            view! { <Empty title="No holders at this moment" text="`vramscope record --holders` records holders after each cell, leak or action." /> },
         ),
         _ => None,
     };

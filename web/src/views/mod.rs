@@ -9,12 +9,15 @@ mod files;
 mod findings;
 mod holders;
 mod host;
+mod job;
 mod lines;
 mod owners;
 mod panel;
 mod past;
 mod peak;
 mod process;
+mod replay_bar;
+mod rescue;
 mod save;
 mod snapshot;
 mod snapshot_device;
@@ -22,14 +25,12 @@ mod subject;
 mod table;
 
 use common::{Empty, loading};
-use leptos::{html, prelude::*, task::spawn_local_scoped_with_cancellation as spawn};
+use leptos::{html, prelude::*};
 pub use panel::Panel;
-use vramscope_protocol::{record::RecordingFile, text::duration};
 
 use crate::{
-    api,
     files::Files,
-    route::{Route, Source},
+    jobs::Jobs,
     store::{Connection, remember, remembered, store},
 };
 
@@ -38,7 +39,9 @@ const THEME_KEY: &str = "vramscope-theme";
 #[component]
 pub fn Shell() -> impl IntoView {
     let store = store();
-    provide_context(Files::new(store));
+    let files = Files::new(store);
+    provide_context(files);
+    provide_context(Jobs::new(store, files));
     let is_dark_system =
         window().match_media("(prefers-color-scheme: dark)").ok().flatten().is_some_and(|query| query.matches());
     let theme = RwSignal::new(remembered(THEME_KEY));
@@ -66,14 +69,15 @@ pub fn Shell() -> impl IntoView {
     // A link changes only the address's fragment, so the browser would leave the new view where the old one was.
     let shown = Memo::new(move |_| store.route.read().content());
     Effect::watch(move || shown.with(|_| ()), |_, _, _| window().scroll_to_with_x_and_y(0.0, 0.0), false);
-    let job = Memo::new(move |_| {
-        store.host_state.read().hello.job.as_deref().map(|job| vramscope_render::ranks::markup(job).0)
-    });
+    let dropped_job = Memo::new(move |_| store.route.read().job.clone());
+    let job = Memo::new(move |_| store.host_state.read().hello.job.clone());
+    let shows_file = move || snapshot.read().is_some() || dropped_job.read().is_some() || job.read().is_some();
     let content = move || {
         match page.get() {
         Ok(_) if snapshot.read().is_some() => snapshot.get().map(|link| view! { <snapshot::SnapshotView link /> }).into_any(),
+        Ok(_) if dropped_job.read().is_some() => dropped_job.get().map(|link| view! { <job::JobView link /> }).into_any(),
         Ok(_) if job.read().is_some() => view! {
-            <section class="card ranks" inner_html=job.get() />
+            {job.read().as_deref().map(job::ranks)}
             <p class="aside">"To see a file that has no link, run "<code>"vramscope open FILE"</code>"."</p>
         }.into_any(),
         Ok(Some(id)) => view! { <process::ProcessView id /> }.into_any(),
@@ -94,7 +98,7 @@ pub fn Shell() -> impl IntoView {
             </header>
             <main class:stale=move || store.connection.get() == Connection::Disconnected>
                 <files::DropZone />
-                <Show when=move || store.connection.get() == Connection::Replay && snapshot.get().is_none() && job.read().is_none()><ReplayBar /></Show>
+                <Show when=move || store.connection.get() == Connection::Replay && !shows_file()><replay_bar::ReplayBar /></Show>
                 <Show when=move || store.connection.get() == Connection::Disconnected && page.get().is_ok()>
                     <p class="notice warning">"The connection is lost, so these figures are old. The page reconnects by itself."</p>
                 </Show>
@@ -121,41 +125,5 @@ fn SignIn() -> impl IntoView {
             </form>
             <p>{move || (!store.token.read().is_empty()).then_some("The last token was refused. The server may have restarted.")}</p>
         </Empty>
-    }
-}
-
-#[component]
-fn ReplayBar() -> impl IntoView {
-    let store = store();
-    let player = store.player;
-    let toggle =
-        move |_| if player.is_playing.get() { player.pause_at(store, store.now.get()) } else { player.play(store) };
-    let elapsed = move || store.now.get() - player.range.get().0;
-    let length = move || player.range.with(|(start, end)| end - start);
-    let seek =
-        move |event| player.pause_at(store, player.range.get().0 + event_target_value(&event).parse().unwrap_or(0.0));
-    let live = Route { source: Some(Source::Live), ..Route::default() }.href();
-    let why = move || {
-        let lead =
-            if player.notice.read().is_some() { "This machine has no GPU, so this is a recording. " } else { "" };
-        (store.route.read().source == Some(Source::Demo))
-            .then(|| view! { <small>{lead}<a href=live.clone()>"Show this machine"</a></small> })
-    };
-    let file = RwSignal::new(RecordingFile::default());
-    if store.route.read_untracked().source != Some(Source::Demo) {
-        spawn(async move { file.set(api::get(store, "recording").await.unwrap_or_default()) });
-    }
-    let cut_short = move || {
-        let text = "The file ends in the middle of a record, as when its recorder was killed. Everything before that is \
-             shown.";
-        file.get().is_cut_short.then(|| view! { <span class="tag alarm">"Incomplete"</span><small>{text}</small> })
-    };
-    view! {
-        <section class="replay" aria-label="Recording">
-            <p><b>{move || store.host_state.read().hello.recording.clone()}</b>{why}{cut_short}</p>
-            <button on:click=toggle>{move || if player.is_playing.get() { "Pause" } else { "Play" }}</button>
-            <input type="range" aria-label="Moment" step="any" max=length prop:value=elapsed on:input=seek />
-            <span>{move || format!("{} of {}", duration(elapsed()), duration(length()))}</span>
-        </section>
     }
 }

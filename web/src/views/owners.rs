@@ -1,4 +1,4 @@
-//! The inside of the ledger's `context` and `unclaimed` rows, and pinned host memory.
+//! The owners of a process's memory, which add up to its total, and those of its pinned host memory.
 
 use std::time::Duration;
 
@@ -26,6 +26,8 @@ use crate::{
 const PERIOD: Duration = Duration::from_secs(1);
 /// Owners that are listed at first in each row.
 const PAGE: usize = 5;
+/// Their memory is in use, cached or stranded.
+const POOLS: &str = "Libraries' pools";
 
 async fn keep_fetched(store: Store, subject: Subject, fetched: RwSignal<Option<Result<Owners>>>) {
     let (path, mut seen) = (format!("processes/{}/owners", subject.process.read_untracked().id), None);
@@ -54,10 +56,12 @@ pub fn OwnerList(subject: Subject) -> impl IntoView {
     let on_gpu = move |device: u32| {
         let part =
             Memo::new(move |_| found.read().as_ref()?.devices.iter().find(|part| part.device == device).cloned());
-        let inside = move |row: Row| {
-            let own =
-                move || part.get().into_iter().flat_map(|part| part.owners).filter(|it| it.row == Some(row)).collect();
-            group(move || named_swatch(row).into_any(), css(colour(row)), Memo::new(move |_| own()))
+        let inside = move |row: Option<Row>| {
+            let own = move || part.get().into_iter().flat_map(|part| part.owners).filter(|it| it.row == row).collect();
+            let title = move || row.map_or(POOLS.into_any(), |row| named_swatch(row).into_any());
+            group(title, css(row.map_or(WHOLE, colour)), Memo::new(move |_| own()), move || {
+                part.read().as_ref()?.total_bytes
+            })
         };
         let unnamed = move || {
             let part = part.get().filter(|part| part.unnamed_bytes != Some(0))?;
@@ -67,27 +71,37 @@ pub fn OwnerList(subject: Subject) -> impl IntoView {
             })
         };
         view! {
-            <Show when=move || subject.devices.read().len() != 1><h3 class="gpu">{format!("GPU {device}")}</h3></Show>
-            {[Row::Context, Row::Unclaimed].map(inside)}
+            <Show when=move || subject.devices.read().len() != 1><h3 class="gpu">{format!("GPU {device}")}<small>{move || maybe_size(part.read().as_ref().and_then(|it| it.total_bytes))}</small></h3></Show>
+            {[None, Some(Row::Unclaimed), Some(Row::Context)].map(inside)}
             {unnamed}
         }
     };
     let pinned = Memo::new(move |_| found.get().map(|found| found.pinned_host).unwrap_or_default());
+    let total = move || {
+        let found = found.get()?;
+        let parts = found.devices.iter().filter(|part| subject.scope.covers(part.device));
+        Some(format!("{} in total", size(parts.map(|part| part.total_bytes).sum::<Option<u64>>()?)))
+    };
     let trouble = move || Some(warning(&fetched.get()?.err()?.detail));
     view! {
         <Show when=move || found.read().is_some() || fetched.read().is_some()>
             <section class="card owners">
-                <header><h2>"Owners"</h2><small>"What is outside the libraries' allocators"</small></header>
+                <header><h2>"Owners"</h2><small class="total">{total}</small></header>
                 {trouble}
                 <For each=move || subject.devices.get() key=|device| *device children=on_gpu />
-                {group(|| format!("{PINNED}, on no GPU").into_any(), css(WHOLE), pinned)}
+                {group(|| format!("{PINNED}, on no GPU").into_any(), css(WHOLE), pinned, || None)}
             </section>
         </Show>
     }
 }
 
-/// Rows are keyed, so that one which is open stays so while its figure changes.
-fn group(title: impl Fn() -> AnyView + Send + Sync + 'static, fill: String, owners: Memo<Vec<Owner>>) -> impl IntoView {
+/// Rows are keyed, so that one which is open stays so while its figure changes. A full bar is `whole`, or else the group.
+fn group(
+    title: impl Fn() -> AnyView + Send + Sync + 'static,
+    fill: String,
+    owners: Memo<Vec<Owner>>,
+    whole: impl Fn() -> Option<u64> + Copy + Send + Sync + 'static,
+) -> impl IntoView {
     let (limit, fill) = (RwSignal::new(PAGE), StoredValue::new(fill));
     let total = move || owners.read().iter().map(|owner| owner.size_bytes).sum::<u64>();
     let keys =
@@ -96,7 +110,9 @@ fn group(title: impl Fn() -> AnyView + Send + Sync + 'static, fill: String, owne
         let owner = Memo::new(move |_| {
             owners.read().iter().find(|it| (&it.name, it.purpose) == (&key.0, key.1)).cloned().unwrap_or_default()
         });
-        let share = move || format!("{:.1}%", 100.0 * owner.read().size_bytes as f64 / total().max(1) as f64);
+        let share = move || {
+            format!("{:.1}%", 100.0 * owner.read().size_bytes as f64 / whole().unwrap_or_else(total).max(1) as f64)
+        };
         view! {
             <details>
                 <summary>

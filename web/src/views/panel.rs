@@ -1,11 +1,12 @@
 //! The sidebar's frame: the active notebook or console, then the others.
 
 use leptos::prelude::*;
+use vramscope_analysis::actions::ActionInfo;
 use vramscope_protocol::{event::EventKind, text::size};
 
 use super::{
     actions::{Progress, Tray},
-    common::Empty,
+    common::{Empty, prose},
     process::ProcessView,
 };
 use crate::{
@@ -51,12 +52,34 @@ pub fn Panel(sidebar: Sidebar) -> impl IntoView {
             <Show when=move || is_visible.get()>
                 <main class:stale=is_stale>
                     <Show when=is_stale><p class="notice warning">"The connection is lost, so these figures are old."</p></Show>
+                    <UnusedCommand sidebar />
                     <EndedKernel sidebar />
                     {content}
                     <Others sidebar />
                 </main>
             </Show>
         </div>
+    }
+}
+
+/// Says why a command of the palette did nothing in a kernel that is not listed.
+#[component]
+fn UnusedCommand(sidebar: Sidebar) -> impl IntoView {
+    let store = store();
+    let active = Memo::new(move |_| sidebar.lab_state.read().active.clone());
+    let forget = move || _ = sidebar.pressed.write().take_if(|(process, _)| process.is_none());
+    Effect::watch(move || (active.get(), sidebar.process.get()), move |_, _, _| forget(), false);
+    move || {
+        let (_, action) = sidebar.pressed.get().filter(|(process, _)| process.is_none())?;
+        let why = match store.connection.get() {
+            Connection::Live => {
+                "The kernel has no probe and no GPU memory. To load a probe, run `%load_ext vramscope`."
+            }
+            _ => "vramscope does not answer.",
+        };
+        Some(
+            view! { <p class="notice warning" role="alert">{prose(&format!("{} was not run. {why}", action.label()))}</p> },
+        )
     }
 }
 

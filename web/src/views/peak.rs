@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use gloo_net::http::Method;
-use leptos::{prelude::*, task::spawn_local_scoped_with_cancellation as spawn};
+use leptos::{ev::SubmitEvent, prelude::*, task::spawn_local_scoped_with_cancellation as spawn};
 use vramscope_protocol::{
     peak::{Change, Peak, PeakRequest, WhatIf},
     problem::Problem,
@@ -17,7 +17,7 @@ use web_sys::AbortController;
 
 use super::{
     actions::Actions,
-    common::{as_of, prose, warning},
+    common::{as_of, once, prose, warning},
     lines::LineList,
 };
 use crate::{
@@ -29,16 +29,32 @@ const OFFER: &str = "Record the next PyTorch step, to see what uses memory at th
                      The program's results stay the same.";
 const WAITING: &str = "Waiting for a whole step. In a notebook, run a cell that runs two steps.";
 
+/// Nothing is no batch size, and no fault.
+fn batch_size(typed: &str) -> Result<Option<u64>, Problem> {
+    let wrong = || Problem::invalid(format!("The batch size cannot be {typed:?}. Give a whole number, such as 32."));
+    match typed.trim() {
+        "" => Ok(None),
+        digits => digits.parse().ok().filter(|size| *size > 0).map(Some).ok_or_else(wrong),
+    }
+}
+
 #[component]
-pub fn PeakCard(actions: Actions, is_probed: Memo<bool>, is_gone: Memo<bool>) -> impl IntoView {
+pub fn PeakCard(actions: Actions, is_probed: Memo<bool>) -> impl IntoView {
     let (store, subject) = (store(), actions.subject);
     let path = StoredValue::new(format!("processes/{}/peak", subject.process.read_untracked().id));
     let (peak, trouble) = (RwSignal::new(None::<Arc<Peak>>), RwSignal::new(None::<Problem>));
-    let (is_waiting, batch) = (RwSignal::new(false), RwSignal::new(None));
+    let (is_waiting, batch) = (RwSignal::new(false), RwSignal::new(String::new()));
+    let id = subject.process.read_untracked().id;
+    let recorded = Memo::new(move |_| store.host_state.read().peaks.get(&id).map(|peak| peak.time));
+    Effect::new(move || {
+        if recorded.get().is_some() || store.connection.get() == Connection::Replay {
+            peak.set(store.host_state.read_untracked().peaks.get(&id).cloned().map(Arc::from));
+        }
+    });
     // The program may have recorded one itself, in the cell that has just ended.
     let cell_running = Memo::new(move |_| subject.process.read().cell_running);
     Effect::new(move || {
-        let may_have_step = is_gone.get() || (is_probed.get() && cell_running.get() != Some(true));
+        let may_have_step = subject.is_gone.get() || (is_probed.get() && cell_running.get() != Some(true));
         if may_have_step && store.connection.get() == Connection::Live {
             spawn(async move {
                 let last = api::get::<Peak>(store, &path.get_value()).await.ok();
@@ -50,7 +66,11 @@ pub fn PeakCard(actions: Actions, is_probed: Memo<bool>, is_gone: Memo<bool>) ->
     // Closing the connection is what stops the probe.
     Effect::new(move || {
         let Some(abort) = is_waiting.get().then(AbortController::new).and_then(Result::ok) else { return };
-        let request = PeakRequest { batch: batch.get_untracked(), device: subject.scope.device(), wait_seconds: None };
+        let request = PeakRequest {
+            batch: batch_size(&batch.read_untracked()).unwrap_or(None),
+            device: subject.scope.device(),
+            wait_seconds: None,
+        };
         let (signal, abort) = (abort.signal(), StoredValue::new_local(abort));
         on_cleanup(move || _ = abort.try_with_value(AbortController::abort));
         trouble.set(None);
@@ -67,6 +87,18 @@ pub fn PeakCard(actions: Actions, is_probed: Memo<bool>, is_gone: Memo<bool>) ->
             is_waiting.set(false);
         });
     });
+    let toggle = move || match batch_size(&batch.read_untracked()) {
+        Err(problem) if !is_waiting.get_untracked() => trouble.set(Some(problem)),
+        _ => is_waiting.update(|it| *it = !*it),
+    };
+    let submit = move |event: SubmitEvent| {
+        event.prevent_default();
+        if !is_waiting.get_untracked() {
+            toggle();
+        }
+    };
+    let lacks_batch = move || peak.read().as_ref().is_some_and(|peak| peak.batch.is_none());
+    let has_step = move || peak.read().as_ref().is_some_and(|peak| peak.compiled.is_empty());
     let remark = move || if is_waiting.get() { Some(WAITING) } else { peak.read().is_none().then_some(OFFER) };
     let may_have_steps = move || {
         !subject.is_on_gpu()
@@ -90,14 +122,22 @@ pub fn PeakCard(actions: Actions, is_probed: Memo<bool>, is_gone: Memo<bool>) ->
                     <h2>"Peak"</h2>
                     <small>{move || as_of(peak.read().as_ref()?.time, store.now.get())}</small>
                     <Show when=is_offered>
-                        <input type="number" min="1" placeholder="Batch size" aria-label="The step's batch size, if no DataLoader or layer shows it"
-                            on:input=move |input| batch.set(event_target_value(&input).parse().ok()) />
-                        <button class="small" disabled=move || actions.is_blocked() && !is_waiting.get() on:click=move |_| is_waiting.update(|it| *it = !*it)>
+                        <button class="small" disabled=move || actions.is_blocked() && !is_waiting.get() on:click=once(toggle)>
                             {move || if is_waiting.get() { "Stop waiting" } else { "Record a step" }}
                         </button>
                     </Show>
                 </header>
                 {move || remark().map(|text| view! { <p class="aside" role="status">{text}</p> })}
+                <Show when=move || is_offered() && has_step()>
+                    <details class="batch" open=lacks_batch>
+                        <summary>{move || if lacks_batch() { "Give the batch size" } else { "Correct the batch size" }}</summary>
+                        <form on:submit=submit>
+                            <label>"The program runs batches of "<input type="text" inputmode="numeric" bind:value=batch /></label>
+                            <button class="small" disabled=move || actions.is_blocked() || is_waiting.get()>"Record again"</button>
+                            <small>"This tells vramscope which axis is the batch. The program is not changed."</small>
+                        </form>
+                    </details>
+                </Show>
                 {move || trouble.get().map(|problem| warning(&problem.detail))}
                 {move || peak.get().filter(|peak| peak.compiled.is_empty()).map(|peak| view! { <StepView peak /> })}
                 {move || peak.get().filter(|peak| !peak.compiled.is_empty()).map(|peak| view! { <CompiledView peak /> })}
@@ -118,7 +158,10 @@ fn CompiledView(peak: Arc<Peak>) -> impl IntoView {
 
 #[component]
 fn StepView(peak: Arc<Peak>) -> impl IntoView {
-    let (chosen, kept) = (RwSignal::new(None::<usize>), StoredValue::new(peak.clone()));
+    let (route, kept) = (store().route, StoredValue::new(peak.clone()));
+    let chosen = Memo::new(move |_| {
+        kept.read_value().what_if.iter().position(|one| route.read().what_if.as_ref() == Some(&one.title))
+    });
     let picture = move || {
         let peak = kept.get_value();
         let what_if = chosen.get().map(|at| &peak.what_if[at]);
@@ -130,9 +173,14 @@ fn StepView(peak: Arc<Peak>) -> impl IntoView {
     };
     let control = |(at, one): (usize, &WhatIf)| {
         let is_chosen = move || chosen.get() == Some(at);
+        let title = one.title.clone();
+        let choose = move |_| {
+            let next = (!is_chosen()).then(|| title.clone());
+            route.write().what_if = next;
+        };
         view! {
             <li>
-                <button aria-pressed=move || is_chosen().to_string() on:click=move |_| chosen.set((!is_chosen()).then_some(at))>
+                <button aria-pressed=move || is_chosen().to_string() on:click=choose>
                     <span>{one.title.clone()}{(!fits(&peak, one)).then(|| view! { <span class="tag alarm">"Does not fit"</span> })}</span>
                     <small>{difference(&peak, one)}</small>
                     <b>{predicted(one)}</b>

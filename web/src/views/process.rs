@@ -2,7 +2,10 @@
 
 use leptos::{context::Provider, prelude::*};
 use vramscope_protocol::{process::Process, process_id::ProcessId, text::duration};
-use vramscope_render::{headline::Emphasis, process::ProcessText};
+use vramscope_render::{
+    headline::{Emphasis, Headline},
+    process::ProcessText,
+};
 
 use super::{
     actions::{Actions, Buttons, LogCard, Progress, Question, Tray},
@@ -16,6 +19,7 @@ use super::{
     owners::OwnerList,
     past::Announcement,
     peak::PeakCard,
+    rescue::RescueCard,
     subject::{Scope, Subject},
 };
 use crate::{
@@ -87,7 +91,7 @@ fn InScope(process: Memo<Process>, scope: Scope, progress: Progress) -> impl Int
         move || store.connection.get() == Connection::Live && !actions.is_blocked() && process.read().permitted;
     if let Some(Sidebar { pressed, .. }) = use_context() {
         Effect::new(move || {
-            if let Some((meant, action)) = pressed.get() {
+            if let Some((Some(meant), action)) = pressed.get() {
                 pressed.set(None);
                 if meant == id {
                     untrack(|| actions.command(action));
@@ -95,7 +99,8 @@ fn InScope(process: Memo<Process>, scope: Scope, progress: Progress) -> impl Int
             }
         });
     }
-    let is_gone = Memo::new(move |_| !store.host_state.read().processes.contains_key(&id));
+    let is_gone = subject.is_gone;
+    let headline = Memo::new(move |_| subject.headline());
     let is_probed =
         Memo::new(move |_| process.with(|process| process.attached && process.parked.is_none()) && !is_gone.get());
     let facts = move || {
@@ -123,6 +128,9 @@ fn InScope(process: Memo<Process>, scope: Scope, progress: Progress) -> impl Int
     let is_bare = Memo::new(move |_| {
         process.with(|own| own.permitted && own.lacks_probe() && own.parked.is_none()) && !is_gone.get()
     });
+    // A report or a caption says the same, and after an exit "Nothing was lost" would no longer be true.
+    let may_announce =
+        move || !is_gone.get() && !progress.shows_result() && store.host_state.read().hello.captions.is_empty();
     let content = move || {
         view! {
             <nav class="heading">
@@ -134,12 +142,12 @@ fn InScope(process: Memo<Process>, scope: Scope, progress: Progress) -> impl Int
                 <DeviceTabs subject />
             </nav>
             <section class="card hero">
-                <p class="sentence">{move || sentence(subject, is_gone.get())}</p>
+                <p class="sentence">{move || sentence(headline.get())}</p>
                 <Show when=move || process.read().permitted && !is_gone.get()><Buttons actions /></Show>
             </section>
             {move || obstacle.get().map(|text| view! { <p class="notice">{prose(&text)}</p> })}
             <Show when=move || is_bare.get()><AttachOffer actions /></Show>
-            <Announcement id />
+            <Show when=may_announce><Announcement id /></Show>
             <Tray progress />
             <Question actions />
             <Findings subject />
@@ -149,13 +157,18 @@ fn InScope(process: Memo<Process>, scope: Scope, progress: Progress) -> impl Int
                     <div class="stack">
                         <HolderTree actions />
                         {subject.is_on_gpu().then(|| view! { <OwnerList subject /> })}
-                        <Lines actions />
-                        <For each=move || subject.devices.get() key=|device| *device children=move |device| view! { <Cells subject device /> } />
                     </div>
-                    {subject.is_on_gpu().then(|| view! { <Maps subject /> })}
+                    {subject.is_on_gpu().then(|| view! {
+                        <div class="stack">
+                            <Maps subject />
+                            <For each=move || subject.devices.get() key=|device| *device children=move |device| view! { <Cells subject device /> } />
+                            <Lines actions />
+                        </div>
+                    })}
                 </div>
             </Show>
-            <PeakCard actions is_probed is_gone />
+            <RescueCard actions />
+            <PeakCard actions is_probed />
             <LogCard log=progress.log of_one_process=true />
         }
     };
@@ -163,14 +176,11 @@ fn InScope(process: Memo<Process>, scope: Scope, progress: Progress) -> impl Int
     view! { <Provider value=HasButtons(Signal::derive(can_act))>{content()}</Provider> }
 }
 
-fn sentence(subject: Subject, is_gone: bool) -> AnyView {
-    if is_gone {
-        return "The process has exited, and holds nothing now.".into_any();
-    }
+fn sentence(headline: Headline) -> AnyView {
     let styled = |(words, emphasis): (String, Emphasis)| match emphasis {
         Emphasis::None => words.into_any(),
         Emphasis::Total => view! { <b>{words}</b> }.into_any(),
         Emphasis::Gain => view! { <b class="gain">{words}</b> }.into_any(),
     };
-    subject.headline().pieces.into_iter().map(styled).collect_view().into_any()
+    headline.pieces.into_iter().map(styled).collect_view().into_any()
 }

@@ -20,7 +20,7 @@ use vramscope_render::headline::Headline;
 
 use crate::{
     api,
-    store::{Connection, Store},
+    store::{Connection, Store, change},
 };
 
 /// How often the map is fetched while memory moves.
@@ -76,7 +76,11 @@ pub struct Subject {
     pub segments: Memo<BTreeMap<u32, Arc<Vec<Segment>>>>,
     /// When the segments were read, if they have moved since.
     pub stale_map: RwSignal<Option<Time>>,
+    /// How the last request for the map ended. `None` until one has.
+    pub map_answer: RwSignal<Option<Result<()>>>,
     pub holders: Memo<Option<Arc<Holders>>>,
+    pub is_gone: Memo<bool>,
+    now: RwSignal<Time>,
     /// On every GPU, with its descendants'.
     family_bytes: Memo<Option<u64>>,
     pub search_error: RwSignal<Option<Problem>>,
@@ -120,6 +124,9 @@ impl Subject {
             family_bytes: Memo::new(move |_| {
                 store.host_state.read().family(id).map(|member| member.sum(|ledger| ledger.total_bytes)).sum()
             }),
+            is_gone: Memo::new(move |_| !store.host_state.read().processes.contains_key(&id)),
+            now: store.now,
+            map_answer: RwSignal::new(None),
             stale_map: RwSignal::new(None),
             search_error: RwSignal::new(None),
             is_searching: RwSignal::new(false),
@@ -127,9 +134,7 @@ impl Subject {
         };
         let is_reachable = Memo::new(move |_| {
             let is_awake = process.with(|process| process.attached && process.parked.is_none());
-            store.connection.get() == Connection::Live
-                && is_awake
-                && store.host_state.read().processes.contains_key(&id)
+            store.connection.get() == Connection::Live && is_awake && !subject.is_gone.get()
         });
         if subject.is_on_gpu() {
             spawn(subject.keep_map(store, is_reachable, map));
@@ -172,6 +177,7 @@ impl Subject {
             if is_reachable.get_untracked() && ledger != mapped {
                 let asked = store.now.get_untracked();
                 let answer = api::get::<Map>(store, &path).await;
+                change(self.map_answer, Some(answer.as_ref().map(|_| ()).map_err(Clone::clone)));
                 // Until a newer one comes, the map that is shown is as old as it was.
                 self.stale_map.set(map.read_untracked().as_ref().map(|old| old.time));
                 if let Ok(fetched) = answer {
@@ -220,11 +226,15 @@ impl Subject {
 
     pub fn headline(self) -> Headline {
         let (process, found) = (self.process.get(), self.holders.get());
+        if self.is_gone.get() {
+            return Headline::of_exited(&self.ledgers.read(), &self.place());
+        }
         if self.scope == Scope::Cpu && found.is_none() && !process.memory.is_empty() {
             return Headline::of_unsearched_cpu();
         }
-        Headline::of_parked(&process)
-            .unwrap_or_else(|| Headline::new(&process, &self.ledgers.get(), found.as_deref(), &self.place()))
+        Headline::of_parked(&process).unwrap_or_else(|| {
+            Headline::new(&process, &self.ledgers.get(), found.as_deref(), &self.place(), self.now.get())
+        })
     }
 
     /// What `action` would free now.

@@ -1,12 +1,22 @@
-//! A process's buttons, each with what it would free.
+//! A process's buttons, each with what it would free: the recommended one, Empty cache, Reset, and a menu of the rest.
 
-use leptos::prelude::*;
+use leptos::{ev, html, prelude::*};
 use vramscope_analysis::actions::{ActionInfo, Offered};
-use vramscope_protocol::{action_kind::ActionKind, holder::Offer, text::size};
-use vramscope_render::holders::DELETING;
+use vramscope_protocol::{action_kind::ActionKind, text::size};
+use vramscope_render::{
+    headline::gain,
+    holders::{DELETING, SAFE},
+};
+use wasm_bindgen::JsCast;
 
 use super::control::Actions;
-use crate::{store::store, views::common::once};
+use crate::{
+    store::store,
+    views::common::{once, prose},
+};
+
+/// People come looking for these, so they are never in the menu.
+const IN_SIGHT: [ActionKind; 2] = [ActionKind::EmptyCache, ActionKind::Reset];
 
 #[component]
 pub fn Buttons(actions: Actions) -> impl IntoView {
@@ -33,51 +43,82 @@ pub fn Buttons(actions: Actions) -> impl IntoView {
             Some(Offered::ForEachHolder) => false,
         },
     };
-    let best = Memo::new(move |_| subject.headline().recommended.map(|offer| offer.action));
-    let button = move |action: ActionKind| {
-        let figure = move || match subject.predicted(action) {
-            Some(bytes) => size(bytes),
+    let best = Memo::new(move |_| match is_parked.get() {
+        true => Some((ActionKind::Wake, None)),
+        false => subject.headline().recommended.map(|offer| (offer.action, offer.part)),
+    });
+    let is_other = move |action: &ActionKind| applies(action) && best.get() != Some((*action, None));
+    let button = move |action: ActionKind, part: Option<String>, class: &'static str| {
+        let recommended = move || subject.headline().recommended.filter(|_| class == "primary");
+        let figure = move || match recommended().as_ref().map(gain).or_else(|| subject.predicted(action).map(size)) {
+            Some(figure) => figure,
             None if action == ActionKind::Kill => "the process".into(),
             None if subject.is_searching.get() => "…".into(),
             None => "unknown".into(),
         };
+        let title =
+            part.as_ref().map_or(action.summary().replace('`', ""), |part| format!("{} {part}", action.label()));
+        let remark = match class {
+            "entry" => {
+                Some(view! { <span class="aside" aria-hidden="true">{prose(action.summary())}</span> }.into_any())
+            }
+            _ => action.is_deleting().then(|| view! { <span class="badge">"deletes"</span> }.into_any()),
+        };
         view! {
             <button
-                class:primary=move || best.get() == Some(action) || action == ActionKind::Wake
-                class:danger=action == ActionKind::Kill
-                title=action.summary()
+                class=class
+                title=title
                 disabled=move || actions.is_blocked() || actions.progress.is_sending(action)
-                on:click=once(move || actions.press(action, Vec::new()))
+                on:click=once(move || actions.press(action, Vec::from_iter(part.clone())))
             >
-                {action.label()}<small>{figure}</small>
+                {action.label()}" "<small>{figure}</small>{remark}
             </button>
         }
     };
-    let group = move |is_deleting: bool| {
-        let own = ActionKind::ALL.into_iter().filter(move |action| action.is_deleting() == is_deleting);
-        own.filter(applies).map(button).collect_view()
-    };
-    let recommended = Memo::new(move |_| subject.headline().recommended.filter(|_| !is_parked.get()));
-    let on_holder = move || {
-        let Offer { action, predicted_bytes, part, .. } = recommended.get()?;
-        let part = part?;
-        let title = format!("{} {part}", action.label());
-        Some(view! {
-            <button
-                class="primary"
-                title=title
-                disabled=move || actions.is_blocked() || actions.progress.is_sending(action)
-                on:click=once(move || actions.press(action, vec![part.clone()]))
-            >
-                {action.label()}<small>{size(predicted_bytes)}</small>
-            </button>
-        })
+    let in_sight = Memo::new(move |_| IN_SIGHT.into_iter().filter(is_other).collect::<Vec<_>>());
+    let group = move |title: &'static str, is_deleting: bool| {
+        let is_own = move |action: &ActionKind| action.is_deleting() == is_deleting && !IN_SIGHT.contains(action);
+        let own = Memo::new(move |_| ActionKind::ALL.into_iter().filter(is_own).filter(is_other).collect::<Vec<_>>());
+        view! {
+            <Show when=move || !own.read().is_empty()>
+                <fieldset class:deleting=is_deleting>
+                    <legend>{title}</legend>
+                    <For each=move || own.get() key=|action| action.command() children=move |action| button(action, None, "entry") />
+                </fieldset>
+            </Show>
+        }
     };
     view! {
         <div class="buttons">
-            {on_holder}
-            {move || group(false)}
-            <fieldset class="deleting"><legend>{DELETING}</legend>{move || group(true)}</fieldset>
+            {move || best.get().map(|(action, part)| button(action, part, "primary"))}
+            <For each=move || in_sight.get() key=|action| action.command() children=move |action| button(action, None, "") />
+            <Menu>{group(SAFE, false)}{group(DELETING, true)}</Menu>
         </div>
+    }
+}
+
+/// It closes on a choice, on Escape and on a click elsewhere.
+#[component]
+fn Menu(children: Children) -> impl IntoView {
+    let (menu, opener) = (NodeRef::<html::Details>::new(), NodeRef::<html::Summary>::new());
+    let close = move || menu.get_untracked().into_iter().for_each(|menu| menu.set_open(false));
+    let listener = window_event_listener(ev::click, move |event| {
+        let target = event.target();
+        if opener.get_untracked().is_some_and(|opener| !opener.contains(target.as_ref().and_then(JsCast::dyn_ref))) {
+            close();
+        }
+    });
+    on_cleanup(move || listener.remove());
+    let on_key = move |event: ev::KeyboardEvent| {
+        if event.key() == "Escape" {
+            close();
+            opener.get_untracked().into_iter().for_each(|opener| _ = opener.focus());
+        }
+    };
+    view! {
+        <details class="menu" node_ref=menu on:keydown=on_key>
+            <summary node_ref=opener aria-label="More actions">"More"</summary>
+            <div>{children()}</div>
+        </details>
     }
 }

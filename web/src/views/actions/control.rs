@@ -50,6 +50,9 @@ impl Actions {
             action.definition().needs_gpu || action.in_probe().is_some_and(|it| it.offered == Offered::OnGpus);
         let why_not = match action {
             ActionKind::Wake if process.parked.is_none() => "The process is not parked.",
+            _ if action.is_done_by_probe() && process.lacks_probe() && process.parked.is_none() => {
+                "The process has no probe. Press Attach first."
+            }
             _ if !needs_gpu || self.subject.is_on_gpu() || process.parked.is_some() => {
                 return self.press(action, Vec::new());
             }

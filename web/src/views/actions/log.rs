@@ -51,7 +51,9 @@ fn LogRow(entry: Logged, of_one_process: bool) -> impl IntoView {
         }
     });
     let report = move || {
-        account.get().map(|account| view! { <div class=format!("report {}", account.class())>{account.show()}</div> })
+        account
+            .get()
+            .map(|account| view! { <div class=format!("report {}", account.class())>{account.show(false)}</div> })
     };
     view! {
         <li>

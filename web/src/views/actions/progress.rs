@@ -30,7 +30,7 @@ use vramscope_render::news::latest;
 use super::{log::WRITE_DELAYS, report::Account};
 use crate::{
     api,
-    store::{Connection, Store, change},
+    store::{Connection, Store, change, tab_storage},
 };
 
 /// While an action runs. The stream tells when one starts or stops waiting.
@@ -43,8 +43,8 @@ pub struct Ended {
     pub action: ActionKind,
     pub time: Time,
     pub account: Account,
-    /// As in `on GPU 1`, where it was limited to one device.
-    pub place: Option<String>,
+    /// Who asked for it, and the one device that it was limited to.
+    pub remarks: Vec<String>,
     /// Where it comes from the log, the name under which this tab remembers that it was dismissed.
     key: Option<String>,
 }
@@ -70,10 +70,6 @@ pub struct Progress {
 
 fn dismissal_key(entry: &Logged) -> String {
     format!("vramscope-dismissed-{}-{}", entry.process, entry.time)
-}
-
-fn tab_storage() -> Option<web_sys::Storage> {
-    window().session_storage().ok()?
 }
 
 impl Progress {
@@ -138,7 +134,9 @@ impl Progress {
             let key = dismissal_key(entry);
             if tab_storage().and_then(|storage| storage.get_item(&key).ok()?).is_none() {
                 let (time, account) = (entry.ended.unwrap_or(entry.time), Account::of_entry(store, entry).await);
-                from_log.push(Ended { action: entry.action, time, account, place: entry.place(), key: Some(key) });
+                let place = entry.place().map(|place| format!("Only {place}"));
+                let remarks = place.into_iter().chain([format!("Requested by {}", entry.by)]).collect();
+                from_log.push(Ended { action: entry.action, time, account, remarks, key: Some(key) });
             }
         }
         change(self.from_log, from_log);
@@ -168,7 +166,13 @@ impl Progress {
             Ok(report) if !report.state.is_over() => _ = self.unfinished.write_value().insert(report.id),
             answer => {
                 let time = self.store.now.get_untracked();
-                self.answers.write().push(Ended { action, time, account: answer.into(), place: None, key: None });
+                self.answers.write().push(Ended {
+                    action,
+                    time,
+                    account: answer.into(),
+                    remarks: Vec::new(),
+                    key: None,
+                });
             }
         }
     }
@@ -233,6 +237,10 @@ impl Progress {
             entry.state == ActionState::Running && waiting.iter().all(|one| entry.id.as_ref() != Some(&one.id))
         };
         self.sending.read().first().copied().or(log.iter().find(runs).map(|entry| entry.action))
+    }
+
+    pub fn shows_result(self) -> bool {
+        !self.from_log.read().is_empty() || !self.answers.read().is_empty()
     }
 
     /// Latest first.

@@ -71,7 +71,8 @@ impl Account {
         }
     }
 
-    pub fn show(&self) -> AnyView {
+    /// If it `is_folded`, a report of success shows only its verdict until the user asks for more.
+    pub fn show(&self, is_folded: bool) -> AnyView {
         let report = match self {
             Self::Failure(error) => return view! { <p class="verdict">{prose(error)}</p> }.into_any(),
             Self::Summary(line, why) => {
@@ -79,7 +80,7 @@ impl Account {
             }
             Self::Report(report) => report,
         };
-        let verdict = view! { <p class="verdict">{report.headline()}</p> };
+        let verdict = view! { <span class="verdict">{report.headline()}</span> };
         if report.state != ActionState::Done {
             return verdict.into_any();
         }
@@ -92,12 +93,14 @@ impl Account {
             (!report.remaining.is_empty()).then(|| view! { <div><h3>"Still held by"</h3>{figures(held)}</div> });
         let lost =
             (!report.losses.is_empty()).then(|| view! { <div><h3>{losses_title(report)}</h3>{losses(report)}</div> });
-        view! {
-            {verdict}
+        let details = view! {
             <div class="sections"><div><h3>{report.action.label()}</h3>{steps(report)}</div>{lost}{remaining}</div>
             {notes(report)}
+        };
+        match is_folded && report.skipped.is_none() {
+            true => view! { <details><summary>{verdict}<span class="more">"Details"</span></summary><div>{details}</div></details> }.into_any(),
+            false => view! { {verdict}{details} }.into_any(),
         }
-        .into_any()
     }
 }
 

@@ -39,11 +39,11 @@ pub fn Tray(progress: Progress, #[prop(optional)] since: Time) -> impl IntoView 
     let result = move |ended: Ended| {
         let (time, label, class) =
             (ended.time, ended.action.label(), format!("card outcome {}", ended.account.class()));
+        let remarks = ended.remarks.clone();
         view! {
             <section class=class role="status" aria-label=label>
-                {ended.account.show()}
-                {ended.place.clone().map(|place| view! { <small>{format!("Only {place}")}</small> })}
-                <small class="age">{move || as_of(time, store.now.get())}</small>
+                {ended.account.show(true)}
+                <small>{move || remarks.iter().cloned().chain(as_of(time, store.now.get())).collect::<Vec<_>>().join(" · ")}</small>
                 <button class="close" aria-label="Dismiss" on:click=move |_| progress.dismiss(&ended)>"×"</button>
             </section>
         }
