@@ -136,7 +136,7 @@ def swap_a_leak(story, server):
 def explain_a_peak(story, job):
     story.lab.cli("peak", job.pid)
     story.wait_for(lambda record: record["type"] == "peak")
-    text = "One recorded step shows what fills the memory. Choose a what-if to see how to lower the peak."
+    text = "One recorded step shows what fills the memory at its peak, and what would lower that peak."
     story.tell("Peak", text, "train.py", "peak", seconds=9)
 
 
