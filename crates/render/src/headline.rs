@@ -21,6 +21,11 @@ fn outdated_by(process: &Process, found: &Holders, now: Time) -> Option<f64> {
     process.cell_running.unwrap_or(has_worked).then_some(age)
 }
 
+/// For a list of holders: its age, if the program may have changed its memory since the search.
+pub fn holders_age(process: &Process, found: &Holders, now: Time) -> Option<String> {
+    outdated_by(process, found, now).map(|age| format!("As of {} ago", duration(age)))
+}
+
 /// The figure on the recommended action's button.
 pub fn gain(offer: &Offer) -> String {
     match (offer.predicted_bytes, offer.may_free_more) {
@@ -54,23 +59,28 @@ impl Headline {
         let is_possible = |offer: Offer| ledgers.is_empty() || offer.predicted_bytes <= held_bytes;
         let found = found.filter(|found| recommend(cached_bytes.unwrap_or(0), Some(found)).is_none_or(is_possible));
         let age = found.and_then(|found| outdated_by(process, found, now));
-        Self::recommending(recommend(cached_bytes.unwrap_or(0), found), may_hang, ledgers, found, place, age)
+        Self::recommending(cached_bytes.unwrap_or(0), may_hang, ledgers, found, place, age)
     }
 
     /// For a search that is newer than the ledgers.
     pub fn of_search(ledgers: &[Ledger], found: &Holders) -> Self {
         let cached_bytes = found.offer(ActionKind::EmptyCache).unwrap_or(0);
-        Self::recommending(recommend(cached_bytes, Some(found)), found.may_hang_ranks, ledgers, Some(found), "", None)
+        Self::recommending(cached_bytes, found.may_hang_ranks, ledgers, Some(found), "", None)
     }
 
     fn recommending(
-        recommended: Option<Offer>,
+        cached_bytes: u64,
         may_hang: bool,
         ledgers: &[Ledger],
         found: Option<&Holders>,
         place: &str,
         search_age: Option<f64>,
     ) -> Self {
+        let recommended = recommend(cached_bytes, found);
+        // On the CPU, the sentence starts with the age.
+        let dated_end = search_age
+            .filter(|_| !ledgers.is_empty())
+            .map_or(".".into(), |age| format!(", as of {} ago.", duration(age)));
         let is_swap = recommended.as_ref().is_some_and(|offer| offer.action == ActionKind::Swap);
         let mut headline = Self { pieces: Vec::new(), recommended: recommended.filter(|_| is_swap || !may_hang) };
         let known_bytes: u64 = ledgers.iter().map(Ledger::known_bytes).sum();
@@ -93,20 +103,21 @@ impl Headline {
             }
             Some((0, true)) => headline.say(", some of which may be freed without losing a variable."),
             Some((0, false)) => headline.say(". None can go back to the GPU, but the program could reuse some of it."),
+            Some((bytes, _)) if is_swap => {
+                // The action's gain includes the cache, which is emptied and not swapped.
+                headline.gain(", of which ", bytes - cached_bytes, " can be swapped to host RAM with no loss");
+                if cached_bytes > bytes / 20 {
+                    headline.gain(", and ", cached_bytes, " is cache");
+                }
+                headline.say(&dated_end);
+            }
             Some((bytes, _)) => {
-                headline.say(", of which ");
-                headline.pieces.push((size(bytes), Emphasis::Gain));
-                headline.say(match is_swap {
-                    true => " can be swapped to host RAM with no loss",
-                    false => " can be freed without losing a variable",
-                });
+                headline.gain(", of which ", bytes, " can be freed without losing a variable");
                 // The cache is read all the time, and the rest only by a search.
-                let is_searched = headline.recommended.as_ref().is_some_and(|it| it.action != ActionKind::EmptyCache);
-                let age = search_age.filter(|_| is_searched && !ledgers.is_empty());
-                headline.say(&age.map_or(".".into(), |age| format!(", as of {} ago.", duration(age))));
+                headline.say(if bytes > cached_bytes { &dated_end } else { "." });
             }
             None if found.is_some_and(|found| found.in_use_bytes > 0) => {
-                headline.say(", and there is no safe action to recommend.")
+                headline.say(&format!(", and there is no safe action to recommend{dated_end}"))
             }
             None => headline.say("."),
         }
@@ -153,6 +164,12 @@ impl Headline {
         self.say(after);
     }
 
+    fn gain(&mut self, before: &str, bytes: u64, after: &str) {
+        self.say(before);
+        self.pieces.push((size(bytes), Emphasis::Gain));
+        self.say(after);
+    }
+
     /// The sentence and then its command, for a front end that has no buttons.
     pub fn lines(&self, front_end: &FrontEnd) -> Vec<String> {
         let tip = |offer: &Offer| match &offer.part {
@@ -166,7 +183,10 @@ impl Headline {
 
 #[cfg(test)]
 mod tests {
-    use vramscope_protocol::MIB;
+    use vramscope_protocol::{
+        MIB,
+        holder::{Holder, Remedy},
+    };
 
     use super::*;
 
@@ -183,5 +203,19 @@ mod tests {
         assert_eq!(sentence(900, Some(90.0)), format!("{usual}."));
         assert_eq!(sentence(900, None), format!("{usual}, as of 30 s ago."));
         assert_eq!(sentence(500, None), "Holds 500 MiB.");
+    }
+
+    #[test]
+    fn cache_is_not_counted_as_swapped() {
+        let swap = Remedy { action: ActionKind::Swap, size_bytes: 600 * MIB, part: "leak".into(), keeps_weights: true };
+        let found =
+            Holders { holders: vec![Holder { best_remedy: Some(swap), ..Holder::default() }], ..Holders::default() };
+        let ledger = Ledger { total_bytes: Some(1000 * MIB), cached_bytes: Some(300 * MIB), ..Ledger::default() };
+        let headline = Headline::new(&Process::default(), &[ledger], Some(&found), "", 0.0);
+        assert_eq!(gain(headline.recommended.as_ref().unwrap()), "900 MiB");
+        assert!(
+            headline.lines(&FrontEnd::Screen)[0]
+                .ends_with("600 MiB can be swapped to host RAM with no loss, and 300 MiB is cache.")
+        );
     }
 }

@@ -18,7 +18,7 @@ pub const PINNED: &str = "Pinned host memory";
 pub fn since(owner: &Owner) -> Option<String> {
     let Origin { line, import, size_bytes } = owner.origins.first()?;
     let part = if *size_bytes < owner.size_bytes - owner.size_bytes / 20 {
-        format!("{} ", size(*size_bytes))
+        format!("of which {} ", size(*size_bytes))
     } else {
         String::new()
     };

@@ -1,6 +1,12 @@
 //! Remarks on a process whose figures are not all there.
 
-use vramscope_protocol::process::{Process, ProcessKind};
+use vramscope_protocol::{
+    Time,
+    process::{Process, ProcessKind},
+};
+
+/// A script that uses next to no CPU seems idle for a moment, until its probe has seen its allocators move.
+const LEAST_IDLE_SECONDS: f64 = 5.0;
 
 /// What to tell the user about a process's probe.
 pub trait ProcessText {
@@ -8,6 +14,8 @@ pub trait ProcessText {
     fn limitation(&self) -> Option<String>;
     /// What to tell someone who needs this process's probe and finds none.
     fn how_to_attach(&self) -> String;
+    /// For how long it has been idle, once that is sure enough to show on a live screen.
+    fn idle_seconds(&self, now: Time) -> Option<f64>;
 }
 
 impl ProcessText for Process {
@@ -21,6 +29,10 @@ impl ProcessText for Process {
             .clone()
             .filter(|_| self.held_call().is_none())
             .or((!remarks.is_empty()).then(|| remarks.join(" ")))
+    }
+
+    fn idle_seconds(&self, now: Time) -> Option<f64> {
+        Some(now - self.idle_since?).filter(|seconds| self.cell_running.is_some() || *seconds >= LEAST_IDLE_SECONDS)
     }
 
     fn how_to_attach(&self) -> String {

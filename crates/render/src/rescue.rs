@@ -80,20 +80,29 @@ pub fn present_in(process: &Process, now: Time) -> Option<String> {
     process.rescue.iter().flat_map(|status| present(status, now)).reduce(|first, second| format!("{first} {second}"))
 }
 
+/// A setting's time in the largest unit that needs no rounding.
+fn exact_time(seconds: f64) -> String {
+    let units = [(86_400.0, "d"), (3600.0, "h"), (60.0, "min")];
+    let (length, unit) =
+        units.into_iter().find(|(length, _)| seconds > 0.0 && seconds % length == 0.0).unwrap_or((1.0, "s"));
+    format!("{} {unit}", seconds / length)
+}
+
 /// Each setting's flag, value and meaning, in the order of `typed::RESCUE_FLAGS`.
 pub fn setting_rows(settings: &RescueSettings) -> [[String; 3]; 5] {
-    let caches = format!("Empty the caches of processes idle for {}", duration(settings.cache_idle_seconds()));
+    let caches = format!("Empty the caches of processes idle for {}", exact_time(settings.cache_idle_seconds()));
+    let idle = exact_time(settings.idle_seconds);
     let level = match settings.rescue {
         RescueLevel::Off => "Touch no other process".into(),
         RescueLevel::EmptyCache => caches,
-        RescueLevel::Reclaim => format!("{caches}, then reclaim"),
-        RescueLevel::Park => format!("{caches}, then reclaim and park"),
+        RescueLevel::Reclaim => format!("{caches}, then reclaim those idle for {idle}"),
+        RescueLevel::Park => format!("{caches}, then reclaim and park those idle for {idle}"),
     };
-    let time = |seconds: f64| if seconds > 0.0 { duration(seconds) } else { "off".into() };
+    let time = |seconds: f64| if seconds > 0.0 { exact_time(seconds) } else { "off".into() };
     let spill = if settings.spill_bytes > 0 { size(settings.spill_bytes) } else { "off".into() };
     let rows = [
         ("--rescue", settings.rescue.word().into(), level.as_str()),
-        ("--idle", duration(settings.idle_seconds), "How long a process must be idle for reclaim and park"),
+        ("--idle", idle, "How long a process must be idle for reclaim and park"),
         ("--wait", time(settings.wait_seconds), "How long to wait for another job to free memory"),
         ("--spill", spill, "The most host RAM for PyTorch tensors that do not fit"),
         ("--park-after", time(settings.park_after_seconds), "Park this process once it has been idle this long"),
@@ -114,6 +123,15 @@ mod tests {
     use vramscope_protocol::{MIB, cleanup::CleanupStep};
 
     use super::*;
+
+    #[test]
+    fn a_settings_time_is_shown_so_that_it_can_be_typed_again() {
+        for (seconds, text) in [(0.5, "0.5 s"), (90.0, "90 s"), (5400.0, "90 min"), (3600.0, "1 h"), (86_400.0, "1 d")]
+        {
+            let shown = &setting_rows(&RescueSettings { wait_seconds: seconds, ..RescueSettings::default() })[2][1];
+            assert_eq!((&**shown, crate::typed::seconds(shown)), (text, Ok(seconds)));
+        }
+    }
 
     #[test]
     fn repeats_are_summed_and_name_each_neighbour_once() {

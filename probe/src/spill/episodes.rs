@@ -114,6 +114,15 @@ mod tests {
     use super::*;
 
     #[test]
+    fn one_long_episode_warns_that_the_job_keeps_spilled_memory() {
+        let mut episodes = Episodes::default();
+        episodes.add("GPU-a", 100, 100, Duration::ZERO);
+        assert_eq!(episodes.take_warning(None), None);
+        episodes.present.as_mut().unwrap().start -= LONG_EPISODE;
+        assert!(episodes.take_warning(None).unwrap().starts_with("This job keeps spilled memory"));
+    }
+
+    #[test]
     fn each_episode_is_one_rescue_and_the_third_in_a_row_warns_once() {
         let mut episodes = Episodes::default();
         let mut spike = || {
