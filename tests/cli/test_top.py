@@ -135,3 +135,27 @@ def test_a_waiting_call_is_marked_in_the_list_and_explained(standin):
     other.process.kill()
     view.wait(gone="waiting")
     assert script.receive() == 0
+
+
+def test_an_open_process_follows_what_others_do_to_it(standin):
+    script = standin.script(POOLED)
+    view = top(standin)
+    view.wait("992 MiB")
+    view.press("\r", "no Python object")
+    standin.cli("park", script.pid, "--yes")
+    view.wait("Parked, with", "W wake", gone="no Python object")
+    view.press("W", "The process is awake")
+    view.press("\x1b", "no Python object")
+    script.process.send_signal(signal.SIGSTOP)
+    view.wait("does not answer")
+    script.process.kill()
+    view.wait("has exited", gone="a more")
+
+
+def test_holders_are_searched_again_after_an_action_from_elsewhere(no_gpu):
+    script = no_gpu.script(ARRAYS)
+    view = top(no_gpu)
+    view.wait("puppet.py")
+    view.press("\r", "Holds 24 MiB", "box")
+    no_gpu.cli("drop", script.pid, "box.x", "--device", "cpu", "--yes")
+    view.wait("8 MiB in CPU", gone="16 MiB")

@@ -22,20 +22,24 @@ use vramscope_protocol::{
 };
 use vramscope_render::{
     finding,
-    headline::{Emphasis, gain},
+    headline::{Emphasis, gain, holders_age},
     holders::{DELETING, HolderText, name_receivers},
     ledger::{STACK, SWAPPED, library_label},
-    owners, peak, sketch,
+    owners, peak,
+    process::ProcessText,
+    rescue::{self, present_in},
+    sketch,
 };
 
 use super::{
     app::{App, Click, Detail, Tab},
     host::Host,
-    style::{self, ACCENT, GAIN, text},
+    style::{self, ACCENT, ALARM, GAIN, text},
 };
 
 const AXIS_WIDTH: u16 = 10;
 const SPAN_SECONDS: (f64, f64) = (30.0, 600.0);
+const MAX_SENTENCE_ROWS: usize = 4;
 const MAX_SEGMENTS: usize = 500;
 const KEYS: [(char, &str, &str); 3] = [('a', "a", "more"), ('\x1b', "Esc", "back"), ('?', "?", "help")];
 const ACTION_KEYS: [(ActionKind, char, &str); 4] = [
@@ -51,10 +55,13 @@ fn action_keys(process: &Process, recommended: Option<Offer>) -> Vec<(char, &'st
         let (_, key, name) = ACTION_KEYS.into_iter().find(|(own, ..)| *own == action)?;
         Some((key, name, format!("{}{remark}", action.label().to_lowercase())))
     };
+    if let Some(parked) = &process.parked {
+        let wake = ('W', "W", format!("wake {}", size(parked.size_bytes)));
+        return Vec::from_iter(process.held_call().is_none().then_some(wake));
+    }
     let best = recommended.as_ref().map(|offer| offer.action);
     let applies = |action: &ActionKind| {
-        let is_usable = process.attached && process.parked.is_none();
-        is_usable && Some(*action) != best && (*action == ActionKind::Reset || !process.memory.is_empty())
+        process.attached && Some(*action) != best && (*action == ActionKind::Reset || !process.memory.is_empty())
     };
     let plain = [ActionKind::EmptyCache, ActionKind::Reset].into_iter().filter(applies);
     let first = recommended.and_then(|offer| key(offer.action, format!(" {}", gain(&offer))));
@@ -68,7 +75,8 @@ fn sentence(process: &Process, detail: &Detail, now: Time) -> Line<'static> {
         Emphasis::Total => words.bold(),
         Emphasis::Gain => words.bold().fg(GAIN),
     };
-    detail.headline(process, now).pieces.into_iter().map(styled).collect()
+    let trouble = present_in(process, now).or_else(|| process.limitation()).map(|it| text(&format!(" {it}")).fg(ALARM));
+    detail.headline(process, now).pieces.into_iter().map(styled).chain(trouble).collect()
 }
 
 /// Each column is the fullest moment of its time. With no GPU in use, it is the host RAM. True if it has drawn a total
@@ -164,12 +172,12 @@ fn findings(host: &Host, process: &Process) -> Vec<Line<'static>> {
             _ => None,
         }
     });
-    let lines: Vec<_> = process
-        .findings
-        .iter()
-        .chain(past)
-        .flat_map(|one| finding::lines(one, &[], &FrontEnd::Screen).into_iter().chain([String::new()]))
-        .collect();
+    let rescues = host.state.events.iter().rev().filter(|event| event.process == process.id).filter_map(|event| {
+        let EventKind::Rescue { rescue } = &event.what else { return None };
+        Some(rescue::summary(std::slice::from_ref(rescue)))
+    });
+    let verdicts = process.findings.iter().chain(past).map(|one| finding::lines(one, &[], &FrontEnd::Screen));
+    let lines: Vec<_> = verdicts.flat_map(|lines| lines.into_iter().chain([String::new()])).chain(rescues).collect();
     plain(if lines.is_empty() { vec!["No leak and no out-of-memory error has been seen.".into()] } else { lines })
 }
 
@@ -227,15 +235,29 @@ fn tree(frame: &mut Frame, detail: &mut Detail, area: Rect, clicks: &mut Vec<(Re
 
 pub fn draw(frame: &mut Frame, app: &mut App, area: Rect) {
     app.clicks.clear();
-    let heights =
-        [Length(1), Length(1), Length(2), Length((area.height / 5).min(10)), Length(1), Length(1), Fill(1), Length(1)];
+    let now = app.host().state.time;
+    let first =
+        app.detail.as_ref().zip(app.process()).map(|(detail, own)| sentence(own, detail, now)).unwrap_or_default();
+    // A line that wraps does so at a word, and may need a row more than its length says.
+    let sentence_rows = first.width().div_ceil(usize::from(area.width) * 9 / 10 + 1).clamp(1, MAX_SENTENCE_ROWS);
+    let heights = [
+        Length(1),
+        Length(1),
+        Length(sentence_rows as u16),
+        Length((area.height / 5).min(10)),
+        Length(1),
+        Length(1),
+        Fill(1),
+        Length(1),
+    ];
     let [title, name, holds, chart, key, tabs, body, footer] = Layout::vertical(heights).areas(area);
     style::title(frame, app, title);
-    let now = app.host().state.time;
     let shown = app.detail.as_ref().zip(app.process());
     let own = shown.map(|(detail, process)| action_keys(process, detail.headline(process, now).recommended));
     let own = own.iter().flatten().map(|(key, name, meaning)| (*key, *name, &**meaning));
-    style::footer(frame, app, footer, &own.chain(KEYS).collect::<Vec<_>>());
+    // A process that has exited has no more actions.
+    let general = KEYS.into_iter().skip(usize::from(shown.is_none()));
+    style::footer(frame, app, footer, &own.chain(general).collect::<Vec<_>>());
     let (host, Some(detail)) = (&app.hosts[app.shown], &mut app.detail) else { return };
     let Some(process) = host.state.processes.get(&detail.id) else {
         return frame.render_widget(format!("PID {} has exited. Esc goes back.", detail.id.pid), holds);
@@ -247,8 +269,6 @@ pub fn draw(frame: &mut Frame, app: &mut App, area: Rect) {
         ]),
         name,
     );
-    let mut first = sentence(process, detail, now);
-    first.extend(vramscope_render::rescue::present_in(process, host.state.time).map(|it| text(&format!(" {it}"))));
     frame.render_widget(Paragraph::new(first).wrap(Wrap { trim: true }), holds);
     let has_bare_total = timeline(frame, host, process, chart) && !process.memory.is_empty();
     let rows = Row::ALL.map(Some);
@@ -262,7 +282,9 @@ pub fn draw(frame: &mut Frame, app: &mut App, area: Rect) {
     let swapped = process.memory.iter().filter_map(|ledger| ledger.swapped_bytes).reduce(|a, b| a + b);
     let swapped = swapped.map(|bytes| format!(" {} {} ", SWAPPED.0, size(bytes))).unwrap_or_default();
     // The line above has no room for these.
-    let mut more = Line::from(swapped);
+    let found = detail.holders.iter().flatten().next().filter(|_| detail.tab == Tab::Holders);
+    let age = found.and_then(|found| holders_age(process, found, now)).map(|age| format!(" {age} "));
+    let mut more = Line::from(age.filter(|_| swapped.is_empty() || tabs.width >= 100).unwrap_or_default() + &swapped);
     if has_bare_total {
         more.push_span(" ");
         more.extend(
@@ -278,10 +300,11 @@ pub fn draw(frame: &mut Frame, app: &mut App, area: Rect) {
         app.clicks.push((own, Click::Tab(tab)));
         x = own.right() + 1;
     }
-    if detail.tab == Tab::Holders && tree(frame, detail, body, &mut app.clicks) {
+    if detail.tab == Tab::Holders && process.parked.is_none() && tree(frame, detail, body, &mut app.clicks) {
         return;
     }
     let lines = match detail.tab {
+        Tab::Holders if process.parked.is_some() => vec!["A parked process has nothing on the GPU.".into()],
         Tab::Holders if process.lacks_probe() && host.source.is_some() => {
             vec!["The process has no probe. Press A to attach.".into()]
         }

@@ -41,7 +41,7 @@ Space , .   In a recording: pause, skip back, skip forward
 a           All actions. You confirm any that would lose data
 e  r  R  K  Empty cache, reclaim, reset, kill
 S           Do the recommended swap
-w  W        Swap the selected row to host RAM, or back
+w  W        Swap the selected row to host RAM, or back. W also wakes
 d  c  o     Drop, clear or offload the selected row. These delete
 A  p  s     Attach, record a step's peak, send a signal
 q           Quit";
@@ -56,11 +56,13 @@ pub enum LoopControl {
 pub fn receive(app: &mut App, message: Message) -> LoopControl {
     match message {
         Message::Sample(at, records) => {
-            let has_probe = |app: &App| app.detail.as_ref().and_then(|_| Some(app.process()?.attached));
-            let before = has_probe(app);
+            let before = app.search_trigger();
             app.hosts[at].advance(records);
             captions::follow(app);
-            if at == app.shown && (app.host().source.is_none() || has_probe(app) > before) {
+            if at == app.shown && app.host().source.is_none() {
+                app.fetch();
+            } else if app.search_trigger().is_some_and(|now| Some(now) != before) {
+                app.detail.iter_mut().for_each(|detail| detail.holders = None);
                 app.fetch();
             }
         }
@@ -278,6 +280,7 @@ fn on_process(app: &mut App, key: char) {
             app.dialog = Some(Dialog::Menu { title, entries, headings: Vec::new(), place: 0, subject });
             return;
         }
+        'W' if process.parked.is_some() => ask(ActionKind::Wake),
         'S' => match recommended.and_then(|offer| offer.part) {
             Some(part) => ask_about(ActionKind::Swap, vec![part]),
             None => return,

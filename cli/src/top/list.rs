@@ -148,7 +148,7 @@ fn cell(host: &Host, process: &Process, column: Column, (width, largest): (u16, 
         Column::Cpu => maybe(usage.cpu_percent.map(f64::round), "%").into(),
         Column::Ram => maybe_size(process.host_bytes).into(),
         Column::Time => maybe(usage.age_seconds.map(brief), "").into(),
-        Column::Idle => process.idle_since.map(|since| brief(host.state.time - since)).unwrap_or_default().into(),
+        Column::Idle => process.idle_seconds(host.state.time).map(brief).unwrap_or_default().into(),
         Column::Command => {
             let alarm = process.findings.first().map(|_| "! ".bold().fg(ALARM));
             let rank = process.rank.map(|rank| format!("rank {rank} ").fg(ACCENT));

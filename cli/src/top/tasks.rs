@@ -16,7 +16,9 @@ use vramscope_analysis::{
     advice::FrontEnd,
 };
 use vramscope_protocol::{
+    Time,
     action::Action,
+    event::EventKind,
     problem::{Problem, Result},
     process::Process,
 };
@@ -112,6 +114,14 @@ impl App {
             crate::output::remark(format!("Finishing first: {words}"));
             let _ = thread.join();
         }
+    }
+
+    /// For an open process that can be searched: when its last cell or action ended. A change outdates its holders.
+    pub fn search_trigger(&self) -> Option<Option<Time>> {
+        let process = self.detail.as_ref().and(self.process()).filter(|it| it.attached && it.parked.is_none())?;
+        let own = self.host().state.events.iter().rev().filter(|event| event.process == process.id);
+        let mut changes = own.filter(|event| matches!(event.what, EventKind::Cell { .. } | EventKind::Action { .. }));
+        Some(changes.next().map(|event| event.time))
     }
 
     /// Asks for what the open tab shows. A search pauses the process, so it is never made on a timer.
