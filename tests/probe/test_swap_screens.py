@@ -1,7 +1,7 @@
 """`swap` on the page and in `top`. They need a CUDA build of PyTorch, so they run with the tests of its allocator."""
 
 from harness import MIB, until
-from harness.page import open_process
+from harness.page import in_menu, open_process
 from harness.skips import needs_cuda_build
 from harness.swaps import SETUP, swapped
 from harness.terminal import Terminal
@@ -20,6 +20,8 @@ def test_the_recommended_button_swaps_and_the_holders_row_swaps_back(gpu, cuda, 
     expect(page.get_by_role("dialog")).to_contain_text("Reading them is slower")
     page.get_by_role("dialog").get_by_role("button", name="Swap").click()
     expect(page.locator(".legend")).to_contain_text("Swapped600 MiB")
+    expect(in_menu(page, "Kill")).to_be_visible()
+    expect(page.get_by_role("button", name="Park")).to_have_count(0)
     page.get_by_role("button", name="600 MiB swapped").click()
     page.get_by_role("button", name="Swap back history").click()
     page.get_by_role("dialog").get_by_role("button", name="Swap back").click()

@@ -24,6 +24,7 @@ def test_each_caption_stands_above_what_it_talks_about(no_gpu, page):
     expect(page.locator(".owners")).to_contain_text("PyTorch's allocator")
     at_caption(page, server, 4)
     expect(page.locator(".finding h3")).to_have_text("Leak")
+    expect(page.locator(".finding")).to_contain_text(re.compile(r"vramscope holders \d+"))
     expect(first_button).to_have_attribute("title", "Swap service.results")
     at_caption(page, server, 5)
     expect(page.locator(".legend")).to_contain_text("Swapped")
@@ -39,6 +40,9 @@ def test_the_view_follows_the_story_until_the_user_looks_elsewhere(no_gpu, page)
     page.get_by_role("group", name="Chapter").get_by_role("button", name="Peak").click()
     expect(page.locator(".peak-card .verdict")).to_be_in_viewport()
     expect(page.locator(".caption")).to_be_in_viewport()
+    page.get_by_role("button", name="Autocast").click()
+    expect(page.locator(".caption")).to_contain_text("does not fit")
+    expect(page.locator(".peak-card .range")).to_be_visible()
     page.get_by_role("button", name="Leak").click()
     expect(page.locator("h1")).to_have_text("serve.py")
     page.get_by_role("link", name="All processes").click()
@@ -53,6 +57,8 @@ def test_a_range_is_drawn_as_a_band_and_a_row_of_tensors_has_their_total(no_gpu,
     at_caption(page, no_gpu.serve(), 6)
     card = page.locator(".peak-card")
     card.get_by_role("button", name="Autocast").click()
+    page.wait_for_url(re.compile("what_if="))
+    page.reload()
     expect(card).to_contain_text("This prediction is a range")
     (peak,) = [record["peak"] for record in RECORDS if record["type"] == "peak"]
     (autocast,) = [one for one in peak["what_if"] if one["change"] == "autocast"]
@@ -69,3 +75,12 @@ def test_the_story_fits_in_250_pixels(no_gpu, page):
     for number in (0, 4, 6):
         at_caption(page, server, number)
         assert page.evaluate("document.documentElement.scrollWidth") == 250
+
+
+def test_a_quiet_server_that_seems_idle_for_a_moment_is_shown_as_active(no_gpu, page):
+    samples = ((record["time"], process) for record in RECORDS for process in record.get("processes", []))
+    time, process = next(
+        it for it in samples if it[1]["name"] == "serve.py" and 0 < it[0] - (it[1]["idle_since"] or 0) < 3
+    )
+    page.goto(f"{no_gpu.serve().link}&source=demo&at={time}&process={process['id']}")
+    expect(page.locator(".facts")).to_contain_text("Active")

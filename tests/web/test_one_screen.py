@@ -25,6 +25,26 @@ def test_one_button_is_recommended_and_the_menu_separates_safe_from_deleting(sta
     expect(in_menu(page, "Kill")).to_be_visible()
     page.locator(".sentence").click()
     expect(page.get_by_role("button", name="Kill")).to_be_hidden()
+    in_menu(page, "Kill").press("Tab")
+    expect(page.get_by_role("button", name="Kill")).to_be_hidden()
+    in_menu(page, "Park").press("Enter")
+    page.get_by_role("dialog").get_by_role("button", name="Cancel").click()
+    expect(page.get_by_label("More actions")).to_be_focused()
+
+
+def test_a_confirmation_that_a_new_gpu_outdates_is_withdrawn_with_a_reason(standin, page):
+    script = standin.script("import numpy; kept = numpy.ones(2**20)")
+    open_process(page, standin.serve(), "puppet.py")
+    page.get_by_role("button", name="Reset").click()
+    expect(page.get_by_role("dialog")).to_be_visible()
+    script.run(POOLED)
+    expect(page.locator(".outcome")).to_contain_text(
+        "Reset was not run. The devices that the process uses have changed"
+    )
+    page.get_by_role("button", name="Reset").click()
+    page.go_back()
+    expect(page.locator(".device").first).to_be_visible()
+    assert script.value("len(kept)") == 2**20
 
 
 def test_a_report_is_one_line_until_its_details_are_opened(lab, page):
@@ -65,8 +85,12 @@ def test_a_figure_from_before_the_running_cell_has_its_age(lab, page):
 def test_an_exited_process_shows_its_last_reading_as_past(standin, page):
     script = standin.script(POOLED)
     open_process(page, standin.serve(), "puppet.py")
+    for action in ("park", "wake"):
+        standin.cli(action, script.pid, "--yes")
+    expect(page.locator(".outcome")).to_contain_text("The process is awake")
     expect(page.locator(".sentence")).to_contain_text("Holds 1.7 GiB")
     script.process.kill()
+    expect(page.locator(".outcome")).to_have_count(0)
     expect(page.locator(".sentence")).to_have_text("The process has exited. At its last reading, it held 1.7 GiB.")
 
 
@@ -106,13 +130,12 @@ with vramscope.phase("epoch"):
     open_process(page, server, "fit.ipynb")
     expect(page.locator(".mark.cell[title^='In [2]']")).to_have_count(1)
     expect(page.locator(".cells li", has_text="In [2]")).to_be_visible()
-    outer, inner = (page.locator(f".mark.phase[title^={name}]").first for name in ("epoch", "step"))
-    expect(inner).to_have_attribute("title", re.compile(r"step, \d+ times"))
+    expect(page.locator(".mark.phase[title^='step, '][title$=' times']").first).to_be_attached()
     tops = page.locator(".mark.phase").evaluate_all("all => all.map(bar => [bar.title.slice(0, 4), bar.offsetTop])")
     assert {top for name, top in tops if name == "epoc"} == {22} and {top for name, top in tops if name == "step"} == {
         40
     }
-    expect(outer).to_be_visible()
+    expect(page.locator(".mark.phase[title^=epoch]")).to_be_visible()
 
 
 def test_gpus_share_one_span_and_a_reload_keeps_the_chosen_gpu(standin, page):

@@ -21,6 +21,9 @@ def test_a_button_records_a_step_and_a_what_if_redraws_it(lab, page):
         box.fill(wrong)
         box.press("Enter")
         expect(card.locator(".warning")).to_contain_text(f'The batch size cannot be "{wrong}"')
+    box.fill("7")
+    box.press("Enter")
+    expect(card.locator(".warning")).to_have_text("The model's input has no axis of size 7.")
     box.fill(" 16")
     card.get_by_role("button", name="Record again").click()
     expect(card).to_contain_text("With a batch of 16, the step peaks at")
@@ -36,6 +39,7 @@ def test_a_button_records_a_step_and_a_what_if_redraws_it(lab, page):
     page.wait_for_url(re.compile("what_if="))
     page.reload()
     expect(card.locator(".how")).to_contain_text("batch_size=64")
+    expect(box).to_have_value("16")
     card.get_by_role("button", name="Batch of 64").click()
     expect(picture).to_have_attribute("aria-label", before)
 

@@ -15,6 +15,8 @@ def test_a_waiting_call_is_shown_and_then_marked_as_rescued(standin, page):
     assert script.receive() == 0
     expect(page.get_by_text("Rescued", exact=True)).to_be_visible()
     expect(page.get_by_text("has been waiting")).to_have_count(0)
+    expect(page.locator(".announcement")).to_contain_text("Rescued from a refused request for 8.0 GiB")
+    expect(page.locator(".log")).to_contain_text("waited or spilled")
 
 
 def test_a_parked_process_that_waits_says_so_once(standin, page):
@@ -26,6 +28,7 @@ def test_a_parked_process_that_waits_says_so_once(standin, page):
     page.get_by_role("row").filter(has_text="Waiting to wake").get_by_role("link").first.click()
     expect(page.locator(".sentence")).to_have_text("Parked, with 8.3 GiB in host RAM.")
     expect(page.locator(".notice", has_text="for room to wake")).to_have_count(1)
+    expect(page.locator(".hero .primary")).to_have_count(0)
     other.process.kill()
     assert script.receive() == 0
     page.locator(".brand").click()

@@ -121,10 +121,8 @@ fn show(store: Store, is_demo: bool, heard: StoredValue<f64>, update: StreamUpda
         StreamUpdate::Connected { hello, first } => (Some(*hello), first),
         StreamUpdate::Record(record) => (None, record),
         StreamUpdate::Recording(records) => {
-            // Only the full token is given a user's recording.
-            if !is_demo {
-                store.remember_token(false);
-            }
+            // Only the full token is given a user's recording, but either token gets the demo.
+            store.remember_token(is_demo);
             return store.player.load(store, records, is_demo);
         }
         StreamUpdate::Unreachable => return lose(store, Connection::Disconnected),

@@ -104,7 +104,7 @@ pub fn TimelineChart(subject: Subject, label: &'static str) -> impl IntoView {
             .map(|one| one.uuid.clone())
     });
     let caption = move |what: &EventKind| match uuid.read().as_ref().and_then(|uuid| what.cell_memory(uuid)) {
-        Some(memory) => format!("{}: {}, peak {}", what.label(), memory.change(), memory.peak()),
+        Some(memory) => format!("{}: {}, peak {} in use", what.label(), memory.change(), memory.peak()),
         None => what.label(),
     };
     let marks = move || {

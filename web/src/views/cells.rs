@@ -57,9 +57,10 @@ pub fn Cells(subject: Subject, device: u32) -> impl IntoView {
             <section class="card cells">
                 <header><h2>"Cells"{move || (subject.devices.read().len() > 1).then(|| format!(" on GPU {device}"))}</h2><small>"Change"</small><small>"Peak"</small></header>
                 <ul class="rows">{move || cells.get().1.into_iter().map(line).collect_view()}</ul>
-                <Show when=move || cells.read().1.iter().any(|(_, memory)| memory.peak_is_sampled)>
-                    <p class="aside">"≥ marks a peak that was only sampled."</p>
-                </Show>
+                <p class="aside">
+                    "The figures count only memory in use."
+                    {move || cells.read().1.iter().any(|(_, memory)| memory.peak_is_sampled).then_some(" ≥ marks a peak that was only sampled.")}
+                </p>
                 {show_more(limit, 4 * PAGE, Signal::derive(move || cells.read().0))}
             </section>
         </Show>

@@ -1,7 +1,7 @@
 //! Small pieces that several views use.
 
 use leptos::prelude::*;
-use vramscope_analysis::advice::{ANY_SHELL, label_of};
+use vramscope_analysis::advice::{FrontEnd, label_of};
 use vramscope_protocol::{
     Time,
     advice::{Suggestion, Tip, View},
@@ -9,7 +9,7 @@ use vramscope_protocol::{
     process::Process,
     text::{duration, size},
 };
-use vramscope_render::{headline::FRESH_SECONDS, ledger::RowStyle};
+use vramscope_render::{headline::FRESH_SECONDS, ledger::RowStyle, process::ProcessText};
 use web_sys::MouseEvent;
 
 use crate::{
@@ -17,9 +17,9 @@ use crate::{
     store::store,
 };
 
-/// In the context of a view that has the buttons: whether they can be pressed.
+/// In the context of a view that has the buttons: whether they can be pressed, and the PID that they act on.
 #[derive(Clone, Copy)]
-pub struct HasButtons(pub Signal<bool>);
+pub struct HasButtons(pub Signal<bool>, pub u32);
 
 /// Text in which `backticks` mark code. All of it stays text.
 pub fn prose(text: &str) -> impl IntoView + use<> {
@@ -44,10 +44,12 @@ fn control(suggestion: &Suggestion) -> Option<&'static str> {
 
 /// Advice names the buttons where they can be pressed, and commands elsewhere.
 pub fn tips(all: &[Tip]) -> impl IntoView + use<> {
-    let has_buttons = use_context::<HasButtons>().is_some_and(|has| has.0.get_untracked());
+    let context = use_context::<HasButtons>();
+    let (has_buttons, shell) =
+        (context.is_some_and(|has| has.0.get_untracked()), FrontEnd::Shell(context.map(|has| has.1), None));
     let sentence = |tip: &Tip| match tip.suggestion.as_ref().filter(|_| has_buttons).and_then(control) {
         Some(label) => view! { <b>{label}</b>" "{prose(&tip.text)}" " }.into_any(),
-        None => view! { {ANY_SHELL.sentence(tip).map(|text| prose(&text))}" " }.into_any(),
+        None => view! { {shell.sentence(tip).map(|text| prose(&text))}" " }.into_any(),
     };
     all.iter().map(sentence).collect_view()
 }
@@ -99,10 +101,10 @@ pub fn activity(process: &Process, now: Time) -> String {
     if let Some(held) = process.held_call() {
         return vramscope_render::rescue::held_briefly(held);
     }
-    match (process.cell_running, process.idle_since) {
+    match (process.cell_running, process.idle_seconds(now)) {
         _ if process.parked.is_some() => "Parked".into(),
         (Some(true), _) => "Running a cell".into(),
-        (_, Some(since)) => format!("Idle {}", duration(now - since)),
+        (_, Some(seconds)) => format!("Idle {}", duration(seconds)),
         _ => "Active".into(),
     }
 }

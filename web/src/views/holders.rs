@@ -9,11 +9,14 @@ use vramscope_protocol::{
     holder_id::HolderId,
     text::{change, count, size},
 };
-use vramscope_render::holders::{DELETING, HolderText, PartText, fold, name_receivers};
+use vramscope_render::{
+    headline::holders_age,
+    holders::{DELETING, HolderText, PartText, fold, name_receivers},
+};
 
 use super::{
     actions::Actions,
-    common::{Empty, as_of, once, prose, show_more, warning},
+    common::{Empty, once, prose, show_more, warning},
 };
 use crate::store::{Connection, store};
 
@@ -37,7 +40,9 @@ pub fn HolderTree(actions: Actions) -> impl IntoView {
     let is_live = move || store.connection.get() == Connection::Live;
     let age = move || match (subject.is_searching.get(), subject.holders.get()) {
         (true, _) => "Searching…".into(),
-        (_, found) => found.and_then(|found| as_of(found.time, store.now.get())).unwrap_or_default(),
+        (_, found) => {
+            found.and_then(|found| holders_age(&subject.process.read(), &found, store.now.get())).unwrap_or_default()
+        }
     };
     let trouble = move || {
         let incomplete = || Some(format!("The search ended early. {}", subject.holders.get()?.incomplete.as_ref()?));

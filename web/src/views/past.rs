@@ -91,16 +91,21 @@ pub fn Past() -> impl IntoView {
     }
 }
 
-/// The last thing that someone else did to the process, until its next cell has told of it.
+/// The last thing that someone else did to the process, or its last rescue, until its next cell has told of it.
 #[component]
 pub fn Announcement(id: ProcessId) -> impl IntoView {
     let store = store();
     let last = Memo::new(move |_| {
         let host_state = store.host_state.read();
         let own = host_state.events.iter().rev().filter(|event| event.process == id);
-        let event =
-            own.into_iter().find(|event| matches!(event.what, EventKind::Cell { .. } | EventKind::Action { .. }))?;
-        Some(format!("{}: {}", moment(event.time), event.what.announcement()?))
+        let event = own.into_iter().find(|event| {
+            matches!(event.what, EventKind::Cell { .. } | EventKind::Action { .. } | EventKind::Rescue { .. })
+        })?;
+        let text = match &event.what {
+            EventKind::Rescue { rescue } => vramscope_render::rescue::summary(std::slice::from_ref(rescue)),
+            other => other.announcement()?,
+        };
+        Some(format!("{}: {text}", moment(event.time)))
     });
     move || last.get().map(|text| view! { <p class="notice announcement">{prose(&text)}</p> })
 }

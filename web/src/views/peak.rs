@@ -5,7 +5,7 @@ use std::sync::Arc;
 use gloo_net::http::Method;
 use leptos::{ev::SubmitEvent, prelude::*, task::spawn_local_scoped_with_cancellation as spawn};
 use vramscope_protocol::{
-    peak::{Change, Peak, PeakRequest, WhatIf},
+    peak::{BatchSource, Change, Peak, PeakRequest, WhatIf},
     problem::Problem,
 };
 use vramscope_render::{
@@ -63,6 +63,14 @@ pub fn PeakCard(actions: Actions, is_probed: Memo<bool>) -> impl IntoView {
             });
         }
     });
+    // After a reload, the next recording keeps the batch size that was given for the last one.
+    Effect::new(move || {
+        let is_given =
+            |peak: &Arc<Peak>| peak.input.as_ref().is_some_and(|it| it.batch_source == Some(BatchSource::Given));
+        if let Some(size) = peak.get().filter(is_given).and_then(|peak| peak.batch) {
+            batch.set(size.to_string());
+        }
+    });
     // Closing the connection is what stops the probe.
     Effect::new(move || {
         let Some(abort) = is_waiting.get().then(AbortController::new).and_then(Result::ok) else { return };
@@ -75,7 +83,7 @@ pub fn PeakCard(actions: Actions, is_probed: Memo<bool>) -> impl IntoView {
         on_cleanup(move || _ = abort.try_with_value(AbortController::abort));
         trouble.set(None);
         spawn(async move {
-            let found = api::call_until(
+            let found = api::call_until::<Peak>(
                 store,
                 Method::POST,
                 &path.get_value(),
@@ -83,7 +91,12 @@ pub fn PeakCard(actions: Actions, is_probed: Memo<bool>) -> impl IntoView {
                 Some(&signal),
             )
             .await;
-            trouble.set(found.map(|found| peak.set(Some(Arc::new(found)))).err());
+            let is_unused = found.as_ref().is_ok_and(|found| found.batch.is_none() && found.compiled.is_empty());
+            let unused = request
+                .batch
+                .filter(|_| is_unused)
+                .map(|size| Problem::invalid(format!("The model's input has no axis of size {size}.")));
+            trouble.set(found.map(|found| peak.set(Some(Arc::new(found)))).err().or(unused));
             is_waiting.set(false);
         });
     });

@@ -128,9 +128,12 @@ fn InScope(process: Memo<Process>, scope: Scope, progress: Progress) -> impl Int
     let is_bare = Memo::new(move |_| {
         process.with(|own| own.permitted && own.lacks_probe() && own.parked.is_none()) && !is_gone.get()
     });
-    // A report or a caption says the same, and after an exit "Nothing was lost" would no longer be true.
-    let may_announce =
-        move || !is_gone.get() && !progress.shows_result() && store.host_state.read().hello.captions.is_empty();
+    // A report, a caption or the notice of a spill says the same. After an exit, "Nothing was lost" is no longer true.
+    let may_announce = move || {
+        let has_spilled = process.read().rescue.as_ref().is_some_and(|rescue| rescue.spilled_bytes > 0);
+        let has_captions = !store.host_state.read().hello.captions.is_empty();
+        !(progress.shows_result() || has_captions || has_spilled || is_gone.get())
+    };
     let content = move || {
         view! {
             <nav class="heading">
@@ -173,7 +176,7 @@ fn InScope(process: Memo<Process>, scope: Scope, progress: Progress) -> impl Int
         }
     };
     // `provide_context` would also reach the view that replaces this one.
-    view! { <Provider value=HasButtons(Signal::derive(can_act))>{content()}</Provider> }
+    view! { <Provider value=HasButtons(Signal::derive(can_act), id.pid)>{content()}</Provider> }
 }
 
 fn sentence(headline: Headline) -> AnyView {

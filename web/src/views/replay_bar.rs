@@ -69,12 +69,13 @@ fn show(store: Store, caption: &Caption) {
 fn Captions() -> impl IntoView {
     let store = store();
     let current = Memo::new(move |_| store.host_state.read().hello.caption_at(store.now.get()).cloned());
-    // The view follows the story while that plays, unless the user has gone to look at something else.
+    // The view follows the story while that plays, unless the user has chosen something to look at.
     Effect::watch(
         move || current.get(),
         move |now, before, _| {
             let (Some(now), Some(Some(before))) = (now, before) else { return };
-            if store.player.is_playing.get_untracked() && store.route.read_untracked().process == before.process {
+            let is_untouched = store.route.with_untracked(|route| *route == route.to(before.process));
+            if store.player.is_playing.get_untracked() && is_untouched {
                 show(store, now);
             }
         },

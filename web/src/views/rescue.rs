@@ -41,7 +41,8 @@ pub fn RescueCard(actions: Actions) -> impl IntoView {
     let is_disabled = move || actions.is_blocked() || store.connection.get() != Connection::Live;
     let save = move |event: SubmitEvent| {
         event.prevent_default();
-        let change = rescue_change(|flag| edits.read().get(flag).cloned(), label_of);
+        let or_off = |typed: &String| if typed.trim().is_empty() { "off".into() } else { typed.clone() };
+        let change = rescue_change(|flag| edits.read().get(flag).map(or_off), label_of);
         let path = format!("processes/{}/rescue", subject.process.read().id);
         spawn_local(async move {
             let send = async {

@@ -8,6 +8,7 @@ use vramscope_render::{
     holders::{DELETING, SAFE},
 };
 use wasm_bindgen::JsCast;
+use web_sys::EventTarget;
 
 use super::control::Actions;
 use crate::{
@@ -44,7 +45,8 @@ pub fn Buttons(actions: Actions) -> impl IntoView {
         },
     };
     let best = Memo::new(move |_| match is_parked.get() {
-        true => Some((ActionKind::Wake, None)),
+        // A process that waits for room wakes as soon as it can.
+        true => subject.process.read().held_call().is_none().then_some((ActionKind::Wake, None)),
         false => subject.headline().recommended.map(|offer| (offer.action, offer.part)),
     });
     let is_other = move |action: &ActionKind| applies(action) && best.get() != Some((*action, None));
@@ -97,28 +99,40 @@ pub fn Buttons(actions: Actions) -> impl IntoView {
     }
 }
 
-/// It closes on a choice, on Escape and on a click elsewhere.
+/// It closes on a choice, on Escape, and when the user clicks or tabs elsewhere.
 #[component]
 fn Menu(children: Children) -> impl IntoView {
     let (menu, opener) = (NodeRef::<html::Details>::new(), NodeRef::<html::Summary>::new());
-    let close = move || menu.get_untracked().into_iter().for_each(|menu| menu.set_open(false));
+    // The focus also leaves while the menu is being removed, when `menu` is gone already.
+    let close = move || menu.try_get_untracked().flatten().into_iter().for_each(|menu| menu.set_open(false));
+    let dismiss = move || {
+        close();
+        opener.get_untracked().into_iter().for_each(|opener| _ = opener.focus());
+    };
+    let is_outside = move |target: Option<EventTarget>| {
+        target.zip(menu.try_get_untracked().flatten()).is_some_and(|(target, menu)| !menu.contains(target.dyn_ref()))
+    };
     let listener = window_event_listener(ev::click, move |event| {
-        let target = event.target();
-        if opener.get_untracked().is_some_and(|opener| !opener.contains(target.as_ref().and_then(JsCast::dyn_ref))) {
+        if is_outside(event.target()) {
             close();
         }
     });
     on_cleanup(move || listener.remove());
     let on_key = move |event: ev::KeyboardEvent| {
         if event.key() == "Escape" {
+            dismiss();
+        }
+    };
+    let on_focus_out = move |event: ev::FocusEvent| {
+        if is_outside(event.related_target()) {
             close();
-            opener.get_untracked().into_iter().for_each(|opener| _ = opener.focus());
         }
     };
     view! {
-        <details class="menu" node_ref=menu on:keydown=on_key>
+        <details class="menu" node_ref=menu on:keydown=on_key on:focusout=on_focus_out>
             <summary node_ref=opener aria-label="More actions">"More"</summary>
-            <div>{children()}</div>
+            // Before the choice opens its dialog, which gives the focus back to what had it.
+            <div on:click:capture=move |_| dismiss()>{children()}</div>
         </details>
     }
 }

@@ -36,7 +36,15 @@ pub struct Actions {
 
 impl Actions {
     pub fn new(store: Store, subject: Subject, progress: Progress) -> Self {
-        Self { store, subject, progress, question: RwSignal::new(None), plan: RwSignal::new(None) }
+        let question = RwSignal::new(None::<ActionRequest>);
+        // The view is replaced when the process first uses a GPU, and the confirmation was about other memory.
+        on_cleanup(move || {
+            if let Some(ActionRequest { action, .. }) = question.try_get_untracked().flatten() {
+                let why = "The devices that the process uses have changed. Choose the action again.";
+                progress.refuse(action, Problem::refused(format!("{} was not run. {why}", action.label())));
+            }
+        });
+        Self { store, subject, progress, question, plan: RwSignal::new(None) }
     }
 
     pub fn is_blocked(self) -> bool {

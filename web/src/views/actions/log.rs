@@ -41,7 +41,9 @@ fn LogRow(entry: Logged, of_one_process: bool) -> impl IntoView {
     let (store, is_open, account) = (store(), RwSignal::new(false), RwSignal::new(None::<Account>));
     let (label, time) = (entry.action.label(), moment(entry.time));
     let what = if of_one_process { label.into() } else { format!("{label}: {}", entry.name) };
-    let about: Vec<_> = [Some(entry.outcome()), entry.place(), Some(entry.by.clone())].into_iter().flatten().collect();
+    // The report has the error.
+    let outcome = Logged { error: None, ..entry.clone() }.outcome();
+    let about: Vec<_> = [Some(outcome), entry.place(), Some(entry.by.clone())].into_iter().flatten().collect();
     let about = about.join(" · ");
     Effect::new(move || {
         let entry = entry.clone();

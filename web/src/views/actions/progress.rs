@@ -53,6 +53,7 @@ pub struct Ended {
 pub struct Progress {
     store: Store,
     id: ProcessId,
+    is_listed: Memo<bool>,
     /// The process's entries, latest first.
     pub log: RwSignal<Vec<Logged>>,
     pub waiting: Memo<Vec<Waiting>>,
@@ -78,6 +79,7 @@ impl Progress {
         let progress = Self {
             store,
             id,
+            is_listed,
             log: RwSignal::default(),
             waiting: Memo::new(move |_| if is_listed.get() { process.read().waiting.clone() } else { Vec::new() }),
             plans: RwSignal::default(),
@@ -135,7 +137,8 @@ impl Progress {
             if tab_storage().and_then(|storage| storage.get_item(&key).ok()?).is_none() {
                 let (time, account) = (entry.ended.unwrap_or(entry.time), Account::of_entry(store, entry).await);
                 let place = entry.place().map(|place| format!("Only {place}"));
-                let remarks = place.into_iter().chain([format!("Requested by {}", entry.by)]).collect();
+                let remarks =
+                    place.into_iter().chain([format!("{}, requested by {}", entry.action.label(), entry.by)]).collect();
                 from_log.push(Ended { action: entry.action, time, account, remarks, key: Some(key) });
             }
         }
@@ -248,6 +251,8 @@ impl Progress {
         let mut ended = self.from_log.get();
         let is_new = |answer: &Ended| self.from_log.read().iter().all(|other| other.account != answer.account);
         ended.extend(self.answers.get().into_iter().filter(is_new));
+        // What an action achieved, such as being awake, ended with the process.
+        ended.retain(|one| self.is_listed.get() || one.action == ActionKind::Kill || one.account.class() != "done");
         ended.sort_by(|a, b| b.time.total_cmp(&a.time));
         ended
     }
