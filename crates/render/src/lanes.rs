@@ -36,12 +36,11 @@ pub fn bars<'a>(spans: impl IntoIterator<Item = (&'a str, Time, Time)>, pixel_se
     let thin = THIN_PIXELS * pixel_seconds;
     let mut lanes: [Vec<Bar>; MAX_LANES] = Default::default();
     for (first, (name, start, end)) in spans {
-        let Some(lane) = lanes.iter().position(|bars| bars.last().is_none_or(|last| last.end <= start)) else {
-            continue;
-        };
-        let joins = |last: &&mut Bar| {
-            end - start < thin && start - last.end < thin && (last.count > 1 || last.end - last.start < thin)
-        };
+        let is_thin = |bar: &Bar| bar.count > 1 || bar.end - bar.start < thin;
+        // Ends are rounded down to a millisecond, so a last inner span may seem to start after its outer span's end.
+        let is_past = |last: &Bar| last.end <= start && (last.end < end || is_thin(last));
+        let Some(lane) = lanes.iter().position(|bars| bars.last().is_none_or(is_past)) else { continue };
+        let joins = |last: &&mut Bar| end - start < thin && start - last.end < thin && is_thin(last);
         match lanes[lane].last_mut().filter(joins) {
             Some(last) => {
                 last.name.take_if(|own| own != name);
@@ -56,6 +55,13 @@ pub fn bars<'a>(spans: impl IntoIterator<Item = (&'a str, Time, Time)>, pixel_se
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_inner_span_in_the_outer_spans_last_millisecond_stays_inside() {
+        let laid = bars([("step", 9.0002, 9.0), ("epoch", 0.0, 9.0), ("test", 9.0009, 12.0)], 0.01);
+        let lanes: Vec<_> = laid.iter().map(|bar| (bar.label(), bar.lane)).collect();
+        assert_eq!(lanes, [("epoch".into(), 0), ("test".into(), 0), ("step".into(), 1)]);
+    }
 
     #[test]
     fn an_outer_span_lies_above_its_inner_ones_which_are_joined_only_while_they_are_thin() {
