@@ -138,11 +138,11 @@ def test_the_socket_takes_only_its_own_requests(lab):
 
 def test_a_full_ring_of_events_says_what_it_dropped(lab):
     kernel = lab.kernel()
-    for _ in range(260):
+    for _ in range(516):
         kernel.run("pass")
     server = lab.serve()
     events = until(lambda: server.get("events")["events"])
-    assert (events[0]["kind"], events[0]["count"], len(events), events[-1]["count"]) == ("dropped", 4, 257, 260)
+    assert (events[0]["kind"], events[0]["count"], len(events), events[-1]["count"]) == ("dropped", 4, 513, 516)
 
 
 def test_a_socket_that_was_cleaned_away_comes_back(lab):

@@ -25,7 +25,7 @@ def test_every_route_in_the_document_needs_the_token(standin):
     server = standin.serve()
     paths = server.get("openapi.json")["paths"]
     routes = [(method, path.replace("{id}", "1-1")) for path, methods in paths.items() for method in methods]
-    assert len(routes) == 27
+    assert len(routes) == 29
     for method, path in [*routes, ("get", "/api/v1/openapi.json")]:
         for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": f"Basic {server.token}"}):
             assert_problem(

@@ -132,9 +132,7 @@ with vramscope.phase("epoch"):
     expect(page.locator(".cells li", has_text="In [2]")).to_be_visible()
     expect(page.locator(".mark.phase[title^='step, '][title$=' times']").first).to_be_attached()
     tops = page.locator(".mark.phase").evaluate_all("all => all.map(bar => [bar.title.slice(0, 4), bar.offsetTop])")
-    assert {top for name, top in tops if name == "epoc"} == {22} and {top for name, top in tops if name == "step"} == {
-        40
-    }
+    assert set(map(tuple, tops)) == {("epoc", 22), ("step", 40)}
     expect(page.locator(".mark.phase[title^=epoch]")).to_be_visible()
 
 

@@ -19,6 +19,13 @@ use crate::{
 /// People come looking for these, so they are never in the menu.
 const IN_SIGHT: [ActionKind; 2] = [ActionKind::EmptyCache, ActionKind::Reset];
 
+#[derive(Clone, Copy, PartialEq)]
+enum Place {
+    Recommended,
+    InSight,
+    Menu,
+}
+
 #[component]
 pub fn Buttons(actions: Actions) -> impl IntoView {
     let (store, subject) = (store(), actions.subject);
@@ -50,8 +57,8 @@ pub fn Buttons(actions: Actions) -> impl IntoView {
         false => subject.headline().recommended.map(|offer| (offer.action, offer.part)),
     });
     let is_other = move |action: &ActionKind| applies(action) && best.get() != Some((*action, None));
-    let button = move |action: ActionKind, part: Option<String>, class: &'static str| {
-        let recommended = move || subject.headline().recommended.filter(|_| class == "primary");
+    let button = move |action: ActionKind, part: Option<String>, place: Place| {
+        let recommended = move || subject.headline().recommended.filter(|_| place == Place::Recommended);
         let figure = move || match recommended().as_ref().map(gain).or_else(|| subject.predicted(action).map(size)) {
             Some(figure) => figure,
             None if action == ActionKind::Kill => "the process".into(),
@@ -60,15 +67,15 @@ pub fn Buttons(actions: Actions) -> impl IntoView {
         };
         let title =
             part.as_ref().map_or(action.summary().replace('`', ""), |part| format!("{} {part}", action.label()));
-        let remark = match class {
-            "entry" => {
+        let remark = match place {
+            Place::Menu => {
                 Some(view! { <span class="aside" aria-hidden="true">{prose(action.summary())}</span> }.into_any())
             }
             _ => action.is_deleting().then(|| view! { <span class="badge">"deletes"</span> }.into_any()),
         };
         view! {
             <button
-                class=class
+                class:primary=place == Place::Recommended
                 title=title
                 disabled=move || actions.is_blocked() || actions.progress.is_sending(action)
                 on:click=once(move || actions.press(action, Vec::from_iter(part.clone())))
@@ -85,15 +92,15 @@ pub fn Buttons(actions: Actions) -> impl IntoView {
             <Show when=move || !own.read().is_empty()>
                 <fieldset class:deleting=is_deleting>
                     <legend>{title}</legend>
-                    <For each=move || own.get() key=|action| action.command() children=move |action| button(action, None, "entry") />
+                    <For each=move || own.get() key=|action| action.command() children=move |action| button(action, None, Place::Menu) />
                 </fieldset>
             </Show>
         }
     };
     view! {
         <div class="buttons">
-            {move || best.get().map(|(action, part)| button(action, part, "primary"))}
-            <For each=move || in_sight.get() key=|action| action.command() children=move |action| button(action, None, "") />
+            {move || best.get().map(|(action, part)| button(action, part, Place::Recommended))}
+            <For each=move || in_sight.get() key=|action| action.command() children=move |action| button(action, None, Place::InSight) />
             <Menu>{group(SAFE, false)}{group(DELETING, true)}</Menu>
         </div>
     }
