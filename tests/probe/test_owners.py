@@ -139,6 +139,7 @@ def test_each_gpu_has_its_own_owners_and_pinned_memory_is_beside_them(standin):
     assert standin.json("owners", script.pid)["pinned_host_bytes"] == 256 * MIB
     assert "Pinned host memory, which is on no GPU: 256 MiB" in standin.cli("owners", script.pid)
     assert "holders" in standin.fails("owners", script.pid, "--device", "cpu")
+    assert "Only GPU memory" in standin.fails("owners", standin.script(probe=False).pid, "--device", "cpu")
 
 
 def test_the_magic_shows_only_the_chosen_gpus_owners(standin):

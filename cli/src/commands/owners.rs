@@ -1,7 +1,10 @@
 //! `vramscope owners`.
 
 use anyhow::Result;
-use vramscope_analysis::{advice::FrontEnd, owners::on_device};
+use vramscope_analysis::{
+    advice::FrontEnd,
+    owners::{check_device, on_device},
+};
 use vramscope_host::target::resolve;
 
 use crate::{
@@ -10,6 +13,8 @@ use crate::{
 };
 
 pub fn owners(options: arguments::Owners, json: bool, front_end: &FrontEnd) -> Result<()> {
+    // Before it offers to attach, which could not help.
+    check_device(options.device.as_ref())?;
     let target = super::attach::find_or_offer(options.pid, json)?;
     let chosen = resolve(options.device, &target.devices)?;
     let found = on_device(target.owners()?, chosen.as_ref())?;

@@ -22,14 +22,18 @@ use crate::{advice::advice_of, ledger::POOL_LIBRARY};
 /// An allocator is filled from many lines. The largest few tell enough.
 const MAX_ORIGINS: usize = 3;
 
-/// Leaves out the other GPUs, if one is chosen.
-pub fn on_device(mut found: Owners, device: Option<&DeviceRef>) -> Result<Owners> {
-    let Some(device) = device else { return Ok(found) };
-    if *device == DeviceRef::Cpu {
+pub fn check_device(device: Option<&DeviceRef>) -> Result<()> {
+    if device == Some(&DeviceRef::Cpu) {
         let instead = Tip::show(View::Holders, "shows what holds the arrays on the CPU.");
         return Err(Problem::invalid("Only GPU memory has owners.").with_tip(instead));
     }
-    found.devices.retain(|part| device.names(part.device, &part.uuid));
+    Ok(())
+}
+
+/// Leaves out the other GPUs, if one is chosen.
+pub fn on_device(mut found: Owners, device: Option<&DeviceRef>) -> Result<Owners> {
+    check_device(device)?;
+    found.devices.retain(|part| device.is_none_or(|device| device.names(part.device, &part.uuid)));
     Ok(found)
 }
 
