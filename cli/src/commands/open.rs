@@ -44,30 +44,27 @@ fn hub_for_job(paths: &[PathBuf], snapshots: &SnapshotStore) -> Result<Arc<Hub>>
 
 fn hub_for_file(file: &Path, against: Option<&Path>, snapshots: &SnapshotStore) -> Result<Arc<Hub>> {
     let showing = |snapshots| hub_for(Hello { snapshots, ..Hello::default() });
-    Ok(
-        match (
-            input::read_beside(file, against)?,
-            against.map(|path| input::read_beside(path, Some(file))).transpose()?,
-        ) {
-            (Contents::Recording(mut recording), None) => {
-                if recording.is_cut_short {
-                    remark(CUT_SHORT);
-                }
-                if let Some(Record::Hello(hello)) = recording.records.first_mut() {
-                    hello.recording.get_or_insert_with(|| format!("Recorded on {}", hello.host));
-                }
-                let hub = Hub::replay(recording.records);
-                hub.shared().recording_file = Some(RecordingFile { is_cut_short: recording.is_cut_short });
-                hub
+    let later = input::read_beside(file, against)?;
+    let earlier = against.map(|path| input::read_beside(path, Some(file))).transpose()?;
+    Ok(match (later, earlier) {
+        (Contents::Recording(mut recording), None) => {
+            if recording.is_cut_short {
+                remark(CUT_SHORT);
             }
-            (Contents::Snapshot(later), None) => showing(vec![snapshots.add(later).id]),
-            (Contents::Snapshot(later), Some(Contents::Snapshot(earlier))) => {
-                showing(vec![snapshots.add(later).id, snapshots.add(earlier).id])
+            if let Some(Record::Hello(hello)) = recording.records.first_mut() {
+                hello.recording.get_or_insert_with(|| format!("Recorded on {}", hello.host));
             }
-            (Contents::Log(..), _) => return Err(input::refuse_log(file)),
-            _ => bail!("The page compares only snapshots. For recordings, use `vramscope report --against`."),
-        },
-    )
+            let hub = Hub::replay(recording.records);
+            hub.shared().recording_file = Some(RecordingFile { is_cut_short: recording.is_cut_short });
+            hub
+        }
+        (Contents::Snapshot(later), None) => showing(vec![snapshots.add(later).id]),
+        (Contents::Snapshot(later), Some(Contents::Snapshot(earlier))) => {
+            showing(vec![snapshots.add(later).id, snapshots.add(earlier).id])
+        }
+        (Contents::Log(..), _) => return Err(input::refuse_log(file)),
+        _ => bail!("The page compares only snapshots. For recordings, use `vramscope report --against`."),
+    })
 }
 
 pub fn open(mut options: arguments::Open) -> Result<()> {

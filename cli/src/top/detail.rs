@@ -238,8 +238,7 @@ pub fn draw(frame: &mut Frame, app: &mut App, area: Rect) {
     let now = app.host().state.time;
     let first =
         app.detail.as_ref().zip(app.process()).map(|(detail, own)| sentence(own, detail, now)).unwrap_or_default();
-    // A line that wraps does so at a word, and may need a row more than its length says.
-    let sentence_rows = first.width().div_ceil(usize::from(area.width) * 9 / 10 + 1).clamp(1, MAX_SENTENCE_ROWS);
+    let sentence_rows = style::wrapped_rows(&first, area.width.into()).clamp(1, MAX_SENTENCE_ROWS);
     let heights = [
         Length(1),
         Length(1),

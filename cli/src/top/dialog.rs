@@ -52,9 +52,8 @@ pub fn draw(frame: &mut Frame, app: &mut App) {
     let title = text(&format!(" {title} ")).bold();
     let widest = lines.iter().map(Line::width).chain([title.width(), 36]).max().unwrap_or(0);
     let width = (widest.min(MAX_WIDTH.into()) as u16 + FRAME_WIDTH).min(frame.area().width).max(FRAME_WIDTH + 1);
-    // A line that wraps does so at a word, and may need a row more than its length says.
     let room = usize::from(width - FRAME_WIDTH);
-    let rows = |line: &Line| if is_menu || line.width() <= room { 1 } else { line.width().div_ceil(room * 9 / 10 + 1) };
+    let rows = |line: &Line| if is_menu || line.width() <= room { 1 } else { style::wrapped_rows(line, room) };
     let height = lines.iter().map(rows).sum::<usize>().min(9999) as u16;
     let area = frame.area().centered(Length(width), Length(height + 4));
     let mut block = Block::bordered()

@@ -42,6 +42,11 @@ pub fn text(text: &str) -> Span<'static> {
     printable(text).into()
 }
 
+/// A line that wraps does so at a word, and may need a row more than its length says.
+pub fn wrapped_rows(line: &Line, width: usize) -> usize {
+    line.width().div_ceil(width * 9 / 10 + 1)
+}
+
 /// So many cells of a row or, with none, of a total whose rows are unknown.
 pub fn cells(row: Option<Row>, count: usize, solid: &str) -> Span<'static> {
     let glyph = if *IS_PLAIN { row.map_or("#", |row| GLYPHS[row as usize]) } else { solid };
