@@ -38,10 +38,14 @@ def drop_files(page, files):
     page.evaluate(script, [[name, base64.b64encode(content).decode()] for name, content in files.items()])
 
 
-def drop_paths(page, *paths):
-    """Drops real files or folders, as a file manager does."""
+def drag_paths(page, paths, *steps):
     page.get_by_role("main").wait_for()
     session = page.context.new_cdp_session(page)
     data = {"items": [], "files": list(map(str, paths)), "dragOperationsMask": 1}
-    for kind in ("dragEnter", "dragOver", "drop"):
-        session.send("Input.dispatchDragEvent", {"type": kind, "x": 100, "y": 100, "data": data})
+    for step in steps:
+        session.send("Input.dispatchDragEvent", {"type": step, "x": 100, "y": 100, "data": data})
+
+
+def drop_paths(page, *paths):
+    """Drops real files or folders, as a file manager does."""
+    drag_paths(page, paths, "dragEnter", "dragOver", "drop")

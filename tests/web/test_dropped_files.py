@@ -3,7 +3,7 @@
 import gzip
 
 import pytest
-from harness.browser import drop_files, drop_paths
+from harness.browser import drag_paths, drop_files, drop_paths
 from harness.snapshots import path, unpacked
 from playwright.sync_api import expect
 
@@ -56,6 +56,33 @@ def test_a_folder_opens_as_the_job_that_the_command_reports(standin, page, folde
     assert page.locator("[role=cell]").evaluate_all(
         "all => all.every(cell => cell.getBoundingClientRect().right <= 250)"
     )
+
+
+REDRAW_UNDER_POINTER = """after => {
+    const box = document.body.appendChild(document.createElement("div"));
+    const draw = () => box.innerHTML = '<p style="position: fixed; inset: 0"></p>';
+    draw();
+    after.forEach(kind => addEventListener(kind, draw));
+}"""
+
+
+@pytest.mark.parametrize("after", [["dragover"], ["dragenter", "dragover"]])
+def test_a_drop_arrives_though_the_page_redraws_what_is_under_the_pointer(standin, page, after):
+    page.goto(standin.serve().link)
+    page.evaluate(REDRAW_UNDER_POINTER, after)
+    drop_paths(page, path("fragmented-oom"))
+    expect(page.locator("h1")).to_contain_text("fragmented-oom")
+    expect(page.locator(".dropping")).to_have_count(0)
+
+
+@pytest.mark.parametrize("steps", [["dragEnter"], ["dragEnter", "dragOver", "dragOver"]])
+def test_a_drag_that_ends_elsewhere_leaves_the_page_usable(standin, page, steps):
+    page.goto(standin.serve().link)
+    drag_paths(page, [path("fragmented-oom")], *steps)
+    expect(page.locator(".dropping")).to_be_visible()
+    drag_paths(page, [], "dragCancel")
+    page.mouse.move(200, 200)
+    expect(page.locator(".dropping")).to_have_count(0)
 
 
 def test_a_folder_with_no_job_and_a_body_that_is_no_form_are_refused(standin, page):

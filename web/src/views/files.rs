@@ -23,13 +23,16 @@ pub fn DropZone() -> impl IntoView {
     let is_over = RwSignal::new(false);
     let has_files =
         |event: &ev::DragEvent| event.data_transfer().is_some_and(|data| data.types().includes(&"Files".into(), 0));
-    window_event_listener(ev::dragover, move |event| {
+    // The live page redraws what is under the pointer. The browser refuses a drop unless the last `dragenter` or
+    // `dragover` was accepted, and loses one whose element is gone. So both are accepted, and the overlay takes the drop.
+    let accept = move |event: ev::DragEvent| {
         if has_files(&event) {
             event.prevent_default();
             is_over.set(true);
         }
-    });
-    window_event_listener(ev::dragleave, move |_| is_over.set(false));
+    };
+    window_event_listener(ev::dragenter, accept);
+    window_event_listener(ev::dragover, accept);
     window_event_listener(ev::drop, move |event| {
         if let Some(data) = event.data_transfer().filter(|_| has_files(&event)) {
             event.prevent_default();
@@ -64,7 +67,12 @@ pub fn DropZone() -> impl IntoView {
         }
     };
     view! {
-        <Show when=move || is_over.get()><div class="dropping">"Drop a PyTorch snapshot, a log or a job's folder"</div></Show>
+        <Show when=move || is_over.get()>
+            // The pointer moves only once a drag is over, which may be before the drag has entered the overlay.
+            <div class="dropping" on:dragleave=move |_| is_over.set(false) on:pointermove=move |_| is_over.set(false)>
+                "Drop a PyTorch snapshot, a log or a job's folder"
+            </div>
+        </Show>
         <div class="tray">{reading}{move || files.remarks.get().into_iter().map(remark).collect_view()}</div>
     }
 }
