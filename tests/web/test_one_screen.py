@@ -158,3 +158,18 @@ def test_gpus_share_one_span_and_a_reload_keeps_the_chosen_gpu(standin, page):
     page.wait_for_url(re.compile("device=1"))
     page.reload()
     expect(page.locator(".sentence")).to_contain_text("on GPU 1")
+
+
+def test_the_keyboard_goes_on_from_the_report_of_a_button_that_is_gone(standin, page):
+    kernel = standin.kernel(JPY_SESSION_NAME="fit.ipynb")
+    kernel.run(STUCK, may_fail=True)
+    standin.script(POOLED)
+    server = standin.serve()
+    for name, button in [("puppet.py", "Empty cache 992 MiB"), ("fit.ipynb", "Reclaim 16 MiB")]:
+        open_process(page, server, name)
+        page.get_by_role("button", name=button).press("Enter")
+        if name == "fit.ipynb":
+            page.locator("dialog .primary:enabled").press("Enter")
+        expect(page.locator(".outcome")).to_contain_text("Freed")
+        expect(page.locator(".hero .primary")).to_have_count(0)
+        expect(page.locator(".tray:has(.outcome)")).to_be_focused()

@@ -19,6 +19,25 @@ def test_a_waiting_call_is_shown_and_then_marked_as_rescued(standin, page):
     expect(page.locator(".log")).to_contain_text("waited or spilled")
 
 
+def test_an_open_page_does_not_pause_a_rescued_script_for_a_search(standin, page):
+    other, script = neighbour(standin, 12000, probe=False), job(standin, VRAMSCOPE_WAIT="5min")
+    server = standin.serve()
+    with page.expect_response("**/holders"):
+        page.goto(f"{server.link}&process={server.process_of(script.pid, lambda it: it['memory'])['id']}")
+    searches = []
+    page.on("request", lambda request: request.url.endswith("/holders") and searches.append(request))
+    script.send("_result = take(8192)")
+    expect(page.get_by_text("has been waiting")).to_be_visible()
+    other.process.kill()
+    assert script.receive() == 0
+    expect(page.get_by_text("Rescued", exact=True)).to_be_visible()
+    # A search would come sooner than the map that follows this allocation.
+    for _ in range(2):
+        with page.expect_response("**/map"):
+            script.run("take(64)")
+    assert not searches
+
+
 def test_a_parked_process_that_waits_says_so_once(standin, page):
     script = neighbour(standin, 8000, VRAMSCOPE_WAIT="5min")
     standin.cli("park", script.pid, "--yes")

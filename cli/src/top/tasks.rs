@@ -18,7 +18,6 @@ use vramscope_analysis::{
 use vramscope_protocol::{
     Time,
     action::Action,
-    event::EventKind,
     problem::{Problem, Result},
     process::Process,
 };
@@ -119,9 +118,7 @@ impl App {
     /// For an open process that can be searched: when its last cell or action ended. A change outdates its holders.
     pub fn search_trigger(&self) -> Option<Option<Time>> {
         let process = self.detail.as_ref().and(self.process()).filter(|it| it.attached && it.parked.is_none())?;
-        let own = self.host().state.events.iter().rev().filter(|event| event.process == process.id);
-        let mut changes = own.filter(|event| matches!(event.what, EventKind::Cell { .. } | EventKind::Action { .. }));
-        Some(changes.next().map(|event| event.time))
+        Some(self.host().state.last_pause(process.id))
     }
 
     /// Asks for what the open tab shows. A search pauses the process, so it is never made on a timer.

@@ -85,7 +85,7 @@ fn Absent(id: ProcessId) -> impl IntoView {
 fn InScope(process: Memo<Process>, scope: Scope, progress: Progress) -> impl IntoView {
     let store = store();
     let id = process.read_untracked().id;
-    let subject = Subject::new(store, process, scope);
+    let subject = Subject::new(store, process, scope, progress.is_gone);
     let actions = Actions::new(store, subject, progress);
     let can_act =
         move || store.connection.get() == Connection::Live && !actions.is_blocked() && process.read().permitted;

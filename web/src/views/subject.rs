@@ -9,7 +9,6 @@ use vramscope_protocol::{
     Time,
     action_kind::ActionKind,
     device::DeviceRef,
-    event::{Event, EventKind},
     holder::Holders,
     ledger::Ledger,
     map::{Map, Segment},
@@ -90,7 +89,7 @@ pub struct Subject {
 }
 
 impl Subject {
-    pub fn new(store: Store, process: Memo<Process>, scope: Scope) -> Self {
+    pub fn new(store: Store, process: Memo<Process>, scope: Scope, is_gone: Memo<bool>) -> Self {
         let id = process.read_untracked().id;
         let map = RwSignal::new(None::<Map>);
         let holders = RwSignal::new(None::<Arc<Holders>>);
@@ -124,7 +123,7 @@ impl Subject {
             family_bytes: Memo::new(move |_| {
                 store.host_state.read().family(id).map(|member| member.sum(|ledger| ledger.total_bytes)).sum()
             }),
-            is_gone: Memo::new(move |_| !store.host_state.read().processes.contains_key(&id)),
+            is_gone,
             now: store.now,
             map_answer: RwSignal::new(None),
             stale_map: RwSignal::new(None),
@@ -201,13 +200,7 @@ impl Subject {
         let id = self.process.read_untracked().id;
         let last_pause = Memo::new(move |before: Option<&Option<f64>>| match self.process.read().cell_running {
             Some(true) => before.copied().flatten(),
-            // A finding or a phase comes in the middle of a script's work, so it is no reason to pause that.
-            _ => {
-                let is_pause = |event: &&Event| {
-                    event.process == id && !matches!(event.what, EventKind::Finding { .. } | EventKind::Phase { .. })
-                };
-                store.host_state.read().events.iter().rev().find(is_pause).map(|event| event.time)
-            }
+            _ => store.host_state.read().last_pause(id),
         });
         Effect::new(move || {
             self.search.track();

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use vramscope_protocol::{
     Time,
     device::Device,
-    event::Event,
+    event::{Event, EventKind},
     holder::Holders,
     map::Map,
     owner::Owners,
@@ -53,6 +53,15 @@ impl HostState {
             let ancestry = std::iter::successors(Some(process.id), |id| self.processes.get(id)?.ancestor);
             ancestry.take(self.processes.len()).any(|id| id == root)
         })
+    }
+
+    /// When the process's last cell or action ended, which outdates its holders. Other events come in the middle of a
+    /// script's work, and are no reason to pause the script for a search.
+    pub fn last_pause(&self, id: ProcessId) -> Option<Time> {
+        let is_pause = |event: &&Event| {
+            matches!(event.what, EventKind::Cell { .. } | EventKind::Error { .. } | EventKind::Action { .. })
+        };
+        self.events.iter().rev().filter(|event| event.process == id).find(is_pause).map(|event| event.time)
     }
 
     /// The change that turns this state into `state`.

@@ -53,7 +53,7 @@ pub struct Ended {
 pub struct Progress {
     store: Store,
     id: ProcessId,
-    is_listed: Memo<bool>,
+    pub is_gone: Memo<bool>,
     /// The process's entries, latest first.
     pub log: RwSignal<Vec<Logged>>,
     pub waiting: Memo<Vec<Waiting>>,
@@ -67,6 +67,8 @@ pub struct Progress {
     from_log: RwSignal<Vec<Ended>>,
     answers: RwSignal<Vec<Ended>>,
     refresh: Trigger,
+    /// It is notified when one of this interface's buttons starts an action.
+    pub(super) pressed: Trigger,
 }
 
 fn dismissal_key(entry: &Logged) -> String {
@@ -75,13 +77,13 @@ fn dismissal_key(entry: &Logged) -> String {
 
 impl Progress {
     pub fn new(store: Store, id: ProcessId, process: Memo<Process>) -> Self {
-        let is_listed = Memo::new(move |_| store.host_state.read().processes.contains_key(&id));
+        let is_gone = Memo::new(move |_| !store.host_state.read().processes.contains_key(&id));
         let progress = Self {
             store,
             id,
-            is_listed,
+            is_gone,
             log: RwSignal::default(),
-            waiting: Memo::new(move |_| if is_listed.get() { process.read().waiting.clone() } else { Vec::new() }),
+            waiting: Memo::new(move |_| if is_gone.get() { Vec::new() } else { process.read().waiting.clone() }),
             plans: RwSignal::default(),
             sending: RwSignal::default(),
             last_sent: StoredValue::default(),
@@ -89,6 +91,7 @@ impl Progress {
             from_log: RwSignal::default(),
             answers: RwSignal::default(),
             refresh: Trigger::new(),
+            pressed: Trigger::new(),
         };
         let last_action = Memo::new(move |_| {
             let is_its = |event: &&Event| event.process == id && matches!(event.what, EventKind::Action { .. });
@@ -97,7 +100,7 @@ impl Progress {
         Effect::new(move || {
             progress.refresh.track();
             progress.waiting.with(|_| ());
-            is_listed.with(|_| ());
+            is_gone.with(|_| ());
             last_action.with(|_| ());
             if store.connection.get() == Connection::Live {
                 spawn(progress.keep_up());
@@ -196,6 +199,11 @@ impl Progress {
         self.from_log.set(Vec::new());
         self.answers.set(Vec::new());
         self.sending.write().push(action);
+        // A command of JupyterLab's palette leaves the focus in the notebook.
+        if document().active_element().is_some_and(|it| it.matches(".vramscope button, .vramscope summary") == Ok(true))
+        {
+            self.pressed.notify();
+        }
         spawn_local(async move {
             let answer = api::call(self.store, Method::POST, &self.path(), serde_json::to_string(&request).ok()).await;
             if self.sending.try_update(|sending| sending.retain(|other| *other != action)).is_some() {
@@ -252,7 +260,7 @@ impl Progress {
         let is_new = |answer: &Ended| self.from_log.read().iter().all(|other| other.account != answer.account);
         ended.extend(self.answers.get().into_iter().filter(is_new));
         // What an action achieved, such as being awake, ended with the process.
-        ended.retain(|one| self.is_listed.get() || one.action == ActionKind::Kill || one.account.class() != "done");
+        ended.retain(|one| !self.is_gone.get() || one.action == ActionKind::Kill || one.account.class() != "done");
         ended.sort_by(|a, b| b.time.total_cmp(&a.time));
         ended
     }

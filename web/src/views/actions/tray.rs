@@ -1,6 +1,7 @@
 //! What waits, what runs and what has just ended. It stays on the screen while the view scrolls.
 
-use leptos::prelude::*;
+use leptos::{html, prelude::*};
+
 use vramscope_analysis::actions::ActionInfo;
 use vramscope_protocol::{Time, action::Waiting, text::clip};
 
@@ -55,8 +56,13 @@ pub fn Tray(progress: Progress, #[prop(optional)] since: Time) -> impl IntoView 
             || running.get().is_some()
             || ended.read().iter().any(|one| one.time >= opened)
     };
+    // The pressed button is disabled and then often removed, which would leave the keyboard nowhere. The frame's delay
+    // lets a confirmation close first.
+    let tray = NodeRef::<html::Div>::new();
+    let focus = move || tray.try_get_untracked().flatten().into_iter().for_each(|tray| _ = tray.focus());
+    Effect::watch(move || progress.pressed.track(), move |(), _, _| request_animation_frame(focus), false);
     view! {
-        <div class="tray" class:pinned=is_pinned>
+        <div class="tray" class:pinned=is_pinned node_ref=tray tabindex="-1">
             <For each=move || progress.waiting.get() key=|one| (one.id.clone(), one.waiting_for.clone()) children=wait />
             {run}
             {move || ended.get().into_iter().map(result).collect_view()}
