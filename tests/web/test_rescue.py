@@ -1,5 +1,7 @@
 """The page shows a call that is waiting for memory, and then its rescue."""
 
+import signal
+
 from harness.rescues import job, neighbour
 from playwright.sync_api import expect
 
@@ -52,3 +54,16 @@ def test_a_parked_process_that_waits_says_so_once(standin, page):
     assert script.receive() == 0
     page.locator(".brand").click()
     expect(page.get_by_text("Waiting to wake")).to_have_count(0)
+
+
+def test_settings_that_a_stopped_probe_has_not_told_are_unknown(standin, page):
+    script = job(standin, VRAMSCOPE_RESCUE="off")
+    script.process.send_signal(signal.SIGSTOP)
+    server = standin.serve()
+    process = server.process_of(script.pid, lambda process: process["probe_trouble"])
+    assert process["rescue"] is None
+    page.goto(f"{server.link}&process={process['id']}")
+    expect(page.get_by_text("does not answer").first).to_be_visible()
+    expect(page.locator(".rescue")).to_have_count(0)
+    script.process.send_signal(signal.SIGCONT)
+    expect(page.locator(".rescue select")).to_have_value("off")

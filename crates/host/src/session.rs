@@ -23,7 +23,8 @@ use crate::{
 pub struct ProbeSession {
     pub link: Link,
     pub socket: PathBuf,
-    pub status: Status,
+    /// `None` until the probe has answered.
+    pub status: Option<Status>,
     /// Since when each answer is owed.
     status_asked: Option<Instant>,
     read_asked: Option<Instant>,
@@ -45,7 +46,7 @@ impl ProbeSession {
         Self {
             link,
             socket,
-            status: Status::default(),
+            status: None,
             status_asked: Option::default(),
             read_asked: Option::default(),
             asked_totals: Vec::default(),
@@ -83,7 +84,8 @@ impl ProbeSession {
             self.asked_totals = totals;
         }
         if self.status_asked.is_none() {
-            self.link.send(&Request::Status { events_since: self.status.event_count, offers_room }, now)?;
+            let events_since = self.status.as_ref().map_or(0, |status| status.event_count);
+            self.link.send(&Request::Status { events_since, offers_room }, now)?;
             self.status_asked = Some(now);
         }
         Ok(())
@@ -97,7 +99,7 @@ impl ProbeSession {
                 }
                 Reply::Status(mut status) if self.status_asked.take().is_some() => {
                     events.extend(status.events.drain(..).map(|(time, what)| Event { time, process, what }));
-                    self.status = status;
+                    self.status = Some(status);
                     if let Some(request) = self.held_request.take() {
                         self.link.send(&request, Instant::now())?;
                     }

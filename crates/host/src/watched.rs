@@ -112,7 +112,7 @@ impl WatchedProcess {
         };
         memory.sort_by_key(|ledger| ledger.device);
 
-        let status = probe.map(|probe| &probe.status);
+        let status = probe.and_then(|probe| probe.status.as_ref());
         process.attached = probe.is_some();
         let awake = probe.filter(|_| process.parked.is_none());
         process.probe_trouble = mismatch.or_else(|| awake?.trouble(LATE.max(timeout.mul_f32(0.9))));
@@ -139,11 +139,11 @@ impl WatchedProcess {
             || working.iter().any(|works| *works != Some(false));
         self.idleness.observe(Instant::now(), time, cpu_seconds_in(&self.stat), is_working);
         // A probe sees the allocators, so where NVML does not say who works, its word stands.
-        process.idle_since = match status.filter(|_| probe.is_some_and(|probe| probe.link.version.is_some())) {
+        process.idle_since = match probe.filter(|probe| probe.link.version.is_some()) {
             Some(_) if self.last_worked == Some(time) || process.probe_trouble.is_some() => None,
-            Some(status) => {
+            Some(_) => {
                 let by_nvml = self.last_worked.map_or(Activity::Unknown, Activity::IdleSince);
-                Activity::seen(status.idle_since).and(by_nvml).idle_since()
+                Activity::seen(status.and_then(|status| status.idle_since)).and(by_nvml).idle_since()
             }
             None => self.idleness.since,
         };
@@ -197,7 +197,9 @@ impl WatchedProcess {
             what: EventKind::Finding { finding: leak.clone().into() },
         }));
         // A watcher that has just come, such as `ps`, has seen nothing yet. The probe tells what another has.
-        let heard = probe.filter(|_| leaks.is_empty() && age < TOO_YOUNG).map(|probe| probe.status.leaks.clone());
+        let heard = probe
+            .filter(|_| leaks.is_empty() && age < TOO_YOUNG)
+            .and_then(|probe| Some(probe.status.as_ref()?.leaks.clone()));
         process.findings = heard.unwrap_or_else(|| leaks.clone());
         self.leaks = leaks;
     }

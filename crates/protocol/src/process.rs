@@ -113,7 +113,7 @@ pub struct Process {
     #[serde(default, deserialize_with = "crate::lenient::or_none")]
     pub stacks: Option<Stacks>,
     pub parked: Option<Parked>,
-    /// Null where it has no probe.
+    /// Null where it has no probe, or the probe has not answered yet.
     #[serde(deserialize_with = "crate::lenient::or_none")]
     pub rescue: Option<RescueStatus>,
 }

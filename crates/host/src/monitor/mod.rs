@@ -206,7 +206,7 @@ impl Monitor {
             state: State { time, devices, processes },
             sockets: probes().map(|(id, probe)| (id, probe.socket.clone())).collect(),
             owners: probes().filter_map(|(id, probe)| Some((id, probe.owners.latest.clone()?))).collect(),
-            peak_times: probes().filter_map(|(id, probe)| Some((id, probe.status.peak_time?))).collect(),
+            peak_times: probes().filter_map(|(id, probe)| Some((id, probe.status.as_ref()?.peak_time?))).collect(),
             events: std::mem::take(&mut self.events),
             last_peaks,
         }
