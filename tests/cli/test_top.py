@@ -94,7 +94,8 @@ def test_the_screen_follows_the_recordings_story(no_gpu):
     view.press(" ", "paused", "Total only", "COMMAND")
     view.press(".", "del model", "last traceback", "r reclaim 15.", "e empty cache", "R reset (deletes)")
     view.press("..", "serve.py", "Swapped 3.", gone="S swap")
-    view.press(".", "Peak", "the step peaks at")
+    view.press(".", "Peak", "the step peaks at", "more lines")
+    view.press("\x1b[F", "The largest tensors", gone="more lines")
     view.press("a", "Safe for your data", "Deleting")
     assert re.search("Safe for your data.*Reclaim.*Deleting.*Reset.*Kill", view.text(), re.S)
 
@@ -135,6 +136,8 @@ def test_a_waiting_call_is_marked_in_the_list_and_explained(standin):
     other.process.kill()
     view.wait(gone="waiting")
     assert script.receive() == 0
+    view.click("Findings", "Rescued", f"vramscope rescue {script.pid}")
+    assert re.search("--wait +5 min", view.text())
 
 
 def test_an_open_process_follows_what_others_do_to_it(standin):

@@ -21,7 +21,7 @@ use vramscope_protocol::{
     timeline::{Point, Subject},
 };
 use vramscope_render::{
-    finding,
+    columns, finding,
     headline::{Emphasis, gain, holders_age},
     holders::{DELETING, HolderText, name_receivers},
     ledger::{STACK, SWAPPED, library_label},
@@ -178,7 +178,14 @@ fn findings(host: &Host, process: &Process) -> Vec<Line<'static>> {
     });
     let verdicts = process.findings.iter().chain(past).map(|one| finding::lines(one, &[], &FrontEnd::Screen));
     let lines: Vec<_> = verdicts.flat_map(|lines| lines.into_iter().chain([String::new()])).chain(rescues).collect();
-    plain(if lines.is_empty() { vec!["No leak and no out-of-memory error has been seen.".into()] } else { lines })
+    let mut lines =
+        plain(if lines.is_empty() { vec!["No leak and no out-of-memory error has been seen.".into()] } else { lines });
+    if let Some(status) = &process.rescue {
+        let title = format!("Rescue's settings. `vramscope rescue {}` changes them.", process.pid);
+        lines.extend([Line::default(), text(&title).dim().into()]);
+        lines.extend(plain(columns(rescue::setting_rows(&status.settings).map(Vec::from), &[])));
+    }
+    lines
 }
 
 /// False where there is no tree to draw.
@@ -238,7 +245,8 @@ pub fn draw(frame: &mut Frame, app: &mut App, area: Rect) {
     let now = app.host().state.time;
     let first =
         app.detail.as_ref().zip(app.process()).map(|(detail, own)| sentence(own, detail, now)).unwrap_or_default();
-    let sentence_rows = style::wrapped_rows(&first, area.width.into()).clamp(1, MAX_SENTENCE_ROWS);
+    let first = Paragraph::new(first).wrap(Wrap { trim: true });
+    let sentence_rows = first.line_count(area.width).clamp(1, MAX_SENTENCE_ROWS);
     let heights = [
         Length(1),
         Length(1),
@@ -268,7 +276,7 @@ pub fn draw(frame: &mut Frame, app: &mut App, area: Rect) {
         ]),
         name,
     );
-    frame.render_widget(Paragraph::new(first).wrap(Wrap { trim: true }), holds);
+    frame.render_widget(first, holds);
     let has_bare_total = timeline(frame, host, process, chart) && !process.memory.is_empty();
     let rows = Row::ALL.map(Some);
     if process.memory.iter().any(|ledger| ledger.in_use_bytes.is_some()) {
@@ -317,6 +325,15 @@ pub fn draw(frame: &mut Frame, app: &mut App, area: Rect) {
         }),
         Tab::Findings => findings(host, process),
     };
-    detail.place = detail.place.min(lines.len().saturating_sub(1));
-    frame.render_widget(Paragraph::new(lines[detail.place..].to_vec()).wrap(Wrap { trim: false }), body);
+    scrolled(frame, lines, &mut detail.place, body);
+}
+
+/// `place` is the first row that is shown. The last row tells how many are below the screen.
+fn scrolled(frame: &mut Frame, lines: Vec<Line>, place: &mut usize, area: Rect) {
+    let paragraph = Paragraph::new(lines).wrap(Wrap { trim: false });
+    let beyond = paragraph.line_count(area.width).saturating_sub(area.height.into());
+    *place = beyond.min(*place);
+    let [body, sign] = Layout::vertical([Fill(1), Length((beyond > *place).into())]).areas(area);
+    frame.render_widget(paragraph.scroll((*place as u16, 0)), body);
+    frame.render_widget(style::more_lines(beyond - *place + 1).dim(), sign);
 }

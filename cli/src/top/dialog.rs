@@ -52,9 +52,8 @@ pub fn draw(frame: &mut Frame, app: &mut App) {
     let title = text(&format!(" {title} ")).bold();
     let widest = lines.iter().map(Line::width).chain([title.width(), 36]).max().unwrap_or(0);
     let width = (widest.min(MAX_WIDTH.into()) as u16 + FRAME_WIDTH).min(frame.area().width).max(FRAME_WIDTH + 1);
-    let room = usize::from(width - FRAME_WIDTH);
-    let rows = |line: &Line| if is_menu || line.width() <= room { 1 } else { style::wrapped_rows(line, room) };
-    let height = lines.iter().map(rows).sum::<usize>().min(9999) as u16;
+    let paragraph = if is_menu { Paragraph::new(lines) } else { Paragraph::new(lines).wrap(Wrap { trim: false }) };
+    let height = paragraph.line_count(width - FRAME_WIDTH).min(9999) as u16;
     let area = frame.area().centered(Length(width), Length(height + 4));
     let mut block = Block::bordered()
         .border_type(BorderType::Rounded)
@@ -65,12 +64,11 @@ pub fn draw(frame: &mut Frame, app: &mut App) {
     let hidden = height.saturating_sub(body.height);
     let scroll = scroll.map_or(0, |scroll| (*scroll = hidden.min(*scroll), *scroll).1);
     if hidden > scroll {
-        block = block.title_bottom(Line::from(format!(" ↓ {} more lines ", hidden - scroll)).right_aligned());
+        block = block.title_bottom(style::more_lines((hidden - scroll).into()));
     }
     app.clicks = body.rows().zip(choices).filter_map(|(row, at)| Some((row, Click::Row(at?)))).collect();
-    let paragraph = Paragraph::new(lines).scroll((scroll, 0));
     frame.render_widget(Clear, area);
     frame.render_widget(block, area);
-    frame.render_widget(if is_menu { paragraph } else { paragraph.wrap(Wrap { trim: false }) }, body);
+    frame.render_widget(paragraph.scroll((scroll, 0)), body);
     style::keys(frame, app, footer, keys);
 }

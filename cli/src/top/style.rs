@@ -11,7 +11,7 @@ use ratatui::{
 };
 use vramscope_protocol::{
     ledger::Row,
-    text::{clip, duration, printable},
+    text::{clip, count, duration, printable},
 };
 use vramscope_render::ledger::RowStyle;
 
@@ -42,9 +42,9 @@ pub fn text(text: &str) -> Span<'static> {
     printable(text).into()
 }
 
-/// A line that wraps does so at a word, and may need a row more than its length says.
-pub fn wrapped_rows(line: &Line, width: usize) -> usize {
-    line.width().div_ceil(width * 9 / 10 + 1)
+/// The sign that a text goes on below the screen.
+pub fn more_lines(hidden: usize) -> Line<'static> {
+    Line::from(format!(" ↓ {} ", count(hidden, "more line"))).right_aligned()
 }
 
 /// So many cells of a row or, with none, of a total whose rows are unknown.
