@@ -56,6 +56,13 @@ def test_a_folder_opens_as_the_job_that_the_command_reports(standin, page, folde
     assert page.locator("[role=cell]").evaluate_all(
         "all => all.every(cell => cell.getBoundingClientRect().right <= 250)"
     )
+    for width in (250, 480, 900):
+        page.set_viewport_size({"width": width, "height": 800})
+        rows = [
+            [cell.bounding_box() for cell in row.locator("> div").all()[:3]] for row in page.get_by_role("row").all()
+        ]
+        assert all(len({box["y"] for box in row}) == 1 for row in rows)
+        assert len({tuple(box["x"] for box in row) for row in rows}) == 1
 
 
 REDRAW_UNDER_POINTER = """after => {

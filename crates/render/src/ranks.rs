@@ -137,9 +137,9 @@ pub fn markup(report: &JobReport) -> Markup {
     let (sentences, highest) =
         (summary(report), report.ranks.iter().filter_map(|rank| rank.peak_bytes).max().unwrap_or(0).max(1));
     // A row wraps where the screen is narrow, which a table's row cannot do.
-    let row = "display:flex;flex-wrap:wrap;gap:0 14px;padding:5px 6px";
+    let row = "display:flex;flex-wrap:wrap;gap:0 10px;padding:5px 6px";
     let cell = |at: usize| {
-        let width = ["0 0 36px", "1 0 72px;max-width:200px", "0 0 72px", "2 1 180px", "3 1 220px"][at];
+        let width = ["0 0 34px", "1 0 62px;max-width:200px", "0 0 72px", "2 1 180px", "3 1 220px"][at];
         format!("min-width:0;overflow-wrap:anywhere;flex:{width}")
     };
     html! {
