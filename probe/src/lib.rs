@@ -322,7 +322,7 @@ impl Probe {
         let holders = self.holders(device.clone().or(ledgers.is_empty().then_some(DeviceRef::Cpu)), true)?;
         ledgers.retain(|ledger| device.as_ref().is_none_or(|device| device.names(ledger.device, &ledger.uuid)));
         if let Some(device) = device.filter(|device| ledgers.is_empty() && *device != DeviceRef::Cpu) {
-            return Err(Problem::not_found(format!("This process holds nothing on GPU {device}. Leave --device out.")));
+            return Err(device.unused());
         }
         let map = self.with_engine(|engine, _| Ok(engine.reader.map()))?;
         let Status { events, leaks, .. } = self.state().status(0);

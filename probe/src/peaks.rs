@@ -171,9 +171,7 @@ fn describe(
         |ledger: &Ledger| engine.reader.gpus.iter().find(|gpu| gpu.uuid == ledger.uuid).map(|gpu| gpu.ordinal);
     let chosen = |device: &DeviceRef| {
         let found = ledgers.iter().find(|ledger| device.names(ledger.device, &ledger.uuid)).and_then(ordinal_of);
-        found.ok_or_else(|| {
-            Problem::not_found(format!("This process holds nothing on GPU {device}. Leave the device out."))
-        })
+        found.ok_or_else(|| device.unused())
     };
     let step = peaks::read_step(
         &log,

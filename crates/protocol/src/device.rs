@@ -59,6 +59,11 @@ impl DeviceRef {
             Self::Cpu => false,
         }
     }
+
+    /// The refusal for a GPU on which the asking process has no memory.
+    pub fn unused(&self) -> Problem {
+        Problem::not_found(format!("This process holds nothing on GPU {self}. Leave the device out."))
+    }
 }
 
 impl FromStr for DeviceRef {

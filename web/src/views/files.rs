@@ -6,6 +6,7 @@ use vramscope_protocol::{
     text::{count, size},
 };
 use vramscope_render::finding::FindingText;
+use web_sys::{File, HtmlInputElement};
 
 use super::{common::prose, findings::FindingCard};
 use crate::{
@@ -77,29 +78,17 @@ pub fn DropZone() -> impl IntoView {
     }
 }
 
-#[component]
-pub fn Choose(label: &'static str, #[prop(optional)] as_earlier: bool) -> impl IntoView {
-    let files = expect_context::<Files>();
+/// A button that opens the browser's chooser. `prepare` says what may be chosen.
+fn chooser(
+    label: &'static str,
+    prepare: impl FnOnce(HtmlInputElement) + 'static,
+    take: impl Fn(Vec<File>) + 'static,
+) -> impl IntoView {
     let input = NodeRef::<html::Input>::new();
+    input.on_load(prepare);
     let chosen = move |_| {
         if let Some(input) = input.get() {
-            files.send(listed(input.files()), as_earlier);
-            input.set_value("");
-        }
-    };
-    view! {
-        <input node_ref=input type="file" multiple=!as_earlier hidden on:change=chosen />
-        <button class="small" on:click=move |_| input.get().into_iter().for_each(|input| input.click())>{label}</button>
-    }
-}
-
-#[component]
-pub fn ChooseFolder(label: &'static str) -> impl IntoView {
-    let (jobs, input) = (expect_context::<Jobs>(), NodeRef::<html::Input>::new());
-    input.on_load(|input| input.set_webkitdirectory(true));
-    let chosen = move |_| {
-        if let Some(input) = input.get() {
-            jobs.send(std::future::ready(Ok(folder::of_chosen(listed(input.files())))));
+            take(listed(input.files()));
             input.set_value("");
         }
     };
@@ -107,6 +96,19 @@ pub fn ChooseFolder(label: &'static str) -> impl IntoView {
         <input node_ref=input type="file" hidden on:change=chosen />
         <button class="small" on:click=move |_| input.get().into_iter().for_each(|input| input.click())>{label}</button>
     }
+}
+
+#[component]
+pub fn Choose(label: &'static str, #[prop(optional)] as_earlier: bool) -> impl IntoView {
+    let files = expect_context::<Files>();
+    chooser(label, move |input| input.set_multiple(!as_earlier), move |chosen| files.send(chosen, as_earlier))
+}
+
+#[component]
+pub fn ChooseFolder(label: &'static str) -> impl IntoView {
+    let jobs = expect_context::<Jobs>();
+    let send = move |chosen| jobs.send(std::future::ready(Ok(folder::of_chosen(chosen))));
+    chooser(label, |input| input.set_webkitdirectory(true), send)
 }
 
 /// The open snapshots, but for the one that is shown.

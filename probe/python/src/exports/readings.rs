@@ -32,9 +32,7 @@ pub fn show_owners(py: Python, device: Option<&str>, all: bool) -> PyResult<Stri
     let device = device.map(str::parse).transpose().map_err(raise)?;
     let found = call(py, |probe| on_device(probe.owners()?, device.as_ref()))?;
     if let Some(device) = device.filter(|_| found.devices.is_empty()) {
-        return Err(VramscopeError::new_err(format!(
-            "This process holds nothing on GPU {device}. Leave --device out."
-        )));
+        return Err(raise(device.unused()));
     }
     Ok(plain(&vramscope_render::owners::lines(&found, all, &FrontEnd::Magic(None))))
 }
