@@ -159,6 +159,7 @@ def test_holders_are_searched_again_after_an_action_from_elsewhere(no_gpu):
     script = no_gpu.script(ARRAYS)
     view = top(no_gpu)
     view.wait("puppet.py")
+    assert "0 B" not in view.text()
     view.press("\r", "Holds 24 MiB", "box")
     no_gpu.cli("drop", script.pid, "box.x", "--device", "cpu", "--yes")
     view.wait("8 MiB in CPU", gone="16 MiB")

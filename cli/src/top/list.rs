@@ -143,6 +143,7 @@ fn cell(host: &Host, process: &Process, column: Column, (width, largest): (u16, 
         Column::Freeable => match process.sum(|ledger| ledger.cached_bytes) {
             Some(bytes @ 1..) => size(bytes).fg(GAIN).into(),
             _ if process.lacks_probe() => "no probe".dim().into(),
+            _ if process.memory.is_empty() => Line::default(),
             bytes => maybe_size(bytes).dim().into(),
         },
         Column::Cpu => maybe(usage.cpu_percent.map(f64::round), "%").into(),

@@ -119,6 +119,8 @@ fn ProcessRow(id: ProcessId, is_worker: bool, largest: Memo<u64>) -> impl IntoVi
     let freeable = move || {
         let process = process.read();
         match process.sum(|ledger| ledger.cached_bytes) {
+            // Only a search can tell what its CPU arrays would free.
+            _ if process.memory.is_empty() => ().into_any(),
             Some(bytes) => view! { <span title="Cached memory. Open the process to see what else can be freed." class:gain={bytes > 0}>{size(bytes)}</span> }.into_any(),
             None => {
                 let why = if !process.permitted {
