@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness.lab import Lab
 
-NAMES = "search many_tensors startup attaching script_hook acting history snapshots page left_open load endings latency overhead growth_watch footprint owners peaks swap rescue top ranks pytest_plugin"
+NAMES = "search many_tensors startup attaching stops script_hook acting history snapshots page left_open load endings latency overhead growth_watch footprint owners peaks swap rescue top ranks pytest_plugin"
 BENCHMARKS = {name: import_module(f"bench.{name}").run for name in NAMES.split()}
 ON_GPU = ("latency", "overhead", "growth_watch", "footprint", "owners", "peaks", "swap", "rescue", "top")
 
