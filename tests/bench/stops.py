@@ -1,6 +1,7 @@
 """For how long `attach` stops a thread, from strace's log of its ptrace calls.
 
-A stop lasts from an interrupt until that thread is continued or detached. It includes strace's own cost.
+A stop lasts from an interrupt, or from the reading of a stopped thread's registers, until that thread is continued or
+detached. It includes strace's own cost for each call.
 """
 
 import random
@@ -11,14 +12,14 @@ import time
 from harness.awkward import MODES, Awkward, compile_awkward
 
 ROUNDS = 7
-CALL = re.compile(r"(\d+\.\d+) ptrace\(PTRACE_(INTERRUPT|CONT|DETACH), (\d+)")
+CALL = re.compile(r"(\d+\.\d+) ptrace\(PTRACE_(INTERRUPT|GETREGS|CONT|DETACH), (\d+)")
 
 
 def stops(log):
     """In milliseconds."""
     since = {}
     for seconds, call, thread in CALL.findall(log):
-        if call == "INTERRUPT":
+        if call in ("INTERRUPT", "GETREGS"):
             since.setdefault(thread, float(seconds))
         elif thread in since:
             yield 1000 * (float(seconds) - since.pop(thread))
