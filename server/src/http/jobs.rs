@@ -12,10 +12,10 @@ use axum::{
     extract::{Query, rejection::QueryRejection},
     http::{HeaderMap, header},
 };
-use futures_util::TryStreamExt;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use multer::Multipart;
 use sha2::{Digest, Sha256};
-use tokio::runtime::Handle;
+use tokio::{runtime::Handle, task::yield_now};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 use vramscope_analysis::ranks::folder::{MAX_FILES, too_many_files};
 use vramscope_protocol::{
@@ -35,6 +35,13 @@ const HOW: &str = "Send the files as multipart/form-data, each with its path as 
 
 fn kept(app: &App) -> MutexGuard<'_, Option<OpenJob>> {
     app.job.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// multer 3.1 calls a form incomplete if the first boundary and the body's end come in one poll, after an empty one. So
+/// the end is held back for a poll.
+fn form(body: Body, boundary: String) -> Multipart<'static> {
+    let pause = stream::once(yield_now()).flat_map(|()| stream::empty());
+    Multipart::new(chunks(body).chain(pause), boundary)
 }
 
 fn read(name: String, mut form: Multipart<'static>) -> Result<OpenJob> {
@@ -78,7 +85,7 @@ pub async fn upload(
     let content_type = headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default();
     let boundary = multer::parse_boundary(content_type).map_err(|_| Problem::invalid(HOW))?;
     let work = move |app: &App| {
-        let opened = read(name, Multipart::new(chunks(body), boundary));
+        let opened = read(name, form(body, boundary));
         drop(permit);
         opened.inspect(|opened| *kept(app) = Some(opened.clone()))
     };
@@ -90,4 +97,31 @@ pub async fn upload(
 pub async fn last(app: State, right: Extension<Right>) -> Reply<Json<OpenJob>> {
     right.require_full("see a job's files")?;
     Ok(Json(kept(&app).clone().ok_or_else(|| Problem::not_found("No job is open. Send a job's files first."))?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FORM: &[u8] =
+        b"--b\r\nContent-Disposition: form-data; name=\"file\"; filename=\"a.log\"\r\n\r\ntext\r\n--b--\r\n";
+
+    /// The first file's text, where `rest` and the body's end come one poll after `start`.
+    async fn first_file(start: &'static [u8], rest: &'static [u8]) -> multer::Result<String> {
+        let late = stream::once(async move { (yield_now().await, rest).1 });
+        let body = Body::from_stream(stream::iter([start]).chain(late).map(io::Result::Ok));
+        form(body, "b".into()).next_field().await?.expect("the form has a file").text().await
+    }
+
+    #[tokio::test]
+    async fn a_form_is_read_wherever_it_pauses() {
+        for (start, rest) in (0..=FORM.len()).map(|at| FORM.split_at(at)) {
+            assert_eq!(first_file(start, rest).await, Ok("text".into()), "after {} bytes", start.len());
+        }
+    }
+
+    #[tokio::test]
+    async fn a_body_with_no_boundary_is_refused() {
+        assert_eq!(first_file(b"", b"text").await, Err(multer::Error::IncompleteStream));
+    }
 }
