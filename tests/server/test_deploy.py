@@ -1,17 +1,19 @@
 """What is in deploy/, against a real Prometheus, nginx and systemd."""
 
+import asyncio
 import json
 import re
 import shutil
 import ssl
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 from harness import MIB, free_port, until
 from harness.lab import ROOT, SITE, Lab
 from harness.parts import PROGRAMS
 from harness.skips import require_program
-from websockets.sync.client import connect
+from websockets.asyncio.client import connect
 
 DEPLOY = ROOT / "deploy"
 START = "import signal, time, raw_cuda as cuda; cuda.start(); cuda.churn(cuda.pool(), 32, -64)\n"
@@ -106,8 +108,15 @@ def test_behind_nginx_the_page_the_api_and_the_stream_work_over_tls(standin):
         ]
         assert [answer.status_code for answer in answers] == [200, 403]
     url = f"wss://127.0.0.1:{port}/vramscope/api/v1/stream?token={server.token}"
-    with connect(url, ssl=trust, origin=origin, proxy=None) as stream:
-        assert [json.loads(stream.recv())["type"] for _ in range(3)] == ["hello", "state", "change"]
+
+    # websockets' threaded client shares a TLS socket between two threads, and sometimes hangs.
+    async def first_records():
+        async with connect(url, ssl=trust, origin=origin, proxy=None) as stream:
+            return [json.loads(await stream.recv())["type"] for _ in range(3)]
+
+    # Playwright may have a loop running in this thread.
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(asyncio.run, first_records()).result() == ["hello", "state", "change"]
 
 
 def test_the_units_are_valid_and_their_commands_run(standin):
