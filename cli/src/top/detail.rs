@@ -21,7 +21,7 @@ use vramscope_protocol::{
     timeline::{Point, Subject},
 };
 use vramscope_render::{
-    columns, finding,
+    finding,
     headline::{Emphasis, gain, holders_age},
     holders::{DELETING, HolderText, name_receivers},
     ledger::{STACK, SWAPPED, library_label},
@@ -183,7 +183,7 @@ fn findings(host: &Host, process: &Process) -> Vec<Line<'static>> {
     if let Some(status) = &process.rescue {
         let title = format!("Rescue's settings. `vramscope rescue {}` changes them.", process.pid);
         lines.extend([Line::default(), text(&title).dim().into()]);
-        lines.extend(plain(columns(rescue::setting_rows(&status.settings).map(Vec::from), &[])));
+        lines.extend(plain(rescue::settings_table(&status.settings)));
     }
     lines
 }

@@ -110,9 +110,13 @@ pub fn setting_rows(settings: &RescueSettings) -> [[String; 3]; 5] {
     rows.map(|(flag, value, meaning)| [flag.into(), value, meaning.into()])
 }
 
+pub fn settings_table(settings: &RescueSettings) -> Vec<String> {
+    columns(setting_rows(settings).map(Vec::from), &[])
+}
+
 /// What `vramscope rescue` prints.
 pub fn lines(status: &RescueStatus, now: Time) -> Vec<String> {
-    let table = columns(setting_rows(&status.settings).map(Vec::from), &[]);
+    let table = settings_table(&status.settings);
     let rescued =
         (status.count > 0).then(|| format!("The process has had {}.", count(status.count as usize, "rescue")));
     table.into_iter().chain(rescued).chain(present(status, now)).chain(status.limitation.clone()).collect()

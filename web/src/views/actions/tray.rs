@@ -1,7 +1,6 @@
 //! What waits, what runs and what has just ended. It stays on the screen while the view scrolls.
 
 use leptos::{html, prelude::*};
-
 use vramscope_analysis::actions::ActionInfo;
 use vramscope_protocol::{Time, action::Waiting, text::clip};
 
