@@ -11,8 +11,9 @@ import httpx
 import pytest
 from harness import MIB, free_port, until
 from harness.jupyter import Jupyter
-from harness.rescues import QUICK, held_call, idle_notes, wait_for_notes
+from harness.rescues import QUICK, finish, held_call, idle_notes, wait_for_notes
 from harness.shortages import DETERMINISTIC, SPILL, TIMED, TORCH, WAYS, Ballast, Shortages, chosen_ways
+from harness.users import needs_root, shared_lab
 from jupyter_client import BlockingKernelClient
 
 pytestmark = pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="it fills the GPU, so run it without -n")
@@ -54,11 +55,42 @@ def test_a_notebook_takes_another_notebooks_cache_under_a_real_jupyter_server(gp
     (explore, idle), (train, _) = start("explore.ipynb"), start("train.ipynb")
     explore("kept = torch.arange(9, device='cuda'); large(20);")
     ballast.leave(1024)
-    wait_for_notes(gpu, SimpleNamespace(pid=idle), has_cache=True)
+    # The note from before that cell can stay for a second, and it has a small cache too.
+    until(lambda: sum(idle_notes(gpu).get(idle, {}).get("cached_bytes", {}).values()) >= 20 * 2**30)
+    wait_for_notes(gpu, SimpleNamespace(pid=idle))
     shown = train("print(large(8))")
     assert str(21 * 2**30) in shown and f"(PID {idle}) freed 20.0 GiB" in shown
     shown = explore("print(kept.sum().item())")
     assert "by a rescue of" in shown and "36" in shown
+
+
+ATTEMPT = """
+try: _result = large()
+except torch.OutOfMemoryError: time.sleep(2.1)
+"""
+
+
+@pytest.fixture
+def host():
+    with shared_lab() as lab:
+        yield lab
+
+
+@needs_root
+def test_only_roots_server_parks_one_users_job_for_anothers_and_it_wakes_with_its_data(host):
+    kept = "import torch; kept = torch.rand(2**30, device='cuda')"
+    idle = host.script(TIMED + kept, stderr=subprocess.PIPE, **host.ada)
+    job = host.script(TIMED + TORCH, stderr=subprocess.PIPE, VRAMSCOPE_RESCUE="park", **QUICK, **host.bob)
+    data, size = idle.value("digest(kept[::4096])"), host.nvml(idle.pid)
+    Ballast(host).leave(1024)
+    until(lambda: time.time() - (host.listed(idle.pid)["idle_since"] or time.time()) > 2)
+    assert (job.run(ATTEMPT), host.nvml(idle.pid)) == (None, size)
+
+    host.serve("--rescue", "park", "--idle", "1s")
+    assert (until(lambda: job.run(ATTEMPT)), host.nvml(idle.pid)) == (21 * 2**29, 0)
+    assert f"requested by root, by a rescue of puppet.py (PID {job.pid})" in idle.process.stderr.readline()
+    assert f"`park` on puppet.py (PID {idle.pid})" in finish(job)
+    assert idle.value("digest(kept[::4096])") == data
 
 
 RANK = """

@@ -3,19 +3,17 @@
 import json
 import os
 import shlex
-import shutil
 import subprocess
-import tempfile
 from pathlib import Path
 
 import pytest
 from harness import MIB, until
-from harness.lab import Lab, folders_in_tmp
+from harness.lab import folders_in_tmp
 from harness.parts import PROGRAMS
 from harness.rescues import OUT_OF_MEMORY, finish, job, neighbour
+from harness.users import needs_root, shared_lab
 
 START = "import raw_cuda as cuda; cuda.start(); cuda.allocate(1000); cuda.churn(cuda.pool(), -64)"
-needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can be other users")
 needs_namespaces = pytest.mark.skipif(
     subprocess.run(["unshare", "--pid", "--fork", "--mount-proc", "true"]).returncode != 0, reason="no namespaces here"
 )
@@ -23,21 +21,10 @@ needs_namespaces = pytest.mark.skipif(
 
 @pytest.fixture
 def host():
-    """A lab that anyone can enter, with the usual run directories, and two users that are this test's alone."""
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
-        lab = Lab(Path(folder))
+    with shared_lab() as lab:
         lab.use_standin()
-        for path in (lab.folder, lab.folder / "driver"):
-            path.chmod(0o777)
-        del lab.environment["VRAMSCOPE_RUN_DIR"]
-        lab.ada, lab.bob = (
-            {"as_user": uid, "XDG_STATE_HOME": f"{folder}/{uid}", "IPYTHONDIR": f"{folder}/{uid}"}
-            for uid in (3_000_000 + 2 * os.getpid(), 3_000_001 + 2 * os.getpid())
-        )
+        (lab.folder / "driver").chmod(0o777)
         yield lab
-        lab.close()
-        for user in (lab.ada, lab.bob):
-            shutil.rmtree(f"/tmp/vramscope-{user['as_user']}", ignore_errors=True)
 
 
 def share_parked_state(lab, script):
