@@ -5,11 +5,12 @@ use std::time::{Duration, Instant};
 
 use vramscope_analysis::findings::oom::{
     Figures, collection,
-    live::{failing_ledger, is_same_request, with_ledger, with_peak},
+    live::{failing_ledger, is_same_request, refused_context, with_ledger, with_peak, with_refusal},
     message,
     situation::Situation,
 };
 use vramscope_analysis::peaks::log::Form;
+use vramscope_gpu::loaded_driver;
 use vramscope_protocol::{
     device::DeviceRef,
     event::EventKind,
@@ -23,10 +24,11 @@ use crate::{Probe, engine::Engine, evidence, oom_state::OomReport, program::Prog
 /// How long the failing thread waits for the worker.
 const ENGINE_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// A verdict, and what holds the memory.
+/// A verdict, what holds the memory, and the figures that were judged.
 pub struct Explanation {
     pub finding: Finding,
     pub holders: Option<Holders>,
+    pub figures: Figures,
 }
 
 impl Probe {
@@ -60,7 +62,8 @@ impl Probe {
         situation: Situation,
         input: Option<Form>,
     ) -> Option<Explanation> {
-        let told = Figures { situation, input, ..message::figures(message)? };
+        let refused = self.state().rescue.refused_bytes();
+        let told = Figures { situation, input, refused, ..message::figures(message)? };
         let is_known = {
             let state = self.state();
             let is_same = |report: &OomReport| {
@@ -75,13 +78,18 @@ impl Probe {
             report.figures.situation = if situation.work.is_some() { situation } else { report.figures.situation };
             report.figures.input = report.figures.input.take().or(told.input.clone());
         }
-        Some(self.complete_oom_report().unwrap_or_else(|| Explanation { finding: told.judge(), holders: None }))
+        Some(self.complete_oom_report().unwrap_or_else(|| Explanation {
+            finding: told.judge(),
+            holders: None,
+            figures: told,
+        }))
     }
 
     /// At the program's end: how many errors it went on after, and the last verdict. Main thread only.
     pub fn explain_caught(&self) -> Option<(u64, Explanation)> {
         let count = Some(self.state().oom.count).filter(|count| *count > 0 && self.voice.is_some())?;
-        let earlier = || Some(Explanation { finding: self.state().oom.last.clone()?, holders: None });
+        let earlier =
+            || self.state().oom.last.clone().map(|(finding, figures)| Explanation { finding, holders: None, figures });
         Some((count, self.complete_oom_report().or_else(earlier)?))
     }
 
@@ -102,8 +110,8 @@ impl Probe {
         if let Some(finding) = revised {
             state.note(EventKind::Finding { finding: finding.clone().into() });
         }
-        state.oom.last = Some(report.finding.clone());
-        Some(Explanation { finding: report.finding, holders })
+        state.oom.last = Some((report.finding.clone(), report.figures.clone()));
+        Some(Explanation { finding: report.finding, holders, figures: report.figures })
     }
 
     fn investigate(
@@ -117,13 +125,18 @@ impl Probe {
             let state = self.state();
             (state.process, state.name.clone(), state.leaks())
         };
-        let state = evidence::state(engine, program, id, name);
+        let mut state = evidence::state(engine, program, id, name);
+        if let Some(driver) = loaded_driver().filter(|_| told.refused.is_some() && state.processes[0].memory.is_empty())
+        {
+            let visible: Vec<_> = driver.gpus().into_iter().map(|gpu| gpu.uuid).collect();
+            state.processes[0].memory.extend(refused_context(&state.devices, &visible));
+        }
         let uuid_of =
             |ordinal| engine.reader.gpus.iter().find(|gpu| Some(gpu.ordinal) == ordinal).map(|gpu| gpu.uuid.clone());
         let ledger = failing_ledger(&state, uuid_of(told.device).as_deref());
-        let mut figures = told;
+        let mut figures = Figures { has_probe: true, ..told };
         if let Some(ledger) = ledger {
-            figures = with_ledger(figures, ledger, &state);
+            figures = with_refusal(with_ledger(figures, ledger, &state));
             figures.limit = figures.limit.or_else(|| engine.reader.limit(&ledger.uuid, figures.library.as_deref()?));
             let gauges = engine.reader.gauges();
             let peak = figures.library.as_ref().and_then(|library| gauges.get(&ledger.uuid)?.get(library)?.peak_bytes);

@@ -43,7 +43,7 @@ pub struct OomState {
     /// How many errors PyTorch has raised.
     pub count: u64,
     /// The verdict on the last error whose holders were added.
-    pub last: Option<Finding>,
+    pub last: Option<(Finding, Figures)>,
     files: VecDeque<PathBuf>,
 }
 

@@ -138,3 +138,17 @@ def test_the_verdict_does_not_advise_parking_a_neighbour_that_has_only_paused(st
     wait_for_notes(standin, other)
     script.run("fails(6000)")
     assert "rescue setting `--wait 1h`" in finish(script)
+
+
+def test_the_verdict_advises_spilling_only_where_that_saves_the_job(standin):
+    cuda, fill = standin.use_standin_runtime(), "kept = take(14000); _result = fails(2000)"
+    start = lambda code="": standin.script(SETUP + TRY + code, stderr=subprocess.PIPE, **cuda)  # noqa: E731
+    limited = start("torch.cuda.set_per_process_memory_fraction(0.9)")
+    assert limited.run(fill)
+    told = finish(limited)
+    assert ("full of live data" in told, "rescue setting" in told) == (True, False)
+
+    failing, advised = start(), start()
+    assert failing.run(fill)
+    standin.cli("rescue", advised.pid, *finish(failing).partition("rescue setting `")[2].partition("`")[0].split())
+    assert not advised.run(fill)

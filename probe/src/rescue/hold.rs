@@ -120,6 +120,7 @@ impl Probe {
         if !(has_means && Hold::new(self, HoldReason::Allocation, refusal, repeat).hold_allocation(is_patient)) {
             let rescue = &mut self.state().rescue;
             (rescue.failed, rescue.unconfirmed) = (Some(Instant::now()), None);
+            rescue.failed_bytes = Some(refusal.size_bytes).filter(|_| !refusal.is_page);
         }
     }
 

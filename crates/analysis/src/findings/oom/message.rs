@@ -90,6 +90,7 @@ fn pytorch_async(text: Text) -> Figures {
         free: sane(text.after(&["(accordingtocuda):"])),
         limit: sane(text.after(&["memoryfraction):"])),
         in_use: sane(text.after(&["currentlyallocated:"])),
+        is_async: true,
         ..Figures::default()
     }
 }

@@ -49,6 +49,8 @@ pub struct Figures {
     pub library: Option<String>,
     pub device: Option<u32>,
     pub requested: Option<u64>,
+    /// What a probe saw the driver refuse just before. For a context or a library's handle, that is only a part of the need.
+    pub refused: Option<u64>,
     pub capacity: Option<u64>,
     /// On the device.
     pub free: Option<u64>,
@@ -70,8 +72,12 @@ pub struct Figures {
     pub collection: Option<Collection>,
     /// They were read from the process, so what is outside the library is known to be in use too.
     pub is_first_hand: bool,
+    /// The process has a probe, even if that could read nothing.
+    pub has_probe: bool,
     /// PyTorch refused it by its own count, without asking the driver or emptying its cache.
     pub is_rejected: bool,
+    /// The message is from PyTorch's `cudaMallocAsync` back end.
+    pub is_async: bool,
     /// The entry that knows the message, and its summary.
     pub known: Option<(&'static formats::Format, String)>,
     pub system: System,
@@ -140,7 +146,8 @@ impl Figures {
         let next = self.system.next_run(
             "Start the program with `vramscope run`, so that the next error saves the figures that show the cause.",
         );
-        [self.system.list_processes("shows which processes use the GPU now.")].into_iter().chain(next).collect()
+        let now = self.system.list_processes("shows which processes use the GPU now.");
+        [now].into_iter().chain(next.filter(|_| !self.has_probe)).collect()
     }
 
     fn is(&self, library: &str) -> bool {

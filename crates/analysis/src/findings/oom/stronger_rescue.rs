@@ -9,6 +9,8 @@ use vramscope_protocol::{
     text::{duration, size},
 };
 
+use super::{CONTEXT_ALLOWANCE, Figures};
+
 /// A spike often needs several times the request that happened to fail.
 const SPILL_PER_REQUEST: u64 = 4;
 const LEAST_SPILL_GIB: u64 = 8;
@@ -23,8 +25,15 @@ fn idle_flag(settings: &RescueSettings, idle_seconds: f64) -> String {
 }
 
 /// `others` are the other processes on that GPU.
-pub fn for_neighbours(finding: &Finding, settings: &RescueSettings, others: &[&Process], now: Time) -> Option<Tip> {
-    let (requested, uuid) = (finding.requested_bytes?, finding.uuid.as_ref()?);
+pub fn for_neighbours(
+    finding: &Finding,
+    figures: &Figures,
+    settings: &RescueSettings,
+    others: &[&Process],
+    now: Time,
+) -> Option<Tip> {
+    let requested = finding.requested_bytes.or(figures.refused.map(|part| part.max(CONTEXT_ALLOWANCE)))?;
+    let uuid = finding.uuid.as_ref()?;
     let ledger = |process: &&Process| process.memory.iter().find(|ledger| ledger.uuid == *uuid).cloned();
     let usable = others.iter().filter(|it| it.attached && it.permitted && !it.has_other_ranks());
     let mut idle: Vec<_> = usable.filter_map(|it| Some((now - it.idle_since?, ledger(it)?))).collect();
@@ -59,9 +68,11 @@ pub fn for_neighbours(finding: &Finding, settings: &RescueSettings, others: &[&P
 }
 
 /// `host_bytes` is the host's available RAM.
-pub fn for_own_data(finding: &Finding, settings: &RescueSettings, host_bytes: u64) -> Option<Tip> {
+pub fn for_own_data(finding: &Finding, figures: &Figures, settings: &RescueSettings, host_bytes: u64) -> Option<Tip> {
     let is_spike = matches!(finding.cause, Some(Cause::LiveData | Cause::Fragmentation));
-    let requested = finding.requested_bytes.filter(|_| is_spike && finding.library.as_deref() == Some("PyTorch"))?;
+    // At its own limit, PyTorch does not ask the driver, so there is no call to hold.
+    let can_spill = figures.is("pytorch") && !figures.is_async && figures.binding_limit().is_none();
+    let requested = finding.requested_bytes.filter(|_| is_spike && can_spill)?;
     let wanted = (SPILL_PER_REQUEST * requested).max(LEAST_SPILL_GIB * GIB).max(2 * settings.spill_bytes);
     let gib = wanted.div_ceil(GIB).min(host_bytes / 2 / GIB);
     (gib * GIB >= settings.spill_bytes + requested).then(|| {
@@ -70,4 +81,20 @@ pub fn for_own_data(finding: &Finding, settings: &RescueSettings, host_bytes: u6
             size(gib * GIB)
         ))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::findings::oom::message;
+
+    #[test]
+    fn spilling_is_not_advised_for_the_asynchronous_back_end() {
+        let text = "Allocation on device 0 would exceed allowed memory. (out of memory)\nCurrently allocated: 7.20 GiB\n\
+                    Requested: 640.00 MiB\nDevice limit: 8.00 GiB\nFree (according to CUDA): 0 bytes";
+        let figures = message::figures(text).unwrap();
+        let is_advised = |it: &Figures| for_own_data(&it.judge(), it, &RescueSettings::default(), 64 * GIB).is_some();
+        assert!(!is_advised(&figures));
+        assert!(is_advised(&Figures { is_async: false, ..figures }));
+    }
 }
