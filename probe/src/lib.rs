@@ -14,6 +14,7 @@ mod evidence;
 mod first_step;
 mod idle;
 mod job;
+mod last_refusal;
 mod oom;
 mod oom_state;
 mod own_memory;

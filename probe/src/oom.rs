@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 
 use vramscope_analysis::findings::oom::{
     Figures, collection,
-    live::{failing_ledger, is_same_request, refused_context, with_ledger, with_peak, with_refusal},
+    live::{failing_ledger, is_same_request, with_ledger, with_peak},
     message,
+    refused::with_request,
     situation::Situation,
 };
 use vramscope_analysis::peaks::log::Form;
@@ -41,7 +42,8 @@ impl Probe {
 
     /// Keeps the evidence, on the thread that failed. `told` is what the library said, and its device is CUDA's number.
     pub fn failed(&self, told: Figures, line: Option<String>) {
-        let started = Instant::now();
+        let (started, last_refusal) = (Instant::now(), self.state().rescue.last_refusal.clone());
+        let told = last_refusal.into_iter().fold(Figures { has_probe: true, ..told }, |told, last| last.add_to(told));
         let report =
             self.try_engine(Some(ENGINE_TIMEOUT), |engine, program| self.investigate(engine, program, told, line));
         match &report {
@@ -62,8 +64,7 @@ impl Probe {
         situation: Situation,
         input: Option<Form>,
     ) -> Option<Explanation> {
-        let refused = self.state().rescue.refused_bytes();
-        let told = Figures { situation, input, refused, ..message::figures(message)? };
+        let told = Figures { situation, input, ..message::figures(message)? };
         let is_known = {
             let state = self.state();
             let is_same = |report: &OomReport| {
@@ -126,17 +127,17 @@ impl Probe {
             (state.process, state.name.clone(), state.leaks())
         };
         let mut state = evidence::state(engine, program, id, name);
-        if let Some(driver) = loaded_driver().filter(|_| told.refused.is_some() && state.processes[0].memory.is_empty())
-        {
-            let visible: Vec<_> = driver.gpus().into_iter().map(|gpu| gpu.uuid).collect();
-            state.processes[0].memory.extend(refused_context(&state.devices, &visible));
-        }
         let uuid_of =
             |ordinal| engine.reader.gpus.iter().find(|gpu| Some(gpu.ordinal) == ordinal).map(|gpu| gpu.uuid.clone());
-        let ledger = failing_ledger(&state, uuid_of(told.device).as_deref());
-        let mut figures = Figures { has_probe: true, ..told };
+        let uuid = uuid_of(told.device).or_else(|| {
+            let refused = told.refused.as_ref()?;
+            let visible: Vec<_> = loaded_driver()?.gpus().into_iter().map(|gpu| gpu.uuid).collect();
+            refused.locate(&mut state, &visible)
+        });
+        let ledger = failing_ledger(&state, uuid.as_deref());
+        let mut figures = told;
         if let Some(ledger) = ledger {
-            figures = with_refusal(with_ledger(figures, ledger, &state));
+            figures = with_request(with_ledger(figures, ledger, &state));
             figures.limit = figures.limit.or_else(|| engine.reader.limit(&ledger.uuid, figures.library.as_deref()?));
             let gauges = engine.reader.gauges();
             let peak = figures.library.as_ref().and_then(|library| gauges.get(&ledger.uuid)?.get(library)?.peak_bytes);

@@ -13,12 +13,10 @@ use vramscope_protocol::{
 };
 use vramscope_system::idle_note::IdleNote;
 
-use crate::spill;
+use crate::{last_refusal::LastRefusal, spill};
 
 /// A server renews its offer ten times a second.
 const OFFER_LIFE: Duration = Duration::from_millis(1500);
-/// A library may tidy up for this long between a refusal and the error that it causes.
-const ERROR_DELAY: Duration = Duration::from_secs(10);
 
 /// Idle processes that had too little for a request of this size.
 pub struct Futile {
@@ -53,8 +51,7 @@ pub struct RescueState {
     /// When a refusal last reached the program, and when a signal last ended a hold.
     pub failed: Option<Instant>,
     pub interrupted: Option<Instant>,
-    /// The size of the refusal at `failed`, unless it was one page of many.
-    pub failed_bytes: Option<u64>,
+    pub last_refusal: Option<LastRefusal>,
     /// When a wait or a server last failed to help, or was passed over for that reason.
     pub gave_up: Option<Instant>,
     /// An action that moves tensors is running. It expects refusals, and may have stopped the program's threads.
@@ -80,12 +77,7 @@ impl RescueState {
 
     /// The next request is a new one, however soon it follows a failure.
     pub fn forget_failures(&mut self) {
-        (self.gave_up, self.interrupted) = (None, None);
-    }
-
-    /// What the driver has just refused the program.
-    pub fn refused_bytes(&self) -> Option<u64> {
-        self.failed_bytes.filter(|_| self.failed.is_some_and(|then| then.elapsed() < ERROR_DELAY))
+        (self.gave_up, self.interrupted, self.last_refusal) = (None, None, None);
     }
 
     pub fn has_server(&self) -> bool {

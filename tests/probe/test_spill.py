@@ -152,3 +152,25 @@ def test_the_verdict_advises_spilling_only_where_that_saves_the_job(standin):
     assert failing.run(fill)
     standin.cli("rescue", advised.pid, *finish(failing).partition("rescue setting `")[2].partition("`")[0].split())
     assert not advised.run(fill)
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        ("with torch.cuda.use_mem_pool(torch.cuda.MemPool()): fails(6000)", "other processes hold"),
+        ("torch.cuda.set_per_process_memory_fraction(0.35); kept = take(1000); fails(5000)", "GiB allowed"),
+    ],
+    ids=["in a MemPool", "at a memory fraction"],
+)
+def test_the_verdict_names_no_setting_that_cannot_help_beside_a_neighbour(standin, start, code, cause):
+    script, other = start({}, cached=8192)
+    wait_for_notes(standin, other)
+    script.run(code)
+    told = finish(script)
+    assert (cause in told, "rescue setting" in told) == (True, False), told
+
+
+def test_the_verdict_advises_spilling_once_waiting_has_failed(start):
+    script, _ = start({}, VRAMSCOPE_WAIT="1s")
+    script.run("fails(6000)")
+    assert "rescue setting `--spill" in finish(script)

@@ -29,6 +29,8 @@ pub struct Refusal {
     pub context: Option<usize>,
     /// The memory is a page that will be mapped, as for an expandable segment.
     pub is_page: bool,
+    /// The driver is making a context.
+    pub is_new_context: bool,
     /// The driver asked on a thread of its own, as it does to restore a parked process.
     pub is_drivers_own: bool,
 }

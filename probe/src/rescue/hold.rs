@@ -16,7 +16,7 @@ use vramscope_protocol::{
 use vramscope_system::idle_note::{self, IdleNote};
 
 use super::interrupts::Interrupts;
-use crate::{Probe, rescue_state::Futile, spill};
+use crate::{Probe, last_refusal::LastRefusal, rescue_state::Futile, spill};
 
 /// How long idle processes get to give memory back, by `RescueLevel`. Parking the largest GPU takes about a minute.
 const TIMEOUTS: [u64; 4] = [0, 10, 30, 180];
@@ -118,9 +118,10 @@ impl Probe {
         let has_means = (is_patient && (has_server || settings.wait_seconds > 0.0))
             || self.fresh_candidates(&settings, refusal.size_bytes, refusal.uuid.as_deref()).is_some();
         if !(has_means && Hold::new(self, HoldReason::Allocation, refusal, repeat).hold_allocation(is_patient)) {
+            let last = LastRefusal::new(refusal);
             let rescue = &mut self.state().rescue;
             (rescue.failed, rescue.unconfirmed) = (Some(Instant::now()), None);
-            rescue.failed_bytes = Some(refusal.size_bytes).filter(|_| !refusal.is_page);
+            rescue.last_refusal = Some(last.after(rescue.last_refusal.take()));
         }
     }
 

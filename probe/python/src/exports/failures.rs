@@ -16,13 +16,7 @@ use vramscope_analysis::{
     peaks::log::Form,
 };
 use vramscope_probe::{Explanation, Probe};
-use vramscope_protocol::{
-    advice::Tip,
-    finding::{Cause, Finding},
-    process::Processes,
-    rescue::RescueSettings,
-    text::count,
-};
+use vramscope_protocol::{finding::Cause, process::Processes, text::count};
 
 use super::call::{parse, running, tell};
 use crate::{
@@ -50,34 +44,28 @@ pub fn input_of(frames: Vec<Bound<PyAny>>, classes: Bound<PyAny>) -> PyResult<Op
     Ok(running_input(&frames, classes.extract()?).map(|form| (form.shape, form.dtype, form.element_bytes)))
 }
 
-/// `None` where no setting could hold a call.
-fn rescue_settings() -> Option<RescueSettings> {
-    running().filter(|_| vramscope_gpu::watch_failure().is_none()).map(Probe::rescue_settings)
-}
-
-/// `list_processes` returns what `vramscope ps --json` prints. The finding loses advice that these processes rule out.
-fn on_neighbours(finding: &mut Finding, figures: &Figures, list_processes: &Bound<PyAny>) -> PyResult<Vec<Tip>> {
-    let Some(uuid) = finding.uuid.as_ref().filter(|_| finding.cause == Some(Cause::Neighbour)) else {
-        return Ok(Vec::new());
-    };
-    let Processes { processes } = parse(&list_processes.call0()?.extract::<String>()?)?;
-    let (own, now) = (std::process::id(), vramscope_system::now());
-    let others: Vec<_> = processes.iter().filter(|process| process.pid != own).collect();
-    finding.advice = workable_advice(&finding.advice, &others, uuid);
-    let rescue = rescue_settings().and_then(|it| stronger_rescue::for_neighbours(finding, figures, &it, &others, now));
-    Ok(neighbour_tips(&processes, own, uuid, now).into_iter().chain(rescue).collect())
-}
-
-/// Only in a notebook does the program go on.
+/// Only in a notebook does the program go on. `list_processes` returns what `vramscope ps --json` prints.
 fn show(
     Explanation { mut finding, holders, figures }: Explanation,
     is_in_notebook: bool,
     list_processes: &Bound<PyAny>,
 ) -> PyResult<Output> {
-    let mut more = on_neighbours(&mut finding, &figures, list_processes)?;
+    let crowded = finding.uuid.clone().filter(|_| finding.cause == Some(Cause::Neighbour));
+    let Processes { processes } = match crowded {
+        Some(_) => parse(&list_processes.call0()?.extract::<String>()?)?,
+        None => Processes { processes: Vec::new() },
+    };
+    let (own, now) = (std::process::id(), vramscope_system::now());
+    let others: Vec<_> = processes.iter().filter(|process| process.pid != own).collect();
+    let mut more = Vec::new();
+    if let Some(uuid) = &crowded {
+        finding.advice = workable_advice(&finding.advice, &others, uuid);
+        more = neighbour_tips(&processes, own, uuid, now);
+    }
     more.extend(holders.iter().flat_map(|found| holder_tips(found, is_in_notebook)));
-    let host_bytes = vramscope_system::host_ram::available_bytes(std::process::id(), 0.0).unwrap_or(0);
-    more.extend(rescue_settings().and_then(|it| stronger_rescue::for_own_data(&finding, &figures, &it, host_bytes)));
+    let host_bytes = vramscope_system::host_ram::available_bytes(own, 0.0).unwrap_or(0);
+    let settings = running().map(Probe::rescue_settings);
+    more.extend(settings.and_then(|it| stronger_rescue::tip(&finding, &figures, &it, &others, (now, host_bytes))));
     let (finding, front_end) =
         if is_in_notebook { (finding, FrontEnd::Magic(None)) } else { (after_its_end(finding), ANY_SHELL) };
     Ok((

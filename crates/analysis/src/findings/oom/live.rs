@@ -5,7 +5,6 @@ use vramscope_protocol::{
     MIB,
     action_kind::ActionKind,
     advice::{Suggestion, Tip, View},
-    device::Device,
     finding::Finding,
     holder::Holders,
     ledger::{Ledger, Share},
@@ -14,8 +13,8 @@ use vramscope_protocol::{
     text::size,
 };
 
-use super::{CONTEXT_ALLOWANCE, Figures};
-use crate::{advice::advice_of, ledger::join_ledger, peaks::failure::FailedStep};
+use super::Figures;
+use crate::{advice::advice_of, peaks::failure::FailedStep};
 
 const MAX_NAMED_HOLDERS: usize = 3;
 /// A holder is named if it has one part in so many of what is in use.
@@ -31,24 +30,6 @@ pub fn is_same_request(judged: &Finding, told: &Figures) -> bool {
 pub fn failing_ledger<'a>(state: &'a State, named_uuid: Option<&str>) -> Option<&'a Ledger> {
     let free = |ledger: &Ledger| state.devices.iter().find(|device| device.uuid == ledger.uuid)?.free_bytes;
     state.processes.first()?.memory.iter().min_by_key(|ledger| (Some(&*ledger.uuid) != named_uuid, free(ledger)))
-}
-
-/// An empty ledger for a process whose first context was refused, if only one of its `visible` GPUs has no room for one.
-pub fn refused_context(devices: &[Device], visible: &[String]) -> Option<Ledger> {
-    let is_full =
-        |it: &&Device| visible.contains(&it.uuid) && it.free_bytes.is_some_and(|free| free < CONTEXT_ALLOWANCE);
-    match devices.iter().filter(is_full).collect::<Vec<_>>()[..] {
-        [only] => Some(join_ledger(only.device, &only.uuid, Some(0), None)),
-        _ => None,
-    }
-}
-
-/// Where a message has no size, as Numba's, the request is what the driver refused. PyTorch's allocator always gives a
-/// size, so its other errors are about no tensor, and advice on tensors would not help.
-pub fn with_refusal(figures: Figures) -> Figures {
-    let is_array = figures.own > Some(0) && !figures.is("pytorch");
-    let refused = figures.refused.filter(|bytes| is_array && figures.free.is_some_and(|free| free < *bytes));
-    Figures { requested: figures.requested.or(refused), ..figures }
 }
 
 /// Adds what the memory in use was made of, the model's input, and the change that would have fitted.
@@ -75,7 +56,7 @@ pub fn holder_tips(found: &Holders, goes_on: bool) -> Vec<Tip> {
     let least = (found.in_use_bytes / NAMED_SHARE).max(MIB);
     let large = found.holders.iter().take(MAX_NAMED_HOLDERS).filter(|holder| holder.retained_bytes >= least);
     let named: Vec<_> = large.map(|holder| format!("`{}` ({})", holder.path, size(holder.retained_bytes))).collect();
-    let held = named.first().map(|_| Tip::say(format!("Held by {}.", named.join(", "))));
+    let held = named.first().map(|_| Tip::say(format!("This process's memory is held by {}.", named.join(", "))));
     let reclaim = found.offer(ActionKind::Reclaim).filter(|bytes| *bytes >= WORTH_RECLAIMING && goes_on);
     let reclaim = reclaim
         .map(|bytes| Tip::act(ActionKind::Reclaim, format!("frees {} now, without losing a variable.", size(bytes))));
@@ -130,28 +111,13 @@ pub fn with_ledger(told: Figures, ledger: &Ledger, state: &State) -> Figures {
 
 #[cfg(test)]
 mod tests {
-    use vramscope_protocol::holder::{Holder, Offer};
+    use vramscope_protocol::{
+        device::Device,
+        holder::{Holder, Offer},
+    };
 
     use super::*;
-
-    #[test]
-    fn a_refused_context_is_on_the_only_visible_gpu_that_is_full() {
-        let device =
-            |(uuid, mib): (&str, u64)| Device { uuid: uuid.into(), free_bytes: Some(mib * MIB), ..Device::default() };
-        let devices = [("a", 100), ("b", 100), ("c", 9000)].map(device);
-        let found = |visible: [&str; 2]| refused_context(&devices, &visible.map(String::from)).map(|it| it.uuid);
-        assert_eq!([["b", "c"], ["a", "b"], ["c", "d"]].map(found), [Some("b".into()), None, None]);
-    }
-
-    #[test]
-    fn a_refusal_gives_the_size_of_an_array_that_did_not_fit() {
-        let requested = |(library, own, free): (&str, u64, u64)| {
-            let (library, own, free) = (Some(library.into()), Some(own), Some(free));
-            with_refusal(Figures { library, own, free, refused: Some(8), ..Figures::default() }).requested
-        };
-        let cases = [("numba", 5, 7), ("numba", 5, 9), ("numba", 0, 7), ("pytorch", 5, 7)];
-        assert_eq!(cases.map(requested), [Some(8), None, None, None]);
-    }
+    use crate::ledger::join_ledger;
 
     #[test]
     fn the_named_gpu_is_taken_and_otherwise_the_fullest() {
@@ -173,7 +139,7 @@ mod tests {
             offers: vec![Offer { action: ActionKind::Reclaim, predicted_bytes: 96 * MIB, ..Offer::default() }],
             ..Holders::default()
         };
-        assert_eq!(holder_tips(&found, false), [Tip::say("Held by `model` (96 MiB).")]);
+        assert_eq!(holder_tips(&found, false), [Tip::say("This process's memory is held by `model` (96 MiB).")]);
         assert_eq!(holder_tips(&found, true).len(), 2);
     }
 }

@@ -10,6 +10,7 @@ pub mod live;
 pub mod message;
 pub mod neighbours;
 mod paste;
+pub mod refused;
 pub mod situation;
 pub mod stronger_rescue;
 mod system;
@@ -49,8 +50,11 @@ pub struct Figures {
     pub library: Option<String>,
     pub device: Option<u32>,
     pub requested: Option<u64>,
-    /// What a probe saw the driver refuse just before. For a context or a library's handle, that is only a part of the need.
-    pub refused: Option<u64>,
+    /// The request that a probe saw the driver refuse, where that is known to have caused this error.
+    pub refused: Option<refused::Refused>,
+    /// The driver refused a call that a rescue could have held, or could have given host RAM.
+    pub can_be_held: bool,
+    pub can_spill: bool,
     pub capacity: Option<u64>,
     /// On the device.
     pub free: Option<u64>,
@@ -158,10 +162,12 @@ impl Figures {
         self.reserved.max(self.in_use).unwrap_or(0)
     }
 
-    /// The limit, where it and not the device is what refused the request.
+    /// The limit, where it and not the device refused the request, or would have with any amount of free memory.
     fn binding_limit(&self) -> Option<u64> {
         let is_below_device = |limit: &u64| self.capacity.is_none_or(|capacity| *limit < capacity);
-        self.limit.filter(is_below_device).filter(|limit| self.free.is_none_or(|free| *limit < self.reserved() + free))
+        let needed = self.in_use.zip(self.requested).map_or(0, |(in_use, requested)| in_use.saturating_add(requested));
+        let binds = |limit: &u64| *limit < needed || self.free.is_none_or(|free| *limit < self.reserved() + free);
+        self.limit.filter(is_below_device).filter(binds)
     }
 
     /// What the library could still have taken from the driver.
@@ -325,10 +331,12 @@ impl Figures {
         let requested = self.requested?;
         let limit = self.limit.filter(|limit| self.capacity.is_none_or(|capacity| *limit < capacity));
         // A context takes some of the device, whatever else is freed.
-        let usable = self.capacity.map(|capacity| capacity - (capacity / 100).min(GIB));
+        let outside = self.own.filter(|_| self.is_first_hand).map_or(0, |own| own.saturating_sub(self.reserved()));
+        let usable = self.capacity.map(|all| all.saturating_sub((all / 100).max(outside).min(GIB)));
         let (why, advice) = match (usable, limit) {
             (Some(usable), _) if requested > usable => {
-                (format!("The GPU has {} in total.", size(self.capacity?)), String::new())
+                let context = if requested <= self.capacity? { ", and a CUDA context takes some of that" } else { "" };
+                (format!("The GPU has {} in total{context}.", size(self.capacity?)), String::new())
             }
             (None, _) if requested > BEYOND_ANY_GPU => ("That is more than any GPU has.".into(), String::new()),
             (None, None) if self.is_first_hand && requested > self.reserved() + self.free? => (

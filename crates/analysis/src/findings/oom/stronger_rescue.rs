@@ -9,7 +9,7 @@ use vramscope_protocol::{
     text::{duration, size},
 };
 
-use super::{CONTEXT_ALLOWANCE, Figures};
+use super::{CONTEXT_ALLOWANCE, Figures, ROUNDING};
 
 /// A spike often needs several times the request that happened to fail.
 const SPILL_PER_REQUEST: u64 = 4;
@@ -24,15 +24,35 @@ fn idle_flag(settings: &RescueSettings, idle_seconds: f64) -> String {
     if idle_seconds >= settings.idle_seconds { String::new() } else { format!(" --idle {time}") }
 }
 
-/// `others` are the other processes on that GPU.
-pub fn for_neighbours(
+/// `others` are the other processes, and `host_bytes` is the host's available RAM.
+pub fn tip(
+    finding: &Finding,
+    figures: &Figures,
+    settings: &RescueSettings,
+    others: &[&Process],
+    (now, host_bytes): (Time, u64),
+) -> Option<Tip> {
+    // At its own limit, a library does not ask the driver, so there is no call to hold.
+    if !figures.can_be_held || figures.binding_limit().is_some() {
+        return None;
+    }
+    let spill = || by_spilling(figures, settings, host_bytes);
+    match finding.cause? {
+        Cause::Neighbour => from_neighbours(finding, figures, settings, others, now).or_else(spill),
+        Cause::LiveData | Cause::Fragmentation => spill(),
+        _ => None,
+    }
+}
+
+fn from_neighbours(
     finding: &Finding,
     figures: &Figures,
     settings: &RescueSettings,
     others: &[&Process],
     now: Time,
 ) -> Option<Tip> {
-    let requested = finding.requested_bytes.or(figures.refused.map(|part| part.max(CONTEXT_ALLOWANCE)))?;
+    let needed = figures.requested.or(figures.refused.as_ref().map(|part| part.size_bytes.max(CONTEXT_ALLOWANCE)))?;
+    let missing = needed.saturating_sub(figures.free.unwrap_or(0)).saturating_add(ROUNDING).min(needed);
     let uuid = finding.uuid.as_ref()?;
     let ledger = |process: &&Process| process.memory.iter().find(|ledger| ledger.uuid == *uuid).cloned();
     let usable = others.iter().filter(|it| it.attached && it.permitted && !it.has_other_ranks());
@@ -43,7 +63,7 @@ pub fn for_neighbours(
         let mut sum = 0;
         let found = idle.iter().find(|(_, ledger)| {
             sum += if is_cache { ledger.cached_bytes.unwrap_or(0) } else { ledger.known_bytes() };
-            sum >= requested
+            sum >= missing
         });
         found.map(|(seconds, _)| *seconds)
     };
@@ -64,15 +84,14 @@ pub fn for_neighbours(
         }
         _ => return None,
     };
-    Some(Tip::say(format!("With the rescue setting `{}`, idle processes would have made room for it.", flags.trim())))
+    Some(Tip::say(format!(
+        "With the rescue setting `{}`, idle processes would have made room for this request.",
+        flags.trim()
+    )))
 }
 
-/// `host_bytes` is the host's available RAM.
-pub fn for_own_data(finding: &Finding, figures: &Figures, settings: &RescueSettings, host_bytes: u64) -> Option<Tip> {
-    let is_spike = matches!(finding.cause, Some(Cause::LiveData | Cause::Fragmentation));
-    // At its own limit, PyTorch does not ask the driver, so there is no call to hold.
-    let can_spill = figures.is("pytorch") && !figures.is_async && figures.binding_limit().is_none();
-    let requested = finding.requested_bytes.filter(|_| is_spike && can_spill)?;
+fn by_spilling(figures: &Figures, settings: &RescueSettings, host_bytes: u64) -> Option<Tip> {
+    let requested = figures.requested.filter(|_| figures.can_spill)?;
     let wanted = (SPILL_PER_REQUEST * requested).max(LEAST_SPILL_GIB * GIB).max(2 * settings.spill_bytes);
     let gib = wanted.div_ceil(GIB).min(host_bytes / 2 / GIB);
     (gib * GIB >= settings.spill_bytes + requested).then(|| {
@@ -81,20 +100,4 @@ pub fn for_own_data(finding: &Finding, figures: &Figures, settings: &RescueSetti
             size(gib * GIB)
         ))
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::findings::oom::message;
-
-    #[test]
-    fn spilling_is_not_advised_for_the_asynchronous_back_end() {
-        let text = "Allocation on device 0 would exceed allowed memory. (out of memory)\nCurrently allocated: 7.20 GiB\n\
-                    Requested: 640.00 MiB\nDevice limit: 8.00 GiB\nFree (according to CUDA): 0 bytes";
-        let figures = message::figures(text).unwrap();
-        let is_advised = |it: &Figures| for_own_data(&it.judge(), it, &RescueSettings::default(), 64 * GIB).is_some();
-        assert!(!is_advised(&figures));
-        assert!(is_advised(&Figures { is_async: false, ..figures }));
-    }
 }

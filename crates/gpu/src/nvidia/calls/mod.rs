@@ -106,6 +106,7 @@ fn offer(memory: Memory, landmarks: &Landmarks, repeat: &mut dyn FnMut() -> bool
         uuid,
         attempt: attempts::classify(caller),
         is_page: function == Function::CreatePage,
+        is_new_context: function == Function::NewContext,
         is_drivers_own: function == Function::DriversOwn,
     };
     handle(&refusal, repeat);
