@@ -6,7 +6,7 @@ import pytest
 from harness import MIB, until
 from harness.lab import rows
 from harness.rescues import QUICK, finish, neighbour, wait_for_notes
-from harness.skips import needs_cuda_build
+from harness.skips import needs_cuda_build, skip_for_version
 from harness.swaps import SETUP, both_allocators
 
 pytestmark = needs_cuda_build()
@@ -164,6 +164,8 @@ def test_the_verdict_advises_spilling_only_where_that_saves_the_job(standin):
 )
 def test_the_verdict_names_no_setting_that_cannot_help_beside_a_neighbour(standin, start, code, cause):
     script, other = start({}, cached=8192)
+    if "use_mem_pool" in code and not script.value("hasattr(torch.cuda, 'use_mem_pool')"):
+        skip_for_version("this PyTorch has no MemPool")
     wait_for_notes(standin, other)
     script.run(code)
     told = finish(script)
