@@ -37,7 +37,7 @@ def test_a_leak_that_was_seen_is_the_verdict_with_its_line(gpu):
     print(told["text/plain"])
     assert told["text/plain"].startswith("Out of memory: a leak.")
     assert "a minute, at `In [1]:2 in <lambda>`" in told["text/plain"]
-    assert "is held by `kept`" in told["text/plain"]
+    assert "This process's memory is held by `kept`" in told["text/plain"]
 
 
 def test_errors_that_are_caught_in_a_loop_leave_few_files_and_events(gpu):

@@ -1,6 +1,5 @@
 """A program dies on a full GPU. With the rescue setting that its verdict names, it gives an untouched run's result."""
 
-import os
 import re
 import subprocess
 import sys
@@ -8,9 +7,9 @@ import sys
 import pytest
 from harness.rescues import QUICK, held_call, wait_for_notes
 from harness.shortages import DETERMINISTIC, TIMED, Ballast
-from harness.skips import require_package
+from harness.skips import fills_the_gpu, require_package
 
-pytestmark = pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="it fills the GPU, so run it without -n")
+pytestmark = fills_the_gpu
 
 TORCH = "import torch; torch.manual_seed(0); torch.use_deterministic_algorithms(True)\n"
 LIGHTNING = """

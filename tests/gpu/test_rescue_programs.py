@@ -1,6 +1,5 @@
 """Real programs survive a full GPU with the same results. Every test fills the GPU."""
 
-import os
 import random
 import subprocess
 import time
@@ -13,10 +12,11 @@ from harness import MIB, free_port, until
 from harness.jupyter import Jupyter
 from harness.rescues import QUICK, finish, held_call, idle_notes, wait_for_notes
 from harness.shortages import DETERMINISTIC, SPILL, TIMED, TORCH, WAYS, Ballast, Shortages, chosen_ways
+from harness.skips import fills_the_gpu
 from harness.users import needs_root, shared_lab
 from jupyter_client import BlockingKernelClient
 
-pytestmark = pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="it fills the GPU, so run it without -n")
+pytestmark = fills_the_gpu
 
 
 @pytest.mark.timeout(900)

@@ -1,7 +1,6 @@
 """Programs whose memory is swapped while they run end with the same bits as ones that are left alone."""
 
 import json
-import os
 import random
 import re
 import subprocess
@@ -15,6 +14,7 @@ from harness import MIB, free_port, until
 from harness.advice import commands_in
 from harness.cases import FOLDER
 from harness.parts import PROGRAMS
+from harness.skips import fills_the_gpu
 from harness.swaps import EXPANDABLE, SETUP, TrainerJob, both_allocators, skipped, swap, swapped
 
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -178,7 +178,7 @@ def test_the_asynchronous_back_end_is_refused(gpu):
 
 
 @both_allocators
-@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="it fills the GPU, so run it without -n")
+@fills_the_gpu
 def test_a_gpu_that_is_completely_full(gpu, allocator):
     fill = """
 leak, filler, at = [take(100, at) for at in range(10)], [], ctypes.c_uint64()

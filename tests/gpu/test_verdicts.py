@@ -1,12 +1,12 @@
 """Jobs that run out of memory. Each verdict's advice is followed, and the job then finishes."""
 
-import os
 import re
 import sys
 
 import pytest
 from harness import until
 from harness.lab import ROOT
+from harness.skips import fills_the_gpu
 
 LIMIT = """import torch
 torch.cuda.set_per_process_memory_fraction(3 * 2**30 / torch.cuda.get_device_properties(0).total_memory)
@@ -143,7 +143,7 @@ def test_a_long_sample_is_set_beside_the_usual_ones_and_the_length_that_is_named
     assert gpu.command("run", "--", sys.executable, "cured.py", *arguments[:-2]).communicate()[0].count("DONE") == 1
 
 
-@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="it fills the GPU, so run it without -n")
+@fills_the_gpu
 def test_a_neighbours_cache_is_named_and_cleanup_makes_room(gpu):
     neighbour = gpu.script("import torch; kept = torch.ones(9, device='cuda')")
     neighbour.run("torch.empty(torch.cuda.mem_get_info()[0] - 2**32, dtype=torch.uint8, device='cuda')")

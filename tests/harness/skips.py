@@ -6,6 +6,7 @@
 """
 
 import importlib.util
+import os
 import shutil
 from collections import defaultdict
 from pathlib import Path
@@ -14,6 +15,8 @@ import pytest
 
 _VERSION = "Another version or build is needed: "
 _MISSING = "Not installed: "
+
+fills_the_gpu = pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="it fills the GPU, so run it without -n")
 
 
 def needs_version(is_met, reason):
