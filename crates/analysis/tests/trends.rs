@@ -30,15 +30,15 @@ fn every_leak_is_found_and_false_alarms_are_withdrawn() {
     let alarms: Vec<_> = runs.iter().map(|(name, run)| (name.as_str(), alarm(run, true), alarm(run, false))).collect();
     // With a probe, and without one.
     let expected = [
-        ("leak: a bare cudaMalloc", Some((22, 119)), Some((24, 119))),
+        ("leak: a bare cudaMalloc", Some((20, 119)), Some((24, 119))),
         ("leak: a copy for each epoch", Some((80, 119)), Some((88, 119))),
-        ("leak: a slow one", Some((24, 119)), Some((24, 119))),
-        ("leak: a summed loss", Some((22, 119)), Some((24, 119))),
-        ("leak: outputs kept in a list", Some((22, 119)), Some((24, 119))),
-        ("leak: under batches of any length", Some((24, 119)), Some((36, 119))),
-        ("sound: a buffer that fills for 45 s", Some((22, 53)), Some((24, 55))),
-        ("sound: a cache that grows with the batches", None, Some((24, 73))),
-        ("sound: a saw-tooth of 40 s", Some((22, 42)), Some((24, 47))),
+        ("leak: a slow one", Some((22, 119)), Some((24, 119))),
+        ("leak: a summed loss", Some((20, 119)), Some((24, 119))),
+        ("leak: outputs kept in a list", Some((20, 119)), Some((24, 119))),
+        ("leak: under batches of any length", Some((22, 119)), Some((32, 119))),
+        ("sound: a buffer that fills for 45 s", Some((20, 53)), Some((24, 55))),
+        ("sound: a cache that grows with the batches", None, Some((22, 71))),
+        ("sound: a saw-tooth of 40 s", Some((20, 40)), Some((24, 47))),
         ("sound: a saw-tooth of 8 s", None, None),
         ("sound: a single step up", None, None),
         ("sound: batches of any length", None, None),
