@@ -23,7 +23,7 @@ def test_a_button_records_a_step_and_a_what_if_redraws_it(lab, page):
         expect(card.locator(".warning")).to_contain_text(f'The batch size cannot be "{wrong}"')
     box.fill("7")
     box.press("Enter")
-    expect(card.locator(".warning")).to_have_text("The model's input has no axis of size 7.")
+    expect(card.locator(".warning")).to_have_text("A batch of 7 could not be followed through this step.")
     box.fill(" 16")
     card.get_by_role("button", name="Record again").click()
     expect(card).to_contain_text("With a batch of 16, the step peaks at")
@@ -85,3 +85,29 @@ def test_a_snapshot_shows_its_purposes_and_its_named_phases(lab, page):
     expect(page.locator(".card", has_text="at the peak, by purpose")).to_contain_text("Parameters 475 MiB")
     expect(page.locator(".card", has_text="each named phase")).to_contain_text("Optimizer.step#AdamW.step 4 times")
     expect(page.locator(".mark.phase").first).to_be_visible()
+
+
+GROWING = """
+import threading, torch
+model, rows = torch.nn.Sequential(torch.nn.Linear(256, 64), torch.nn.Linear(64, 8)), 500
+optimizer = torch.optim.SGD(model.parameters())
+def train():
+    while True: model(torch.ones(rows, 256)).sum().backward(); optimizer.step(); optimizer.zero_grad()
+threading.Thread(target=train, daemon=True).start()
+"""
+
+
+def test_a_batch_size_that_was_given_for_one_step_is_not_assumed_for_the_next(lab, page):
+    script = lab.script(GROWING)
+    open_process(page, lab.serve(), "puppet.py")
+    card = page.locator(".peak-card")
+    record, box = card.get_by_role("button", name="Record a step"), card.get_by_label("The program runs batches of")
+    for rows in (500, 2000):
+        script.run(f"rows = {rows}")
+        record.click()
+        expect(card).to_contain_text(f"float32[{rows}, 256]")
+        expect(card).not_to_contain_text("With a batch of")
+        expect(box).to_have_value("")
+        box.fill(str(rows))
+        record.click()
+        expect(card).to_contain_text(f"With a batch of {rows},")

@@ -44,6 +44,8 @@ pub fn PeakCard(actions: Actions, is_probed: Memo<bool>) -> impl IntoView {
     let path = StoredValue::new(format!("processes/{}/peak", subject.process.read_untracked().id));
     let (peak, trouble) = (RwSignal::new(None::<Arc<Peak>>), RwSignal::new(None::<Problem>));
     let (is_waiting, batch) = (RwSignal::new(false), RwSignal::new(String::new()));
+    // A size that was given for an earlier step may be wrong by now, and is used only if the user submits it again.
+    let is_batch_meant = StoredValue::new(false);
     let id = subject.process.read_untracked().id;
     let recorded = Memo::new(move |_| store.host_state.read().peaks.get(&id).map(|peak| peak.time));
     Effect::new(move || {
@@ -63,19 +65,19 @@ pub fn PeakCard(actions: Actions, is_probed: Memo<bool>) -> impl IntoView {
             });
         }
     });
-    // After a reload, the next recording keeps the batch size that was given for the last one.
+    // The box shows the size that was given for the step below it.
     Effect::new(move || {
         let is_given =
             |peak: &Arc<Peak>| peak.input.as_ref().is_some_and(|it| it.batch_source == Some(BatchSource::Given));
-        if let Some(size) = peak.get().filter(is_given).and_then(|peak| peak.batch) {
-            batch.set(size.to_string());
-        }
+        let given = peak.get().filter(is_given).and_then(|peak| peak.batch);
+        batch.set(given.map(|size| size.to_string()).unwrap_or_default());
+        is_batch_meant.set_value(false);
     });
     // Closing the connection is what stops the probe.
     Effect::new(move || {
         let Some(abort) = is_waiting.get().then(AbortController::new).and_then(Result::ok) else { return };
         let request = PeakRequest {
-            batch: batch_size(&batch.read_untracked()).unwrap_or(None),
+            batch: batch_size(&batch.read_untracked()).unwrap_or(None).filter(|_| is_batch_meant.get_value()),
             device: subject.scope.device(),
             wait_seconds: None,
         };
@@ -95,7 +97,7 @@ pub fn PeakCard(actions: Actions, is_probed: Memo<bool>) -> impl IntoView {
             let unused = request
                 .batch
                 .filter(|_| is_unused)
-                .map(|size| Problem::invalid(format!("The model's input has no axis of size {size}.")));
+                .map(|size| Problem::invalid(format!("A batch of {size} could not be followed through this step.")));
             trouble.set(found.map(|found| peak.set(Some(Arc::new(found)))).err().or(unused));
             is_waiting.set(false);
         });
@@ -107,6 +109,7 @@ pub fn PeakCard(actions: Actions, is_probed: Memo<bool>) -> impl IntoView {
     let submit = move |event: SubmitEvent| {
         event.prevent_default();
         if !is_waiting.get_untracked() {
+            is_batch_meant.set_value(true);
             toggle();
         }
     };
@@ -145,7 +148,7 @@ pub fn PeakCard(actions: Actions, is_probed: Memo<bool>) -> impl IntoView {
                     <details class="batch" open=lacks_batch>
                         <summary>{move || if lacks_batch() { "Give the batch size" } else { "Correct the batch size" }}</summary>
                         <form on:submit=submit>
-                            <label>"The program runs batches of "<input type="text" inputmode="numeric" bind:value=batch /></label>
+                            <label>"The program runs batches of "<input type="text" inputmode="numeric" bind:value=batch on:input=move |_| is_batch_meant.set_value(true) /></label>
                             <button class="small" disabled=move || actions.is_blocked() || is_waiting.get()>"Record again"</button>
                             <small>"This tells vramscope which axis is the batch. The program is not changed."</small>
                         </form>
