@@ -93,7 +93,7 @@ def test_the_screen_follows_the_recordings_story(no_gpu):
     view = Terminal(no_gpu, "vramscope", "top")
     view.press(" ", "paused", "Total only", "COMMAND")
     view.press(".", "del model", "last traceback", "r reclaim 15.", "e empty cache", "R reset (deletes)")
-    view.press("..", "serve.py", "Swapped 3.", gone="S swap")
+    view.press("..", "serve.py", "Swapped 3.", "As of", gone="S swap")
     view.press(".", "Peak", "the step peaks at", "more lines")
     view.press("\x1b[F", "The largest tensors", gone="more lines")
     view.press("a", "Safe for your data", "Deleting")

@@ -176,3 +176,21 @@ def test_the_keyboard_goes_on_from_the_report_of_a_button_that_is_gone(standin, 
         expect(page.locator(".outcome")).to_contain_text("Freed")
         expect(page.locator(".hero .primary")).to_have_count(0)
         expect(page.locator(".tray:has(.outcome)")).to_be_focused()
+
+
+def test_memory_that_a_kernels_thread_takes_between_cells_dates_the_search(standin, page):
+    kernel, signal_file = standin.kernel(JPY_SESSION_NAME="fit.ipynb"), standin.folder / "go"
+    kernel.run(f"import os, sys, threading, time; sys.path.append({str(PROGRAMS)!r}); import raw_cuda as cuda")
+    kernel.run(f"""
+cuda.start()
+def later():
+    while not os.path.exists({str(signal_file)!r}): time.sleep(0.05)
+    cuda.start(); cuda.churn(cuda.pool(), 64)
+threading.Thread(target=later).start()""")
+    open_process(page, standin.serve(), "fit.ipynb")
+    holders = page.locator(".holders")
+    expect(holders).to_contain_text("Nothing is in use")
+    signal_file.touch()
+    expect(holders).to_contain_text(re.compile(r"As of \d+ s ago.*The last search found nothing"))
+    holders.get_by_role("button", name="Search again").click()
+    expect(holders).to_contain_text("64 MiB")

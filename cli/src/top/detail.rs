@@ -189,7 +189,13 @@ fn findings(host: &Host, process: &Process) -> Vec<Line<'static>> {
 }
 
 /// False where there is no tree to draw.
-fn tree(frame: &mut Frame, detail: &mut Detail, area: Rect, clicks: &mut Vec<(Rect, Click)>) -> bool {
+fn tree(
+    frame: &mut Frame,
+    detail: &mut Detail,
+    age: Option<String>,
+    area: Rect,
+    clicks: &mut Vec<(Rect, Click)>,
+) -> bool {
     let branches = detail.branches();
     let Some(last) = branches.len().checked_sub(1) else { return false };
     let (place, count) = (detail.place.min(last), branches.len());
@@ -226,7 +232,7 @@ fn tree(frame: &mut Frame, detail: &mut Detail, area: Rect, clicks: &mut Vec<(Re
         if action == ActionKind::Swap { "Press w to swap it." } else { "Press W to swap it back." }
     };
     let swaps = branches[place].swaps().into_iter().map(swap_key).map(String::from).reduce(|a, b| format!("{a} {b}"));
-    let why = [cut, holder.why.clone(), name_receivers(holder), prevention, swaps, ways]
+    let why = [age.map(|age| age + "."), cut, holder.why.clone(), name_receivers(holder), prevention, swaps, ways]
         .into_iter()
         .flatten()
         .collect::<Vec<_>>()
@@ -290,8 +296,9 @@ pub fn draw(frame: &mut Frame, app: &mut App, area: Rect) {
     let swapped = swapped.map(|bytes| format!(" {} {} ", SWAPPED.0, size(bytes))).unwrap_or_default();
     // The line above has no room for these.
     let found = detail.holders.iter().flatten().next().filter(|_| detail.tab == Tab::Holders);
-    let age = found.and_then(|found| holders_age(process, found, now)).map(|age| format!(" {age} "));
-    let mut more = Line::from(age.filter(|_| swapped.is_empty() || tabs.width >= 100).unwrap_or_default() + &swapped);
+    let age = found.and_then(|found| holders_age(process, &process.memory, found, now));
+    let (age, age_below) = if swapped.is_empty() || tabs.width >= 100 { (age, None) } else { (None, age) };
+    let mut more = Line::from(age.map(|age| format!(" {age} ")).unwrap_or_default() + &swapped);
     if has_bare_total {
         more.push_span(" ");
         more.extend(
@@ -307,7 +314,7 @@ pub fn draw(frame: &mut Frame, app: &mut App, area: Rect) {
         app.clicks.push((own, Click::Tab(tab)));
         x = own.right() + 1;
     }
-    if detail.tab == Tab::Holders && process.parked.is_none() && tree(frame, detail, body, &mut app.clicks) {
+    if detail.tab == Tab::Holders && process.parked.is_none() && tree(frame, detail, age_below, body, &mut app.clicks) {
         return;
     }
     let lines = match detail.tab {
@@ -315,7 +322,7 @@ pub fn draw(frame: &mut Frame, app: &mut App, area: Rect) {
         Tab::Holders if process.lacks_probe() && host.source.is_some() => {
             vec!["The process has no probe. Press A to attach.".into()]
         }
-        Tab::Holders => fetched(&detail.holders, "Searching…", |_| vec!["Nothing is in use.".into()]),
+        Tab::Holders => fetched(&detail.holders, "Searching…", |_| vec!["The search found nothing in use.".into()]),
         Tab::Owners => {
             fetched(&detail.owners, "Asking…", |found| plain(owners::lines(found, false, &FrontEnd::Screen)))
         }

@@ -1,8 +1,8 @@
 //! The sentence that every front end starts with, and the one action that it recommends.
 
-use vramscope_analysis::advice::{FrontEnd, recommend};
+use vramscope_analysis::advice::{FrontEnd, predicted, recommend};
 use vramscope_protocol::{
-    Time,
+    MIB, Time,
     action_kind::ActionKind,
     advice::Tip,
     holder::{Holders, Offer},
@@ -15,15 +15,35 @@ use vramscope_protocol::{
 pub const FRESH_SECONDS: f64 = 5.0;
 
 /// The age of a search, if the program may have changed its memory since then.
-fn outdated_by(process: &Process, found: &Holders, now: Time) -> Option<f64> {
+fn outdated_by(process: &Process, ledgers: &[Ledger], found: &Holders, now: Time) -> Option<f64> {
     let age = (now - found.time).max(0.0);
     let has_worked = age >= FRESH_SECONDS && process.idle_since.is_none_or(|since| since > found.time);
-    process.cell_running.unwrap_or(has_worked).then_some(age)
+    // A kernel's threads allocate and free between its cells.
+    let has_moved = sum(ledgers, |it| it.in_use_bytes).is_some_and(|bytes| bytes.abs_diff(found.in_use_bytes) > MIB);
+    (process.cell_running.unwrap_or(has_worked) || (has_moved && age >= FRESH_SECONDS)).then_some(age)
+}
+
+/// `None` for the `cpu` device, which has no ledger.
+fn sum(ledgers: &[Ledger], figure: impl Fn(&Ledger) -> Option<u64>) -> Option<u64> {
+    ledgers.first().and_then(|_| ledgers.iter().map(figure).sum())
+}
+
+/// Of the bytes that a search found for an action, those that the allocators no longer have in use or stranded.
+fn gone_since(found: &Holders, ledgers: &[Ledger], found_bytes: u64) -> u64 {
+    let kept_bytes = sum(ledgers, |it| Some(it.in_use_bytes? + it.stranded_bytes?));
+    kept_bytes.map_or(0, |kept| found_bytes.min(found.in_use_bytes).saturating_sub(kept))
+}
+
+/// The figure on an action's button. Memory that has become cache since the search counts once.
+pub fn predicted_now(action: ActionKind, ledgers: &[Ledger], found: &Holders) -> Option<u64> {
+    let cached_bytes = ledgers.iter().map(|ledger| ledger.cached_bytes).sum::<Option<u64>>()?;
+    let found_bytes = predicted(action, 0, found)?;
+    Some(cached_bytes + found_bytes - gone_since(found, ledgers, found_bytes))
 }
 
 /// For a list of holders: its age, if the program may have changed its memory since the search.
-pub fn holders_age(process: &Process, found: &Holders, now: Time) -> Option<String> {
-    outdated_by(process, found, now).map(|age| format!("As of {} ago", duration(age)))
+pub fn holders_age(process: &Process, ledgers: &[Ledger], found: &Holders, now: Time) -> Option<String> {
+    outdated_by(process, ledgers, found, now).map(|age| format!("As of {} ago", duration(age)))
 }
 
 /// The figure on the recommended action's button.
@@ -52,14 +72,17 @@ pub struct Headline {
 impl Headline {
     /// `ledgers` are those of the chosen GPUs, and none for the `cpu` device. `place` is like ` on GPU 1`.
     pub fn new(process: &Process, ledgers: &[Ledger], found: Option<&Holders>, place: &str, now: Time) -> Self {
-        let cached_bytes = ledgers.iter().map(|ledger| ledger.cached_bytes).sum::<Option<u64>>();
+        let cached_bytes = ledgers.iter().map(|ledger| ledger.cached_bytes).sum::<Option<u64>>().unwrap_or(0);
         let may_hang = process.is_running_rank() && !ledgers.is_empty();
-        // An action may have freed what an earlier search found.
+        // An action or the program may have freed what an earlier search found.
         let held_bytes: u64 = ledgers.iter().map(Ledger::known_bytes).sum();
-        let is_possible = |offer: Offer| ledgers.is_empty() || offer.predicted_bytes <= held_bytes;
-        let found = found.filter(|found| recommend(cached_bytes.unwrap_or(0), Some(found)).is_none_or(is_possible));
-        let age = found.and_then(|found| outdated_by(process, found, now));
-        Self::recommending(cached_bytes.unwrap_or(0), may_hang, ledgers, found, place, age)
+        let is_possible = |found: &&Holders| {
+            let bytes = recommend(cached_bytes, Some(found)).map_or(cached_bytes, |offer| offer.predicted_bytes);
+            ledgers.is_empty() || (bytes <= held_bytes && gone_since(found, ledgers, bytes - cached_bytes) <= MIB)
+        };
+        let found = found.filter(is_possible);
+        let age = found.and_then(|found| outdated_by(process, ledgers, found, now));
+        Self::recommending(cached_bytes, may_hang, ledgers, found, place, age)
     }
 
     /// For a search that is newer than the ledgers.
@@ -183,10 +206,7 @@ impl Headline {
 
 #[cfg(test)]
 mod tests {
-    use vramscope_protocol::{
-        MIB,
-        holder::{Holder, Remedy},
-    };
+    use vramscope_protocol::holder::{Holder, Remedy};
 
     use super::*;
 
@@ -203,6 +223,30 @@ mod tests {
         assert_eq!(sentence(900, Some(90.0)), format!("{usual}."));
         assert_eq!(sentence(900, None), format!("{usual}, as of 30 s ago."));
         assert_eq!(sentence(500, None), "Holds 500 MiB.");
+    }
+
+    #[test]
+    fn memory_that_was_freed_since_the_search_is_not_promised() {
+        let offer = |action, mib| Offer { action, predicted_bytes: mib * MIB, ..Offer::default() };
+        let offers = vec![offer(ActionKind::Reset, 4100), offer(ActionKind::Reclaim, 400)];
+        let found = Holders { in_use_bytes: 4100 * MIB, offers, ..Holders::default() };
+        let shown = |in_use_mib: u64, cached_mib: u64| {
+            let ledgers = [Ledger {
+                total_bytes: Some((in_use_mib + cached_mib + 518) * MIB),
+                in_use_bytes: Some(in_use_mib * MIB),
+                cached_bytes: Some(cached_mib * MIB),
+                stranded_bytes: Some(0),
+                ..Ledger::default()
+            }];
+            let kernel = Process { cell_running: Some(false), ..Process::default() };
+            let best = Headline::new(&kernel, &ledgers, Some(&found), "", 30.0).recommended.map(|offer| offer.action);
+            let reset_mib = predicted_now(ActionKind::Reset, &ledgers, &found).unwrap() / MIB;
+            (reset_mib, best, holders_age(&kernel, &ledgers, &found, 30.0).is_some())
+        };
+        assert_eq!(shown(4100, 0), (4100, Some(ActionKind::Reclaim), false));
+        assert_eq!(shown(100, 4000), (4100, Some(ActionKind::EmptyCache), true));
+        assert_eq!(shown(100, 0), (100, None, true));
+        assert_eq!(shown(9000, 0), (4100, Some(ActionKind::Reclaim), true));
     }
 
     #[test]

@@ -9,10 +9,7 @@ use vramscope_protocol::{
     holder_id::HolderId,
     text::{change, count, size},
 };
-use vramscope_render::{
-    headline::holders_age,
-    holders::{DELETING, HolderText, PartText, fold, name_receivers},
-};
+use vramscope_render::holders::{DELETING, HolderText, PartText, fold, name_receivers};
 
 use super::{
     actions::Actions,
@@ -38,18 +35,17 @@ pub fn HolderTree(actions: Actions) -> impl IntoView {
         subject.holders.read().as_ref().map_or(0, |found| found.holders.len().saturating_sub(shown.read().len()))
     };
     let is_live = move || store.connection.get() == Connection::Live;
-    let age = move || match (subject.is_searching.get(), subject.holders.get()) {
-        (true, _) => "Searching…".into(),
-        (_, found) => {
-            found.and_then(|found| holders_age(&subject.process.read(), &found, store.now.get())).unwrap_or_default()
-        }
-    };
+    let age = move || if subject.is_searching.get() { Some("Searching…".into()) } else { subject.holders_age() };
+    let is_outdated = Memo::new(move |_| subject.holders_age().is_some());
     let trouble = move || {
         let incomplete = || Some(format!("The search ended early. {}", subject.holders.get()?.incomplete.as_ref()?));
         let text = subject.search_error.get().map(|problem| problem.detail).or_else(incomplete)?;
         Some(warning(&text))
     };
     let nothing = move || match subject.holders.get() {
+        Some(found) if found.holders.is_empty() && is_outdated.get() => Some(
+            view! { <Empty title="The last search found nothing" text="The program may have allocated memory since then." /> },
+        ),
         Some(found) if found.holders.is_empty() => Some(
             view! { <Empty title="Nothing is in use" text=if subject.is_on_gpu() { "No tensor or array is alive in GPU memory here." } else { "No tensor or array is alive on the CPU." } /> },
         ),

@@ -4,7 +4,6 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use gloo_timers::future::sleep;
 use leptos::{prelude::*, task::spawn_local_scoped_with_cancellation as spawn};
-use vramscope_analysis::advice::predicted;
 use vramscope_protocol::{
     Time,
     action_kind::ActionKind,
@@ -15,7 +14,7 @@ use vramscope_protocol::{
     problem::{Problem, Result},
     process::Process,
 };
-use vramscope_render::headline::Headline;
+use vramscope_render::headline::{Headline, holders_age, predicted_now};
 
 use crate::{
     api,
@@ -230,6 +229,11 @@ impl Subject {
         })
     }
 
+    /// Only where the memory may have changed since the search.
+    pub fn holders_age(self) -> Option<String> {
+        holders_age(&self.process.read(), &self.ledgers.read(), &*self.holders.get()?, self.now.get())
+    }
+
     /// What `action` would free now.
     pub fn predicted(self, action: ActionKind) -> Option<u64> {
         let cached = self.ledgers.read().iter().map(|ledger| ledger.cached_bytes).sum::<Option<u64>>();
@@ -239,7 +243,7 @@ impl Subject {
             ActionKind::Kill => self.family_bytes.get().filter(|bytes| *bytes > 0),
             _ if self.process.read().parked.is_some() => None,
             ActionKind::Park => self.process.read().sum(|ledger| ledger.total_bytes),
-            _ => predicted(action, cached?, &*self.holders.get()?),
+            _ => predicted_now(action, &self.ledgers.read(), &*self.holders.get()?),
         }
     }
 }
