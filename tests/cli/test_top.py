@@ -97,7 +97,7 @@ def test_the_screen_follows_the_recordings_story(no_gpu):
     view.press(".", "Peak", "the step peaks at", "more lines")
     view.press("\x1b[F", "The largest tensors", gone="more lines")
     view.press("a", "Safe for your data", "Deleting")
-    assert re.search("Safe for your data.*Reclaim.*Deleting.*Reset.*Kill", view.text(), re.S)
+    assert re.search("Safe for your data.*Reclaim.*Moving.*Compact.*Park.*Deleting.*Reset.*Kill", view.text(), re.S)
 
 
 def test_a_name_with_escapes_stays_text_and_a_lost_server_is_told(standin):

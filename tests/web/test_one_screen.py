@@ -17,7 +17,8 @@ def test_one_button_is_recommended_and_the_menu_separates_safe_from_deleting(sta
     expect(page.locator(".hero").get_by_role("button")).to_have_text([re.compile("^Empty cache"), re.compile("^Reset")])
     expect(page.locator(".hero .primary")).to_have_text("Empty cache 992 MiB")
     page.get_by_label("More actions").press("Enter")
-    for title, names in [("Safe for your data", ["Reclaim", "Compact", "Park"]), ("Deleting", ["Kill"])]:
+    groups = {"Safe for your data": ["Reclaim"], "Moving, with some risk": ["Compact", "Park"], "Deleting": ["Kill"]}
+    for title, names in groups.items():
         buttons = page.get_by_role("group", name=title).get_by_role("button")
         expect(buttons).to_have_text([re.compile(f"^{name}") for name in names])
     page.keyboard.press("Escape")

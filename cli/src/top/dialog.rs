@@ -8,7 +8,7 @@ use ratatui::{
     widgets::{Block, BorderType, Clear, Padding, Paragraph, Wrap},
 };
 use vramscope_protocol::text::clip;
-use vramscope_render::holders::DELETING;
+use vramscope_render::holders::{DELETING, SAFE};
 
 use super::{
     app::{App, Click, Dialog},
@@ -39,7 +39,11 @@ pub fn draw(frame: &mut Frame, app: &mut App) {
             let mut lines = Vec::new();
             for (at, (label, _)) in entries.iter().enumerate() {
                 if let Some((_, heading)) = headings.iter().rfind(|(before, _)| *before == at) {
-                    lines.push(heading.bold().fg(if *heading == DELETING { ALARM } else { GAIN }).into());
+                    lines.push(match *heading {
+                        SAFE => heading.bold().fg(GAIN).into(),
+                        DELETING => heading.bold().fg(ALARM).into(),
+                        _ => heading.bold().into(),
+                    });
                     choices.push(None);
                 }
                 let label = text(&clip(label, usize::from(frame.area().width.saturating_sub(FRAME_WIDTH + 1))));

@@ -9,7 +9,7 @@ use vramscope_analysis::{
     families::Listed,
 };
 use vramscope_protocol::{action::ActionRequest, action_kind::ActionKind};
-use vramscope_render::holders::{DELETING, SAFE};
+use vramscope_render::holders::{DELETING, MOVING, SAFE, menu_heading};
 
 use super::{
     app::{App, Click, Column, Detail, Dialog, Tab, Task},
@@ -259,9 +259,9 @@ fn on_process(app: &mut App, key: char) {
         'a' => {
             let entry = |action: ActionKind, what: &str, task| (format!("{:12} {what}", action.label()), task);
             let on_holder = |(action, part): (_, String)| entry(action, &part.clone(), ask_about(action, vec![part]));
-            let whole = |is_deleting: bool| {
+            let whole = |heading: &'static str| {
                 let all = ActionKind::ALL.into_iter().filter(is_possible);
-                all.filter(move |action| action.is_deleting() == is_deleting)
+                all.filter(move |action| menu_heading(*action) == heading)
                     .map(|action| entry(action, action.summary().split(". ").next().unwrap_or_default(), ask(action)))
             };
             let first = match process.attached {
@@ -269,9 +269,11 @@ fn on_process(app: &mut App, key: char) {
                 false => process.lacks_probe().then(|| ("Attach       Load a probe".into(), Task::Attach)),
             };
             let mut entries: Vec<_> =
-                first.into_iter().chain(whole(false)).chain(swaps.into_iter().map(on_holder)).collect();
-            let headings = vec![(0, SAFE), (entries.len(), DELETING)];
-            entries.extend(remedies.into_iter().map(on_holder).chain(whole(true)));
+                first.into_iter().chain(whole(SAFE)).chain(swaps.into_iter().map(on_holder)).collect();
+            let mut headings = vec![(0, SAFE), (entries.len(), MOVING)];
+            entries.extend(whole(MOVING));
+            headings.push((entries.len(), DELETING));
+            entries.extend(remedies.into_iter().map(on_holder).chain(whole(DELETING)));
             app.dialog = Some(Dialog::Menu { title, entries, headings, place: 0, subject });
             return;
         }

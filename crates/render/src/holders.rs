@@ -26,8 +26,17 @@ const MAX_LOSSES_NAMED: usize = 12;
 
 /// Goes before the names or the buttons of the actions that delete.
 pub const DELETING: &str = "Deleting";
-/// The heading of the other actions.
 pub const SAFE: &str = "Safe for your data";
+pub const MOVING: &str = "Moving, with some risk";
+
+/// The heading under which a menu lists the action.
+pub fn menu_heading(action: ActionKind) -> &'static str {
+    match action {
+        ActionKind::Compact | ActionKind::Park => MOVING,
+        _ if action.is_deleting() => DELETING,
+        _ => SAFE,
+    }
+}
 
 /// Remembers what has been said, so that rows of one kind are explained once.
 #[derive(Default)]

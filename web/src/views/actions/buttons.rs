@@ -5,7 +5,7 @@ use vramscope_analysis::actions::{ActionInfo, Offered};
 use vramscope_protocol::{action_kind::ActionKind, text::size};
 use vramscope_render::{
     headline::gain,
-    holders::{DELETING, SAFE},
+    holders::{DELETING, MOVING, SAFE, menu_heading},
 };
 use wasm_bindgen::JsCast;
 use web_sys::EventTarget;
@@ -85,12 +85,12 @@ pub fn Buttons(actions: Actions) -> impl IntoView {
         }
     };
     let in_sight = Memo::new(move |_| IN_SIGHT.into_iter().filter(is_other).collect::<Vec<_>>());
-    let group = move |title: &'static str, is_deleting: bool| {
-        let is_own = move |action: &ActionKind| action.is_deleting() == is_deleting && !IN_SIGHT.contains(action);
+    let group = move |title: &'static str| {
+        let is_own = move |action: &ActionKind| menu_heading(*action) == title && !IN_SIGHT.contains(action);
         let own = Memo::new(move |_| ActionKind::ALL.into_iter().filter(is_own).filter(is_other).collect::<Vec<_>>());
         view! {
             <Show when=move || !own.read().is_empty()>
-                <fieldset class:deleting=is_deleting>
+                <fieldset class:moving=title == MOVING class:deleting=title == DELETING>
                     <legend>{title}</legend>
                     <For each=move || own.get() key=|action| action.command() children=move |action| button(action, None, Place::Menu) />
                 </fieldset>
@@ -101,7 +101,7 @@ pub fn Buttons(actions: Actions) -> impl IntoView {
         <div class="buttons">
             {move || best.get().map(|(action, part)| button(action, part, Place::Recommended))}
             <For each=move || in_sight.get() key=|action| action.command() children=move |action| button(action, None, Place::InSight) />
-            <Menu>{group(SAFE, false)}{group(DELETING, true)}</Menu>
+            <Menu>{[SAFE, MOVING, DELETING].map(group)}</Menu>
         </div>
     }
 }
