@@ -163,3 +163,11 @@ def test_holders_are_searched_again_after_an_action_from_elsewhere(no_gpu):
     view.press("\r", "Holds 24 MiB", "box")
     no_gpu.cli("drop", script.pid, "box.x", "--device", "cpu", "--yes")
     view.wait("8 MiB in CPU", gone="16 MiB")
+
+
+def test_a_confirmation_is_withdrawn_when_its_process_ends(standin):
+    script, view = standin.script(POOLED), top(standin)
+    view.wait("992 MiB")
+    view.press("K", "go ahead")
+    script.process.kill()
+    view.wait("Nothing was run", gone="go ahead")

@@ -195,3 +195,13 @@ threading.Thread(target=later).start()""")
     expect(holders).to_contain_text(re.compile(r"As of \d+ s ago.*The last search found nothing"))
     holders.get_by_role("button", name="Search again").click()
     expect(holders).to_contain_text("64 MiB")
+
+
+def test_a_confirmation_is_withdrawn_when_its_process_ends(standin, page):
+    script = standin.script(POOLED)
+    open_process(page, standin.serve(), "puppet.py")
+    page.get_by_role("button", name="Reset").click()
+    expect(page.get_by_role("dialog")).to_contain_text("Would free")
+    script.process.kill()
+    expect(page.locator(".outcome")).to_contain_text("Reset was not run. The process ended")
+    expect(page.get_by_role("dialog")).to_be_hidden()

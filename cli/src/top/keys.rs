@@ -58,6 +58,7 @@ pub fn receive(app: &mut App, message: Message) -> LoopControl {
         Message::Sample(at, records) => {
             let before = app.search_trigger();
             app.hosts[at].advance(records);
+            app.withdraw_choice_for_gone_process();
             captions::follow(app);
             if at == app.shown && app.host().source.is_none() {
                 app.fetch();

@@ -68,6 +68,16 @@ impl App {
         format!("{} (PID {})", self.hosts[host].state.processes.get(&id).map_or("", |process| &process.name), id.pid)
     }
 
+    pub fn withdraw_choice_for_gone_process(&mut self) {
+        let Some(Dialog::Question { subject: (host, id), .. } | Dialog::Menu { subject: (host, id), .. }) = self.dialog
+        else {
+            return;
+        };
+        if !self.hosts[host].state.processes.contains_key(&id) {
+            self.tell(&format!("PID {}", id.pid), vec!["Nothing was run. The process ended before you chose.".into()]);
+        }
+    }
+
     /// A signal and an attach have a question of their own.
     pub fn propose(&mut self, subject: Subject, task: Task) {
         let (title, line) = match &task {

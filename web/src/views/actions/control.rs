@@ -37,11 +37,16 @@ pub struct Actions {
 impl Actions {
     pub fn new(store: Store, subject: Subject, progress: Progress) -> Self {
         let question = RwSignal::new(None::<ActionRequest>);
-        // The view is replaced when the process first uses a GPU, and the confirmation was about other memory.
-        on_cleanup(move || {
-            if let Some(ActionRequest { action, .. }) = question.try_get_untracked().flatten() {
-                let why = "The devices that the process uses have changed. Choose the action again.";
+        let withdraw = move |why: &str| {
+            if let Some(ActionRequest { action, .. }) = question.try_update(Option::take).flatten() {
                 progress.refuse(action, Problem::refused(format!("{} was not run. {why}", action.label())));
+            }
+        };
+        // The view is replaced when the process first uses a GPU, and the confirmation was about other memory.
+        on_cleanup(move || withdraw("The devices that the process uses have changed. Choose the action again."));
+        Effect::new(move || {
+            if subject.is_gone.get() {
+                withdraw("The process ended before you confirmed.");
             }
         });
         Self { store, subject, progress, question, plan: RwSignal::new(None) }
