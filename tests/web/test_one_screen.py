@@ -118,6 +118,7 @@ def test_a_stopped_process_is_not_said_to_have_no_segments(standin, page):
     script.process.send_signal(signal.SIGSTOP)
     open_process(page, server, "puppet.py")
     expect(page.locator(".map h3")).to_contain_text("No map")
+    expect(page.locator(".facts")).to_contain_text("Not answering")
     script.process.send_signal(signal.SIGCONT)
     expect(page.locator(".pool").first).to_be_visible()
 

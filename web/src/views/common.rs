@@ -105,6 +105,7 @@ pub fn activity(process: &Process, now: Time) -> String {
         _ if process.parked.is_some() => "Parked".into(),
         (Some(true), _) => "Running a cell".into(),
         (_, Some(seconds)) => format!("Idle {}", duration(seconds)),
+        _ if process.attached && process.probe_trouble.is_some() => "Not answering".into(),
         _ => "Active".into(),
     }
 }
