@@ -1,12 +1,13 @@
 //! The thread that takes the live state into history. Of the servers that share a file, the one with its lock writes.
 
-use std::{fs::File, thread, time::Duration};
+use std::{collections::BTreeSet, fs::File, thread, time::Duration};
 
 use anyhow::{Context, Result};
 use vramscope_analysis::stream::host_state::HostState;
 use vramscope_protocol::{
     Time,
     event::Event,
+    process_id::ProcessId,
     timeline::{Point, Subject, Timeline},
 };
 
@@ -34,9 +35,16 @@ pub struct Recorder {
     restated: Time,
     /// The events of a batch that could not be written.
     unwritten: Vec<Event>,
+    /// As of the last batch. The exit of a process that was down to nothing adds no point, and must be written too.
+    living: BTreeSet<ProcessId>,
 }
 
 impl Recorder {
+    fn new(history: History, limit_bytes: u64) -> Self {
+        let (unwritten, living) = Default::default();
+        Self { history, limit_bytes, lock: None, writer: None, saved: 0.0, restated: 0.0, unwritten, living }
+    }
+
     /// `take` is to call what it is given with the host's state and the events since its last call. `tell` hears why history
     /// is not being written, and when it is again.
     pub fn start(
@@ -46,8 +54,7 @@ impl Recorder {
         tell: impl Fn(Option<String>) + Send + 'static,
     ) {
         vramscope_system::survive_file_size_limit();
-        let mut recorder =
-            Self { history, limit_bytes, lock: None, writer: None, saved: 0.0, restated: 0.0, unwritten: Vec::new() };
+        let mut recorder = Self::new(history, limit_bytes);
         thread::spawn(move || {
             loop {
                 let fault = recorder.turn(&take).err().map(|error| {
@@ -106,6 +113,7 @@ impl Recorder {
         let written = self.writer.iter_mut().try_for_each(|writer| writer.write(&batch));
         written.inspect_err(|_| self.unwritten = std::mem::take(&mut batch.events))?;
         self.saved = batch.time;
+        self.living = batch.processes.iter().map(|process| process.id).collect();
         if self.is_due_for_restating(batch.time) {
             self.restated = batch.time;
         }
@@ -127,7 +135,7 @@ impl Recorder {
             (!points.is_empty()).then_some((*subject, points))
         };
         let points: Vec<_> = host_state.timelines.iter().filter_map(new).collect();
-        let has_news = |id| points.iter().any(|(subject, _)| subject.process == Some(id));
+        let has_news = |id| self.living.contains(&id) || points.iter().any(|(subject, _)| subject.process == Some(id));
         let gone = host_state.exited.iter().filter(|process| has_news(process.id)).cloned().collect();
         Batch {
             time: host_state.time,
@@ -136,5 +144,29 @@ impl Recorder {
             points,
             events: Vec::new(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use vramscope_protocol::{
+        process::Process,
+        record::{Record, State},
+    };
+
+    use super::*;
+
+    #[test]
+    fn a_process_that_was_last_written_with_no_memory_is_still_marked_as_gone() {
+        let folder = tempfile::tempdir().unwrap();
+        let history = History { path: folder.path().join("history.db") };
+        let (mut recorder, mut host_state) = (Recorder::new(history.clone(), u64::MAX), HostState::default());
+        let dying = Process { id: ProcessId { pid: 7, start: 1 }, pid: 7, host_bytes: Some(0), ..Process::default() };
+        for (time, processes) in [(1000.0, vec![dying]), (1002.0, Vec::new())] {
+            host_state.apply(Record::State(State { time, devices: Vec::new(), processes }));
+            recorder.turn(&|write| write(&host_state, Vec::new())).unwrap();
+        }
+        let past = history.past_processes(None, 0.0, 2000.0).unwrap();
+        assert_eq!(past.iter().map(|one| (one.process.pid, one.last_seen)).collect::<Vec<_>>(), [(7, 1002.0)]);
     }
 }
