@@ -43,8 +43,6 @@ def test_a_button_records_a_step_and_a_what_if_redraws_it(lab, page):
     card.get_by_role("button", name="Batch of 64").click()
     expect(picture).to_have_attribute("aria-label", before)
 
-    # With no GPU and no probe, the page would show its demo.
-    lab.script()
     job.kill()
     expect(page.locator(".sentence")).to_contain_text("has exited")
     expect(picture).to_have_attribute("aria-label", before)

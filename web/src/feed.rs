@@ -150,14 +150,15 @@ fn lose(store: Store, connection: Connection) {
     change(store.connection, connection);
 }
 
-/// A machine with no GPU and no probe has nothing to show, so it gets the recording.
+/// A machine with no GPU and no probe has nothing to show, so it gets the recording. A link to a process is about this
+/// machine, whose history may have the process.
 fn begin(store: Store) {
     let is_bare = store.host_state.with_untracked(|host_state| {
         let notice = &host_state.hello.notice;
         store.player.notice.set(notice.clone());
         notice.is_some() && host_state.processes.is_empty()
     });
-    match is_bare && store.route.read_untracked().source.is_none() {
+    match is_bare && store.route.with_untracked(|route| route.source.is_none() && route.process.is_none()) {
         true => store.route.write().source = Some(Source::Demo),
         false => store.connection.set(Connection::Live),
     }
