@@ -206,3 +206,14 @@ def test_a_confirmation_is_withdrawn_when_its_process_ends(standin, page):
     script.process.kill()
     expect(page.locator(".outcome")).to_contain_text("Reset was not run. The process ended")
     expect(page.get_by_role("dialog")).to_be_hidden()
+
+
+def test_an_action_on_one_gpu_is_marked_on_that_gpus_chart_alone(standin, page):
+    script = standin.script(TWO_GPUS)
+    open_process(page, standin.serve(), "puppet.py")
+    expect(page.locator(".sentence")).to_contain_text("on 2 GPUs")
+    marks = [page.locator(".card:has(.times)").nth(index).locator(".mark.action") for index in (0, 1)]
+    for count, limit in enumerate([("--device", 0), ()], 1):
+        standin.cli("empty-cache", script.pid, *limit)
+        expect(marks[0]).to_have_count(count)
+        expect(marks[1]).to_have_count(count - 1)

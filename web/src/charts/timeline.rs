@@ -7,6 +7,7 @@ use vramscope_analysis::actions::ActionInfo;
 use vramscope_protocol::{
     Time,
     event::{Event, EventKind},
+    past::Logged,
     timeline::{Subject, thin},
 };
 use vramscope_render::{
@@ -37,8 +38,13 @@ const LABEL_PIXELS: f64 = 90.0;
 /// Past this share of the width, a label would not fit to the right of its mark.
 const LATE_SHARE: f64 = 0.88;
 
+/// `log` is the process's, and tells which actions were limited to one device.
 #[component]
-pub fn TimelineChart(subject: Subject, label: &'static str) -> impl IntoView {
+pub fn TimelineChart(
+    subject: Subject,
+    label: &'static str,
+    #[prop(optional)] log: RwSignal<Vec<Logged>>,
+) -> impl IntoView {
     let (store, width) = (store(), RwSignal::new(1000.0));
     let frame = Memo::new(move |_| {
         let host_state = store.host_state.read();
@@ -85,15 +91,6 @@ pub fn TimelineChart(subject: Subject, label: &'static str) -> impl IntoView {
         }
     };
 
-    let is_shown = move |frame: &Frame, event: &Event| {
-        Some(event.process) == subject.process && event.time >= frame.start && began(event) <= frame.end
-    };
-    let events = Memo::new(move |_| {
-        let (host_state, frame) = (store.host_state.read(), frame.read());
-        let marked =
-            host_state.events.iter().rev().filter(|event| !event.what.is_frequent() && is_shown(&frame, event));
-        marked.take(MAX_MARKS).cloned().collect::<Vec<_>>()
-    });
     let uuid = Memo::new(move |_| {
         store
             .host_state
@@ -102,6 +99,24 @@ pub fn TimelineChart(subject: Subject, label: &'static str) -> impl IntoView {
             .iter()
             .find(|one| Some(one.device) == subject.device)
             .map(|one| one.uuid.clone())
+    });
+    let is_for_other_gpu = move |event: &Event| {
+        let (EventKind::Action { number: Some(number), .. }, Some(index)) = (&event.what, subject.device) else {
+            return false;
+        };
+        let (id, log) = (format!("{}-{number}", event.process), log.read());
+        let limit = log.iter().find(|entry| entry.id.as_ref() == Some(&id)).and_then(|entry| entry.device.as_ref());
+        limit.is_some_and(|device| !device.names(index, uuid.read().as_deref().unwrap_or_default()))
+    };
+    let is_shown = move |frame: &Frame, event: &Event| {
+        let is_in_frame = event.time >= frame.start && began(event) <= frame.end;
+        Some(event.process) == subject.process && is_in_frame && !is_for_other_gpu(event)
+    };
+    let events = Memo::new(move |_| {
+        let (host_state, frame) = (store.host_state.read(), frame.read());
+        let marked =
+            host_state.events.iter().rev().filter(|event| !event.what.is_frequent() && is_shown(&frame, event));
+        marked.take(MAX_MARKS).cloned().collect::<Vec<_>>()
     });
     let caption = move |what: &EventKind| match uuid.read().as_ref().and_then(|uuid| what.cell_memory(uuid)) {
         Some(memory) => format!("{}: {}, peak {} in use", what.label(), memory.change(), memory.peak()),

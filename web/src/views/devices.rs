@@ -3,6 +3,7 @@
 use leptos::prelude::*;
 use vramscope_protocol::{
     ledger::{Ledger, Row},
+    past::Logged,
     text::{maybe_size, size},
     timeline,
 };
@@ -56,7 +57,7 @@ fn gpu_heading(subject: Subject, index: u32) -> impl IntoView {
 }
 
 #[component]
-pub fn Timelines(subject: Subject) -> impl IntoView {
+pub fn Timelines(subject: Subject, log: RwSignal<Vec<Logged>>) -> impl IntoView {
     let process = Some(subject.process.read_untracked().id);
     let devices = move || match subject.is_on_gpu() {
         true => subject.devices.get().into_iter().map(Some).collect(),
@@ -68,7 +69,7 @@ pub fn Timelines(subject: Subject) -> impl IntoView {
             <section class="card">
                 {device.map(|index| gpu_heading(subject, index))}
                 <header><Legend subject device /><Show when=is_first><TimeControls /></Show></header>
-                <TimelineChart subject=timeline::Subject { process, device } label="The process's memory over time" />
+                <TimelineChart subject=timeline::Subject { process, device } label="The process's memory over time" log />
             </section>
         }
     };

@@ -154,7 +154,7 @@ fn InScope(process: Memo<Process>, scope: Scope, progress: Progress) -> impl Int
             <Tray progress />
             <Question actions />
             <Findings subject />
-            <Timelines subject />
+            <Timelines subject log=progress.log />
             <Show when=move || is_probed.get()>
                 <div class="columns">
                     <div class="stack">
