@@ -32,7 +32,7 @@ def test_a_report_outlasts_a_reload_the_process_and_the_server(lab, page):
         agree(page, "Drop first", "Drop")
         expect(page.locator(".waiting")).to_be_visible()
         page.reload()
-        expect(page.locator(".waiting")).to_contain_text("first")
+        expect(page.locator(".waiting")).to_contain_text(re.compile("You will lose:.*first"))
     expect(page.locator(".outcome")).to_contain_text("Freed 16 MiB")
     page.reload()
     page.locator(".outcome").get_by_role("button", name="Dismiss").click()

@@ -82,7 +82,7 @@ pub fn RescueCard(actions: Actions) -> impl IntoView {
         <Show when=move || status.read().is_some()>
             <details class="card rescue">
                 <summary><h2>"Rescue"</h2><small>{brief}</small></summary>
-                <p class="aside">"When the GPU refuses this process memory, vramscope makes room and repeats the request."</p>
+                <p class="aside">"When the GPU refuses this process memory, vramscope makes room and repeats the request. A restart of the process resets these settings."</p>
                 {move || status.get()?.limitation.map(|text| view! { <p class="aside">{prose(&text)}</p> })}
                 <form on:submit=save>
                     {RESCUE_FLAGS.into_iter().enumerate().map(field).collect_view()}

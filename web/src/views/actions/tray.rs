@@ -25,9 +25,10 @@ pub fn Tray(progress: Progress, #[prop(optional)] since: Time) -> impl IntoView 
             let names: Vec<_> = progress.losses(&waiting.read_value()).into_iter().map(|loss| loss.what).collect();
             clip(&names.join(", "), MAX_NAMES_LENGTH)
         };
+        let lead = if waiting.read_value().action.definition().destroys { " You will lose:" } else { " It changes:" };
         view! {
             <p class="notice waiting" role="status">
-                <span>{text}<b>{names}</b></span>
+                <span>{text}{move || (!names().is_empty()).then_some(lead)}<b>{names}</b></span>
                 <button disabled=move || store.is_blocked() on:click=once(move || progress.cancel(waiting.get_value()))>"Cancel"</button>
             </p>
         }
