@@ -17,15 +17,21 @@ pub const FRESH_SECONDS: f64 = 5.0;
 /// The age of a search, if the program may have changed its memory since then.
 fn outdated_by(process: &Process, ledgers: &[Ledger], found: &Holders, now: Time) -> Option<f64> {
     let age = (now - found.time).max(0.0);
-    let has_worked = age >= FRESH_SECONDS && process.idle_since.is_none_or(|since| since > found.time);
+    let is_old = age >= FRESH_SECONDS;
+    let has_worked = is_old && process.idle_since.is_none_or(|since| since > found.time);
     // A kernel's threads allocate and free between its cells.
     let has_moved = sum(ledgers, |it| it.in_use_bytes).is_some_and(|bytes| bytes.abs_diff(found.in_use_bytes) > MIB);
-    (process.cell_running.unwrap_or(has_worked) || (has_moved && age >= FRESH_SECONDS)).then_some(age)
+    (process.cell_running.unwrap_or(has_worked) || (is_old && has_moved)).then_some(age)
 }
 
 /// `None` for the `cpu` device, which has no ledger.
 fn sum(ledgers: &[Ledger], figure: impl Fn(&Ledger) -> Option<u64>) -> Option<u64> {
     ledgers.first().and_then(|_| ledgers.iter().map(figure).sum())
+}
+
+/// `None` if it is unknown on any of the devices.
+pub fn cached_bytes_of(ledgers: &[Ledger]) -> Option<u64> {
+    ledgers.iter().map(|ledger| ledger.cached_bytes).sum()
 }
 
 /// Of the bytes that a search found for an action, those that the allocators no longer have in use or stranded.
@@ -34,11 +40,10 @@ fn gone_since(found: &Holders, ledgers: &[Ledger], found_bytes: u64) -> u64 {
     kept_bytes.map_or(0, |kept| found_bytes.min(found.in_use_bytes).saturating_sub(kept))
 }
 
-/// The figure on an action's button. Memory that has become cache since the search counts once.
+/// The figure on an action's button. What the search found counts only up to what the allocators still keep.
 pub fn predicted_now(action: ActionKind, ledgers: &[Ledger], found: &Holders) -> Option<u64> {
-    let cached_bytes = ledgers.iter().map(|ledger| ledger.cached_bytes).sum::<Option<u64>>()?;
     let found_bytes = predicted(action, 0, found)?;
-    Some(cached_bytes + found_bytes - gone_since(found, ledgers, found_bytes))
+    Some(cached_bytes_of(ledgers)? + found_bytes - gone_since(found, ledgers, found_bytes))
 }
 
 /// For a list of holders: its age, if the program may have changed its memory since the search.
@@ -72,7 +77,7 @@ pub struct Headline {
 impl Headline {
     /// `ledgers` are those of the chosen GPUs, and none for the `cpu` device. `place` is like ` on GPU 1`.
     pub fn new(process: &Process, ledgers: &[Ledger], found: Option<&Holders>, place: &str, now: Time) -> Self {
-        let cached_bytes = ledgers.iter().map(|ledger| ledger.cached_bytes).sum::<Option<u64>>().unwrap_or(0);
+        let cached_bytes = cached_bytes_of(ledgers).unwrap_or(0);
         let may_hang = process.is_running_rank() && !ledgers.is_empty();
         // An action or the program may have freed what an earlier search found.
         let held_bytes: u64 = ledgers.iter().map(Ledger::known_bytes).sum();

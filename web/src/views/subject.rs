@@ -14,7 +14,7 @@ use vramscope_protocol::{
     problem::{Problem, Result},
     process::Process,
 };
-use vramscope_render::headline::{Headline, holders_age, predicted_now};
+use vramscope_render::headline::{Headline, cached_bytes_of, holders_age, predicted_now};
 
 use crate::{
     api,
@@ -236,9 +236,8 @@ impl Subject {
 
     /// What `action` would free now.
     pub fn predicted(self, action: ActionKind) -> Option<u64> {
-        let cached = self.ledgers.read().iter().map(|ledger| ledger.cached_bytes).sum::<Option<u64>>();
         match action {
-            ActionKind::EmptyCache => cached,
+            ActionKind::EmptyCache => cached_bytes_of(&self.ledgers.read()),
             ActionKind::Wake => self.process.read().parked.as_ref().map(|parked| parked.size_bytes),
             ActionKind::Kill => self.family_bytes.get().filter(|bytes| *bytes > 0),
             _ if self.process.read().parked.is_some() => None,

@@ -159,7 +159,7 @@ mod tests {
     #[test]
     fn a_process_that_was_last_written_with_no_memory_is_still_marked_as_gone() {
         let folder = tempfile::tempdir().unwrap();
-        let history = History { path: folder.path().join("history.db") };
+        let history = History::new(Some(folder.path()));
         let (mut recorder, mut host_state) = (Recorder::new(history.clone(), u64::MAX), HostState::default());
         let dying = Process { id: ProcessId { pid: 7, start: 1 }, pid: 7, host_bytes: Some(0), ..Process::default() };
         for (time, processes) in [(1000.0, vec![dying]), (1002.0, Vec::new())] {
