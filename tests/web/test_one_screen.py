@@ -98,6 +98,16 @@ def test_an_exited_process_shows_its_last_reading_as_past(standin, page):
     expect(page.locator(".sentence")).to_have_text("The process has exited. At its last reading, it held 1.7 GiB.")
 
 
+def test_a_process_that_lives_on_without_its_gpu_is_not_said_to_have_exited(standin, page):
+    script = standin.script(POOLED)
+    open_process(page, standin.serve(), "puppet.py")
+    expect(page.locator(".sentence")).to_contain_text("Holds 1.7 GiB")
+    script.send("import os; os.execv('/bin/sleep', ['sleep', '100'])")
+    expect(page.locator(".sentence")).to_contain_text("The process no longer holds GPU memory or has a probe. It may")
+    expect(page.locator(".facts")).to_contain_text("No longer listed")
+    assert script.process.poll() is None
+
+
 def test_a_kill_takes_an_earlier_reassurance_away(standin, page):
     script = standin.script(POOLED)
     open_process(page, standin.serve(), "puppet.py")

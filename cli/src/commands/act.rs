@@ -132,7 +132,7 @@ fn when_there_is_room(
 /// The child that `ActionRunner` starts to call the driver.
 pub fn checkpoint(job: &str) -> Result<()> {
     let job: Checkpoint = serde_json::from_str(job)?;
-    let gone = Problem::not_found(format!("PID {} has exited.", job.process.pid));
+    let gone = Problem::not_found(format!("PID {} has exited or left the GPU.", job.process.pid));
     let target = super::find(job.process.pid).ok().filter(|target| target.process.id == job.process).ok_or(gone);
     output::json(&target.and_then(|target| job.perform_here(&target)));
     Ok(())

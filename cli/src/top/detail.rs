@@ -26,7 +26,7 @@ use vramscope_render::{
     holders::{DELETING, HolderText, name_receivers},
     ledger::{STACK, SWAPPED, library_label},
     owners, peak,
-    process::ProcessText,
+    process::{ProcessText, departure},
     rescue::{self, present_in},
     sketch,
 };
@@ -268,12 +268,14 @@ pub fn draw(frame: &mut Frame, app: &mut App, area: Rect) {
     let shown = app.detail.as_ref().zip(app.process());
     let own = shown.map(|(detail, process)| action_keys(process, detail.headline(process, now).recommended));
     let own = own.iter().flatten().map(|(key, name, meaning)| (*key, *name, &**meaning));
-    // A process that has exited has no more actions.
+    // A process that has left the list has no more actions.
     let general = KEYS.into_iter().skip(usize::from(shown.is_none()));
     style::footer(frame, app, footer, &own.chain(general).collect::<Vec<_>>());
     let (host, Some(detail)) = (&app.hosts[app.shown], &mut app.detail) else { return };
     let Some(process) = host.state.processes.get(&detail.id) else {
-        return frame.render_widget(format!("PID {} has exited. Esc goes back.", detail.id.pid), holds);
+        let why = departure(&format!("PID {}", detail.id.pid), host.state.exit_time(detail.id).is_some());
+        return frame
+            .render_widget(Paragraph::new(why + " Esc goes back.").wrap(Wrap { trim: true }), holds.union(chart));
     };
     frame.render_widget(
         Line::from_iter([

@@ -27,6 +27,7 @@ use vramscope_protocol::{
     process_id::ProcessId,
     record::Record,
 };
+use vramscope_render::process::departure;
 use vramscope_render::shell::quote_path;
 use vramscope_store::{files::Contents, history::History, recording};
 
@@ -59,7 +60,7 @@ impl Local {
             .iter()
             .find(|target| target.process.id == id)
             .cloned();
-        found.ok_or_else(|| Problem::not_found(format!("PID {} has exited.", id.pid)))
+        found.ok_or_else(|| Problem::not_found(departure(&format!("PID {}", id.pid), !vramscope_system::is_alive(id))))
     }
 }
 

@@ -11,6 +11,8 @@ use vramscope_protocol::{
     text::{duration, size},
 };
 
+use crate::process::departure;
+
 /// A younger figure is shown without its age.
 pub const FRESH_SECONDS: f64 = 5.0;
 
@@ -158,9 +160,9 @@ impl Headline {
     }
 
     /// The ledgers of such a process are its last reading.
-    pub fn of_exited(ledgers: &[Ledger], place: &str) -> Self {
+    pub fn of_gone(ledgers: &[Ledger], place: &str, has_exited: bool) -> Self {
         let mut headline = Self::default();
-        headline.say("The process has exited.");
+        headline.say(&departure("The process", has_exited));
         if let bytes @ 1.. = ledgers.iter().map(Ledger::known_bytes).sum() {
             headline.figure(" At its last reading, it held ", bytes, &format!("{place}."));
         }

@@ -8,6 +8,15 @@ use vramscope_protocol::{
 /// A script that uses next to no CPU seems idle for a moment, until its probe has seen its allocators move.
 const LEAST_IDLE_SECONDS: f64 = 5.0;
 
+/// Why a process has left the list. `subject` is like `PID 4121`.
+pub fn departure(subject: &str, has_exited: bool) -> String {
+    if has_exited {
+        format!("{subject} has exited.")
+    } else {
+        format!("{subject} no longer holds GPU memory or has a probe. It may have exited.")
+    }
+}
+
 /// What to tell the user about a process's probe.
 pub trait ProcessText {
     /// Why its figures are late, missing or more than its total, although it has a probe.

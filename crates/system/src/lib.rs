@@ -16,7 +16,9 @@ mod secrets;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 pub use per_process::PerProcess;
-pub use process::{cpu_seconds, cpu_seconds_in, identify, is_alive, maps_file, memory_maps, owner, stat, user_name};
+pub use process::{
+    cpu_seconds, cpu_seconds_in, identify, is_alive, is_exiting, maps_file, memory_maps, owner, stat, user_name,
+};
 use vramscope_protocol::Time;
 
 pub fn now() -> Time {

@@ -13,6 +13,10 @@ pub fn stat(pid: u32) -> Option<Stat> {
     (!matches!(stat.state, 'Z' | 'X') || stat.num_threads > 1).then_some(stat)
 }
 
+pub fn is_exiting(stat: &Stat) -> bool {
+    stat.flags & procfs::process::StatFlags::PF_EXITING.bits() != 0
+}
+
 /// The id of the living process that has this PID.
 pub fn identify(pid: u32) -> Option<ProcessId> {
     stat(pid).map(|stat| ProcessId { pid, start: stat.starttime })

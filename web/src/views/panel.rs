@@ -2,7 +2,7 @@
 
 use leptos::prelude::*;
 use vramscope_analysis::actions::ActionInfo;
-use vramscope_protocol::{event::EventKind, text::size};
+use vramscope_protocol::text::size;
 
 use super::{
     actions::{Progress, Tray},
@@ -90,9 +90,7 @@ fn EndedKernel(sidebar: Sidebar) -> impl IntoView {
     let ended = Memo::new(move |_| {
         let (host_state, kernel) = (store.host_state.read(), sidebar.lab_state.read().active.as_ref()?.kernel.clone()?);
         let process = host_state.exited.iter().rev().find(|process| process.kernel_id.as_ref() == Some(&kernel))?;
-        let exit =
-            host_state.events.iter().rev().find(|one| one.process == process.id && one.what == EventKind::Exit)?;
-        Some((process.clone(), exit.time))
+        Some((process.clone(), host_state.exit_time(process.id)?))
     });
     move || {
         let (process, time) = ended.get()?;

@@ -105,7 +105,11 @@ fn InScope(process: Memo<Process>, scope: Scope, progress: Progress) -> impl Int
         Memo::new(move |_| process.with(|process| process.attached && process.parked.is_none()) && !is_gone.get());
     let facts = move || {
         let process = process.read();
-        let state = if is_gone.get() { "Exited".into() } else { activity(&process, store.now.get()) };
+        let state = match (is_gone.get(), subject.has_exited.get()) {
+            (true, true) => "Exited".into(),
+            (true, false) => "No longer listed".into(),
+            (false, _) => activity(&process, store.now.get()),
+        };
         let rank = process.rank.map(|rank| format!("rank {rank}"));
         let facts =
             [Some(format!("PID {}", id.pid)), Some(process.user.clone()), rank, process.container.clone(), Some(state)];

@@ -78,6 +78,7 @@ pub struct Subject {
     pub map_answer: RwSignal<Option<Result<()>>>,
     pub holders: Memo<Option<Arc<Holders>>>,
     pub is_gone: Memo<bool>,
+    pub has_exited: Memo<bool>,
     now: RwSignal<Time>,
     /// On every GPU, with its descendants'.
     family_bytes: Memo<Option<u64>>,
@@ -123,6 +124,7 @@ impl Subject {
                 store.host_state.read().family(id).map(|member| member.sum(|ledger| ledger.total_bytes)).sum()
             }),
             is_gone,
+            has_exited: Memo::new(move |_| is_gone.get() && store.host_state.read().exit_time(id).is_some()),
             now: store.now,
             map_answer: RwSignal::new(None),
             stale_map: RwSignal::new(None),
@@ -219,7 +221,7 @@ impl Subject {
     pub fn headline(self) -> Headline {
         let (process, found) = (self.process.get(), self.holders.get());
         if self.is_gone.get() {
-            return Headline::of_exited(&self.ledgers.read(), &self.place());
+            return Headline::of_gone(&self.ledgers.read(), &self.place(), self.has_exited.get());
         }
         if self.scope == Scope::Cpu && found.is_none() && !process.memory.is_empty() {
             return Headline::of_unsearched_cpu();

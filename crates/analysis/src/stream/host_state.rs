@@ -64,6 +64,11 @@ impl HostState {
         self.events.iter().rev().filter(|event| event.process == id).find(is_pause).map(|event| event.time)
     }
 
+    /// `None` also for a process that left the list alive, as after `exec`, or while nobody watched.
+    pub fn exit_time(&self, id: ProcessId) -> Option<Time> {
+        self.events.iter().rev().find(|one| one.process == id && one.what == EventKind::Exit).map(|exit| exit.time)
+    }
+
     /// The change that turns this state into `state`.
     pub fn diff(&self, state: &State) -> Change {
         let mut change = Change { time: state.time, ..Change::default() };

@@ -95,7 +95,13 @@ impl Cleaner<'_> {
         let plan = self.plans.remove(&((id, action), uuid.clone()));
         let attempt = || {
             let find = |sample: &Sample| {
-                sample.state.processes.iter().find(|one| one.id == id).cloned().ok_or("The process has exited.")
+                sample
+                    .state
+                    .processes
+                    .iter()
+                    .find(|one| one.id == id)
+                    .cloned()
+                    .ok_or("The process has exited or left the GPU.")
             };
             let mut sample = self.sample();
             let process = find(&sample)?;

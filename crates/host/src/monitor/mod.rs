@@ -243,8 +243,11 @@ impl Monitor {
             if !is_due && listed.contains(pid) && watched.probe.as_ref().is_some_and(|probe| probe.is_fresh) {
                 return true;
             }
-            let Some(stat) = vramscope_system::stat(*pid).filter(|stat| stat.starttime == watched.process.id.start)
-            else {
+            // One that is being woken has lost its note, or is not yet listed, for a sample.
+            let stays = watched.probe.is_some() || listed.contains(pid) || watched.process.parked.is_some();
+            let stat = vramscope_system::stat(*pid).filter(|stat| stat.starttime == watched.process.id.start);
+            // The driver may let go of a process before the kernel has finished with it.
+            let Some(stat) = stat.filter(|stat| stays || !vramscope_system::is_exiting(stat)) else {
                 self.events.push(Event {
                     time: vramscope_system::now(),
                     process: watched.process.id,
@@ -253,8 +256,7 @@ impl Monitor {
                 return false;
             };
             watched.stat = stat;
-            // One that is being woken has lost its note, or is not yet listed, for a sample.
-            watched.probe.is_some() || listed.contains(pid) || watched.process.parked.is_some()
+            stays
         });
         for pid in listed.into_iter().chain(self.notes.keys().copied().collect::<Vec<_>>()) {
             if !self.watched.contains_key(&pid) && self.nvml.iter().all(|nvml| nvml.may_use_gpu(pid)) {

@@ -73,7 +73,7 @@ impl<'a> Injection<'a> {
             // The thread has ended.
             Err(_)
                 if !vramscope_system::stat(tid as u32)
-                    .is_some_and(|stat| stat.state != 'Z' && stat.flags & EXITING == 0) =>
+                    .is_some_and(|stat| stat.state != 'Z' && !vramscope_system::is_exiting(&stat)) =>
             {
                 Ok(None)
             }
@@ -173,5 +173,3 @@ impl<'a> Injection<'a> {
         Ok(at_mark.r15 as i64)
     }
 }
-
-const EXITING: u32 = procfs::process::StatFlags::PF_EXITING.bits();
