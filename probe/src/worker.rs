@@ -69,7 +69,7 @@ impl Probe {
             // Each look takes the GIL from the program, so most of what an open page asks for does without.
             let is_routine = matches!(
                 job,
-                Job::Answer(_, Request::Read { is_first: false, .. } | Request::Map | Request::Owners { .. })
+                Job::Answer(_, Request::Read { is_first: false, .. } | Request::Map { .. } | Request::Owners { .. })
                     | Job::EmptyOtherPools(..)
             );
             let is_due =
@@ -197,9 +197,11 @@ impl Probe {
                     Ok(Reply::Readings(readings, owners.flatten()))
                 })
             }
-            Request::Map => self.with_engine(|engine, program| {
+            Request::Map { known } => self.with_engine(|engine, program| {
                 engine.reader.read(program, effort);
-                Ok(Reply::Map(engine.reader.map()))
+                // Copying and encoding a large map takes tens of milliseconds of the program's CPU time.
+                let is_known = known.is_some() && known == engine.reader.map_revision();
+                Ok(Reply::Map((!is_known).then(|| engine.reader.map())))
             }),
             Request::Owners { totals } => {
                 self.with_engine(|engine, program| Ok(Reply::Owners(engine.owners(program, &totals))))

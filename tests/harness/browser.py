@@ -19,9 +19,10 @@ def age_maps(page, seconds):
 
     def age(route):
         answer = route.fetch().json()
-        route.fulfill(json=answer | {"time": answer["time"] - seconds})
+        route.fulfill(json=answer | {"time": answer["time"] - seconds, "revision": 7})
 
     page.route("**/map", age)
+    page.route("**/map?known=7*", lambda route: route.fulfill(status=204))
 
 
 def drop_files(page, files):

@@ -245,6 +245,28 @@ int main() {
     assert [line["size_bytes"] for line in lines if "keep_more" in str(line)] == [100 * MIB]
 
 
+def test_a_busy_programs_map_is_sent_again_only_when_it_has_been_read_again(gpu, cuda):
+    script = gpu.script(SETUP + "many = [torch.empty(3, device='cuda') for _ in range(50_000)]", **cuda)
+    server = gpu.serve()
+    process = server.process_of(script.pid, lambda one: one["memory"] and one["memory"][0]["in_use_bytes"])
+    path, stop = f"processes/{process['id']}/map", gpu.folder / "stop"
+    script.send(f"import os\nwhile not os.path.exists({str(stop)!r}): take(1)\nmany.clear()")
+
+    def unchanged_revision():
+        known = server.get(path).get("revision")
+        return known and server.http.get(path, params={"known": known}).status_code == 204 and known
+
+    known = until(unchanged_revision)
+    assert server.http.get(path, params={"known": known - 1}).json()["devices"][0]["segments"]
+    assert server.http.get(path, params={"known": "x"}).status_code == 400
+    stop.touch()
+    script.receive()
+    newer = until(lambda: (sent := server.http.get(path, params={"known": known})).status_code == 200 and sent.json())
+    until(lambda: "revision" not in server.get(path))
+    assert newer.get("revision") != known
+    assert {block["state"] for one in server.get(path)["devices"][0]["segments"] for block in one["blocks"]} == {"free"}
+
+
 def test_too_many_blocks_for_a_map_still_have_holders(gpu, cuda):
     script = gpu.script(
         SETUP + "many = [torch.empty(3, device='cuda') for _ in range(262_144)]; kept = take(2)", **cuda

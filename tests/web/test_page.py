@@ -50,7 +50,10 @@ def test_a_map_that_is_behind_says_so_until_it_has_caught_up(standin, page):
     standin.script(POOLED)
     age_maps(page, 200)
     open_process(page, standin.serve(), "puppet.py")
+    for _ in range(2):
+        page.wait_for_event("response", lambda response: response.status == 204)
     expect(page.locator(".map header")).to_contain_text("As of 3 min ago")
+    expect(page.locator(".pool", has_text="cuda pool")).to_be_visible()
     page.unroute_all(behavior="wait")
     expect(page.locator(".map header")).to_contain_text("One row for each segment")
 

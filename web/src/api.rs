@@ -32,6 +32,7 @@ pub fn interpret<T: DeserializeOwned>(store: Store, status: u16, text: &str) -> 
     }
     let garbled = |_| Problem::new(502, "No connection", format!("The server's answer could not be read ({status})."));
     match status {
+        204 => serde_json::from_value(serde_json::Value::Null).map_err(garbled),
         200..300 => serde_json::from_str(text).map_err(garbled),
         _ => Err(serde_json::from_str(text).map_err(garbled)?),
     }

@@ -131,8 +131,15 @@ impl Target {
     }
 
     pub fn map(&self) -> Result<Map> {
-        let Reply::Map(mut map) = self.ask(&Request::Map, WORKER_TIMEOUT)? else { return Err(unexpected_reply()) };
-        for part in &mut map.devices {
+        self.map_unless(None)?.ok_or_else(unexpected_reply)
+    }
+
+    /// `None` while the probe has nothing newer than the `known` revision.
+    pub fn map_unless(&self, known: Option<u64>) -> Result<Option<Map>> {
+        let Reply::Map(mut map) = self.ask(&Request::Map { known }, WORKER_TIMEOUT)? else {
+            return Err(unexpected_reply());
+        };
+        for part in map.iter_mut().flat_map(|map| &mut map.devices) {
             part.device = self.devices.iter().find(|device| device.uuid == part.uuid).map_or(part.device, |d| d.device);
         }
         Ok(map)

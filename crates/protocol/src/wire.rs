@@ -63,7 +63,11 @@ pub enum Request {
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         is_recording: bool,
     },
-    Map,
+    Map {
+        /// The revision that the watcher has. While that is still the latest, the reply has no map.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        known: Option<u64>,
+    },
     /// The totals serve a probe to which NVML gives none, as in a container.
     Owners {
         totals: Vec<Total>,
@@ -119,7 +123,7 @@ pub enum Reply {
     Status(Status),
     /// With the owners, if the watcher wants them and they fit these readings.
     Readings(Vec<Reading>, Option<Owners>),
-    Map(Map),
+    Map(Option<Map>),
     Owners(Owners),
     Peak(Option<Box<Peak>>),
     /// In base64.

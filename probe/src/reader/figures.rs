@@ -177,15 +177,21 @@ impl Reader {
         segments
     }
 
+    fn stale_layouts(&self) -> impl Iterator<Item = &Layout> {
+        self.devices.values().flat_map(|s| s.layouts.values().filter(|layout| !s.counts.usages.contains(&layout.usage)))
+    }
+
+    /// `None` for a map that is up to date.
+    pub fn map_revision(&self) -> Option<u64> {
+        self.stale_layouts().next().map(|_| self.revision)
+    }
+
     pub fn map(&self) -> Map {
-        let stale = self
-            .devices
-            .values()
-            .flat_map(|s| s.layouts.values().filter(|layout| !s.counts.usages.contains(&layout.usage)));
         let device =
             |gpu: &Gpu| DeviceMap { device: gpu.ordinal, uuid: gpu.uuid.clone(), segments: self.segments(gpu) };
         Map {
-            time: stale.map(|layout| layout.time).fold(vramscope_system::now(), f64::min),
+            time: self.stale_layouts().map(|layout| layout.time).fold(vramscope_system::now(), f64::min),
+            revision: self.map_revision(),
             devices: self.gpus.iter().map(device).collect(),
         }
     }

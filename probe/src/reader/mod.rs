@@ -113,6 +113,8 @@ pub struct Reader {
     pool_addresses: BTreeMap<usize, (u32, u64)>,
     scan_key: Option<ScanKey>,
     last_key: ScanKey,
+    /// Counts the scans and the readings of segments.
+    revision: u64,
     segment_budget: Budget,
     scan_budget: Budget,
 }
@@ -129,6 +131,7 @@ impl Default for Reader {
             pool_addresses: BTreeMap::new(),
             scan_key: None,
             last_key: Vec::new(),
+            revision: 0,
             segment_budget: Budget::new(SEGMENT_SHARE, SEGMENT_SAVINGS),
             scan_budget: Budget::new(SCAN_SHARE, SCAN_SAVINGS),
         }
@@ -287,6 +290,7 @@ impl Reader {
             let maps = vramscope_system::memory_maps("self").unwrap_or_default();
             (scan::scan(driver, &maps, &pools), self::managed_bytes(&maps, self.gpus.len()))
         });
+        self.revision += 1;
         let pooled = self.scanned.iter().filter(|pointer| pointer.pool != 0);
         self.pool_addresses = pooled.map(|pointer| (pointer.pool, (pointer.ordinal, pointer.address))).collect();
         self.count(driver, program);
@@ -341,6 +345,7 @@ impl Reader {
         // They are charged together, since a budget remembers only the last debt.
         let read = |usage: &&LibraryUsage| driver.bound(gpu, |gpu| program.segments(gpu, &usage.library, insist));
         let found: Vec<_> = self.segment_budget.spend(|| stale.iter().map(read).collect());
+        self.revision += 1;
         let mut is_miscounted = false;
         for (usage, segments) in stale.into_iter().zip(found) {
             let Some(segments) = segments else {

@@ -6,6 +6,8 @@ use axum::{
         Path, Query,
         rejection::{PathRejection, QueryRejection},
     },
+    http::StatusCode,
+    response::{IntoResponse, Response},
 };
 use serde::Deserialize;
 use utoipa::IntoParams;
@@ -32,6 +34,13 @@ pub struct Chosen {
     /// NVML's index, a UUID or `cpu`. By default, every GPU that the process uses.
     #[param(value_type = Option<String>)]
     device: Option<DeviceRef>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct KnownMap {
+    /// The `revision` of the map that you have. That map is not sent again.
+    known: Option<u64>,
 }
 
 fn unrecorded(what: &str) -> Problem {
@@ -94,12 +103,14 @@ pub async fn owners(app: State, id: Id) -> Reply<Json<Owners>> {
 }
 
 /// Show a process's segments and blocks.
-#[utoipa::path(get, path = "/processes/{id}/map", params(("id" = String, Path)), responses((status = OK, body = Map), Failure))]
-pub async fn map(app: State, id: Id) -> Reply<Json<Map>> {
-    let id = id?.parse()?;
+#[utoipa::path(get, path = "/processes/{id}/map", params(("id" = String, Path), KnownMap), responses((status = OK, body = Map), (status = NO_CONTENT, description = "The known revision is still the latest"), Failure))]
+pub async fn map(app: State, id: Id, query: Result<Query<KnownMap>, QueryRejection>) -> Reply<Response> {
+    let (id, known) = (id?.parse()?, query?.0.known);
     if app.hub.replay.is_some() {
-        return Ok(Json(app.hub.shared().live.host_state.maps.get(&id).cloned().ok_or_else(|| unrecorded("map"))?));
+        let recorded = app.hub.shared().live.host_state.maps.get(&id).cloned().ok_or_else(|| unrecorded("map"))?;
+        return Ok(Json(recorded).into_response());
     }
     let target = app.hub.target(id)?;
-    app.0.blocking(move |_| target.map()).await.map(Json)
+    let map = app.0.blocking(move |_| target.map_unless(known)).await?;
+    Ok(map.map_or(StatusCode::NO_CONTENT.into_response(), |map| Json(map).into_response()))
 }

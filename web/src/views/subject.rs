@@ -23,7 +23,7 @@ use crate::{
 
 /// How often the map is fetched while memory moves.
 const MAP_PERIOD: Duration = Duration::from_millis(700);
-/// An older map is mostly sent again as it was, which for a large one costs the process's host a good part of a core.
+/// Sending a large map costs the process's host tens of milliseconds, so one that is behind is followed by a pause.
 const PAUSE_PER_BLOCK: Duration = Duration::from_micros(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 /// A search follows the end of a cell by this much, so that "Run All" causes one and not many.
@@ -176,11 +176,13 @@ impl Subject {
             let mut pause = MAP_PERIOD;
             if is_reachable.get_untracked() && ledger != mapped {
                 let asked = store.now.get_untracked();
-                let answer = api::get::<Map>(store, &path).await;
+                let known = map.read_untracked().as_ref().and_then(|old| old.revision);
+                let query = known.map(|revision| format!("?known={revision}")).unwrap_or_default();
+                let answer = api::get::<Option<Map>>(store, &format!("{path}{query}")).await;
                 change(self.map_answer, Some(answer.as_ref().map(|_| ()).map_err(Clone::clone)));
                 // Until a newer one comes, the map that is shown is as old as it was.
                 self.stale_map.set(map.read_untracked().as_ref().map(|old| old.time));
-                if let Ok(fetched) = answer {
+                if let Ok(Some(fetched)) = answer {
                     // A busy probe answers with an older map. It is asked again until it has caught up.
                     mapped = ledger.filter(|_| fetched.time >= asked - MAP_PERIOD.as_secs_f64());
                     if mapped.is_none() {
