@@ -10,6 +10,9 @@ and drift does not. It understates where a step takes over 40 ms, since most ste
 
 The job with no probe is a control: what it loses is the cost of NVML's calls and of the watcher's waking.
 
+A large map is read too rarely to fall in a run. So afterwards, `vramscope ps` has it read once, and the longest step
+around that reading is the pause.
+
 OVERHEAD_SECONDS is the time for each job, and OVERHEAD_JOBS a pattern for their names.
 """
 
@@ -51,6 +54,7 @@ class Job(NamedTuple):
     is_recorded: bool = False
     allocator: str = ""
     has_probe: bool = True
+    has_large_map: bool = False
 
 
 JOBS = {
@@ -61,7 +65,9 @@ JOBS = {
     "launch-bound and recorded": Job(SMALL, is_recorded=True),
     "launch-bound with no probe": Job(SMALL, is_recorded=True, has_probe=False),
     "GPT-2": Job(GPT2, 0.098),
-    "100,000 blocks": Job(SMALL + "blocks = [torch.empty(128, device='cuda') for _ in range(100_000)]", 0.098),
+    "100,000 blocks": Job(
+        SMALL + "blocks = [torch.empty(128, device='cuda') for _ in range(100_000)]", 0.098, has_large_map=True
+    ),
 }
 LOOP = """
 optimizer, ends = torch.optim.AdamW(model.parameters(), lr=1e-6), []
@@ -83,9 +89,12 @@ def view(server, process, map_times):
 
     threading.Thread(target=follow, daemon=True).start()
     with contextlib.suppress(httpx.HTTPError, RuntimeError):
+        query = ""
         while True:
-            text = server.http.get(f"processes/{process}/map").text
-            map_times.add(text[:40].partition(",")[0])
+            if text := server.http.get(f"processes/{process}/map{query}").text:
+                map_times.add(text[:40].partition(",")[0])
+                revision = re.search(r'"revision":(\d+)', text[:80])
+                query = f"?known={revision[1]}" if revision else ""
             time.sleep(max(MAP_SECONDS, BLOCK_SECONDS * text.count('"state"')))
 
 
@@ -124,6 +133,15 @@ def start_watcher(lab, job, pid, map_times):
     return server.process
 
 
+def map_pause(lab, script):
+    script.run("ends.clear()")
+    script.send("train(time.monotonic() + 2)")
+    time.sleep(0.5)
+    lab.ledger(script.pid)
+    script.receive()
+    return max(later - earlier for earlier, later in itertools.pairwise(script.value("ends")))
+
+
 def measure(lab, job, seconds):
     settings = {"PYTORCH_CUDA_ALLOC_CONF": job.allocator, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     script = lab.script("import gc, time, torch" + job.code + LOOP, probe=job.has_probe, **settings)
@@ -149,11 +167,12 @@ def measure(lab, job, seconds):
     share = (held() - before) / (len(pairs) * PERIOD_SECONDS)
     script.receive()
     ends = script.value("ends")
-    for child in (script.process, watcher):
-        child.kill()
+    watcher.kill()
+    pause = f"; a reading of the map pauses it for {1000 * map_pause(lab, script):.0f} ms" if job.has_large_map else ""
+    script.process.kill()
     return (
         f"{compare(ends, [(pair[signal.SIGCONT], pair[signal.SIGSTOP]) for pair in pairs])}; "
-        f"GIL held {100 * share:.3f}%; {len(map_times)} maps in {seconds} s; {', '.join(libraries)}"
+        f"GIL held {100 * share:.3f}%; {len(map_times)} maps in {seconds} s; {', '.join(libraries)}{pause}"
     )
 
 
