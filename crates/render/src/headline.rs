@@ -42,10 +42,17 @@ fn gone_since(found: &Holders, ledgers: &[Ledger], found_bytes: u64) -> u64 {
     kept_bytes.map_or(0, |kept| found_bytes.min(found.in_use_bytes).saturating_sub(kept))
 }
 
+/// Of the bytes that a search found for Reclaim, those that the program may have freed since. Only a new search can tell.
+fn doubtful_bytes(found: &Holders, ledgers: &[Ledger], found_bytes: u64) -> u64 {
+    let fall = sum(ledgers, |it| it.in_use_bytes).map_or(0, |bytes| found.in_use_bytes.saturating_sub(bytes));
+    if fall > MIB { fall.min(found_bytes) } else { 0 }
+}
+
 /// The figure on an action's button. What the search found counts only up to what the allocators still keep.
 pub fn predicted_now(action: ActionKind, ledgers: &[Ledger], found: &Holders) -> Option<u64> {
     let found_bytes = predicted(action, 0, found)?;
-    Some(cached_bytes_of(ledgers)? + found_bytes - gone_since(found, ledgers, found_bytes))
+    let doubtful = if action == ActionKind::Reclaim { doubtful_bytes(found, ledgers, found_bytes) } else { 0 };
+    Some(cached_bytes_of(ledgers)? + found_bytes - gone_since(found, ledgers, found_bytes).max(doubtful))
 }
 
 /// For a list of holders: its age, if the program may have changed its memory since the search.
@@ -89,16 +96,24 @@ impl Headline {
         };
         let found = found.filter(is_possible);
         let age = found.and_then(|found| outdated_by(process, ledgers, found, now));
-        Self::recommending(cached_bytes, may_hang, ledgers, found, place, age)
+        let mut recommended = recommend(cached_bytes, found);
+        if let Some((offer, found)) = recommended.as_mut().filter(|it| it.action == ActionKind::Reclaim).zip(found) {
+            let doubtful = doubtful_bytes(found, ledgers, offer.predicted_bytes - cached_bytes);
+            offer.predicted_bytes -= doubtful;
+            offer.may_free_more |= doubtful > 0;
+        }
+        Self::recommending(recommended, cached_bytes, may_hang, ledgers, found, place, age)
     }
 
     /// For a search that is newer than the ledgers.
     pub fn of_search(ledgers: &[Ledger], found: &Holders) -> Self {
         let cached_bytes = found.offer(ActionKind::EmptyCache).unwrap_or(0);
-        Self::recommending(cached_bytes, found.may_hang_ranks, ledgers, Some(found), "", None)
+        let recommended = recommend(cached_bytes, Some(found));
+        Self::recommending(recommended, cached_bytes, found.may_hang_ranks, ledgers, Some(found), "", None)
     }
 
     fn recommending(
+        recommended: Option<Offer>,
         cached_bytes: u64,
         may_hang: bool,
         ledgers: &[Ledger],
@@ -106,7 +121,6 @@ impl Headline {
         place: &str,
         search_age: Option<f64>,
     ) -> Self {
-        let recommended = recommend(cached_bytes, found);
         // On the CPU, the sentence starts with the age.
         let dated_end = search_age
             .filter(|_| !ledgers.is_empty())
@@ -254,6 +268,30 @@ mod tests {
         assert_eq!(shown(100, 4000), (4100, Some(ActionKind::EmptyCache), true));
         assert_eq!(shown(100, 0), (100, None, true));
         assert_eq!(shown(9000, 0), (4100, Some(ActionKind::Reclaim), true));
+    }
+
+    #[test]
+    fn memory_that_has_become_cache_since_the_search_is_not_counted_twice() {
+        let offer = |action, mib| Offer { action, predicted_bytes: mib * MIB, ..Offer::default() };
+        let offers = vec![offer(ActionKind::EmptyCache, 100), offer(ActionKind::Reclaim, 500)];
+        let found = Holders { in_use_bytes: 2000 * MIB, offers, ..Holders::default() };
+        let shown = |in_use_mib: u64, cached_mib: u64| {
+            let ledgers = [Ledger {
+                total_bytes: Some((in_use_mib + cached_mib + 518) * MIB),
+                in_use_bytes: Some(in_use_mib * MIB),
+                cached_bytes: Some(cached_mib * MIB),
+                stranded_bytes: Some(0),
+                ..Ledger::default()
+            }];
+            let offer = Headline::new(&Process::default(), &ledgers, Some(&found), "", 0.0).recommended.unwrap();
+            assert_eq!(predicted_now(offer.action, &ledgers, &found), Some(offer.predicted_bytes));
+            gain(&offer)
+        };
+        assert_eq!(shown(2000, 100), "500 MiB");
+        assert_eq!(shown(2000, 300), "700 MiB");
+        assert_eq!(shown(1600, 500), "≥ 500 MiB");
+        assert_eq!(shown(1600, 0), "size unknown");
+        assert_eq!(shown(1900, 200), "≥ 500 MiB");
     }
 
     #[test]
