@@ -33,7 +33,11 @@ pub fn css(RGBColor(red, green, blue): RGBColor) -> String {
 }
 
 pub fn named_swatch(row: Row) -> impl IntoView {
-    view! { <i class="swatch" style:background=css(colour(row)) />{row.label()} }
+    view! { {swatch(colour(row))}{row.label()} }
+}
+
+pub fn swatch(fill: RGBColor) -> impl IntoView {
+    view! { <i class="swatch" style:background=css(fill) /> }
 }
 
 /// Gives the canvas one pixel for each of the screen's, which also clears it.

@@ -4,13 +4,17 @@ use std::time::Duration;
 
 use gloo_timers::future::sleep;
 use leptos::{prelude::*, task::spawn_local_scoped_with_cancellation as spawn};
+use plotters::style::RGBColor;
 use vramscope_protocol::{
     ledger::Row,
     owner::{Owner, Owners},
     problem::Result,
     text::{maybe_size, size},
 };
-use vramscope_render::owners::{PINNED, since};
+use vramscope_render::{
+    ledger::RowStyle,
+    owners::{PINNED, since},
+};
 
 use super::{
     common::{prose, show_more, tips, warning},
@@ -18,7 +22,7 @@ use super::{
 };
 use crate::{
     api,
-    charts::{WHOLE, colour, css, named_swatch},
+    charts::{WHOLE, colour, css, swatch},
     store::{Connection, Store, store},
 };
 
@@ -58,10 +62,12 @@ pub fn OwnerList(subject: Subject) -> impl IntoView {
             Memo::new(move |_| found.read().as_ref()?.devices.iter().find(|part| part.device == device).cloned());
         let inside = move |row: Option<Row>| {
             let own = move || part.get().into_iter().flat_map(|part| part.owners).filter(|it| it.row == row).collect();
-            let title = move || row.map_or(POOLS.into_any(), |row| named_swatch(row).into_any());
-            group(title, css(row.map_or(WHOLE, colour)), Memo::new(move |_| own()), move || {
-                part.read().as_ref()?.total_bytes
-            })
+            group(
+                row.map_or(POOLS, |row| row.label()).into(),
+                row.map_or(WHOLE, colour),
+                Memo::new(move |_| own()),
+                move || part.read().as_ref()?.total_bytes,
+            )
         };
         let unnamed = move || {
             let part = part.get().filter(|part| part.unnamed_bytes != Some(0))?;
@@ -89,7 +95,7 @@ pub fn OwnerList(subject: Subject) -> impl IntoView {
                 <header><h2>"Owners"</h2><small class="total">{total}</small></header>
                 {trouble}
                 <For each=move || subject.devices.get() key=|device| *device children=on_gpu />
-                {group(|| format!("{PINNED}, on no GPU").into_any(), css(WHOLE), pinned, || None)}
+                {group(format!("{PINNED}, on no GPU"), WHOLE, pinned, || None)}
             </section>
         </Show>
     }
@@ -97,12 +103,12 @@ pub fn OwnerList(subject: Subject) -> impl IntoView {
 
 /// Rows are keyed, so that one which is open stays so while its figure changes. A full bar is `whole`, or else the group.
 fn group(
-    title: impl Fn() -> AnyView + Send + Sync + 'static,
-    fill: String,
+    title: String,
+    fill: RGBColor,
     owners: Memo<Vec<Owner>>,
     whole: impl Fn() -> Option<u64> + Copy + Send + Sync + 'static,
 ) -> impl IntoView {
-    let (limit, fill) = (RwSignal::new(PAGE), StoredValue::new(fill));
+    let limit = RwSignal::new(PAGE);
     let total = move || owners.read().iter().map(|owner| owner.size_bytes).sum::<u64>();
     let keys =
         move || owners.read().iter().take(limit.get()).map(|it| (it.name.clone(), it.purpose)).collect::<Vec<_>>();
@@ -119,7 +125,7 @@ fn group(
                     <b>{move || size(owner.read().size_bytes)}</b>
                     <span class="what">
                         <span>{move || owner.get().label}" "<span class="aside">{move || since(&owner.read()).map(|text| prose(&text))}</span></span>
-                        <i style:width=share style:background=fill.get_value() />
+                        <i style:width=share style:background=css(fill) />
                     </span>
                 </summary>
                 <p>{move || prose(&owner.read().why)}" "{move || tips(&owner.read().advice.to_tips())}</p>
@@ -128,7 +134,7 @@ fn group(
     };
     view! {
         <Show when=move || !owners.read().is_empty()>
-            <h3>{title()}<small>{move || size(total())}</small></h3>
+            <h3>{swatch(fill)}{title.clone()}<small>{move || size(total())}</small></h3>
             <For each=keys key=Clone::clone children=row />
             {show_more(limit, 4 * PAGE, Signal::derive(move || owners.read().len().saturating_sub(limit.get())))}
         </Show>
