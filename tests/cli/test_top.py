@@ -44,6 +44,8 @@ def test_a_drop_asks_first_and_takes_only_the_selected_part(standin, is_remote):
     view = top(standin, *([standin.serve().link] if is_remote else []))
     view.wait("puppet.py")
     view.press("\r", "box", ".x")
+    view.press("a", "Drop         box")
+    view.press("n", gone="Drop         box")
     view.press("jd", "You would lose", "box.x")
     view.press("\rn", gone="You would lose")
     assert script.value("hasattr(box, 'x')")

@@ -240,8 +240,9 @@ fn on_process(app: &mut App, key: char) {
     let subject = (app.shown, process.id);
     let title = app.name(subject);
     let detail = app.detail.as_ref().filter(|detail| detail.tab == Tab::Holders);
-    let remedies = detail.and_then(|detail| detail.branches().get(detail.place).map(|it| (it.swaps(), it.deletions())));
-    let (swaps, remedies) = remedies.unwrap_or_default();
+    let branches = detail.map(|detail| detail.branches()).unwrap_or_default();
+    let branch = detail.and_then(|detail| branches.get(detail.place));
+    let (swaps, remedies) = branch.map(|it| (it.swaps(), it.deletions())).unwrap_or_default();
     let recommended =
         app.detail.as_ref().and_then(|detail| detail.headline(process, app.host().state.time).recommended);
     let is_possible = |action: &ActionKind| match action {
@@ -259,7 +260,10 @@ fn on_process(app: &mut App, key: char) {
     let task = match key {
         'a' => {
             let entry = |action: ActionKind, what: &str, task| (format!("{:12} {what}", action.label()), task);
-            let on_holder = |(action, part): (_, String)| entry(action, &part.clone(), ask_about(action, vec![part]));
+            let on_holder = |(action, part): (_, String)| {
+                let named = branch.map(|it| it.holder).filter(|holder| holder.id.to_string() == part);
+                entry(action, named.map_or(&part, |holder| &holder.name), ask_about(action, vec![part.clone()]))
+            };
             let whole = |heading: &'static str| {
                 let all = ActionKind::ALL.into_iter().filter(is_possible);
                 all.filter(move |action| menu_heading(*action) == heading)
