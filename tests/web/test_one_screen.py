@@ -104,6 +104,7 @@ def test_a_process_that_lives_on_without_its_gpu_is_not_said_to_have_exited(stan
     expect(page.locator(".sentence")).to_contain_text("Holds 1.7 GiB")
     script.send("import os; os.execv('/bin/sleep', ['sleep', '100'])")
     expect(page.locator(".sentence")).to_contain_text("The process no longer holds GPU memory or has a probe. It may")
+    expect(page.locator(".sentence")).to_contain_text("At its last reading, it held 1.7 GiB.")
     expect(page.locator(".facts")).to_contain_text("No longer listed")
     assert script.process.poll() is None
 

@@ -7,6 +7,7 @@ use vramscope_protocol::{
     device::Device,
     event::{Event, EventKind},
     holder::Holders,
+    ledger::Ledger,
     map::Map,
     owner::Owners,
     past::PastProcess,
@@ -25,6 +26,8 @@ const MAX_EVENTS: usize = 5000;
 const MAX_EXITED: usize = 100;
 /// A step back of more than this is a clock that was set.
 const JUMP_SECONDS: f64 = 5.0;
+/// A process that goes this soon after it has left its GPUs is remembered with what it held there.
+const ENDING_SECONDS: f64 = 5.0;
 
 #[derive(Clone, Debug, Default)]
 pub struct HostState {
@@ -40,6 +43,8 @@ pub struct HostState {
     pub holders: BTreeMap<ProcessId, Holders>,
     pub owners: BTreeMap<ProcessId, Owners>,
     pub peaks: BTreeMap<ProcessId, Box<Peak>>,
+    /// When a listed process left its last GPU, and its ledgers until then.
+    left_gpus: BTreeMap<ProcessId, (Time, Vec<Ledger>)>,
 }
 
 impl HostState {
@@ -106,6 +111,7 @@ impl HostState {
         self.hello = hello;
         self.devices = Vec::new();
         self.processes = BTreeMap::new();
+        self.left_gpus = BTreeMap::new();
     }
 
     /// What was not seen from `time` on is a gap in the timelines, and not a flat line.
@@ -177,14 +183,22 @@ impl HostState {
             self.plot(id, Some(ledger.device), Point::of(self.time, ledger));
         }
         self.plot(id, None, Point::total(self.time, process.host_bytes));
+        if !process.memory.is_empty() || process.parked.is_some() {
+            self.left_gpus.remove(&process.id);
+        } else if !before.is_empty() {
+            self.left_gpus.insert(process.id, (self.time, before));
+        }
         self.exited.retain(|old| old.id != process.id);
         self.processes.insert(process.id, process);
     }
 
     fn retire(&mut self, id: ProcessId) {
-        let Some(process) = self.processes.remove(&id) else { return };
+        let Some(mut process) = self.processes.remove(&id) else { return };
         for device in process.memory.iter().map(|ledger| Some(ledger.device)).chain([None]) {
             self.plot(Some(id), device, Point::total(self.time, Some(0)));
+        }
+        if let Some((_, memory)) = self.left_gpus.remove(&id).filter(|(left, _)| self.time - left < ENDING_SECONDS) {
+            process.memory = memory;
         }
         self.exited.push_back(process);
         if self.exited.len() > MAX_EXITED
@@ -231,6 +245,19 @@ mod tests {
         assert_eq!(host_state.state(), next);
         let exited = Subject { process: Some(ProcessId { pid: 4, start: 1 }), device: Some(0) };
         assert_eq!(host_state.timelines[&exited].at(2.0).unwrap().total_bytes, Some(0));
+    }
+
+    #[test]
+    fn a_process_that_leaves_its_gpu_as_it_ends_keeps_its_last_reading() {
+        let last_memory = |ended: Time| {
+            let (mut host_state, mut bare) = (HostState::default(), state(2.0, &[(1, "a", 0)]));
+            bare.processes[0].memory.clear();
+            for state in [state(1.0, &[(1, "a", 5)]), bare, state(ended, &[])] {
+                host_state.apply(Record::State(state));
+            }
+            host_state.exited[0].known_bytes()
+        };
+        assert_eq!((last_memory(2.1), last_memory(60.0)), (5, 0));
     }
 
     #[test]
