@@ -119,7 +119,14 @@ impl Hub {
     fn follow_peaks(&self) {
         let mut seen = BTreeMap::new();
         loop {
-            let times = self.shared().live.peak_times.clone();
+            let times: BTreeMap<_, _> = self
+                .shared()
+                .live
+                .host_state
+                .processes
+                .values()
+                .filter_map(|process| Some((process.id, process.peak_time?)))
+                .collect();
             for (id, _) in times.iter().filter(|(id, time)| seen.get(*id) != Some(*time)) {
                 if let Ok(peak) = self.target(*id).and_then(|target| target.last_peak()) {
                     self.keep_peak(*id, &peak);

@@ -52,6 +52,17 @@ def test_a_button_records_a_step_and_a_what_if_redraws_it(lab, page):
     expect(card.get_by_role("button", name="Record a step")).to_have_count(0)
 
 
+def test_a_step_is_fetched_when_one_has_been_recorded_and_not_before(lab, page):
+    """Jupyter logs a warning for each request that fails."""
+    job, statuses = start(lab), []
+    page.on("response", lambda response: response.url.endswith("/peak") and statuses.append(response.status))
+    open_process(page, lab.serve(), "small_model.py")
+    expect(page.locator(".pick").first).to_be_visible()
+    lab.cli("peak", job.pid)
+    expect(page.locator(".peak-card .verdict")).to_contain_text("peaks at")
+    assert statuses == [200]
+
+
 def test_a_double_click_starts_waiting_for_a_step_and_that_can_be_stopped(lab, page):
     script = lab.script(START + "job = Job(2)()")
     open_process(page, lab.serve(), "puppet.py")

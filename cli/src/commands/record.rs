@@ -73,7 +73,7 @@ pub fn record(options: arguments::Record) -> Result<()> {
                 let entry = details.entry(process.id).or_default();
                 let own = || live.host_state.events.iter().rev().filter(|event| event.process == process.id);
                 let seen = Some((process.memory.clone(), process.cell_running, own().next().map(|event| event.time)));
-                let peak_time = live.peak_times.get(&process.id).copied();
+                let peak_time = process.peak_time;
                 if entry.asking.is_none() && (entry.seen != seen || entry.peak_time != peak_time) {
                     let news_time = own().find(|event| calls_for_search(&event.what)).map(|event| event.time);
                     let has_new_peak = peak_time != entry.peak_time;

@@ -5,7 +5,6 @@ use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
 use vramscope_analysis::stream::host_state::HostState;
 use vramscope_protocol::{
-    Time,
     owner::Owners,
     problem::{Problem, Result},
     process_id::ProcessId,
@@ -27,7 +26,6 @@ pub struct Live {
     sockets: BTreeMap<ProcessId, PathBuf>,
     /// For the metrics, which must not wait for a probe.
     pub owners: BTreeMap<ProcessId, Arc<Owners>>,
-    pub peak_times: BTreeMap<ProcessId, Time>,
 }
 
 impl Live {
@@ -43,7 +41,6 @@ impl Live {
         }
         self.sockets = sample.sockets;
         self.owners = sample.owners;
-        self.peak_times = sample.peak_times;
         records
     }
 

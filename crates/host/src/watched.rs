@@ -119,6 +119,7 @@ impl WatchedProcess {
         process.stacks = status.and_then(|status| status.stacks);
         process.rescue = status.map(|status| *status.rescue.clone());
         process.cell_running = status.and_then(|status| status.cell_running);
+        process.peak_time = status.and_then(|status| status.peak_time);
         let waiting = status.into_iter().flat_map(|status| &status.waiting);
         process.waiting = waiting.map(|w| Waiting { id: format!("{}-{}", process.id, w.id), ..w.clone() }).collect();
         if let Some(name) = status.and_then(|status| status.name.as_ref()) {

@@ -99,6 +99,9 @@ pub struct Process {
     pub probe_trouble: Option<String>,
     /// Null for all but attached kernels.
     pub cell_running: Option<bool>,
+    /// When its probe last recorded a step for `peak`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub peak_time: Option<Time>,
     /// Since when it was seen to be idle. Null while it works, and where it was not seen.
     pub idle_since: Option<Time>,
     /// Resident host RAM.

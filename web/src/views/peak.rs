@@ -53,10 +53,10 @@ pub fn PeakCard(actions: Actions, is_probed: Memo<bool>) -> impl IntoView {
             peak.set(store.host_state.read_untracked().peaks.get(&id).cloned().map(Arc::from));
         }
     });
-    // The program may have recorded one itself, in the cell that has just ended.
-    let cell_running = Memo::new(move |_| subject.process.read().cell_running);
+    // The program or a command may have recorded one.
+    let peak_time = Memo::new(move |_| subject.process.read().peak_time);
     Effect::new(move || {
-        let may_have_step = subject.is_gone.get() || (is_probed.get() && cell_running.get() != Some(true));
+        let may_have_step = subject.is_gone.get() || (is_probed.get() && peak_time.get().is_some());
         if may_have_step && store.connection.get() == Connection::Live {
             spawn(async move {
                 let last = api::get::<Peak>(store, &path.get_value()).await.ok();

@@ -23,7 +23,7 @@ use vramscope_analysis::{
 };
 use vramscope_gpu::{Sampler, open_sampler_with_timeouts};
 use vramscope_protocol::{
-    MIB, Time,
+    MIB,
     device::Device,
     event::{Event, EventKind},
     finding::FindingKind,
@@ -60,8 +60,6 @@ pub struct Sample {
     pub sockets: BTreeMap<ProcessId, PathBuf>,
     /// As each probe last told them.
     pub owners: BTreeMap<ProcessId, Arc<Owners>>,
-    /// When each probe last recorded a step.
-    pub peak_times: BTreeMap<ProcessId, Time>,
 }
 
 impl Sample {
@@ -206,7 +204,6 @@ impl Monitor {
             state: State { time, devices, processes },
             sockets: probes().map(|(id, probe)| (id, probe.socket.clone())).collect(),
             owners: probes().filter_map(|(id, probe)| Some((id, probe.owners.latest.clone()?))).collect(),
-            peak_times: probes().filter_map(|(id, probe)| Some((id, probe.status.as_ref()?.peak_time?))).collect(),
             events: std::mem::take(&mut self.events),
             last_peaks,
         }
