@@ -144,7 +144,7 @@ pub struct DeviceMap {
 pub struct Map {
     /// When the oldest part of it was read. A large map of a busy process is read less often.
     pub time: Time,
-    /// Set on a map that is behind the process. It changes when any part is read again.
+    /// Set on a map that is behind the process. It changes when a library's segments are read again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub revision: Option<u64>,
     pub devices: Vec<DeviceMap>,

@@ -113,7 +113,7 @@ pub struct Reader {
     pool_addresses: BTreeMap<usize, (u32, u64)>,
     scan_key: Option<ScanKey>,
     last_key: ScanKey,
-    /// Counts the scans and the readings of segments.
+    /// Counts the readings of segments.
     revision: u64,
     segment_budget: Budget,
     scan_budget: Budget,
@@ -290,7 +290,6 @@ impl Reader {
             let maps = vramscope_system::memory_maps("self").unwrap_or_default();
             (scan::scan(driver, &maps, &pools), self::managed_bytes(&maps, self.gpus.len()))
         });
-        self.revision += 1;
         let pooled = self.scanned.iter().filter(|pointer| pointer.pool != 0);
         self.pool_addresses = pooled.map(|pointer| (pointer.pool, (pointer.ordinal, pointer.address))).collect();
         self.count(driver, program);
