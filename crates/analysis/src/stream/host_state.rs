@@ -26,8 +26,6 @@ const MAX_EVENTS: usize = 5000;
 const MAX_EXITED: usize = 100;
 /// A step back of more than this is a clock that was set.
 const JUMP_SECONDS: f64 = 5.0;
-/// A process that goes this soon after it has left its GPUs is remembered with what it held there.
-const ENDING_SECONDS: f64 = 5.0;
 
 #[derive(Clone, Debug, Default)]
 pub struct HostState {
@@ -43,8 +41,8 @@ pub struct HostState {
     pub holders: BTreeMap<ProcessId, Holders>,
     pub owners: BTreeMap<ProcessId, Owners>,
     pub peaks: BTreeMap<ProcessId, Box<Peak>>,
-    /// When a listed process left its last GPU, and its ledgers until then.
-    left_gpus: BTreeMap<ProcessId, (Time, Vec<Ledger>)>,
+    /// The last ledgers of a listed process that has left its GPUs, as many do just before they end.
+    left_gpus: BTreeMap<ProcessId, Vec<Ledger>>,
 }
 
 impl HostState {
@@ -186,7 +184,7 @@ impl HostState {
         if !process.memory.is_empty() || process.parked.is_some() {
             self.left_gpus.remove(&process.id);
         } else if !before.is_empty() {
-            self.left_gpus.insert(process.id, (self.time, before));
+            self.left_gpus.insert(process.id, before);
         }
         self.exited.retain(|old| old.id != process.id);
         self.processes.insert(process.id, process);
@@ -197,7 +195,7 @@ impl HostState {
         for device in process.memory.iter().map(|ledger| Some(ledger.device)).chain([None]) {
             self.plot(Some(id), device, Point::total(self.time, Some(0)));
         }
-        if let Some((_, memory)) = self.left_gpus.remove(&id).filter(|(left, _)| self.time - left < ENDING_SECONDS) {
+        if let Some(memory) = self.left_gpus.remove(&id) {
             process.memory = memory;
         }
         self.exited.push_back(process);
@@ -249,15 +247,12 @@ mod tests {
 
     #[test]
     fn a_process_that_leaves_its_gpu_as_it_ends_keeps_its_last_reading() {
-        let last_memory = |ended: Time| {
-            let (mut host_state, mut bare) = (HostState::default(), state(2.0, &[(1, "a", 0)]));
-            bare.processes[0].memory.clear();
-            for state in [state(1.0, &[(1, "a", 5)]), bare, state(ended, &[])] {
-                host_state.apply(Record::State(state));
-            }
-            host_state.exited[0].known_bytes()
-        };
-        assert_eq!((last_memory(2.1), last_memory(60.0)), (5, 0));
+        let (mut host_state, mut bare) = (HostState::default(), state(2.0, &[(1, "a", 0)]));
+        bare.processes[0].memory.clear();
+        for state in [state(1.0, &[(1, "a", 5)]), bare, state(3.0, &[])] {
+            host_state.apply(Record::State(state));
+        }
+        assert_eq!(host_state.exited[0].known_bytes(), 5);
     }
 
     #[test]
