@@ -86,6 +86,21 @@ def test_a_figure_from_before_the_running_cell_has_its_age(lab, page):
     expect(sentence).to_contain_text("Holds 128 MiB")
 
 
+def test_holders_are_searched_again_when_a_program_that_has_freed_memory_rests(standin, page):
+    take = "cuda.made('cuMemAllocFromPoolAsync', cuda.c_uint64({} * 2**20), pool, None)"
+    script = standin.script(f"import raw_cuda as cuda; cuda.start(); pool = cuda.pool(); {take.format(64)}")
+    script.run(f"gone = {take.format(128)}")
+    searches = []
+    page.on("request", lambda request: request.url.endswith("/holders") and searches.append(request))
+    open_process(page, standin.serve(), "puppet.py")
+    holder = page.locator(".pick").first
+    expect(holder).to_contain_text("192 MiB")
+    script.run("cuda.call('cuMemFreeAsync', gone, None); cuda.call('cuCtxSynchronize')")
+    expect(holder).to_contain_text("64 MiB")
+    expect(page.locator(".facts")).to_contain_text(re.compile(r"Idle (9|1\d) s"))
+    assert len(searches) == 2
+
+
 def test_an_exited_process_shows_its_last_reading_as_past(standin, page):
     script = standin.script(POOLED)
     open_process(page, standin.serve(), "puppet.py")
@@ -95,7 +110,7 @@ def test_an_exited_process_shows_its_last_reading_as_past(standin, page):
     expect(page.locator(".sentence")).to_contain_text("Holds 1.7 GiB")
     script.process.kill()
     expect(page.locator(".outcome")).to_have_count(0)
-    expect(page.locator(".sentence")).to_have_text("The process has exited. At its last reading, it held 1.7 GiB.")
+    expect(page.locator(".sentence")).to_have_text("The process has exited. It last held 1.7 GiB.")
 
 
 def test_a_process_that_lives_on_without_its_gpu_is_not_said_to_have_exited(standin, page):
@@ -104,7 +119,7 @@ def test_a_process_that_lives_on_without_its_gpu_is_not_said_to_have_exited(stan
     expect(page.locator(".sentence")).to_contain_text("Holds 1.7 GiB")
     script.send("import os; os.execv('/bin/sleep', ['sleep', '100'])")
     expect(page.locator(".sentence")).to_contain_text("The process no longer holds GPU memory or has a probe. It may")
-    expect(page.locator(".sentence")).to_contain_text("At its last reading, it held 1.7 GiB.")
+    expect(page.locator(".sentence")).to_contain_text("It last held 1.7 GiB.")
     expect(page.locator(".facts")).to_contain_text("No longer listed")
     assert script.process.poll() is None
 

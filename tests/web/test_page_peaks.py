@@ -63,6 +63,17 @@ def test_a_step_is_fetched_when_one_has_been_recorded_and_not_before(lab, page):
     assert statuses == [200]
 
 
+def test_a_parked_process_keeps_its_step_after_a_reload(standin, page):
+    script = standin.script(f"{POOLED}\n{START}job = Job(2)()")
+    script.run("import vramscope\nwith vramscope.peak(device='cpu'): job()")
+    server = standin.serve()
+    until(lambda: server.http.get(f"processes/{server.process_of(script.pid, bool)['id']}/peak").is_success)
+    standin.cli("park", script.pid, "--yes")
+    open_process(page, server, "puppet.py")
+    expect(page.locator(".sentence")).to_contain_text("Parked, with")
+    expect(page.locator(".peak-card .verdict")).to_contain_text("peaks at")
+
+
 def test_a_double_click_starts_waiting_for_a_step_and_that_can_be_stopped(lab, page):
     script = lab.script(START + "job = Job(2)()")
     open_process(page, lab.serve(), "puppet.py")

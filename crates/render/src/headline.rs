@@ -11,10 +11,15 @@ use vramscope_protocol::{
     text::{duration, size},
 };
 
-use crate::process::departure;
+use crate::process::{ProcessText, departure};
 
 /// A younger figure is shown without its age.
-pub const FRESH_SECONDS: f64 = 5.0;
+const FRESH_SECONDS: f64 = 5.0;
+
+/// The age of a figure, once that is worth saying.
+pub fn as_of(time: Time, now: Time) -> Option<String> {
+    (now - time >= FRESH_SECONDS).then(|| format!("As of {} ago", duration(now - time)))
+}
 
 /// The age of a search, if the program may have changed its memory since then.
 fn outdated_by(process: &Process, ledgers: &[Ledger], found: &Holders, now: Time) -> Option<f64> {
@@ -42,17 +47,22 @@ fn gone_since(found: &Holders, ledgers: &[Ledger], found_bytes: u64) -> u64 {
     kept_bytes.map_or(0, |kept| found_bytes.min(found.in_use_bytes).saturating_sub(kept))
 }
 
-/// Of the bytes that a search found for Reclaim, those that the program may have freed since. Only a new search can tell.
-fn doubtful_bytes(found: &Holders, ledgers: &[Ledger], found_bytes: u64) -> u64 {
-    let fall = sum(ledgers, |it| it.in_use_bytes).map_or(0, |bytes| found.in_use_bytes.saturating_sub(bytes));
-    if fall > MIB { fall.min(found_bytes) } else { 0 }
+/// Whether the program has freed memory since the search. Only a new search can tell whose memory that was.
+fn has_fallen(found: &Holders, ledgers: &[Ledger]) -> bool {
+    sum(ledgers, |it| it.in_use_bytes).is_some_and(|bytes| bytes + MIB < found.in_use_bytes)
+}
+
+/// Whether to search again unasked. A search pauses the program, so that waits until the program rests.
+pub fn is_search_due(process: &Process, ledgers: &[Ledger], found: &Holders, now: Time) -> bool {
+    process.has_come_to_rest(found.time, now) && has_fallen(found, ledgers)
 }
 
 /// The figure on an action's button. What the search found counts only up to what the allocators still keep.
 pub fn predicted_now(action: ActionKind, ledgers: &[Ledger], found: &Holders) -> Option<u64> {
     let found_bytes = predicted(action, 0, found)?;
-    let doubtful = if action == ActionKind::Reclaim { doubtful_bytes(found, ledgers, found_bytes) } else { 0 };
-    Some(cached_bytes_of(ledgers)? + found_bytes - gone_since(found, ledgers, found_bytes).max(doubtful))
+    let is_doubtful = action == ActionKind::Reclaim && has_fallen(found, ledgers);
+    let left_bytes = if is_doubtful { 0 } else { found_bytes - gone_since(found, ledgers, found_bytes) };
+    Some(cached_bytes_of(ledgers)? + left_bytes)
 }
 
 /// For a list of holders: its age, if the program may have changed its memory since the search.
@@ -97,10 +107,9 @@ impl Headline {
         let found = found.filter(is_possible);
         let age = found.and_then(|found| outdated_by(process, ledgers, found, now));
         let mut recommended = recommend(cached_bytes, found);
-        if let Some((offer, found)) = recommended.as_mut().filter(|it| it.action == ActionKind::Reclaim).zip(found) {
-            let doubtful = doubtful_bytes(found, ledgers, offer.predicted_bytes - cached_bytes);
-            offer.predicted_bytes -= doubtful;
-            offer.may_free_more |= doubtful > 0;
+        let is_doubtful = found.is_some_and(|found| has_fallen(found, ledgers));
+        if let Some(offer) = recommended.as_mut().filter(|offer| offer.action == ActionKind::Reclaim && is_doubtful) {
+            (offer.predicted_bytes, offer.may_free_more) = (cached_bytes, true);
         }
         Self::recommending(recommended, cached_bytes, may_hang, ledgers, found, place, age)
     }
@@ -178,7 +187,7 @@ impl Headline {
         let mut headline = Self::default();
         headline.say(&departure("The process", has_exited));
         if let bytes @ 1.. = ledgers.iter().map(Ledger::known_bytes).sum() {
-            headline.figure(" At its last reading, it held ", bytes, &format!("{place}."));
+            headline.figure(" It last held ", bytes, &format!("{place}."));
         }
         headline
     }
@@ -291,7 +300,7 @@ mod tests {
         assert_eq!(shown(2000, 300), "700 MiB");
         assert_eq!(shown(1600, 500), "≥ 500 MiB");
         assert_eq!(shown(1600, 0), "size unknown");
-        assert_eq!(shown(1900, 200), "≥ 500 MiB");
+        assert_eq!(shown(1900, 200), "≥ 200 MiB");
     }
 
     #[test]

@@ -25,6 +25,8 @@ pub trait ProcessText {
     fn how_to_attach(&self) -> String;
     /// For how long it has been idle, once that is sure enough to show on a live screen.
     fn idle_seconds(&self, now: Time) -> Option<f64>;
+    /// Whether it has worked after `time`, and is surely idle now.
+    fn has_come_to_rest(&self, time: Time, now: Time) -> bool;
 }
 
 impl ProcessText for Process {
@@ -42,6 +44,10 @@ impl ProcessText for Process {
 
     fn idle_seconds(&self, now: Time) -> Option<f64> {
         Some(now - self.idle_since?).filter(|seconds| self.cell_running.is_some() || *seconds >= LEAST_IDLE_SECONDS)
+    }
+
+    fn has_come_to_rest(&self, time: Time, now: Time) -> bool {
+        self.idle_since.is_some_and(|since| since > time && now - since >= LEAST_IDLE_SECONDS)
     }
 
     fn how_to_attach(&self) -> String {

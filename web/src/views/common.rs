@@ -9,7 +9,7 @@ use vramscope_protocol::{
     process::Process,
     text::{duration, size},
 };
-use vramscope_render::{headline::FRESH_SECONDS, ledger::RowStyle, process::ProcessText};
+use vramscope_render::{ledger::RowStyle, process::ProcessText};
 use web_sys::MouseEvent;
 
 use crate::{
@@ -108,11 +108,6 @@ pub fn activity(process: &Process, now: Time) -> String {
         _ if process.attached && process.probe_trouble.is_some() => "Not answering".into(),
         _ => "Active".into(),
     }
-}
-
-/// The age of a figure, once that is worth saying.
-pub fn as_of(time: Time, now: Time) -> Option<String> {
-    (now - time >= FRESH_SECONDS).then(|| format!("As of {} ago", duration(now - time)))
 }
 
 pub fn warning(text: &str) -> impl IntoView + use<> {

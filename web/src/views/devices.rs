@@ -7,11 +7,13 @@ use vramscope_protocol::{
     text::{maybe_size, size},
     timeline,
 };
-use vramscope_render::ledger::RowStyle;
-use vramscope_render::ledger::SWAPPED;
+use vramscope_render::{
+    headline::as_of,
+    ledger::{RowStyle, SWAPPED},
+};
 
 use super::{
-    common::{Empty, as_of, prose},
+    common::{Empty, prose},
     save::Save,
     subject::{Scope, Subject},
 };

@@ -10,6 +10,7 @@ use vramscope_protocol::{
 };
 use vramscope_render::{
     compiled_peak,
+    headline::as_of,
     peak::{difference, fits, headline, input, modules_title, room, tensor_markup},
     peak_chart::{chart, highest, icicle, legend, predicted},
 };
@@ -17,7 +18,7 @@ use web_sys::AbortController;
 
 use super::{
     actions::Actions,
-    common::{as_of, once, prose, warning},
+    common::{once, prose, warning},
     lines::LineList,
 };
 use crate::{
@@ -54,9 +55,9 @@ pub fn PeakCard(actions: Actions, is_probed: Memo<bool>) -> impl IntoView {
         }
     });
     // The program or a command may have recorded one.
-    let peak_time = Memo::new(move |_| subject.process.read().peak_time);
+    let news = Memo::new(move |_| subject.process.with(|process| (process.peak_time, process.parked.is_some())));
     Effect::new(move || {
-        let may_have_step = subject.is_gone.get() || (is_probed.get() && peak_time.get().is_some());
+        let may_have_step = subject.is_gone.get() || news.get() != (None, false);
         if may_have_step && store.connection.get() == Connection::Live {
             spawn(async move {
                 let last = api::get::<Peak>(store, &path.get_value()).await.ok();

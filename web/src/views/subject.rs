@@ -14,7 +14,7 @@ use vramscope_protocol::{
     problem::{Problem, Result},
     process::Process,
 };
-use vramscope_render::headline::{Headline, cached_bytes_of, holders_age, predicted_now};
+use vramscope_render::headline::{Headline, cached_bytes_of, holders_age, is_search_due, predicted_now};
 
 use crate::{
     api,
@@ -198,12 +198,23 @@ impl Subject {
         }
     }
 
-    /// Searches when the view opens, when asked, and when a cell or an action has ended. Never on a timer.
+    /// Searches when the view opens, when asked, when a cell or an action has ended, and when a program that has freed
+    /// memory rests. Never on a timer.
     fn keep_holders(self, store: Store, is_reachable: Memo<bool>, holders: RwSignal<Option<Arc<Holders>>>) {
         let id = self.process.read_untracked().id;
         let last_pause = Memo::new(move |before: Option<&Option<f64>>| match self.process.read().cell_running {
             Some(true) => before.copied().flatten(),
             _ => store.host_state.read().last_pause(id),
+        });
+        let is_due = Memo::new(move |_| {
+            let is_due =
+                |found: Arc<Holders>| is_search_due(&self.process.read(), &self.ledgers.read(), &found, self.now.get());
+            holders.get().is_some_and(is_due)
+        });
+        Effect::new(move || {
+            if is_due.get() && !self.is_searching.get_untracked() {
+                self.search.notify();
+            }
         });
         Effect::new(move || {
             self.search.track();
@@ -225,7 +236,7 @@ impl Subject {
         if self.is_gone.get() {
             return Headline::of_gone(&self.ledgers.read(), &self.place(), self.has_exited.get());
         }
-        if self.scope == Scope::Cpu && found.is_none() && !process.memory.is_empty() {
+        if self.scope == Scope::Cpu && found.is_none() && !process.memory.is_empty() && process.parked.is_none() {
             return Headline::of_unsearched_cpu();
         }
         Headline::of_parked(&process).unwrap_or_else(|| {

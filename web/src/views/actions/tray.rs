@@ -3,12 +3,10 @@
 use leptos::{html, prelude::*};
 use vramscope_analysis::actions::ActionInfo;
 use vramscope_protocol::{Time, action::Waiting, text::clip};
+use vramscope_render::headline::as_of;
 
 use super::progress::{Ended, Progress};
-use crate::{
-    store::store,
-    views::common::{as_of, once},
-};
+use crate::{store::store, views::common::once};
 
 const MAX_NAMES_LENGTH: usize = 120;
 
