@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 from harness import MIB, until
+from harness.peaks import start
 from harness.rescues import job, neighbour
 from harness.skips import require_program
 from harness.terminal import Terminal
@@ -35,6 +36,29 @@ def test_it_lists_sorts_filters_and_frees_what_it_said(standin):
     view.press(" a", "Reclaim", "Park", "Kill")
     assert "…" not in "".join(re.findall("│.*│", view.text()))
     view.press("n?", "Filter by PID")
+
+
+def test_an_open_map_is_dated_while_the_program_works_and_follows_once_it_rests(standin):
+    script, stop = standin.script(POOLED), standin.folder / "stop"
+    view = top(standin)
+    view.wait("992 MiB")
+    view.press("\r", "992 MiB can be freed")
+    view.click("Map", "each segment")
+    script.send(f"import os; cuda.allocate(334)\nwhile not os.path.exists({str(stop)!r}): pass")
+    view.wait("As of")
+    stop.touch()
+    view.wait("334 MiB", gone="As of")
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_step_that_a_command_records_is_shown(lab, is_remote):
+    job = start(lab)
+    view = top(lab, *([lab.serve().link] if is_remote else []))
+    view.wait("small_model.py")
+    view.press("\r", "Holders")
+    view.click("Peak", "Press p to record")
+    lab.cli("peak", job.pid)
+    view.wait("peaks at")
 
 
 @pytest.mark.parametrize("is_remote", [False, True])

@@ -78,6 +78,9 @@ pub struct Detail {
     /// The selected holder, or how far the text is scrolled.
     pub place: usize,
     pub rows: TableState,
+    /// When the open tab's data was last asked for, and the process's `peak_time` at that moment.
+    pub asked: Time,
+    pub peak_time: Option<Time>,
     pub holders: Option<Result<Holders>>,
     pub owners: Option<Result<Owners>>,
     pub map: Option<Result<Map>>,

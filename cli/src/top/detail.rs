@@ -22,7 +22,7 @@ use vramscope_protocol::{
 };
 use vramscope_render::{
     finding,
-    headline::{Emphasis, gain, holders_age},
+    headline::{Emphasis, as_of, gain, holders_age},
     holders::{DELETING, HolderText, name_receivers},
     ledger::{STACK, SWAPPED, library_label},
     owners, peak,
@@ -246,6 +246,17 @@ fn tree(
     true
 }
 
+/// The age of what the open tab shows, if the program may have changed its memory since then.
+fn tab_age(process: &Process, detail: &Detail, now: Time) -> Option<String> {
+    let time = match detail.tab {
+        Tab::Holders => return holders_age(process, &process.memory, detail.holders.iter().flatten().next()?, now),
+        Tab::Owners => detail.owners.iter().flatten().next()?.time,
+        Tab::Map => detail.map.iter().flatten().next()?.time,
+        Tab::Peak | Tab::Findings => return None,
+    };
+    as_of(time, now).filter(|_| process.idle_since.is_none_or(|since| since > time))
+}
+
 pub fn draw(frame: &mut Frame, app: &mut App, area: Rect) {
     app.clicks.clear();
     let now = app.host().state.time;
@@ -297,9 +308,9 @@ pub fn draw(frame: &mut Frame, app: &mut App, area: Rect) {
     let swapped = process.memory.iter().filter_map(|ledger| ledger.swapped_bytes).reduce(|a, b| a + b);
     let swapped = swapped.map(|bytes| format!(" {} {} ", SWAPPED.0, size(bytes))).unwrap_or_default();
     // The line above has no room for these.
-    let found = detail.holders.iter().flatten().next().filter(|_| detail.tab == Tab::Holders);
-    let age = found.and_then(|found| holders_age(process, &process.memory, found, now));
-    let (age, age_below) = if swapped.is_empty() || tabs.width >= 100 { (age, None) } else { (None, age) };
+    let age = tab_age(process, detail, now);
+    let (age, age_below) =
+        if swapped.is_empty() || tabs.width >= 100 || detail.tab != Tab::Holders { (age, None) } else { (None, age) };
     let mut more = Line::from(age.map(|age| format!(" {age} ")).unwrap_or_default() + &swapped);
     if has_bare_total {
         more.push_span(" ");

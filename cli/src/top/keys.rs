@@ -65,6 +65,8 @@ pub fn receive(app: &mut App, message: Message) -> LoopControl {
             } else if app.search_trigger().is_some_and(|now| Some(now) != before) {
                 app.detail.iter_mut().for_each(|detail| detail.holders = None);
                 app.fetch();
+            } else if app.is_tab_due() {
+                app.fetch();
             }
         }
         Message::Lost(at, why) => app.hosts[at].trouble = Some(why),

@@ -81,6 +81,10 @@ impl Source for Local {
         self.target(id)?.peak(PeakRequest::default(), go_on).inspect(|peak| History::new(None).offer_peak(id, peak))
     }
 
+    fn last_peak(&self, id: ProcessId) -> Result<Peak> {
+        self.target(id)?.last_peak()
+    }
+
     fn attach(&self, id: ProcessId) -> Result<()> {
         self.target(id)?.check_permission()?;
         vramscope_host::attach::in_child(id.pid).map(drop)

@@ -100,6 +100,10 @@ impl Source for Server {
             .unwrap_or_else(|| Err(Problem::refused("The request was cancelled.")))
     }
 
+    fn last_peak(&self, id: ProcessId) -> Result<Peak> {
+        self.get(&format!("processes/{id}/peak"))
+    }
+
     fn attach(&self, id: ProcessId) -> Result<()> {
         self.call::<IgnoredAny>("POST", &format!("processes/{id}/attach"), String::new()).map(drop)
     }

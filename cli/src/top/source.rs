@@ -20,6 +20,7 @@ pub trait Source: Send + Sync {
     fn owners(&self, id: ProcessId) -> Result<Owners>;
     fn map(&self, id: ProcessId) -> Result<Map>;
     fn peak(&self, id: ProcessId, go_on: &dyn Fn() -> bool) -> Result<Peak>;
+    fn last_peak(&self, id: ProcessId) -> Result<Peak>;
     fn attach(&self, id: ProcessId) -> Result<()>;
     /// One that waits is cancelled when `go_on` says no.
     fn act(&self, id: ProcessId, request: ActionRequest, go_on: &dyn Fn(&Action) -> bool) -> Result<Action>;
@@ -32,6 +33,8 @@ pub enum Answer {
     Owners(Result<Owners>),
     Map(Result<Map>),
     Peak(Result<Box<Peak>>),
+    /// A step that the program or another command has recorded.
+    LastPeak(Result<Box<Peak>>),
     /// A dry run, with the request that would carry it out.
     Plan(Box<Action>, ActionRequest),
     Report(Box<Action>),

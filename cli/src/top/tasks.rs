@@ -21,7 +21,11 @@ use vramscope_protocol::{
     problem::{Problem, Result},
     process::Process,
 };
-use vramscope_render::action::{ActionText, confirmation, lines};
+use vramscope_render::{
+    action::{ActionText, confirmation, lines},
+    headline::is_search_due,
+    process::ProcessText,
+};
 
 use super::{
     app::{App, Dialog, Running, Subject, Tab, Task},
@@ -131,6 +135,20 @@ impl App {
         Some(self.host().state.last_pause(process.id))
     }
 
+    /// Whether the open tab is out of date, and may be asked for again without disturbing the program.
+    pub fn is_tab_due(&self) -> bool {
+        let (Some(detail), Some(process)) = (&self.detail, self.process()) else { return false };
+        let now = self.host().state.time;
+        let is_resting = self.search_trigger().is_some() && process.has_come_to_rest(detail.asked, now);
+        let mut searches = detail.holders.iter().flatten();
+        match detail.tab {
+            Tab::Holders => is_resting && searches.any(|found| is_search_due(process, &process.memory, found, now)),
+            Tab::Owners | Tab::Map => is_resting,
+            Tab::Peak => process.peak_time != detail.peak_time,
+            Tab::Findings => false,
+        }
+    }
+
     /// Asks for what the open tab shows. A search pauses the process, so it is never made on a timer.
     pub fn fetch(&mut self) {
         let (at, host, sender) = (self.shown, &self.hosts[self.shown], self.sender.clone());
@@ -144,12 +162,15 @@ impl App {
             return;
         };
         let (tab, id) = (detail.tab, detail.id);
-        let device = host.state.processes.get(&id).and_then(Process::default_device);
+        let process = host.state.processes.get(&id);
+        let (device, peak_time) = (process.and_then(Process::default_device), process.and_then(|it| it.peak_time));
+        (detail.asked, detail.peak_time) = (host.state.time, peak_time);
         thread::spawn(move || {
             let answer = match tab {
                 Tab::Holders => Answer::Holders(source.holders(id, device)),
                 Tab::Owners => Answer::Owners(source.owners(id)),
                 Tab::Map => Answer::Map(source.map(id)),
+                Tab::Peak if peak_time.is_some() => Answer::LastPeak(source.last_peak(id).map(Box::new)),
                 Tab::Peak | Tab::Findings => return,
             };
             let _ = sender.send(Message::Answer(at, id, answer));
@@ -158,13 +179,17 @@ impl App {
 
     pub fn take_answer(&mut self, subject: Subject, answer: Answer) {
         let (name, shown) = (self.name(subject), self.shown);
-        if !matches!(answer, Answer::Holders(_) | Answer::Owners(_) | Answer::Map(_) | Answer::Progress(_)) {
+        if !matches!(
+            answer,
+            Answer::Holders(_) | Answer::Owners(_) | Answer::Map(_) | Answer::LastPeak(_) | Answer::Progress(_)
+        ) {
             self.running = None;
         }
         match (answer, self.detail.as_mut().filter(|detail| (shown, detail.id) == subject)) {
             (Answer::Holders(found), Some(detail)) => detail.holders = Some(found),
             (Answer::Owners(found), Some(detail)) => detail.owners = Some(found),
             (Answer::Map(found), Some(detail)) => detail.map = Some(found),
+            (Answer::LastPeak(found), Some(detail)) => detail.peak = Some(found),
             (Answer::Peak(found), Some(detail)) => {
                 (detail.peak, detail.tab, detail.place) = (Some(found), Tab::Peak, 0)
             }
