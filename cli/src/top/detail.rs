@@ -285,8 +285,7 @@ pub fn draw(frame: &mut Frame, app: &mut App, area: Rect) {
     let (host, Some(detail)) = (&app.hosts[app.shown], &mut app.detail) else { return };
     let Some(process) = host.state.processes.get(&detail.id) else {
         let why = departure(&format!("PID {}", detail.id.pid), host.state.exit_time(detail.id).is_some());
-        return frame
-            .render_widget(Paragraph::new(why + " Esc goes back.").wrap(Wrap { trim: true }), holds.union(chart));
+        return frame.render_widget(Paragraph::new(why).wrap(Wrap { trim: true }), holds.union(chart));
     };
     frame.render_widget(
         Line::from_iter([
