@@ -97,7 +97,7 @@ def test_holders_are_searched_again_when_a_program_that_has_freed_memory_rests(s
     expect(holder).to_contain_text("192 MiB")
     script.run("cuda.call('cuMemFreeAsync', gone, None); cuda.call('cuCtxSynchronize')")
     expect(holder).to_contain_text("64 MiB")
-    expect(page.locator(".facts")).to_contain_text(re.compile(r"Idle (9|1\d) s"))
+    expect(page.locator(".facts")).to_contain_text(re.compile(r"Idle (1[2-9]|[2-5]\d) s"))
     assert len(searches) == 2
 
 

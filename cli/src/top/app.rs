@@ -24,6 +24,7 @@ use vramscope_protocol::{
 use vramscope_render::{
     headline::Headline,
     holders::{HolderText, PartText, fold},
+    process::LastRequest,
 };
 
 use super::{host::Host, source::Message};
@@ -78,8 +79,8 @@ pub struct Detail {
     /// The selected holder, or how far the text is scrolled.
     pub place: usize,
     pub rows: TableState,
-    /// When the open tab's data was last asked for, and the process's `peak_time` at that moment.
-    pub asked: Time,
+    /// The last request for the open tab's data, and the process's `peak_time` at that moment.
+    pub asked: LastRequest,
     pub peak_time: Option<Time>,
     pub holders: Option<Result<Holders>>,
     pub owners: Option<Result<Owners>>,

@@ -254,7 +254,8 @@ fn tab_age(process: &Process, detail: &Detail, now: Time) -> Option<String> {
         Tab::Map => detail.map.iter().flatten().next()?.time,
         Tab::Peak | Tab::Findings => return None,
     };
-    as_of(time, now).filter(|_| process.idle_since.is_none_or(|since| since > time))
+    as_of(time, now)
+        .filter(|_| process.idle_since.is_none_or(|since| since > time) || process.memory != detail.asked.memory)
 }
 
 pub fn draw(frame: &mut Frame, app: &mut App, area: Rect) {

@@ -23,8 +23,8 @@ use vramscope_protocol::{
 };
 use vramscope_render::{
     action::{ActionText, confirmation, lines},
-    headline::is_search_due,
-    process::ProcessText,
+    headline::has_fallen,
+    process::LastRequest,
 };
 
 use super::{
@@ -139,10 +139,10 @@ impl App {
     pub fn is_tab_due(&self) -> bool {
         let (Some(detail), Some(process)) = (&self.detail, self.process()) else { return false };
         let now = self.host().state.time;
-        let is_resting = self.search_trigger().is_some() && process.has_come_to_rest(detail.asked, now);
+        let is_resting = self.search_trigger().is_some() && detail.asked.may_be_repeated(process, now);
         let mut searches = detail.holders.iter().flatten();
         match detail.tab {
-            Tab::Holders => is_resting && searches.any(|found| is_search_due(process, &process.memory, found, now)),
+            Tab::Holders => is_resting && searches.any(|found| has_fallen(found, &process.memory)),
             Tab::Owners | Tab::Map => is_resting,
             Tab::Peak => process.peak_time != detail.peak_time,
             Tab::Findings => false,
@@ -164,7 +164,8 @@ impl App {
         let (tab, id) = (detail.tab, detail.id);
         let process = host.state.processes.get(&id);
         let (device, peak_time) = (process.and_then(Process::default_device), process.and_then(|it| it.peak_time));
-        (detail.asked, detail.peak_time) = (host.state.time, peak_time);
+        let memory = process.map(|it| it.memory.clone()).unwrap_or_default();
+        (detail.asked, detail.peak_time) = (LastRequest { time: host.state.time, memory }, peak_time);
         thread::spawn(move || {
             let answer = match tab {
                 Tab::Holders => Answer::Holders(source.holders(id, device)),

@@ -11,7 +11,7 @@ use vramscope_protocol::{
     text::{duration, size},
 };
 
-use crate::process::{ProcessText, departure};
+use crate::process::departure;
 
 /// A younger figure is shown without its age.
 const FRESH_SECONDS: f64 = 5.0;
@@ -48,13 +48,8 @@ fn gone_since(found: &Holders, ledgers: &[Ledger], found_bytes: u64) -> u64 {
 }
 
 /// Whether the program has freed memory since the search. Only a new search can tell whose memory that was.
-fn has_fallen(found: &Holders, ledgers: &[Ledger]) -> bool {
+pub fn has_fallen(found: &Holders, ledgers: &[Ledger]) -> bool {
     sum(ledgers, |it| it.in_use_bytes).is_some_and(|bytes| bytes + MIB < found.in_use_bytes)
-}
-
-/// Whether to search again unasked. A search pauses the program, so that waits until the program rests.
-pub fn is_search_due(process: &Process, ledgers: &[Ledger], found: &Holders, now: Time) -> bool {
-    process.has_come_to_rest(found.time, now) && has_fallen(found, ledgers)
 }
 
 /// The figure on an action's button. What the search found counts only up to what the allocators still keep.

@@ -2,6 +2,7 @@
 
 use vramscope_protocol::{
     Time,
+    ledger::Ledger,
     process::{Process, ProcessKind},
 };
 
@@ -17,6 +18,22 @@ pub fn departure(subject: &str, has_exited: bool) -> String {
     }
 }
 
+/// When a front end last asked a probe for details, and the process's ledgers at that moment.
+#[derive(Clone, Default)]
+pub struct LastRequest {
+    pub time: Time,
+    pub memory: Vec<Ledger>,
+}
+
+impl LastRequest {
+    /// Whether the memory has changed since then and the program now rests, so that asking again disturbs no work.
+    /// It compares ledgers, because `idle_since` can miss work as brief as freeing a tensor.
+    pub fn may_be_repeated(&self, process: &Process, now: Time) -> bool {
+        let is_resting = process.idle_since.is_some_and(|since| now - since.max(self.time) >= LEAST_IDLE_SECONDS);
+        is_resting && process.memory != self.memory
+    }
+}
+
 /// What to tell the user about a process's probe.
 pub trait ProcessText {
     /// Why its figures are late, missing or more than its total, although it has a probe.
@@ -25,8 +42,6 @@ pub trait ProcessText {
     fn how_to_attach(&self) -> String;
     /// For how long it has been idle, once that is sure enough to show on a live screen.
     fn idle_seconds(&self, now: Time) -> Option<f64>;
-    /// Whether it has worked after `time`, and is surely idle now.
-    fn has_come_to_rest(&self, time: Time, now: Time) -> bool;
 }
 
 impl ProcessText for Process {
@@ -46,13 +61,26 @@ impl ProcessText for Process {
         Some(now - self.idle_since?).filter(|seconds| self.cell_running.is_some() || *seconds >= LEAST_IDLE_SECONDS)
     }
 
-    fn has_come_to_rest(&self, time: Time, now: Time) -> bool {
-        self.idle_since.is_some_and(|since| since > time && now - since >= LEAST_IDLE_SECONDS)
-    }
-
     fn how_to_attach(&self) -> String {
         let restart =
             if self.kind == ProcessKind::Notebook { "" } else { ", or start it with `vramscope run -- COMMAND`" };
         format!("Run `vramscope attach {}`{restart}.", self.pid)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_is_repeated_only_for_changed_memory_at_rest_and_not_at_once() {
+        let memory = |bytes| vec![Ledger { in_use_bytes: Some(bytes), ..Ledger::default() }];
+        let last = LastRequest { time: 100.0, memory: memory(9) };
+        let is_due = |bytes, idle_since, now| {
+            last.may_be_repeated(&Process { memory: memory(bytes), idle_since, ..Process::default() }, now)
+        };
+        assert!(is_due(5, Some(50.0), 105.0) && is_due(5, Some(110.0), 115.0));
+        assert!(!is_due(9, Some(110.0), 900.0) && !is_due(5, None, 900.0));
+        assert!(!is_due(5, Some(50.0), 104.0) && !is_due(5, Some(110.0), 114.0));
     }
 }

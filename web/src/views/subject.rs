@@ -14,7 +14,10 @@ use vramscope_protocol::{
     problem::{Problem, Result},
     process::Process,
 };
-use vramscope_render::headline::{Headline, cached_bytes_of, holders_age, is_search_due, predicted_now};
+use vramscope_render::{
+    headline::{Headline, cached_bytes_of, has_fallen, holders_age, predicted_now},
+    process::LastRequest,
+};
 
 use crate::{
     api,
@@ -206,10 +209,10 @@ impl Subject {
             Some(true) => before.copied().flatten(),
             _ => store.host_state.read().last_pause(id),
         });
+        let last = RwSignal::new(LastRequest::default());
         let is_due = Memo::new(move |_| {
-            let is_due =
-                |found: Arc<Holders>| is_search_due(&self.process.read(), &self.ledgers.read(), &found, self.now.get());
-            holders.get().is_some_and(is_due)
+            last.read().may_be_repeated(&self.process.read(), self.now.get())
+                && holders.get().is_some_and(|found| has_fallen(&found, &self.ledgers.read()))
         });
         Effect::new(move || {
             if is_due.get() && !self.is_searching.get_untracked() {
@@ -223,6 +226,10 @@ impl Subject {
             if is_reachable.get() {
                 spawn(async move {
                     sleep(SETTLE).await;
+                    last.set(LastRequest {
+                        time: self.now.get_untracked(),
+                        memory: self.process.get_untracked().memory,
+                    });
                     let found = self.fetch_holders(store).await;
                     self.search_error.set(found.map(|found| holders.set(Some(Arc::new(found)))).err());
                     self.is_searching.set(false);
