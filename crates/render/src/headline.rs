@@ -235,6 +235,20 @@ mod tests {
 
     use super::*;
 
+    fn offer(action: ActionKind, mib: u64) -> Offer {
+        Offer { action, predicted_bytes: mib * MIB, ..Offer::default() }
+    }
+
+    fn ledger(in_use_mib: u64, cached_mib: u64) -> Ledger {
+        Ledger {
+            total_bytes: Some((in_use_mib + cached_mib + 518) * MIB),
+            in_use_bytes: Some(in_use_mib * MIB),
+            cached_bytes: Some(cached_mib * MIB),
+            stranded_bytes: Some(0),
+            ..Ledger::default()
+        }
+    }
+
     #[test]
     fn a_search_is_dated_while_the_program_works_and_ignored_once_its_memory_has_gone() {
         let offer = Offer { action: ActionKind::Reclaim, predicted_bytes: 800 * MIB, ..Offer::default() };
@@ -252,17 +266,10 @@ mod tests {
 
     #[test]
     fn memory_that_was_freed_since_the_search_is_not_promised() {
-        let offer = |action, mib| Offer { action, predicted_bytes: mib * MIB, ..Offer::default() };
         let offers = vec![offer(ActionKind::Reset, 4100), offer(ActionKind::Reclaim, 400)];
         let found = Holders { in_use_bytes: 4100 * MIB, offers, ..Holders::default() };
         let shown = |in_use_mib: u64, cached_mib: u64| {
-            let ledgers = [Ledger {
-                total_bytes: Some((in_use_mib + cached_mib + 518) * MIB),
-                in_use_bytes: Some(in_use_mib * MIB),
-                cached_bytes: Some(cached_mib * MIB),
-                stranded_bytes: Some(0),
-                ..Ledger::default()
-            }];
+            let ledgers = [ledger(in_use_mib, cached_mib)];
             let kernel = Process { cell_running: Some(false), ..Process::default() };
             let best = Headline::new(&kernel, &ledgers, Some(&found), "", 30.0).recommended.map(|offer| offer.action);
             let reset_mib = predicted_now(ActionKind::Reset, &ledgers, &found).unwrap() / MIB;
@@ -276,17 +283,10 @@ mod tests {
 
     #[test]
     fn memory_that_has_become_cache_since_the_search_is_not_counted_twice() {
-        let offer = |action, mib| Offer { action, predicted_bytes: mib * MIB, ..Offer::default() };
         let offers = vec![offer(ActionKind::EmptyCache, 100), offer(ActionKind::Reclaim, 500)];
         let found = Holders { in_use_bytes: 2000 * MIB, offers, ..Holders::default() };
         let shown = |in_use_mib: u64, cached_mib: u64| {
-            let ledgers = [Ledger {
-                total_bytes: Some((in_use_mib + cached_mib + 518) * MIB),
-                in_use_bytes: Some(in_use_mib * MIB),
-                cached_bytes: Some(cached_mib * MIB),
-                stranded_bytes: Some(0),
-                ..Ledger::default()
-            }];
+            let ledgers = [ledger(in_use_mib, cached_mib)];
             let offer = Headline::new(&Process::default(), &ledgers, Some(&found), "", 0.0).recommended.unwrap();
             assert_eq!(predicted_now(offer.action, &ledgers, &found), Some(offer.predicted_bytes));
             gain(&offer)
